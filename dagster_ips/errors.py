@@ -1,0 +1,37 @@
+"""The errors that this library raises. Each message names the table, the cause and the remedy."""
+
+
+class IPSError(Exception):
+    """The root of every error raised by dagster-ips."""
+
+
+class DefinitionError(IPSError):
+    """An asset, source, strategy or audit is defined in a way that cannot work."""
+
+
+class CatalogError(IPSError):
+    """The catalog or its storage did not answer, or refused."""
+
+
+class MissingTableError(IPSError):
+    """A table is not in the catalog."""
+
+
+class CursorError(IPSError):
+    """A stored cursor is corrupt, or was written by a newer release."""
+
+
+class ConflictError(IPSError):
+    """Another writer moved the target first. Nothing was published."""
+
+
+class CommitUnknownError(IPSError):
+    """The catalog did not say whether a commit landed. Data and cursor landed together or not at all."""
+
+
+class FallbackError(IPSError):
+    """A batch needs a full refresh, and the asset may not do one by itself."""
+
+
+class StrategyError(IPSError):
+    """The function's output does not fit the asset's strategy."""

@@ -1,0 +1,1 @@
+"""Iceberg metadata: history, manifests, ranges, ICDC tables, cursors, pins and commits. Starts no JVM."""

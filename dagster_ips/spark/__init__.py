@@ -1,0 +1,1 @@
+"""The work done in Spark: changed rows, strategies, staged writes and audits."""
