@@ -1,0 +1,62 @@
+# Needs Python 3.10+ and Java 17 or 21. Each target sets up .venv by itself; `make` lists them.
+
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+INSTALLED := .venv/.installed
+
+export PATH := $(BIN):$(PATH)
+export DAGSTER_DISABLE_TELEMETRY := 1
+
+.PHONY: help install demo dev events flights test test-integration soak check format lock clean
+
+help: ## List these targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-18s%s\n", $$1, $$2}' $(MAKEFILE_LIST)
+
+install: $(INSTALLED) ## Set up .venv with the locked versions and this package
+
+$(INSTALLED): pyproject.toml requirements.lock
+	test -x "$(BIN)/python" || $(PYTHON) -m venv .venv
+	"$(BIN)/python" -m pip install --quiet --constraint requirements.lock uv
+	"$(BIN)/uv" pip install --quiet --python "$(BIN)/python" --requirement requirements.lock --editable .
+	touch $@
+
+demo: $(INSTALLED) ## Run both example pipelines through the sensor, and check them against a full recompute
+	@"$(BIN)/python" -m example_project.demo
+
+dev: $(INSTALLED) ## Open the example in the Dagster UI, with the sensor on
+	"$(BIN)/python" -m example_project.land --if-missing playback flights
+	mkdir -p .example/dagster
+	cp example_project/dagster.yaml .example/dagster/
+	DAGSTER_HOME="$(CURDIR)/.example/dagster" "$(BIN)/dagster" dev --workspace workspace.yaml
+
+events: $(INSTALLED) ## Land the next day of playback events, some of them late, for `make dev` to pick up
+	@"$(BIN)/python" -m example_project.land playback
+
+flights: $(INSTALLED) ## Land the next day of departures, arrivals and cancellations, likewise
+	@"$(BIN)/python" -m example_project.land flights
+
+test: $(INSTALLED) ## Run the tests that need only a local Spark session
+	"$(BIN)/pytest" tests --ignore tests/integration $(ARGS)
+
+test-integration: $(INSTALLED) ## Run the tests on real servers and a browser; .ci/run installs what they need
+	"$(BIN)/pytest" tests/integration $(ARGS)
+
+soak: $(INSTALLED) ## Run many random source histories against a full recompute
+	"$(BIN)/pytest" -m soak tests/test_histories_machine.py $(ARGS)
+
+check: $(INSTALLED) ## Check lint, format, types and import layers
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	"$(BIN)/mypy"
+	"$(BIN)/lint-imports"
+
+format: $(INSTALLED) ## Fix what ruff can fix
+	"$(BIN)/ruff" check --fix-only .
+	"$(BIN)/ruff" format .
+
+lock: ## Bring requirements.lock in line with pyproject.toml; ARGS=--upgrade takes newer versions
+	uv pip compile pyproject.toml --quiet --group dev --universal --python-version 3.10 \
+		--no-annotate --custom-compile-command "make lock" --output-file requirements.lock $(ARGS)
+
+clean: ## Delete the example's warehouse and Dagster history
+	rm -rf .example
