@@ -24,7 +24,7 @@ demo: $(INSTALLED) ## Run both example pipelines through the sensor, and check t
 	@"$(BIN)/python" -m example_project.demo
 
 dev: $(INSTALLED) ## Open the example in the Dagster UI, with the sensor on
-	"$(BIN)/python" -m example_project.land --if-missing playback flights
+	"$(BIN)/python" -m example_project.land history
 	mkdir -p .example/dagster
 	cp example_project/dagster.yaml .example/dagster/
 	DAGSTER_HOME="$(CURDIR)/.example/dagster" "$(BIN)/dagster" dev --workspace workspace.yaml

@@ -1,0 +1,1 @@
+"""Two pipelines built with dagster-ips: generated playback events, and real flights."""

@@ -1,0 +1,14 @@
+# The Dagster instance of `make dev`.
+telemetry:
+  enabled: false
+
+concurrency:
+  runs:
+    # Each run starts a JVM.
+    max_concurrent_runs: 2
+
+run_coordinator:
+  module: dagster
+  class: QueuedRunCoordinator
+  config:
+    dequeue_interval_seconds: 1

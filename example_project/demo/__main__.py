@@ -1,0 +1,94 @@
+"""Run the demo: `make demo`, or `python -m example_project.demo`."""
+
+import os
+import shutil
+import sys
+from datetime import timedelta
+
+import dagster as dg
+from pyiceberg.catalog import Catalog
+from pyspark.errors import PySparkException
+from pyspark.sql import SparkSession
+from rich.console import Console
+
+from dagster_ips import IcebergCatalog
+from example_project.definitions import build_definitions
+from example_project.demo.lookback import LOOKBACK_DAYS, LookbackJob
+from example_project.demo.quiet_spark import start_spark
+from example_project.demo.recompute import compare_targets
+from example_project.demo.report import cycle_table, report_run
+from example_project.demo.sensor_loop import run_until_idle
+from example_project.flights.feed import land_flights
+from example_project.playback.feed import PlaybackFeed
+from example_project.settings import STATE_DIR, local_catalog
+
+DEMO_DIR = STATE_DIR / "demo"
+
+# Days of playback and of flights in each cycle. The last one reaches the final arrival of 2013.
+CYCLES = [(30, 362), (1, 1), (1, 1), (1, 2)]
+
+LOOKBACK_JOBS = {
+    "playback_daily": LookbackJob("raw.playback", "event_ts"),
+    "playback_daily_agg": LookbackJob("analytics.playback_daily", "event_date"),
+    "playback_rolling_7d": LookbackJob("analytics.playback_daily_agg", "event_date", margin_days=6),
+    "carrier_delays_daily": LookbackJob("raw.flights", "flight_date"),
+}
+
+console = Console(highlight=False)
+
+
+def main() -> int:
+    shutil.rmtree(DEMO_DIR, ignore_errors=True)
+    DEMO_DIR.mkdir(parents=True)
+    catalog = local_catalog(DEMO_DIR / "warehouse")
+    spark = start(catalog)
+    defs, tables = build_definitions(catalog), catalog.load()
+    with dg.DagsterInstance.ephemeral() as instance:
+        for number, (playback_days, flight_days) in enumerate(CYCLES, start=1):
+            console.rule(f"Cycle {number} of {len(CYCLES)}")
+            run_cycle(defs, instance, tables, playback_days, flight_days)
+    return 0 if targets_are_right(spark, catalog) else 1
+
+
+def start(catalog: IcebergCatalog) -> SparkSession:
+    log = DEMO_DIR / "spark.log"
+    console.print(f"Starting Spark, which downloads Iceberg's jars once. Its log: {os.path.relpath(log)}")
+    try:
+        return start_spark(catalog.spark_config(), log)
+    except PySparkException:
+        sys.exit(f"Spark did not start. It needs Java 17 or 21, and says:\n{log.read_text()[-2000:]}")
+
+
+def run_cycle(
+    defs: dg.Definitions, instance: dg.DagsterInstance, tables: Catalog, playback_days: int, flight_days: int
+) -> None:
+    with console.status("Landing new data"):
+        events = PlaybackFeed().land(tables, playback_days)
+        flights = land_flights(tables, flight_days)
+    console.print(events, flights, sep="\n")
+
+    runs = []
+    with console.status("Running what the sensor asks for") as status:
+        for result in run_until_idle(defs, instance):
+            run = report_run(result)
+            today = events.last_day if run.asset.startswith("playback") else flights.last_day
+            runs.append((run, LOOKBACK_JOBS[run.asset].read(tables, today)))
+            status.update(f"Running what the sensor asks for: {run.asset} is done")
+    console.print(cycle_table(runs))
+    if playback_days == 1 and (lost := events.later_than(timedelta(days=LOOKBACK_DAYS))):
+        console.print(f"A {LOOKBACK_DAYS}-day lookback would have lost {lost} of these events.\n")
+
+
+def targets_are_right(spark: SparkSession, catalog: IcebergCatalog) -> bool:
+    console.rule("Each target against a full recompute from the raw tables")
+    differing = 0
+    with console.status("Recomputing"):
+        for target in compare_targets(spark, catalog.name):
+            verdict = f"[red]{target.differing_rows:,} differ" if target.differing_rows else "[green]equal"
+            console.print(f"{target.table:<32}{target.rows:>9,} rows  {verdict}")
+            differing += target.differing_rows
+    return differing == 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,36 @@
+"""Work out from metadata what a job with a fixed lookback window would read."""
+
+from dataclasses import dataclass
+from datetime import date, timedelta
+
+from pyiceberg.catalog import Catalog
+from pyiceberg.expressions import GreaterThanOrEqual
+from pyiceberg.types import DateType
+
+LOOKBACK_DAYS = 14
+
+
+@dataclass(frozen=True)
+class Read:
+    """Data files opened, and the rows in them."""
+
+    rows: int
+    files: int
+
+
+@dataclass(frozen=True)
+class LookbackJob:
+    """A job that rewrites the last 14 days of its target from the same days of its source, and a margin."""
+
+    source: str
+    time_column: str
+    margin_days: int = 0
+
+    def read(self, catalog: Catalog, today: date) -> Read:
+        """What the job would read today, with all the pruning that Iceberg can do."""
+        table = catalog.load_table(self.source)
+        first_day = today - timedelta(days=LOOKBACK_DAYS + self.margin_days - 1)
+        is_date = isinstance(table.schema().find_type(self.time_column), DateType)
+        bound = f"{first_day}" if is_date else f"{first_day}T00:00:00+00:00"
+        tasks = list(table.scan(row_filter=GreaterThanOrEqual(self.time_column, bound)).plan_files())
+        return Read(rows=sum(task.file.record_count for task in tasks), files=len(tasks))

@@ -1,0 +1,57 @@
+"""Show what each run read beside what a lookback job would."""
+
+from dataclasses import dataclass
+
+import dagster as dg
+from rich import box
+from rich.table import Table
+
+from example_project.demo.lookback import LOOKBACK_DAYS, Read
+
+
+@dataclass(frozen=True)
+class RunReport:
+    """One run of an asset with one source, as its materialization tells it."""
+
+    asset: str
+    mode: str
+    days_touched: int
+    read: Read
+
+
+def report_run(result: dg.ExecuteInProcessResult) -> RunReport:
+    """Read the figures from the run's materialization."""
+    materialization = result.get_asset_materialization_events()[-1].materialization
+
+    def value(suffix: str) -> str:
+        (found,) = (entry.value for key, entry in materialization.metadata.items() if key.endswith(suffix))
+        return str(found)
+
+    return RunReport(
+        asset=materialization.asset_key.path[-1],
+        mode=value("dagster_ips/mode"),
+        days_touched=int(value("dagster_ips/partitions_changed")),
+        read=Read(rows=int(value("/rows_read")), files=int(value("/files_read"))),
+    )
+
+
+def cycle_table(runs: list[tuple[RunReport, Read]]) -> Table:
+    """A row for each run, with what a lookback job would read in its place."""
+    table = Table("\nasset", "\nmode", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    lookback = f"{LOOKBACK_DAYS}-day"
+    for heading in ("days\ntouched", "rows\nread", f"{lookback}\nrows", "files\nread", f"{lookback}\nfiles"):
+        table.add_column(heading, justify="right", style="dim" if lookback in heading else "")
+    table.add_column("\nshare", justify="right", style="bold")
+    for run, other in runs:
+        compared = run.mode == "incremental"
+        table.add_row(
+            run.asset,
+            run.mode,
+            f"{run.days_touched}",
+            f"{run.read.rows:,}",
+            f"{other.rows:,}" if compared else "",
+            f"{run.read.files:,}",
+            f"{other.files:,}" if compared else "",
+            f"{run.read.rows / other.rows:.0%}" if compared else "",
+        )
+    return table

@@ -1,0 +1,25 @@
+"""Do the daemon's job in this process: tick the sensor and execute the runs that it asks for."""
+
+from collections.abc import Iterator
+
+import dagster as dg
+
+
+def run_until_idle(defs: dg.Definitions, instance: dg.DagsterInstance) -> Iterator[dg.ExecuteInProcessResult]:
+    """Yield the result of each run, until a tick asks for none. A failed run raises its error."""
+    sensor = defs.resolve_sensor_def("ips_sensor")
+    cursor = None
+    while True:
+        with dg.build_sensor_context(instance=instance, definitions=defs, cursor=cursor) as context:
+            tick = sensor.evaluate_tick(context)
+        cursor = tick.cursor
+        if not tick.run_requests:
+            return
+        for request in tick.run_requests:
+            yield defs.resolve_implicit_global_asset_job_def().execute_in_process(
+                instance=instance,
+                asset_selection=request.asset_selection,
+                partition_key=request.partition_key,
+                run_config={**request.run_config, "loggers": {"console": {"config": {"log_level": "ERROR"}}}},
+                tags=request.tags,
+            )

@@ -1,0 +1,60 @@
+"""Land new data in the example's source tables: `python -m example_project.land --help`."""
+
+import click
+from pyiceberg.catalog import Catalog
+
+from example_project.flights.feed import land_flights
+from example_project.playback.feed import PlaybackFeed, mark_test_account
+from example_project.settings import catalog_from_environment
+
+HISTORY_DAYS = 30
+
+days_option = click.option("--days", type=click.IntRange(min=1), default=1, help="How many days to land.")
+
+
+@click.group()
+@click.pass_context
+def main(context: click.Context) -> None:
+    """Land new data in the example's source tables. No JVM starts."""
+    context.obj = catalog_from_environment().load()
+
+
+@main.command()
+@click.pass_obj
+def history(catalog: Catalog) -> None:
+    """Create each source that is missing, with its first 30 days."""
+    if not catalog.table_exists("raw.playback"):
+        click.echo(PlaybackFeed().land(catalog, HISTORY_DAYS))
+    if not catalog.table_exists("raw.flights"):
+        click.echo(land_flights(catalog, HISTORY_DAYS))
+
+
+@main.command()
+@days_option
+@click.pass_obj
+def playback(catalog: Catalog, days: int) -> None:
+    """Land the next day of playback events."""
+    click.echo(PlaybackFeed().land(catalog, days))
+
+
+@main.command()
+@days_option
+@click.pass_obj
+def flights(catalog: Catalog, days: int) -> None:
+    """Land the next day of departures, arrivals and cancellations."""
+    click.echo(land_flights(catalog, days))
+
+
+@main.command()
+@click.argument("account_id", type=int)
+@click.pass_obj
+def test_account(catalog: Catalog, account_id: int) -> None:
+    """Stop counting an account. A backfill of playback_daily then removes its past viewing."""
+    if not catalog.table_exists("raw.test_accounts"):
+        raise click.ClickException("raw.test_accounts does not exist. Run the command `history` first.")
+    mark_test_account(catalog, account_id)
+    click.echo(f"raw.test_accounts: added account {account_id}")
+
+
+if __name__ == "__main__":
+    main()
