@@ -204,7 +204,9 @@ def _create_sqlite_catalog(name: str, uri: str) -> None:
     # Built aside and linked into place, as processes that start together would race to create its tables.
     with tempfile.TemporaryDirectory(dir=path.parent) as aside:
         draft = Path(aside, path.name)
-        load_catalog(name, type="sql", uri=URL.create("sqlite", database=str(draft)).render_as_string()).close()
+        load_catalog(
+            name, type="sql", uri=URL.create("sqlite", database=str(draft)).render_as_string()
+        ).close()
         # Another process was first, or this file system has no links and PyIceberg will make the file.
         with suppress(OSError):
             os.link(draft, path)

@@ -76,9 +76,9 @@ def translate(name: str, properties: Mapping[str, str], overrides: Mapping[str, 
         for key, remedy in _NO_COUNTERPART.items():
             if key in java:
                 raise UntranslatableError(key, remedy)
-        if "catalog-impl" in overrides:
+        if "catalog-impl" in overrides or ("type" in overrides and "uri" not in java):
             java.pop("type", None)
-        elif java.keys() & {"type", "uri"} or "type" not in overrides:
+        else:
             _translator(name, java)(java)
         translate_storage(java)
     except UntranslatableError as error:
@@ -190,7 +190,8 @@ def _glue(java: dict[str, str]) -> None:
     for key in (f"{prefix}.{key}" for prefix in ("glue", "client") for key in AWS_KEYS):
         if key in java:
             raise UntranslatableError(
-                key, "give Spark the keys in AWS_ACCESS_KEY_ID and its kin, or set client.credentials-provider"
+                key,
+                "give Spark the keys in AWS_ACCESS_KEY_ID and its kin, or set client.credentials-provider",
             )
     if region := java.pop("glue.region", None):
         storage_region = java.get("s3.region", java.get("client.region", region))

@@ -104,7 +104,9 @@ def _s3_access(java: dict[str, str]) -> None:
     role_key = next((key for key in ("s3.role-arn", "client.role-arn") if key in java), None)
     if role_key:
         if "client.region" not in java:
-            raise UntranslatableError(role_key, "Java assumes a role only in a given region, so add s3.region")
+            raise UntranslatableError(
+                role_key, "Java assumes a role only in a given region, so add s3.region"
+            )
         java["client.factory"] = "org.apache.iceberg.aws.AssumeRoleAwsClientFactory"
         java["client.assume-role.region"] = java["client.region"]
     for prefix in ("client", "s3"):
@@ -125,7 +127,7 @@ def _s3_access(java: dict[str, str]) -> None:
 
 
 def _s3_transport(java: dict[str, str]) -> None:
-    # With an endpoint of its own, PyArrow puts the bucket in the path unless told otherwise; Java, in the host.
+    # Given an endpoint, PyArrow puts the bucket in the path by default, and Java in the host name.
     virtual_hosts = is_true(java.pop("s3.force-virtual-addressing", ""))
     if "s3.endpoint" in java:
         java.setdefault("s3.path-style-access", str(not virtual_hosts).lower())
