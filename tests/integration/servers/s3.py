@@ -73,7 +73,6 @@ def s3_store(folder: Path) -> Iterator[S3]:
             "dir": folder / "data",
             "ip": HOST,
             "ip.bind": HOST,
-            "master.electionTimeout": "1s",
             "master.telemetry": "false",
             "master.volumeSizeLimitMB": 64,
             "volume.max": 100,
