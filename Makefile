@@ -7,7 +7,7 @@ INSTALLED := .venv/.installed
 export PATH := $(BIN):$(PATH)
 export DAGSTER_DISABLE_TELEMETRY := 1
 
-.PHONY: help install demo dev events flights test test-integration soak check format lock clean
+.PHONY: help install demo dev events flights test test-integration test-matrix soak check format lock clean
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-18s%s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -40,6 +40,9 @@ test: $(INSTALLED) ## Run the tests that need only a local Spark session
 
 test-integration: $(INSTALLED) ## Run the tests on real servers and a browser; .ci/run installs what they need
 	"$(BIN)/pytest" tests/integration $(ARGS)
+
+test-matrix: $(INSTALLED) ## Run the behaviour tests on every other pair of catalog and Spark, 4.0 included
+	"$(BIN)/pytest" -m matrix tests/integration $(ARGS)
 
 soak: $(INSTALLED) ## Run many random source histories against a full recompute
 	"$(BIN)/pytest" -m soak tests/test_histories_machine.py $(ARGS)
