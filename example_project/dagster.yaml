@@ -2,6 +2,10 @@
 telemetry:
   enabled: false
 
+# No newsletter dialog on the first visit.
+nux:
+  enabled: false
+
 concurrency:
   runs:
     # Each run starts a JVM.

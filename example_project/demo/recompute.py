@@ -39,13 +39,14 @@ def compare_targets(spark: SparkSession, catalog_name: str) -> Iterator[Comparis
         ),
     }
     for name, rows in expected.items():
-        yield Comparison(name, table(name).count(), _count_differences(table(name), rows))
+        yield Comparison(name, table(name).count(), count_differences(table(name), rows))
 
 
 def _call(asset: dg.AssetsDefinition, **inputs: DataFrame) -> DataFrame:
     return cast(DataFrame, asset(**inputs))
 
 
-def _count_differences(actual: DataFrame, expected: DataFrame) -> int:
+def count_differences(actual: DataFrame, expected: DataFrame) -> int:
+    """How many distinct rows one side holds more often than the other."""
     signed = actual.withColumn("sign", F.lit(1)).unionByName(expected.withColumn("sign", F.lit(-1)))
     return signed.groupBy(*actual.columns).agg(F.sum("sign").alias("surplus")).where("surplus != 0").count()
