@@ -20,6 +20,10 @@ class MissingTableError(IPSError):
 class CursorError(IPSError):
     """A stored cursor is corrupt, or was written by a newer release."""
 
+    def __init__(self, message: str, is_corrupt: bool = False) -> None:
+        super().__init__(message)
+        self.is_corrupt = is_corrupt
+
 
 class ConflictError(IPSError):
     """Another writer moved the target first. Nothing was published."""

@@ -1,0 +1,190 @@
+"""The stored cursor: its format, and finding the one that belongs to a table's present state."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from dagster_ips.errors import CursorError
+from dagster_ips.iceberg.history import COMPACTION
+from dagster_ips.iceberg.table import Snapshot, TableState, index_snapshots, read_metadata
+
+VERSION = 1
+PREFIX = "dagster-ips.cursor."
+_CHANGE_COUNTS = ("added-data-files", "deleted-data-files", "added-delete-files", "removed-delete-files")
+
+
+class _Stored(BaseModel):
+    model_config = ConfigDict(frozen=True, strict=True)
+
+
+class Position(_Stored):
+    """How far one source has been read."""
+
+    table: str
+    uuid: str
+    snapshot: int | None
+    schema_digest: str
+    event_time: str | None = None
+    greatest_event_time: int | None = None
+    has_watermark: bool = False
+    watermark: int | None = None
+    """Microseconds. `None` with `has_watermark` means that no event time has been seen yet."""
+
+
+def least_watermark(positions: Iterable[Position]) -> int | None:
+    marks = [position.watermark for position in positions if position.has_watermark]
+    return None if not marks or None in marks else min(mark for mark in marks if mark is not None)
+
+
+class Layout(_Stored):
+    """The target's shape when the batch was published."""
+
+    schema_digest: str
+    output_digest: str
+    foreign_columns: tuple[str, ...]
+    partition_by: tuple[str, ...]
+
+
+class Cursor(_Stored):
+    """All that one asset, or one named consumer, needs to carry on. No sources means forgotten."""
+
+    version: int = VERSION
+    target_uuid: str
+    base: int | None
+    """The target's snapshot before the batch. Those between it and the cursor's own are half a batch."""
+    sources: dict[str, Position]
+    definition: dict[str, str | None]
+    layout: Layout | None = None
+    is_partial: bool = False
+    """The target may hold more than its sources can rebuild."""
+    is_asset: bool = True
+    run_id: str | None = None
+
+    @property
+    def watermark(self) -> int | None:
+        return least_watermark(self.sources.values())
+
+    def summary(self, owner: str) -> dict[str, str]:
+        return {PREFIX + owner: self._json()}
+
+    def copy_for_properties(self, owner: str, snapshot: int) -> dict[str, str]:
+        return {PREFIX + owner: self._json(at=snapshot)}
+
+    def _json(self, **more: int) -> str:
+        fields = self.model_dump(mode="json", exclude_defaults=True)
+        return json.dumps({"version": VERSION, **fields, **more}, separators=(",", ":"))
+
+
+@dataclass(frozen=True)
+class Found:
+    """What a table says about one owner's progress."""
+
+    cursor: Cursor | None = None
+    snapshot: int | None = None
+    lost: str | None = None
+    """Why there is no cursor, though this owner has published here."""
+    outside_writes: tuple[int, ...] = ()
+
+
+def parse(table: str, owner: str, text: str) -> Cursor:
+    with suppress(ValueError, KeyError, TypeError):
+        version = json.loads(text)["version"]
+        if type(version) is int and version > VERSION:
+            raise CursorError(
+                f"{table}: the cursor of {owner} has format version {version}, and this release reads up to "
+                f"{VERSION}. Upgrade dagster-ips."
+            )
+        with suppress(ValidationError):
+            if version == VERSION:
+                return Cursor.model_validate_json(text)
+    raise CursorError(
+        f"{table}: the cursor of {owner} is corrupt. Roll the table back to a good snapshot, or forget the "
+        f"cursor with `dagster-ips reset {owner} --forget` and rebuild.",
+        is_corrupt=True,
+    )
+
+
+def find(table: TableState, owner: str, at: int | None = None) -> Found:
+    """The cursor of the table's head, or of snapshot `at`."""
+    key, head = PREFIX + owner, table.head if at is None else at
+    copy = table.properties.get(key)
+    copy_at = None
+    with suppress(ValueError, KeyError, TypeError):
+        stored = json.loads(copy or "")
+        # A property can be copied along to another table, as by CREATE TABLE LIKE.
+        copy, copy_at = (copy, stored["at"]) if stored["target_uuid"] == table.uuid else (None, None)
+    passed: list[Snapshot] = []
+    for snapshot in _lineage(table, head, key, through_log=copy is not None):
+        if key in snapshot.summary:
+            return _checked(table, owner, snapshot.summary[key], snapshot.id, passed)
+        passed.append(snapshot)
+        if copy and copy_at is not None and snapshot.parent == copy_at and copy_at not in table.snapshots:
+            return _checked(table, owner, copy, copy_at, passed)
+    if copy is None:
+        return Found()
+    parse(table.name, owner, copy)
+    return Found(lost="the target was replaced, or rolled back or expired beyond its cursors")
+
+
+def _checked(table: TableState, owner: str, text: str, snapshot: int, passed: list[Snapshot]) -> Found:
+    cursor = parse(table.name, owner, text)
+    outside = tuple(s.id for s in passed if s.operation != COMPACTION and any(map(s.count, _CHANGE_COUNTS)))
+    if outside and not half_batches(table).isdisjoint(outside):
+        return Found(lost="the target was rolled back to the middle of a batch")
+    return Found(cursor, snapshot, outside_writes=outside)
+
+
+def _lineage(table: TableState, head: int | None, key: str, through_log: bool) -> Iterator[Snapshot]:
+    """The head's ancestors, followed past expiry through earlier metadata files.
+
+    Sequence numbers could not tell an expired ancestor from a snapshot that was rolled back.
+    """
+    known = dict(table.snapshots)
+    log = (
+        [entry["metadata-file"] for entry in table.metadata.get("metadata-log") or ()] if through_log else []
+    )
+
+    def read_older() -> None:
+        with suppress(FileNotFoundError):
+            for older in index_snapshots(read_metadata(table.io, log.pop())).values():
+                if known.setdefault(older.id, older).parent is None:
+                    known[older.id] = replace(known[older.id], parent=older.parent)
+
+    while head is not None:
+        while log and head not in known:
+            read_older()
+        if head not in known:
+            return
+        # PyIceberg's expiry blanks the parent's id.
+        while log and known[head].parent is None and key not in known[head].summary:
+            read_older()
+        yield known[head]
+        head = known[head].parent
+
+
+def half_batches(table: TableState) -> set[int]:
+    """Snapshots inside a batch, which the table's readers never saw as its head."""
+    inside: set[int] = set()
+    for snapshot in table.snapshots.values():
+        for key, text in snapshot.summary.items():
+            if key.startswith(PREFIX):
+                with suppress(ValueError, KeyError, TypeError):
+                    if snapshot.parent not in (None, json.loads(text)["base"]):
+                        inside.add(snapshot.parent or 0)
+    return inside
+
+
+def upstream_cursor(table: TableState, at: int | None) -> Cursor | None:
+    """The cursor of the asset that published this snapshot of a source, if one did."""
+    owners = [key.removeprefix(PREFIX) for key in table.properties if key.startswith(PREFIX)]
+    for owner in owners if at is not None else ():
+        with suppress(CursorError):
+            cursor = find(table, owner, at).cursor
+            if cursor and cursor.is_asset:
+                return cursor
+    return None

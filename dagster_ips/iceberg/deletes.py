@@ -1,0 +1,60 @@
+"""Which delete files can apply to which data files, by the scope rules of Iceberg's spec."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from pyiceberg.manifest import ManifestFile
+
+from dagster_ips.iceberg.bounds import can_prune, file_range, may_hold_partition
+from dagster_ips.iceberg.manifests import Entry
+from dagster_ips.iceberg.ranges import ChangeRange
+from dagster_ips.iceberg.schema import Field
+from dagster_ips.iceberg.table import TableState
+
+
+class DeleteIndex:
+    """Some delete files, filed by what they can reach."""
+
+    def __init__(self, table: TableState, deletes: Sequence[Entry]) -> None:
+        self._table = table
+        self._fields = {field.id: field for field in table.fields.values() if can_prune(field.type)}
+        self._global: list[Entry] = []
+        self._scoped: dict[object, list[Entry]] = defaultdict(list)
+        self._partitions = {d.scope: d.partition for d in deletes}
+        self._keys: dict[Entry, dict[Field, ChangeRange]] = {}
+        for delete in deletes:
+            if delete.is_equality_delete and table.is_unpartitioned(delete.manifest.partition_spec_id):
+                self._global.append(delete)
+            else:
+                self._scoped[delete.only_target or delete.scope].append(delete)
+
+    def may_reach(self, manifest: ManifestFile) -> bool:
+        """Whether a data manifest is worth opening."""
+        return bool(self._global) or any(
+            spec_id != manifest.partition_spec_id or may_hold_partition(manifest, partition)
+            for (spec_id, _), partition in self._partitions.items()
+        )
+
+    def applying_to(self, data: Entry) -> Iterator[Entry]:
+        file = None
+        for delete in (*self._global, *self._scoped.get(data.scope, ()), *self._scoped.get(data.path, ())):
+            if not delete.is_equality_delete:
+                if delete.sequence_number >= data.sequence_number:
+                    yield delete
+            elif delete.sequence_number > data.sequence_number:
+                file = file or data.decode()
+                spec_id = data.manifest.partition_spec_id
+                if all(
+                    deleted.overlaps(file_range(self._table, spec_id, file, field))
+                    for field, deleted in self._deleted_keys(delete).items()
+                ):
+                    yield delete
+
+    def _deleted_keys(self, delete: Entry) -> dict[Field, ChangeRange]:
+        if delete not in self._keys:
+            file, spec_id = delete.decode(), delete.manifest.partition_spec_id
+            fields = [self._fields[i] for i in file.equality_ids or () if i in self._fields]
+            self._keys[delete] = {field: file_range(self._table, spec_id, file, field) for field in fields}
+        return self._keys[delete]

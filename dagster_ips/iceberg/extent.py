@@ -1,0 +1,131 @@
+"""How far a change reaches, and how much of a table a filter reads, from metadata alone."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain
+
+from pyiceberg.manifest import DataFile
+
+from dagster_ips.errors import IPSError
+from dagster_ips.iceberg import schema
+from dagster_ips.iceberg.bounds import Bounds, file_range, has_order, manifest_range
+from dagster_ips.iceberg.capture import ChangeSet, FileSet, capture
+from dagster_ips.iceberg.history import segments
+from dagster_ips.iceberg.manifests import DATA, DELETES, Manifests, live_files, live_rows
+from dagster_ips.iceberg.ranges import ANYTHING, ChangeRange, to_python, union
+from dagster_ips.iceberg.schema import Field
+from dagster_ips.iceberg.table import TableState
+
+_MOST_INTERVALS = 1000
+# Past these, an estimate stops at the manifest list: decoding costs about 50 ms for 1,000 files.
+_MOST_FILES_TO_DECODE = 5000
+_MOST_MANIFESTS_TO_OPEN = 100
+
+
+@dataclass(frozen=True)
+class Volume:
+    """Data files, and the rows in them before any delete file applies."""
+
+    files: int = 0
+    rows: int = 0
+
+    def __add__(self, other: Volume) -> Volume:
+        return Volume(self.files + other.files, self.rows + other.rows)
+
+
+def range_fields(table: TableState, names: Iterable[str]) -> dict[str, Field]:
+    fields = {}
+    for name in names:
+        path = schema.find(table.fields, name)
+        if path is None:
+            raise IPSError(
+                f"{table.name}: there is no column {name!r}. Use one of {schema.columns(table.fields)}."
+            )
+        holders = [table.fields[path[:depth]].type for depth in range(1, len(path))]
+        if not has_order(table.fields[path].type) or any(kind != "struct" for kind in holders):
+            raise IPSError(
+                f"{table.name}: column {name!r} is a {table.fields[path].type}, or lies in a list or map, "
+                "and so has no range. Use a column with one plain value for each row."
+            )
+        fields[name] = table.fields[path]
+    return fields
+
+
+def stored_ranges(
+    manifests: Manifests, sides: Sequence[FileSet], fields: Iterable[Field], *, from_partitions: bool = True
+) -> Bounds:
+    """The range of each field over these files, in Iceberg's own units."""
+    found: dict[Field, list[ChangeRange]] = {field: [] for field in fields}
+    for spec_id, file in _files(manifests, sides) if found else ():
+        for field, ranges in found.items():
+            ranges.append(file_range(manifests.table, spec_id if from_partitions else None, file, field))
+            if len(ranges) > 4 * _MOST_INTERVALS:
+                ranges[:] = [union(ranges).at_most(_MOST_INTERVALS)]
+    return {field: union(ranges).at_most(_MOST_INTERVALS) for field, ranges in found.items()}
+
+
+def _files(manifests: Manifests, sides: Sequence[FileSet]) -> Iterator[tuple[int, DataFile]]:
+    entries = {entry.path: entry for side in sides for entry in side.data}
+    return chain(
+        ((entry.manifest.partition_spec_id, entry.decode()) for entry in entries.values()),
+        manifests.stream([manifest for side in sides for manifest in side.data_manifests]),
+    )
+
+
+def change_ranges(change: ChangeSet, names: Iterable[str]) -> dict[str, ChangeRange]:
+    fields = range_fields(change.source, names)
+    return _in_python(fields, stored_ranges(change.manifests, change.sides, fields.values()))
+
+
+def quick_ranges(
+    table: TableState, start: int | None, end: int | None, names: Iterable[str]
+) -> dict[str, ChangeRange]:
+    """Ranges at a bounded cost, however large the backlog. They may be wider than `change_ranges`."""
+    fields = range_fields(table, names)
+    if not fields:
+        return {}
+    manifests = Manifests(table)
+    old, new = manifests.of(start, DATA), manifests.of(end, DATA)
+    both = list({**old, **new}.values())
+    has_new_deletes = manifests.of(start, DELETES).keys() != manifests.of(end, DELETES).keys()
+    differing = [m for m in both if has_new_deletes or (m.manifest_path in old) != (m.manifest_path in new)]
+    if _is_small(len(differing), sum(map(live_files, differing))) and len(segments(table, start, end)) <= 5:
+        return change_ranges(capture(manifests, start, end), names)
+    coarse = {f: union(manifest_range(table, m, f) for m in differing) for f in fields.values()}
+    return _in_python(fields, coarse)
+
+
+def _is_small(manifests: int, files: int) -> bool:
+    return manifests <= _MOST_MANIFESTS_TO_OPEN and files <= _MOST_FILES_TO_DECODE
+
+
+def _in_python(fields: Mapping[str, Field], stored: Bounds) -> dict[str, ChangeRange]:
+    return {
+        name: ChangeRange(
+            tuple((to_python(a, field.type), to_python(b, field.type)) for a, b in stored[field].intervals),
+            stored[field].has_nulls,
+        )
+        for name, field in fields.items()
+    }
+
+
+def volume(manifests: Manifests, snapshot: int | None, bounds: Bounds | None = None) -> Volume:
+    """The files of a snapshot that Iceberg's statistics cannot rule out under a filter."""
+    table = manifests.table
+    filters = [(field, wanted) for field, wanted in (bounds or {}).items() if wanted != ANYTHING]
+    candidates = [
+        manifest
+        for manifest in manifests.of(snapshot, DATA).values()
+        if all(wanted.overlaps(manifest_range(table, manifest, field)) for field, wanted in filters)
+    ]
+    at_most = Volume(sum(map(live_files, candidates)), sum(map(live_rows, candidates)))
+    if not filters or not _is_small(len(candidates), at_most.files):
+        return at_most
+    total = Volume()
+    for entry in manifests.entries(candidates):
+        file, spec_id = entry.decode(), entry.manifest.partition_spec_id
+        if all(wanted.overlaps(file_range(table, spec_id, file, field)) for field, wanted in filters):
+            total += Volume(1, entry.rows)
+    return total

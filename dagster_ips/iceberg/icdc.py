@@ -1,0 +1,295 @@
+"""Make and drop ICDC tables: real tables whose manifests point at a source's own data files."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import time
+import uuid
+from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import urlparse
+
+from pyiceberg import exceptions as iceberg
+from pyiceberg.io import FileIO
+from pyiceberg.manifest import ManifestFile
+from pyiceberg.schema import Schema
+from pyiceberg.types import LongType, NestedField
+
+from dagster_ips.errors import IPSError, MissingTableError
+from dagster_ips.iceberg import unregistered
+from dagster_ips.iceberg.access import require_reach
+from dagster_ips.iceberg.capture import ChangeSet, FileSet
+from dagster_ips.iceberg.lake import Lake
+from dagster_ips.iceberg.locator import UNPARSED
+from dagster_ips.iceberg.manifests import Entry, in_parallel, read_list, under_spec, write_list
+from dagster_ips.iceberg.table import MAIN, TableState, write_bytes
+
+SOURCE = "dagster-ips.source"
+OWNER = "dagster-ips.owner"
+RUN_ID = "dagster-ips.run-id"
+BATCH_ID = "dagster-ips.batch-id"
+CREATED_MS = "dagster-ips.created-ms"
+
+_NO_REGISTER = (NotImplementedError, iceberg.ForbiddenError, iceberg.BadRequestError, iceberg.RESTError)
+_CARRIED = ("last-column-id", "last-partition-id", "sort-orders", "default-sort-order-id", "next-row-id")
+
+
+@dataclass(frozen=True)
+class ICDCTable:
+    """An ICDC table as far as a reader needs it: a snapshot id for each side of each pair."""
+
+    name: str
+    main: int
+    pairs: tuple[tuple[int | None, int | None, bool], ...]
+    """(before, after, same files). A side that holds no file is `None`."""
+
+
+def name_stem(namespace: str, owner: str, source: str) -> str:
+    return f"{namespace}.{re.sub(r'[^a-z0-9]+', '_', f'{owner}_{source}'.lower())[-80:].strip('_')}"
+
+
+def create(lake: Lake, change: ChangeSet, stem: str, properties: Mapping[str, str]) -> ICDCTable:
+    """Register the change as a new table. No data file is read, copied or moved."""
+    return lake.ask(change.source.name, lambda: _create(lake, change, stem, properties))
+
+
+def _create(lake: Lake, change: ChangeSet, stem: str, properties: Mapping[str, str]) -> ICDCTable:
+    source, name = change.source, f"{stem}_{uuid.uuid4().hex[:12]}"
+    staged = _reserve(lake, name, source)
+    written: list[str] = []
+    try:
+        metadata = _metadata(change, staged, properties, {}, written)
+        location = f"{staged.location}/metadata/00000-{uuid.uuid4()}.metadata.json"
+        written.append(location)
+        write_bytes(staged.io, location, json.dumps(metadata).encode())
+        if not _register(lake, name, location):
+            _delete(staged.io, staged.location, written)
+            written.clear()
+            metadata = _metadata(change, staged, properties, unregistered.spec_ids(source), written)
+            unregistered.create(lake, staged, source, metadata)
+        _require_reach(lake, name, change, staged)
+    except BaseException:
+        with suppress(Exception):
+            lake.catalog.drop_table(name)
+        with suppress(Exception):
+            _delete(staged.io, staged.location, written)
+        raise
+    refs = {ref: value["snapshot-id"] for ref, value in metadata["refs"].items()}
+    pairs = tuple(
+        (
+            refs[f"before_{i}"] if p.before.files else None,
+            refs[f"after_{i}"] if p.after.files else None,
+            p.same_files,
+        )
+        for i, p in enumerate(change.pairs)
+    )
+    return ICDCTable(name, refs[MAIN], pairs)
+
+
+def _require_reach(lake: Lake, name: str, change: ChangeSet, staged: TableState) -> None:
+    """Where the service vends credentials for each table, the ICDC table's must reach the source's files."""
+
+    def credentials(io: FileIO) -> dict[str, str]:
+        return {key: value for key, value in io.properties.items() if re.search("secret|token", key)}
+
+    if credentials(staged.io) == credentials(change.source.io) or not change.sides:
+        return
+    side = change.sides[0]
+    path = (side.data or change.manifests.entries(side.data_manifests[:1]))[0].path
+    len(change.source.io.new_input(path))
+    try:
+        len(lake.load(name).io.new_input(path))
+    except OSError:
+        raise IPSError(
+            f"{change.source.name}: the credentials that catalog {lake.name!r} vends for an ICDC table cannot read "
+            "the source's files, so nothing was written. Give IcebergCatalog storage credentials of its own and "
+            "turn vending off (header.X-Iceberg-Access-Delegation=''), or widen what the service vends."
+        ) from None
+
+
+def _reserve(lake: Lake, name: str, source: TableState) -> TableState:
+    """Let the catalog choose the location, and vend credentials for it, without making a table yet."""
+
+    def stage() -> Any:
+        placeholder = Schema(NestedField(1, "placeholder", LongType()))
+        return lake.catalog.create_table_transaction(name, placeholder)._table
+
+    try:
+        staged = stage()
+    except iceberg.NoSuchNamespaceError:
+        staged = None
+    except iceberg.RESTError:
+        if lake.catalog.namespace_exists(name.rpartition(".")[0]):
+            raise
+        staged = None
+    if staged is None:
+        lake.ensure_namespace(name)
+        staged = stage()
+    metadata = {"location": staged.location(), "table-uuid": str(staged.metadata.table_uuid)}
+    state = TableState(name, "", metadata, staged.io, staged.config)
+    if f"{state.location}/".startswith(f"{source.location}/"):
+        raise IPSError(
+            f"{source.name}: its ICDC table would lie inside its own location, where orphan removal would "
+            "delete it. Give IPSIOManager an icdc_namespace whose location is elsewhere."
+        )
+    require_reach(state, source)
+    return state
+
+
+def _register(lake: Lake, name: str, location: str) -> bool:
+    """False where the service does not let tables be registered."""
+    for may_lack_namespace in (True, False):
+        try:
+            lake.catalog.register_table(name, location)
+        except iceberg.NoSuchNamespaceError:
+            if not may_lack_namespace:
+                raise
+            lake.ensure_namespace(name)
+            continue
+        except UNPARSED:
+            lake.load(name)  # Registered, and then PyIceberg could not model the schema.
+        except (iceberg.ServerError, iceberg.ServiceUnavailableError, iceberg.CommitStateUnknownException):
+            raise
+        except _NO_REGISTER:
+            return False
+        break
+    return True
+
+
+def _metadata(
+    change: ChangeSet,
+    staged: TableState,
+    properties: Mapping[str, str],
+    spec_ids: Mapping[int, int],
+    written: list[str],
+) -> dict[str, Any]:
+    """Write the manifests, and return the table's metadata.
+
+    Not create_table(source.schema()): that renumbers field ids, and the files would read as other columns.
+    """
+    source, now = change.source, int(time.time() * 1000)
+    version = max(source.format_version, 2)
+    sequence_number = source.metadata.get("last-sequence-number", 0) + 1
+    sides = {MAIN: change.main}
+    for i, pair in enumerate(change.pairs):
+        sides |= {f"before_{i}": pair.before, f"after_{i}": pair.after}
+    snapshots: dict[int, dict[str, Any]] = {}
+    refs = {}
+    for ref, side in sides.items():
+        identity = id(side) if side.files else 0
+        if identity not in snapshots:
+            rows = _copy_manifests(change, side, staged, written)
+            rows = [under_spec(row, spec_ids[row.partition_spec_id]) for row in rows] if spec_ids else rows
+            written.append(manifest_list := f"{staged.location}/metadata/snap-{uuid.uuid4().hex}.avro")
+            write_list(staged.io, manifest_list, rows, version)
+            totals = {"records": side.rows, "data-files": side.files, "delete-files": side.delete_files}
+            snapshots[identity] = {
+                "snapshot-id": len(snapshots) + 1,
+                "sequence-number": sequence_number,
+                "timestamp-ms": now,
+                "manifest-list": manifest_list,
+                "schema-id": source.schema_id,
+                "summary": {"operation": "append", **{f"total-{k}": str(n) for k, n in totals.items()}},
+            }
+            if version >= 3:
+                snapshots[identity] |= {
+                    "first-row-id": source.metadata.get("next-row-id", 0),
+                    "added-rows": 0,
+                }
+        kind = "branch" if ref == MAIN else "tag"
+        refs[ref] = {"snapshot-id": snapshots[identity]["snapshot-id"], "type": kind}
+    main = refs[MAIN]["snapshot-id"]
+    return {
+        "last-partition-id": 999,
+        "sort-orders": [{"order-id": 0, "fields": []}],
+        "default-sort-order-id": 0,
+        **{key: source.metadata[key] for key in _CARRIED if key in source.metadata},
+        "format-version": version,
+        "table-uuid": staged.uuid,
+        "location": staged.location,
+        "schemas": source.schemas,
+        "current-schema-id": source.schema_id,
+        "partition-specs": [{"spec-id": i, "fields": fields} for i, fields in source.specs.items()],
+        "default-spec-id": source.metadata.get("default-spec-id", 0),
+        "last-sequence-number": sequence_number,
+        "last-updated-ms": now,
+        "properties": {**_properties(change, now), **properties},
+        "snapshots": list(snapshots.values()),
+        "refs": refs,
+        "current-snapshot-id": main,
+        "snapshot-log": [{"snapshot-id": main, "timestamp-ms": now}],
+    }
+
+
+def _properties(change: ChangeSet, now: int) -> dict[str, str]:
+    for_readers = {
+        key: value
+        for key, value in change.source.properties.items()
+        if key == "schema.name-mapping.default" or key.startswith("read.")
+    }
+    return {
+        **for_readers,
+        # Spark then refuses PURGE, expiry and orphan removal, each of which would delete the source's files.
+        "gc.enabled": "false",
+        SOURCE: change.source.name,
+        CREATED_MS: str(now),
+        "dagster-ips.from-snapshot": str(change.from_snapshot or ""),
+        "dagster-ips.to-snapshot": str(change.to_snapshot or ""),
+        "dagster-ips.append-only": str(change.is_append_only).lower(),
+        "dagster-ips.pairs": str(len(change.pairs)),
+    }
+
+
+def _copy_manifests(
+    change: ChangeSet, side: FileSet, staged: TableState, written: list[str]
+) -> list[ManifestFile]:
+    """Copies, never the source's own manifests: a purge deletes manifests whatever `gc.enabled` says."""
+    groups: dict[str, list[Entry]] = defaultdict(list)
+    for entry in (*side.data, *side.deletes):
+        groups[entry.manifest.manifest_path].append(entry)
+
+    def copy(job: tuple[ManifestFile, list[Entry] | None]) -> ManifestFile:
+        row = change.manifests.copy(*job, staged.io, f"{staged.location}/metadata")
+        written.append(row.manifest_path)
+        return row
+
+    jobs: list[tuple[ManifestFile, list[Entry] | None]] = [(manifest, None) for manifest in side.whole]
+    return list(in_parallel(copy, jobs + [(entries[0].manifest, entries) for entries in groups.values()]))
+
+
+def is_icdc(table: TableState) -> bool:
+    return SOURCE in table.properties and table.properties.get("gc.enabled") == "false"
+
+
+def drop(lake: Lake, name: str) -> None:
+    """Drop the table and delete its own metadata. Never a purge: that deletes the source's data files."""
+    table = lake.find(name)
+    if table is None:
+        return
+    if not is_icdc(table):
+        raise IPSError(f"{name}: this is not an ICDC table, so it was left alone. Check the name.")
+    files = [table.metadata_location, *(e["metadata-file"] for e in table.metadata.get("metadata-log") or ())]
+    for snapshot in table.snapshots.values():
+        with suppress(FileNotFoundError):
+            files += [row.manifest_path for row in read_list(table.io, snapshot.manifest_list or "")]
+            files.append(snapshot.manifest_list or "")
+    with suppress(MissingTableError):
+        lake.ask(name, lambda: lake.catalog.drop_table(name))
+    lake.ask(name, lambda: _delete(table.io, table.location, files))
+
+
+def _delete(io: FileIO, location: str, files: list[str]) -> None:
+    def delete(path: str) -> None:
+        with suppress(FileNotFoundError):
+            io.delete(path)
+
+    list(in_parallel(delete, [path for path in files if path.startswith(f"{location}/metadata/")]))
+    if (url := urlparse(location)).scheme in ("", "file"):
+        with suppress(OSError):
+            os.rmdir(f"{url.path}/metadata")
+            os.rmdir(url.path)

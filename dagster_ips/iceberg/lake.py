@@ -1,0 +1,164 @@
+"""The catalog, with patience for short outages and errors that keep secrets out."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any, TypeVar, cast
+
+from pyiceberg import exceptions as iceberg
+from pyiceberg.catalog import Catalog
+from pyiceberg.catalog.rest import RestCatalog
+from pyiceberg.table import Table
+from pyiceberg.table.update import TableRequirement, TableUpdate
+
+from dagster_ips.errors import CatalogError, CommitUnknownError, ConflictError, IPSError, MissingTableError
+from dagster_ips.iceberg.locator import UNPARSED, load_state
+from dagster_ips.iceberg.table import TableState
+
+T = TypeVar("T")
+
+_MISSING = (iceberg.NoSuchTableError, iceberg.NoSuchNamespaceError)
+_REFUSED = (
+    iceberg.ForbiddenError,
+    iceberg.UnauthorizedError,
+    iceberg.BadRequestError,
+    iceberg.OAuthError,
+    iceberg.NotInstalledError,
+    FileNotFoundError,
+    PermissionError,
+    NotImplementedError,
+    ImportError,
+    ValueError,
+)
+# A client-side commit rewrites the whole metadata file, and would drop any field outside this list.
+_KNOWN_TO_PYICEBERG = frozenset(
+    "format-version table-uuid location last-sequence-number last-updated-ms last-column-id schema "  # noqa: SIM905
+    "schemas current-schema-id partition-spec partition-specs default-spec-id last-partition-id properties "
+    "current-snapshot-id snapshots snapshot-log metadata-log sort-orders default-sort-order-id refs "
+    "statistics partition-statistics".split()
+)
+
+
+def redact(text: str, secrets: Iterable[str]) -> str:
+    for secret in sorted(filter(None, secrets), key=len, reverse=True):
+        text = text.replace(secret, "***")
+    return text
+
+
+class Lake:
+    """Every call to the catalog goes through here. It connects on first use."""
+
+    def __init__(
+        self,
+        name: str,
+        connect: Callable[[], Catalog],
+        *,
+        secrets: Sequence[str] = (),
+        patience_seconds: float = 30,
+    ) -> None:
+        self.name = name
+        self.secrets = secrets
+        self._connect = connect
+        self._patience = patience_seconds
+        self._catalog: Catalog | None = None
+
+    @property
+    def catalog(self) -> Catalog:
+        if self._catalog is None:
+            self._catalog = self._connect()
+        return self._catalog
+
+    def close(self) -> None:
+        if self._catalog is not None:
+            self._catalog.close()
+            self._catalog = None
+
+    def describe(self, error: BaseException) -> str:
+        """The first line of an error, with no secret in it."""
+        lines = redact(str(error), self.secrets).strip().splitlines() or [""]
+        return f"{type(error).__name__}: {lines[0][:400]}"
+
+    def ask(self, table: str, call: Callable[[], T]) -> T:
+        """Make a call that is safe to repeat, and repeat it while the catalog or its storage is down."""
+        deadline, pause = time.monotonic() + self._patience, 0.1
+        while True:
+            try:
+                return call()
+            except IPSError:
+                raise
+            except _MISSING:
+                raise MissingTableError(
+                    f"{table}: no such table in catalog {self.name!r}. Create it, or correct the name; "
+                    "names are namespace.table, without the catalog."
+                ) from None
+            except Exception as error:
+                if isinstance(error, _REFUSED) or time.monotonic() + pause > deadline:
+                    raise CatalogError(
+                        f"{table}: catalog {self.name!r} or its storage failed ({self.describe(error)}). "
+                        "Check that both are up, and the catalog's properties and permissions; then run again."
+                    ) from None
+            time.sleep(pause)
+            pause = min(pause * 2, 3)
+
+    def load(self, table: str) -> TableState:
+        return self.ask(table, lambda: load_state(self.catalog, table))
+
+    def find(self, table: str) -> TableState | None:
+        try:
+            return self.load(table)
+        except MissingTableError:
+            return None
+
+    def ensure_namespace(self, table: str) -> None:
+        """Create the namespace that `table` lies in."""
+        parts = tuple(table.split(".")[:-1])
+
+        def create() -> None:
+            if not self.catalog.namespace_exists(parts):
+                for depth in range(1, len(parts) + 1):
+                    self.catalog.create_namespace_if_not_exists(parts[:depth])
+
+        self.ask(table, create)
+
+    def tables(self, namespace: str) -> list[str]:
+        with suppress(MissingTableError):
+            return [".".join(t) for t in self.ask(namespace, lambda: self.catalog.list_tables(namespace))]
+        return []
+
+    def all_tables(self, under: tuple[str, ...] = ()) -> Iterator[str]:
+        for namespace in self.ask(self.name, lambda: self.catalog.list_namespaces(under)):
+            if len(namespace) > len(under):
+                yield from self.tables(".".join(namespace))
+                yield from self.all_tables(namespace)
+
+    def can_commit(self, table: TableState) -> bool:
+        """Whether PyIceberg can change this table's metadata without losing any of it."""
+        if isinstance(self.catalog, RestCatalog):
+            return True
+        unknown = any(value for key, value in table.metadata.items() if key not in _KNOWN_TO_PYICEBERG)
+        return table.format_version < 3 and not unknown
+
+    def commit(
+        self, table: TableState, requirements: Sequence[TableRequirement], updates: Sequence[TableUpdate]
+    ) -> None:
+        """Send one commit, once. A `Transaction` would retry by itself, without the requirements."""
+        identifier = Catalog.identifier_to_tuple(table.name)
+        handle = Table(
+            identifier, cast(Any, None), table.metadata_location, table.io, self.catalog, dict(table.config)
+        )
+        try:
+            self.catalog.commit_table(handle, tuple(requirements), tuple(updates))
+        except iceberg.CommitFailedException as error:
+            raise ConflictError(f"{table.name}: another commit came first ({error}). Run again.") from None
+        except Exception as error:
+            cause = self.describe(error)
+            if isinstance(error, _REFUSED) and not isinstance(error, UNPARSED):
+                raise CatalogError(
+                    f"{table.name}: the catalog refused a commit ({cause}). Check its permissions."
+                ) from None
+            raise CommitUnknownError(
+                f"{table.name}: the catalog did not confirm a commit ({cause}). It landed whole or not at "
+                "all; run again when the catalog is up."
+            ) from None

@@ -1,0 +1,278 @@
+"""Read manifests, keeping each entry's bytes, and write copies that hold some of them."""
+
+from __future__ import annotations
+
+import threading
+import uuid
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import lru_cache
+from io import BytesIO
+from typing import Any, TypeVar, cast
+
+from pyiceberg.avro.decoder import new_decoder
+from pyiceberg.avro.encoder import BinaryEncoder
+from pyiceberg.avro.file import META_SCHEMA, AvroFile, AvroFileHeader, AvroOutputFile
+from pyiceberg.avro.reader import Reader
+from pyiceberg.avro.resolver import construct_reader, resolve_reader
+from pyiceberg.io import FileIO
+from pyiceberg.manifest import (
+    MANIFEST_ENTRY_SCHEMAS,
+    MANIFEST_LIST_FILE_SCHEMAS,
+    DataFile,
+    ManifestEntry,
+    ManifestEntryStatus,
+    ManifestFile,
+    PartitionFieldSummary,
+)
+
+from dagster_ips.errors import IPSError
+from dagster_ips.iceberg.table import TableState, read_bytes, write_bytes
+
+A = TypeVar("A")
+B = TypeVar("B")
+
+DATA, DELETES = 0, 1
+_EQUALITY_DELETES = 2
+# Format version 3 fields that PyIceberg reads but gives no name.
+_REFERENCED_DATA_FILE, _CONTENT_OFFSET, _FIRST_ROW_ID = 17, 18, 15
+_POSITION_DELETE_PATH = 2147483546
+_THREADS = 16
+_MOST_CACHED_ENTRIES = 50_000
+_ENTRIES_PER_BLOCK = 1000
+_HEADER = construct_reader(META_SCHEMA, {-1: AvroFileHeader})
+
+
+def in_parallel(function: Callable[[A], B], items: Sequence[A]) -> Iterator[B]:
+    """Map in order, a few at a time: an object store is slow per request."""
+    if len(items) < 2:
+        yield from map(function, items)
+        return
+    with ThreadPoolExecutor(min(_THREADS, len(items))) as pool:
+        for start in range(0, len(items), 4 * _THREADS):
+            yield from pool.map(function, items[start : start + 4 * _THREADS])
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Entry:
+    """A live file. Its statistics stay encoded until asked for, as they are ten times larger decoded."""
+
+    manifest: ManifestFile
+    position: int
+    is_added: bool
+    sequence_number: int
+    path: str
+    offset: int | None
+    partition: tuple[Any, ...]
+    rows: int
+    is_equality_delete: bool
+    only_target: str | None
+    """The one data file that this delete file can touch, where that is known."""
+    raw: bytes
+    reader: Reader
+
+    @property
+    def key(self) -> tuple[str, int | None, int]:
+        # One Puffin file holds many deletion vectors, and a path can be added again later.
+        return self.path, self.offset, self.sequence_number
+
+    @property
+    def scope(self) -> tuple[int, str]:
+        # By repr, so that a NaN partition equals itself.
+        return self.manifest.partition_spec_id, repr(self.partition)
+
+    def decode(self) -> DataFile:
+        file: DataFile = self.reader.read(new_decoder(self.raw)).data_file
+        return file
+
+
+@dataclass(frozen=True)
+class _Decoded:
+    head: bytes
+    header: AvroFileHeader
+    entries: tuple[Entry, ...]
+
+
+_cache: OrderedDict[tuple[str, int], _Decoded] = OrderedDict()
+_cache_lock = threading.Lock()
+
+
+def live_files(manifest: ManifestFile) -> int:
+    return (manifest.added_files_count or 0) + (manifest.existing_files_count or 0)
+
+
+def live_rows(manifest: ManifestFile) -> int:
+    return (manifest.added_rows_count or 0) + (manifest.existing_rows_count or 0)
+
+
+@lru_cache(maxsize=32)
+def _entry_reader(avro_schema: str) -> Reader:
+    schema = AvroFileHeader(b"", {"avro.schema": avro_schema}, b"").get_schema()
+    return resolve_reader(schema, MANIFEST_ENTRY_SCHEMAS[3], {-1: ManifestEntry, 2: DataFile})
+
+
+def _open(raw: bytes) -> tuple[bytes, AvroFileHeader, Iterator[tuple[ManifestEntry, bytes]]]:
+    """A manifest's header, as bytes and decoded, and its live entries with their bytes."""
+    decoder = new_decoder(raw)
+    header = _HEADER.read(decoder)
+
+    def entries() -> Iterator[tuple[ManifestEntry, bytes]]:
+        reader, codec = _entry_reader(header.meta["avro.schema"]), _codec(header)
+        while decoder.tell() < len(raw):
+            count, block = decoder.read_int(), decoder.read_bytes()
+            decoder.read(len(header.sync))
+            block = codec.decompress(block) if codec else block
+            records = new_decoder(block)
+            for _ in range(count):
+                start = records.tell()
+                entry = reader.read(records)
+                if entry.status != ManifestEntryStatus.DELETED:
+                    yield entry, block[start : records.tell()]
+
+    return raw[: decoder.tell()], header, entries()
+
+
+def _codec(header: AvroFileHeader) -> Any:
+    # Avro's default is no compression; PyIceberg's is gzip.
+    return header.compression_codec() if "avro.codec" in header.meta else None
+
+
+def partition_of(file: DataFile) -> tuple[Any, ...]:
+    return tuple(file.partition[i] for i in range(len(file.partition)))
+
+
+def _only_target(file: DataFile) -> str | None:
+    if referenced := file[_REFERENCED_DATA_FILE]:
+        return str(referenced)
+    lower, upper = ((b or {}).get(_POSITION_DELETE_PATH) for b in (file.lower_bounds, file.upper_bounds))
+    return lower.decode() if lower is not None and lower == upper else None
+
+
+def _decode(io: FileIO, manifest: ManifestFile) -> _Decoded:
+    head, header, records = _open(read_bytes(io, manifest.manifest_path))
+    reader, entries = _entry_reader(header.meta["avro.schema"]), []
+    for position, (record, raw) in enumerate(records):
+        file, sequence_number = record.data_file, record.sequence_number
+        entries.append(
+            Entry(
+                manifest=manifest,
+                position=position,
+                is_added=record.status == ManifestEntryStatus.ADDED,
+                sequence_number=manifest.sequence_number if sequence_number is None else sequence_number,
+                path=file.file_path,
+                offset=file[_CONTENT_OFFSET],
+                partition=partition_of(file),
+                rows=file.record_count,
+                is_equality_delete=file.content == _EQUALITY_DELETES,
+                only_target=_only_target(file) if manifest.content == DELETES else None,
+                raw=raw,
+                reader=reader,
+            )
+        )
+    return _Decoded(head, header, tuple(entries))
+
+
+class Manifests:
+    """The manifests of one table. Each is read at most once."""
+
+    def __init__(self, table: TableState) -> None:
+        self.table = table
+        self._lists: dict[int, list[ManifestFile]] = {}
+        self._decoded: dict[tuple[str, int], _Decoded] = {}
+
+    def of(self, snapshot: int | None, content: int) -> dict[str, ManifestFile]:
+        """A snapshot's manifests that hold a live file, by path."""
+        if snapshot is None:
+            return {}
+        if snapshot not in self._lists:
+            location = self.table.snapshots[snapshot].manifest_list
+            if location is None:
+                raise IPSError(
+                    f"{self.table.name}: snapshot {snapshot} has no manifest list, a form older than "
+                    "Iceberg 0.7. Rewrite the table's manifests."
+                )
+            counted = (self._counted(row) for row in read_list(self.table.io, location))
+            self._lists[snapshot] = [row for row in counted if live_files(row)]
+        return {m.manifest_path: m for m in self._lists[snapshot] if m.content == content}
+
+    def _counted(self, manifest: ManifestFile) -> ManifestFile:
+        """Format version 1 may leave the counts out."""
+        if all(manifest[i] is not None for i in range(7, 13)):
+            return manifest
+        return _listing(manifest, manifest.manifest_path, manifest.manifest_length, self.entries([manifest]))
+
+    def _read(self, manifest: ManifestFile) -> _Decoded:
+        key = manifest.manifest_path, manifest.sequence_number
+        if key not in self._decoded:
+            decoded = self._decoded[key] = _cache.get(key) or _decode(self.table.io, manifest)
+            with _cache_lock:
+                _cache[key] = decoded
+                _cache.move_to_end(key)
+                while (
+                    len(_cache) > 512 or sum(len(d.entries) for d in _cache.values()) > _MOST_CACHED_ENTRIES
+                ):
+                    _cache.popitem(last=False)
+        return self._decoded[key]
+
+    def entries(self, manifests: Iterable[ManifestFile]) -> list[Entry]:
+        return [entry for decoded in in_parallel(self._read, list(manifests)) for entry in decoded.entries]
+
+    def stream(self, manifests: Sequence[ManifestFile]) -> Iterator[tuple[int, DataFile]]:
+        """Each live file with its spec's id, keeping none in memory."""
+        contents = in_parallel(lambda m: read_bytes(self.table.io, m.manifest_path), manifests)
+        for manifest, raw in zip(manifests, contents, strict=True):
+            for record, _ in _open(raw)[2]:
+                yield manifest.partition_spec_id, record.data_file
+
+    def copy(
+        self, manifest: ManifestFile, keep: Sequence[Entry] | None, io: FileIO, folder: str
+    ) -> ManifestFile:
+        """Write a manifest with just these entries, or all. Bytes are spliced: re-encoding loses fields."""
+        path = f"{folder}/{uuid.uuid4().hex}-m.avro"
+        if keep is None:
+            content = read_bytes(self.table.io, manifest.manifest_path)
+            write_bytes(io, path, content)
+            return ManifestFile(path, len(content), *(manifest[i] for i in range(2, _FIRST_ROW_ID + 1)))
+        decoded, buffer = self._read(manifest), BytesIO()
+        encoder, codec = BinaryEncoder(cast(Any, buffer)), _codec(decoded.header)
+        encoder.write(decoded.head)
+        ordered = sorted(keep, key=lambda entry: entry.position)
+        for start in range(0, len(ordered), _ENTRIES_PER_BLOCK):
+            chunk = ordered[start : start + _ENTRIES_PER_BLOCK]
+            block = b"".join(entry.raw for entry in chunk)
+            encoder.write_int(len(chunk))
+            encoder.write_bytes(codec.compress(block)[0] if codec else block)
+            encoder.write(decoded.header.sync)
+        write_bytes(io, path, buffer.getvalue())
+        return _listing(manifest, path, buffer.tell(), ordered)
+
+
+def _listing(manifest: ManifestFile, path: str, length: int, entries: Sequence[Entry]) -> ManifestFile:
+    """The manifest-list row for these entries. Row ids go by position, so a cut manifest gets none."""
+    added = [entry.rows for entry in entries if entry.is_added]
+    existing = [entry.rows for entry in entries if not entry.is_added]
+    counts = len(added), len(existing), 0, sum(added), sum(existing), 0
+    inherited = (manifest[i] for i in range(2, 7))
+    return ManifestFile(path, length, *inherited, *counts, manifest.partitions, manifest.key_metadata, None)
+
+
+def under_spec(manifest: ManifestFile, spec_id: int) -> ManifestFile:
+    return ManifestFile(*(spec_id if i == 2 else manifest[i] for i in range(len(manifest))))
+
+
+def read_list(io: FileIO, location: str) -> list[ManifestFile]:
+    types: dict[int, Any] = {-1: ManifestFile, 508: PartitionFieldSummary}
+    with AvroFile[ManifestFile](io.new_input(location), MANIFEST_LIST_FILE_SCHEMAS[3], types) as rows:
+        return list(rows)
+
+
+def write_list(io: FileIO, location: str, rows: list[ManifestFile], format_version: int) -> None:
+    metadata = {"format-version": str(format_version), "avro.codec": "gzip"}
+    schema = MANIFEST_LIST_FILE_SCHEMAS[format_version]
+    with AvroOutputFile[ManifestFile](
+        io.new_output(location), schema, "manifest_file", None, metadata
+    ) as out:
+        if rows:
+            out.write_block(rows)

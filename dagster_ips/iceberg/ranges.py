@@ -1,0 +1,146 @@
+"""A sparse range of values."""
+
+from __future__ import annotations
+
+import datetime as dt
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+Interval = tuple[Any, Any]
+
+MICROS_PER_HOUR = 3_600_000_000
+MICROS_PER_DAY = 24 * MICROS_PER_HOUR
+EPOCH = dt.datetime(1970, 1, 1, tzinfo=dt.timezone.utc)
+
+
+@dataclass(frozen=True)
+class ChangeRange:
+    """The values that a column may have in changed rows, added or removed.
+
+    `intervals` are inclusive pairs, sorted and merged; `None` at an end means unbounded.
+    """
+
+    intervals: tuple[Interval, ...] = ()
+    has_nulls: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "intervals", _merged(self.intervals))
+
+    @property
+    def lower(self) -> Any:
+        """The least value, inclusive. `None` when unbounded, or when there are no intervals."""
+        return self.intervals[0][0] if self.intervals else None
+
+    @property
+    def upper(self) -> Any:
+        """The greatest value, inclusive. `None` when unbounded, or when there are no intervals."""
+        return self.intervals[-1][1] if self.intervals else None
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.intervals and not self.has_nulls
+
+    def __or__(self, other: ChangeRange) -> ChangeRange:
+        return union((self, other))
+
+    def overlaps(self, other: ChangeRange) -> bool:
+        return (self.has_nulls and other.has_nulls) or any(
+            (a is None or d is None or a <= d) and (c is None or b is None or c <= b)
+            for a, b in self.intervals
+            for c, d in other.intervals
+        )
+
+    def at_most(self, count: int) -> ChangeRange:
+        """A superset with no more than `count` intervals. Among numbers the widest gaps are kept."""
+        spans = self.intervals
+        if len(spans) <= count:
+            return self
+        try:
+            gaps = sorted(range(1, len(spans)), key=lambda i: spans[i][0] - spans[i - 1][1], reverse=True)
+        except TypeError:
+            gaps = list(range(1, len(spans), -(-len(spans) // count)))
+        cuts = [0, *sorted(gaps[: count - 1]), len(spans)]
+        kept = tuple((spans[a][0], spans[b - 1][1]) for a, b in zip(cuts, cuts[1:], strict=False))
+        return ChangeRange(kept, self.has_nulls)
+
+    def __str__(self) -> str:
+        ends = [("…" if a is None else a, "…" if b is None else b) for a, b in self.at_most(5).intervals]
+        parts = [f"{a}" if a == b != "…" else f"{a} to {b}" for a, b in ends]
+        return ", ".join(parts + ["NULL"] * self.has_nulls) or "nothing"
+
+
+def union(ranges: Iterable[ChangeRange]) -> ChangeRange:
+    intervals: set[Interval] = set()
+    has_nulls = False
+    for member in ranges:
+        intervals.update(member.intervals)
+        has_nulls |= member.has_nulls
+    return ChangeRange(tuple(intervals), has_nulls)
+
+
+def _merged(intervals: Iterable[Interval]) -> tuple[Interval, ...]:
+    merged: list[Interval] = []
+    for lower, upper in sorted(intervals, key=lambda span: (span[0] is not None, span[0])):
+        if merged and _touches(merged[-1][1], lower):
+            start, end = merged.pop()
+            merged.append((start, None if end is None or upper is None else max(end, upper)))
+        else:
+            merged.append((lower, upper))
+    return tuple(merged)
+
+
+def _touches(end: Any, start: Any) -> bool:
+    if end is None or start is None or start <= end:
+        return True
+    if type(end) is dt.date:
+        return bool((start - end).days == 1)
+    return type(end) is int and start - end == 1
+
+
+ANYTHING = ChangeRange(((None, None),), has_nulls=True)
+
+
+def to_python(value: Any, kind: str) -> Any:
+    """A value as Iceberg stores it (days, microseconds) as a Python one; `None` beyond Python's years."""
+    if value is None:
+        return None
+    try:
+        if kind == "date":
+            return EPOCH.date() + dt.timedelta(days=value)
+        if kind in ("timestamp", "timestamptz"):
+            moment = EPOCH + dt.timedelta(microseconds=value)
+            return moment if kind == "timestamptz" else moment.replace(tzinfo=None)
+    except OverflowError:
+        return None
+    return value
+
+
+def micros(moment: dt.datetime) -> int:
+    """Microseconds since the epoch. A naive time counts as UTC."""
+    aware = moment if moment.tzinfo else moment.replace(tzinfo=dt.timezone.utc)
+    return (aware - EPOCH) // dt.timedelta(microseconds=1)
+
+
+def first_day(month: int) -> int:
+    """The first day of a month, both counted from the epoch, in any year."""
+    cycles, month = divmod(month, 4800)  # The calendar repeats every 400 years, or 146,097 days.
+    return cycles * 146_097 + (dt.date(1970 + month // 12, month % 12 + 1, 1) - EPOCH.date()).days
+
+
+def grain_start(index: int, grain: str) -> int:
+    """The microsecond at which an hour, day, month or year begins, each counted from the epoch."""
+    if grain == "hour":
+        return index * MICROS_PER_HOUR
+    days = index if grain == "day" else first_day(index * 12 if grain == "year" else index)
+    return days * MICROS_PER_DAY
+
+
+def grain_of(moment: int, grain: str) -> int:
+    """The hour, day, month or year that a microsecond lies in."""
+    if grain in ("hour", "day"):
+        return moment // (MICROS_PER_HOUR if grain == "hour" else MICROS_PER_DAY)
+    cycles, day = divmod(moment // MICROS_PER_DAY, 146_097)
+    date = EPOCH.date() + dt.timedelta(days=day)
+    month = cycles * 4800 + (date.year - 1970) * 12 + date.month - 1
+    return month // 12 if grain == "year" else month

@@ -1,0 +1,168 @@
+"""One reading of a table's metadata, kept as raw JSON so that any format version and type opens."""
+
+from __future__ import annotations
+
+import gzip
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from pyiceberg.io import FileIO
+
+from dagster_ips.errors import IPSError
+from dagster_ips.iceberg.schema import Field, Path, flatten, schema_digest
+
+MAIN = "main"
+
+
+def read_bytes(io: FileIO, location: str) -> bytes:
+    with io.new_input(location).open() as stream:
+        return stream.read()
+
+
+def write_bytes(io: FileIO, location: str, content: bytes) -> None:
+    # Every name is new, so asking first whether it exists would only cost a request.
+    with io.new_output(location).create(overwrite=True) as stream:
+        stream.write(content)
+
+
+def read_metadata(io: FileIO, location: str) -> dict[str, Any]:
+    raw = read_bytes(io, location)
+    metadata: dict[str, Any] = json.loads(gzip.decompress(raw) if raw.startswith(b"\x1f\x8b") else raw)
+    return metadata
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    id: int
+    parent: int | None
+    sequence_number: int
+    timestamp_ms: int
+    manifest_list: str | None
+    schema_id: int | None
+    summary: Mapping[str, str]
+
+    @property
+    def operation(self) -> str | None:
+        return self.summary.get("operation")
+
+    def count(self, key: str) -> int:
+        """A figure from the summary; 0 where the writer gave none."""
+        return int(self.summary.get(key) or 0)
+
+
+def index_snapshots(metadata: Mapping[str, Any]) -> dict[int, Snapshot]:
+    return {
+        raw["snapshot-id"]: Snapshot(
+            id=raw["snapshot-id"],
+            parent=raw.get("parent-snapshot-id"),
+            sequence_number=raw.get("sequence-number") or 0,
+            timestamp_ms=raw["timestamp-ms"],
+            manifest_list=raw.get("manifest-list"),
+            schema_id=raw.get("schema-id"),
+            summary=raw.get("summary") or {},
+        )
+        for raw in metadata.get("snapshots") or ()
+    }
+
+
+@dataclass(frozen=True, eq=False)
+class TableState:
+    """A table as it was at one moment. `name` is `namespace.table`."""
+
+    name: str
+    metadata_location: str
+    metadata: Mapping[str, Any] = field(repr=False)
+    io: FileIO = field(repr=False)
+    config: Mapping[str, str] = field(default_factory=dict, repr=False)
+
+    @property
+    def uuid(self) -> str:
+        return str(self.metadata.get("table-uuid") or self.location)
+
+    @property
+    def location(self) -> str:
+        return str(self.metadata["location"]).rstrip("/")
+
+    @property
+    def format_version(self) -> int:
+        return int(self.metadata["format-version"])
+
+    @property
+    def properties(self) -> Mapping[str, str]:
+        return self.metadata.get("properties") or {}
+
+    @cached_property
+    def snapshots(self) -> dict[int, Snapshot]:
+        return index_snapshots(self.metadata)
+
+    @cached_property
+    def refs(self) -> dict[str, int]:
+        refs = {name: ref["snapshot-id"] for name, ref in (self.metadata.get("refs") or {}).items()}
+        if (current := self.metadata.get("current-snapshot-id")) not in (None, -1):
+            refs[MAIN] = current
+        return refs
+
+    @property
+    def head(self) -> int | None:
+        return self.refs.get(MAIN)
+
+    def branch_head(self, branch: str) -> int | None:
+        if branch != MAIN and branch not in self.refs:
+            raise IPSError(
+                f"{self.name}: there is no branch {branch!r}. Create it, or correct Source(branch=...)."
+            )
+        return self.refs.get(branch)
+
+    def ancestors(self, snapshot: int | None) -> Iterator[Snapshot]:
+        """From `snapshot` back to the first snapshot, or to a gap that expiry left."""
+        while snapshot is not None and (found := self.snapshots.get(snapshot)):
+            yield found
+            snapshot = found.parent
+
+    def total(self, snapshot: int | None, key: str) -> int:
+        return 0 if snapshot is None else self.snapshots[snapshot].count(key)
+
+    @property
+    def schemas(self) -> list[dict[str, Any]]:
+        return self.metadata.get("schemas") or [{"schema-id": 0, **self.metadata["schema"]}]
+
+    @property
+    def schema_id(self) -> int:
+        return int(self.metadata.get("current-schema-id", self.schemas[0]["schema-id"]))
+
+    @property
+    def schema(self) -> dict[str, Any]:
+        return next(schema for schema in self.schemas if schema["schema-id"] == self.schema_id)
+
+    @cached_property
+    def fields(self) -> dict[Path, Field]:
+        return flatten(self.schema)
+
+    @cached_property
+    def schema_digest(self) -> str:
+        return schema_digest(self.fields)
+
+    def past_fields(self, digest: str) -> dict[Path, Field] | None:
+        """The schema with this digest, if the table still holds it."""
+        if digest == self.schema_digest:
+            return self.fields
+        past = (flatten(schema) for schema in reversed(self.schemas))
+        return next((fields for fields in past if schema_digest(fields) == digest), None)
+
+    @cached_property
+    def specs(self) -> dict[int, list[dict[str, Any]]]:
+        """The fields of each partition spec."""
+        specs = self.metadata.get("partition-specs")
+        if not specs:
+            return {0: self.metadata.get("partition-spec") or []}
+        return {spec["spec-id"]: spec["fields"] for spec in specs}
+
+    @property
+    def spec(self) -> list[dict[str, Any]]:
+        return self.specs[self.metadata.get("default-spec-id", 0)]
+
+    def is_unpartitioned(self, spec_id: int) -> bool:
+        return all(field["transform"] == "void" for field in self.specs[spec_id])
