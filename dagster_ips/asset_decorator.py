@@ -1,0 +1,244 @@
+"""The `incremental_asset` decorator."""
+
+from __future__ import annotations
+
+import inspect
+import re
+import typing
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, Literal
+
+import dagster as dg
+
+from dagster_ips import partitions
+from dagster_ips.batch.changes import Changes
+from dagster_ips.batch.definition import Definition, SourceDefinition, check_table_name
+from dagster_ips.errors import DefinitionError
+from dagster_ips.incremental import DEFINITION, Incremental
+from dagster_ips.io_manager import INCREMENTAL_OP
+from dagster_ips.source import AssetLike, Source, table_metadata
+from dagster_ips.spark.audits import Audit
+from dagster_ips.spark.strategies.base import Strategy
+from dagster_ips.step import run_step
+
+_SPEC_ARGUMENTS = {
+    *("description", "metadata", "tags", "group_name", "code_version", "owners", "kinds", "deps"),
+    *("automation_condition", "freshness_policy", "partitions_def"),
+}
+_OP_ARGUMENTS = {
+    "op_tags",
+    "retry_policy",
+    "backfill_policy",
+    "pool",
+    "hooks",
+    "resource_defs",
+    "config_schema",
+}
+_OTHER_ARGUMENTS = {"key", "name", "key_prefix", "required_resource_keys"}
+_ANY_RESOURCE = typing.cast(Any, dg.ResourceParam)[Any]
+
+
+class IncrementalAssetsDefinition(dg.AssetsDefinition):
+    """Called directly, as in a unit test, it is the plain function."""
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        return next(iter(self.specs)).metadata[DEFINITION].function(*args, **kwargs)
+
+
+def incremental_asset(
+    table: str,
+    *,
+    sources: Mapping[str, Source | AssetLike],
+    strategy: Strategy,
+    lookups: Mapping[str, Source | AssetLike] | None = None,
+    partition_by: Sequence[str] = (),
+    table_properties: Mapping[str, str] | None = None,
+    partition_expr: str | None = None,
+    audits: Sequence[Audit] = (),
+    fallback: Literal["full_refresh", "fail"] = "full_refresh",
+    linger_seconds: float = 0,
+    io_manager_key: str = "ips",
+    **asset_arguments: Any,
+) -> Callable[[Callable[..., Any]], dg.AssetsDefinition]:
+    """Keep an Iceberg table equal to a plain function of other tables, at a cost that follows their change.
+
+    Args:
+        table: The target, as `namespace.table`. Split at its dots, it is also the default key.
+        sources: By parameter name, the tables whose changes are followed.
+        strategy: Fixes the slice that the function reads, and how its result is written.
+        lookups: By parameter name, tables that are read whole. Their changes rewrite nothing.
+        partition_by: The target's Iceberg partitioning, as in Spark DDL: `"days(ts)"`.
+        table_properties: Iceberg properties for the target.
+        partition_expr: With `partitions_def`, the column or SQL expression that gives a row's partition.
+        audits: Checks on each staged batch.
+        fallback: What to do when a batch cannot be applied incrementally.
+        linger_seconds: How long a run that has caught up waits for more.
+        io_manager_key: The resource key of the `IPSIOManager`.
+        asset_arguments: Dagster's own, such as `partitions_def`, `code_version` and `retry_policy`.
+    """
+    check_table_name(table)
+    if unknown := sorted(asset_arguments.keys() - _SPEC_ARGUMENTS - _OP_ARGUMENTS - _OTHER_ARGUMENTS):
+        raise DefinitionError(f"{table}: incremental_asset takes no argument {unknown}. Remove it.")
+    partitions_def = asset_arguments.get("partitions_def")
+    partitions.check_partitions(table, partitions_def, partition_expr)
+    followed, looked_up = _as_sources(sources), _as_sources(lookups or {})
+    key = asset_key(table, asset_arguments)
+
+    def decorate(function: Callable[..., Any]) -> dg.AssetsDefinition:
+        hints = _hints(function)
+        definition = Definition(
+            owner=key.to_user_string(),
+            table=table,
+            sources={name: source.to_definition() for name, source in followed.items()},
+            strategy=strategy,
+            lookups={name: _lookup(table, name, source) for name, source in looked_up.items()},
+            takes_changes=frozenset(name for name, hint in hints.items() if hint is Changes),
+            partition_by=(partition_by,) if isinstance(partition_by, str) else tuple(partition_by),
+            table_properties={
+                k: str(v).lower() if isinstance(v, bool) else str(v)
+                for k, v in (table_properties or {}).items()
+            },
+            partition_expr=partition_expr,
+            is_partitioned_by_time=isinstance(partitions_def, dg.TimeWindowPartitionsDefinition),
+            audits=tuple(audits),
+            fallback=fallback,
+            linger_seconds=linger_seconds,
+        )
+        _check_parameters(definition, function, followed, io_manager_key)
+        first_name = {source.key: name for name, source in reversed(followed.items())}
+        incremental = Incremental(
+            definition, function, io_manager_key, {n: first_name[s.key] for n, s in followed.items()}
+        )
+        ins = {name: dg.AssetIn(k, input_manager_key=io_manager_key) for k, name in first_name.items()}
+        given = {name: value for name, value in asset_arguments.items() if name in _SPEC_ARGUMENTS}
+        deps = {
+            s.key: partitions.mapping(partitions_def, s.spec)
+            for s in (*looked_up.values(), *followed.values())
+        }
+        given["deps"] = [
+            *(dg.AssetDep(k, partition_mapping=m) for k, m in deps.items()),
+            *(given.get("deps") or ()),
+        ]
+        given["metadata"] = {
+            **table_metadata(table),
+            **(given.get("metadata") or {}),
+            DEFINITION: incremental,
+        }
+        kinds = {"iceberg"} if definition.is_external else {"iceberg", "spark"}
+        spec = dg.AssetSpec(key, **{"description": inspect.getdoc(function), "kinds": kinds, **given})
+        for_op = {name: value for name, value in asset_arguments.items() if name in _OP_ARGUMENTS}
+        for_op["op_tags"] = {**(for_op.get("op_tags") or {}), INCREMENTAL_OP: "true"}
+        if partitions_def:
+            for_op.setdefault("backfill_policy", dg.BackfillPolicy.single_run())
+        required = asset_arguments.get("required_resource_keys") or ()
+        asset = dg.multi_asset(
+            name=op_name(key),
+            specs=[spec.with_io_manager_key(io_manager_key)],
+            ins=ins,
+            check_specs=[
+                dg.AssetCheckSpec(a.name, asset=key, blocking=a.blocking, description=a.expect)
+                for a in audits
+            ],
+            can_subset=bool(audits),
+            **for_op,
+        )(_body(incremental, hints, required))
+        if strangers := sorted(set(incremental.other_parameters) & asset.keys_by_input_name.keys()):
+            raise DefinitionError(
+                f"{table}: the function's parameters {strangers} are not in sources or lookups, and are not "
+                "annotated as resources. Add them there, or correct their names."
+            )
+        asset.__class__ = IncrementalAssetsDefinition
+        return asset
+
+    return decorate
+
+
+def asset_key(table: str, arguments: Mapping[str, Any]) -> dg.AssetKey:
+    key, name, prefix = (arguments.get(argument) for argument in ("key", "name", "key_prefix"))
+    if key is not None:
+        if name or prefix:
+            raise DefinitionError(f"{table}: key cannot be given with name or key_prefix. Choose one way.")
+        return key if isinstance(key, dg.AssetKey) else dg.AssetKey(key)
+    default = dg.AssetKey([name] if name else table.split("."))
+    return default.with_prefix(prefix) if prefix else default
+
+
+def op_name(key: dg.AssetKey) -> str:
+    return re.sub(r"[^A-Za-z0-9_]", "_", "__".join(key.path))
+
+
+def _as_sources(given: Mapping[str, Source | AssetLike]) -> dict[str, Source]:
+    if not isinstance(given, Mapping):
+        raise DefinitionError(f"sources and lookups map parameter names to assets, but one is {given!r}.")
+    return {name: source if isinstance(source, Source) else Source(source) for name, source in given.items()}
+
+
+def _lookup(table: str, name: str, source: Source) -> SourceDefinition:
+    definition = source.to_definition()
+    if definition != SourceDefinition(definition.table, branch=definition.branch):
+        raise DefinitionError(f"{table}: the lookup {name!r} is read whole. Give it only table= and branch=.")
+    return definition
+
+
+def _hints(function: Callable[..., Any]) -> dict[str, Any]:
+    """Each parameter's annotation on its own, so that one name imported only for typing spoils no other."""
+    hints = {}
+    for name, parameter in inspect.signature(function).parameters.items():
+        hint = hints[name] = parameter.annotation
+        if isinstance(hint, str):
+            hints[name] = (
+                Changes if hint.strip("'\"").rpartition(".")[2] == "Changes" else inspect.Parameter.empty
+            )
+            holder = type("Holder", (), {"__annotations__": {name: hint}})
+            with suppress(NameError):
+                namespace = getattr(inspect.unwrap(function), "__globals__", {})
+                hints[name] = typing.get_type_hints(holder, namespace, include_extras=True)[name]
+    return hints
+
+
+def _check_parameters(
+    definition: Definition, function: Callable[..., Any], sources: Mapping[str, Source], io_manager_key: str
+) -> None:
+    table, parameters = definition.table, inspect.signature(function).parameters
+    names = [*definition.sources, *definition.lookups]
+    if any(p.kind not in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) for p in parameters.values()):
+        raise DefinitionError(f"{table}: the function is called by name. Give it no *args, **kwargs or `/`.")
+    if missing := [name for name in names if name not in parameters]:
+        raise DefinitionError(
+            f"{table}: the function has no parameter for {missing}; it takes {list(parameters)}. It needs one for "
+            "each name in sources and lookups."
+        )
+    if reserved := [name for name in names if name in ("context", "config", io_manager_key)]:
+        raise DefinitionError(f"{table}: {reserved} cannot name a source or lookup. Rename it.")
+    if others := sorted(definition.takes_changes - definition.sources.keys()):
+        raise DefinitionError(
+            f"{table}: {others} is annotated Changes, but is not in sources. Only sources change."
+        )
+    for name, source in sources.items():
+        may_inherit = source.spec is None or DEFINITION in source.spec.metadata
+        if definition.strategy.needs_watermark and not source.event_time and not may_inherit:
+            raise DefinitionError(
+                f"{table}: complete_only waits for a watermark, and the source {name!r} has none. Give it "
+                "Source(event_time=...)."
+            )
+
+
+def _body(incremental: Incremental, hints: Mapping[str, Any], required: Sequence[str]) -> Callable[..., Any]:
+    """The op's function. Its signature is made to order, so that Dagster finds config and resources in it."""
+
+    def body(context: dg.AssetExecutionContext, **given: Any) -> Iterator[Any]:
+        yield from run_step(context, incremental, given)
+
+    annotations: dict[str, Any] = {"context": dg.AssetExecutionContext}
+    annotations |= dict.fromkeys(incremental.inputs.values(), Any)
+    annotations |= dict.fromkeys(required, _ANY_RESOURCE)
+    for name in incremental.other_parameters:
+        annotations.setdefault(name, Any if hints[name] is inspect.Parameter.empty else hints[name])
+    annotations[incremental.io_manager_key] = _ANY_RESOURCE
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    parameters = [inspect.Parameter(name, kind, annotation=hint) for name, hint in annotations.items()]
+    body.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    body.__annotations__ = annotations
+    body.__doc__ = None
+    return body

@@ -1,0 +1,79 @@
+"""What a parameter annotated `Changes` receives."""
+
+from __future__ import annotations
+
+from pyspark.sql import DataFrame
+
+from dagster_ips.batch.reading import SourceInput
+from dagster_ips.iceberg.ranges import ChangeRange
+
+
+class Changes:
+    """One source's change in one batch. The DataFrames are lazy, and the rest needs no JVM."""
+
+    def __init__(self, source: SourceInput, rows: DataFrame | None = None, *, is_probe: bool = False) -> None:
+        self._source = source
+        self._rows = rows
+        self._is_probe = is_probe
+
+    def _shown(self, rows: DataFrame) -> DataFrame:
+        return rows.limit(0) if self._is_probe else rows
+
+    @property
+    def rows(self) -> DataFrame:
+        """The slice that a `DataFrame` parameter would get."""
+        return self.added if self._rows is None else self._rows
+
+    @property
+    def added(self) -> DataFrame:
+        """The rows added, exactly, net over the whole batch."""
+        return self._shown(self._source.changed.added)
+
+    @property
+    def removed(self) -> DataFrame:
+        """The rows removed, exactly, net over the whole batch."""
+        return self._shown(self._source.changed.removed)
+
+    @property
+    def current(self) -> DataFrame:
+        """The whole source at `to_snapshot`."""
+        self._source.note_scan({})
+        return self._shown(self._source.current)
+
+    @property
+    def table(self) -> str:
+        """The ICDC table as `catalog.namespace.table`: at least `added`, and at most `current`."""
+        return f"{self._source.reader.env.lake.name}.{self._source.icdc.name}"
+
+    @property
+    def ranges(self) -> dict[str, ChangeRange]:
+        """By source column, a range that covers every added and removed row."""
+        return self._source.ranges
+
+    @property
+    def from_snapshot(self) -> int | None:
+        """Exclusive. `None` when the batch starts from nothing."""
+        return self._source.plan.from_snapshot
+
+    @property
+    def to_snapshot(self) -> int | None:
+        """Inclusive. `None` when the source has no snapshot."""
+        return self._source.plan.to_snapshot
+
+    @property
+    def is_full(self) -> bool:
+        """Whether this is a full refresh: all that was written before is to be replaced."""
+        return self._source.is_full
+
+    @property
+    def is_append_only(self) -> bool:
+        """Whether metadata proves that no row was removed. `table` is then exactly `added`."""
+        return self._source.change.is_append_only
+
+    @property
+    def batch_id(self) -> str:
+        """The same whenever the same change is delivered again."""
+        return self._source.batch_id
+
+    def __repr__(self) -> str:
+        return f"Changes({self._source.table.name}, {self.from_snapshot} -> {self.to_snapshot})"

@@ -1,0 +1,51 @@
+"""What a batch did."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from dagster_ips.batch.plan import Plan
+from dagster_ips.batch.reading import SourceInput
+from dagster_ips.iceberg.cursor import Cursor
+from dagster_ips.iceberg.extent import Volume
+from dagster_ips.iceberg.ranges import ChangeRange
+from dagster_ips.iceberg.table import TableState
+from dagster_ips.spark.audits import AuditResult
+from dagster_ips.spark.partitions import Touched
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What a batch read of one source."""
+
+    icdc_table: str | None = None
+    ranges: Mapping[str, ChangeRange] = field(default_factory=dict)
+    read: Volume = field(default_factory=Volume)
+    whole: Volume = field(default_factory=Volume)
+
+    @classmethod
+    def of(cls, source: SourceInput) -> Reading:
+        volumes = source.reader.env.lake.ask(source.table.name, source.volumes)
+        return cls(source.icdc_name, source.ranges, *volumes)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    plan: Plan
+    target: TableState | None
+    snapshot: int | None
+    """The target's snapshot that holds the cursor."""
+    cursor: Cursor | None
+    readings: Mapping[str, Reading]
+    rows_written: int = 0
+    touched: Touched | None = None
+    audits: tuple[AuditResult, ...] = ()
+
+    @classmethod
+    def of_nothing(cls, plan: Plan) -> Outcome:
+        def whole(table: TableState, snapshot: int | None) -> Volume:
+            return Volume(table.total(snapshot, "total-data-files"), table.total(snapshot, "total-records"))
+
+        readings = {s.name: Reading(whole=whole(s.table, s.to_snapshot)) for s in plan.sources}
+        return cls(plan, plan.target, plan.found.snapshot, plan.cursor, readings)

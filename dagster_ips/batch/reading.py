@@ -1,0 +1,137 @@
+"""Read tables at fixed snapshots, through ICDC tables that last as long as one batch."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cached_property
+
+from pyspark.sql import DataFrame, SparkSession
+
+from dagster_ips.batch.environment import Environment
+from dagster_ips.batch.plan import Plan, SourcePlan
+from dagster_ips.errors import IPSError
+from dagster_ips.iceberg import icdc
+from dagster_ips.iceberg.bounds import Bounds
+from dagster_ips.iceberg.capture import ChangeSet, capture, capture_whole
+from dagster_ips.iceberg.extent import Volume, change_ranges, range_fields, volume
+from dagster_ips.iceberg.icdc import ICDCTable
+from dagster_ips.iceberg.manifests import Manifests
+from dagster_ips.iceberg.ranges import ChangeRange
+from dagster_ips.iceberg.table import TableState
+from dagster_ips.spark import sql
+from dagster_ips.spark.changed_rows import ChangedRows, read_snapshot
+
+
+class Reader:
+    """Makes ICDC tables, and drops them all when its `with` block ends."""
+
+    def __init__(
+        self, env: Environment, owner: str, table: str, properties: Mapping[str, str] | None = None
+    ) -> None:
+        self.env = env
+        self.made: list[str] = []
+        self._owner = owner
+        self._table = table
+        self._properties = {icdc.OWNER: owner, icdc.RUN_ID: env.run_id or "", **(properties or {})}
+
+    def __enter__(self) -> Reader:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        while self.made:
+            name = self.made.pop()
+            try:
+                icdc.drop(self.env.lake, name)
+            except IPSError as error:
+                self.env.log.warning(f"{error} Drop this ICDC table later with `dagster-ips clean`.")
+
+    @property
+    def spark(self) -> SparkSession:
+        return self.env.sessions.get(self._table)
+
+    def icdc_table(self, change: ChangeSet, name: str) -> ICDCTable:
+        env = self.env
+        stem = env.icdc_stems.get(name) or icdc.name_stem(env.icdc_namespace, self._owner, name)
+        table = icdc.create(env.lake, change, stem, self._properties)
+        self.made.append(table.name)
+        return table
+
+    def at(self, table: TableState, snapshot: int | None) -> DataFrame:
+        """A table's rows at a snapshot, with today's schema."""
+        if snapshot is not None and table.snapshots[snapshot].schema_id == table.schema_id:
+            return self.snapshot(table.name, snapshot)
+        if snapshot is None:
+            return self.snapshot(table.name, None)
+        whole = self.icdc_table(capture_whole(Manifests(table), snapshot), f"whole_{table.name}")
+        return self.snapshot(whole.name, whole.main)
+
+    def snapshot(self, table: str, snapshot: int | None) -> DataFrame:
+        spark, name = self.spark, sql.table(self.env.lake.name, table)
+        try:
+            spark.catalog.refreshTable(name)
+            return spark.table(name).limit(0) if snapshot is None else read_snapshot(spark, name, snapshot)
+        except Exception as error:
+            if "TABLE_OR_VIEW_NOT_FOUND" not in str(error) or self.env.lake.find(table) is None:
+                raise
+        raise IPSError(
+            f"{table}: PyIceberg sees this table and Spark does not, so they use different catalogs under the "
+            f"name {self.env.lake.name!r}. Nothing was written. Start Spark with catalog.spark_config()."
+        )
+
+
+class SourceInput:
+    """One source in one batch. Each part is made when it is first used."""
+
+    def __init__(self, reader: Reader, plan: Plan, source: SourcePlan) -> None:
+        self.reader = reader
+        self.plan = source
+        self.name = source.name
+        self.table = source.table
+        self.columns = source.definition.columns
+        self.ignores_deletes = source.definition.ignores_deletes
+        self.is_full = plan.mode == "full"
+        self.batch_id = plan.batch_id
+        self.manifests = Manifests(source.table)
+        self._range_columns = plan.range_columns(source)
+        range_fields(source.table, self._range_columns)
+        self.change = reader.env.lake.ask(
+            source.table.name, lambda: capture(self.manifests, source.from_snapshot, source.to_snapshot)
+        )
+        self.changed_size = sum(side.rows for side in self.change.sides)
+        self._scans: list[Bounds] = []
+
+    @cached_property
+    def icdc(self) -> ICDCTable:
+        return self.reader.icdc_table(self.change, self.name)
+
+    @property
+    def icdc_name(self) -> str | None:
+        """With the catalog's name; `None` if none was needed."""
+        return f"{self.reader.env.lake.name}.{self.icdc.name}" if "icdc" in vars(self) else None
+
+    @cached_property
+    def changed(self) -> ChangedRows:
+        main = self.reader.snapshot(self.icdc.name, self.icdc.main)
+        table = sql.table(self.reader.env.lake.name, self.icdc.name)
+        return ChangedRows(main, table, self.icdc, is_one_step=self.change.is_one_step)
+
+    @cached_property
+    def current(self) -> DataFrame:
+        return self.changed.main if self.is_full else self.reader.at(self.table, self.plan.to_snapshot)
+
+    @cached_property
+    def ranges(self) -> dict[str, ChangeRange]:
+        return self.reader.env.lake.ask(
+            self.table.name, lambda: change_ranges(self.change, self._range_columns)
+        )
+
+    def note_scan(self, bounds: Bounds) -> None:
+        self._scans.append(bounds)
+
+    def volumes(self) -> tuple[Volume, Volume]:
+        """(read, whole). A file counts once for the change, and once for each scan that cannot skip it."""
+        whole = volume(self.manifests, self.plan.to_snapshot)
+        if self.is_full:
+            return whole, whole
+        change = sum((Volume(side.files, side.rows) for side in self.change.sides), Volume())
+        return sum((volume(self.manifests, self.plan.to_snapshot, b) for b in self._scans), change), whole

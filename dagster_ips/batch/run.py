@@ -1,0 +1,171 @@
+"""The loop of a run: batch after batch until caught up, then any backfill, then any lingering."""
+
+from __future__ import annotations
+
+import random
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+
+from dagster_ips.batch import pins
+from dagster_ips.batch.attempt import attempt
+from dagster_ips.batch.definition import Definition
+from dagster_ips.batch.environment import Environment
+from dagster_ips.batch.external import attempt_external
+from dagster_ips.batch.outcome import Outcome
+from dagster_ips.batch.plan import Plan, Request
+from dagster_ips.batch.work import Function
+from dagster_ips.errors import ConflictError, FallbackError
+from dagster_ips.iceberg import history
+from dagster_ips.spark.audits import AuditError
+from dagster_ips.spark.partitions import Partitions
+from dagster_ips.spark.strategies.base import NeedsFallback
+
+# Each conflict means that another writer got through, so this is also how many can race and all finish.
+_MOST_REDOS = 50
+_POLL_SECONDS = (0.02, 0.25)
+
+
+def run(
+    env: Environment,
+    definition: Definition,
+    function: Function,
+    request: Request,
+    partitions: Partitions | None = None,
+) -> Iterator[tuple[Outcome, bool]]:
+    """Yields each batch once it is published, and whether it is the run's last."""
+    if partitions and definition.ignores_deletes:
+        env.log.warning(
+            f"{definition.table}: with deletes='ignore' the source cannot rebuild these partitions, so the run "
+            "only catches up."
+        )
+        partitions = None
+    lingers = definition.linger_seconds > 0
+    for outcome in _catch_up(env, definition, function, request):
+        if outcome.plan.mode == "full":
+            partitions = None
+        is_last = not (outcome.plan.is_cut or partitions or lingers)
+        if is_last or outcome.plan.mode != "noop":
+            yield outcome, is_last
+    if partitions:
+        yield _batch(env, definition, function, _staying_at(outcome), partitions), not lingers
+    if lingers:
+        while _wait_for_work(env, definition):
+            for outcome in _catch_up(env, definition, function, Request()):
+                if outcome.plan.mode != "noop":
+                    yield outcome, False
+        done = replace(outcome.plan, mode="noop", reason="nothing more arrived while the run lingered")
+        yield (
+            replace(
+                Outcome.of_nothing(done),
+                target=outcome.target,
+                snapshot=outcome.snapshot,
+                cursor=outcome.cursor,
+            ),
+            True,
+        )
+
+
+def _staying_at(outcome: Outcome) -> Request:
+    return Request(up_to={source.name: source.goal for source in outcome.plan.sources})
+
+
+def _catch_up(
+    env: Environment, definition: Definition, function: Function, request: Request
+) -> Iterator[Outcome]:
+    while True:
+        outcome = _batch(env, definition, function, request)
+        yield outcome
+        if not outcome.plan.is_cut:
+            return
+        left = sum(len(history.between(s.table, s.to_snapshot, s.goal) or ()) for s in outcome.plan.sources)
+        env.log.info(f"{definition.table}: published a batch; {left} snapshots to go.")
+        request = _staying_at(outcome)
+
+
+def _wait_for_work(env: Environment, definition: Definition) -> bool:
+    deadline, pause = time.monotonic() + definition.linger_seconds, _POLL_SECONDS[0]
+    while env.plan(definition).mode == "noop":
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(pause)
+        pause = min(pause * 1.1, _POLL_SECONDS[1])
+    return True
+
+
+def _batch(
+    env: Environment,
+    definition: Definition,
+    function: Function,
+    request: Request,
+    partitions: Partitions | None = None,
+) -> Outcome:
+    """Plan and apply one batch, and redo it whenever the world moved under it."""
+    redos = 0
+    while True:
+        plan = env.plan(definition, request)
+        if plan.found.outside_writes and not definition.is_external:
+            env.warn_once(
+                "outside",
+                f"{definition.table}: snapshots {list(plan.found.outside_writes)} changed its rows from outside. "
+                "They are left alone; `dagster-ips verify` shows how the table now differs.",
+            )
+        try:
+            with env.plain_errors(definition.table):
+                if partitions and plan.mode != "noop":
+                    # The cursor was moved back since the catch-up, or a schema changed: that comes first.
+                    _apply(env, plan, function, None)
+                    continue
+                return _apply(env, plan, function, partitions)
+        except AuditError:
+            if request.uncut or not plan.is_cut:
+                raise
+            env.log.warning(
+                f"{definition.table}: a cut batch failed its audit; a later snapshot may mend it."
+            )
+            request = replace(request, uncut=True)
+        except Exception as error:
+            cause = (
+                "another writer moved the target"
+                if isinstance(error, ConflictError)
+                else _overtaken(env, plan)
+            )
+            redos += 1
+            if cause is None or redos > _MOST_REDOS:
+                raise
+            env.log.info(f"{definition.table}: {cause}, so the batch is planned again.")
+            time.sleep(random.uniform(0, min(0.05 * 2**redos, 5)))
+
+
+def _apply(env: Environment, plan: Plan, function: Function, partitions: Partitions | None) -> Outcome:
+    if plan.mode == "refused":
+        raise FallbackError(plan.reason)
+    if plan.mode == "noop" and partitions is None:
+        pins.pin(env, plan)
+        return Outcome.of_nothing(plan)
+    if partitions:
+        plan = replace(plan, mode="incremental", reason=f"backfill of {len(partitions.keys)} partitions")
+    if plan.mode == "full":
+        env.log.info(f"{plan.definition.table}: full refresh, because: {plan.reason}.")
+    if plan.definition.is_external:
+        return attempt_external(env, plan, function)
+    try:
+        return attempt(env, plan, function, partitions)
+    except NeedsFallback as needed:
+        cause = str(needed)
+    return _apply(env, plan.fall_back(cause), function, None)
+
+
+def _overtaken(env: Environment, plan: Plan) -> str | None:
+    """Why a failed attempt deserves another: what it relied on is no longer there."""
+    try:
+        for name, before in [*((s.name, s.table) for s in plan.sources), *env.lookups.items()]:
+            if not before.snapshots.keys() <= env.lake.load(before.name).snapshots.keys():
+                env.lookups.pop(name, None)
+                return f"snapshots of {before.name} expired while they were read"
+        target = env.lake.find(plan.definition.table)
+    except Exception:
+        return None
+    if target and not plan.definition.is_external and target.head != (plan.target and plan.target.head):
+        return "the target moved"
+    return None

@@ -1,0 +1,85 @@
+"""Find an incremental asset's definition behind Dagster's, and call its function."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn
+
+import dagster as dg
+
+from dagster_ips.batch.definition import Definition
+from dagster_ips.batch.work import Function
+from dagster_ips.errors import IPSError
+
+DEFINITION = "dagster_ips/definition"
+
+
+@dataclass(frozen=True, repr=False)
+class Incremental:
+    """Kept in the asset's metadata, which outlives Dagster's copies of the asset."""
+
+    definition: Definition
+    function: Callable[..., Any]
+    io_manager_key: str
+    inputs: Mapping[str, str]
+    """For each source, the op's input that carries its config. Two sources of one asset share one."""
+
+    def __repr__(self) -> str:
+        return self.definition.strategy.describe()
+
+    def under(self, spec: dg.AssetSpec) -> Incremental:
+        """Dagster can give an asset another key or code version after it is defined."""
+        owner, version = spec.key.to_user_string(), spec.code_version
+        return replace(self, definition=replace(self.definition, owner=owner, code_version=version))
+
+    @property
+    def other_parameters(self) -> list[str]:
+        tables = {*self.definition.sources, *self.definition.lookups}
+        return [name for name in inspect.signature(self.function).parameters if name not in tables]
+
+    def bind(self, given: Mapping[str, Any]) -> Function:
+        """The function, with its context, config and resources filled in."""
+        others = {name: given[name] for name in self.other_parameters}
+        if "context" in others:
+            others["context"] = _WithoutPartitions(others["context"], self.definition.table)
+        return lambda tables: self.function(**tables, **others)
+
+
+def find_incremental(spec: dg.AssetSpec) -> Incremental | None:
+    found = spec.metadata.get(DEFINITION)
+    return found.under(spec) if isinstance(found, Incremental) else None
+
+
+def incremental_assets(
+    assets: Iterable[dg.AssetsDefinition],
+) -> dict[dg.AssetKey, tuple[dg.AssetsDefinition, Incremental]]:
+    found = ((asset, spec, find_incremental(spec)) for asset in assets for spec in asset.specs)
+    pairs = {spec.key: (asset, incremental) for asset, spec, incremental in found if incremental}
+    return dict(sorted(pairs.items(), key=lambda item: item[0].to_user_string()))
+
+
+class _WithoutPartitions:
+    """The run's context, less its partitions."""
+
+    def __init__(self, context: object, table: str) -> None:
+        self._context = context
+        self._table = table
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._context)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith(("partition_", "asset_partition", "has_partition", "multi_partition")):
+            self._refuse(name)
+        value = getattr(self._context, name)
+        return _WithoutPartitions(value, self._table) if name == "op_execution_context" else value
+
+    def _refuse(self, name: str) -> NoReturn:
+        raise IPSError(
+            f"{self._table}: context.{name} is not available in an incremental asset. The function is given the "
+            "changed rows, whatever partitions they are in, so filtering by the run's would lose some. Remove "
+            "the filter; partition_expr does that work."
+        )

@@ -1,0 +1,138 @@
+"""The IO manager: gives incremental assets their catalog, Spark and run config, and serves ordinary assets."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import dagster as dg
+from dagster_pyspark import LazyPySparkResource, PySparkResource
+from pyspark.sql import DataFrame, SparkSession
+
+from dagster_ips.batch.environment import Environment
+from dagster_ips.batch.whole_table import read_whole, write_whole
+from dagster_ips.catalog import IcebergCatalog
+from dagster_ips.errors import IPSError
+from dagster_ips.iceberg.lake import Lake
+from dagster_ips.metadata import table_facts
+from dagster_ips.source import TABLE
+from dagster_ips.spark.session import Sessions
+
+INCREMENTAL_OP = "dagster_ips/incremental"
+LOG = logging.getLogger("dagster_ips")
+
+
+@dataclass(frozen=True)
+class SourceConfig:
+    """What an incremental asset's input loads as. No table is read until the batch is planned."""
+
+    to_snapshot: int | None = None
+    icdc_table: str | None = None
+
+
+@dataclass(frozen=True)
+class Published:
+    """The output of an asset that has published its table already."""
+
+    table: str
+
+
+class IPSIOManager(dg.ConfigurableIOManager):
+    """Reads changes from Iceberg tables, and publishes data and cursors together.
+
+    For an ordinary asset it loads a table whole, and replaces a table with the DataFrame returned.
+
+    Args:
+        catalog: Holds every source and target.
+        pyspark: A dagster-pyspark resource. By default a session is started with `catalog.spark_config()`
+            when one is first needed. A session that is active already is used, and never stopped.
+        icdc_namespace: Where ICDC tables are made.
+    """
+
+    catalog: IcebergCatalog
+    pyspark: dg.ResourceDependency[LazyPySparkResource | PySparkResource | None] = None  # type: ignore[assignment]
+    icdc_namespace: str = "ips_icdc"
+
+    @classmethod
+    def input_config_schema(cls) -> dict[str, dg.Field]:
+        def optional(kind: Any, description: str) -> dg.Field:
+            return dg.Field(dg.Noneable(kind), is_required=False, description=description)
+
+        return {
+            "from_snapshot": optional(
+                dg.Any, "The cursor when the run was asked for. The committed one counts."
+            ),
+            "to_snapshot": optional(dg.Any, "Bounds the run, if it lies between the cursor and the head."),
+            "icdc_table": optional(str, "The stem of the ICDC table's name."),
+            "ranges": optional(dict, "The change ranges when the run was asked for."),
+        }
+
+    @contextmanager
+    def environment(
+        self, log: logging.Logger = LOG, run_id: str | None = None, *, patience_seconds: float = 30
+    ) -> Iterator[Environment]:
+        """A connection to the catalog, and Spark on demand. The manager itself keeps no state."""
+        catalog = self.catalog
+        lake = Lake(catalog.name, catalog.load, secrets=catalog.secrets(), patience_seconds=patience_seconds)
+        configured = {**catalog.spark_properties, **(self.pyspark.spark_config if self.pyspark else {})}
+        sessions = Sessions(catalog.name, catalog.spark_config, self._start_spark, configured=configured)
+        try:
+            yield Environment(lake, sessions, self.icdc_namespace, log, run_id)
+        finally:
+            lake.close()
+
+    def _start_spark(self) -> SparkSession:
+        resource = self.pyspark
+        own = resource.spark_config if resource else {}
+        if resource is None or (type(resource) is LazyPySparkResource and "spark.remote" not in own):
+            settings = {} if "spark.sql.extensions" in own else self.catalog.spark_config()
+            # The catalog's own settings follow once Spark is up: until then they would be on a command line.
+            static = {
+                key: value for key, value in settings.items() if not key.startswith("spark.sql.catalog.")
+            }
+            resource = LazyPySparkResource(spark_config={**static, **own})
+        session: SparkSession = resource.spark_session
+        return session
+
+    def load_input(self, context: dg.InputContext) -> SourceConfig | DataFrame:
+        if INCREMENTAL_OP in context.op_def.tags:
+            return _source_config(context.name, context.config or {})
+        upstream = context.upstream_output.definition_metadata if context.upstream_output else None
+        table = _table(context.asset_key, {**(upstream or {}), **(context.definition_metadata or {})})
+        with self.environment() as env, env.plain_errors(table):
+            return read_whole(env, table)
+
+    def handle_output(self, context: dg.OutputContext, obj: object) -> None:
+        if obj is None or isinstance(obj, Published):
+            return
+        table = _table(context.asset_key, context.definition_metadata or {})
+        if context.has_asset_partitions:
+            raise IPSError(
+                f"{table}: an ordinary asset's DataFrame replaces the whole table, so it cannot be partitioned. "
+                "Make it an incremental_asset with partition_expr."
+            )
+        with self.environment() as env, env.plain_errors(table):
+            state = write_whole(env, table, obj)
+            context.add_output_metadata(table_facts(state, state.head))
+
+
+def _table(key: dg.AssetKey, metadata: Mapping[str, Any]) -> str:
+    named = metadata.get(TABLE) or metadata.get("dagster/table_name")
+    table = str(getattr(named, "value", named) or ".".join(key.path))
+    if "." not in table:
+        raise IPSError(
+            f"{table}: a table's name needs a namespace. Give the asset a key prefix, or the metadata "
+            "{'dagster/table_name': 'namespace.table'}."
+        )
+    return table
+
+
+def _source_config(name: str, config: Mapping[str, Any]) -> SourceConfig:
+    bound = config.get("to_snapshot")
+    try:
+        return SourceConfig(None if bound in (None, "") else int(str(bound)), config.get("icdc_table"))
+    except ValueError:
+        raise IPSError(
+            f"{name}: to_snapshot is {bound!r} in the run config. Give a snapshot id, or none."
+        ) from None

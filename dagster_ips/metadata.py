@@ -1,0 +1,137 @@
+"""What Dagster shows of a table and of a batch. Numbers stay numbers, so that they are plotted."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import dagster as dg
+
+from dagster_ips.batch.outcome import Outcome, Reading
+from dagster_ips.iceberg.ranges import ChangeRange, to_python
+from dagster_ips.iceberg.schema import columns
+from dagster_ips.iceberg.table import TableState
+from dagster_ips.spark.audits import AuditResult
+
+
+def snapshot_text(snapshot: int | None) -> str | None:
+    """Snapshot ids overflow JavaScript's numbers."""
+    return None if snapshot is None else str(snapshot)
+
+
+def table_facts(table: TableState, snapshot: int | None) -> dict[str, Any]:
+    shown = [dg.TableColumn(name, table.fields[name,].type) for name in columns(table.fields)]
+    facts: dict[str, Any] = {
+        "dagster/table_name": table.name,
+        "dagster/uri": table.location,
+        "dagster/column_schema": dg.TableSchema(shown),
+    }
+    summary = (
+        table.snapshots[snapshot].summary if snapshot in table.snapshots and snapshot is not None else {}
+    )
+    # Equality deletes do not say how many rows they remove.
+    if "total-records" in summary and summary.get("total-equality-deletes", "0") == "0":
+        facts["dagster/row_count"] = max(
+            0, int(summary["total-records"]) - int(summary.get("total-position-deletes", 0))
+        )
+    return facts
+
+
+def ranges_json(ranges: Mapping[str, ChangeRange]) -> dict[str, Any]:
+    def plain(value: Any) -> Any:
+        return (
+            value
+            if value is None or isinstance(value, str)
+            else value.hex()
+            if isinstance(value, bytes)
+            else str(value)
+        )
+
+    return {
+        name: {
+            "lower": plain(values.lower),
+            "upper": plain(values.upper),
+            "intervals": [[plain(a), plain(b)] for a, b in values.at_most(50).intervals],
+            "has_nulls": values.has_nulls,
+        }
+        for name, values in ranges.items()
+    }
+
+
+def _share(reading: Reading) -> float:
+    return reading.read.rows / reading.whole.rows if reading.whole.rows else 0.0
+
+
+def batch_metadata(outcome: Outcome, changed_partitions: int | None = None, shown: int = 0) -> dict[str, Any]:
+    plan = outcome.plan
+    own: dict[str, Any] = {"mode": plan.mode, "reason": plan.reason, "rows_written": outcome.rows_written}
+    lines = [
+        f"**{plan.mode}**: {plan.reason}. Wrote {outcome.rows_written:,} rows.",
+        "",
+        "| Source | Snapshots | Ranges | Files read | Rows read | Share |",
+        "|---|---|---|---|---|---|",
+    ]
+    waited = []
+    for source in plan.sources:
+        reading = outcome.readings[source.name]
+        start = source.to_snapshot if plan.mode == "noop" else source.from_snapshot
+        facts = {
+            "from_snapshot": snapshot_text(start),
+            "to_snapshot": snapshot_text(source.to_snapshot),
+            "icdc_table": reading.icdc_table,
+            "ranges": dg.MetadataValue.json(ranges_json(reading.ranges)),
+            "files_read": reading.read.files,
+            "files_total": reading.whole.files,
+            "rows_read": reading.read.rows,
+            "rows_total": reading.whole.rows,
+            "share_read": _share(reading),
+        }
+        own |= {f"{source.name}/{key}": value for key, value in facts.items()}
+        ranges = "; ".join(f"{name}: {values}" for name, values in reading.ranges.items())
+        lines.append(
+            f"| {source.table.name} | {start or 'start'} → {source.to_snapshot} | {_cell(ranges)} "
+            f"| {reading.read.files:,} of {reading.whole.files:,} | {reading.read.rows:,} of {reading.whole.rows:,} "
+            f"| {_share(reading):.1%} |"
+        )
+        waited += [source.pending_since_ms] if plan.mode == "incremental" and source.pending_since_ms else []
+    own["lag_seconds"] = round(max(0.0, time.time() - min(waited) / 1000), 3) if waited else 0.0
+    if outcome.cursor and (watermark := to_python(outcome.cursor.watermark, "timestamptz")):
+        own["watermark"] = watermark.isoformat()
+        own["watermark_lag_seconds"] = round(time.time() - watermark.timestamp(), 3)
+    if changed_partitions is not None:
+        own["partitions_changed"] = changed_partitions
+        if shown < changed_partitions:
+            lines += ["", f"{changed_partitions:,} partitions changed; only the last {shown} are marked."]
+    own["summary"] = dg.MetadataValue.md("\n".join(lines))
+    standard = table_facts(outcome.target, outcome.snapshot) if outcome.target else {}
+    if plan.definition.is_external:
+        standard = {"dagster/table_name": plan.definition.table}
+    return {**standard, **{f"dagster_ips/{key}": value for key, value in own.items()}}
+
+
+def _cell(value: object) -> str:
+    return "NULL" if value is None else str(value).replace("|", "\\|").replace("\n", " ")
+
+
+def check_result(key: dg.AssetKey, results: Sequence[AuditResult], branch: str | None) -> dg.AssetCheckResult:
+    """One audit's verdict on all the batches of a run."""
+    audit, count = results[0].audit, sum(result.violations for result in results)
+    metadata: dict[str, Any] = {"dagster_ips/violations": count}
+    if sample := next((result.sample for result in reversed(results) if result.sample), None):
+        rows: list[Sequence[object]] = [
+            list(sample[0]),
+            ["---"] * len(sample[0]),
+            *(list(row.values()) for row in sample),
+        ]
+        table = "\n".join(f"| {' | '.join(map(_cell, row))} |" for row in rows)
+        metadata["dagster_ips/sample"] = dg.MetadataValue.md(table)
+    if branch and count:
+        metadata["dagster_ips/staged_branch"] = branch
+    return dg.AssetCheckResult(
+        passed=count == 0,
+        asset_key=key,
+        check_name=audit.name,
+        metadata=metadata,
+        severity=dg.AssetCheckSeverity.ERROR if audit.blocking else dg.AssetCheckSeverity.WARN,
+    )

@@ -1,0 +1,76 @@
+"""Translate between Dagster's partitions and the target's rows."""
+
+from __future__ import annotations
+
+import datetime as dt
+from collections.abc import Sequence
+from typing import Any
+from zoneinfo import ZoneInfo
+
+import dagster as dg
+
+from dagster_ips.errors import DefinitionError
+from dagster_ips.iceberg.ranges import to_python
+from dagster_ips.spark.partitions import Partitions, Touched
+
+PartitionsDefinition = dg.PartitionsDefinition[str]
+
+
+def check_partitions(table: str, partitions_def: PartitionsDefinition | None, expression: str | None) -> None:
+    if (partitions_def is None) != (not expression):
+        raise DefinitionError(
+            f"{table}: partitions_def and partition_expr go together. partition_expr is the target column or SQL "
+            "expression that says which partition a row is in."
+        )
+    if not isinstance(
+        partitions_def, dg.TimeWindowPartitionsDefinition | dg.StaticPartitionsDefinition | None
+    ):
+        raise DefinitionError(
+            f"{table}: a {type(partitions_def).__name__} is not supported. Use time-window or static partitions."
+        )
+
+
+def mapping(own: PartitionsDefinition | None, upstream: dg.AssetSpec | None) -> dg.PartitionMapping | None:
+    """A source is read by snapshot, so its partitions must never stop a run."""
+    theirs = upstream.partitions_def if upstream else None
+    if own is None or (upstream and theirs in (None, own)):
+        return None
+    by_time = dg.TimeWindowPartitionsDefinition
+    if isinstance(own, by_time) and isinstance(theirs, by_time) and own.timezone == theirs.timezone:
+        return dg.TimeWindowPartitionMapping(allow_nonexistent_upstream_partitions=True)
+    return dg.AllPartitionMapping()
+
+
+def selected(partitions_def: PartitionsDefinition, keys: Sequence[str]) -> Partitions:
+    if not isinstance(partitions_def, dg.TimeWindowPartitionsDefinition):
+        return Partitions(keys)
+    windows = map(partitions_def.time_window_for_partition_key, keys)
+    return Partitions(keys, [(window.start, window.end) for window in windows])
+
+
+def changed_keys(partitions_def: PartitionsDefinition, touched: Touched | None) -> list[str]:
+    """The partitions that hold these values, in order. Values outside the definition are left out."""
+    if touched is None or not touched.values:
+        return []
+    if touched.kind == "string" or not isinstance(partitions_def, dg.TimeWindowPartitionsDefinition):
+        values = set(touched.values)
+        return [key for key in partitions_def.get_partition_keys() if key in values]
+    first, last = partitions_def.get_first_partition_window(), partitions_def.get_last_partition_window()
+    zone = ZoneInfo(partitions_def.timezone)
+    moments = (_moment(to_python(value, touched.kind), zone) for value in touched.values)
+    inside = [
+        m
+        for m in moments
+        if m is not None and first and last and first.start.timestamp() <= m < last.end.timestamp()
+    ]
+    return list(dict.fromkeys(map(partitions_def.get_partition_key_for_timestamp, inside)))
+
+
+def _moment(value: Any, zone: ZoneInfo) -> float | None:
+    """Dates and times with no zone are in the partitions' own. A date's window is the one that starts on it."""
+    if value is None:
+        return None
+    moment: dt.datetime = (
+        value if isinstance(value, dt.datetime) else dt.datetime.combine(value, dt.time(23, 59, 59))
+    )
+    return (moment if moment.tzinfo else moment.replace(tzinfo=zone)).timestamp()

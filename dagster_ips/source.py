@@ -1,0 +1,114 @@
+"""Name the tables that an incremental asset reads."""
+
+from __future__ import annotations
+
+import datetime as dt
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Literal
+
+import dagster as dg
+
+from dagster_ips.batch.definition import SourceDefinition, check_table_name
+from dagster_ips.errors import DefinitionError
+from dagster_ips.iceberg.history import Limits
+
+TABLE = "dagster_ips/table"
+AssetLike = dg.AssetSpec | dg.AssetsDefinition | dg.SourceAsset | dg.AssetKey | str | Sequence[str]
+
+
+def table_metadata(table: str) -> dict[str, str]:
+    return {TABLE: table, "dagster/table_name": table}
+
+
+def iceberg_source(table: str, *, io_manager_key: str = "ips", **spec_arguments: Any) -> dg.AssetSpec:
+    """An Iceberg table that something outside Dagster writes.
+
+    Args:
+        table: `namespace.table`. Split at its dots, it is also the default key.
+        io_manager_key: The `IPSIOManager` that loads the table for ordinary assets.
+        spec_arguments: Passed on to `AssetSpec`.
+    """
+    arguments = {"key": check_table_name(table).split("."), "kinds": {"iceberg"}, **spec_arguments}
+    arguments["metadata"] = {**table_metadata(table), **(arguments.get("metadata") or {})}
+    return dg.AssetSpec(**arguments).with_io_manager_key(io_manager_key)
+
+
+@dataclass(frozen=True)
+class Source:
+    """How an incremental asset reads one table.
+
+    Args:
+        asset: An `iceberg_source`, an incremental or landing asset, or any asset or key with `table`.
+        table: `namespace.table`, where the asset does not say.
+        columns: For target columns that the strategy names and the source lacks, a SQL expression.
+        range_columns: Source columns to report ranges for.
+        start: Where the first run starts: `"full"`, or after `"latest"`, a snapshot id or a time.
+        deletes: `"ignore"` keeps removed rows in the target, for sources with retention.
+        branch: The branch to follow.
+        max_snapshots: The most snapshots in one batch.
+        max_files: The most added files in one batch.
+        max_rows: The most added rows in one batch.
+        event_time: The column whose greatest value is the source's watermark.
+        pin: Keep a tag on the source at the cursor, so that it cannot expire.
+    """
+
+    asset: AssetLike
+    _: KW_ONLY
+    table: str | None = None
+    columns: Mapping[str, str] = field(default_factory=dict)
+    range_columns: Sequence[str] = ()
+    start: Literal["full", "latest"] | int | dt.datetime = "full"
+    deletes: Literal["propagate", "ignore"] = "propagate"
+    branch: str = "main"
+    max_snapshots: int | None = None
+    max_files: int | None = None
+    max_rows: int | None = None
+    event_time: str | None = None
+    pin: bool = True
+
+    def __post_init__(self) -> None:
+        self.to_definition()
+
+    @property
+    def spec(self) -> dg.AssetSpec | None:
+        """`None` for a bare key, of which nothing more is known."""
+        if isinstance(self.asset, dg.AssetsDefinition):
+            if len(self.asset.keys) != 1:
+                raise DefinitionError(
+                    f"{self.table or 'Source'}: the definition holds {len(self.asset.keys)} assets. Give the key of "
+                    "one, with table=."
+                )
+            return self.asset.get_asset_spec()
+        return self.asset if isinstance(self.asset, dg.AssetSpec) else None
+
+    @property
+    def key(self) -> dg.AssetKey:
+        if isinstance(self.asset, str):
+            return dg.AssetKey.from_user_string(self.asset)
+        if isinstance(self.asset, Sequence) and not isinstance(self.asset, dg.AssetKey | dg.AssetSpec):
+            return dg.AssetKey(self.asset)
+        if isinstance(self.asset, dg.AssetKey):
+            return self.asset
+        return (self.spec or self.asset).key
+
+    def to_definition(self) -> SourceDefinition:
+        table = self.table or (self.spec.metadata.get(TABLE) if self.spec else None)
+        if table is None:
+            raise DefinitionError(
+                f"{self.key.to_user_string()}: this asset does not say which Iceberg table it is. Name it, with "
+                "Source(asset, table='namespace.table')."
+            )
+        return SourceDefinition(
+            table=table,
+            columns=dict(self.columns),
+            range_columns=(self.range_columns,)
+            if isinstance(self.range_columns, str)
+            else tuple(self.range_columns),
+            start=self.start,
+            deletes=self.deletes,
+            branch=self.branch,
+            limits=Limits(self.max_snapshots, self.max_files, self.max_rows),
+            event_time=self.event_time,
+            pin=self.pin,
+        )

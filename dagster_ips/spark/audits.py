@@ -1,0 +1,81 @@
+"""Audits: checks on a staged batch, made before any reader can see it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from typing import Literal
+
+from pyspark.sql import DataFrame, functions as F
+
+from dagster_ips.errors import DefinitionError, IPSError
+from dagster_ips.spark import sql
+
+Sample = tuple[dict[str, str | None], ...]
+
+
+@dataclass(frozen=True)
+class Audit:
+    """A check on the staged batch, shown as an asset check.
+
+    Args:
+        name: The check's name: letters, digits and underscores.
+        expect: A SQL condition that each row must meet. A row for which it is NULL does not meet it.
+        violations: In place of `expect`, a function from the rows to those that offend.
+        blocking: Whether a failure stops the batch from being published. Otherwise it warns.
+        scope: `"batch"` sees the rows that the batch wrote, and `"table"` the whole staged table.
+    """
+
+    name: str
+    _: KW_ONLY
+    expect: str | None = None
+    violations: Callable[[DataFrame], DataFrame] | None = None
+    blocking: bool = True
+    scope: Literal["batch", "table"] = "batch"
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"[A-Za-z0-9_]+", self.name):
+            raise DefinitionError(f"Audit {self.name!r}: name it with letters, digits and underscores only.")
+        if bool(self.expect) == (self.violations is not None):
+            raise DefinitionError(f"Audit {self.name}: give either expect= or violations=, and not both.")
+        if self.scope not in ("batch", "table"):
+            raise DefinitionError(f"Audit {self.name}: scope is {self.scope!r}. Use 'batch' or 'table'.")
+
+
+@dataclass(frozen=True)
+class AuditResult:
+    audit: Audit
+    violations: int
+    sample: Sample
+
+    @property
+    def blocks(self) -> bool:
+        return self.audit.blocking and self.violations > 0
+
+
+class AuditError(IPSError):
+    """A blocking audit failed. Nothing was published, and the staged branch is kept."""
+
+    def __init__(self, table: str, branch: str, results: tuple[AuditResult, ...]) -> None:
+        failed = ", ".join(f"{r.audit.name} ({r.violations} rows)" for r in results if r.blocks)
+        super().__init__(
+            f"{table}: the batch failed the audit {failed}, so nothing was published. Inspect it with "
+            f"SELECT * FROM {table} VERSION AS OF '{branch}', mend the source or the function, and run again."
+        )
+        self.branch = branch
+        self.results = results
+
+
+def sample(rows: DataFrame, size: int = 10) -> Sample:
+    shown = (F.substring(sql.column(name).cast("string"), 1, 200).alias(name) for name in rows.columns)
+    return tuple(row.asDict() for row in rows.select(*shown).limit(size).collect())
+
+
+def run_audit(audit: Audit, rows: DataFrame) -> AuditResult:
+    if audit.violations:
+        offending = audit.violations(rows)
+    else:
+        offending = rows.where(~F.coalesce(F.expr(audit.expect or ""), F.lit(False)))
+    count = offending.count()
+    return AuditResult(audit, count, sample(offending) if count else ())

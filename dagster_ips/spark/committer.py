@@ -1,0 +1,73 @@
+"""The commits that a batch needs, made in Spark SQL for tables that PyIceberg cannot write."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass
+
+from pyspark.sql import SparkSession
+
+from dagster_ips.errors import CommitUnknownError
+from dagster_ips.iceberg.commits import REF_AGE_DAYS, Publication, has_landed, require_unmoved
+from dagster_ips.iceberg.cursor import Cursor
+from dagster_ips.iceberg.lake import Lake
+from dagster_ips.iceberg.refs import new_branch
+from dagster_ips.iceberg.table import TableState
+from dagster_ips.spark import sql
+from dagster_ips.spark.edit import Edit
+from dagster_ips.spark.staging import Stage
+
+
+@dataclass(frozen=True)
+class SparkCommitter:
+    lake: Lake
+    spark: SparkSession
+
+    def _alter(self, table: TableState, clause: str) -> None:
+        name = sql.table(self.lake.name, table.name)
+        self.spark.catalog.refreshTable(name)
+        self.spark.sql(f"ALTER TABLE {name} {clause}")
+
+    def create_ref(self, table: TableState, name: str, kind: str, snapshot: int) -> None:
+        where = f"AS OF VERSION {snapshot:d} RETAIN {REF_AGE_DAYS} DAYS"
+        self._alter(table, f"CREATE {kind} IF NOT EXISTS {sql.quote(name)} {where}")
+
+    def drop_refs(self, table: TableState, names: Collection[str]) -> None:
+        for name in names:
+            if ref := (table.metadata.get("refs") or {}).get(name):
+                self._alter(table, f"DROP {ref['type']} IF EXISTS {sql.quote(name)}")
+
+    def publish(self, table: TableState, publication: Publication) -> None:
+        p = publication
+        # fast_forward refuses a main that moved on, but not one that was rolled back.
+        require_unmoved(self.lake.load(table.name), p.cursor)
+        arguments = (sql.text(sql.table(self.lake.name, table.name)), "'main'", sql.text(p.branch))
+        try:
+            self.spark.sql(f"CALL {sql.quote(self.lake.name)}.system.fast_forward({', '.join(arguments)})")
+        except Exception:
+            now = self.lake.load(table.name)
+            if not has_landed(now, p.snapshot):
+                require_unmoved(now, p.cursor)
+                raise CommitUnknownError(
+                    f"{table.name}: the catalog did not confirm a commit. It landed whole or not at all; "
+                    "run again when the catalog is up."
+                ) from None
+        if p.drop_columns:
+            self._alter(table, f"DROP COLUMNS ({', '.join(map(sql.quote, p.drop_columns))})")
+        for old, new in p.rename_columns.items():
+            self._alter(table, f"RENAME COLUMN {sql.quote(old)} TO {sql.quote(new)}")
+        ((key, value),) = p.cursor.copy_for_properties(p.owner, p.snapshot).items()
+        self._alter(table, f"SET TBLPROPERTIES ({sql.text(key)} = {sql.text(value)})")
+        self.drop_refs(table, [p.branch, *p.drop_branches])
+
+    def seal(self, table: TableState, owner: str, cursor: Cursor, drop_branches: Collection[str]) -> int:
+        stage = Stage(self.lake, self.spark, self, table, new_branch(owner, cursor.run_id))
+        try:
+            staged, snapshot = stage.write(Edit(), owner, cursor)
+            self.publish(staged, Publication(owner, cursor, stage.branch, snapshot, drop_branches, (), {}))
+        except Exception:
+            with suppress(Exception):
+                stage.discard()
+            raise
+        return snapshot

@@ -1,0 +1,72 @@
+"""Dagster's partitions as conditions on the target's rows, with no Dagster in sight."""
+
+from __future__ import annotations
+
+import datetime as dt
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pyspark.sql import DataFrame, functions as F
+
+from dagster_ips.iceberg.bounds import TEMPORAL
+from dagster_ips.iceberg.ranges import EPOCH, MICROS_PER_HOUR, ChangeRange, micros
+from dagster_ips.spark import sql
+from dagster_ips.spark.types import kind_of, type_of
+
+_MOST_VALUES = 200_000
+
+
+@dataclass(frozen=True)
+class Partitions:
+    """Some partitions: their keys and, for time partitions, their windows in the definition's zone."""
+
+    keys: Sequence[str]
+    windows: Sequence[tuple[dt.datetime, dt.datetime]] = ()
+
+    def values(self, kind: str) -> ChangeRange | None:
+        """The values of this type that lie in them, where that can be said as a range."""
+        if self.windows and kind in TEMPORAL:
+            return ChangeRange(tuple((a, b) for w in self.windows for a, b in [_span(*w, kind)] if a <= b))
+        if kind == "string":
+            return ChangeRange(tuple((key, key) for key in self.keys))
+        if kind in ("int", "long"):
+            numbers = [int(key) for key in self.keys if re.fullmatch(r"0|-?[1-9]\d{0,17}", key)]
+            if len(numbers) == len(self.keys):
+                return ChangeRange(tuple((number, number) for number in numbers))
+        return None
+
+    def condition(self, expression: str, kind: str) -> str:
+        values = self.values(kind)
+        if values is not None:
+            return sql.exactly_within(expression, kind, values)
+        keys = ", ".join(str(sql.literal(key, "string")) for key in self.keys)
+        return f"CAST({expression} AS STRING) IN ({keys})"
+
+
+def _span(start: dt.datetime, end: dt.datetime, kind: str) -> tuple[int, int]:
+    if kind == "date":
+        return (start.date() - EPOCH.date()).days, (end.date() - EPOCH.date()).days - 1
+    if kind == "timestamp":
+        start, end = start.replace(tzinfo=None), end.replace(tzinfo=None)
+    return micros(start), micros(end) - 1
+
+
+@dataclass(frozen=True)
+class Touched:
+    """Values of the partition expression in the rows that a batch changed: times in Iceberg's units."""
+
+    kind: str
+    values: tuple[int | str, ...]
+
+
+def touched(rows: DataFrame, expression: str, *, by_time: bool) -> Touched:
+    kind = kind_of(type_of(rows, expression))
+    is_time = by_time and kind in TEMPORAL
+    value = sql.stored_value(expression, kind) if is_time else f"CAST({expression} AS STRING)"
+    # An hour overlaps at most two windows, so its first and last moments name them all.
+    group = sql.floor_divide("v", MICROS_PER_HOUR) if is_time and kind != "date" else "v"
+    values = rows.selectExpr(f"{value} AS v").where("v IS NOT NULL")
+    ends = values.groupBy(F.expr(group).alias("g")).agg(F.min("v"), F.max("v"))
+    found = ends.orderBy(F.desc("g")).limit(_MOST_VALUES).collect()
+    return Touched(kind if is_time else "string", tuple(sorted({v for row in found for v in row[1:]})))

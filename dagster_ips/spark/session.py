@@ -1,0 +1,123 @@
+"""Get a Spark session that can use the catalog, and turn Spark's failures into short messages."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+from collections.abc import Callable, Mapping
+
+from pyspark.sql import SparkSession
+
+from dagster_ips.errors import IPSError
+from dagster_ips.iceberg.lake import redact
+from dagster_ips.spark import sql
+from dagster_ips.spark.settings import EXTENSIONS, runtime_package
+
+TIME_ZONE = "spark.sql.session.timeZone"
+_UTC = {"Etc/UTC", "GMT", "Etc/GMT", "Z", "+00:00", "UCT", "Zulu", "Universal"}
+
+
+def active_session() -> SparkSession | None:
+    """The process's session, also from another thread. Starts nothing."""
+    try:
+        return SparkSession.active()
+    except Exception:
+        return None
+
+
+def is_from_spark(error: BaseException) -> bool:
+    return type(error).__module__.startswith(("py4j.", "pyspark.errors"))
+
+
+def explain(error: BaseException) -> str:
+    """Spark's message and its root cause, without the Java stack."""
+    lines = [line.strip() for line in str(error).splitlines()]
+    lines = [line for line in lines if line and not re.match(r"at |\.\.\. \d+|An error occurred while", line)]
+    causes = [line.removeprefix("Caused by: ") for line in lines if line.startswith("Caused by: ")]
+    python = [line for line in lines if re.match(r"\w+(Error|Exception): ", line)]
+    told = dict.fromkeys([*lines[:1], *causes[-1:], *python[-1:]])
+    return " / ".join(line.removeprefix(": ")[:800] for line in told) or type(error).__name__
+
+
+class Sessions:
+    """Starts Spark when it is first needed, and never stops it."""
+
+    def __init__(
+        self,
+        catalog: str,
+        settings: Callable[[], Mapping[str, str]],
+        start: Callable[[], SparkSession],
+        *,
+        configured: Mapping[str, object] | None = None,
+    ) -> None:
+        self._catalog = catalog
+        self._settings = settings
+        self._start = start
+        self._configured = configured or {}
+        self._session: SparkSession | None = None
+
+    @property
+    def is_running(self) -> bool:
+        return self._session is not None or active_session() is not None
+
+    def time_zone(self) -> str | None:
+        """The session's time zone, as far as it is known without starting one."""
+        session = self._session or active_session()
+        zone = session.conf.get(TIME_ZONE) if session else self._configured.get(TIME_ZONE)
+        return None if zone is None else "UTC" if zone in _UTC else str(zone)
+
+    def get(self, table: str) -> SparkSession:
+        if self._session is None:
+            session = active_session() or self._launch(table)
+            self._attach_catalog(session, table)
+            self._session = session
+        return self._session
+
+    def _launch(self, table: str) -> SparkSession:
+        is_remote = "spark.remote" in self._configured or "SPARK_REMOTE" in os.environ
+        home = os.environ.get("JAVA_HOME")
+        if not is_remote and not shutil.which("java", path=os.path.join(home, "bin") if home else None):
+            where = f"in JAVA_HOME ({home})" if home else "on PATH"
+            raise IPSError(f"{table}: Spark needs Java, and there is none {where}. Install Java 17 or 21.")
+        try:
+            return self._start()
+        except IPSError:
+            raise
+        except Exception as error:
+            raise IPSError(
+                f"{table}: Spark did not start ({explain(error)}). The usual causes are a Java older than 17 "
+                "and a jar that could not be downloaded; Spark's own output is in the step's stderr. Without "
+                "access to Maven Central, give IcebergCatalog(jars=[...])."
+            ) from None
+
+    def _attach_catalog(self, session: SparkSession, table: str) -> None:
+        package = runtime_package(session.version)
+        remedy = (
+            f"Start it with catalog.spark_config(), or add the jar {package}, the catalog's driver and "
+            f"spark.sql.extensions={EXTENSIONS}."
+        )
+        if EXTENSIONS not in (session.conf.get("spark.sql.extensions", None) or ""):
+            raise IPSError(f"{table}: the Spark session lacks Iceberg's SQL extensions. {remedy}")
+        prefix = f"spark.sql.catalog.{self._catalog}"
+        if session.conf.get(prefix, None) is None:
+            for key, value in self._settings().items():
+                if key == prefix or key.startswith(f"{prefix}."):
+                    session.conf.set(key, value)
+        try:
+            session.sql(f"SHOW NAMESPACES IN {sql.quote(self._catalog)}")
+        except Exception as error:
+            raise IPSError(
+                f"{table}: Spark cannot open catalog {self._catalog!r} ({explain(error)}). {remedy}"
+            ) from None
+
+
+def failure(table: str, error: BaseException, secrets: tuple[str, ...]) -> IPSError:
+    cause = redact(explain(error), secrets)
+    if "UNRESOLVED_COLUMN" in cause:
+        remedy = "Correct the column's name in the function, strategy, source, audit or partition_expr."
+    elif re.search("ClassNotFound|NoClassDefFound|No suitable driver|Cannot find catalog plugin", cause):
+        remedy = "A jar is missing: start Spark with catalog.spark_config(), or add it to your own jars."
+    else:
+        remedy = "Nothing of this batch was published; mend the cause and run again."
+    return IPSError(f"{table}: Spark failed: {cause.rstrip('.;')}. {remedy}")

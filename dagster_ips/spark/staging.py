@@ -1,0 +1,129 @@
+"""Write a batch to a branch of its target, where no reader of the table sees it."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from pyspark.sql import DataFrame, SparkSession, functions as F
+
+from dagster_ips.errors import ConflictError, IPSError
+from dagster_ips.iceberg.commits import Committer, require_unmoved
+from dagster_ips.iceberg.cursor import Cursor
+from dagster_ips.iceberg.lake import Lake
+from dagster_ips.iceberg.table import TableState
+from dagster_ips.spark import sql
+from dagster_ips.spark.edit import Edit
+
+_ROWS_PER_TASK = 1_000_000
+# Without a shuffle each task writes a file to each partition that it meets, so only few tasks go without.
+_MOST_TASKS_UNSHUFFLED = 8
+
+
+@dataclass(frozen=True)
+class Stage:
+    lake: Lake
+    spark: SparkSession
+    committer: Committer
+    target: TableState
+    branch: str
+    stored_as: Mapping[str, str] = field(default_factory=dict)
+    """Output columns that are written under another name until the batch is published."""
+
+    @property
+    def _table(self) -> str:
+        return sql.table(self.lake.name, self.target.name)
+
+    @property
+    def _branch(self) -> str:
+        return f"{self._table}.{sql.quote(f'branch_{self.branch}')}"
+
+    def write(self, edit: Edit, owner: str, cursor: Cursor) -> tuple[TableState, int]:
+        """Returns the table afterwards, and the staged snapshot, which carries the cursor.
+
+        Rows are removed first and added last, as only an append or overwrite can carry the cursor
+        without a session setting that would stamp other writes too.
+        """
+        self._refuse_wap()
+        require_unmoved(self.target, cursor)
+        tip = cursor.base
+        if tip is None:
+            self.spark.sql(f"ALTER TABLE {self._table} CREATE BRANCH {sql.quote(self.branch)}")
+            tip = self._advance(None, cursor)[1]
+        else:
+            self.committer.create_ref(self.target, self.branch, "branch", tip)
+        self.spark.catalog.refreshTable(self._table)
+        if edit.remove_where is not None:
+            self._remove(edit, edit.remove_where)
+            tip = self._advance(tip, cursor)[1]
+        self._add(edit, cursor.summary(owner))
+        state, staged = self._advance(tip, cursor)
+        if not cursor.summary(owner).items() <= state.snapshots[staged].summary.items():
+            raise IPSError(
+                f"{state.name}: Spark's write did not reach the staging branch with its cursor, so nothing was "
+                "published. Unset the session's spark.wap.* and spark.sql.iceberg.snapshot-property.* settings."
+            )
+        return state, staged
+
+    def discard(self) -> None:
+        self.committer.drop_refs(self.lake.load(self.target.name), [self.branch])
+
+    def _refuse_wap(self) -> None:
+        if self.target.properties.get("write.wap.enabled", "").lower() == "true":
+            for setting in ("spark.wap.id", "spark.wap.branch"):
+                if self.spark.conf.get(setting, None):
+                    raise IPSError(
+                        f"{self.target.name}: the session sets {setting}, which would divert the batch. "
+                        "Unset it: batches are staged on a branch of their own."
+                    )
+
+    def _advance(self, tip: int | None, cursor: Cursor) -> tuple[TableState, int]:
+        """The branch's head, which must be `tip` or its child: Spark recreates a dropped branch from main."""
+        state = self.lake.load(self.target.name)
+        require_unmoved(state, cursor)
+        head = state.refs.get(self.branch)
+        if head is None or tip not in (head, state.snapshots[head].parent):
+            raise ConflictError(f"{state.name}: the staging branch was dropped or moved in use. Run again.")
+        return state, head
+
+    def _remove(self, edit: Edit, where: str) -> None:
+        if edit.remove_keys is None:
+            self.spark.sql(f"DELETE FROM {self._branch} WHERE {where}")
+            return
+        view = f"ips_keys_{uuid.uuid4().hex}"
+        edit.remove_keys.hinted.createTempView(view)
+        try:
+            on = sql.all_of([where, edit.remove_keys.equals(edit.key_columns)])
+            self.spark.sql(f"MERGE INTO {self._branch} USING {view} ON {on} WHEN MATCHED THEN DELETE")
+        finally:
+            self.spark.catalog.dropTempView(view)
+
+    def _add(self, edit: Edit, summary: Mapping[str, str]) -> None:
+        shape = self.spark.table(self._table)
+        rows = shape.limit(0) if edit.add is None else self._in_stored_shape(edit.add, shape)
+        options = {f"snapshot-property.{key}": value for key, value in summary.items()}
+        tasks = None if edit.add_count is None else edit.add_count // _ROWS_PER_TASK + 1
+        is_ordered = self.target.metadata.get("default-sort-order-id", 0) != 0
+        if tasks and tasks <= _MOST_TASKS_UNSHUFFLED and not is_ordered:
+            if "write.distribution-mode" not in self.target.properties:
+                options |= {"distribution-mode": "none", "fanout-enabled": "false"}
+            rows = rows.coalesce(tasks if edit.is_computed else _MOST_TASKS_UNSHUFFLED)
+        writer = rows.writeTo(self._branch).options(**options)
+        if edit.replaces_all:
+            writer.overwrite(F.lit(True))
+        else:
+            writer.append()
+
+    def _in_stored_shape(self, rows: DataFrame, shape: DataFrame) -> DataFrame:
+        given = {self.stored_as.get(name, name).lower(): name for name in rows.columns}
+        return rows.select(
+            *(
+                (
+                    sql.column(given[f.name.lower()])
+                    if f.name.lower() in given
+                    else F.lit(None).cast(f.dataType)
+                ).alias(f.name)
+                for f in shape.schema.fields
+            )
+        )

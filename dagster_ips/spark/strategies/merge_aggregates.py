@@ -1,0 +1,150 @@
+"""Aggregate the changed rows alone, and combine the result with the stored one."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import ClassVar
+
+from pyspark.sql import DataFrame, functions as F
+
+from dagster_ips.errors import DefinitionError, StrategyError
+from dagster_ips.spark import netting, sql
+from dagster_ips.spark.edit import Edit, combine, replace_keys
+from dagster_ips.spark.keys import select_keys
+from dagster_ips.spark.strategies import base
+from dagster_ips.spark.strategies.base import Strategy, Work
+from dagster_ips.spark.types import kind_of
+
+_STORED, _ADDED, _REMOVED = 0, 1, 2
+
+
+@dataclass(frozen=True)
+class MergeAggregates(Strategy):
+    """For a group by over one source whose other columns are all sums, counts, minima or maxima.
+
+    Args:
+        keys: The columns grouped by.
+        sum: Output columns that are sums or counts.
+        min: Output columns that are minima.
+        max: Output columns that are maxima.
+    """
+
+    keys: Sequence[str]
+    _: KW_ONLY
+    sum: Sequence[str] = ()
+    min: Sequence[str] = ()
+    max: Sequence[str] = ()
+
+    takes_one_source: ClassVar[bool] = True
+    table_properties: ClassVar[Mapping[str, str]] = base.MERGE_ON_READ
+
+    def __post_init__(self) -> None:
+        base.names(self, "keys", self.keys)
+        for argument in ("sum", "min", "max"):
+            base.names(self, argument, getattr(self, argument), may_be_empty=True)
+        if len({name.lower() for name in self._columns}) < len(self._columns):
+            raise DefinitionError(
+                f"MergeAggregates: {self._columns} names a column twice. Give each one role."
+            )
+
+    @property
+    def _columns(self) -> list[str]:
+        return [*self.keys, *self.sum, *self.min, *self.max]
+
+    @property
+    def row_keys(self) -> Sequence[str]:
+        return self.keys
+
+    def check(self, work: Work, output: DataFrame) -> None:
+        base.require_columns(work, output, self._columns, "column")
+        kinds = _kinds(output)
+        others = [name for name in kinds if name not in map(str.lower, self._columns)]
+        others += [
+            n for n in self.sum if not kinds[n.lower()].startswith(("int", "long", "dec", "float", "double"))
+        ]
+        if others:
+            raise StrategyError(
+                f"{work.table}: MergeAggregates cannot combine the columns {others}. List each under sum (numbers "
+                "only), min or max, or use RecomputeKeys."
+            )
+
+    def increment(self, work: Work) -> Edit:
+        (source,) = work.inputs
+        added, removed = (source.changed.added, None) if source.ignores_deletes else source.changed.rough
+        sides = [
+            work.call({source.name: rows}).withColumn("_ips_side", F.lit(side))
+            for side, rows in ((_ADDED, added), (_REMOVED, removed))
+            if rows is not None
+        ]
+        delta, columns = netting.materialize(netting.union(sides)), base.quoted(self.keys)
+        keys = base.profile_keys(work, select_keys(delta, columns), self.keys, [work.target])
+        if not keys.count:
+            return Edit()
+        where = base.stored_filter(work, keys, columns).where
+        stored = keys.keep(work.stored.where(where), columns)
+        merged = netting.materialize(
+            self._merged(work, delta.unionByName(stored.withColumn("_ips_side", F.lit(_STORED))))
+        )
+        tests = (
+            "NOT _ips_is_exact",
+            "_ips_is_exact AND _ips_differs",
+            "_ips_is_exact AND _ips_differs AND _ips_is_stored",
+        )
+        inexact, written, replaced = merged.selectExpr(*(f"count_if({test})" for test in tests)).collect()[0]
+
+        edit = Edit()
+        if written:
+            add = merged.where(tests[1]).select(*map(sql.column, stored.columns))
+            edit = Edit(add, written)
+            if replaced:
+                stale = keys.narrowed(select_keys(merged.where(tests[2]), columns), replaced)
+                edit = Edit(add, written, where, stale, columns, add.unionByName(stale.keep(stored, columns)))
+        if not inexact:
+            return edit
+        unsure = keys.narrowed(select_keys(merged.where(tests[0]), columns), inexact)
+        fresh = base.recompute(work, unsure.rows, self.keys)
+        return combine(edit, replace_keys(unsure.keep(stored, columns), fresh, keys, columns, where))
+
+    def _merged(self, work: Work, rows: DataFrame) -> DataFrame:
+        """One row for each key: its new values, and whether subtracting gave them for certain."""
+        types = {field.name.lower(): field for field in work.stored.schema.fields}
+
+        def on(side: int, name: str) -> str:
+            return f"max(IF(_ips_side = {side}, {sql.quote(name)}, NULL))"
+
+        def has(side: int) -> str:
+            return f"bool_or(_ips_side = {side})"
+
+        values, exact, survives = {}, [has(_STORED), str(not work.is_partial)], [has(_ADDED)]
+        for name in self.sum:
+            q, kind = sql.quote(name), types[name.lower()].dataType
+            total = values[name] = f"CAST(sum(IF(_ips_side = {_REMOVED}, -{q}, {q})) AS {sql.type_ddl(kind)})"
+            untouched = f"{on(_REMOVED, name)} IS NULL"
+            if kind_of(kind) in ("float", "double"):
+                exact.append(untouched)
+            else:
+                # A total of 0 may be what is left of nothing, which is NULL. Any other total proves a row.
+                exact.append(sql.any_of([untouched, f"{total} != 0", f"{on(_ADDED, name)} IS NOT NULL"]))
+                survives.append(f"{total} != 0")
+        for function, better, names in (("min", "<", self.min), ("max", ">", self.max)):
+            for name in names:
+                values[name] = f"{function}(IF(_ips_side = {_REMOVED}, NULL, {sql.quote(name)}))"
+                outdone = f"{values[name]} {better} {on(_REMOVED, name)}"
+                exact.append(sql.any_of([f"{on(_REMOVED, name)} IS NULL", outdone]))
+                survives.append(outdone)
+        same = sql.all_of(
+            [has(_STORED), *(f"{value} <=> {on(_STORED, name)}" for name, value in values.items())]
+        )
+        is_exact = f"NOT {has(_REMOVED)} OR coalesce({sql.all_of([*exact, sql.any_of(survives)])}, false)"
+        measures = [F.expr(value).alias(f"_ips_{i}") for i, value in enumerate(values.values())]
+        flags = {"_ips_is_exact": is_exact, "_ips_differs": f"NOT {same}", "_ips_is_stored": has(_STORED)}
+        grouped = rows.groupBy(*map(sql.column, self.keys)).agg(
+            *measures, *(F.expr(e).alias(n) for n, e in flags.items())
+        )
+        renamed = (F.col(f"_ips_{i}").alias(types[name.lower()].name) for i, name in enumerate(values))
+        return grouped.select(*map(sql.column, self.keys), *renamed, *flags)
+
+
+def _kinds(rows: DataFrame) -> dict[str, str]:
+    return {field.name.lower(): kind_of(field.dataType) for field in rows.schema.fields}

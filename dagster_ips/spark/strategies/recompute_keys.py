@@ -1,0 +1,66 @@
+"""Recompute the keys that changed, from all their rows."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from pyspark.sql import DataFrame
+
+from dagster_ips.errors import StrategyError
+from dagster_ips.spark import netting
+from dagster_ips.spark.edit import Edit, replace_keys
+from dagster_ips.spark.keys import select_keys
+from dagster_ips.spark.strategies import base
+from dagster_ips.spark.strategies.base import Strategy, Work
+
+
+@dataclass(frozen=True)
+class RecomputeKeys(Strategy):
+    """For a function that computes each key's output from that key's input: group by, window, join.
+
+    Args:
+        keys: Target columns. Each source has them, or says how to compute them in `Source(columns=)`.
+    """
+
+    keys: Sequence[str]
+
+    recomputes: ClassVar[bool] = True
+    table_properties: ClassVar[Mapping[str, str]] = base.MERGE_ON_READ
+
+    def __post_init__(self) -> None:
+        base.names(self, "keys", self.keys)
+
+    def check(self, work: Work, output: DataFrame) -> None:
+        base.require_columns(work, output, self.keys, "key")
+        for key in self.keys:
+            base.require_alike(work, output, key)
+
+    def increment(self, work: Work) -> Edit:
+        expressions = {s.name: [base.required_expression(s, key) for key in self.keys] for s in work.inputs}
+        changed = [
+            select_keys(rows, expressions[source.name])
+            for source in work.inputs
+            if source.changed_size
+            for rows in source.changed.rough
+            if rows is not None
+        ]
+        distinct = netting.materialize(netting.union(changed).distinct())
+        keys = base.profile_keys(work, distinct, self.keys, (source.table for source in work.inputs))
+        if not keys.count:
+            return Edit()
+        slices = {}
+        for source in work.inputs:
+            mine = [f"({expression})" for expression in expressions[source.name]]
+            scan = keys.filter_for(source.current, source.table.fields, expressions[source.name])
+            source.note_scan(scan.bounds)
+            slices[source.name] = keys.keep(source.current.where(scan.where), mine)
+        output, columns = netting.materialize(work.call(slices)), base.quoted(self.keys)
+        if stray := base.show_keys(select_keys(keys.discard(output, columns), columns), self.keys):
+            raise StrategyError(
+                f"{work.table}: the function returned keys that it was not given, such as {stray}. Under "
+                "RecomputeKeys it must keep the keys of its input; if it derives one, say how in Source(columns=)."
+            )
+        where = base.stored_filter(work, keys, columns).where
+        return replace_keys(keys.keep(work.stored.where(where), columns), output, keys, columns, where)

@@ -1,0 +1,226 @@
+"""Recompute the stretches of time, or of numbers, that a change can affect."""
+
+from __future__ import annotations
+
+from dataclasses import KW_ONLY, dataclass
+from typing import ClassVar
+
+from pyspark.sql import DataFrame, functions as F
+
+from dagster_ips.errors import DefinitionError, StrategyError
+from dagster_ips.iceberg.bounds import TEMPORAL
+from dagster_ips.iceberg.ranges import (
+    MICROS_PER_DAY,
+    MICROS_PER_HOUR,
+    ChangeRange,
+    grain_of,
+    grain_start,
+    union,
+)
+from dagster_ips.spark import netting, sql
+from dagster_ips.spark.edit import Edit
+from dagster_ips.spark.keys import filter_for
+from dagster_ips.spark.netting import NEW, OLD
+from dagster_ips.spark.partitions import Partitions
+from dagster_ips.spark.strategies import base
+from dagster_ips.spark.strategies.base import Input, Strategy, Work
+from dagster_ips.spark.types import kind_of, type_of
+
+_MOST_GRAINS = 5000
+_MOST_INTERVALS = 200
+
+
+@dataclass(frozen=True)
+class RecomputeRange(Strategy):
+    """For a function whose output at t comes from input in [t - preceding, t + following].
+
+    Args:
+        column: A date, timestamp or integer column of the target.
+        grain: `"hour"`, `"day"`, `"month"` or `"year"` in UTC, or a width for an integer column.
+        preceding: How many grains back the function looks. `None` is a running total.
+        following: How many grains ahead it looks.
+        complete_only: Hold a grain back until the watermark has passed its end.
+    """
+
+    column: str
+    _: KW_ONLY
+    grain: str | int = "day"
+    preceding: int | None = 0
+    following: int = 0
+    complete_only: bool = False
+
+    recomputes: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        is_width = type(self.grain) is int and self.grain > 0
+        margins = (self.following, 0 if self.preceding is None else self.preceding)
+        problem = None
+        if not isinstance(self.column, str) or not self.column.strip():
+            problem = f"column is {self.column!r}. Give one column's name."
+        elif not is_width and self.grain not in ("hour", "day", "month", "year"):
+            problem = f"grain is {self.grain!r}. Use 'hour', 'day', 'month', 'year' or a positive integer."
+        elif not all(type(margin) is int and margin >= 0 for margin in margins):
+            problem = "preceding and following count grains. Give integers from 0 up."
+        elif self.complete_only and is_width:
+            problem = "complete_only waits for event time. Use a grain of time, not a width."
+        if problem:
+            raise DefinitionError(f"RecomputeRange: {problem}")
+
+    @property
+    def range_column(self) -> str:
+        return self.column
+
+    @property
+    def needs_watermark(self) -> bool:
+        return self.complete_only
+
+    def check(self, work: Work, output: DataFrame) -> None:
+        base.require_columns(work, output, [self.column], "range column")
+        self._require_fit(work.table, kind_of(type_of(output, sql.quote(self.column))))
+        base.require_alike(work, output, self.column)
+
+    def _require_fit(self, table: str, kind: str) -> None:
+        fits = {"int", "long"} if isinstance(self.grain, int) else TEMPORAL
+        if kind not in fits or (kind, self.grain) == ("date", "hour"):
+            raise StrategyError(
+                f"{table}: the range column {self.column!r} is a {kind}, which has no grain {self.grain!r}. Use a "
+                "timestamp, a date with a grain of a day or more, or an integer with an integer grain."
+            )
+
+    def increment(self, work: Work) -> Edit:
+        indexes = [
+            rows.selectExpr(f"{self._index(*self._in_source(source))} AS g")
+            for source in work.inputs
+            if source.changed_size
+            for rows in source.changed.rough
+            if rows is not None
+        ]
+        changed = _grains(netting.union(indexes)) if indexes else ChangeRange()
+        due = _widened(changed, self.following, self.preceding)
+        if self.complete_only:
+            old, new = map(self._last_complete, work.watermarks)
+            if new is not None and old != new:
+                due |= ChangeRange(((None if old is None else old + 1, new),))
+            due = _until(due, new)
+        if due.is_empty:
+            return Edit()
+        due = due.at_most(_MOST_INTERVALS)
+        new_rows = self._compute(work, due)
+        name, kind = self._in_output(new_rows)
+        tallied = netting.materialize(
+            netting.tally([work.stored.where(self._where(name, kind, due))], [new_rows])
+        )
+        differing = tallied.where(f"{OLD} != {NEW}")
+        stale = _grains(differing.selectExpr(f"{self._index(name, kind)} AS g")).at_most(_MOST_INTERVALS)
+        if stale.is_empty:
+            return Edit()
+        where = sql.all_of([self._where(name, kind, stale), self._where(name, kind, due)])
+        return Edit(
+            netting.repeated(tallied.where(where), NEW), None, where, changed=differing.drop(OLD, NEW)
+        )
+
+    def finish(self, work: Work, output: DataFrame) -> DataFrame:
+        if not self.complete_only:
+            return output
+        complete = _until(
+            ChangeRange(((None, None),), has_nulls=True), self._last_complete(work.watermarks[1])
+        )
+        return output.where(self._where(*self._in_output(output), complete))
+
+    def within(self, work: Work, expression: str, partitions: Partitions) -> DataFrame:
+        """A window function hides the condition from Spark's scans, so the input is cut here."""
+        kind = self._in_source(work.inputs[0])[1]
+        values = partitions.values(kind)
+        if values is None or expression.strip("()`").lower() != self.column.lower():
+            return super().within(work, expression, partitions)
+        grains = ChangeRange(
+            tuple((self._index_of(a, kind), self._index_of(b, kind)) for a, b in values.intervals)
+        )
+        return self.finish(work, self._compute(work, grains)).where(partitions.condition(expression, kind))
+
+    def _compute(self, work: Work, grains: ChangeRange) -> DataFrame:
+        needed, slices = _widened(grains, self.preceding, self.following), {}
+        for source in work.inputs:
+            expression, kind = self._in_source(source)
+            scan = filter_for(
+                source.current, source.table.fields, expression[1:-1], kind, self._values(kind, needed)
+            )
+            source.note_scan(scan.bounds)
+            slices[source.name] = source.current.where(scan.where).where(
+                self._where(expression, kind, needed)
+            )
+        output = work.call(slices)
+        return output.where(self._where(*self._in_output(output), grains))
+
+    def _in_source(self, source: Input) -> tuple[str, str]:
+        expression = f"({base.required_expression(source, self.column)})"
+        kind = kind_of(type_of(source.current, expression))
+        self._require_fit(source.table.name, kind)
+        return expression, kind
+
+    def _in_output(self, output: DataFrame) -> tuple[str, str]:
+        return sql.quote(self.column), kind_of(type_of(output, sql.quote(self.column)))
+
+    def _last_complete(self, watermark: int | None) -> int | None:
+        return None if watermark is None else grain_of(watermark, str(self.grain)) - 1
+
+    def _index(self, expression: str, kind: str) -> str:
+        """The number of a value's grain."""
+        value = sql.stored_value(expression, kind)
+        if isinstance(self.grain, int) or self.grain == "hour":
+            return sql.floor_divide(value, self.grain if isinstance(self.grain, int) else MICROS_PER_HOUR)
+        day = value if kind == "date" else sql.floor_divide(value, MICROS_PER_DAY)
+        date = f"date_from_unix_date(CAST({day} AS INT))"
+        year = f"(year({date}) - 1970)"
+        index = {"day": day, "month": f"{year} * 12 + month({date}) - 1", "year": year}[self.grain]
+        return f"CAST({index} AS BIGINT)"
+
+    def _index_of(self, value: int, kind: str) -> int:
+        if isinstance(self.grain, int):
+            return value // self.grain
+        return grain_of(value * MICROS_PER_DAY if kind == "date" else value, self.grain)
+
+    def _values(self, kind: str, grains: ChangeRange) -> ChangeRange:
+        def start(index: int) -> int:
+            if isinstance(self.grain, int):
+                return index * self.grain
+            return grain_start(index, self.grain) // (MICROS_PER_DAY if kind == "date" else 1)
+
+        spans = (
+            (None if a is None else start(a), None if b is None else start(b + 1) - 1)
+            for a, b in grains.intervals
+        )
+        return ChangeRange(tuple(spans), grains.has_nulls)
+
+    def _where(self, expression: str, kind: str, grains: ChangeRange) -> str:
+        values = self._values(kind, grains)
+        ends = [end for span in values.intervals for end in span if end is not None]
+        if all(sql.literal(end, kind) for end in ends):
+            return sql.exactly_within(expression, kind, values)
+        return sql.exactly_within(self._index(expression, kind), "long", grains)
+
+
+def _grains(indexes: DataFrame) -> ChangeRange:
+    """The values of column `g`, in coarser groups where there are too many to collect."""
+    width = 1
+    while True:
+        groups = indexes.groupBy(F.expr(sql.floor_divide("g", width))).agg(F.min("g"), F.max("g"))
+        found = groups.coalesce(1).limit(_MOST_GRAINS + 1).collect()
+        if len(found) <= _MOST_GRAINS:
+            return union(
+                ChangeRange(has_nulls=True) if a is None else ChangeRange(((a, b),)) for _, a, b in found
+            )
+        width *= 1000
+
+
+def _widened(grains: ChangeRange, back: int | None, ahead: int | None) -> ChangeRange:
+    spans = (
+        (None if a is None or back is None else a - back, None if b is None or ahead is None else b + ahead)
+        for a, b in grains.intervals
+    )
+    return ChangeRange(tuple(spans), grains.has_nulls)
+
+
+def _until(grains: ChangeRange, last: int | None) -> ChangeRange:
+    spans = [] if last is None else [(a, last if b is None else min(b, last)) for a, b in grains.intervals]
+    return ChangeRange(tuple((a, b) for a, b in spans if a is None or a <= b), grains.has_nulls)

@@ -1,0 +1,33 @@
+"""One Spark session and one catalog for all tests; each test gets a namespace of its own."""
+
+import os
+import sys
+import uuid
+
+import pytest
+
+os.environ["DAGSTER_DISABLE_TELEMETRY"] = "1"
+os.environ["SPARK_LOCAL_IP"] = "127.0.0.1"
+os.environ["PYSPARK_PYTHON"] = sys.executable
+
+from dagster_ips import IcebergCatalog
+from tests.lake import Lake, start_spark
+
+
+@pytest.fixture(scope="session")
+def catalog(tmp_path_factory):
+    return IcebergCatalog.local(tmp_path_factory.mktemp("warehouse"))
+
+
+@pytest.fixture(scope="session")
+def spark(catalog):
+    session = start_spark(catalog)
+    yield session
+    session.stop()
+
+
+@pytest.fixture
+def lake(spark, catalog):
+    made = Lake(spark, catalog, f"t{uuid.uuid4().hex[:10]}")
+    yield made
+    made.close()

@@ -1,0 +1,180 @@
+"""A namespace in a real catalog, with short words for building histories and running assets."""
+
+import re
+from contextlib import contextmanager
+from pathlib import Path
+from urllib.parse import urlparse
+
+import dagster as dg
+from pyspark.sql import SparkSession
+
+from dagster_ips import IPSIOManager, Source, iceberg_source, incremental_asset
+from dagster_ips.iceberg.lake import Lake as CatalogAccess
+
+# Tables here have a few rows, so planning and compiling cost more than running.
+SMALL = {
+    "spark.master": "local[2]",
+    "spark.driver.memory": "2g",
+    "spark.driver.extraJavaOptions": "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC -XX:ReservedCodeCacheSize=256m",
+    "spark.ui.enabled": "false",
+    "spark.ui.showConsoleProgress": "false",
+    "spark.sql.shuffle.partitions": "1",
+    "spark.default.parallelism": "1",
+    "spark.sql.session.timeZone": "UTC",
+    "spark.sql.adaptive.enabled": "false",
+    "spark.sql.codegen.wholeStage": "false",
+    "spark.sql.codegen.factoryMode": "NO_CODEGEN",
+    "spark.sql.ui.explainMode": "simple",
+    "spark.sql.ui.retainedExecutions": "5",
+    "spark.ui.retainedJobs": "20",
+    "spark.ui.retainedStages": "20",
+    "spark.python.sql.dataFrameDebugging.enabled": "false",
+    "spark.sql.artifact.isolation.enabled": "false",
+    "spark.buffer.pageSize": "1m",
+}
+MERGE_ON_READ = {f"write.{operation}.mode": "merge-on-read" for operation in ("delete", "update", "merge")}
+QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
+
+
+def start_spark(catalog, **settings):
+    session = SparkSession.builder.config(map={**catalog.spark_config(), **SMALL, **settings}).getOrCreate()
+    session.sparkContext.setLogLevel("OFF")
+    return session
+
+
+def ordered(rows):
+    return sorted((tuple(row) for row in rows), key=repr)
+
+
+class Run:
+    """A Dagster run, and the metadata of its last materialization without the `dagster_ips/` prefix."""
+
+    def __init__(self, result):
+        self.result = result
+        self.events = [event.materialization for event in result.get_asset_materialization_events()]
+
+    def __getitem__(self, key):
+        metadata = self.events[-1].metadata
+        return (metadata.get(f"dagster_ips/{key}") or metadata[key]).value
+
+    @property
+    def modes(self):
+        return [event.metadata["dagster_ips/mode"].value for event in self.events]
+
+
+class Lake:
+    def __init__(self, spark, catalog, namespace):
+        self.spark, self.catalog, self.namespace = spark, catalog, namespace
+        self.access = CatalogAccess(catalog.name, catalog.load)
+        self.access.catalog.create_namespace_if_not_exists(namespace)
+        self.manager = IPSIOManager(catalog=catalog, icdc_namespace=f"{namespace}_icdc")
+        self.instance = dg.DagsterInstance.ephemeral()
+
+    def close(self):
+        self.access.close()
+        self.instance.dispose()
+
+    def name(self, table):
+        return f"{self.namespace}.{table}"
+
+    def sql(self, statement):
+        """Run SQL in which `@plays` stands for this namespace's table."""
+        return self.spark.sql(re.sub(r"@(\w+)", rf"{self.catalog.name}.{self.namespace}.\1", statement))
+
+    def call(self, procedure, table, *arguments):
+        given = ", ".join([f"table => '{self.name(table)}'", *arguments])
+        return self.spark.sql(f"CALL {self.catalog.name}.system.{procedure}({given})").collect()
+
+    def create(self, table, columns, partition_by=None, properties=None):
+        partitioned = f"PARTITIONED BY ({partition_by})" if partition_by else ""
+        pairs = ", ".join(f"'{k}'='{v}'" for k, v in {"format-version": 2, **(properties or {})}.items())
+        self.sql(f"CREATE TABLE @{table} ({columns}) USING iceberg {partitioned} TBLPROPERTIES ({pairs})")
+
+    def insert(self, table, values):
+        self.sql(f"INSERT INTO @{table} VALUES {values}")
+
+    def compact(self, table):
+        self.call("rewrite_data_files", table, "options => map('rewrite-all', 'true')")
+
+    def expire(self, table):
+        self.call("expire_snapshots", table, "older_than => TIMESTAMP '2999-01-01'", "retain_last => 1")
+
+    def rollback(self, table, snapshot):
+        self.call("set_current_snapshot", table, f"snapshot_id => {snapshot}")
+
+    def state(self, table):
+        return self.access.load(self.name(table))
+
+    def head(self, table):
+        return self.state(table).head
+
+    def pyiceberg(self, table):
+        return self.access.catalog.load_table(self.name(table))
+
+    def frame(self, table):
+        return self.sql(f"SELECT * FROM @{table}")
+
+    def rows(self, table):
+        return ordered(self.frame(table).collect())
+
+    def query(self, statement):
+        return ordered(self.sql(statement).collect())
+
+    def icdc_tables(self):
+        return self.access.tables(self.manager.icdc_namespace)
+
+    def data_files(self, table, where="true"):
+        found = self.sql(f"SELECT DISTINCT _file FROM @{table} WHERE {where}").collect()
+        return [Path(urlparse(row[0]).path) for row in found]
+
+    @contextmanager
+    def without(self, files):
+        """Take files away, so that a run which reads one fails."""
+        assert files
+        for file in files:
+            file.rename(f"{file}.away")
+        try:
+            yield
+        finally:
+            for file in files:
+                Path(f"{file}.away").rename(file)
+
+    def source(self, table, **options):
+        return Source(iceberg_source(self.name(table)), **options)
+
+    def asset(self, table, strategy, function, sources, **options):
+        """An incremental asset. A source given as a string is that table of this namespace."""
+        given = {name: self.source(s) if isinstance(s, str) else s for name, s in sources.items()}
+        return incremental_asset(self.name(table), sources=given, strategy=strategy, **options)(function)
+
+    def with_upstreams(self, assets):
+        """Dagster wants every input defined, so sources that are not given become outside tables."""
+        defined = [asset for asset in assets if isinstance(asset, dg.AssetsDefinition)]
+        known = {key for a in assets for key in (a.keys if isinstance(a, dg.AssetsDefinition) else [a.key])}
+        missing = {key for asset in defined for key in asset.dependency_keys} - known
+        return [*assets, *(iceberg_source(".".join(key.path)) for key in missing)]
+
+    def run(self, *assets, config=None, resources=None, **options):
+        result = dg.materialize(
+            self.with_upstreams(assets),
+            resources={"ips": self.manager, **(resources or {})},
+            instance=self.instance,
+            run_config={**QUIET, **(config or {})},
+            **options,
+        )
+        return Run(result)
+
+    def refresh(self, *assets):
+        return self.run(*assets, tags={"ips/full_refresh": "true"})
+
+    def logs(self, run):
+        return [entry.user_message for entry in self.instance.all_logs(run.result.run_id)]
+
+    @contextmanager
+    def setting(self, key, value):
+        before = self.spark.conf.get(key, None)
+        self.spark.conf.set(key, value)
+        try:
+            yield
+        finally:
+            self.spark.conf.unset(key) if before is None else self.spark.conf.set(key, before)
