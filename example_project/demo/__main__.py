@@ -52,7 +52,7 @@ def main() -> int:
 
 def start(catalog: IcebergCatalog) -> SparkSession:
     log = DEMO_DIR / "spark.log"
-    console.print(f"Starting Spark, which downloads Iceberg's jars once. Its log: {os.path.relpath(log)}")
+    console.print(f"Starting Spark, which downloads jars once. Log: {os.path.relpath(log)}")
     try:
         return start_spark(catalog.spark_config(), log)
     except PySparkException:
@@ -65,7 +65,7 @@ def run_cycle(
     with console.status("Landing new data"):
         events = PlaybackFeed().land(tables, playback_days)
         flights = land_flights(tables, flight_days)
-    console.print(events, flights, sep="\n")
+    console.print(f"{events}\n{flights}")
 
     runs = []
     with console.status("Running what the sensor asks for") as status:

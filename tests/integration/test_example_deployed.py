@@ -13,6 +13,8 @@ from tests.integration.example_deployment import ExampleDeployment, deploy_examp
 from tests.integration.servers.process import HOST
 
 STAGES = ["analytics.playback_daily", "analytics.playback_daily_agg", "analytics.playback_rolling_7d"]
+# A run must carry a partition, whatever it changes, and the sensor gives it the last one.
+CARRIED_PARTITION = "2025-02-28"
 PAGE_MILLISECONDS = 180_000
 
 
@@ -77,7 +79,7 @@ def test_the_daemon_moves_a_source_commit_through_every_stage(example: ExampleDe
 def test_late_events_fill_the_partitions_that_they_belong_to(example: ExampleDeployment, page: Page) -> None:
     table = "analytics.playback_daily_agg"
     before = example.read(table)
-    days = before["event_date"].n_unique()
+    days = len({*map(str, before["event_date"]), CARRIED_PARTITION})
     open_partitions(page, example, table)
     expect(page.get_by_text(f"Materialized ({days})")).to_be_visible()
     page.goto("about:blank")
@@ -90,7 +92,8 @@ def test_late_events_fill_the_partitions_that_they_belong_to(example: ExampleDep
     records = example.materializations(table)
     run_id = records[0].run_id
     assert len(changed) > 10
-    assert {record.partition_key for record in records if record.run_id == run_id} == changed
+    marked = {record.partition_key for record in records if record.run_id == run_id}
+    assert marked - {CARRIED_PARTITION} == changed
     page.goto(f"{page.url}&partition={min(changed)}")
     expect(page.get_by_role("link", name=run_id[:8]).first).to_be_visible()
 

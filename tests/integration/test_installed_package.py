@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 import zipfile
+from datetime import date
 from pathlib import Path
 
 import pytest
@@ -47,6 +48,8 @@ def test_the_installed_package_runs_the_readme_example(origin: str, wheel: Path,
     example = re.findall(r"```python\n(.*?)```", (CHECKOUT / "README.md").read_text(), re.DOTALL)[0]
     (tmp_path / "example.py").write_text(example)
 
-    run(scripts / "python", "example.py", cwd=tmp_path)
+    printed = run(scripts / "python", "example.py", cwd=tmp_path)
 
+    totals = [{"day": date(2026, 1, 1), "seconds": 120}, {"day": date(2026, 1, 30), "seconds": 60}]
+    assert str(totals) in printed
     assert "verify" in run(scripts / "dagster-ips", "--help", cwd=tmp_path)
