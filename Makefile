@@ -7,7 +7,7 @@ INSTALLED := .venv/.installed
 export PATH := $(BIN):$(PATH)
 export DAGSTER_DISABLE_TELEMETRY := 1
 
-.PHONY: help install demo dev events flights test test-integration test-matrix soak check format lock clean
+.PHONY: help install demo demo-servers dev events flights test test-integration test-matrix soak check format lock clean
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-18s%s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -22,6 +22,9 @@ $(INSTALLED): pyproject.toml requirements.lock
 
 demo: $(INSTALLED) ## Run both example pipelines through the sensor, and check them against a full recompute
 	@"$(BIN)/python" -m example_project.demo
+
+demo-servers: $(INSTALLED) ## Run the example on a Spark cluster, a REST catalog and S3, all started on loopback
+	"$(BIN)/pytest" -q -s tests/integration/deployed/example.py
 
 dev: $(INSTALLED) ## Open the example in the Dagster UI, with the sensor on
 	"$(BIN)/python" -m example_project.land history

@@ -43,6 +43,8 @@ def rest_catalog(folder: Path, s3: S3) -> Iterator[Rest]:
     settings = {
         "uri": f"jdbc:sqlite:{folder / 'catalog.db'}",
         "jdbc.schema-version": "V1",
+        # As managed services do, it then refuses a table whose namespace was never made.
+        "jdbc.strict-mode": "true",
         "clients": "1",
         "warehouse": WAREHOUSE,
         "io-impl": "org.apache.iceberg.aws.s3.S3FileIO",

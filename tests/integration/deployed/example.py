@@ -1,0 +1,46 @@
+"""The example project on a cluster, a REST catalog and S3, told where they are by its environment alone.
+
+It starts its own Spark, so it is not collected with the other tests here: `make demo-servers` runs it.
+"""
+
+import importlib
+import json
+import sys
+
+import dagster as dg
+import yaml
+from pyspark.sql import SparkSession
+
+from example_project.demo.recompute import compare_targets
+from example_project.demo.sensor_loop import run_until_idle
+from example_project.flights.feed import land_flights
+from example_project.playback.feed import PlaybackFeed
+from example_project.settings import catalog_from_environment
+from tests.integration.servers.rest import WAREHOUSE
+from tests.integration.servers.spark import SMALL_SESSION, standalone_cluster
+
+
+def test_every_target_of_the_example_follows_its_sources(rest, s3, tmp_path, monkeypatch):
+    config = {"catalog": {"prod": {"uri": rest.uri, "warehouse": WAREHOUSE, **s3.properties()}}}
+    (tmp_path / ".pyiceberg.yaml").write_text(yaml.safe_dump(config))
+    monkeypatch.setenv("PYICEBERG_HOME", str(tmp_path))
+    monkeypatch.setenv("PYSPARK_PYTHON", sys.executable)
+    monkeypatch.setenv("EXAMPLE_CATALOG", "prod")
+
+    with standalone_cluster(tmp_path) as master, dg.DagsterInstance.ephemeral() as instance:
+        monkeypatch.setenv("EXAMPLE_SPARK_CONFIG", json.dumps({**SMALL_SESSION, "spark.master": master}))
+        defs = importlib.import_module("example_project.definitions").defs
+        tables = catalog_from_environment().load()
+        for days, mode in ((3, "full"), (1, "incremental")):
+            print(PlaybackFeed(events_per_day=1000).land(tables, days), land_flights(tables, days), sep="\n")
+            runs = [run.get_asset_materialization_events()[-1] for run in run_until_idle(defs, instance)]
+            modes = {(run.asset_key, run.materialization.metadata["dagster_ips/mode"].value) for run in runs}
+            assert [each for _, each in modes] == [mode] * 4
+
+        spark = SparkSession.active()
+        assert spark.conf.get("spark.master") == master
+        for target in compare_targets(spark, "prod"):
+            print(f"{target.table}: {target.rows:,} rows, {target.differing_rows} differ from a recompute")
+            assert target.rows > 0
+            assert target.differing_rows == 0
+        spark.stop()

@@ -1,0 +1,155 @@
+"""What must hold on every deployment. Each answer comes from plain SQL over the whole source."""
+
+import dagster as dg
+import pytest
+from pyspark.sql import DataFrame, Window, functions as F
+
+from dagster_ips import (
+    AppendRows,
+    Audit,
+    Changes,
+    ExternalWrite,
+    MergeAggregates,
+    MergeRows,
+    RecomputeKeys,
+    RecomputeRange,
+)
+from tests.integration.deployed.site import MERGE_ON_READ, SECONDS_BY_ACCOUNT, Site, seconds_by_account
+
+
+def long_plays(plays: DataFrame) -> DataFrame:
+    return plays.where("seconds > 15")
+
+
+LONG_PLAYS = "SELECT * FROM {plays} WHERE seconds > 15"
+
+
+def two_day_totals(plays: DataFrame) -> DataFrame:
+    days = plays.groupBy("account", "day").agg(F.sum("seconds").alias("seconds"))
+    two_days = Window.partitionBy("account").orderBy(F.unix_date("day")).rangeBetween(-1, 0)
+    return days.withColumn("seconds", F.sum("seconds").over(two_days))
+
+
+TWO_DAY_TOTALS = """
+    SELECT d.account, d.day, sum(p.seconds) FROM (SELECT DISTINCT account, day FROM {plays}) d
+    JOIN {plays} p ON p.account = d.account AND datediff(d.day, p.day) IN (0, 1) GROUP BY 1, 2
+"""
+V3 = {**MERGE_ON_READ, "format-version": "3"}
+
+
+@pytest.mark.parametrize(
+    ("strategy", "function", "answer", "properties"),
+    [
+        pytest.param(MergeRows(["id"]), long_plays, LONG_PLAYS, MERGE_ON_READ, id="MergeRows, merge-on-read"),
+        pytest.param(
+            RecomputeKeys(["account"]), seconds_by_account, SECONDS_BY_ACCOUNT, V3, id="RecomputeKeys, v3"
+        ),
+        pytest.param(
+            RecomputeRange("day", preceding=1), two_day_totals, TWO_DAY_TOTALS, {}, id="RecomputeRange"
+        ),
+        pytest.param(
+            MergeAggregates(["account"], sum=["seconds"]),
+            seconds_by_account,
+            SECONDS_BY_ACCOUNT,
+            MERGE_ON_READ,
+            id="MergeAggregates, merge-on-read",
+        ),
+    ],
+)
+def test_late_rows_updates_and_deletes_are_applied_incrementally(
+    site, strategy, function, answer, properties
+):
+    site.create_plays(properties)
+    asset = site.asset(function, strategy, table_properties=properties)
+    assert site.run(asset) == "full"
+
+    site.insert((6, "ann", 1, 60), (7, "eve", 3, 70))
+    site.sql("UPDATE {plays} SET seconds = 21 WHERE id = 2")
+    site.sql("DELETE FROM {plays} WHERE id = 4")
+
+    assert site.run(asset) == "incremental"
+    site.assert_target_equals(answer)
+    assert site.run(asset) == "noop"
+    has_delete_files = site.sql("SELECT count(*) > 0 FROM {plays}.delete_files") == [(True,)]
+    assert has_delete_files == bool(properties)
+
+
+def test_an_external_write_reads_the_new_rows_from_the_icdc_table_without_spark(site: Site):
+    site.create_plays()
+    seen = []
+
+    def export(plays: Changes) -> None:
+        table = site.catalog.load().load_table(plays.table.split(".", 1)[1])
+        seen.append(sorted(table.scan().to_arrow()["id"].to_pylist()))
+
+    asset = site.asset(export, ExternalWrite())
+    site.run(asset)
+    site.insert((6, "ann", 1, 60))
+
+    assert site.run(asset) == "incremental"
+    assert seen == [[1, 2, 3, 4, 5], [6]]
+
+
+def test_two_runs_at_once_append_each_row_once(site: Site):
+    site.create_plays()
+    rival = site.asset(long_plays, AppendRows())
+    site.run(rival)
+    site.insert((6, "ann", 1, 60))
+    rival_modes = []
+
+    def let_the_rival_publish(staged: DataFrame) -> DataFrame:
+        if not rival_modes:
+            rival_modes.append(site.run(rival))
+            site.insert((7, "eve", 3, 70))
+        return staged.limit(0)
+
+    overtaken = site.asset(long_plays, AppendRows(), audits=[Audit("race", violations=let_the_rival_publish)])
+    site.run(overtaken)
+    site.run(rival)
+
+    assert rival_modes == ["incremental"]
+    site.assert_target_equals(LONG_PLAYS)
+
+
+def test_a_failed_audit_publishes_nothing_and_runs_leave_nothing_behind(site: Site, s3):
+    site.create_plays()
+    asset = site.asset(audits=[Audit("not_negative", expect="seconds >= 0")])
+    site.run(asset)
+    published = site.sql(SECONDS_BY_ACCOUNT)
+
+    site.insert((6, "eve", 1, -60), (7, "ann", 1, 70))
+    assert "not_negative" in site.failure(asset)
+    assert site.sql("SELECT * FROM {target}") == published
+
+    site.sql("DELETE FROM {plays} WHERE id = 6")
+    catalog = site.catalog.load()
+    source, target = catalog.load_table(site.source), catalog.load_table(site.target)
+    source_files = s3.files(source.location())
+    assert site.run(asset) == "incremental"
+
+    site.assert_target_equals()
+    assert source_files <= s3.files(source.location())
+    assert list(target.refresh().refs()) == ["main"]
+    pins = [ref.snapshot_id for name, ref in source.refresh().refs().items() if name != "main"]
+    assert pins == [source.metadata.current_snapshot_id]
+    assert catalog.list_tables(site.icdc_namespace) == []
+    assert [file for file in s3.files("s3://lake") if site.icdc_namespace in file] == []
+
+
+def test_a_backfill_replaces_only_its_partitions(site: Site):
+    site.create_plays()
+    factor = 1
+
+    def scaled(plays: DataFrame) -> DataFrame:
+        return plays.withColumn("seconds", F.col("seconds") * factor)
+
+    days = dg.DailyPartitionsDefinition(start_date="2026-01-01", end_date="2026-01-10")
+    asset = site.asset(
+        scaled, MergeRows(["id"]), partition_by=["day"], partitions_def=days, partition_expr="day"
+    )
+    site.run(asset, partition_key="2026-01-01")
+
+    factor = 2
+    assert site.run(asset, partition_key="2026-01-02") == "incremental"
+
+    site.assert_target_equals("SELECT id, account, day, if(day(day) = 2, 2, 1) * seconds FROM {plays}")
