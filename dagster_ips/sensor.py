@@ -62,7 +62,8 @@ def build_ips_sensor(
         chosen = sensor.asset_selection.resolve(repository.asset_graph) if sensor.asset_selection else assets
         manager = getattr(context.resources, io_manager_key)
         with manager.environment(context.log, patience_seconds=1) as env:
-            tick = _Tick(context, env, max_attempts, backoff_seconds)
+            targets = {found.definition.table for _, found in assets.values()}
+            tick = _Tick(context, env, max_attempts, backoff_seconds, targets)
             busy = _in_flight(context, assets)
             # Starting somewhere else each minute keeps a slow catalog from starving the same assets.
             keys = [
@@ -116,6 +117,7 @@ class _Tick:
     env: Environment
     max_attempts: int
     backoff_seconds: float
+    targets: set[str]
     started: float = field(default_factory=time.monotonic)
     requests: list[dg.RunRequest] = field(default_factory=list)
     skips: list[str] = field(default_factory=list)
@@ -146,6 +148,12 @@ class _Tick:
         try:
             if time.monotonic() - self.started > _SECONDS_FOR_PLANS:
                 skip: str | None = "the catalog is slow, and this tick ran out of time"
+            elif unbuilt := [
+                source.table
+                for source in definition.sources.values()
+                if source.table in self.targets and self._find(source.table) is None
+            ]:
+                skip = f"waiting for the first run that builds {', '.join(unbuilt)}"
             else:
                 zone = self.env.sessions.time_zone()
                 plan = make_plan(definition, Request(), load=self._load, find=self._find, time_zone=zone)
