@@ -3,6 +3,7 @@
 import os
 import shutil
 import sys
+import warnings
 from datetime import timedelta
 
 import dagster as dg
@@ -38,6 +39,7 @@ console = Console(highlight=False)
 
 
 def main() -> int:
+    warnings.simplefilter("ignore", dg.BetaWarning)
     shutil.rmtree(DEMO_DIR, ignore_errors=True)
     DEMO_DIR.mkdir(parents=True)
     catalog = local_catalog(DEMO_DIR / "warehouse")
