@@ -156,6 +156,10 @@ def _register(lake: Lake, name: str, location: str) -> bool:
         except (iceberg.ServerError, iceberg.ServiceUnavailableError, iceberg.CommitStateUnknownException):
             raise
         except _NO_REGISTER:
+            # Staging may not check the namespace, and PyIceberg gives its absence here no error of its own.
+            if may_lack_namespace and not lake.catalog.namespace_exists(name.rpartition(".")[0]):
+                lake.ensure_namespace(name)
+                continue
             return False
         break
     return True
