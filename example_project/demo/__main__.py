@@ -49,6 +49,10 @@ def main() -> int:
         for number, (playback_days, flight_days) in enumerate(CYCLES, start=1):
             console.rule(f"Cycle {number} of {len(CYCLES)}")
             run_cycle(defs, instance, tables, playback_days, flight_days)
+    console.print(
+        "Late events touch every recent day and some older ones, so the stages that recompute can read "
+        "more than a lookback does. docs/example.md explains the counts.\n"
+    )
     return 0 if targets_are_right(spark, catalog) else 1
 
 

@@ -37,7 +37,7 @@ def report_run(result: dg.ExecuteInProcessResult) -> RunReport:
 
 def cycle_table(runs: list[tuple[RunReport, Read]]) -> Table:
     """A row for each run, with what a lookback job would read in its place."""
-    table = Table("\nasset", "\nmode", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    table = Table("\nasset", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     lookback = f"{LOOKBACK_DAYS}-day"
     for heading in ("days\ntouched", "rows\nread", f"{lookback}\nrows", "files\nread", f"{lookback}\nfiles"):
         table.add_column(heading, justify="right", style="dim" if lookback in heading else "")
@@ -46,12 +46,11 @@ def cycle_table(runs: list[tuple[RunReport, Read]]) -> Table:
         compared = run.mode == "incremental"
         table.add_row(
             run.asset,
-            run.mode,
             f"{run.days_touched}",
             f"{run.read.rows:,}",
             f"{other.rows:,}" if compared else "",
             f"{run.read.files:,}",
             f"{other.files:,}" if compared else "",
-            f"{run.read.rows / other.rows:.0%}" if compared else "",
+            f"{run.read.rows / other.rows:.0%}" if compared else run.mode,
         )
     return table

@@ -10,7 +10,9 @@ def run_until_idle(defs: dg.Definitions, instance: dg.DagsterInstance) -> Iterat
     """Yield the result of each run, until a tick asks for none. A failed run raises its error."""
     sensor = defs.resolve_sensor_def("ips_sensor")
     while True:
-        with dg.build_sensor_context(instance=instance, definitions=defs, resources=defs.resources) as context:
+        with dg.build_sensor_context(
+            instance=instance, definitions=defs, resources=defs.resources
+        ) as context:
             context.log.setLevel(logging.WARNING)
             tick = sensor.evaluate_tick(context)
         if not tick.run_requests:

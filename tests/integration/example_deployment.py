@@ -55,9 +55,11 @@ class ExampleDeployment:
         raise TimeoutError(f"Still waiting after {PATIENCE_SECONDS} s. See the log beside {self.warehouse}.")
 
     def _errors(self, run: dg.DagsterRun) -> str:
-        failures = {dg.DagsterEventType.STEP_FAILURE, dg.DagsterEventType.RUN_FAILURE}
+        failures = {dg.DagsterEventType[name] for name in ("STEP_FAILURE", "RUN_FAILURE", "ENGINE_EVENT")}
         events = self.instance.all_logs(run.run_id, of_type=failures)
-        return "\n".join(str(event.get_dagster_event().event_specific_data) for event in events)
+        return "\n".join(
+            f"{event.message} {event.get_dagster_event().event_specific_data}" for event in events
+        )
 
 
 @contextmanager
@@ -76,6 +78,8 @@ def deploy_example(folder: Path, *, playback_days: int, flight_days: int) -> Ite
             ready=lambda: http_get(f"{deployment.url}/server_info"),
             environment={
                 "DAGSTER_HOME": str(folder),
+                # On a busy machine, starting a run can take longer than the default of 60 s.
+                "DAGSTER_GRPC_TIMEOUT_SECONDS": str(PATIENCE_SECONDS),
                 "EXAMPLE_CATALOG": "",
                 "EXAMPLE_WAREHOUSE": str(deployment.warehouse),
                 "JAVA_TOOL_OPTIONS": " ".join([os.environ.get("JAVA_TOOL_OPTIONS", ""), *SMALL_JVM]),

@@ -24,6 +24,7 @@ def example(tmp_path_factory: pytest.TempPathFactory) -> Iterator[ExampleDeploym
     with deploy_example(tmp_path_factory.mktemp("example"), playback_days=20, flight_days=3) as example:
         targets = [*STAGES, "analytics.carrier_delays_daily"]
         example.wait_until(lambda: all(example.materializations(target) for target in targets))
+        example.wait_until(lambda: example.read(STAGES[-1]).height)
         yield example
 
 
