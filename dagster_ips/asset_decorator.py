@@ -86,7 +86,7 @@ def incremental_asset(
     key = asset_key(table, asset_arguments)
 
     def decorate(function: Callable[..., Any]) -> dg.AssetsDefinition:
-        hints = _hints(function)
+        hints = parameter_hints(function)
         definition = Definition(
             owner=key.to_user_string(),
             table=table,
@@ -181,7 +181,7 @@ def _lookup(table: str, name: str, source: Source) -> SourceDefinition:
     return definition
 
 
-def _hints(function: Callable[..., Any]) -> dict[str, Any]:
+def parameter_hints(function: Callable[..., Any]) -> dict[str, Any]:
     """Each parameter's annotation on its own, so that one name imported only for typing spoils no other."""
     hints = {}
     for name, parameter in inspect.signature(function).parameters.items():

@@ -131,10 +131,15 @@ def find(table: TableState, owner: str, at: int | None = None) -> Found:
     return Found(lost="the target was replaced, or rolled back or expired beyond its cursors")
 
 
+def changes_files(snapshot: Snapshot) -> bool:
+    return any(map(snapshot.count, _CHANGE_COUNTS))
+
+
 def _checked(table: TableState, owner: str, text: str, snapshot: int, passed: list[Snapshot]) -> Found:
     cursor = parse(table.name, owner, text)
-    outside = tuple(s.id for s in passed if s.operation != COMPACTION and any(map(s.count, _CHANGE_COUNTS)))
-    if outside and not half_batches(table).isdisjoint(outside):
+    outside = tuple(s.id for s in passed if s.operation != COMPACTION and changes_files(s))
+    completed = {s.parent for s in passed if any(key.startswith(PREFIX) for key in s.summary)}
+    if outside and not (half_batches(table) - completed).isdisjoint(outside):
         return Found(lost="the target was rolled back to the middle of a batch")
     return Found(cursor, snapshot, outside_writes=outside)
 

@@ -1,0 +1,214 @@
+"""The five commands, and their own options."""
+
+from __future__ import annotations
+
+import datetime as dt
+import json
+import os
+import re
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
+from typing import Any, TypeVar
+
+import click
+import dagster as dg
+from rich.console import Console
+from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+from dagster_ips.batch.reset import Point
+from dagster_ips.cli import display
+from dagster_ips.cli.invocation import DIFFERENT, FAILED, OK, Invocation, with_definitions
+from dagster_ips.errors import IPSError
+from dagster_ips.operations.clean import Cleanup, clean
+from dagster_ips.operations.plan import plan
+from dagster_ips.operations.reset import Reset, reset
+from dagster_ips.operations.status import status
+from dagster_ips.operations.verify import verify
+
+Change = TypeVar("Change", Reset, Cleanup)
+
+_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days"}
+_yes = click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
+_dry_run = click.option("--dry-run", is_flag=True, help="Show what would be done, and stop.")
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="dagster-ips")
+def main() -> None:
+    """Inspect and repair incremental assets. An asset key is written analytics/playback_daily.
+
+    The exit status is 0, or 1 when verify finds a difference, or 2 for any error.
+    """
+
+
+@main.command("status")
+@with_definitions
+def status_command(call: Invocation) -> int:
+    """Show cursors, lag and watermarks. Starts no JVM."""
+    assets = status(call.defs, call.asset_key)
+    _finish_listing(call, assets, display.show_status)
+    return FAILED if any(asset.state == "error" for asset in assets) else OK
+
+
+@main.command("plan")
+@with_definitions
+@click.option("--full-refresh", is_flag=True, help="Plan as if the run had the tag ips/full_refresh=true.")
+def plan_command(call: Invocation, full_refresh: bool) -> int:
+    """Show what the next run would do, and why. Starts no JVM."""
+    plans = plan(call.defs, call.asset_key, full_refresh=full_refresh)
+    _finish_listing(call, plans, display.show_plans)
+    return FAILED if any(planned.mode == "error" for planned in plans) else OK
+
+
+def _config(_context: click.Context, _option: click.Parameter, text: str | None) -> dict[str, Any] | None:
+    if text is None:
+        return None
+    with suppress(ValueError):
+        if isinstance(config := json.loads(text), dict):
+            return config
+    raise click.BadParameter('Give a JSON object, such as {"rate": 2}.')
+
+
+@main.command("verify")
+@with_definitions
+@click.option("-p", "--partition", "partitions", multiple=True, help="A partition key, or FIRST...LAST.")
+@click.option("--config", callback=_config, help="The function's config, as a JSON object.")
+@click.option(
+    "--samples", type=click.IntRange(0), default=10, show_default=True, help="Rows to show of each side."
+)
+def verify_command(
+    call: Invocation, partitions: Sequence[str], config: dict[str, Any] | None, samples: int
+) -> int:
+    """Compare the target with the function over the whole sources at the cursors."""
+    columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
+    is_live = call.stderr.is_terminal
+    with Progress(*columns, console=call.stderr, transient=True, disable=not is_live) as spinner:
+        task = spinner.add_task("reading the definitions")
+
+        def progress(key: str, step: str) -> None:
+            spinner.update(task, description=f"{key}: {step}")
+            if not is_live:
+                click.echo(f"{key}: {step}", err=True)
+
+        results = verify(
+            call.defs,
+            call.asset_key,
+            partitions=partitions,
+            config=config,
+            samples=samples,
+            progress=progress,
+        )
+    _finish_listing(call, results, display.show_verifications)
+    found = {result.result for result in results}
+    return FAILED if "error" in found else DIFFERENT if "different" in found else OK
+
+
+def _point(text: str) -> Point:
+    if text in ("latest", "current"):
+        return text
+    if re.fullmatch(r"-?\d+", text):
+        return int(text)
+    try:
+        return dt.datetime.fromisoformat(re.sub("Z$", "+00:00", text))
+    except ValueError:
+        raise click.BadParameter(
+            f"{text!r} is not a snapshot id, an ISO time, 'latest' or 'current'."
+        ) from None
+
+
+def _points(
+    _context: click.Context, _option: click.Parameter, texts: Sequence[str]
+) -> Point | dict[str, Point] | None:
+    points = {name: _point(point) for name, _, point in (text.rpartition("=") for text in texts)}
+    if len(points) < len(texts) or ("" in points and len(points) > 1):
+        raise click.BadParameter("Give one POINT for all sources, or SOURCE=POINT once for each that moves.")
+    return points.get("", points or None)
+
+
+@main.command("reset")
+@with_definitions
+@click.option(
+    "--to",
+    multiple=True,
+    callback=_points,
+    metavar="[SOURCE=]POINT",
+    help="The last snapshot that counts as consumed: an id, an ISO time (UTC by default), latest or current.",
+)
+@click.option("--forget", is_flag=True, help="Make the next run a first run.")
+@_yes
+@_dry_run
+def reset_command(
+    call: Invocation, to: Point | dict[str, Point] | None, forget: bool, yes: bool, dry_run: bool
+) -> int:
+    """Move or forget a cursor. No row of the target changes."""
+    question = _Question(call, display.show_reset, yes, dry_run)
+    question.finish(reset(call.defs, call.asset_key, to=to, forget=forget, confirm=question.confirm))
+    return OK
+
+
+def _duration(_context: click.Context, _option: click.Parameter, text: str) -> dt.timedelta:
+    if match := re.fullmatch(r"(\d{1,8}(?:\.\d+)?)([smhd])", text):
+        return dt.timedelta(**{_UNITS[match[2]]: float(match[1])})
+    raise click.BadParameter("Give a number and a unit, such as 30m, 12h or 7d.")
+
+
+@main.command("clean")
+@with_definitions
+@click.option(
+    "--older-than",
+    default="1d",
+    show_default=True,
+    callback=_duration,
+    help="How long a run that the Dagster instance in DAGSTER_HOME does not know counts as live.",
+)
+@click.option("--saved", is_flag=True, help="Do not spare saved captures that are not committed.")
+@_yes
+@_dry_run
+def clean_command(call: Invocation, older_than: dt.timedelta, saved: bool, yes: bool, dry_run: bool) -> int:
+    """Drop the ICDC tables, staging branches and pins that dead runs and removed assets left."""
+    if call.unloaded:
+        raise IPSError(
+            f"The assets of {call.unloaded} would look removed, so nothing was cleaned. Mend that first."
+        )
+    question = _Question(call, display.show_cleanup, yes, dry_run)
+    with dg.DagsterInstance.get() if os.environ.get("DAGSTER_HOME") else nullcontext() as instance:
+        result = clean(
+            call.defs,
+            call.asset_key,
+            instance=instance,
+            older_than=older_than,
+            saved=saved,
+            confirm=question.confirm,
+        )
+    question.finish(result)
+    return FAILED if result.errors else OK
+
+
+def _finish_listing(call: Invocation, results: Sequence[Any], show: Callable[[Console, Any], None]) -> None:
+    if not results:
+        click.echo("The definitions have no incremental asset.", err=True)
+    call.finish(results, show)
+
+
+class _Question:
+    """Asks before a change, and afterwards does not repeat what it showed."""
+
+    def __init__(
+        self, call: Invocation, show: Callable[[Console, Any], None], yes: bool, dry_run: bool
+    ) -> None:
+        self._call, self._show, self._dry_run = call, show, dry_run
+        self._was_asked = False
+        self.confirm = None if yes and not dry_run else self._ask
+
+    def _ask(self, proposal: object) -> bool:
+        self._was_asked = not self._dry_run
+        return self._was_asked and self._call.ask(proposal, self._show)
+
+    def finish(self, result: Change) -> None:
+        def show(console: Console, result: Change) -> None:
+            if not self._was_asked or (isinstance(result, Cleanup) and result.errors):
+                self._show(console, result)
+            if self._was_asked or not result.is_applied:
+                console.print("Done." if result.is_applied else "Nothing was changed.")
+
+        self._call.finish(result, show)

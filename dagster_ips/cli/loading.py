@@ -1,0 +1,119 @@
+"""Load definitions from a module, a file or a workspace, in this process."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import os
+import sys
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import dagster as dg
+import yaml
+
+from dagster_ips.errors import IPSError
+from dagster_ips.operations.project import explain
+
+Loaded = dg.Definitions | dg.RepositoryDefinition
+
+MODULE, FILE, AUTOLOAD, SERVER = "python_module", "python_file", "autoload_defs_module", "grpc_server"
+_NAME_FIELDS = {
+    MODULE: "module_name",
+    "python_package": "package_name",
+    FILE: "relative_path",
+    AUTOLOAD: "module_name",
+}
+# Dagster does not export the class of a function under @dg.definitions.
+_LAZY: type[Any] = type(dg.definitions(lambda: dg.Definitions()))
+
+
+@dataclass(frozen=True)
+class CodeLocation:
+    kind: str
+    """As in workspace.yaml."""
+    name: str
+    directory: Path
+    attribute: str | None = None
+
+
+def read_workspace(path: Path) -> list[CodeLocation]:
+    try:
+        entries = yaml.safe_load(path.read_text())["load_from"]
+        return [_location(path.resolve().parent, *item) for entry in entries for item in entry.items()]
+    except (OSError, yaml.YAMLError, KeyError, TypeError, AttributeError) as error:
+        raise IPSError(
+            f"{path}: this cannot be read as a workspace ({type(error).__name__}: {explain(error)}). It "
+            f"needs load_from, with entries of the kinds {', '.join(_NAME_FIELDS)}."
+        ) from None
+
+
+def _location(folder: Path, kind: str, entry: Any) -> CodeLocation:
+    if kind == SERVER:
+        return CodeLocation(kind, str(entry.get("location_name") or entry.get("host") or kind), folder)
+    given = {_NAME_FIELDS[kind]: entry} if isinstance(entry, str) else entry
+    fields = {key: os.environ[v["env"]] if isinstance(v, Mapping) else v for key, v in given.items()}
+    name = fields[_NAME_FIELDS[kind]]
+    directory = folder / (fields.get("working_directory") or "")
+    return CodeLocation(
+        kind, str(folder / name) if kind == FILE else name, directory, fields.get("attribute")
+    )
+
+
+def load(location: CodeLocation) -> list[Loaded]:
+    # It stays on the path: the function may import more when `verify` calls it.
+    if (directory := str(location.directory.resolve())) not in sys.path:
+        sys.path.insert(0, directory)
+    try:
+        with _imported(location) as module:
+            found = [dg.load_defs(module)] if location.kind == AUTOLOAD else _find(module, location.attribute)
+            for defs in found:
+                if isinstance(defs, dg.Definitions):
+                    defs.get_repository_def()
+            return found
+    except Exception as error:
+        raise IPSError(
+            f"{location.name}: its definitions did not load ({type(error).__name__}: {explain(error)}). "
+            "Run this command in the Python environment, and with the variables, that Dagster uses."
+        ) from error
+
+
+@contextmanager
+def _imported(location: CodeLocation) -> Iterator[ModuleType]:
+    if location.kind != FILE:
+        yield importlib.import_module(location.name)
+        return
+    # Two locations' files often share a name. Once out of sys.modules, its functions reach Spark's workers
+    # by value, and they need not import it.
+    spec = importlib.util.spec_from_file_location(f"definitions_{uuid.uuid4().hex}", location.name)
+    if spec is None or spec.loader is None:
+        raise ImportError("it is not a Python file")
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+        yield module
+    finally:
+        del sys.modules[spec.name]
+
+
+def _find(module: ModuleType, attribute: str | None) -> list[Loaded]:
+    """In Dagster's own order of preference."""
+    values = (
+        [getattr(module, attribute)]
+        if attribute
+        else list({id(v): v for v in vars(module).values()}.values())
+    )
+    for kind in (_LAZY, dg.Definitions, dg.RepositoryDefinition):
+        found = [value for value in values if isinstance(value, kind)]
+        if len(found) > 1 and kind is not dg.RepositoryDefinition:
+            raise LookupError("it has several Definitions; choose one with --attribute")
+        if found:
+            return [value() if kind is _LAZY else value for value in found]
+    if attribute and callable(values[0]) and isinstance(made := values[0](), Loaded):
+        return [made]
+    raise LookupError("it has no Definitions, and no function under @dg.definitions")

@@ -1,0 +1,101 @@
+"""What each asset's next run would do, and why."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from dagster_ips.batch.environment import Environment
+from dagster_ips.batch.plan import Plan, Request, SourcePlan
+from dagster_ips.iceberg.capture import capture
+from dagster_ips.iceberg.extent import quick_ranges
+from dagster_ips.iceberg.manifests import Manifests
+from dagster_ips.iceberg.ranges import ChangeRange
+from dagster_ips.operations.project import Asset, Defs, Key, Project
+from dagster_ips.spark.strategies.append_rows import AppendRows
+
+
+@dataclass(frozen=True)
+class PlannedChange:
+    """One source's change in the next batch. A strategy that recomputes reads more than the change."""
+
+    name: str
+    table: str
+    from_snapshot: int | None
+    to_snapshot: int | None
+    head_snapshot: int | None
+    files: int
+    rows: int
+    """In those files, before any delete file applies."""
+    files_total: int
+    rows_total: int
+    is_append_only: bool
+    ranges: Mapping[str, ChangeRange]
+
+
+@dataclass(frozen=True)
+class AssetPlan:
+    asset_key: str
+    table: str
+    strategy: str
+    mode: str
+    """`noop`, `incremental`, `full`, `refused` or `error`."""
+    reason: str
+    sources: tuple[PlannedChange, ...] = ()
+    notes: tuple[str, ...] = ()
+
+
+def plan(defs: Defs, asset_key: Key | None = None, *, full_refresh: bool = False) -> tuple[AssetPlan, ...]:
+    """The next batch of one incremental asset, or of each. It changes nothing and starts no JVM.
+
+    A cause of fallback that lies in the function's output shows only in a run.
+
+    Args:
+        defs: The definitions, or a list of several code locations'.
+        asset_key: Such as `"analytics/playback_daily"`.
+        full_refresh: Plan as if the run had the tag `ips/full_refresh=true`.
+    """
+    with Project(defs) as project:
+        request = Request(full_refresh=full_refresh)
+        return tuple(_plan(project, asset, request) for asset in project.select(asset_key))
+
+
+def _plan(project: Project, asset: Asset, request: Request) -> AssetPlan:
+    names = asset.key, asset.definition.table, asset.definition.strategy.describe()
+    try:
+        env = project.environment(asset)
+        batch = env.plan(asset.definition, request)
+        changes = tuple(_change(env, batch, s) for s in batch.sources if batch.mode != "refused")
+    except Exception as error:
+        return AssetPlan(*names, "error", project.describe(asset, error))
+    return AssetPlan(*names, batch.mode, batch.reason, changes, tuple(_notes(batch, changes)))
+
+
+def _change(env: Environment, batch: Plan, source: SourcePlan) -> PlannedChange:
+    table, start, end = source.table, source.from_snapshot, source.to_snapshot
+    change = env.lake.ask(table.name, lambda: capture(Manifests(table), start, end))
+    columns = batch.range_columns(source) if change.sides else []
+    return PlannedChange(
+        name=source.name,
+        table=table.name,
+        from_snapshot=start,
+        to_snapshot=end,
+        head_snapshot=source.goal,
+        files=sum(side.files for side in change.sides),
+        rows=sum(side.rows for side in change.sides),
+        files_total=table.total(end, "total-data-files"),
+        rows_total=table.total(end, "total-records"),
+        is_append_only=change.is_append_only,
+        ranges=env.lake.ask(table.name, lambda: quick_ranges(table, start, end, columns)),
+    )
+
+
+def _notes(batch: Plan, changes: tuple[PlannedChange, ...]) -> Iterator[str]:
+    definition = batch.definition
+    if changes and batch.is_cut:
+        yield "This batch stops short of the head. The same run goes on with more batches."
+    may_remove = not all(change.is_append_only for change in changes) and not definition.ignores_deletes
+    if may_remove and isinstance(definition.strategy, AppendRows):
+        yield "Files were removed or rewritten. If rows went with them, AppendRows takes the fallback."
+    if batch.found.outside_writes and not definition.is_external:
+        yield f"Snapshots {list(batch.found.outside_writes)} changed the target from outside, and stay."

@@ -1,0 +1,115 @@
+"""Find the rows by which a table differs from what it should hold."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from pyspark.sql import Column, DataFrame, Window, functions as F, types as T
+
+from dagster_ips.spark import netting, sql
+from dagster_ips.spark.audits import Sample, sample
+from dagster_ips.spark.netting import NEW, OLD
+from dagster_ips.spark.types import comparable, parts
+
+# A floating sum depends on the order of its terms, in about these last digits.
+_RELATIVE_ERROR = {"double": 1e-12, "float": 1e-6}
+_IS_MISSING, _VALUES, _REST, _NUMBERS, _RANK, _IS_CLOSE = (
+    f"_ips_{name}" for name in ("missing", "values", "rest", "numbers", "rank", "close")
+)
+
+
+@dataclass(frozen=True)
+class Difference:
+    """Both sides are bags: a row that is stored twice and expected once is one extra row."""
+
+    expected_rows: int
+    stored_rows: int
+    missing_rows: int
+    extra_rows: int
+    missing_sample: Sample = ()
+    extra_sample: Sample = ()
+
+
+def compare(stored: DataFrame, expected: DataFrame, *, summed: Collection[str], samples: int) -> Difference:
+    """Floating numbers in the columns `summed` may differ in their last digits. All else is exact."""
+    tallied = netting.materialize(netting.tally([stored], [expected]))
+    sums = (NEW, OLD, f"greatest({NEW} - {OLD}, 0)", f"greatest({OLD} - {NEW}, 0)")
+    wanted, held, lacking, spare = tallied.selectExpr(*(f"coalesce(sum({s}), 0)" for s in sums)).collect()[0]
+    missing, extra = netting.surplus(tallied), netting.shortfall(tallied)
+    inexact = [f.name for f in missing.schema.fields if f.name in summed and _has_floats(f.dataType)]
+    if lacking and spare and inexact:
+        missing, extra = _without_near_pairs(missing, extra, inexact)
+        pairs = lacking - missing.count()
+        lacking, spare = lacking - pairs, spare - pairs
+    return Difference(
+        wanted,
+        held,
+        lacking,
+        spare,
+        sample(missing, samples) if lacking else (),
+        sample(extra, samples) if spare else (),
+    )
+
+
+def _has_floats(kind: T.DataType) -> bool:
+    return any(k.typeName() in _RELATIVE_ERROR for k in (kind, *(member for _, member, _ in parts(kind))))
+
+
+def _without_near_pairs(
+    missing: DataFrame, extra: DataFrame, inexact: list[str]
+) -> tuple[DataFrame, DataFrame]:
+    """Among rows that agree in all else, pair the two sides in order. Rounding would split close values."""
+    fields = missing.schema.fields
+    rows = missing.withColumn(_IS_MISSING, F.lit(True)).unionByName(
+        extra.withColumn(_IS_MISSING, F.lit(False))
+    )
+    values = {f.name: comparable(sql.column(f.name), f.dataType).alias(f"f{i}") for i, f in enumerate(fields)}
+    rows = rows.withColumn(_VALUES, F.struct(*(values[name] for name in inexact)))
+    kind = rows.schema[_VALUES].dataType
+    exact = [value for name, value in values.items() if name not in inexact]
+    rows = rows.withColumn(_REST, F.struct(*exact, _blanked(F.col(_VALUES), kind).alias("shape")))
+    rows = rows.withColumn(_NUMBERS, _numbers(F.col(_VALUES), kind))
+    rows = rows.withColumn(
+        _RANK, F.row_number().over(Window.partitionBy(_REST, _IS_MISSING).orderBy(_NUMBERS))
+    )
+    pair = Window.partitionBy(_REST, _RANK)
+    rows = rows.select(
+        *(sql.column(f.name) for f in fields),
+        _IS_MISSING,
+        F.collect_list(_NUMBERS).over(pair).alias(_NUMBERS),
+    )
+    near = F.zip_with(F.get(_NUMBERS, 0), F.get(_NUMBERS, 1), _is_near)
+    rows = rows.withColumn(_IS_CLOSE, F.coalesce(F.forall(near, lambda is_near: is_near), F.lit(False)))
+    left = netting.materialize(rows.where(~F.col(_IS_CLOSE)).drop(_NUMBERS, _IS_CLOSE))
+    return left.where(_IS_MISSING).drop(_IS_MISSING), left.where(~F.col(_IS_MISSING)).drop(_IS_MISSING)
+
+
+def _is_near(a: Column, b: Column) -> Column:
+    x, y = a["value"], b["value"]
+    return x.eqNullSafe(y) | (F.abs(x - y) < a["error"] * F.least(F.abs(x), F.abs(y)))
+
+
+def _blanked(value: Column, kind: T.DataType) -> Column:
+    """A comparable value, which holds only structs and arrays, without its floating numbers."""
+    if isinstance(kind, T.StructType):
+        members = (_blanked(value[f.name], f.dataType).alias(f.name) for f in kind.fields)
+        return F.when(value.isNotNull(), F.struct(*members))
+    if isinstance(kind, T.ArrayType):
+        element_type = kind.elementType
+        return F.transform(value, lambda element: _blanked(element, element_type))
+    return value.isNull() if kind.typeName() in _RELATIVE_ERROR else value
+
+
+def _numbers(value: Column, kind: T.DataType) -> Column:
+    """The floating numbers of a comparable value as one array, each with the error that it may have."""
+    if isinstance(kind, T.StructType):
+        return F.concat(
+            *(_numbers(value[f.name], f.dataType) for f in kind.fields if _has_floats(f.dataType))
+        )
+    if isinstance(kind, T.ArrayType):
+        element_type = kind.elementType
+        inner = F.flatten(F.transform(value, lambda element: _numbers(element, element_type)))
+        return F.coalesce(inner, F.array().cast("array<struct<value:double,error:double>>"))
+    error = F.lit(_RELATIVE_ERROR[kind.typeName()])
+    return F.array(F.struct(value.cast("double").alias("value"), error.alias("error")))
