@@ -150,7 +150,9 @@ def _outside_writes(plan: Plan) -> list[int]:
     target, key = plan.target, cursors.PREFIX + plan.definition.owner
     if target is None:
         return []
-    inside, found, since = cursors.half_batches(target), list(plan.found.outside_writes), []
+    inside = cursors.half_batches(target)
+    found = [snapshot for snapshot in plan.found.outside_writes if snapshot not in inside]
+    since: list[int] = []
     for snapshot in target.ancestors(plan.found.snapshot):
         if key in snapshot.summary:
             found, since = [*found, *since], []

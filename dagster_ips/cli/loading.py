@@ -71,7 +71,9 @@ def load(location: CodeLocation) -> list[Loaded]:
         sys.path.insert(0, directory)
     try:
         with _imported(location) as module:
-            found = [dg.load_defs(module)] if location.kind == AUTOLOAD else _find(module, location.attribute)
+            found: list[Loaded] = (
+                [dg.load_defs(module)] if location.kind == AUTOLOAD else _find(module, location.attribute)
+            )
             for defs in found:
                 if isinstance(defs, dg.Definitions):
                     defs.get_repository_def()
@@ -109,7 +111,7 @@ def _find(module: ModuleType, attribute: str | None) -> list[Loaded]:
         else list({id(v): v for v in vars(module).values()}.values())
     )
     for kind in (_LAZY, dg.Definitions, dg.RepositoryDefinition):
-        found = [value for value in values if isinstance(value, kind)]
+        found: list[Any] = [value for value in values if isinstance(value, kind)]
         if len(found) > 1 and kind is not dg.RepositoryDefinition:
             raise LookupError("it has several Definitions; choose one with --attribute")
         if found:
