@@ -22,10 +22,10 @@ def pin(env: Environment, plan: Plan) -> None:
     for source in plan.sources:
         wanted = _wanted(plan, source)
         if wanted and wanted.name not in source.table.refs:
-            _create(env, source.table, wanted)
+            create(env, source.table, wanted)
 
 
-def _create(env: Environment, table: TableState, wanted: Pin) -> None:
+def create(env: Environment, table: TableState, wanted: Pin) -> None:
     _try(env, table, lambda committer: committer.create_ref(table, wanted.name, "tag", wanted.snapshot))
 
 

@@ -1,0 +1,131 @@
+"""A capture as JSON, and committing or releasing it in any process."""
+
+from __future__ import annotations
+
+import json
+from contextlib import suppress
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from dagster_ips.batch import pins
+from dagster_ips.batch.environment import Environment
+from dagster_ips.batch.external import commit_cursor
+from dagster_ips.errors import ConflictError, CursorError, IPSError
+from dagster_ips.iceberg import cursor as cursors, icdc, refs
+from dagster_ips.iceberg.cursor import Cursor, Position
+from dagster_ips.iceberg.icdc import ICDCTable
+from dagster_ips.iceberg.table import TableState
+
+VERSION = 1
+SOURCE = "source"
+"""The name of a consumer's one source, in its cursor and pins."""
+
+
+class SavedCapture(BaseModel):
+    """Names and snapshot ids only: nothing here says how to reach the catalog."""
+
+    model_config = ConfigDict(frozen=True, strict=True)
+
+    version: int = VERSION
+    catalog: str
+    consumer: str
+    cursor_table: str
+    cursor_snapshot: int | None
+    """The snapshot of the cursor table that held the consumer's cursor at capture."""
+    cursor: Cursor
+    """What a commit stores. Its `run_id` is this capture's own id."""
+    mode: str
+    reason: str
+    batch_id: str
+    from_snapshot: int | None
+    is_empty: bool
+    has_more: bool
+    range_columns: tuple[str, ...]
+    pin: bool
+    icdc_namespace: str
+    icdc: ICDCTable | None = None
+
+    @property
+    def position(self) -> Position:
+        return self.cursor.sources[SOURCE]
+
+    @property
+    def wanted_pin(self) -> refs.Pin | None:
+        snapshot = self.position.snapshot
+        if snapshot is None or not self.pin:
+            return None
+        return refs.Pin(self.cursor_table, self.consumer, SOURCE, snapshot)
+
+    @classmethod
+    def parse(cls, text: str | bytes) -> SavedCapture:
+        with suppress(ValueError, KeyError, TypeError):
+            fields = json.loads(text.lstrip("\ufeff") if isinstance(text, str) else text)
+            if fields["version"] > VERSION:
+                raise IPSError(
+                    f"{fields.get('cursor_table')}: the capture has format version {fields['version']}, and "
+                    f"this release reads up to {VERSION}. Upgrade dagster-ips."
+                )
+            with suppress(ValidationError):
+                saved = cls.model_validate_json(json.dumps(fields))
+                if SOURCE in saved.cursor.sources:
+                    return saved
+        raise IPSError("This text is not a saved capture. Pass what Capture.to_json() returned, unchanged.")
+
+
+def commit(env: Environment, saved: SavedCapture) -> None:
+    if saved.mode == "noop" or _has_landed(env, saved):
+        return
+    source, wanted = env.lake.find(saved.position.table), saved.wanted_pin
+    if source and wanted and wanted.name not in source.refs and wanted.snapshot in source.snapshots:
+        pins.create(env, source, wanted)
+    try:
+        commit_cursor(env, saved.cursor_table, saved.consumer, saved.cursor, saved.cursor_snapshot)
+    except ConflictError:
+        if _has_landed(env, saved):
+            return
+        raise
+    if source:
+        # Read before the commit, so each is the old cursor's, or belongs to a capture that is now stale.
+        mine = [p for p in refs.pins(source) if (p.target, p.owner) == (saved.cursor_table, saved.consumer)]
+        pins.unpin(env, source, [pin.name for pin in mine if pin != wanted])
+
+
+def _has_landed(env: Environment, saved: SavedCapture) -> bool:
+    table = env.lake.find(saved.cursor_table)
+    if table is None:
+        return False
+    key = cursors.PREFIX + saved.consumer
+    stored = _stored(table, saved.consumer)
+    if stored and stored.run_id == saved.cursor.run_id:
+        return True
+    return any(f'"{saved.cursor.run_id}"' in s.summary.get(key, "") for s in table.ancestors(table.head))
+
+
+def _stored(table: TableState | None, consumer: str) -> Cursor | None:
+    with suppress(CursorError):
+        return cursors.find(table, consumer).cursor if table else None
+    return None
+
+
+def release(env: Environment, saved: SavedCapture) -> None:
+    """Drop the ICDC table, and the pin unless the cursor or another capture rests on it."""
+    if saved.icdc:
+        icdc.drop(env.lake, saved.icdc.name)
+    wanted = saved.wanted_pin
+    stored = _stored(env.lake.find(saved.cursor_table), saved.consumer)
+    if wanted is None or (stored and any(p.snapshot == wanted.snapshot for p in stored.sources.values())):
+        return
+    source = env.lake.find(saved.position.table)
+    if source and wanted.name in source.refs and not _is_shared(env, saved):
+        pins.unpin(env, source, [wanted.name])
+
+
+def _is_shared(env: Environment, saved: SavedCapture) -> bool:
+    stem = icdc.name_stem(saved.icdc_namespace, saved.consumer, SOURCE)
+    others = (env.lake.find(name) for name in env.lake.tables(saved.icdc_namespace) if name.startswith(stem))
+    alike = {
+        icdc.OWNER: saved.consumer,
+        icdc.CURSOR_TABLE: saved.cursor_table,
+        "dagster-ips.to-snapshot": str(saved.position.snapshot),
+    }
+    return any(other and alike.items() <= other.properties.items() for other in others)

@@ -1,0 +1,7 @@
+"""Dagster components: the same assets from YAML and SQL, with no Python."""
+
+from dagster_ips.components.incremental_asset import IncrementalAssetComponent
+from dagster_ips.components.ips import IPSComponent
+from dagster_ips.components.tables import IcebergSourceComponent
+
+__all__ = ["IPSComponent", "IcebergSourceComponent", "IncrementalAssetComponent"]

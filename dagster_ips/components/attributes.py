@@ -1,0 +1,199 @@
+"""The nested mappings of an incremental asset's `defs.yaml`, each with the argument that it becomes."""
+
+import dataclasses
+import datetime as dt
+from pathlib import Path
+from typing import Any, Literal
+
+import dagster as dg
+from pydantic import Field, field_validator
+
+from dagster_ips.components.base import Attributes
+from dagster_ips.components.query import audit_function
+from dagster_ips.components.sql_text import SqlText
+from dagster_ips.errors import DefinitionError
+from dagster_ips.source import AssetLike, Source
+from dagster_ips.spark.audits import Audit
+from dagster_ips.spark.strategies.append_rows import AppendRows
+from dagster_ips.spark.strategies.base import Strategy
+from dagster_ips.spark.strategies.external_write import ExternalWrite
+from dagster_ips.spark.strategies.merge_aggregates import MergeAggregates
+from dagster_ips.spark.strategies.merge_rows import MergeRows
+from dagster_ips.spark.strategies.recompute_keys import RecomputeKeys
+from dagster_ips.spark.strategies.recompute_range import RecomputeRange
+
+Names = str | list[str]
+_STRATEGIES: dict[str, type[Strategy]] = {
+    kind.__name__: kind
+    for kind in (AppendRows, MergeRows, RecomputeKeys, RecomputeRange, MergeAggregates, ExternalWrite)
+}
+_WINDOWS: dict[str, Any] = {
+    "hourly": dg.HourlyPartitionsDefinition,
+    "daily": dg.DailyPartitionsDefinition,
+    "weekly": dg.WeeklyPartitionsDefinition,
+    "monthly": dg.MonthlyPartitionsDefinition,
+}
+
+
+def _require_arguments(kind: str, given: dict[str, Any], required: list[str], optional: list[str]) -> None:
+    if missing := [name for name in required if name not in given]:
+        raise DefinitionError(f"{kind} needs {missing}. Add it beside `type`.")
+    if extra := [name for name in given if name not in (*required, *optional)]:
+        raise DefinitionError(f"{kind} takes no {extra}; it takes {[*required, *optional]}. Remove it.")
+
+
+class StrategyAttributes(Attributes):
+    """A strategy's name, and its arguments under their Python names."""
+
+    type: Literal[
+        "AppendRows", "MergeRows", "RecomputeKeys", "RecomputeRange", "MergeAggregates", "ExternalWrite"
+    ]
+    keys: Names | None = None
+    latest_by: Names | None = None
+    column: str | None = None
+    grain: str | int = "day"
+    preceding: int | None = 0
+    following: int = 0
+    complete_only: bool = False
+    sum: Names = Field(default=[])
+    min: Names = Field(default=[])
+    max: Names = Field(default=[])
+
+    @field_validator("type", mode="before")
+    @classmethod
+    def _in_any_letter_case(cls, given: object) -> object:
+        return next((name for name in _STRATEGIES if name.lower() == str(given).lower()), given)
+
+    def build(self) -> Strategy:
+        kind, given = _STRATEGIES[self.type], self.model_dump(exclude_unset=True, exclude={"type"})
+        fields = dataclasses.fields(kind)
+        required = [field.name for field in fields if field.default is dataclasses.MISSING]
+        given = {name: value for name, value in given.items() if value is not None or name not in required}
+        _require_arguments(self.type, given, required, [f.name for f in fields if f.name not in required])
+        return kind(**given)
+
+
+class LookupAttributes(Attributes):
+    """A table that is read."""
+
+    table: str
+    """`namespace.table`, without the catalog."""
+    asset: str | None = None
+    """The key of the table's asset, as `raw/playback`, where no component of this library declares it."""
+    branch: str = "main"
+
+    def build(self, asset: AssetLike) -> Source:
+        return Source(asset, **self.model_dump(exclude_unset=True, exclude={"asset"}))
+
+
+class SourceAttributes(LookupAttributes):
+    """A table whose changes are followed, with the options of `Source`."""
+
+    columns: dict[str, str] = Field(default={})
+    """For target columns that the strategy names and the source lacks, a SQL expression."""
+    range_columns: list[str] = Field(default=[])
+    """Each gives the query :<source>_<column>_lower, _upper and _has_nulls."""
+    start: str | int = "full"
+    """`full`, `latest`, a snapshot id or an ISO 8601 time."""
+    deletes: Literal["propagate", "ignore"] = "propagate"
+    max_snapshots: int | None = None
+    max_files: int | None = None
+    max_rows: int | None = None
+    event_time: str | None = None
+    pin: bool = True
+
+    def build(self, asset: AssetLike) -> Source:
+        given = self.model_dump(exclude_unset=True, exclude={"asset"})
+        return Source(asset, **{**given, "start": self._start()})
+
+    def _start(self) -> str | int | dt.datetime:
+        text = str(self.start).strip()
+        if text.lstrip("-").isdigit():
+            return int(text)
+        try:
+            return dt.datetime.fromisoformat(text.replace("Z", "+00:00"))
+        except ValueError:
+            return text.lower()
+
+
+class AuditAttributes(Attributes):
+    """A check on each staged batch."""
+
+    name: str
+    expect: str | None = None
+    """A SQL condition that each row must meet."""
+    violations: str | None = None
+    """A query over the view `staged`, inline or a `.sql` file, that returns the offending rows."""
+    blocking: bool = True
+    scope: Literal["batch", "table"] = "batch"
+
+    def build(self, table: str, folder: Path, origin: str) -> Audit:
+        origin = f"{origin} (audit {self.name})"
+        query = SqlText.load(self.violations, folder, origin) if self.violations else None
+        return Audit(
+            self.name,
+            expect=str(SqlText.parse(self.expect, origin)) if self.expect else None,
+            violations=audit_function(table, query) if query else None,
+            blocking=self.blocking,
+            scope=self.scope,
+        )
+
+
+class PartitionsAttributes(Attributes):
+    """Dagster's partitions, with the arguments of its definition of that type."""
+
+    type: Literal["hourly", "daily", "weekly", "monthly", "time_window", "static"]
+    start_date: str | None = None
+    end_date: str | None = None
+    timezone: str | None = None
+    fmt: str | None = None
+    end_offset: int = 0
+    minute_offset: int = 0
+    hour_offset: int = 0
+    day_offset: int | None = None
+    cron_schedule: str | None = None
+    partition_keys: list[str | int] = Field(default=[])
+
+    def build(self) -> dg.PartitionsDefinition[str]:
+        given = self.model_dump(exclude_unset=True, exclude_none=True, exclude={"type"})
+        label, shared = f"A partitions_def of type {self.type}", ["end_date", "timezone", "fmt", "end_offset"]
+        if self.type == "static":
+            _require_arguments(label, given, ["partition_keys"], [])
+            return dg.StaticPartitionsDefinition([str(key) for key in self.partition_keys])
+        if self.type == "time_window":
+            _require_arguments(label, given, ["start_date", "cron_schedule", "fmt"], shared)
+            return dg.TimeWindowPartitionsDefinition(
+                start=given.pop("start_date"), end=given.pop("end_date", None), **given
+            )
+        offsets = ["minute_offset", "hour_offset", "day_offset"][
+            : {"hourly": 1, "daily": 2}.get(self.type, 3)
+        ]
+        _require_arguments(label, given, ["start_date"], [*shared, *offsets])
+        windows: dg.PartitionsDefinition[str] = _WINDOWS[self.type](**given)
+        return windows
+
+
+class RetryAttributes(Attributes):
+    """Dagster's `RetryPolicy`."""
+
+    max_retries: int = 1
+    delay: float | None = None
+    backoff: Literal["linear", "exponential"] | None = None
+    jitter: Literal["full", "plus_minus"] | None = None
+
+    def build(self) -> dg.RetryPolicy:
+        backoff = dg.Backoff[self.backoff.upper()] if self.backoff else None
+        jitter = dg.Jitter[self.jitter.upper()] if self.jitter else None
+        return dg.RetryPolicy(self.max_retries, self.delay, backoff, jitter)
+
+
+class BackfillAttributes(Attributes):
+    """Dagster's `BackfillPolicy`."""
+
+    type: Literal["single_run", "multi_run"] = "single_run"
+    max_partitions_per_run: int = 1
+
+    def build(self) -> dg.BackfillPolicy:
+        if self.type == "single_run":
+            return dg.BackfillPolicy.single_run()
+        return dg.BackfillPolicy.multi_run(self.max_partitions_per_run)

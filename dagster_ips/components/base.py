@@ -1,0 +1,81 @@
+"""What the components share: loading from YAML, and errors that name the file."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import dagster as dg
+from pydantic import BaseModel, ConfigDict, PrivateAttr
+
+from dagster_ips.errors import DefinitionError
+
+Loaded = TypeVar("Loaded", bound="YamlComponent")
+Scalar = str | bool | int | float
+
+
+class Attributes(dg.Model):
+    """A mapping in `defs.yaml`. Docstrings under its fields are their descriptions in `dg` and editors."""
+
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+
+def as_text(value: Scalar) -> str:
+    """YAML reads `true` and `2` as a boolean and a number, where Iceberg and Spark want text."""
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+class YamlComponent(dg.Component, Attributes):
+    """A component that is its own schema.
+
+    Not `Resolvable`: that evaluates every string as a Python literal, so the SQL `'a'` would become `a`.
+    """
+
+    _file: Path | None = PrivateAttr(default=None)
+    _line: int = PrivateAttr(default=1)
+
+    @classmethod
+    def get_model_cls(cls) -> type[BaseModel]:
+        return cls
+
+    @classmethod
+    def load(cls: type[Loaded], attributes: BaseModel | None, context: dg.ComponentLoadContext) -> Loaded:
+        resolution = context.resolution_context
+        given = attributes.model_dump(exclude_unset=True) if attributes else {}
+        tree = resolution.source_position_tree
+        file, line = (Path(tree.position.filename), tree.position.start.line) if tree else (None, 1)
+        with _blaming(f"{file or context.path}:{line}"):
+            component = cls.model_validate(_rendered(given, resolution.at_path("attributes")))
+        component._file, component._line = file, line
+        return component
+
+    def origin(self, context: dg.ComponentLoadContext) -> str:
+        return f"{self._file}:{self._line}" if self._file else str(context.path)
+
+    def build_defs(self, context: dg.ComponentLoadContext) -> dg.Definitions:
+        with _blaming(self.origin(context)):
+            return self.definitions(context)
+
+    @abstractmethod
+    def definitions(self, context: dg.ComponentLoadContext) -> dg.Definitions:
+        """What `build_defs` returns."""
+
+
+@contextmanager
+def _blaming(origin: str) -> Iterator[None]:
+    try:
+        yield
+    except (DefinitionError, ValueError, dg.DagsterInvalidDefinitionError) as error:
+        raise DefinitionError(f"{origin}: {error}") from None
+
+
+def _rendered(value: Any, context: dg.ResolutionContext) -> Any:
+    if isinstance(value, dict):
+        return {key: _rendered(item, context.at_path(key)) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_rendered(item, context.at_path(index)) for index, item in enumerate(value)]
+    if not isinstance(value, str) or "{{" not in value:
+        return value
+    result = context.resolve_value(value)
+    return as_text(result) if isinstance(result, Scalar) else result

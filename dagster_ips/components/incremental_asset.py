@@ -1,0 +1,113 @@
+"""An incremental asset from `defs.yaml` and a SQL query."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import dagster as dg
+from pydantic import Field
+
+from dagster_ips.asset_decorator import incremental_asset
+from dagster_ips.components.attributes import (
+    AuditAttributes,
+    BackfillAttributes,
+    LookupAttributes,
+    RetryAttributes,
+    SourceAttributes,
+    StrategyAttributes,
+)
+from dagster_ips.components.base import Scalar, as_text
+from dagster_ips.components.query import asset_function
+from dagster_ips.components.scaffolding import AssetScaffolder
+from dagster_ips.components.schedule import SCHEDULED_TAG, ScheduleAttributes
+from dagster_ips.components.sql_text import SqlText
+from dagster_ips.components.tables import TableComponent
+from dagster_ips.errors import DefinitionError
+from dagster_ips.incremental import DEFINITION
+from dagster_ips.source import Source
+
+
+@dg.scaffold_with(AssetScaffolder)
+class IncrementalAssetComponent(TableComponent):
+    """An Iceberg table kept equal to a Spark SQL query, at a cost that follows the change in its sources."""
+
+    sources: dict[str, str | SourceAttributes]
+    """By view name, the tables whose changes are followed: a table's name, or `table` with options."""
+    strategy: StrategyAttributes
+    query: str
+    """Spark SQL over the views, or the name of a `.sql` file beside this one."""
+    lookups: dict[str, str | LookupAttributes] = Field(default={})
+    """By view name, tables that are read whole. Their changes rewrite nothing."""
+    partition_by: str | list[str] = Field(default=[])
+    """The target's Iceberg partitioning, as in Spark DDL: `days(ts)`."""
+    partition_expr: str | None = None
+    """With `partitions_def`, the column or SQL expression that gives a row's partition."""
+    table_properties: dict[str, Scalar] = Field(default={})
+    audits: list[AuditAttributes] = Field(default=[])
+    fallback: Literal["full_refresh", "fail"] = "full_refresh"
+    linger_seconds: float = 0
+    code_version: str | int | None = None
+    """A change rebuilds the target. By default it follows the query, apart from layout and comments."""
+    schedule: str | ScheduleAttributes | None = None
+    """A cron expression, or `cron` with options. The sensor then leaves this asset alone."""
+    automation_condition: Any = None
+    """A template that gives an `AutomationCondition`."""
+    retry_policy: RetryAttributes | None = None
+    backfill_policy: BackfillAttributes | None = None
+    op_tags: dict[str, Any] = Field(default={})
+    pool: str | None = None
+
+    def outline(self) -> dg.AssetSpec:
+        # The mark tells a reader that it may inherit a watermark.
+        return super().outline().merge_attributes(metadata={DEFINITION: self.strategy.type})
+
+    def definitions(self, context: dg.ComponentLoadContext) -> dg.Definitions:
+        origin, strategy = self.origin(context), self.strategy.build()
+        tables = context.component_tree.get_all_components(TableComponent)  # type: ignore[type-abstract]
+        declared = {component.table: component for component in tables}
+        sources = _tables(self.sources, SourceAttributes, declared)
+        lookups = _tables(self.lookups, LookupAttributes, declared)
+        text = SqlText.load(self.query, context.path, f"{origin} (query)")
+        ranges = {name: source.range_columns for name, source in sources.items()}
+        arguments = self.asset_arguments()
+        if self.schedule:
+            arguments["tags"][SCHEDULED_TAG] = "true"
+        if self.backfill_policy:
+            arguments["backfill_policy"] = self.backfill_policy.build()
+        asset = incremental_asset(
+            self.table,
+            sources=sources,
+            lookups=lookups,
+            strategy=strategy,
+            partition_by=self.partition_by,
+            partition_expr=self.partition_expr,
+            table_properties={name: as_text(value) for name, value in self.table_properties.items()},
+            audits=[audit.build(self.table, context.path, origin) for audit in self.audits],
+            fallback=self.fallback,
+            linger_seconds=self.linger_seconds,
+            code_version=text.version if self.code_version is None else str(self.code_version),
+            automation_condition=self.templated("automation_condition", dg.AutomationCondition),
+            retry_policy=self.retry_policy and self.retry_policy.build(),
+            op_tags=self.op_tags,
+            pool=self.pool,
+            **arguments,
+        )(asset_function(self.table, text, strategy, ranges, list(lookups)))
+        schedule = ScheduleAttributes(cron=self.schedule) if isinstance(self.schedule, str) else self.schedule
+        return dg.Definitions(assets=[asset], schedules=[schedule.build(asset)] if schedule else [])
+
+
+def _tables(
+    given: Mapping[str, str | LookupAttributes],
+    kind: type[LookupAttributes],
+    declared: Mapping[str, TableComponent],
+) -> dict[str, Source]:
+    tables = {}
+    for name, entry in given.items():
+        table = kind(table=entry) if isinstance(entry, str) else entry
+        if table.asset is None and table.table not in declared:
+            raise DefinitionError(
+                f"{table.table}: no component declares this table, read as {name!r}; they declare "
+                f"{sorted(declared)}. Correct the name, add an IcebergSourceComponent for it, or give the "
+                "key of the asset that stands for it as `asset`."
+            )
+        tables[name] = table.build(table.asset or declared[table.table].outline())
+    return tables

@@ -1,0 +1,97 @@
+"""The catalog, the IO manager and the sensor from `defs.yaml`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Literal
+
+import dagster as dg
+from pydantic import Field
+
+from dagster_ips.catalog import IcebergCatalog
+from dagster_ips.components.base import Attributes, Scalar, YamlComponent, as_text
+from dagster_ips.components.scaffolding import IPSScaffolder
+from dagster_ips.components.schedule import SCHEDULED_TAG
+from dagster_ips.io_manager import IPSIOManager
+from dagster_ips.sensor import build_ips_sensor
+
+
+class FromEnvironment(Attributes):
+    """A value that is read when it is needed, and that neither the UI nor an error shows."""
+
+    env: str
+
+
+def _properties(given: Mapping[str, Scalar | FromEnvironment]) -> dict[str, str]:
+    return {k: dg.EnvVar(v.env) if isinstance(v, FromEnvironment) else as_text(v) for k, v in given.items()}
+
+
+class CatalogAttributes(Attributes):
+    """The arguments of `IcebergCatalog`."""
+
+    name: str = "lake"
+    local: str | None = None
+    """A folder, relative to the project's root, for a SQLite catalog and its tables."""
+    properties: dict[str, Scalar | FromEnvironment] = Field(default={})
+    """PyIceberg's catalog properties. Write a secret as `{env: NAME}`."""
+    spark_properties: dict[str, Scalar | FromEnvironment] = Field(default={})
+    """Spark settings, which start with `spark.`, and catalog properties under their Java names."""
+    pyiceberg_only: list[str] = Field(default=[])
+    jars: list[str] | None = None
+    secret_properties: list[str] = Field(default=[])
+
+    def build(self, root: Path) -> IcebergCatalog:
+        local = IcebergCatalog.local(root / Path(self.local).expanduser()).properties if self.local else {}
+        return IcebergCatalog(
+            name=self.name,
+            properties={**local, **_properties(self.properties)},
+            spark_properties=_properties(self.spark_properties),
+            pyiceberg_only=self.pyiceberg_only,
+            jars=self.jars,
+            secret_properties=self.secret_properties,
+        )
+
+
+class SensorAttributes(Attributes):
+    """The arguments of `build_ips_sensor`."""
+
+    name: str | None = None
+    """By default the IO manager's key, followed by `_sensor`."""
+    selection: str | None = None
+    """In Dagster's selection syntax. By default every incremental asset that has no schedule."""
+    default_status: Literal["running", "stopped"] = "running"
+    minimum_interval_seconds: int = 30
+    max_attempts: int = 5
+    backoff_seconds: float = 30
+
+    def build(self, io_manager_key: str) -> dg.SensorDefinition:
+        chosen = dg.AssetSelection.from_string(self.selection) if self.selection else dg.AssetSelection.all()
+        return build_ips_sensor(
+            chosen - dg.AssetSelection.tag(SCHEDULED_TAG, "true"),
+            name=self.name or f"{io_manager_key}_sensor",
+            io_manager_key=io_manager_key,
+            max_attempts=self.max_attempts,
+            backoff_seconds=self.backoff_seconds,
+            minimum_interval_seconds=self.minimum_interval_seconds,
+            default_status=dg.DefaultSensorStatus[self.default_status.upper()],
+        )
+
+
+@dg.scaffold_with(IPSScaffolder)
+class IPSComponent(YamlComponent):
+    """The Iceberg catalog, IO manager and sensor that a project's incremental assets share."""
+
+    catalog: CatalogAttributes
+    sensor: SensorAttributes | bool = True
+    """The sensor's options, or `false` for none."""
+    icdc_namespace: str = "ips_icdc"
+    io_manager_key: str = "ips"
+
+    def definitions(self, context: dg.ComponentLoadContext) -> dg.Definitions:
+        catalog = self.catalog.build(context.project_root)
+        sensor = SensorAttributes() if self.sensor is True else self.sensor
+        return dg.Definitions(
+            resources={
+                self.io_manager_key: IPSIOManager(catalog=catalog, icdc_namespace=self.icdc_namespace)
+            },
+            sensors=[sensor.build(self.io_manager_key)] if sensor else [],
+        )

@@ -1,0 +1,188 @@
+"""Turn a SQL statement into the plain function that an incremental asset or an audit calls."""
+
+from __future__ import annotations
+
+import datetime as dt
+import inspect
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any
+
+from pyspark.errors import AnalysisException
+from pyspark.sql import DataFrame, types as T
+
+from dagster_ips.batch.changes import Changes
+from dagster_ips.components.sql_text import SqlText
+from dagster_ips.errors import DefinitionError, IPSError
+from dagster_ips.iceberg.ranges import ANYTHING, EPOCH, micros
+from dagster_ips.spark import session, sql
+from dagster_ips.spark.strategies.base import Strategy
+from dagster_ips.spark.strategies.external_write import ExternalWrite
+
+STAGED = "staged"
+_READS = ("SELECT", "WITH", "FROM", "TABLE", "VALUES", "(")
+_WRITES = ("INSERT", "MERGE", "UPDATE", "DELETE", "WITH")
+_RANGE_PARTS = ("lower", "upper", "has_nulls")
+_BATCH_PARTS = ("batch_id", "is_full")
+
+Bound = tuple[str, object]
+"""A SQL expression in which `?` stands for the value, and that value."""
+
+
+@dataclass(frozen=True)
+class _Parameter:
+    source: str
+    part: str
+    column: str = ""
+
+
+def asset_function(
+    table: str,
+    text: SqlText,
+    strategy: Strategy,
+    sources: Mapping[str, Sequence[str]],
+    lookups: Sequence[str],
+) -> Callable[..., DataFrame | None]:
+    """`sources` gives each source's range columns."""
+    writes = isinstance(strategy, ExternalWrite)
+    _require_start(text, _WRITES if writes else _READS)
+    removed = {f"{name}_removed": name for name in sources if writes and text.mentions(f"{name}_removed")}
+    _require_distinct([*sources, *lookups, *removed])
+    parameters = _used_parameters(text, sources, writes)
+    for name in sources:
+        is_used = any(p.source == name for p in parameters.values()) or name in removed.values()
+        if not is_used and not text.mentions(name):
+            raise DefinitionError(
+                f"{text.origin}: the SQL never reads the source {name!r}. Select from the view {name}, as a "
+                "table named in full is read whole and its changes are not followed."
+            )
+
+    def query(**tables: Any) -> DataFrame | None:
+        views = {name: given.rows if isinstance(given, Changes) else given for name, given in tables.items()}
+        views |= {view: tables[source].removed for view, source in removed.items()}
+        values = {n: _bind(p, tables[p.source], views[p.source], strategy) for n, p in parameters.items()}
+        result = _run(table, text, views, values, writes=writes)
+        return None if writes else result
+
+    kinds = {**dict.fromkeys(sources, Changes), **dict.fromkeys(lookups, DataFrame)}
+    query.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+        [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, annotation=k) for name, k in kinds.items()]
+    )
+    return query
+
+
+def audit_function(table: str, text: SqlText) -> Callable[[DataFrame], DataFrame]:
+    _require_start(text, _READS)
+    if not text.mentions(STAGED):
+        raise DefinitionError(f"{text.origin}: the SQL never reads the audited rows. Select from {STAGED}.")
+    return lambda rows: _run(table, text, {STAGED: rows}, {}, writes=False)
+
+
+def _require_start(text: SqlText, allowed: Sequence[str]) -> None:
+    first = text.code[0]
+    if first.text.upper() not in allowed:
+        wanted = "Under ExternalWrite it must write" if allowed is _WRITES else "It must be a query"
+        raise text.mistake(first, f"the SQL starts with {first.text}. {wanted}, such as {allowed[0]} ...")
+
+
+def _require_distinct(views: Sequence[str]) -> None:
+    folded = [name.lower() for name in views]
+    if twins := [name for name in views if folded.count(name.lower()) > 1]:
+        raise DefinitionError(f"{twins} would be one view, as SQL ignores letter case. Rename one.")
+
+
+def _used_parameters(
+    text: SqlText, sources: Mapping[str, Sequence[str]], writes: bool
+) -> dict[str, _Parameter]:
+    offered: dict[str, list[_Parameter]] = {}
+    for source, columns in sources.items():
+        for column in columns:
+            for part in _RANGE_PARTS:
+                name = re.sub(r"\W", "_", f"{source}_{column}_{part}").lower()
+                offered.setdefault(name, []).append(_Parameter(source, part, column))
+    if writes and sources:
+        offered |= {part: [_Parameter(next(iter(sources)), part)] for part in _BATCH_PARTS}
+    used = {}
+    for token in text.tokens:
+        name = token.text[1:].lower()
+        # Any other `:name` is Spark's to judge: it can be a field's type in STRUCT<a :int>.
+        if token.kind == "parameter" and name.endswith((*_RANGE_PARTS, *_BATCH_PARTS)):
+            if name not in offered:
+                raise text.mistake(
+                    token,
+                    f"there is no parameter {token.text}; there are {[f':{n}' for n in offered]}. List the "
+                    "column in the source's range_columns, and write :<source>_<column>_lower",
+                )
+            if len(set(offered[name])) > 1:
+                raise text.mistake(token, f"{token.text} could mean two columns. Rename a source")
+            used[name] = offered[name][0]
+    return used
+
+
+def _bind(parameter: _Parameter, given: Changes | DataFrame, rows: DataFrame, strategy: Strategy) -> Bound:
+    if parameter.part in _BATCH_PARTS:
+        return "?", getattr(given, parameter.part)
+    values = ANYTHING
+    # A backfill has no change, and a merge that lost rows rereads older ones: neither lies in the range.
+    if isinstance(given, Changes) and (given.is_append_only or not strategy.takes_one_source):
+        changed = given.ranges[parameter.column]
+        values = ANYTHING if changed.is_empty else changed
+    value = getattr(values, parameter.part)
+    if parameter.part == "has_nulls":
+        return "?", value
+    is_top_level = parameter.column.lower() in map(str.lower, rows.columns)
+    path = [parameter.column] if is_top_level else parameter.column.split(".")
+    return _typed(value, rows.selectExpr(sql.quote(*path)).schema[0].dataType)
+
+
+def _typed(value: object, kind: T.DataType) -> Bound:
+    """Times go as numbers or text, as PySpark would read a Python time in the process's own zone."""
+    if isinstance(value, dt.datetime):
+        if value.tzinfo:
+            return "timestamp_micros(?)", micros(value)
+        value = value.isoformat(" ")
+    elif isinstance(value, dt.date):
+        return "date_from_unix_date(?)", (value - EPOCH.date()).days
+    elif isinstance(value, Decimal):
+        value = f"{value:f}"
+    return f"CAST(? AS {kind.simpleString()})", value
+
+
+def _statement(text: SqlText, views: Sequence[str], values: Mapping[str, Bound], *, writes: bool) -> str:
+    """The views are common table expressions, so their names exist in this statement alone."""
+    markers = {f":{name}": bound[0].replace("?", f":p{i}") for i, (name, bound) in enumerate(values.items())}
+    body = "".join(
+        markers.get(token.text.lower(), token.text) if token.kind == "parameter" else token.text
+        for token in text.tokens
+    )
+    body = body.replace("{", "{{").replace("}", "}}")
+    # All on the first line, so that Spark's line numbers are the file's.
+    prefix = "WITH " + ", ".join(
+        f"{sql.quote(name)} AS (SELECT * FROM {{v{i}}})" for i, name in enumerate(views)
+    )
+    if not writes:
+        return f"{prefix} SELECT * FROM ({body})"
+    return prefix + " " + re.sub(r"(?i)^(\s*)WITH\b", r"\1,", body)
+
+
+def _run(
+    table: str, text: SqlText, views: Mapping[str, DataFrame], values: Mapping[str, Bound], *, writes: bool
+) -> DataFrame:
+    frames = {f"v{i}": frame for i, frame in enumerate(views.values())}
+    arguments = {f"p{i}": value for i, (_, value) in enumerate(values.values())}
+    try:
+        result = frames["v0"].sparkSession.sql(
+            _statement(text, list(views), values, writes=writes), args=arguments or None, **frames
+        )
+        result.schema  # noqa: B018  Spark Connect analyses only when asked.
+    except AnalysisException as error:
+        cause = session.explain(error)
+        place = re.search(r"line (\d+),? pos(?:ition)? \d+", str(error))
+    else:
+        return result
+    cause = re.sub(r"\s*(SQLSTATE: \w+)?[; (]*(line \d+,? pos \d+\)?;?)?$", "", cause).rstrip(".")
+    line = f", line {place[1]}" if place else ""
+    # Raised out here, as Dagster would print the Java stack of an error's context.
+    raise IPSError(f"{table}: {text.origin}{line}: {cause}. Correct the SQL; its views are {list(views)}.")

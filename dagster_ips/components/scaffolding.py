@@ -1,0 +1,105 @@
+"""What `dg scaffold defs` writes: a commented start that loads as it is."""
+
+import re
+from pathlib import Path
+from typing import Any, ClassVar
+
+import dagster as dg
+
+_IPS = """\
+attributes:
+  catalog:
+    name: lake
+    # A SQLite catalog and its tables, in this folder of the project.
+    local: warehouse
+    # For any other catalog, give PyIceberg's properties in place of `local`.
+    # properties:
+    #   uri: https://catalog.example.com
+    #   token: {env: CATALOG_TOKEN}
+    spark_properties:
+      spark.sql.session.timeZone: UTC
+  # Runs each incremental asset whose sources have changed. `sensor: false` leaves it out.
+  sensor:
+    minimum_interval_seconds: 30
+"""
+_SOURCE = """\
+attributes:
+  # namespace.table, without the catalog. Incremental assets name it in their sources and lookups.
+  table: raw.events
+  description: Written from outside Dagster.
+"""
+_ASSET = """\
+attributes:
+  # The target, as namespace.table. The first run creates it.
+  table: analytics.$name
+  # Each source is a view in the query. Its table needs an IcebergSourceComponent, or is another's target.
+  sources:
+    events: raw.events
+  # Tables that are read whole, and whose changes rewrite nothing.
+  # lookups:
+  #   countries: raw.countries
+  # Choose the strategy that fits the query:
+  #   AppendRows                             each row on its own
+  #   MergeRows: keys, latest_by             the same, with one row for each key
+  #   RecomputeKeys: keys                    GROUP BY, window or join on the keys
+  #   RecomputeRange: column, preceding      a rolling window in time
+  #   MergeAggregates: keys, sum, min, max   GROUP BY with only sums, counts, minima and maxima
+  #   ExternalWrite                          an INSERT or MERGE of your own, run at least once
+  strategy:
+    type: AppendRows
+  # A file beside this one, or the SQL itself.
+  query: $name.sql
+  # partition_by: [days(event_ts)]
+  # audits:
+  #   - {name: has_a_time, expect: event_ts IS NOT NULL}
+  # A cron schedule in place of the sensor.
+  # schedule: "0 * * * *"
+"""
+_QUERY = """\
+-- Write the query as if over the whole source. Each run gives the view only the rows that it needs.
+SELECT *
+FROM events
+"""
+
+
+def _folder(request: dg.ScaffoldRequest[Any]) -> Path:
+    return request.target_path.parent if request.append else request.target_path
+
+
+def _name(request: dg.ScaffoldRequest[Any]) -> str:
+    return re.sub(r"\W", "_", _folder(request).name)
+
+
+class _Commented(dg.Scaffolder[Any]):
+    """Writes text, as `scaffold_component` cannot write comments."""
+
+    attributes: ClassVar[str]
+
+    def scaffold(self, request: dg.ScaffoldRequest[Any]) -> None:
+        if request.scaffold_format != "yaml":
+            dg.scaffold_component(request)
+            return
+        document = f"type: {request.type_name}\n\n{self.attributes.replace('$name', _name(request))}"
+        if request.append:
+            with request.target_path.open("a", encoding="utf-8") as file:
+                file.write(f"\n---\n{document}")
+        else:
+            (request.target_path / "defs.yaml").write_text(document, encoding="utf-8")
+
+
+class IPSScaffolder(_Commented):
+    attributes = _IPS
+
+
+class SourceScaffolder(_Commented):
+    attributes = _SOURCE
+
+
+class AssetScaffolder(_Commented):
+    attributes = _ASSET
+
+    def scaffold(self, request: dg.ScaffoldRequest[Any]) -> None:
+        super().scaffold(request)
+        query = _folder(request) / f"{_name(request)}.sql"
+        if request.scaffold_format == "yaml" and not query.exists():
+            query.write_text(_QUERY, encoding="utf-8")

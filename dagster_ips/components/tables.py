@@ -1,0 +1,75 @@
+"""Components that stand for one Iceberg table, and the one for a table written from outside."""
+
+from typing import Any
+
+import dagster as dg
+from pydantic import Field
+
+from dagster_ips.batch.definition import check_table_name
+from dagster_ips.components.attributes import PartitionsAttributes
+from dagster_ips.components.base import Scalar, YamlComponent, as_text
+from dagster_ips.components.scaffolding import SourceScaffolder
+from dagster_ips.source import iceberg_source
+
+
+class TableComponent(YamlComponent):
+    """A table, with the attributes that Dagster gives any asset."""
+
+    table: str
+    """`namespace.table`, without the catalog."""
+    key: str | None = None
+    """The asset's key, as `a/b`. By default the table's name, split at its dots."""
+    description: str | None = None
+    group_name: str | None = None
+    owners: list[str] = Field(default=[])
+    kinds: list[str] | None = None
+    tags: dict[str, Scalar] = Field(default={})
+    metadata: dict[str, Any] = Field(default={})
+    deps: list[str] = Field(default=[])
+    """Keys of further upstream assets, as `a/b`."""
+    partitions_def: PartitionsAttributes | None = None
+    freshness_policy: Any = None
+    """A template that gives a `FreshnessPolicy`."""
+    io_manager_key: str = "ips"
+
+    @property
+    def asset_key(self) -> dg.AssetKey:
+        return dg.AssetKey.from_user_string(self.key) if self.key else dg.AssetKey(self.table.split("."))
+
+    def outline(self) -> dg.AssetSpec:
+        """As much of the asset as one that reads it needs to know."""
+        partitions = self.partitions_def.build() if self.partitions_def else None
+        return dg.AssetSpec(self.asset_key, partitions_def=partitions)
+
+    def asset_arguments(self) -> dict[str, Any]:
+        check_table_name(self.table)
+        arguments = {
+            "key": self.asset_key,
+            "description": self.description,
+            "group_name": self.group_name,
+            "owners": self.owners,
+            "kinds": None if self.kinds is None else set(self.kinds),
+            "tags": {name: as_text(value) for name, value in self.tags.items()},
+            "metadata": self.metadata,
+            "deps": [dg.AssetKey.from_user_string(key) for key in self.deps],
+            "partitions_def": self.partitions_def and self.partitions_def.build(),
+            "freshness_policy": self.templated("freshness_policy", dg.FreshnessPolicy),
+            "io_manager_key": self.io_manager_key,
+        }
+        return {name: value for name, value in arguments.items() if value is not None}
+
+    def templated(self, name: str, kind: type) -> Any:
+        value = getattr(self, name)
+        if value is not None and not isinstance(value, kind):
+            raise ValueError(
+                f"{name} is {value!r}. Give a template, in {{{{ }}}}, that makes a {kind.__name__}."
+            )
+        return value
+
+
+@dg.scaffold_with(SourceScaffolder)
+class IcebergSourceComponent(TableComponent):
+    """An Iceberg table that something outside Dagster writes, for incremental assets to read."""
+
+    def definitions(self, context: dg.ComponentLoadContext) -> dg.Definitions:
+        return dg.Definitions(assets=[iceberg_source(self.table, **self.asset_arguments())])
