@@ -132,7 +132,7 @@ def incremental_asset(
         if partitions_def:
             for_op.setdefault("backfill_policy", dg.BackfillPolicy.single_run())
         required = asset_arguments.get("required_resource_keys") or ()
-        asset = dg.multi_asset(
+        build = dg.multi_asset(
             name=op_name(key),
             specs=[spec.with_io_manager_key(io_manager_key)],
             ins=ins,
@@ -142,12 +142,18 @@ def incremental_asset(
             ],
             can_subset=bool(audits),
             **for_op,
-        )(_body(incremental, hints, required))
-        if strangers := sorted(set(incremental.other_parameters) & asset.keys_by_input_name.keys()):
+        )
+        try:
+            asset = build(_body(incremental, hints, required))
+        except dg.DagsterInvalidDefinitionError as error:
+            # Dagster takes any parameter that is no resource or config for another input.
+            strangers = [name for name in incremental.other_parameters if f"['{name}']" in str(error)]
+            if not strangers:
+                raise
             raise DefinitionError(
                 f"{table}: the function's parameters {strangers} are not in sources or lookups, and are not "
                 "annotated as resources. Add them there, or correct their names."
-            )
+            ) from None
         asset.__class__ = IncrementalAssetsDefinition
         return asset
 
@@ -206,8 +212,8 @@ def _check_parameters(
         raise DefinitionError(f"{table}: the function is called by name. Give it no *args, **kwargs or `/`.")
     if missing := [name for name in names if name not in parameters]:
         raise DefinitionError(
-            f"{table}: the function has no parameter for {missing}; it takes {list(parameters)}. It needs one for "
-            "each name in sources and lookups."
+            f"{table}: the function has no parameter for {missing}; it takes {list(parameters)}. It needs "
+            "one for each name in sources and lookups."
         )
     if reserved := [name for name in names if name in ("context", "config", io_manager_key)]:
         raise DefinitionError(f"{table}: {reserved} cannot name a source or lookup. Rename it.")

@@ -79,7 +79,7 @@ class _WithoutPartitions:
 
     def _refuse(self, name: str) -> NoReturn:
         raise IPSError(
-            f"{self._table}: context.{name} is not available in an incremental asset. The function is given the "
-            "changed rows, whatever partitions they are in, so filtering by the run's would lose some. Remove "
-            "the filter; partition_expr does that work."
+            f"{self._table}: context.{name} is not available in an incremental asset. The function is given "
+            "the changed rows, whatever partitions they are in, so filtering by the run's would lose some. "
+            "Remove the filter; partition_expr does that work."
         )

@@ -1,4 +1,4 @@
-"""The IO manager: gives incremental assets their catalog, Spark and run config, and serves ordinary assets."""
+"""The IO manager: the catalog, Spark and run config for incremental assets, and tables for the rest."""
 
 import logging
 from collections.abc import Iterator, Mapping
@@ -109,8 +109,8 @@ class IPSIOManager(dg.ConfigurableIOManager):
         table = _table(context.asset_key, context.definition_metadata or {})
         if context.has_asset_partitions:
             raise IPSError(
-                f"{table}: an ordinary asset's DataFrame replaces the whole table, so it cannot be partitioned. "
-                "Make it an incremental_asset with partition_expr."
+                f"{table}: an ordinary asset's DataFrame replaces the whole table, so it cannot be "
+                "partitioned. Make it an incremental_asset with partition_expr."
             )
         with self.environment() as env, env.plain_errors(table):
             state = write_whole(env, table, obj)

@@ -91,8 +91,8 @@ def batch_metadata(outcome: Outcome, changed_partitions: int | None = None, show
         ranges = "; ".join(f"{name}: {values}" for name, values in reading.ranges.items())
         lines.append(
             f"| {source.table.name} | {start or 'start'} → {source.to_snapshot} | {_cell(ranges)} "
-            f"| {reading.read.files:,} of {reading.whole.files:,} | {reading.read.rows:,} of {reading.whole.rows:,} "
-            f"| {_share(reading):.1%} |"
+            f"| {reading.read.files:,} of {reading.whole.files:,} | {reading.read.rows:,} of "
+            f"{reading.whole.rows:,} | {_share(reading):.1%} |"
         )
         waited += [source.pending_since_ms] if plan.mode == "incremental" and source.pending_since_ms else []
     own["lag_seconds"] = round(max(0.0, time.time() - min(waited) / 1000), 3) if waited else 0.0

@@ -19,14 +19,15 @@ PartitionsDefinition = dg.PartitionsDefinition[str]
 def check_partitions(table: str, partitions_def: PartitionsDefinition | None, expression: str | None) -> None:
     if (partitions_def is None) != (not expression):
         raise DefinitionError(
-            f"{table}: partitions_def and partition_expr go together. partition_expr is the target column or SQL "
-            "expression that says which partition a row is in."
+            f"{table}: partitions_def and partition_expr go together. partition_expr is the target column "
+            "or SQL expression that says which partition a row is in."
         )
     if not isinstance(
         partitions_def, dg.TimeWindowPartitionsDefinition | dg.StaticPartitionsDefinition | None
     ):
         raise DefinitionError(
-            f"{table}: a {type(partitions_def).__name__} is not supported. Use time-window or static partitions."
+            f"{table}: a {type(partitions_def).__name__} is not supported. Use time-window or static "
+            "partitions."
         )
 
 
@@ -67,7 +68,7 @@ def changed_keys(partitions_def: PartitionsDefinition, touched: Touched | None) 
 
 
 def _moment(value: Any, zone: ZoneInfo) -> float | None:
-    """Dates and times with no zone are in the partitions' own. A date's window is the one that starts on it."""
+    """Dates and times with no zone are in the partitions' own. A date means the window starting on it."""
     if value is None:
         return None
     moment: dt.datetime = (

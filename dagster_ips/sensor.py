@@ -75,7 +75,7 @@ def build_ips_sensor(
             for key in keys[turn:] + keys[:turn]:
                 asset, incremental = assets[key]
                 tick.serve(asset, incremental, busy.get(key))
-            specs = [spec for asset in everything.values() if not asset.is_executable for spec in asset.specs]
+            specs = [asset.specs_by_key[key] for key, asset in everything.items() if not asset.is_executable]
             events = tick.source_events([spec for spec in specs if spec.metadata.get(TABLE) in tick.seen])
         for skip in tick.skips:
             context.log.info(skip)
@@ -143,6 +143,11 @@ class _Tick:
     def _find(self, table: str) -> TableState | None:
         return None if isinstance(self._ask(table), MissingTableError) else self._load(table)
 
+    def _is_built(self, table: str) -> bool:
+        """A first run creates its target before it publishes to it."""
+        found = self._find(table)
+        return found is not None and found.head is not None
+
     def serve(self, asset: dg.AssetsDefinition, incremental: Incremental, busy_run: str | None) -> None:
         definition = incremental.definition
         try:
@@ -151,7 +156,7 @@ class _Tick:
             elif unbuilt := [
                 source.table
                 for source in definition.sources.values()
-                if source.table in self.targets and self._find(source.table) is None
+                if source.table in self.targets and not self._is_built(source.table)
             ]:
                 skip = f"waiting for the first run that builds {', '.join(unbuilt)}"
             else:
@@ -172,8 +177,8 @@ class _Tick:
         earlier = self.context.instance.get_run_records(dg.RunsFilter(tags={BATCH_TAG: batch}))
         if len(earlier) >= self.max_attempts:
             return (
-                f"gave up after {len(earlier)} attempts; see run {earlier[0].dagster_run.run_id}. Mend the cause "
-                "and materialize the asset, or wait for a new source snapshot"
+                f"gave up after {len(earlier)} attempts; see run {earlier[0].dagster_run.run_id}. Mend the "
+                "cause and materialize the asset, or wait for a new source snapshot"
             )
         if earlier:
             ended = earlier[0].end_time or earlier[0].update_timestamp.timestamp()
@@ -223,7 +228,9 @@ class _Tick:
 
 
 def _batch_name(plan: Plan) -> str:
-    """The same for as long as the same work is pending. The snapshot log tells a rollback from its first time."""
+    """The same for as long as the same work is pending. The snapshot log tells a rollback from its first
+    time.
+    """
     log = plan.target.metadata.get("snapshot-log") if plan.target else None
     heads = [
         (s.name, s.table.uuid, s.goal, s.table.schema_digest, s.definition.event_time) for s in plan.sources

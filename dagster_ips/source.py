@@ -76,8 +76,8 @@ class Source:
         if isinstance(self.asset, dg.AssetsDefinition):
             if len(self.asset.keys) != 1:
                 raise DefinitionError(
-                    f"{self.table or 'Source'}: the definition holds {len(self.asset.keys)} assets. Give the key of "
-                    "one, with table=."
+                    f"{self.table or 'Source'}: the definition holds {len(self.asset.keys)} assets. Give "
+                    "the key of one, with table=."
                 )
             return self.asset.get_asset_spec()
         return self.asset if isinstance(self.asset, dg.AssetSpec) else None
@@ -96,8 +96,8 @@ class Source:
         table = self.table or (self.spec.metadata.get(TABLE) if self.spec else None)
         if table is None:
             raise DefinitionError(
-                f"{self.key.to_user_string()}: this asset does not say which Iceberg table it is. Name it, with "
-                "Source(asset, table='namespace.table')."
+                f"{self.key.to_user_string()}: this asset does not say which Iceberg table it is. Name it, "
+                "with Source(asset, table='namespace.table')."
             )
         return SourceDefinition(
             table=table,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -102,12 +103,15 @@ def _report(
             spec.key, partition=key, metadata=metadata, tags={"dagster/data_version": version}
         )
     if is_last:
-        yield dg.Output(
-            Published(outcome.plan.definition.table),
-            output_name=context.op_execution_context.output_for_asset_key(spec.key),
-            metadata=metadata,
-            data_version=dg.DataVersion(version),
-        )
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", dg.BetaWarning)  # For data_version.
+            output = dg.Output(
+                Published(outcome.plan.definition.table),
+                output_name=context.op_execution_context.output_for_asset_key(spec.key),
+                metadata=metadata,
+                data_version=dg.DataVersion(version),
+            )
+        yield output
 
 
 def _audit_published(

@@ -6,6 +6,7 @@ from pyspark.sql import DataFrame
 
 from dagster_ips.batch.reading import SourceInput
 from dagster_ips.iceberg.ranges import ChangeRange
+from dagster_ips.spark.layout import mark_added
 
 
 class Changes:
@@ -17,12 +18,12 @@ class Changes:
         self._is_probe = is_probe
 
     def _shown(self, rows: DataFrame) -> DataFrame:
-        return rows.limit(0) if self._is_probe else rows
+        return mark_added(rows.limit(0) if self._is_probe else rows, self._source.plan.evolution)
 
     @property
     def rows(self) -> DataFrame:
         """The slice that a `DataFrame` parameter would get."""
-        return self.added if self._rows is None else self._rows
+        return self.added if self._rows is None else self._shown(self._rows)
 
     @property
     def added(self) -> DataFrame:

@@ -28,7 +28,8 @@ def attempt_external(env: Environment, plan: Plan, function: Function) -> Outcom
             if result is not None:
                 raise StrategyError(
                     f"{definition.table}: under ExternalWrite the function writes by itself, but it returned "
-                    f"{type(result).__name__}. The cursor did not move. Return None, or choose another strategy."
+                    f"{type(result).__name__}. The cursor did not move. Return None, or choose another "
+                    "strategy."
                 )
         readings = {source.name: Reading.of(source) for source in work.inputs}
         pins.pin(env, plan)

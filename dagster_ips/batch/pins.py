@@ -64,6 +64,6 @@ def _try(env: Environment, table: TableState, change: Callable[[Committer], None
         cause = "only Spark can commit to it, and this run has no JVM"
     env.warn_once(
         f"pin {table.name}",
-        f"{table.name}: the cursor could not be pinned ({cause}). If its snapshot expires, the next run takes "
-        "the fallback. Allow tags on the table, or set Source(pin=False).",
+        f"{table.name}: the cursor could not be pinned ({cause}). If its snapshot expires, the next run "
+        "takes the fallback. Allow tags on the table, or set Source(pin=False).",
     )

@@ -181,8 +181,8 @@ def _first(plan: Plan) -> Plan:
     if summary is not None and summary.get("total-data-files") != "0" and not definition.is_external:
         if plan.found.cursor is None:
             return plan.refuse(
-                f"it has rows, and {definition.owner} never published to it. To keep them, adopt the table with "
-                "Source(start='latest')"
+                f"it has rows, and {definition.owner} never published to it. To keep them, adopt the table "
+                "with Source(start='latest')"
             )
         if definition.is_partial:
             return plan.fall_back("the cursor was forgotten")
@@ -259,11 +259,17 @@ def _lost_source(plan: Plan) -> str | None:
         if position is None or position.uuid != table.uuid:
             return f"the source {table.name} was dropped and recreated"
         if position.snapshot is not None and position.snapshot not in table.snapshots:
-            return f"snapshot {position.snapshot} of {table.name}, the cursor of {plan.definition.owner}, has expired"
+            return (
+                f"snapshot {position.snapshot} of {table.name}, the cursor of {plan.definition.owner}, has "
+                "expired"
+            )
         if table.past_fields(position.schema_digest) is None:
             return f"the schema that {table.name} had at the cursor has expired"
         if source.evolution.redefined:
-            return f"the column {'.'.join(source.evolution.redefined[0])} of {table.name} now means another field"
+            return (
+                f"the column {'.'.join(source.evolution.redefined[0])} of {table.name} now means another "
+                "field"
+            )
     return None
 
 

@@ -74,8 +74,8 @@ class Reader:
             if "TABLE_OR_VIEW_NOT_FOUND" not in str(error) or self.env.lake.find(table) is None:
                 raise
         raise IPSError(
-            f"{table}: PyIceberg sees this table and Spark does not, so they use different catalogs under the "
-            f"name {self.env.lake.name!r}. Nothing was written. Start Spark with catalog.spark_config()."
+            f"{table}: PyIceberg sees this table and Spark does not, so they use different catalogs under "
+            f"the name {self.env.lake.name!r}. Nothing was written. Start Spark with catalog.spark_config()."
         )
 
 

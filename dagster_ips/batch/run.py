@@ -36,8 +36,8 @@ def run(
     """Yields each batch once it is published, and whether it is the run's last."""
     if partitions and definition.ignores_deletes:
         env.log.warning(
-            f"{definition.table}: with deletes='ignore' the source cannot rebuild these partitions, so the run "
-            "only catches up."
+            f"{definition.table}: with deletes='ignore' the source cannot rebuild these partitions, so the "
+            "run only catches up."
         )
         partitions = None
     lingers = definition.linger_seconds > 0
@@ -107,8 +107,8 @@ def _batch(
         if plan.found.outside_writes and not definition.is_external:
             env.warn_once(
                 "outside",
-                f"{definition.table}: snapshots {list(plan.found.outside_writes)} changed its rows from outside. "
-                "They are left alone; `dagster-ips verify` shows how the table now differs.",
+                f"{definition.table}: snapshots {list(plan.found.outside_writes)} changed its rows from "
+                "outside. They are left alone; `dagster-ips verify` shows how the table now differs.",
             )
         try:
             with env.plain_errors(definition.table):
@@ -125,11 +125,8 @@ def _batch(
             )
             request = replace(request, uncut=True)
         except Exception as error:
-            cause = (
-                "another writer moved the target"
-                if isinstance(error, ConflictError)
-                else _overtaken(env, plan)
-            )
+            is_conflict = isinstance(error, ConflictError) or "CommitFailedException" in str(error)
+            cause = "another writer came first" if is_conflict else _overtaken(env, plan)
             redos += 1
             if cause is None or redos > _MOST_REDOS:
                 raise

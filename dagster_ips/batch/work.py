@@ -69,8 +69,8 @@ class Computation:
         result = self.invoke(slices, is_probe=is_probe)
         if not isinstance(getattr(result, "schema", None), T.StructType):
             raise StrategyError(
-                f"{self.table}: the function returned {type(result).__name__}, not a Spark DataFrame. Return one, "
-                "or use ExternalWrite if it writes by itself."
+                f"{self.table}: the function returned {type(result).__name__}, not a Spark DataFrame. "
+                "Return one, or use ExternalWrite if it writes by itself."
             )
         return result  # type: ignore[return-value]
 
@@ -143,15 +143,15 @@ class BatchWork(Computation):
             for name, (_, after) in self._positions.items():
                 if not after.has_watermark and after.snapshot is not None:
                     raise StrategyError(
-                        f"{after.table}: complete_only waits for a watermark, and the source {name!r} has none. "
-                        "Give it, or the sources of the asset that fills it, Source(event_time=...)."
+                        f"{after.table}: complete_only waits for a watermark, and the source {name!r} has "
+                        "none. Give it, or the sources of the asset that fills it, Source(event_time=...)."
                     )
         recorded = self.plan.owned_fields()
-        if self.plan.mode != "full" and recorded and self.layout:
-            if self.layout.output_digest != layout.output_digest(fields):
-                evolutions = [source.evolution for source in self.plan.sources]
-                if difference := layout.unexplained(output.schema, recorded, evolutions):
-                    raise NeedsFallback(f"the output {difference}")
+        is_as_before = self.layout and self.layout.output_digest == layout.output_digest(fields)
+        if self.plan.mode != "full" and recorded and not is_as_before:
+            evolutions = [source.evolution for source in self.plan.sources]
+            if difference := layout.unexplained(output.schema, recorded, evolutions):
+                raise NeedsFallback(f"the output {difference}")
 
     def _prepare(self, output: T.StructType) -> None:
         definition, spark, lake = self.definition, self.reader.spark, self.env.lake
@@ -179,7 +179,13 @@ class BatchWork(Computation):
         name = sql.table(lake.name, self.table)
         for clause in clauses:
             spark.catalog.refreshTable(name)
-            spark.sql(f"ALTER TABLE {name} {clause}")
+            try:
+                spark.sql(f"ALTER TABLE {name} {clause}")
+            except Exception:
+                now = lake.load(self.table)
+                if (now.schema_id, now.spec) != (target.schema_id, target.spec):
+                    raise ConflictError(f"{self.table}: another run altered it first. Run again.") from None
+                raise
         if clauses:
             target = self._target = lake.load(self.table)
 
@@ -221,6 +227,6 @@ class BatchWork(Computation):
             name = going.get(part["source-id"])
             if name and name.lower() not in released:
                 raise IPSError(
-                    f"{self.table}: the output lost or retyped {name!r}, which the table is partitioned by. Drop "
-                    "that partition field, or the table, and run again."
+                    f"{self.table}: the output lost or retyped {name!r}, which the table is partitioned by. "
+                    "Drop that partition field, or the table, and run again."
                 )

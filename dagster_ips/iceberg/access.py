@@ -28,8 +28,8 @@ def require_reach(icdc: TableState, source: TableState) -> None:
             raise
         raise CatalogError(
             f"{source.name}: the credentials that the catalog vends for an ICDC table do not open the "
-            "source's files, which that table points at. Give IcebergCatalog storage credentials that can read "
-            "the source, and set its property header.X-Iceberg-Access-Delegation to 'none'."
+            "source's files, which that table points at. Give IcebergCatalog storage credentials that can "
+            "read the source, and set its property header.X-Iceberg-Access-Delegation to 'none'."
         ) from None
 
 

@@ -49,6 +49,10 @@ class Pair:
     same_files: bool = False
     """The two sides hold the same data files, and differ only in their deletes."""
 
+    def must_read(self, side: FileSet) -> bool:
+        """Among the same files only deleted rows can differ, so a side with no deletes says nothing."""
+        return side.files > 0 and (bool(side.deletes) or not self.same_files)
+
 
 @dataclass(frozen=True)
 class ChangeSet:
@@ -74,12 +78,7 @@ class ChangeSet:
     @property
     def sides(self) -> list[FileSet]:
         """What must be read to know the changed rows."""
-        return [
-            side
-            for pair in self.pairs
-            for side in (pair.before, pair.after)
-            if side.files and (side.deletes or not pair.same_files)
-        ]
+        return [side for pair in self.pairs for side in (pair.before, pair.after) if pair.must_read(side)]
 
 
 def capture_whole(manifests: Manifests, snapshot: int | None) -> ChangeSet:

@@ -34,6 +34,9 @@ OWNER = "dagster-ips.owner"
 RUN_ID = "dagster-ips.run-id"
 BATCH_ID = "dagster-ips.batch-id"
 CREATED_MS = "dagster-ips.created-ms"
+SAVED = "dagster-ips.saved"
+CURSOR_TABLE = "dagster-ips.cursor-table"
+CURSOR_SNAPSHOT = "dagster-ips.cursor-snapshot"
 
 _NO_REGISTER = (NotImplementedError, iceberg.ForbiddenError, iceberg.BadRequestError, iceberg.RESTError)
 _CARRIED = ("last-column-id", "last-partition-id", "sort-orders", "default-sort-order-id", "next-row-id")
@@ -46,7 +49,7 @@ class ICDCTable:
     name: str
     main: int
     pairs: tuple[tuple[int | None, int | None, bool], ...]
-    """(before, after, same files). A side that holds no file is `None`."""
+    """(before, after, same files). A side that need not be read is `None`."""
 
 
 def name_stem(namespace: str, owner: str, source: str) -> str:
@@ -82,8 +85,8 @@ def _create(lake: Lake, change: ChangeSet, stem: str, properties: Mapping[str, s
     refs = {ref: value["snapshot-id"] for ref, value in metadata["refs"].items()}
     pairs = tuple(
         (
-            refs[f"before_{i}"] if p.before.files else None,
-            refs[f"after_{i}"] if p.after.files else None,
+            refs[f"before_{i}"] if p.must_read(p.before) else None,
+            refs[f"after_{i}"] if p.must_read(p.after) else None,
             p.same_files,
         )
         for i, p in enumerate(change.pairs)
@@ -106,9 +109,10 @@ def _require_reach(lake: Lake, name: str, change: ChangeSet, staged: TableState)
         len(lake.load(name).io.new_input(path))
     except OSError:
         raise IPSError(
-            f"{change.source.name}: the credentials that catalog {lake.name!r} vends for an ICDC table cannot read "
-            "the source's files, so nothing was written. Give IcebergCatalog storage credentials of its own and "
-            "turn vending off (header.X-Iceberg-Access-Delegation=''), or widen what the service vends."
+            f"{change.source.name}: the credentials that catalog {lake.name!r} vends for an ICDC table "
+            "cannot read the source's files, so nothing was written. Give IcebergCatalog storage "
+            "credentials of its own and turn vending off (header.X-Iceberg-Access-Delegation=''), or widen "
+            "what the service vends."
         ) from None
 
 

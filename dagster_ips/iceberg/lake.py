@@ -97,7 +97,8 @@ class Lake:
                 if isinstance(error, _REFUSED) or time.monotonic() + pause > deadline:
                     raise CatalogError(
                         f"{table}: catalog {self.name!r} or its storage failed ({self.describe(error)}). "
-                        "Check that both are up, and the catalog's properties and permissions; then run again."
+                        "Check that both are up, and the catalog's properties and permissions; then run "
+                        "again."
                     ) from None
             time.sleep(pause)
             pause = min(pause * 2, 3)

@@ -5,11 +5,11 @@ from __future__ import annotations
 import copy
 from typing import Any, NoReturn
 
+from pydantic import ValidationError as ModelError
 from pyiceberg.catalog import Catalog
 from pyiceberg.catalog.rest import Endpoints, RestCatalog, TableResponse
 from pyiceberg.exceptions import ValidationError
 from pyiceberg.io import PY_IO_IMPL, FileIO, load_file_io
-from pydantic import ValidationError as ModelError
 
 from dagster_ips.iceberg.table import TableState, read_metadata
 
@@ -20,7 +20,7 @@ _MOST_REMEMBERED = 1024
 _latest: dict[tuple[str, str], tuple[str, dict[str, Any]]] = {}
 
 
-class _Located(Exception):  # noqa: N818
+class _Located(Exception):
     pass
 
 

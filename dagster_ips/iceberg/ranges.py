@@ -5,6 +5,7 @@ from __future__ import annotations
 import datetime as dt
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 Interval = tuple[Any, Any]
@@ -61,7 +62,7 @@ class ChangeRange:
         except TypeError:
             gaps = list(range(1, len(spans), -(-len(spans) // count)))
         cuts = [0, *sorted(gaps[: count - 1]), len(spans)]
-        kept = tuple((spans[a][0], spans[b - 1][1]) for a, b in zip(cuts, cuts[1:], strict=False))
+        kept = tuple((spans[a][0], spans[b - 1][1]) for a, b in pairwise(cuts))
         return ChangeRange(kept, self.has_nulls)
 
     def __str__(self) -> str:

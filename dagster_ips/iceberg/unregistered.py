@@ -69,8 +69,8 @@ def create(lake: Lake, staged: TableState, source: TableState, metadata: Mapping
         made.specs.get(new) != source.specs[old] for old, new in spec_ids(source).items()
     ):
         raise IPSError(
-            f"{source.name}: catalog {lake.name!r} renumbered the fields of its ICDC table, so the files would "
-            "read as other columns. Allow the register endpoint for the ICDC namespace."
+            f"{source.name}: catalog {lake.name!r} renumbered the fields of its ICDC table, so the files "
+            "would read as other columns. Allow the register endpoint for the ICDC namespace."
         )
 
 

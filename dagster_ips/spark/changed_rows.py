@@ -22,7 +22,7 @@ class ChangedRows:
         self._table = table
         self._icdc = icdc
         self._is_one_step = is_one_step
-        self.is_append_only = all(before is None for before, _, _ in icdc.pairs)
+        self.is_append_only = all(before is None and not same for before, _, same in icdc.pairs)
 
     @cached_property
     def added(self) -> DataFrame:
@@ -54,7 +54,7 @@ class ChangedRows:
     def _sides(self, *, keep_flips: bool) -> tuple[list[DataFrame], list[DataFrame]]:
         sides: tuple[list[DataFrame], list[DataFrame]] = [], []
         for before, after, same_files in self._icdc.pairs:
-            if same_files and before is not None and after is not None:
+            if same_files:
                 flips = self._flips(before, after)
                 flips = netting.materialize(flips) if keep_flips else flips
                 sides[0].append(flips.where("_ips_is_gone").drop("_ips_is_gone"))
@@ -65,7 +65,7 @@ class ChangedRows:
                     side.append(read_snapshot(self._spark, self._table, snapshot))
         return sides
 
-    def _flips(self, before: int, after: int) -> DataFrame:
+    def _flips(self, before: int | None, after: int | None) -> DataFrame:
         """Rows of the same files that are deleted on one side only. No live row is shuffled."""
         deleted = [
             self._spark.sql(
@@ -73,7 +73,10 @@ class ChangedRows:
                 f"FROM {self._table} VERSION AS OF {snapshot:d} WHERE _deleted"
             )
             for snapshot, is_gone in ((before, "false"), (after, "true"))
+            if snapshot is not None
         ]
+        if len(deleted) == 1:
+            return deleted[0].drop("_ips_file", "_ips_pos")
         sides = F.count(F.lit(1)).over(Window.partitionBy("_ips_file", "_ips_pos"))
         once = netting.union(deleted).withColumn("_ips_sides", sides).where("_ips_sides = 1")
         return once.drop("_ips_file", "_ips_pos", "_ips_sides")

@@ -53,7 +53,7 @@ def compare(stored: DataFrame, expected: DataFrame, *, summed: Collection[str], 
 
 
 def _has_floats(kind: T.DataType) -> bool:
-    return any(k.typeName() in _RELATIVE_ERROR for k in (kind, *(member for _, member, _ in parts(kind))))
+    return any(k.typeName() in _RELATIVE_ERROR for k in (kind, *(member for _, member in parts(kind))))
 
 
 def _without_near_pairs(

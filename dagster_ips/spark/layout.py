@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from pyspark.sql import SparkSession, types as T
+from pyspark.sql import DataFrame, SparkSession, types as T
 
 from dagster_ips.errors import DefinitionError, IPSError
 from dagster_ips.iceberg import schema
@@ -17,6 +17,7 @@ from dagster_ips.spark import sql
 from dagster_ips.spark.types import as_spark_sees, is_storable, kind_of, parts
 
 NEXT = "_ips_next_"
+_FROM_SOURCE = "dagster_ips.added"
 _TIMES = {f"{unit}{s}": unit for unit in ("year", "month", "day", "hour") for s in ("", "s")}
 _TIMES |= {"date": "day", "date_hour": "hour"}
 
@@ -69,7 +70,7 @@ def _unquoted(name: str) -> str:
 
 def output_fields(table: str, output: T.StructType) -> dict[Path, schema.Field]:
     fields = {}
-    for path, kind, _ in parts(output):
+    for path, kind in parts(output):
         if not is_storable(kind):
             raise IPSError(
                 f"{table}: the output column {'.'.join(path)} has type {kind.simpleString()}, which Iceberg "
@@ -85,17 +86,33 @@ def output_digest(fields: Fields) -> str:
     return schema.digest(sorted((lowered(path), field.type) for path, field in fields.items()))
 
 
+def mark_added(rows: DataFrame, evolution: Evolution) -> DataFrame:
+    """Spark keeps a column's metadata only while it is passed on untouched, so the output will show that."""
+    added = {path[0] for path in evolution.added}
+    if not added:
+        return rows
+    marks = ({_FROM_SOURCE: name.lower()} if name.lower() in added else {} for name in rows.columns)
+    return rows.select(
+        *(sql.column(n).alias(n, metadata=m) for n, m in zip(rows.columns, marks, strict=True))
+    )
+
+
 def unexplained(output: T.StructType, recorded: Fields, sources: Sequence[Evolution]) -> str | None:
     """How the output differs from the recorded columns, other than by following a source."""
     before = {lowered(path): as_spark_sees(field.type) for path, field in recorded.items()}
-    now = {lowered(path): (kind_of(kind), nullable) for path, kind, nullable in parts(output)}
+    now = {lowered(path): kind_of(kind) for path, kind in parts(output)}
+    untouched = {
+        field.name.lower()
+        for field in output.fields
+        if field.metadata.get(_FROM_SOURCE) == field.name.lower()
+    }
     if lost := [path for path in before if path not in now]:
         return f"lost the column {'.'.join(lost[0])}"
-    for path, (kind, nullable) in now.items():
+    for path, kind in now.items():
         if path not in before:
             is_followed = any(as_spark_sees(source.added.get(path, "")) == kind for source in sources)
-            # A column that cannot be NULL was filled in, and so would have a value in the old rows too.
-            if not is_followed or (not nullable and (len(path) == 1 or path[:-1] in before)):
+            # A column that was computed, even by fillna, could have a value in the old rows too.
+            if not is_followed or path[0] not in untouched:
                 return f"gained the column {'.'.join(path)}"
         elif kind != before[path]:
             # What was computed from a float would come out differently from a double.
@@ -120,7 +137,11 @@ def create(
         statement += f" PARTITIONED BY ({', '.join(part.ddl(name, fields) for part in partition_by)})"
     version = "3" if any(field.type == "variant" for field in fields.values()) else "2"
     lake.ensure_namespace(name)
-    spark.sql(f"{statement} TBLPROPERTIES {_properties({'format-version': version, **properties})}")
+    try:
+        spark.sql(f"{statement} TBLPROPERTIES {_properties({'format-version': version, **properties})}")
+    except Exception:
+        if lake.find(name) is None:  # Otherwise another run created it in the same instant.
+            raise
     return lake.load(name)
 
 
@@ -145,7 +166,7 @@ def column_changes(target: TableState, output: T.StructType) -> tuple[list[str],
 
 
 def _in_place(stored: Mapping[Path, str], name: str, spark_type: T.DataType) -> list[str] | None:
-    wanted = {path: kind for path, kind, _ in parts(T.StructType([T.StructField(name, spark_type)]))}
+    wanted = dict(parts(T.StructType([T.StructField(name, spark_type)])))
     if any(path[0] == name.lower() and path not in map(lowered, wanted) for path in stored):
         return None
     clauses = []

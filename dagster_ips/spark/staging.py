@@ -54,15 +54,20 @@ class Stage:
         else:
             self.committer.create_ref(self.target, self.branch, "branch", tip)
         self.spark.catalog.refreshTable(self._table)
-        if edit.remove_where is not None:
-            self._remove(edit, edit.remove_where)
-            tip = self._advance(tip, cursor)[1]
-        self._add(edit, cursor.summary(owner))
+        try:
+            if edit.remove_where is not None:
+                self._remove(edit, edit.remove_where)
+                tip = self._advance(tip, cursor)[1]
+            self._add(edit, cursor.summary(owner))
+        except Exception:
+            self._advance(tip, cursor)  # A conflict explains the failure, and deserves another try.
+            raise
         state, staged = self._advance(tip, cursor)
         if not cursor.summary(owner).items() <= state.snapshots[staged].summary.items():
             raise IPSError(
-                f"{state.name}: Spark's write did not reach the staging branch with its cursor, so nothing was "
-                "published. Unset the session's spark.wap.* and spark.sql.iceberg.snapshot-property.* settings."
+                f"{state.name}: Spark's write did not reach the staging branch with its cursor, so nothing "
+                "was published. Unset the session's spark.wap.* and spark.sql.iceberg.snapshot-property.* "
+                "settings."
             )
         return state, staged
 

@@ -35,22 +35,22 @@ def is_storable(spark_type: T.DataType) -> bool:
     return spark_type.typeName() in {*_STORABLE, *_ICEBERG_NAMES, "decimal", "struct", "map"}
 
 
-def parts(spark_type: T.DataType, path: Path = ()) -> Iterator[tuple[Path, T.DataType, bool]]:
-    """Each nested field as (path, type, nullable), under the paths that Iceberg gives them."""
-    members: list[tuple[str, T.DataType, bool]] = []
+def parts(spark_type: T.DataType, path: Path = ()) -> Iterator[tuple[Path, T.DataType]]:
+    """Each nested field as (path, type), under the paths that Iceberg gives them."""
+    members: list[tuple[str, T.DataType]] = []
     if isinstance(spark_type, T.StructType):
-        members = [(field.name, field.dataType, field.nullable) for field in spark_type.fields]
+        members = [(field.name, field.dataType) for field in spark_type.fields]
     elif isinstance(spark_type, T.ArrayType):
-        members = [("element", spark_type.elementType, True)]
+        members = [("element", spark_type.elementType)]
     elif isinstance(spark_type, T.MapType):
-        members = [("key", spark_type.keyType, True), ("value", spark_type.valueType, True)]
-    for name, member, nullable in members:
-        yield (*path, name), member, nullable
+        members = [("key", spark_type.keyType), ("value", spark_type.valueType)]
+    for name, member in members:
+        yield (*path, name), member
         yield from parts(member, (*path, name))
 
 
 def can_be_key(spark_type: T.DataType) -> bool:
-    kinds = [spark_type, *(member for _, member, _ in parts(spark_type))]
+    kinds = [spark_type, *(member for _, member in parts(spark_type))]
     return not any(kind.typeName() in ("map", "variant") for kind in kinds)
 
 

@@ -23,7 +23,7 @@ from dagster_ips.spark.types import can_be_key, kind_of, type_of
 SMALL_BATCH_ROWS = 2000
 
 
-class NeedsFallback(Exception):  # noqa: N818
+class NeedsFallback(Exception):
     """The batch cannot be applied incrementally. The message is the reason."""
 
 
@@ -164,8 +164,9 @@ def required_expression(source: Input, column: str) -> str:
     expression = expression_for(source, column)
     if expression is None:
         raise StrategyError(
-            f"{source.table.name}: there is no column {column!r} among {schema.columns(source.table.fields)}. "
-            f"Say how to compute it, with Source(columns={{{column!r}: '<SQL>'}}), or correct the strategy."
+            f"{source.table.name}: there is no column {column!r} among "
+            f"{schema.columns(source.table.fields)}. Say how to compute it, with "
+            f"Source(columns={{{column!r}: '<SQL>'}}), or correct the strategy."
         )
     return expression
 

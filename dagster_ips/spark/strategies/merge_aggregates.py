@@ -65,8 +65,8 @@ class MergeAggregates(Strategy):
         ]
         if others:
             raise StrategyError(
-                f"{work.table}: MergeAggregates cannot combine the columns {others}. List each under sum (numbers "
-                "only), min or max, or use RecomputeKeys."
+                f"{work.table}: MergeAggregates cannot combine the columns {others}. List each under sum "
+                "(numbers only), min or max, or use RecomputeKeys."
             )
 
     def increment(self, work: Work) -> Edit:

@@ -60,7 +60,8 @@ class RecomputeKeys(Strategy):
         if stray := base.show_keys(select_keys(keys.discard(output, columns), columns), self.keys):
             raise StrategyError(
                 f"{work.table}: the function returned keys that it was not given, such as {stray}. Under "
-                "RecomputeKeys it must keep the keys of its input; if it derives one, say how in Source(columns=)."
+                "RecomputeKeys it must keep the keys of its input; if it derives one, say how in "
+                "Source(columns=)."
             )
         where = base.stored_filter(work, keys, columns).where
         return replace_keys(keys.keep(work.stored.where(where), columns), output, keys, columns, where)

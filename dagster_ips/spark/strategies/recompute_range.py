@@ -83,8 +83,9 @@ class RecomputeRange(Strategy):
         fits = {"int", "long"} if isinstance(self.grain, int) else TEMPORAL
         if kind not in fits or (kind, self.grain) == ("date", "hour"):
             raise StrategyError(
-                f"{table}: the range column {self.column!r} is a {kind}, which has no grain {self.grain!r}. Use a "
-                "timestamp, a date with a grain of a day or more, or an integer with an integer grain."
+                f"{table}: the range column {self.column!r} is a {kind}, which has no grain {self.grain!r}. "
+                "Use a timestamp, a date with a grain of a day or more, or an integer with an integer "
+                "grain."
             )
 
     def increment(self, work: Work) -> Edit:
@@ -99,7 +100,7 @@ class RecomputeRange(Strategy):
         due = _widened(changed, self.following, self.preceding)
         if self.complete_only:
             old, new = map(self._last_complete, work.watermarks)
-            if new is not None and old != new:
+            if new is not None and (old is None or old < new):
                 due |= ChangeRange(((None if old is None else old + 1, new),))
             due = _until(due, new)
         if due.is_empty:
