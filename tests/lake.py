@@ -12,10 +12,11 @@ from dagster_ips import IPSIOManager, Source, iceberg_source, incremental_asset
 from dagster_ips.iceberg.lake import Lake as CatalogAccess
 
 # Tables here have a few rows, so planning and compiling cost more than running.
+QUICK_JVM = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC -XX:ReservedCodeCacheSize=256m"
 SMALL = {
     "spark.master": "local[2]",
     "spark.driver.memory": "2g",
-    "spark.driver.extraJavaOptions": "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC -XX:ReservedCodeCacheSize=256m",
+    "spark.driver.extraJavaOptions": QUICK_JVM,
     "spark.ui.enabled": "false",
     "spark.ui.showConsoleProgress": "false",
     "spark.sql.shuffle.partitions": "1",
@@ -31,6 +32,9 @@ SMALL = {
     "spark.python.sql.dataFrameDebugging.enabled": "false",
     "spark.sql.artifact.isolation.enabled": "false",
     "spark.buffer.pageSize": "1m",
+    "spark.broadcast.compress": "false",
+    "spark.shuffle.compress": "false",
+    "spark.sql.constraintPropagation.enabled": "false",
 }
 MERGE_ON_READ = {f"write.{operation}.mode": "merge-on-read" for operation in ("delete", "update", "merge")}
 QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}

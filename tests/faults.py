@@ -1,0 +1,71 @@
+"""The steps of a batch, as places where a test can make something happen."""
+
+from contextlib import contextmanager
+from unittest import mock
+
+from dagster_ips.batch import pins
+from dagster_ips.iceberg import icdc
+from dagster_ips.iceberg.commits import CatalogCommitter
+from dagster_ips.spark.committer import SparkCommitter
+from dagster_ips.spark.staging import Stage
+
+# Each step is named for what is already done when these functions are entered.
+STEPS = {
+    "captured": [(icdc, "_register")],
+    "computed": [(Stage, "write")],
+    "half written": [(Stage, "_add")],
+    "staged": [(pins, "pin")],
+    "pinned": [(CatalogCommitter, "publish"), (SparkCommitter, "publish")],
+    "published": [(pins, "unpin_superseded")],
+    "unpinned": [(icdc, "drop")],
+}
+
+
+class Crash(BaseException):
+    """Like an interrupt, it is nothing that the library would retry."""
+
+
+def crash():
+    raise Crash
+
+
+@contextmanager
+def at(step, action):
+    """Call `action` the first time that a batch reaches the step. Yields a list that says if it did."""
+    reached = []
+
+    def hooked(original):
+        def hook(*args, **kwargs):
+            if not reached:
+                reached.append(step)
+                action()
+            return original(*args, **kwargs)
+
+        return hook
+
+    patches = [mock.patch.object(owner, name, hooked(getattr(owner, name))) for owner, name in STEPS[step]]
+    for patch in patches:
+        patch.start()
+    try:
+        yield reached
+    finally:
+        for patch in patches:
+            patch.stop()
+
+
+@contextmanager
+def unconfirmed_commits(lake, *, lands):
+    """Every other commit ends in a timeout, after or before the catalog applied it."""
+    kind = type(lake.access.catalog)
+    original, calls = kind.commit_table, []
+
+    def commit_table(self, *args):
+        calls.append(args)
+        if len(calls) % 2 == 0:
+            return original(self, *args)
+        if lands:
+            original(self, *args)
+        raise TimeoutError("no answer")
+
+    with mock.patch.object(kind, "commit_table", commit_table):
+        yield calls

@@ -1,0 +1,101 @@
+"""A function for each strategy, in Spark and again in plain Python. All map (id, d, v, ver) to the same."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from pyspark.sql import Window, functions as F
+
+from dagster_ips import AppendRows, MergeAggregates, MergeRows, RecomputeKeys, RecomputeRange
+
+COLUMNS = ("id", "d", "v", "ver")
+
+
+def _present(values):
+    return [value for value in values if value is not None]
+
+
+def _sum(values):
+    present = _present(values)
+    return sum(present) if present else None
+
+
+def _groups(rows, position):
+    groups = defaultdict(list)
+    for row in rows:
+        groups[row[position]].append(row)
+    return groups
+
+
+def not_three(rows):
+    return rows.where("NOT v <=> 3").select(*COLUMNS)
+
+
+def not_three_by_hand(rows):
+    return [row for row in rows if row[2] != 3]
+
+
+def latest_by_hand(rows):
+    def rank(row):  # The version, then the other columns in the order of their names.
+        return [(value is not None, value) for value in (row[3], row[1], row[2])]
+
+    return [max(group, key=rank) for group in _groups(not_three_by_hand(rows), 0).values()]
+
+
+def totals(rows):
+    return rows.groupBy("id").agg(F.max("d").alias("d"), F.sum("v").alias("v"), F.count("*").alias("ver"))
+
+
+def totals_by_hand(rows):
+    return [
+        (key, max(_present(r[1] for r in group), default=None), _sum(r[2] for r in group), len(group))
+        for key, group in _groups(rows, 0).items()
+    ]
+
+
+def rolling(rows):
+    daily = rows.groupBy("d").agg(F.max("id").alias("id"), F.sum("v").alias("v"), F.count("*").alias("ver"))
+    two_days = Window.orderBy(F.unix_date("d")).rangeBetween(-1, 0)
+    return daily.withColumn("v", F.sum("v").over(two_days)).select(*COLUMNS)
+
+
+def rolling_by_hand(rows):
+    def near(day, other):
+        return day == other or (None not in (day, other) and (day - other).days == 1)
+
+    return [
+        (
+            max(_present(r[0] for r in group), default=None),
+            day,
+            _sum(r[2] for r in rows if near(day, r[1])),
+            len(group),
+        )
+        for day, group in _groups(rows, 1).items()
+    ]
+
+
+@dataclass(frozen=True)
+class Stage:
+    strategy: object
+    function: object
+    by_hand: object
+
+
+STAGES = {
+    "append": Stage(AppendRows(), not_three, not_three_by_hand),
+    "latest": Stage(MergeRows(["id"], latest_by="ver"), not_three, latest_by_hand),
+    "keys": Stage(RecomputeKeys(["id"]), totals, totals_by_hand),
+    "range": Stage(RecomputeRange("d", preceding=1), rolling, rolling_by_hand),
+    "sums": Stage(MergeAggregates(["id"], sum=["v", "ver"], max=["d"]), totals, totals_by_hand),
+    # Only after a stage that leaves one row for each id.
+    "unique": Stage(MergeRows(["id"]), not_three, not_three_by_hand),
+}
+PIPELINES = [
+    ("latest", "keys"),
+    ("latest", "sums"),
+    ("latest", "range"),
+    ("keys", "unique"),
+    ("sums", "unique"),
+    ("range", "latest"),
+    ("append", "sums"),
+    ("keys", "append"),
+]

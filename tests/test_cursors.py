@@ -1,0 +1,153 @@
+"""Where a cursor starts, what it outlives, and what it refuses."""
+
+import datetime as dt
+import json
+
+import pytest
+from pyspark.sql import functions as F
+
+from dagster_ips import AppendRows, Audit, IPSError, MergeAggregates, MergeRows
+from dagster_ips.iceberg import cursor
+
+
+def same(rows):
+    return rows
+
+
+def copying(lake, **options):
+    lake.create("src", "id int")
+    lake.insert("src", "(1)")
+    return lake.asset("copy", AppendRows(), same, {"rows": lake.source("src", **options)})
+
+
+@pytest.mark.parametrize("expirer", ["spark", "pyiceberg"])
+def test_the_cursor_outlives_maintenance_of_the_target_and_follows_its_rollback(lake, expirer):
+    def age():
+        lake.compact("copy")
+        lake.compact("copy")
+        if expirer == "spark":
+            lake.expire("copy")
+        else:
+            lake.pyiceberg("copy").maintenance.expire_snapshots().older_than(dt.datetime(2999, 1, 1)).commit()
+        assert len(lake.state("copy").snapshots) == 1
+
+    copy = copying(lake)
+    lake.run(copy)
+    first = lake.head("copy")
+    lake.insert("src", "(2)")
+    lake.run(copy)
+    lake.rollback("copy", first)
+    age()
+    assert lake.run(copy)["mode"] == "incremental"
+    age()
+    assert lake.run(copy)["mode"] == "noop"
+    assert lake.rows("copy") == [(1,), (2,)]
+
+
+def test_a_table_that_a_lookback_job_built_is_refused_until_it_is_adopted(lake):
+    def asset(version="1", **options):
+        return lake.asset(
+            "daily", MergeRows(["id"]), same, {"rows": lake.source("src", **options)}, code_version=version
+        )
+
+    lake.create("src", "id int, v int")
+    lake.insert("src", "(2, 0)")
+    lake.create("daily", "id bigint, v int, legacy string")
+    lake.insert("daily", "(1, 0, 'old'), (2, 0, 'old')")
+    with pytest.raises(IPSError, match=r"never published to it.*start='latest'"):
+        lake.run(asset())
+    lake.run(asset(start="latest"))
+    lake.sql("UPDATE @src SET v = 5")
+    assert lake.run(asset(start="latest"))["mode"] == "incremental"
+    assert "only recorded" in lake.run(asset("2", start="latest"))["reason"]
+    with pytest.raises(IPSError, match="may hold more than its sources can rebuild"):
+        lake.run(asset("2"))
+    assert lake.rows("daily") == [(1, 0, "old"), (2, 5, None)]
+    assert lake.refresh(asset())["mode"] == "full"
+    assert lake.rows("daily") == [(2, 5, None)]
+
+
+@pytest.mark.parametrize("by", ["id", "time"])
+def test_a_first_run_starts_after_a_snapshot_or_a_time(lake, by):
+    copying(lake)
+    first = lake.state("src").snapshots[lake.head("src")]
+    lake.insert("src", "(2)")
+    start = (
+        first.id
+        if by == "id"
+        else dt.datetime.fromtimestamp((first.timestamp_ms + 1) / 1000, dt.timezone.utc)
+    )
+    lake.run(lake.asset("copy", AppendRows(), same, {"rows": lake.source("src", start=start)}))
+    assert lake.rows("copy") == [(2,)]
+
+
+def test_ignoring_deletes_keeps_lifetime_totals_even_of_rows_that_came_and_went_between_runs(lake):
+    def total(rows):
+        return rows.groupBy("k").agg(F.sum("v").alias("v"))
+
+    lake.create("src", "k int, v int")
+    lake.insert("src", "(1, 1), (1, 2)")
+    totals = lake.asset(
+        "totals", MergeAggregates(["k"], sum=["v"]), total, {"rows": lake.source("src", deletes="ignore")}
+    )
+    lake.run(totals)
+    lake.insert("src", "(1, 10)")
+    lake.sql("DELETE FROM @src WHERE v != 2")
+    assert set(lake.run(totals).modes) == {"incremental"}
+    assert lake.rows("totals") == [(1, 13)]
+
+
+def test_limits_cut_a_backlog_and_a_cut_batch_that_fails_its_audit_is_tried_uncut(lake):
+    lake.create("src", "id int")
+    source = lake.source("src", max_rows=2)
+    copy = lake.asset(
+        "copy", AppendRows(), same, {"rows": source}, audits=[Audit("positive", expect="id > 0")]
+    )
+    lake.run(copy)
+    for values in ("(1)", "(2)", "(3), (4), (5)", "(6)", "(-1)"):
+        lake.insert("src", values)
+    lake.sql("DELETE FROM @src WHERE id = -1")
+    lake.insert("src", "(7)")
+    run = lake.run(
+        lake.asset(
+            "copy",
+            AppendRows(),
+            same,
+            {"rows": lake.source("src", max_snapshots=2)},
+            audits=[Audit("positive", expect="id > 0")],
+        )
+    )
+    assert [event.metadata["dagster_ips/rows_written"].value for event in run.events] == [2, 4, 0, 1]
+    for values in ("(8), (-2)", "(9)"):
+        lake.insert("src", values)
+    lake.sql("DELETE FROM @src WHERE id = -2")
+    assert lake.run(copy).modes == ["incremental"]
+    assert (lake.rows("copy"), list(lake.state("copy").refs)) == (lake.rows("src"), ["main"])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"), [("{oops", "is corrupt.*reset"), ('{"version": 2}', "format version 2.*Upgrade")]
+)
+def test_a_cursor_that_cannot_be_read_is_refused(lake, text, message):
+    copy = copying(lake)
+    key = f"snapshot-property.{cursor.PREFIX}{lake.namespace}/copy"
+    lake.create("copy", "id int")
+    lake.frame("src").writeTo(f"lake.{lake.name('copy')}").option(key, text).append()
+    with pytest.raises(IPSError, match=message):
+        lake.run(copy)
+    assert len(lake.state("copy").snapshots) == 1
+
+
+def test_a_cursor_in_format_version_1_opens():
+    stored = {
+        "version": 1,
+        "target_uuid": "t",
+        "base": None,
+        "sources": {"rows": {"table": "raw.a", "uuid": "u", "snapshot": 2**63 - 1, "schema_digest": "d"}},
+        "definition": {"strategy": "AppendRows()"},
+        "layout": {"schema_digest": "e", "output_digest": "f", "foreign_columns": [], "partition_by": ["d"]},
+    }
+    opened = cursor.parse("a.b", "a/b", json.dumps(stored))
+    assert opened.sources["rows"].snapshot == 2**63 - 1
+    assert json.loads(opened.summary("a/b")["dagster-ips.cursor.a/b"]) == stored
+    assert MergeRows(["id"], latest_by="v").describe() == "MergeRows(keys=['id'], latest_by=['v'])"

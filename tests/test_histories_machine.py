@@ -1,0 +1,348 @@
+"""Random histories of source changes, maintenance, runs and faults, over a two-stage pipeline."""
+
+import datetime as dt
+import os
+import sys
+import uuid
+from collections import Counter
+from contextlib import nullcontext, suppress
+from unittest import mock
+
+import pytest
+from hypothesis import HealthCheck, Phase, seed, settings, strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+from dagster_ips.iceberg import cursor, deletes, lake as access
+from dagster_ips.spark import netting, staging
+from tests import faults
+from tests.equality_deletes import upsert
+from tests.lake import MERGE_ON_READ, Lake, ordered
+from tests.stages import PIPELINES, STAGES
+
+DAYS = [dt.date(2026, 1, day) for day in (1, 2, 3, 9)]
+IDS = st.sampled_from([1, 2, 3, 4, None])
+ROWS = st.lists(
+    st.tuples(
+        IDS,
+        st.sampled_from([*DAYS, None]),
+        st.sampled_from([1, -1, 0, 3, 7, None]),
+        st.sampled_from([1, 2, 3, None]),
+    ),
+    min_size=1,
+    max_size=4,
+)
+FIRST_ROWS = [
+    (1, DAYS[0], 1, 1),
+    (1, DAYS[1], 7, 2),
+    (2, DAYS[0], -1, 2),
+    (3, DAYS[2], 1, 1),
+    (None, None, 7, 1),
+]
+WHERE = st.sampled_from(
+    ["id = 1", "id = 2", "id IS NULL", "ver = 2", "v = 1", "d = DATE '2026-01-01'", "id > 1", "true"]
+)
+SOURCE_FORMATS = [
+    {**MERGE_ON_READ},
+    {**MERGE_ON_READ, "format-version": 3},
+    {},
+    {"format-version": 1},
+    {**MERGE_ON_READ, "write.format.default": "orc", "write.delete.granularity": "partition"},
+    {**MERGE_ON_READ, "write.format.default": "avro", "commit.manifest.min-count-to-merge": 2},
+]
+TARGET_FORMATS = [
+    {},
+    MERGE_ON_READ,
+    {"write.merge.mode": "copy-on-write"},
+    {**MERGE_ON_READ, "format-version": 3},
+]
+FEEDS = {"one": "src", "two": "one"}
+
+
+def select(rows):
+    def literal(value):
+        return "NULL" if value is None else f"'{value}'"
+
+    values = ", ".join(f"({', '.join(map(literal, row))})" for row in rows)
+    return (
+        f"SELECT int(a) AS id, date(b) AS d, int(c) AS v, int(e) AS ver FROM VALUES {values} AS t(a, b, c, e)"
+    )
+
+
+class Histories(RuleBasedStateMachine):
+    def __init__(self, spark, catalog, finished=None):
+        super().__init__()
+        self.lake = Lake(spark, catalog, f"h{uuid.uuid4().hex[:10]}")
+        self.finished = finished
+        self.is_settled = True
+        self.was_recreated = self.was_widened = False
+        self.causes = {"one": {"first run"}, "two": {"first run"}}
+        self.heads = {"src": [], "one": [], "two": []}
+
+    @initialize(
+        pipeline=st.sampled_from(PIPELINES),
+        source=st.sampled_from(SOURCE_FORMATS),
+        stored=st.sampled_from(TARGET_FORMATS),
+        by_day=st.booleans(),
+    )
+    def start(self, pipeline, source, stored, by_day):
+        lake = self.lake
+        self.stages = dict(zip(FEEDS, (STAGES[name] for name in pipeline), strict=True))
+        self.properties = source
+        self.assets = []
+        for name, stage in self.stages.items():
+            feed = self.assets[0] if self.assets else "src"
+            layout = {"partition_by": ["d"] if by_day else [], "table_properties": stored}
+            self.assets.append(lake.asset(name, stage.strategy, stage.function, {"rows": feed}, **layout))
+        self._create_source()
+        self.append(FIRST_ROWS)
+        self.run()
+
+    def _create_source(self):
+        self.lake.create("src", "id int, d date, v int, ver int", properties=self.properties)
+
+    def _changed(self):
+        self.is_settled = False
+        self.heads["src"].append(self.lake.head("src"))
+
+    def _write(self, how, rows):
+        self.lake.sql(f"INSERT {how} @src (id, d, v, ver) {select(rows)}")
+        self._changed()
+
+    @rule(rows=ROWS)
+    def append(self, rows):
+        self._write("INTO", rows)
+
+    @rule(where=WHERE)
+    def delete(self, where):
+        self.lake.sql(f"DELETE FROM @src WHERE {where}")
+        self._changed()
+
+    @rule(
+        where=WHERE,
+        change=st.sampled_from(["v = v + 2", "ver = ver + 1", "ver = 0", "d = d + 1", "id = 2", "v = v"]),
+    )
+    def update(self, where, change):
+        self.lake.sql(f"UPDATE @src SET {change} WHERE {where}")
+        self._changed()
+
+    @precondition(lambda self: self.properties.get("format-version") != 1)
+    @rule(key=IDS, rows=st.one_of(st.just([]), ROWS))
+    def equality_delete(self, key, rows):
+        upsert(
+            self.lake,
+            "src",
+            [{"id": key}],
+            [dict(zip(("id", "d", "v", "ver"), row, strict=True)) for row in rows],
+        )
+        self._changed()
+
+    @rule(how=st.sampled_from(["overwrite", "replace", "recreate"]), rows=ROWS)
+    def start_over(self, how, rows):
+        if how == "replace":
+            self.lake.sql(f"CREATE OR REPLACE TABLE @src USING iceberg AS {select([*FIRST_ROWS[:2], *rows])}")
+            self._changed()
+            return
+        if how == "recreate":
+            self.lake.sql("DROP TABLE @src")
+            self._create_source()
+            self.causes["one"].add("recreated")
+            self.was_recreated = True
+        self._write("OVERWRITE", [*FIRST_ROWS[:2], *rows])
+
+    @rule(how=st.sampled_from(["partition", "widen", "add"]), rows=ROWS)
+    def evolve(self, how, rows):
+        state = self.lake.state("src")
+        if how == "partition":
+            is_partitioned = any(part["transform"] == "identity" for part in state.spec)
+            self.lake.sql(f"ALTER TABLE @src {'DROP' if is_partitioned else 'ADD'} PARTITION FIELD d")
+        elif how == "widen":
+            self.lake.sql("ALTER TABLE @src ALTER COLUMN v TYPE bigint")
+            self.was_widened = True
+        else:
+            self.lake.sql(f"ALTER TABLE @src ADD COLUMN extra{len(state.schemas)} string")
+        self.append(rows)
+
+    @rule(table=st.sampled_from(["src", "src", "one", "two"]), back=st.integers(1, 3))
+    def roll_back(self, table, back):
+        state = self.lake.state(table)
+        past = [head for head in self.heads[table] if head in state.snapshots and head != state.head]
+        if past:
+            self.lake.rollback(table, past[-min(back, len(past))])
+            self.is_settled = False
+            if table != "src":  # An earlier cursor comes back, which no pin protects.
+                self.causes[table].add("has expired")
+                self.causes[table] |= {"recreated"} if self.was_recreated else set()
+
+    @rule(
+        table=st.sampled_from(["src", "src", "one", "two"]),
+        how=st.sampled_from(["compact", "compact and expire", "expire", "deletes", "manifests"]),
+    )
+    def maintain(self, table, how):
+        # Through Iceberg's Java API where it has one: the procedures start Spark jobs, and take seconds.
+        name = f"{self.lake.catalog.name}.{self.lake.name(table)}"
+        spark = self.lake.spark
+        if "compact" in how:
+            self.lake.compact(table)
+        java = spark._jvm.org.apache.iceberg.spark.Spark3Util.loadIcebergTable(spark._jsparkSession, name)
+        if "expire" in how:
+            java.expireSnapshots().expireOlderThan(2**62).retainLast(1).commit()
+        elif how == "manifests":
+            java.rewriteManifests().clusterBy(spark._jvm.java.util.function.Function.identity()).commit()
+        elif how == "deletes" and self.lake.state(table).format_version > 1:
+            self.lake.call("rewrite_position_delete_files", table, "options => map('rewrite-all', 'true')")
+        self.is_settled = False
+
+    @precondition(lambda self: not self.is_settled)
+    @rule(
+        fault=st.sampled_from([None, "crash", "crash", "lost answer", "lost commit"]),
+        step=st.sampled_from(list(faults.STEPS)),
+    )
+    def run(self, fault=None, step=None):
+        if fault == "crash":
+            # Clean-up is switched off as well, as a killed process does none.
+            with (
+                faults.at(step, faults.crash),
+                mock.patch.object(staging.Stage, "discard"),
+                suppress(faults.Crash),
+            ):
+                self._run()
+            self._check()
+            return
+        disturbance = nullcontext()
+        if fault:
+            disturbance = faults.unconfirmed_commits(self.lake, lands=fault == "lost answer")
+        self._run_through(disturbance)
+
+    def _run_through(self, disturbance):
+        with disturbance:
+            self._run()
+        for name, feed in FEEDS.items():
+            assert self._cursor(name).snapshot == self.lake.head(feed), f"{name} did not catch up"
+            self.causes[name] = set()
+        self._check()
+        self.is_settled = True
+
+    @precondition(lambda self: not self.is_settled)
+    @rule(step=st.sampled_from(list(faults.STEPS)), rows=ROWS)
+    def overtake(self, step, rows):
+        """A run stalls; the source moves on; a second run publishes; the first wakes up."""
+
+        def successor():
+            self.append(rows)
+            self._run()
+
+        self._run_through(faults.at(step, successor))
+
+    def _cursor(self, name):
+        state = self.lake.access.find(self.lake.name(name))
+        found = state and cursor.find(state, f"{self.lake.namespace}/{name}").cursor
+        return found and found.sources["rows"]
+
+    def _rows(self, table, snapshot):
+        if snapshot is None:
+            return []
+        return [
+            tuple(r)
+            for r in self.lake.sql(f"SELECT id, d, v, ver FROM @{table} VERSION AS OF {snapshot}").collect()
+        ]
+
+    def _run(self):
+        before = {name: self._cursor(name) for name in FEEDS}
+        for event in self.lake.run(*self.assets).events:
+            name, facts = event.asset_key.path[-1], event.metadata
+            reason = facts["dagster_ips/reason"].value
+            if facts["dagster_ips/mode"].value != "full" or any(
+                cause in reason for cause in self.causes[name]
+            ):
+                continue
+            if self.was_widened and ("another field" in reason or "retyped" in reason):
+                continue  # Replacing or recreating the source narrowed the column again.
+            assert "rows were removed" in reason, f"{name} was refreshed because {reason}"
+            then = self._rows(FEEDS[name], before[name].snapshot)
+            now = self._rows(FEEDS[name], self._cursor(name).snapshot)
+            assert Counter(then) - Counter(now), f"{name} was refreshed, though no row was removed"
+
+    def _check(self):
+        for name, feed in FEEDS.items():
+            position, source = self._cursor(name), self.lake.state(feed)
+            head = self.lake.head(name)
+            self.heads[name].append(head)
+            if position.uuid == source.uuid and position.snapshot in source.snapshots:
+                expected = self.stages[name].by_hand(self._rows(feed, position.snapshot))
+                assert ordered(self._rows(name, head)) == ordered(expected), (
+                    f"{name} differs from its function"
+                )
+
+    def finish(self):
+        if not self.is_settled:
+            self.run()
+
+    def teardown(self):
+        try:
+            if hasattr(self, "assets") and self.finished is not None and sys.exc_info()[0] is None:
+                self.finish()
+                self.finished.append(self.lake.namespace)
+                print(f"{len(self.finished)} histories", flush=True)
+        finally:
+            self.lake.close()
+
+
+def explore(spark, catalog, histories, steps, start):
+    finished = []
+    how = settings(
+        max_examples=histories,
+        stateful_step_count=steps,
+        deadline=None,
+        database=None,
+        phases=[Phase.generate],  # A history takes seconds, which is too slow to shrink.
+        suppress_health_check=list(HealthCheck),
+    )
+    run_state_machine_as_test(seed(start)(lambda: Histories(spark, catalog, finished)), settings=how)
+    assert len(finished) >= histories
+
+
+def test_a_few_random_histories_keep_the_promise(spark, catalog):
+    explore(spark, catalog, histories=4, steps=6, start=1)
+
+
+@pytest.mark.soak
+def test_many_random_histories_keep_the_promise(spark, catalog):
+    given = {"HISTORIES": 500, "STEPS": 6, "SEED": 2}
+    explore(spark, catalog, *(int(os.environ.get(f"SOAK_{name}", value)) for name, value in given.items()))
+
+
+def without_deletes():
+    return mock.patch.object(deletes.DeleteIndex, "applying_to", lambda *_: iter(()))
+
+
+def without_netting():
+    return mock.patch.object(netting, "surplus", lambda rows: netting.repeated(rows, netting.NEW))
+
+
+def without_compare_and_swap():
+    def commit(self, table, requirements, updates):
+        return original(self, table, [], updates)
+
+    original = access.Lake.commit
+    return mock.patch.object(access.Lake, "commit", commit)
+
+
+@pytest.mark.parametrize("damage", [without_deletes, without_netting, without_compare_and_swap])
+def test_the_machine_notices_a_broken_library(spark, catalog, damage):
+    machine = Histories(spark, catalog)
+    formats = {} if damage is without_netting else MERGE_ON_READ
+    machine.start(("sums", "append"), formats, {}, by_day=False)
+    with damage(), pytest.raises(AssertionError, match=r"differs|catch up"):
+        if damage is without_compare_and_swap:
+            machine.append([(4, DAYS[0], 1, 1)])
+            machine.overtake("pinned", [(5, DAYS[0], 1, 1)])
+        else:
+            machine.update("id = 2", "v = v + 2")
+            machine.run()
+    machine.teardown()

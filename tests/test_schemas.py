@@ -1,0 +1,129 @@
+"""Every type and name passes through, the target follows its source, and each fallback gives its reason."""
+
+import pytest
+from pyspark.sql import functions as F
+
+from dagster_ips import AppendRows, IPSError, MergeRows, RecomputeKeys
+from dagster_ips.iceberg.schema import columns
+
+# Column, type, and two values that a careless comparison would take for equal or mangle.
+KEYS = [
+    ("`select`", "int", "NULL", "1"),
+    ("`a b`", "double", "double('NaN')", "1.5"),
+    ("`x.y`", "string", f"'{'é' * 40}a'", f"'{'é' * 40}\\'`${{a}}'"),
+    ("Money", "decimal(38,10)", "-0.0000000001", "1234567890123456789012345678.0123456789"),
+    ("ts", "timestamp", "TIMESTAMP '1969-12-31 23:59:59.999999'", "TIMESTAMP '2026-01-01 00:00:00.000001'"),
+    ("ntz", "timestamp_ntz", "TIMESTAMP_NTZ '0001-01-01 00:00:00'", "TIMESTAMP_NTZ '2026-03-08 02:30:00.5'"),
+    ("b", "binary", "X'00'", "X'ff'"),
+    ("flag", "boolean", "true", "false"),
+    ("s", "struct<a:array<int>>", "named_struct('a', array(1, NULL))", "NULL"),
+]
+VALUES = [
+    ("zero", "float", "0.0F", "-0.0F"),
+    ("m", "map<string,array<double>>", "map('a', array(0.0D))", "map('a', array(-0.0D))"),
+    ("v", "variant", "CAST('2026-01-01' AS variant)", "CAST(DATE '2026-01-01' AS variant)"),
+]
+
+
+def same(rows):
+    return rows
+
+
+def test_every_type_and_odd_name_works_as_a_key_and_as_a_value(lake):
+    def shown(table):
+        parts = [f"string({c[0]})" for c in KEYS + VALUES] + ["schema_of_variant(v)", "n"]
+        return lake.query(f"SELECT {', '.join(parts)} FROM @{table}")
+
+    names = [key[0].strip("`") for key in KEYS]
+    with lake.setting("spark.sql.session.timeZone", "Asia/Kathmandu"):
+        lake.create(
+            "src",
+            ", ".join(f"{c[0]} {c[1]}" for c in KEYS + VALUES) + ", n int",
+            properties={"format-version": 3},
+        )
+        firsts = [value[2] for value in VALUES]
+        rows = [[key[2] for key in KEYS], *([key[3] for key in KEYS[1:]] for _ in range(3))]
+        rows = [row if i == 0 else [str(i), *row] for i, row in enumerate(rows)]
+        for n, row in enumerate(rows):
+            lake.sql(f"INSERT INTO @src SELECT {', '.join([*row, *firsts])}, {n}")
+        one = lake.asset(
+            "one",
+            MergeRows(names),
+            same,
+            {"rows": lake.source("src", range_columns=names[:-1])},
+            partition_by=["bucket(2, select)"],
+        )
+        two = lake.asset("two", RecomputeKeys(names), same, {"rows": one})
+        lake.run(one, two)
+        changes = ", ".join(f"{v[0]} = IF(n IN (0, {i + 1}), {v[3]}, {v[0]})" for i, v in enumerate(VALUES))
+        lake.sql(f"UPDATE @src SET {changes}")
+        run = lake.run(one, two)
+        assert (run.modes, run["rows_written"]) == (["incremental"] * 2, 4)
+        assert shown("two") == shown("src")
+
+
+def test_the_target_follows_added_and_widened_columns_even_with_no_new_snapshot(lake):
+    lake.create("src", "id int, s struct<a:int>, price decimal(5,2)")
+    lake.insert("src", "(1, named_struct('a', 1), 1.5)")
+    copy = lake.asset("copy", MergeRows(["id"]), same, {"rows": "src"}, partition_by=["id"])
+    lake.run(copy)
+    lake.sql("ALTER TABLE @src ADD COLUMNS (note string FIRST, s.b int)")
+    lake.sql("ALTER TABLE @src ALTER COLUMN id TYPE bigint")
+    assert lake.run(copy)["mode"] == "incremental"
+    assert lake.state("copy").fields["id",].type == "long"
+
+    lake.sql("ALTER TABLE @src ALTER COLUMN price TYPE decimal(9,2)")
+    lake.sql("ALTER TABLE @copy ADD PARTITION FIELD bucket(2, id)")
+    lake.sql("UPDATE @src SET note = 'x'")
+    lake.insert("src", "('y', 5000000000, named_struct('a', 2, 'b', 3), 1234567.5)")
+    assert lake.run(copy)["mode"] == "incremental"
+    assert lake.query("SELECT note, id, s, price FROM @copy") == lake.rows("src")
+    assert len(lake.state("copy").spec) == 2
+
+
+def test_each_fallback_cause_has_its_reason_and_fail_changes_nothing(lake):
+    def asset(function=same, strategy=None, source="src", **options):
+        return lake.asset("out", strategy or AppendRows(), function, {"rows": source}, **options)
+
+    def rebuilds(because, *arguments, **options):
+        head = lake.head("out")
+        with pytest.raises(IPSError, match=f"out: .*{because}.*fallback is 'fail'.*ips/full_refresh=true"):
+            lake.run(asset(*arguments, fallback="fail", **options))
+        assert lake.head("out") == head
+        run = lake.run(asset(*arguments, **options))
+        assert run["mode"] == "full" and because in run["reason"]
+
+    lake.create("src", "id int, v int")
+    lake.insert("src", "(1, 1)")
+    lake.run(asset())
+    lake.sql("ALTER TABLE @src DROP COLUMN v")
+    lake.sql("ALTER TABLE @src ADD COLUMN v int")
+    rebuilds("now means another field")
+    assert lake.rows("out") == [(1, None)]
+
+    lake.sql("ALTER TABLE @src ADD COLUMN w int")
+    rebuilds("gained the column w", lambda rows: rows.fillna(0, ["w"]))
+    assert lake.rows("out") == [(1, None, 0)]
+    lake.insert("src", "(2, 2, 2)")
+    rebuilds("lost the column w", lambda rows: rows.drop("w"))
+    lake.insert("src", "(3, 3, 3)")
+    rebuilds("retyped the column v", lambda rows: rows.select("id", F.col("v").cast("string")))
+    assert (lake.rows("out"), columns(lake.state("out").fields)) == (
+        [(1, None), (2, "2"), (3, "3")],
+        ["id", "v"],
+    )
+
+    lake.sql("DROP TABLE @src")
+    lake.create("src", "id int")
+    rebuilds("recreated")
+    assert lake.rows("out") == []
+    rebuilds("code_version", code_version="2")
+    with lake.setting("spark.sql.session.timeZone", "Asia/Tokyo"):
+        rebuilds("time zone", code_version="2")
+    rebuilds("strategy", same, RecomputeKeys(["id"]))
+    rebuilds("columns", same, RecomputeKeys(["id"]), lake.source("src", columns={"id": "id + 0"}))
+    lake.create("other", "id int")
+    rebuilds("sources", same, RecomputeKeys(["id"]), "other")
+    lake.sql("CREATE OR REPLACE TABLE @out USING iceberg AS SELECT 5 AS id")
+    rebuilds("the cursor is gone", same, RecomputeKeys(["id"]), "other")
+    assert lake.rows("out") == []
