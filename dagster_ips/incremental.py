@@ -42,7 +42,8 @@ class Incremental:
     def bind(self, given: Mapping[str, Any]) -> Function:
         """The function, with its context, config and resources filled in."""
         others = {name: given[name] for name in self.other_parameters}
-        if "context" in others:
+        # An external write has no partitions to filter by, and Dagster Pipes asks the context about them.
+        if "context" in others and not self.definition.is_external:
             others["context"] = _WithoutPartitions(others["context"], self.definition.table)
         return lambda tables: self.function(**tables, **others)
 
