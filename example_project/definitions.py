@@ -4,6 +4,7 @@ import dagster as dg
 
 from dagster_ips import IcebergCatalog, IPSIOManager, build_ips_sensor
 from example_project.flights import assets as flights
+from example_project.late_report.assets import late_events
 from example_project.playback import assets as playback
 from example_project.settings import catalog_from_environment
 
@@ -20,8 +21,16 @@ def build_definitions(catalog: IcebergCatalog) -> dg.Definitions:
             flights.flights,
             flights.airlines,
             flights.carrier_delays_daily,
+            late_events,
         ],
-        sensors=[build_ips_sensor(default_status=dg.DefaultSensorStatus.RUNNING, minimum_interval_seconds=5)],
+        sensors=[
+            build_ips_sensor(
+                # The report is made on demand, and catches up with all that arrived since the last one.
+                dg.AssetSelection.all() - dg.AssetSelection.assets(late_events),
+                default_status=dg.DefaultSensorStatus.RUNNING,
+                minimum_interval_seconds=5,
+            )
+        ],
         resources={"ips": IPSIOManager(catalog=catalog)},
         # The steps of a run then share one Spark session.
         executor=dg.in_process_executor,
