@@ -17,7 +17,7 @@ install: $(INSTALLED) ## Set up .venv with the locked versions and this package
 $(INSTALLED): pyproject.toml requirements.lock
 	test -x "$(BIN)/python" || $(PYTHON) -m venv .venv
 	"$(BIN)/python" -m pip install --quiet --constraint requirements.lock uv
-	"$(BIN)/uv" pip install --quiet --python "$(BIN)/python" --requirement requirements.lock --editable .
+	"$(BIN)/uv" pip install --quiet --compile-bytecode --python "$(BIN)/python" --requirement requirements.lock --editable .
 	touch $@
 
 demo: $(INSTALLED) ## Run both example pipelines through the sensor, and check them against a full recompute
