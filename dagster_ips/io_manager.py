@@ -1,6 +1,7 @@
 """The IO manager: the catalog, Spark and run config for incremental assets, and tables for the rest."""
 
 import logging
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -91,6 +92,9 @@ class IPSIOManager(dg.ConfigurableIOManager):
             static = {
                 key: value for key, value in settings.items() if not key.startswith("spark.sql.catalog.")
             }
+            if "jdbc:sqlite:" in settings.get(f"spark.sql.catalog.{self.catalog.name}.uri", ""):
+                # A SQLite catalog means one machine, where Spark's 200 shuffle partitions only cost time.
+                static.setdefault("spark.sql.shuffle.partitions", str(2 * (os.cpu_count() or 1)))
             resource = LazyPySparkResource(spark_config={**static, **own})
         session: SparkSession = resource.spark_session
         return session

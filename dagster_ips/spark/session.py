@@ -119,5 +119,5 @@ def failure(table: str, error: BaseException, secrets: tuple[str, ...]) -> IPSEr
     elif re.search("ClassNotFound|NoClassDefFound|No suitable driver|Cannot find catalog plugin", cause):
         remedy = "A jar is missing: start Spark with catalog.spark_config(), or add it to your own jars."
     else:
-        remedy = "Nothing of this batch was published; mend the cause and run again."
+        remedy = "Nothing was left half published; mend the cause and run again."
     return IPSError(f"{table}: Spark failed: {cause.rstrip('.;')}. {remedy}")
