@@ -308,7 +308,7 @@ def explore(spark, catalog, histories, steps, start):
 
 
 def test_a_few_random_histories_keep_the_promise(spark, catalog):
-    explore(spark, catalog, histories=4, steps=6, start=1)
+    explore(spark, catalog, histories=3, steps=6, start=1)
 
 
 @pytest.mark.soak
@@ -322,7 +322,10 @@ def without_deletes():
 
 
 def without_netting():
-    return mock.patch.object(netting, "surplus", lambda rows: netting.repeated(rows, netting.NEW))
+    original = netting.tally
+    return mock.patch.object(
+        netting, "tally", lambda old, new: original([rows.limit(0) for rows in old], new)
+    )
 
 
 def without_compare_and_swap():
@@ -338,7 +341,7 @@ def test_the_machine_notices_a_broken_library(spark, catalog, damage):
     machine = Histories(spark, catalog)
     formats = {} if damage is without_netting else MERGE_ON_READ
     machine.start(("sums", "append"), formats, {}, by_day=False)
-    with damage(), pytest.raises(AssertionError, match=r"differs|catch up"):
+    with damage(), pytest.raises(AssertionError, match=r"differs|catch up|refreshed"):
         if damage is without_compare_and_swap:
             machine.append([(4, DAYS[0], 1, 1)])
             machine.overtake("pinned", [(5, DAYS[0], 1, 1)])

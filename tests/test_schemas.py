@@ -1,9 +1,10 @@
 """Every type and name passes through, the target follows its source, and each fallback gives its reason."""
 
+import dagster as dg
 import pytest
 from pyspark.sql import functions as F
 
-from dagster_ips import AppendRows, IPSError, MergeRows, RecomputeKeys
+from dagster_ips import AppendRows, IPSError, MergeRows, RecomputeKeys, reset
 from dagster_ips.iceberg.schema import columns
 
 # Column, type, and two values that a careless comparison would take for equal or mangle.
@@ -127,3 +128,15 @@ def test_each_fallback_cause_has_its_reason_and_fail_changes_nothing(lake):
     lake.sql("CREATE OR REPLACE TABLE @out USING iceberg AS SELECT 5 AS id")
     rebuilds("the cursor is gone", same, RecomputeKeys(["id"]), "other")
     assert lake.rows("out") == []
+
+
+def test_a_renamed_column_needs_a_refresh_and_a_reset_past_it_warns(lake):
+    lake.create("src", "id int, x int")
+    lake.insert("src", "(1, 1)")
+    asset = lake.asset("out", AppendRows(), same, {"rows": "src"})
+    lake.run(asset)
+    lake.sql("ALTER TABLE @src RENAME COLUMN x TO z")
+    defs = dg.Definitions(lake.with_upstreams([asset]), resources={"ips": lake.manager})
+    assert "will be NULL" in reset(defs, to="current", confirm=lambda _: False).warnings[0]
+    assert lake.run(asset)["mode"] == "full"
+    assert (lake.rows("out"), columns(lake.state("out").fields)) == ([(1, 1)], ["id", "z"])

@@ -101,7 +101,7 @@ def _audit(work: BatchWork, edit: Edit, snapshot: int, branch: str) -> tuple[Aud
     batch = table if edit.replaces_all else table.limit(0) if edit.add is None else edit.add
     results = tuple(run_audit(a, batch if a.scope == "batch" else table) for a in work.definition.audits)
     if any(result.blocks for result in results):
-        raise AuditError(work.table, branch, results)
+        raise AuditError(work.env.lake.name, work.table, branch, results)
     return results
 
 

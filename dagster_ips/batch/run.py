@@ -141,7 +141,8 @@ def _apply(env: Environment, plan: Plan, function: Function, partitions: Partiti
         pins.pin(env, plan)
         return Outcome.of_nothing(plan)
     if partitions:
-        plan = replace(plan, mode="incremental", reason=f"backfill of {len(partitions.keys)} partitions")
+        count = len(partitions.keys)
+        plan = replace(plan, mode="incremental", reason=f"backfill of {count} partition{'s' * (count > 1)}")
     if plan.mode == "full":
         env.log.info(f"{plan.definition.table}: full refresh, because: {plan.reason}.")
     if plan.definition.is_external:

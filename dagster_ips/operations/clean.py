@@ -50,8 +50,8 @@ def clean(
         saved: Judge saved captures like any other ICDC table, though they are not committed.
         confirm: Is shown what would go, if anything would, and says whether to go on.
     """
-    if older_than < dt.timedelta(0):
-        raise IPSError(f"older_than is {older_than}. Give a duration of 0 or more.")
+    if not isinstance(older_than, dt.timedelta) or older_than < dt.timedelta(0):
+        raise IPSError(f"older_than is {older_than!r}. Give a datetime.timedelta of 0 or more.")
     with Project(defs) as project:
         rules = Rules(
             cutoff_ms=int((time.time() - older_than.total_seconds()) * 1000),

@@ -12,6 +12,11 @@ from dagster_ips.errors import IPSError
 from dagster_ips.iceberg import history
 from dagster_ips.operations.project import Defs, Key, Project
 
+_ON_NEW_SCHEMA = (
+    "A source's columns have changed, and stored rows are not recomputed: a new or renamed output column "
+    "will be NULL in them, and a lost one stays. Only a full refresh gives them their values."
+)
+
 
 @dataclass(frozen=True)
 class CursorMove:
@@ -69,6 +74,8 @@ def reset(
             )
         moves = tuple(_move(source, forget) for source in change.plan.sources)
         warnings = [_on_forgetting(definition)] if forget else _on_moving(change, moves)
+        if not forget and any(source.has_new_schema for source in change.plan.sources):
+            warnings.insert(0, _ON_NEW_SCHEMA)
         result = Reset(definition.owner, definition.table, moves, tuple(warnings))
         if confirm and not confirm(result):
             return result

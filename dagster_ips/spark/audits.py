@@ -57,11 +57,12 @@ class AuditResult:
 class AuditError(IPSError):
     """A blocking audit failed. Nothing was published, and the staged branch is kept."""
 
-    def __init__(self, table: str, branch: str, results: tuple[AuditResult, ...]) -> None:
+    def __init__(self, catalog: str, table: str, branch: str, results: tuple[AuditResult, ...]) -> None:
         failed = ", ".join(f"{r.audit.name} ({r.violations} rows)" for r in results if r.blocks)
         super().__init__(
             f"{table}: the batch failed the audit {failed}, so nothing was published. Inspect it with "
-            f"SELECT * FROM {table} VERSION AS OF '{branch}', mend the source or the function, and run again."
+            f"SELECT * FROM {catalog}.{table} VERSION AS OF '{branch}', mend the source or the function, "
+            "and run again."
         )
         self.branch = branch
         self.results = results

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from datetime import date, timedelta
 
 from pyiceberg.catalog import Catalog
-from pyiceberg.expressions import GreaterThanOrEqual
 from pyiceberg.types import DateType
 
 LOOKBACK_DAYS = 14
@@ -32,5 +31,5 @@ class LookbackJob:
         first_day = today - timedelta(days=LOOKBACK_DAYS + self.margin_days - 1)
         is_date = isinstance(table.schema().find_type(self.time_column), DateType)
         bound = f"{first_day}" if is_date else f"{first_day}T00:00:00+00:00"
-        tasks = list(table.scan(row_filter=GreaterThanOrEqual(self.time_column, bound)).plan_files())
+        tasks = list(table.scan(row_filter=f"{self.time_column} >= '{bound}'").plan_files())
         return Read(rows=sum(task.file.record_count for task in tasks), files=len(tasks))

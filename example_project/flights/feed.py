@@ -71,7 +71,10 @@ def land_flights(catalog: Catalog, days: int = 1) -> FlightBatch:
 
     with table.transaction() as transaction:
         if settled.num_rows:
-            dates, ids = (In(name, set(settled[name].to_pylist())) for name in ("flight_date", "flight_id"))
+            dates, ids = (
+                In.model_validate({"term": name, "values": set(settled[name].to_pylist())})
+                for name in ("flight_date", "flight_id")
+            )
             transaction.delete(And(dates, ids))
         if inserted.num_rows or updated.num_rows:
             transaction.append(pa.concat_tables([inserted, updated]))
