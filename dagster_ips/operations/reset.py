@@ -73,7 +73,7 @@ def reset(
                 env, definition, to if isinstance(to, Mapping) else dict.fromkeys(definition.sources, to)
             )
         moves = tuple(_move(source, forget) for source in change.plan.sources)
-        warnings = [_on_forgetting(definition)] if forget else _on_moving(change, moves)
+        warnings = [_on_forgetting(definition)] if forget else [*_on_moving(change, moves)]
         if not forget and any(source.has_new_schema for source in change.plan.sources):
             warnings.insert(0, _ON_NEW_SCHEMA)
         result = Reset(definition.owner, definition.table, moves, tuple(warnings))
