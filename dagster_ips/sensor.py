@@ -11,7 +11,7 @@ import dagster as dg
 from dagster_ips.batch.environment import Environment
 from dagster_ips.batch.plan import Plan, Request, make_plan
 from dagster_ips.errors import DefinitionError, IPSError, MissingTableError
-from dagster_ips.iceberg import icdc
+from dagster_ips.iceberg import cursor as cursors, icdc
 from dagster_ips.iceberg.extent import quick_ranges
 from dagster_ips.iceberg.schema import digest
 from dagster_ips.iceberg.table import TableState
@@ -221,7 +221,9 @@ class _Tick:
             table, event = self.seen[spec.metadata[TABLE]], latest.get(spec.key)
             known = event.asset_materialization.tags if event and event.asset_materialization else None
             version = {"dagster/data_version": str(table.head)}
-            if table.head is not None and not version.items() <= (known or {}).items():
+            # An incremental asset in another code location reports its own batches.
+            is_reported = cursors.PREFIX + spec.key.to_user_string() in table.properties
+            if table.head is not None and not is_reported and not version.items() <= (known or {}).items():
                 metadata = {**table_facts(table, table.head), "dagster_ips/snapshot": str(table.head)}
                 events.append(dg.AssetMaterialization(spec.key, metadata=metadata, tags=version))
         return events

@@ -222,3 +222,16 @@ def test_a_schedule_and_eager_automation_ask_for_runs_that_catch_up(lake):
     )
     lake.run(two)
     assert lake.rows("two") == [(1,)]
+
+
+def test_an_asset_follows_a_partitioned_one_of_another_code_location(lake):
+    lake.create("src", "day date")
+    lake.insert("src", "(DATE '2026-01-05')")
+    theirs = lake.asset("theirs", AppendRows(), same, {"rows": "src"}, **DAILY)
+    lake.run(theirs)
+    lake.compact("theirs")
+    here = Deployment(lake, lake.asset("ours", AppendRows(), same, {"rows": "theirs"}, **DAILY))
+    tick = here.tick()
+    assert tick.asset_events == []
+    assert "2026-01-05" in marked(here.launch(*tick.run_requests))
+    assert lake.rows("ours") == lake.rows("src")

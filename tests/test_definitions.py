@@ -84,7 +84,7 @@ def test_ranges_merge_and_unite():
     assert both.at_most(2).intervals == ((1, 9), (20, None))
 
 
-WITHOUT_JAVA = """
+ONE_RUN = """
 import sys, dagster as dg, pyarrow as pa, dagster_ips as ips
 catalog, raw = ips.IcebergCatalog.local(sys.argv[1]), ips.iceberg_source("raw.plays")
 catalog.load().create_namespace("raw")
@@ -97,7 +97,5 @@ dg.materialize([raw, asset], resources={"ips": ips.IPSIOManager(catalog=catalog)
 
 def test_missing_java_gets_one_clear_message(tmp_path):
     env = {**os.environ, "JAVA_HOME": str(tmp_path)}
-    done = subprocess.run(
-        [sys.executable, "-c", WITHOUT_JAVA, tmp_path], env=env, capture_output=True, text=True
-    )
+    done = subprocess.run([sys.executable, "-c", ONE_RUN, tmp_path], env=env, capture_output=True, text=True)
     assert "out.plays: Spark needs Java" in done.stderr.splitlines()[-1]

@@ -16,8 +16,8 @@ from tests.integration.servers.install import pyspark_folder
 DEPLOYED = Path(__file__).with_name("deployed")
 OLDER_SPARKS = {"3.5": "3.5.10", "4.0": "4.0.5"}
 
-# Between them these cover both catalogs, every way to reach Spark, and the oldest Spark.
-EVERY_TIME = ["rest+connect", "postgres+cluster", "postgres+3.5"]
+# Each deployment takes minutes, so the others are left to the matrix.
+EVERY_TIME = ["rest+connect"]
 MATRIX = map("+".join, product(["rest", "postgres"], ["local", "connect", "cluster", *OLDER_SPARKS]))
 
 
