@@ -8,6 +8,7 @@ from dagster_ips.consumer import Capture, Consumer, changes_between
 from dagster_ips.errors import IPSError
 from dagster_ips.iceberg.ranges import ChangeRange
 from dagster_ips.io_manager import IPSIOManager
+from dagster_ips.maintenance import build_maintenance_job
 from dagster_ips.operations.clean import clean
 from dagster_ips.operations.plan import plan
 from dagster_ips.operations.reset import reset
@@ -43,6 +44,7 @@ __all__ = [
     "RecomputeRange",
     "Source",
     "build_ips_sensor",
+    "build_maintenance_job",
     "changes_between",
     "clean",
     "iceberg_source",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -36,9 +36,13 @@ class Position(_Stored):
     """Microseconds. `None` with `has_watermark` means that no event time has been seen yet."""
 
 
-def least_watermark(positions: Iterable[Position]) -> int | None:
-    marks = [position.watermark for position in positions if position.has_watermark]
+def least(marks: Sequence[int | None]) -> int | None:
+    """A watermark that has seen no event time yet holds all the others back."""
     return None if not marks or None in marks else min(mark for mark in marks if mark is not None)
+
+
+def least_watermark(positions: Iterable[Position]) -> int | None:
+    return least([position.watermark for position in positions if position.has_watermark])
 
 
 class Layout(_Stored):
@@ -184,10 +188,14 @@ def half_batches(table: TableState) -> set[int]:
     return inside
 
 
+def owners(table: TableState) -> list[str]:
+    """Who has published a cursor here."""
+    return [key.removeprefix(PREFIX) for key in table.properties if key.startswith(PREFIX)]
+
+
 def upstream_cursor(table: TableState, at: int | None) -> Cursor | None:
     """The cursor of the asset that published this snapshot of a source, if one did."""
-    owners = [key.removeprefix(PREFIX) for key in table.properties if key.startswith(PREFIX)]
-    for owner in owners if at is not None else ():
+    for owner in owners(table) if at is not None else ():
         with suppress(CursorError):
             cursor = find(table, owner, at).cursor
             if cursor and cursor.is_asset:

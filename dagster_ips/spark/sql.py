@@ -51,6 +51,11 @@ def literal(value: Any, kind: str) -> str | None:
     return f"{value:d}L"
 
 
+def instant(milliseconds: int) -> str:
+    """A plain literal, which is all that a procedure takes on Spark 3.5."""
+    return f"TIMESTAMP '{to_python(milliseconds * 1000, 'timestamptz').isoformat(' ')}'"
+
+
 def within(expression: str, kind: str, values: ChangeRange) -> str:
     """A condition that holds for every value in the range, and maybe for more: it is kept short."""
     terms = [f"{expression} IS NULL"] if values.has_nulls else []

@@ -1,0 +1,84 @@
+"""Keep a target healthy: merge its small files, and expire the snapshots that no cursor needs."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from dagster_ips.batch.environment import Environment
+from dagster_ips.errors import IPSError
+from dagster_ips.iceberg import cursor as cursors, refs
+from dagster_ips.iceberg.table import TableState
+from dagster_ips.spark.procedures import Procedures
+
+_TRIES = 3
+
+
+@dataclass(frozen=True)
+class Upkeep:
+    data_files_compacted: int = 0
+    delete_files_compacted: int = 0
+    snapshots_expired: int = 0
+
+
+def maintain(env: Environment, name: str, *, small_file_bytes: int, keep_ms: int) -> Upkeep:
+    """Each step is a commit of Iceberg's own, so a run that it overtakes only plans its batch again."""
+    table = env.lake.find(name)
+    if table is None or table.head is None:
+        env.log.info(f"{name}: nothing has been published to it yet.")
+        return Upkeep()
+    owners = cursors.owners(table)
+    found = [cursors.find(table, owner) for owner in owners]
+    if not any(each.cursor and each.cursor.layout for each in found):
+        raise IPSError(
+            f"{name}: no incremental asset writes this table, so it was left alone. Maintain it where it is "
+            "written."
+        )
+    with env.plain_errors(name):
+        procedures = Procedures(env.sessions.get(name), env.lake.name)
+        data = _unless_overtaken(env, name, lambda now: procedures.compact_data(now, small_file_bytes))
+        deletes = _unless_overtaken(env, name, procedures.compact_deletes)
+        return Upkeep(data, deletes, _expire(env, procedures, env.lake.load(name), keep_ms))
+
+
+def _unless_overtaken(env: Environment, name: str, compact: Callable[[TableState], int]) -> int:
+    """Iceberg refuses a compaction if a batch removed rows from its files meanwhile."""
+    for _ in range(_TRIES):
+        table = env.lake.load(name)
+        try:
+            return compact(table)
+        except Exception as error:
+            is_conflict = any(kind in str(error) for kind in ("ValidationException", "CommitFailedException"))
+            if not is_conflict or env.lake.load(name).metadata_location == table.metadata_location:
+                raise
+    env.log.warning(f"{name}: batches overtook its compaction {_TRIES} times, so that is left for next time.")
+    return 0
+
+
+def _expire(env: Environment, procedures: Procedures, table: TableState, keep_ms: int) -> int:
+    """Spares the table's own cursors, and all that follows a pin.
+
+    A pin alone keeps its consumer right. The snapshots after it let that consumer skip compactions, and see
+    rows that came and went.
+    """
+
+    def moment(snapshot: int | None) -> list[int]:
+        return [table.snapshots[snapshot].timestamp_ms] if snapshot and snapshot in table.snapshots else []
+
+    wanted = int(time.time() * 1000) - keep_ms
+    own = [at for owner in cursors.owners(table) for at in moment(cursors.find(table, owner).snapshot)]
+    before = min([wanted, *own])
+    for pinned, owner in sorted((at, pin.owner) for pin in refs.pins(table) for at in moment(pin.snapshot))[
+        :1
+    ]:
+        if pinned < before:
+            before = pinned
+            env.log.info(
+                f"{table.name}: snapshots that {owner} has not read are kept. If that asset is gone, drop "
+                "its pin with `dagster-ips clean`."
+            )
+    if not any(snapshot.timestamp_ms < before for snapshot in table.snapshots.values()):
+        return 0
+    procedures.expire(table, before)
+    return len(table.snapshots.keys() - env.lake.load(table.name).snapshots.keys())

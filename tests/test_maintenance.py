@@ -1,0 +1,109 @@
+"""The maintenance job makes files fewer and history shorter, and disturbs no run, cursor or consumer."""
+
+from unittest import mock
+
+import dagster as dg
+import pytest
+
+from dagster_ips import (
+    ExternalWrite,
+    IPSError,
+    MergeAggregates,
+    MergeRows,
+    build_maintenance_job,
+    iceberg_source,
+)
+from dagster_ips.spark.procedures import Procedures
+from tests import faults
+from tests.lake import QUIET
+
+LATEST = "SELECT id, max(v) FROM @src GROUP BY id"
+
+
+def maintain(lake, *targets, keep_snapshots_days=0):
+    job = build_maintenance_job(targets, keep_snapshots_days=keep_snapshots_days)
+    result = job.execute_in_process(QUIET, instance=lake.instance, resources={"ips": lake.manager})
+    observed = (
+        event.event_specific_data.asset_observation for event in result.get_asset_observation_events()
+    )
+    return [{key.partition("/")[2]: count.value for key, count in each.metadata.items()} for each in observed]
+
+
+@pytest.fixture
+def latest(lake):
+    lake.create("src", "id int, v int")
+    lake.insert("src", ", ".join(f"({id_}, 0)" for id_ in range(30)))
+    asset = lake.asset("latest", MergeRows(["id"], latest_by="v"), lambda rows: rows, {"rows": "src"})
+    lake.run(asset)
+    return asset
+
+
+def update(lake, latest, ids):
+    for id_ in ids:
+        lake.insert("src", f"({id_}, 1)")
+        lake.run(latest)
+
+
+def test_files_are_merged_and_only_snapshots_that_every_consumer_has_read_expire(lake, latest):
+    def count(rows):
+        return rows.groupBy("v").count()
+
+    counts = lake.asset("counts", MergeAggregates(["v"], sum=["count"]), count, {"rows": latest})
+    update(lake, latest, [0])
+    lake.run(counts)
+    update(lake, latest, range(1, 5))
+    source = lake.state("src").metadata_location
+
+    (done,) = maintain(lake, latest, keep_snapshots_days=1)
+    assert done == {"data_files_compacted": 6, "delete_files_compacted": 5, "snapshots_expired": 0}
+    before = len(lake.state("latest").snapshots)
+    (done,) = maintain(lake, latest)
+    # Four batches of two snapshots and two compactions follow the pin.
+    assert (done["snapshots_expired"], len(lake.state("latest").snapshots)) == (before - 11, 11)
+    assert (lake.rows("latest"), len(lake.data_files("latest"))) == (lake.query(LATEST), 1)
+    assert lake.state("src").metadata_location == source
+
+    assert lake.run(latest, counts).modes == ["noop", "incremental"]
+    assert lake.rows("counts") == [(0, 25), (1, 5)]
+    maintain(lake, lake.name("latest"))
+    assert len(lake.state("latest").snapshots) == 3
+    assert lake.run(latest, counts).modes == ["noop", "noop"]
+
+
+def test_a_run_and_the_job_each_get_through_when_the_other_overtakes_it(lake, latest):
+    update(lake, latest, range(4))
+    lake.insert("src", "(4, 1)")
+    with faults.at("pinned", lambda: maintain(lake, latest)):
+        run = lake.run(latest)
+    assert any("planned again" in line for line in lake.logs(run))
+    assert (run["mode"], lake.rows("latest")) == ("incremental", lake.query(LATEST))
+
+    def overtaken(self, table, small_file_bytes):
+        patch.stop()
+        # Iceberg's own compaction, with a batch between its reading and its commit.
+        name = f"{lake.catalog.name}.{table.name}"
+        java = lake.spark._jvm.org.apache.iceberg.spark.Spark3Util.loadIcebergTable(
+            lake.spark._jsparkSession, name
+        )
+        rewrite = java.newRewrite().validateFromSnapshot(table.head)
+        for task in java.newScan().planFiles().iterator():
+            rewrite.deleteFile(task.file())
+        update(lake, latest, [5])
+        rewrite.commit()
+
+    patch = mock.patch.object(Procedures, "compact_data", overtaken)
+    patch.start()
+    maintain(lake, latest)
+    assert lake.rows("latest") == lake.query(LATEST)
+
+
+def test_a_table_that_no_incremental_asset_writes_is_refused(lake, latest):
+    source = lake.state("src").metadata_location
+    with pytest.raises(IPSError, match="src: no incremental asset writes this table"):
+        maintain(lake, lake.name("src"))
+    assert lake.state("src").metadata_location == source
+
+    external = lake.asset("out", ExternalWrite(), lambda rows: None, {"rows": "src"})
+    for target in (iceberg_source("raw.plays"), external, dg.asset(name="plain")(lambda: None)):
+        with pytest.raises(IPSError, match="not an incremental asset that writes its own table"):
+            build_maintenance_job([target])
