@@ -48,7 +48,7 @@ test-matrix: $(INSTALLED) ## Run the behaviour tests on every other pair of cata
 	"$(BIN)/pytest" -m matrix tests/integration $(ARGS)
 
 soak: $(INSTALLED) ## Run many random source histories against a full recompute
-	"$(BIN)/pytest" -m soak tests/test_histories_machine.py $(ARGS)
+	"$(BIN)/pytest" -m soak tests/test_histories.py $(ARGS)
 
 check: $(INSTALLED) ## Check lint, format, types and import layers
 	"$(BIN)/ruff" check .

@@ -9,6 +9,7 @@ from typing import Any
 import dagster as dg
 
 from dagster_ips.batch.outcome import Outcome, Reading
+from dagster_ips.batch.plan import Plan
 from dagster_ips.iceberg.ranges import ChangeRange, to_python
 from dagster_ips.iceberg.schema import columns
 from dagster_ips.iceberg.table import TableState
@@ -63,6 +64,12 @@ def _share(reading: Reading) -> float:
     return reading.read.rows / reading.whole.rows if reading.whole.rows else 0.0
 
 
+def lag_seconds(plan: Plan) -> float:
+    """The age of the oldest commit that the plan takes."""
+    waited = [since for source in plan.sources if (since := source.pending_since_ms)]
+    return round(max(0.0, time.time() - min(waited) / 1000), 3) if waited else 0.0
+
+
 def batch_metadata(outcome: Outcome, changed_partitions: int | None = None, shown: int = 0) -> dict[str, Any]:
     plan = outcome.plan
     own: dict[str, Any] = {"mode": plan.mode, "reason": plan.reason, "rows_written": outcome.rows_written}
@@ -72,7 +79,6 @@ def batch_metadata(outcome: Outcome, changed_partitions: int | None = None, show
         "| Source | Snapshots | Ranges | Files read | Rows read | Share |",
         "|---|---|---|---|---|---|",
     ]
-    waited = []
     for source in plan.sources:
         reading = outcome.readings[source.name]
         start = source.to_snapshot if plan.mode == "noop" else source.from_snapshot
@@ -94,8 +100,7 @@ def batch_metadata(outcome: Outcome, changed_partitions: int | None = None, show
             f"| {reading.read.files:,} of {reading.whole.files:,} | {reading.read.rows:,} of "
             f"{reading.whole.rows:,} | {_share(reading):.1%} |"
         )
-        waited += [source.pending_since_ms] if plan.mode == "incremental" and source.pending_since_ms else []
-    own["lag_seconds"] = round(max(0.0, time.time() - min(waited) / 1000), 3) if waited else 0.0
+    own["lag_seconds"] = lag_seconds(plan) if plan.mode == "incremental" else 0.0
     if outcome.cursor and (watermark := to_python(outcome.cursor.watermark, "timestamptz")):
         own["watermark"] = watermark.isoformat()
         own["watermark_lag_seconds"] = round(time.time() - watermark.timestamp(), 3)
@@ -114,11 +119,11 @@ def _cell(value: object) -> str:
     return "NULL" if value is None else str(value).replace("|", "\\|").replace("\n", " ")
 
 
-def check_result(key: dg.AssetKey, results: Sequence[AuditResult], branch: str | None) -> dg.AssetCheckResult:
+def check_result(key: dg.AssetKey, result: AuditResult, branch: str | None) -> dg.AssetCheckResult:
     """One audit's verdict on all the batches of a run."""
-    audit, count = results[0].audit, sum(result.violations for result in results)
+    audit, count = result.audit, result.violations
     metadata: dict[str, Any] = {"dagster_ips/violations": count}
-    if sample := next((result.sample for result in reversed(results) if result.sample), None):
+    if sample := result.sample:
         rows: list[Sequence[object]] = [
             list(sample[0]),
             ["---"] * len(sample[0]),

@@ -16,7 +16,7 @@ from dagster_ips.iceberg.extent import quick_ranges
 from dagster_ips.iceberg.schema import digest
 from dagster_ips.iceberg.table import TableState
 from dagster_ips.incremental import Incremental, incremental_assets
-from dagster_ips.metadata import ranges_json, snapshot_text, table_facts
+from dagster_ips.metadata import lag_seconds, ranges_json, snapshot_text, table_facts
 from dagster_ips.source import TABLE
 from dagster_ips.step import BATCH_TAG
 
@@ -26,6 +26,7 @@ _IN_FLIGHT = [
 ]
 # Dagster ends a tick after 60 s. Past these, ranges are left out, and then assets wait for the next tick.
 _SECONDS_FOR_RANGES, _SECONDS_FOR_PLANS = 10, 40
+_SECONDS_BETWEEN_LAGS = 60
 
 
 def build_ips_sensor(
@@ -80,7 +81,9 @@ def build_ips_sensor(
         for skip in tick.skips:
             context.log.info(skip)
         explanation = None if tick.requests else "\n".join(tick.skips) or "No incremental asset is selected."
-        return dg.SensorResult(run_requests=tick.requests, skip_reason=explanation, asset_events=events)
+        return dg.SensorResult(
+            run_requests=tick.requests, skip_reason=explanation, asset_events=[*events, *tick.lags]
+        )
 
     sensor = dg.sensor(
         name=name,
@@ -121,6 +124,7 @@ class _Tick:
     started: float = field(default_factory=time.monotonic)
     requests: list[dg.RunRequest] = field(default_factory=list)
     skips: list[str] = field(default_factory=list)
+    lags: list[dg.AssetObservation] = field(default_factory=list)
     seen: dict[str, TableState] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -163,11 +167,21 @@ class _Tick:
                 zone = self.env.sessions.time_zone()
                 plan = make_plan(definition, Request(), load=self._load, find=self._find, time_zone=zone)
                 skip = f"run {busy_run} is in flight" if busy_run else self._request(asset, incremental, plan)
+                if skip and plan.mode != "noop":
+                    self._observe_lag(asset.key, plan)
         except Exception as error:
             skip = str(error) if isinstance(error, IPSError) else self.env.describe(error)
             self.context.log.warning(f"{definition.owner}: {skip}")
         if skip:
             self.skips.append(f"{definition.owner}: {skip}")
+
+    def _observe_lag(self, key: dg.AssetKey, plan: Plan) -> None:
+        """An asset that is stuck has no materialization to show its lag on."""
+        seconds = lag_seconds(plan)
+        if seconds >= _SECONDS_BETWEEN_LAGS:
+            last = self.context.instance.fetch_observations(key, limit=1).records
+            if not last or time.time() - last[0].timestamp >= _SECONDS_BETWEEN_LAGS:
+                self.lags.append(dg.AssetObservation(key, metadata={"dagster_ips/lag_seconds": seconds}))
 
     def _request(self, asset: dg.AssetsDefinition, incremental: Incremental, plan: Plan) -> str | None:
         """Ask for a run, or say why not."""

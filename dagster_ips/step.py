@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -41,15 +40,20 @@ def run_step(
             f"{definition.table}: the resource {incremental.io_manager_key!r} is a {type(manager).__name__}. "
             "Make it an IPSIOManager."
         )
-    audits: dict[str, list[AuditResult]] = defaultdict(list)
+    audits: dict[str, AuditResult] = {}
+
+    def note(results: Iterable[AuditResult]) -> None:
+        for result in results:
+            earlier = audits.get(result.audit.name)
+            audits[result.audit.name] = earlier + result if earlier else result
 
     def checks(branch: str | None = None) -> list[dg.AssetCheckResult]:
         wanted = {key.name for key in context.selected_asset_check_keys}
-        return [check_result(spec.key, results, branch) for name, results in audits.items() if name in wanted]
+        return [check_result(spec.key, result, branch) for name, result in audits.items() if name in wanted]
 
     with manager.environment(context.log, context.run.run_id) as env:
         if spec.key not in context.selected_asset_keys:
-            audits.update(_audit_published(env, definition, context))
+            note(_audit_published(env, definition, context))
             yield from checks()
             return
         configs = {name: given[input_name] for name, input_name in incremental.inputs.items()}
@@ -70,12 +74,10 @@ def run_step(
             for outcome, is_last in run(
                 env, definition, incremental.bind({**given, "context": context}), request, backfill
             ):
-                for result in outcome.audits:
-                    audits[result.audit.name].append(result)
+                note(outcome.audits)
                 yield from _report(context, spec, outcome, keys, is_last=is_last)
         except AuditError as failure:
-            for result in failure.results:
-                audits[result.audit.name].append(result)
+            note(failure.results)
             yield from checks(failure.branch)
             raise
         # After the Output, or Dagster would attach them to the previous materialization.
@@ -116,9 +118,9 @@ def _report(
 
 def _audit_published(
     env: Environment, definition: Definition, context: dg.AssetExecutionContext
-) -> dict[str, list[AuditResult]]:
+) -> list[AuditResult]:
     """With only checks selected there is no batch, so they see the table as it stands."""
     wanted = {key.name for key in context.selected_asset_check_keys}
     with env.plain_errors(definition.table):
         rows = read_whole(env, definition.table)
-        return {audit.name: [run_audit(audit, rows)] for audit in definition.audits if audit.name in wanted}
+        return [run_audit(audit, rows) for audit in definition.audits if audit.name in wanted]

@@ -1,28 +1,25 @@
 """Random histories of source changes, maintenance, runs and faults, over a two-stage pipeline."""
 
 import datetime as dt
-import os
 import sys
 import uuid
 from collections import Counter
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from unittest import mock
 
-import pytest
-from hypothesis import HealthCheck, Phase, seed, settings, strategies as st
+from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
     initialize,
     precondition,
     rule,
-    run_state_machine_as_test,
 )
 
-from dagster_ips.iceberg import cursor, deletes, lake as access
-from dagster_ips.spark import netting, staging
+from dagster_ips.iceberg import cursor
+from dagster_ips.spark import staging
 from tests import faults
 from tests.equality_deletes import upsert
-from tests.lake import MERGE_ON_READ, Lake, ordered
+from tests.lake import MERGE_ON_READ, Lake, as_if_large, ordered
 from tests.stages import PIPELINES, STAGES
 
 DAYS = [dt.date(2026, 1, day) for day in (1, 2, 3, 9)]
@@ -60,6 +57,8 @@ TARGET_FORMATS = [
     MERGE_ON_READ,
     {"write.merge.mode": "copy-on-write"},
     {**MERGE_ON_READ, "format-version": 3},
+    {"write.format.default": "orc", "write.delete.format.default": "parquet"},
+    {"write.format.default": "avro", "write.delete.granularity": "file"},
 ]
 FEEDS = {"one": "src", "two": "one"}
 
@@ -79,6 +78,7 @@ class Histories(RuleBasedStateMachine):
         super().__init__()
         self.lake = Lake(spark, catalog, f"h{uuid.uuid4().hex[:10]}")
         self.finished = finished
+        self.patches = ExitStack()
         self.is_settled = True
         self.was_recreated = self.was_widened = False
         self.causes = {"one": {"first run"}, "two": {"first run"}}
@@ -89,9 +89,12 @@ class Histories(RuleBasedStateMachine):
         source=st.sampled_from(SOURCE_FORMATS),
         stored=st.sampled_from(TARGET_FORMATS),
         by_day=st.booleans(),
+        is_large=st.booleans(),
     )
-    def start(self, pipeline, source, stored, by_day):
+    def start(self, pipeline, source, stored, by_day, is_large):
         lake = self.lake
+        if is_large:
+            self.patches.enter_context(as_if_large())
         self.stages = dict(zip(FEEDS, (STAGES[name] for name in pipeline), strict=True))
         self.properties = source
         self.assets = []
@@ -239,6 +242,13 @@ class Histories(RuleBasedStateMachine):
 
         self._run_through(faults.at(step, successor))
 
+    @precondition(lambda self: not self.is_settled)
+    @rule(step=st.sampled_from(list(faults.STEPS)), table=st.sampled_from(["src", "one"]))
+    def compact_during_a_run(self, step, table):
+        with faults.at(step, lambda: self.maintain(table, "compact and expire")):
+            self._run()
+        self._check()
+
     def _cursor(self, name):
         state = self.lake.access.find(self.lake.name(name))
         found = state and cursor.find(state, f"{self.lake.namespace}/{name}").cursor
@@ -290,62 +300,5 @@ class Histories(RuleBasedStateMachine):
                 self.finished.append(self.lake.namespace)
                 print(f"{len(self.finished)} histories", flush=True)
         finally:
+            self.patches.close()
             self.lake.close()
-
-
-def explore(spark, catalog, histories, steps, start):
-    finished = []
-    how = settings(
-        max_examples=histories,
-        stateful_step_count=steps,
-        deadline=None,
-        database=None,
-        phases=[Phase.generate],  # A history takes seconds, which is too slow to shrink.
-        suppress_health_check=list(HealthCheck),
-    )
-    run_state_machine_as_test(seed(start)(lambda: Histories(spark, catalog, finished)), settings=how)
-    assert len(finished) >= histories
-
-
-def test_a_few_random_histories_keep_the_promise(spark, catalog):
-    explore(spark, catalog, histories=3, steps=6, start=1)
-
-
-@pytest.mark.soak
-def test_many_random_histories_keep_the_promise(spark, catalog):
-    given = {"HISTORIES": 500, "STEPS": 6, "SEED": 2}
-    explore(spark, catalog, *(int(os.environ.get(f"SOAK_{name}", value)) for name, value in given.items()))
-
-
-def without_deletes():
-    return mock.patch.object(deletes.DeleteIndex, "applying_to", lambda *_: iter(()))
-
-
-def without_netting():
-    original = netting.tally
-    return mock.patch.object(
-        netting, "tally", lambda old, new: original([rows.limit(0) for rows in old], new)
-    )
-
-
-def without_compare_and_swap():
-    def commit(self, table, requirements, updates):
-        return original(self, table, [], updates)
-
-    original = access.Lake.commit
-    return mock.patch.object(access.Lake, "commit", commit)
-
-
-@pytest.mark.parametrize("damage", [without_deletes, without_netting, without_compare_and_swap])
-def test_the_machine_notices_a_broken_library(spark, catalog, damage):
-    machine = Histories(spark, catalog)
-    formats = {} if damage is without_netting else MERGE_ON_READ
-    machine.start(("sums", "append"), formats, {}, by_day=False)
-    with damage(), pytest.raises(AssertionError, match=r"differs|catch up|refreshed"):
-        if damage is without_compare_and_swap:
-            machine.append([(4, DAYS[0], 1, 1)])
-            machine.overtake("pinned", [(5, DAYS[0], 1, 1)])
-        else:
-            machine.update("id = 2", "v = v + 2")
-            machine.run()
-    machine.teardown()

@@ -3,6 +3,7 @@
 import re
 from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 from urllib.parse import urlparse
 
 import dagster as dg
@@ -10,6 +11,7 @@ from pyspark.sql import SparkSession
 
 from dagster_ips import IPSIOManager, Source, iceberg_source, incremental_asset
 from dagster_ips.iceberg.lake import Lake as CatalogAccess
+from dagster_ips.spark.strategies import merge_rows, slices
 
 # Tables here have a few rows, so planning and compiling cost more than running.
 QUICK_JVM = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC -XX:ReservedCodeCacheSize=256m"
@@ -44,6 +46,16 @@ def start_spark(catalog, **settings):
     session = SparkSession.builder.config(map={**catalog.spark_config(), **SMALL, **settings}).getOrCreate()
     session.sparkContext.setLogLevel("OFF")
     return session
+
+
+@contextmanager
+def as_if_large():
+    """Take the paths that are meant for large batches and targets."""
+    with (
+        mock.patch.object(slices, "SMALL_BATCH_ROWS", 0),
+        mock.patch.object(merge_rows, "LARGE_TARGET_ROWS", 0),
+    ):
+        yield
 
 
 def ordered(rows):

@@ -41,6 +41,25 @@ def latest_by_hand(rows):
     return [max(group, key=rank) for group in _groups(not_three_by_hand(rows), 0).values()]
 
 
+def latest_of_each_day_by_hand(rows):
+    return [row for group in _groups(rows, 1).values() for row in latest_by_hand(group)]
+
+
+def daily_totals(rows):
+    return (
+        rows.groupBy("d")
+        .agg(F.min("id").alias("id"), F.sum("v").alias("v"), F.count("*").alias("ver"))
+        .select(*COLUMNS)
+    )
+
+
+def daily_totals_by_hand(rows):
+    return [
+        (min(_present(r[0] for r in group), default=None), day, _sum(r[2] for r in group), len(group))
+        for day, group in _groups(rows, 1).items()
+    ]
+
+
 def totals(rows):
     return rows.groupBy("id").agg(F.max("d").alias("d"), F.sum("v").alias("v"), F.count("*").alias("ver"))
 
@@ -86,6 +105,10 @@ STAGES = {
     "keys": Stage(RecomputeKeys(["id"]), totals, totals_by_hand),
     "range": Stage(RecomputeRange("d", preceding=1), rolling, rolling_by_hand),
     "sums": Stage(MergeAggregates(["id"], sum=["v", "ver"], max=["d"]), totals, totals_by_hand),
+    "daily latest": Stage(MergeRows(["d", "id"], latest_by="ver"), not_three, latest_of_each_day_by_hand),
+    "daily sums": Stage(
+        MergeAggregates(["d"], sum=["v", "ver"], min=["id"]), daily_totals, daily_totals_by_hand
+    ),
     # Only after a stage that leaves one row for each id.
     "unique": Stage(MergeRows(["id"]), not_three, not_three_by_hand),
 }
@@ -93,6 +116,7 @@ PIPELINES = [
     ("latest", "keys"),
     ("latest", "sums"),
     ("latest", "range"),
+    ("daily latest", "daily sums"),
     ("keys", "unique"),
     ("sums", "unique"),
     ("range", "latest"),

@@ -2,6 +2,8 @@
 
 import dagster as dg
 import pytest
+from pyiceberg.schema import Schema
+from pyiceberg.types import FixedType, LongType, NestedField, UUIDType
 from pyspark.sql import functions as F
 
 from dagster_ips import AppendRows, IPSError, MergeRows, RecomputeKeys, reset
@@ -140,3 +142,27 @@ def test_a_renamed_column_needs_a_refresh_and_a_reset_past_it_warns(lake):
     assert "will be NULL" in reset(defs, to="current", confirm=lambda _: False).warnings[0]
     assert lake.run(asset)["mode"] == "full"
     assert (lake.rows("out"), columns(lake.state("out").fields)) == ([(1, 1)], ["id", "z"])
+
+
+def test_uuid_and_fixed_columns_work_as_keys_and_ranges(lake):
+    # Spark sees UUIDs as strings, and Iceberg orders these two the other way round.
+    ids = ["10000000-0000-0000-0000-000000000000", "f0000000-0000-0000-0000-000000000000"]
+    fields = (
+        NestedField(1, "u", UUIDType()),
+        NestedField(2, "f", FixedType(2)),
+        NestedField(3, "v", LongType()),
+    )
+    lake.access.catalog.create_table(lake.name("src"), Schema(*fields))
+    lake.insert("src", f"('{ids[0]}', X'0001', 1), ('{ids[1]}', X'ff00', 2)")
+    source = {"rows": lake.source("src", range_columns=["u", "f"])}
+    keys = lake.asset("keys", RecomputeKeys(["u", "f"]), lambda rows: rows.groupBy("u", "f").sum("v"), source)
+    latest = lake.asset("latest", MergeRows(["u", "f"], latest_by="v"), same, source)
+    lake.run(keys, latest)
+    for change in (
+        f"INSERT INTO @src VALUES ('{ids[0]}', X'0001', 5), ('{ids[1]}', X'ff00', 7)",
+        "DELETE FROM @src WHERE v = 7",
+    ):
+        lake.sql(change)
+        assert lake.run(keys, latest).modes == ["incremental"] * 2
+        assert lake.rows("keys") == lake.query("SELECT u, f, sum(v) FROM @src GROUP BY ALL")
+        assert lake.rows("latest") == lake.query("SELECT u, f, max(v) FROM @src GROUP BY ALL")

@@ -15,6 +15,7 @@ from dagster_ips.iceberg.schema import Evolution, Fields
 from dagster_ips.iceberg.table import TableState
 from dagster_ips.spark.keys import base_column
 from dagster_ips.spark.layout import NEXT
+from dagster_ips.spark.strategies.columns import mapping_for
 
 FULL_REFRESH_TAG = "ips/full_refresh"
 Mode = Literal["noop", "incremental", "full", "refused"]
@@ -91,7 +92,7 @@ class Plan:
         """The source's columns to report ranges for: those asked for, and the one behind the strategy's."""
         names, needed = list(source.definition.range_columns), self.definition.strategy.range_column
         if needed:
-            mapped = {k.lower(): v for k, v in source.definition.columns.items()}.get(needed.lower())
+            mapped = mapping_for(source.definition.columns, needed)
             fields = source.table.fields
             if path := base_column(fields, mapped) if mapped else schema.find(fields, needed):
                 names.append(".".join(path))

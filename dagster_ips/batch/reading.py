@@ -20,6 +20,7 @@ from dagster_ips.iceberg.ranges import ChangeRange
 from dagster_ips.iceberg.table import TableState
 from dagster_ips.spark import sql
 from dagster_ips.spark.changed_rows import ChangedRows, read_snapshot
+from dagster_ips.spark.session import refresh
 
 
 class Reader:
@@ -56,20 +57,20 @@ class Reader:
         self.made.append(table.name)
         return table
 
-    def at(self, table: TableState, snapshot: int | None) -> DataFrame:
-        """A table's rows at a snapshot, with today's schema."""
-        if snapshot is not None and table.snapshots[snapshot].schema_id == table.schema_id:
-            return self.snapshot(table.name, snapshot)
-        if snapshot is None:
-            return self.snapshot(table.name, None)
+    def at(self, table: TableState, snapshot: int | None, *more: str) -> DataFrame:
+        """A table's rows at a snapshot, with today's schema, and then any `more` expressions."""
+        if snapshot is None or table.snapshots[snapshot].schema_id == table.schema_id:
+            return self.snapshot(table.name, snapshot, *more)
         whole = self.icdc_table(capture_whole(Manifests(table), snapshot), f"whole_{table.name}")
-        return self.snapshot(whole.name, whole.main)
+        return self.snapshot(whole.name, whole.main, *more)
 
-    def snapshot(self, table: str, snapshot: int | None) -> DataFrame:
+    def snapshot(self, table: str, snapshot: int | None, *more: str) -> DataFrame:
         spark, name = self.spark, sql.table(self.env.lake.name, table)
         try:
-            spark.catalog.refreshTable(name)
-            return spark.table(name).limit(0) if snapshot is None else read_snapshot(spark, name, snapshot)
+            refresh(spark, self.env.lake.name, table)
+            if snapshot is None:
+                return spark.table(name).selectExpr("*", *more).limit(0)
+            return read_snapshot(spark, name, snapshot, *more)
         except Exception as error:
             if "TABLE_OR_VIEW_NOT_FOUND" not in str(error) or self.env.lake.find(table) is None:
                 raise

@@ -11,7 +11,7 @@ from dagster_ips.errors import IPSError
 from dagster_ips.iceberg import schema
 from dagster_ips.iceberg.bounds import TEMPORAL
 from dagster_ips.iceberg.capture import FileSet, capture_whole
-from dagster_ips.iceberg.cursor import Position, upstream_cursor
+from dagster_ips.iceberg.cursor import Position, least, upstream_cursor
 from dagster_ips.iceberg.extent import range_fields, stored_ranges
 from dagster_ips.iceberg.ranges import MICROS_PER_DAY
 from dagster_ips.spark import sql
@@ -51,7 +51,6 @@ def _position(source: SourceInput, snapshot: int | None, seen: int | None, floor
     upstream = upstream_cursor(table, snapshot)
     if upstream and any(position.has_watermark for position in upstream.sources.values()):
         marks.append(upstream.watermark)
-    watermark = None if not marks or None in marks else min(mark for mark in marks if mark is not None)
     return Position(
         table=table.name,
         uuid=table.uuid,
@@ -60,7 +59,7 @@ def _position(source: SourceInput, snapshot: int | None, seen: int | None, floor
         event_time=column,
         greatest_event_time=seen,
         has_watermark=bool(marks),
-        watermark=_most(floor, watermark) if marks else None,
+        watermark=_most(floor, least(marks)) if marks else None,
     )
 
 

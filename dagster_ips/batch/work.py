@@ -12,11 +12,16 @@ from dagster_ips.batch.plan import Plan
 from dagster_ips.batch.reading import Reader, SourceInput
 from dagster_ips.batch.watermarks import positions
 from dagster_ips.errors import ConflictError, IPSError, StrategyError
-from dagster_ips.iceberg import schema
+from dagster_ips.iceberg import position_deletes, schema
+from dagster_ips.iceberg.bounds import Bounds
 from dagster_ips.iceberg.commits import final_schema
 from dagster_ips.iceberg.cursor import Cursor, Layout, Position, least_watermark
+from dagster_ips.iceberg.extent import file_extent, partition_extent
+from dagster_ips.iceberg.manifests import Manifests
+from dagster_ips.iceberg.ranges import ChangeRange
 from dagster_ips.iceberg.table import TableState
 from dagster_ips.spark import layout, sql
+from dagster_ips.spark.edit import FILE, LOCATION, POSITION, plain
 from dagster_ips.spark.layout import NEXT, PartitionField
 from dagster_ips.spark.strategies.base import NeedsFallback
 from dagster_ips.spark.types import type_of
@@ -107,13 +112,32 @@ class BatchWork(Computation):
 
     @cached_property
     def stored(self) -> DataFrame:
-        return self.as_output(self.reader.at(self.target, self.base))
+        return plain(self.located)
 
-    def as_output(self, rows: DataFrame, renamed: Mapping[str, str] | None = None) -> DataFrame:
+    @cached_property
+    def located(self) -> DataFrame:
+        if not position_deletes.can_write(self.env.lake, self.target):
+            return self.as_output(self.reader.at(self.target, self.base))
+        return self.as_output(self.reader.at(self.target, self.base, *LOCATION), None, FILE, POSITION)
+
+    def stored_extent(self, column: str, within: Bounds | None = None) -> ChangeRange:
+        fields = self.target.fields
+        where = self._manifests, self.base, fields[schema.find(fields, column) or ()]
+        return self.env.lake.ask(
+            self.table, lambda: partition_extent(*where) if within is None else file_extent(*where, within)
+        )
+
+    @cached_property
+    def _manifests(self) -> Manifests:
+        return Manifests(self.target)
+
+    def as_output(self, rows: DataFrame, renamed: Mapping[str, str] | None = None, *more: str) -> DataFrame:
         """The function's columns of the target's rows."""
         assert self.output_schema is not None
-        names = self.output_schema.names
-        return rows.select(*(sql.column((renamed or {}).get(name, name)).alias(name) for name in names))
+        names = [*self.output_schema.names, *more]
+        if rows.columns == names and not renamed:
+            return rows
+        return rows.selectExpr(*(f"{sql.quote((renamed or {}).get(n, n))} AS {sql.quote(n)}" for n in names))
 
     def call(self, slices: Mapping[str, DataFrame], *, is_probe: bool = False) -> DataFrame:
         output = self.output(slices, is_probe=is_probe)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from pyiceberg.manifest import ManifestFile
 
-from dagster_ips.iceberg.deletes import DeleteIndex
+from dagster_ips.iceberg.deletes import DeleteIndex, are_exact
 from dagster_ips.iceberg.history import segments
 from dagster_ips.iceberg.manifests import DATA, DELETES, Entry, Manifests, live_files, live_rows
 from dagster_ips.iceberg.table import TableState
@@ -124,7 +124,13 @@ def _diff(manifests: Manifests, a: int | None, b: int | None) -> tuple[tuple[Pai
     hit_before, hit_after = hit(a, removed), hit(b, [*added, *manifests.entries(whole)])
     if hit_after:
         is_unique = len({entry.path for entry in hit_after}) == len(hit_after)
-        pairs.append(Pair(_restrict(manifests, a, hit_before), _restrict(manifests, b, hit_after), is_unique))
+        if is_unique and not dropped_deletes and are_exact(manifests.table, a, b, changed):
+            # Older deletes would only cancel, at the price of a second scan.
+            new = dict.fromkeys(delete for entry in hit_after for delete in index.applying_to(entry))
+            sides = FileSet(data=tuple(hit_before)), FileSet(data=tuple(hit_after), deletes=tuple(new))
+        else:
+            sides = _restrict(manifests, a, hit_before), _restrict(manifests, b, hit_after)
+        pairs.append(Pair(*sides, is_unique))
     main = _restrict(manifests, b, [*added, *hit_after], whole) if dropped_deletes and hit_after else after
     return tuple(pairs), main
 

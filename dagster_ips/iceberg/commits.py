@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import random
 import time
-import uuid
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from pyiceberg.schema import Schema
 from pyiceberg.table import update as change
-from pyiceberg.table.snapshots import Snapshot
 from pyiceberg.types import NestedField, StringType
 
 from dagster_ips.errors import CommitUnknownError, ConflictError
 from dagster_ips.iceberg.cursor import Cursor
 from dagster_ips.iceberg.lake import Lake
 from dagster_ips.iceberg.manifests import write_list
+from dagster_ips.iceberg.new_snapshot import NewSnapshot, new_manifest_list, next_sequence_number
 from dagster_ips.iceberg.table import MAIN, TableState, read_bytes, write_bytes
 
 # Java counts a ref's age from its snapshot's time, so a table's own limit could expire a new ref.
@@ -89,6 +88,10 @@ def _set_ref(name: str, kind: str, snapshot: int, **retention: Any) -> change.Ta
     return change.SetSnapshotRefUpdate.model_validate(fields)
 
 
+def _lasting_ref(name: str, kind: str, snapshot: int) -> change.TableUpdate:
+    return _set_ref(name, kind, snapshot, max_ref_age_ms=REF_AGE_DAYS * 86_400_000)
+
+
 def _drop_refs(table: TableState, names: Collection[str]) -> list[change.TableUpdate]:
     return [change.RemoveSnapshotRefUpdate.model_validate({"ref-name": n}) for n in names if n in table.refs]
 
@@ -101,7 +104,7 @@ class CatalogCommitter:
     lake: Lake
 
     def create_ref(self, table: TableState, name: str, kind: str, snapshot: int) -> None:
-        update = _set_ref(name, kind, snapshot, max_ref_age_ms=REF_AGE_DAYS * 86_400_000)
+        update = _lasting_ref(name, kind, snapshot)
         self._commit(table, lambda _: ([], [update]), lambda now: now.refs.get(name) == snapshot)
 
     def drop_refs(self, table: TableState, names: Collection[str]) -> None:
@@ -126,50 +129,45 @@ class CatalogCommitter:
         self._commit(table, build, lambda now: has_landed(now, p.snapshot))
 
     def seal(self, table: TableState, owner: str, cursor: Cursor, drop_branches: Collection[str]) -> int:
-        snapshot_id = random.SystemRandom().getrandbits(63)
-        folder = table.properties.get("write.metadata.path", f"{table.location}/metadata").rstrip("/")
-        manifest_list = f"{folder}/snap-{snapshot_id}-1-{uuid.uuid4()}.avro"
         require_unmoved(table, cursor)
-        parent = None if cursor.base is None else table.snapshots[cursor.base]
+        snapshot, location = NewSnapshot(table, cursor.base), new_manifest_list(table)
+        inherited = None if cursor.base is None else table.snapshots[cursor.base].manifest_list
 
         def write() -> None:
             # A copy, as expiring the parent deletes its list.
-            if parent and parent.manifest_list:
-                write_bytes(table.io, manifest_list, read_bytes(table.io, parent.manifest_list))
+            if inherited:
+                write_bytes(table.io, location, read_bytes(table.io, inherited))
             else:
-                write_list(table.io, manifest_list, [], table.format_version)
+                write_list(table.io, location, [], table.format_version)
 
         self.lake.ask(table.name, write)
-        names = (
-            "records",
-            "files-size",
-            "data-files",
-            "delete-files",
-            "position-deletes",
-            "equality-deletes",
-        )
-        inherited = parent.summary if parent else {f"total-{name}": "0" for name in names}
-        totals = {key: value for key, value in inherited.items() if key.startswith("total-")}
+        summary = {**snapshot.summary("append", {}), **cursor.summary(owner)}
 
         def build(now: TableState) -> Commit:
-            fields = {
-                "snapshot-id": snapshot_id,
-                "parent-snapshot-id": cursor.base,
-                "sequence-number": now.metadata.get("last-sequence-number", 0) + (now.format_version > 1),
-                "manifest-list": manifest_list,
-                "schema-id": now.schema_id,
-                "summary": {"operation": "append", **totals, **cursor.summary(owner)},
-            }
-            if now.format_version >= 3:
-                fields |= {"first-row-id": now.metadata.get("next-row-id", 0), "added-rows": 0}
-            requirements, updates = _move_main(now, owner, cursor, snapshot_id, drop_branches)
-            return requirements, [
-                change.AddSnapshotUpdate(snapshot=Snapshot.model_validate(fields)),
-                *updates,
-            ]
+            requirements, updates = _move_main(now, owner, cursor, snapshot.id, drop_branches)
+            return requirements, [snapshot.update(now, location, summary), *updates]
 
-        self._commit(table, build, lambda now: has_landed(now, snapshot_id))
-        return snapshot_id
+        self._commit(table, build, lambda now: has_landed(now, snapshot.id))
+        return snapshot.id
+
+    def start_branch(
+        self,
+        table: TableState,
+        name: str,
+        snapshot: NewSnapshot,
+        summary: Mapping[str, str],
+        write_manifest_list: Callable[[str, int], None],
+    ) -> None:
+        """The list holds the snapshot's sequence number, so each try writes its own."""
+
+        def build(now: TableState) -> Commit:
+            if now.head != snapshot.parent or now.format_version != table.format_version:
+                raise ConflictError(f"{now.name}: another writer committed first. Run again.")
+            location = new_manifest_list(now)
+            self.lake.ask(now.name, lambda: write_manifest_list(location, next_sequence_number(now)))
+            return [], [snapshot.update(now, location, summary), _lasting_ref(name, "branch", snapshot.id)]
+
+        self._commit(table, build, lambda now: snapshot.id in now.snapshots)
 
     def _commit(
         self, table: TableState, build: Callable[[TableState], Commit], is_done: Callable[[TableState], bool]

@@ -8,10 +8,22 @@ from collections.abc import Iterator, Sequence
 from pyiceberg.manifest import ManifestFile
 
 from dagster_ips.iceberg.bounds import can_prune, file_range, may_hold_partition
+from dagster_ips.iceberg.history import between
 from dagster_ips.iceberg.manifests import Entry
 from dagster_ips.iceberg.ranges import ChangeRange
 from dagster_ips.iceberg.schema import Field
 from dagster_ips.iceberg.table import TableState
+
+EXACT = {"dagster-ips.deletes-only-live-rows": "true"}
+"""In the summary of a snapshot whose delete files name no row that was deleted before."""
+
+
+def are_exact(table: TableState, start: int | None, end: int | None, deletes: Sequence[Entry]) -> bool:
+    """Whether each row that these files, all added between the two snapshots, name was live until then."""
+    steps = between(table, start, end) or []
+    marked = {step.sequence_number for step in steps if EXACT.items() <= step.summary.items()}
+    others = {step.operation for step in steps if step.sequence_number not in marked}
+    return others <= {"append"} and all(delete.sequence_number in marked for delete in deletes)
 
 
 class DeleteIndex:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
-from pyiceberg.manifest import DataFile
+from pyiceberg.manifest import DataFile, ManifestFile
 
 from dagster_ips.errors import IPSError
 from dagster_ips.iceberg import schema
@@ -111,21 +111,46 @@ def _in_python(fields: Mapping[str, Field], stored: Bounds) -> dict[str, ChangeR
     }
 
 
+def partition_extent(manifests: Manifests, snapshot: int | None, field: Field) -> ChangeRange:
+    """Covers a snapshot's values in a column, from its manifest list alone."""
+    return union(manifest_range(manifests.table, m, field) for m in manifests.of(snapshot, DATA).values())
+
+
+def file_extent(manifests: Manifests, snapshot: int | None, field: Field, bounds: Bounds) -> ChangeRange:
+    """Covers a column's values in the rows that meet a filter."""
+    files = _matching_files(manifests, _matching_manifests(manifests, snapshot, bounds), bounds)
+    if files is None:
+        return ANYTHING
+    return union(file_range(manifests.table, spec_id, file, field) for spec_id, file in files)
+
+
 def volume(manifests: Manifests, snapshot: int | None, bounds: Bounds | None = None) -> Volume:
     """The files of a snapshot that Iceberg's statistics cannot rule out under a filter."""
-    table = manifests.table
-    filters = [(field, wanted) for field, wanted in (bounds or {}).items() if wanted != ANYTHING]
-    candidates = [
+    bounds = {field: wanted for field, wanted in (bounds or {}).items() if wanted != ANYTHING}
+    candidates = _matching_manifests(manifests, snapshot, bounds)
+    files = _matching_files(manifests, candidates, bounds) if bounds else None
+    if files is None:
+        return Volume(sum(map(live_files, candidates)), sum(map(live_rows, candidates)))
+    return Volume(len(files), sum(file.record_count for _, file in files))
+
+
+def _matching_manifests(manifests: Manifests, snapshot: int | None, bounds: Bounds) -> list[ManifestFile]:
+    return [
         manifest
         for manifest in manifests.of(snapshot, DATA).values()
-        if all(wanted.overlaps(manifest_range(table, manifest, field)) for field, wanted in filters)
+        if all(wanted.overlaps(manifest_range(manifests.table, manifest, f)) for f, wanted in bounds.items())
     ]
-    at_most = Volume(sum(map(live_files, candidates)), sum(map(live_rows, candidates)))
-    if not filters or not _is_small(len(candidates), at_most.files):
-        return at_most
-    total = Volume()
-    for entry in manifests.entries(candidates):
-        file, spec_id = entry.decode(), entry.manifest.partition_spec_id
-        if all(wanted.overlaps(file_range(table, spec_id, file, field)) for field, wanted in filters):
-            total += Volume(1, entry.rows)
-    return total
+
+
+def _matching_files(
+    manifests: Manifests, candidates: Sequence[ManifestFile], bounds: Bounds
+) -> list[tuple[int, DataFile]] | None:
+    """Each with its spec's id. `None` where there are too many to decode."""
+    if not _is_small(len(candidates), sum(map(live_files, candidates))):
+        return None
+    files = ((entry.manifest.partition_spec_id, entry.decode()) for entry in manifests.entries(candidates))
+    return [
+        (spec_id, file)
+        for spec_id, file in files
+        if all(wanted.overlaps(file_range(manifests.table, spec_id, file, f)) for f, wanted in bounds.items())
+    ]

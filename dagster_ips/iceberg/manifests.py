@@ -38,7 +38,7 @@ DATA, DELETES = 0, 1
 _EQUALITY_DELETES = 2
 # Format version 3 fields that PyIceberg reads but gives no name.
 _REFERENCED_DATA_FILE, _CONTENT_OFFSET, _FIRST_ROW_ID = 17, 18, 15
-_POSITION_DELETE_PATH = 2147483546
+POSITION_DELETE_PATH = 2147483546
 _THREADS = 16
 _MOST_CACHED_ENTRIES = 50_000
 _ENTRIES_PER_BLOCK = 1000
@@ -146,7 +146,7 @@ def partition_of(file: DataFile) -> tuple[Any, ...]:
 def _only_target(file: DataFile) -> str | None:
     if referenced := file[_REFERENCED_DATA_FILE]:
         return str(referenced)
-    lower, upper = ((b or {}).get(_POSITION_DELETE_PATH) for b in (file.lower_bounds, file.upper_bounds))
+    lower, upper = ((b or {}).get(POSITION_DELETE_PATH) for b in (file.lower_bounds, file.upper_bounds))
     return lower.decode() if lower is not None and lower == upper else None
 
 

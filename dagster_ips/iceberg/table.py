@@ -87,6 +87,10 @@ class TableState:
         return str(self.metadata["location"]).rstrip("/")
 
     @property
+    def metadata_folder(self) -> str:
+        return self.properties.get("write.metadata.path", f"{self.location}/metadata").rstrip("/")
+
+    @property
     def format_version(self) -> int:
         return int(self.metadata["format-version"])
 

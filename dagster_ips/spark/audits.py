@@ -49,6 +49,9 @@ class AuditResult:
     violations: int
     sample: Sample
 
+    def __add__(self, later: AuditResult) -> AuditResult:
+        return AuditResult(self.audit, self.violations + later.violations, later.sample or self.sample)
+
     @property
     def blocks(self) -> bool:
         return self.audit.blocking and self.violations > 0

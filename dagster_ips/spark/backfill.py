@@ -8,7 +8,10 @@ from dagster_ips.spark import netting
 from dagster_ips.spark.edit import Edit, replace_keys
 from dagster_ips.spark.keys import profile, select_keys
 from dagster_ips.spark.partitions import Partitions
-from dagster_ips.spark.strategies.base import Strategy, Work, quoted, stored_filter
+from dagster_ips.spark.strategies.base import Strategy
+from dagster_ips.spark.strategies.columns import quoted
+from dagster_ips.spark.strategies.inputs import Work
+from dagster_ips.spark.strategies.slices import stored_filter
 from dagster_ips.spark.types import can_be_key, kind_of, type_of
 
 

@@ -10,9 +10,9 @@ from dagster_ips.iceberg.icdc import ICDCTable
 from dagster_ips.spark import netting
 
 
-def read_snapshot(spark: SparkSession, table: str, snapshot: int) -> DataFrame:
+def read_snapshot(spark: SparkSession, table: str, snapshot: int, *more: str) -> DataFrame:
     """`table` is quoted. The rows have that snapshot's schema, which may not be today's."""
-    return spark.sql(f"SELECT * FROM {table} VERSION AS OF {snapshot:d}")
+    return spark.sql(f"SELECT {', '.join(['*', *more])} FROM {table} VERSION AS OF {snapshot:d}")
 
 
 class ChangedRows:
@@ -43,20 +43,20 @@ class ChangedRows:
             return self.main, None
         if not self._is_one_step or any(b is not None and not same for b, _, same in self._icdc.pairs):
             return self.added, self.removed
-        before, after = self._sides(keep_flips=True)
+        before, after = self._sides()
         return netting.union(after), netting.union(before)
 
     @cached_property
     def _net(self) -> DataFrame:
-        tallied = netting.tally(*self._sides(keep_flips=False))
+        tallied = netting.tally(*self._sides())
         return netting.materialize(tallied.where(f"{netting.OLD} != {netting.NEW}"))
 
-    def _sides(self, *, keep_flips: bool) -> tuple[list[DataFrame], list[DataFrame]]:
+    def _sides(self) -> tuple[list[DataFrame], list[DataFrame]]:
         sides: tuple[list[DataFrame], list[DataFrame]] = [], []
         for before, after, same_files in self._icdc.pairs:
             if same_files:
+                # Not materialized, so that only the columns in use are decoded.
                 flips = self._flips(before, after)
-                flips = netting.materialize(flips) if keep_flips else flips
                 sides[0].append(flips.where("_ips_is_gone").drop("_ips_is_gone"))
                 sides[1].append(flips.where("NOT _ips_is_gone").drop("_ips_is_gone"))
                 continue

@@ -6,16 +6,24 @@ import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from pyspark.sql import DataFrame, functions as F
+from pyspark.sql import DataFrame, Row, functions as F
 
 from dagster_ips.iceberg import schema
 from dagster_ips.iceberg.bounds import TEMPORAL, Bounds, can_prune
-from dagster_ips.iceberg.ranges import ANYTHING, MICROS_PER_DAY, MICROS_PER_HOUR, ChangeRange, to_python
+from dagster_ips.iceberg.ranges import (
+    ANYTHING,
+    MICROS_PER_DAY,
+    MICROS_PER_HOUR,
+    ChangeRange,
+    to_python,
+    union,
+)
 from dagster_ips.iceberg.schema import Fields, Path
 from dagster_ips.spark import sql
 from dagster_ips.spark.types import kind_of
 
 _MOST_BOXES = 2000
+_MOST_EXTENTS = 32
 _MOST_BROADCAST_BYTES = 32 << 20
 _NAME = r"\s*(`(?:[^`]|``)+`|[A-Za-z_][\w.]*)\s*"
 _DATE_OF = re.compile(rf"(?i)\s*(?:(?:to_date|date)\s*\({_NAME}\)|cast\s*\({_NAME}as\s+date\s*\))\s*")
@@ -33,6 +41,14 @@ def select_keys(rows: DataFrame, expressions: Sequence[str], *more: str) -> Data
 
 
 @dataclass(frozen=True)
+class Box:
+    """Some keys, by their number and a range for each column."""
+
+    count: int
+    ranges: tuple[ChangeRange, ...]
+
+
+@dataclass(frozen=True)
 class KeySet:
     """`rows` has the columns `key_names` gives, and may repeat a key. The rest covers at least its keys."""
 
@@ -40,9 +56,35 @@ class KeySet:
     count: int
     kinds: tuple[str, ...]
     ranges: tuple[ChangeRange, ...]
+    boxes: tuple[Box, ...] = ()
+    """Groups of the keys, where they were counted."""
+
+    @classmethod
+    def of(cls, rows: DataFrame, kinds: tuple[str, ...], boxes: Sequence[Box]) -> KeySet:
+        ranges = tuple(union(box.ranges[i] for box in boxes) for i in range(len(kinds)))
+        return cls(rows, sum(box.count for box in boxes), kinds, ranges, tuple(boxes))
+
+    @property
+    def is_distinct(self) -> bool:
+        """Whether the counts prove that no key repeats."""
+        return len(self.boxes) == self.count
 
     def narrowed(self, rows: DataFrame, count: int) -> KeySet:
         return KeySet(select_keys(rows, key_names(len(self.kinds))), count, self.kinds, self.ranges)
+
+    def among(self, extents: Sequence[ChangeRange]) -> KeySet:
+        """Without the boxes that lie outside these ranges, one for each column."""
+        names = key_names(len(self.kinds))
+        limits = {
+            i: extent.at_most(_MOST_EXTENTS)
+            for i, extent in enumerate(extents)
+            if extent != ANYTHING and can_prune(self.kinds[i])
+        }
+        inside = [box for box in self.boxes if all(box.ranges[i].overlaps(e) for i, e in limits.items())]
+        if len(inside) == len(self.boxes):
+            return self
+        where = sql.all_of(sql.exactly_within(names[i], self.kinds[i], e) for i, e in limits.items())
+        return KeySet.of(self.rows.where(where), self.kinds, inside)
 
     @property
     def hinted(self) -> DataFrame:
@@ -62,6 +104,11 @@ class KeySet:
 
     def keep(self, rows: DataFrame, expressions: Sequence[str]) -> DataFrame:
         return rows.join(self.hinted, F.expr(self.equals(expressions)), "left_semi")
+
+    def keep_keys(self, rows: DataFrame) -> DataFrame:
+        """Like `keep`, for rows whose key columns have the same names as these."""
+        renamed = {name: f"{name}_kept" for name in key_names(len(self.kinds))}
+        return self.keep(rows.withColumnsRenamed(renamed), list(renamed.values()))
 
     def discard(self, rows: DataFrame, expressions: Sequence[str]) -> DataFrame:
         return rows.join(self.hinted, F.expr(self.equals(expressions)), "left_anti")
@@ -107,14 +154,19 @@ def profile(keys: DataFrame, *, exact: Collection[int] = (), is_small: bool = Fa
         boxes = grouped.agg(*map(F.expr, measures)).coalesce(1).limit(_MOST_BOXES + 1).collect()
         if len(boxes) <= _MOST_BOXES:
             break
-    ranges = tuple(
-        ChangeRange(
-            tuple((b[f"min{i}"], b[f"max{i}"]) if i in values else (None, None) for b in boxes if b[f"n{i}"]),
-            has_nulls=any(box[f"n{i}"] < box["n"] for box in boxes),
-        )
-        for i in range(len(kinds))
-    )
-    return KeySet(keys, sum(box["n"] for box in boxes), kinds, ranges)
+
+    def span(box: Row, i: int) -> ChangeRange:
+        ends = (box[f"min{i}"], box[f"max{i}"]) if i in values else (None, None)
+        return ChangeRange((ends,) if box[f"n{i}"] else (), has_nulls=box[f"n{i}"] < box["n"])
+
+    columns = range(len(kinds))
+    return KeySet.of(keys, kinds, [Box(b["n"], tuple(span(b, i) for i in columns)) for b in boxes if b["n"]])
+
+
+def bare_name(expression: str) -> str | None:
+    """The name in an expression that is nothing more, whatever its brackets and quotes."""
+    match = re.fullmatch(rf"[\s(]*{_NAME}[\s)]*", expression)
+    return match and (match[1][1:-1].replace("``", "`") if match[1].startswith("`") else match[1])
 
 
 def base_column(fields: Fields, expression: str) -> Path | None:

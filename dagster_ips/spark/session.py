@@ -26,6 +26,12 @@ def active_session() -> SparkSession | None:
         return None
 
 
+def refresh(spark: SparkSession, catalog: str, table: str) -> None:
+    """Have Spark see the table's last commit. That costs a load, which is spared where nothing is cached."""
+    if spark.conf.get(f"spark.sql.catalog.{catalog}.cache-enabled", None) != "false":
+        spark.catalog.refreshTable(sql.table(catalog, table))
+
+
 def is_from_spark(error: BaseException) -> bool:
     return type(error).__module__.startswith(("py4j.", "pyspark.errors"))
 

@@ -9,16 +9,20 @@ from dataclasses import dataclass, field
 from pyspark.sql import DataFrame, SparkSession, functions as F
 
 from dagster_ips.errors import ConflictError, IPSError
+from dagster_ips.iceberg import position_deletes, schema
 from dagster_ips.iceberg.commits import Committer, require_unmoved
 from dagster_ips.iceberg.cursor import Cursor
 from dagster_ips.iceberg.lake import Lake
 from dagster_ips.iceberg.table import TableState
 from dagster_ips.spark import sql
-from dagster_ips.spark.edit import Edit
+from dagster_ips.spark.edit import FILE, POSITION, Edit, Removal
+from dagster_ips.spark.session import refresh
 
 _ROWS_PER_TASK = 1_000_000
 # Without a shuffle each task writes a file to each partition that it meets, so only few tasks go without.
 _MOST_TASKS_UNSHUFFLED = 8
+# Positions pass through the driver, so only a fixed number do.
+_MOST_LOCATED_ROWS, _MOST_LOCATED_FILES = 250_000, 2000
 
 
 @dataclass(frozen=True)
@@ -47,16 +51,18 @@ class Stage:
         """
         self._refuse_wap()
         require_unmoved(self.target, cursor)
-        tip = cursor.base
+        tip, remove = cursor.base, edit.remove
         if tip is None:
             self.spark.sql(f"ALTER TABLE {self._table} CREATE BRANCH {sql.quote(self.branch)}")
             tip = self._advance(None, cursor)[1]
+        elif remove and (removed := self._remove_located(remove, tip)):
+            tip, remove = removed, None
         else:
             self.committer.create_ref(self.target, self.branch, "branch", tip)
-        self.spark.catalog.refreshTable(self._table)
+        refresh(self.spark, self.lake.name, self.target.name)
         try:
-            if edit.remove_where is not None:
-                self._remove(edit, edit.remove_where)
+            if remove:
+                self._remove(remove)
                 tip = self._advance(tip, cursor)[1]
             self._add(edit, cursor.summary(owner))
         except Exception:
@@ -92,21 +98,30 @@ class Stage:
             raise ConflictError(f"{state.name}: the staging branch was dropped or moved in use. Run again.")
         return state, head
 
-    def _remove(self, edit: Edit, where: str) -> None:
-        if edit.remove_keys is None:
-            self.spark.sql(f"DELETE FROM {self._branch} WHERE {where}")
+    def _remove_located(self, remove: Removal, base: int) -> int | None:
+        """Returns the branch's first snapshot, or `None` if Spark must do the removing."""
+        if remove.located is None or remove.count > _MOST_LOCATED_ROWS:
+            return None
+        by_file = remove.located.coalesce(1).groupBy(FILE).agg(F.collect_list(POSITION))
+        positions = {row[0]: row[1] for row in by_file.limit(_MOST_LOCATED_FILES + 1).collect()}
+        if not 0 < len(positions) <= _MOST_LOCATED_FILES:
+            return None
+        return position_deletes.stage(self.lake, self.target, base, self.branch, positions)
+
+    def _remove(self, remove: Removal) -> None:
+        if remove.keys is None:
+            self.spark.sql(f"DELETE FROM {self._branch} WHERE {remove.where}")
             return
         view = f"ips_keys_{uuid.uuid4().hex}"
-        edit.remove_keys.hinted.createTempView(view)
+        remove.keys.hinted.createTempView(view)
         try:
-            on = sql.all_of([where, edit.remove_keys.equals(edit.key_columns)])
+            on = sql.all_of([remove.where, remove.keys.equals(remove.columns)])
             self.spark.sql(f"MERGE INTO {self._branch} USING {view} ON {on} WHEN MATCHED THEN DELETE")
         finally:
             self.spark.catalog.dropTempView(view)
 
     def _add(self, edit: Edit, summary: Mapping[str, str]) -> None:
-        shape = self.spark.table(self._table)
-        rows = shape.limit(0) if edit.add is None else self._in_stored_shape(edit.add, shape)
+        rows = self.spark.table(self._table).limit(0) if edit.add is None else self._in_stored_shape(edit.add)
         options = {f"snapshot-property.{key}": value for key, value in summary.items()}
         tasks = None if edit.add_count is None else edit.add_count // _ROWS_PER_TASK + 1
         is_ordered = self.target.metadata.get("default-sort-order-id", 0) != 0
@@ -120,15 +135,14 @@ class Stage:
         else:
             writer.append()
 
-    def _in_stored_shape(self, rows: DataFrame, shape: DataFrame) -> DataFrame:
-        given = {self.stored_as.get(name, name).lower(): name for name in rows.columns}
+    def _in_stored_shape(self, rows: DataFrame) -> DataFrame:
+        names = rows.columns
+        if not self.stored_as and names == schema.columns(self.target.fields):
+            return rows
+        given = {self.stored_as.get(name, name).lower(): sql.column(name) for name in names}
         return rows.select(
             *(
-                (
-                    sql.column(given[f.name.lower()])
-                    if f.name.lower() in given
-                    else F.lit(None).cast(f.dataType)
-                ).alias(f.name)
-                for f in shape.schema.fields
+                given.get(f.name.lower(), F.lit(None).cast(f.dataType)).alias(f.name)
+                for f in self.spark.table(self._table).schema.fields
             )
         )

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from dagster_ips.spark.edit import Edit
-from dagster_ips.spark.strategies.base import NeedsFallback, Strategy, Work
+from dagster_ips.spark.strategies.base import NeedsFallback, Strategy
+from dagster_ips.spark.strategies.inputs import Work
 
 
 @dataclass(frozen=True)

@@ -6,14 +6,24 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import ClassVar
 
-from pyspark.sql import DataFrame, functions as F
+from pyspark.sql import DataFrame, functions as F, types as T
 
 from dagster_ips.errors import DefinitionError, StrategyError
 from dagster_ips.spark import netting, sql
-from dagster_ips.spark.edit import Edit, combine, replace_keys
+from dagster_ips.spark.edit import Edit, Removal, combine, plain, replace_keys
 from dagster_ips.spark.keys import select_keys
-from dagster_ips.spark.strategies import base
-from dagster_ips.spark.strategies.base import Strategy, Work
+from dagster_ips.spark.strategies.base import MERGE_ON_READ, Strategy
+from dagster_ips.spark.strategies.columns import (
+    names,
+    quoted,
+    require_columns,
+)
+from dagster_ips.spark.strategies.inputs import Work
+from dagster_ips.spark.strategies.slices import (
+    look_up,
+    profile_keys,
+    recompute,
+)
 from dagster_ips.spark.types import kind_of
 
 _STORED, _ADDED, _REMOVED = 0, 1, 2
@@ -37,12 +47,12 @@ class MergeAggregates(Strategy):
     max: Sequence[str] = ()
 
     takes_one_source: ClassVar[bool] = True
-    table_properties: ClassVar[Mapping[str, str]] = base.MERGE_ON_READ
+    table_properties: ClassVar[Mapping[str, str]] = MERGE_ON_READ
 
     def __post_init__(self) -> None:
-        base.names(self, "keys", self.keys)
+        names(self, "keys", self.keys)
         for argument in ("sum", "min", "max"):
-            base.names(self, argument, getattr(self, argument), may_be_empty=True)
+            names(self, argument, getattr(self, argument), may_be_empty=True)
         if len({name.lower() for name in self._columns}) < len(self._columns):
             raise DefinitionError(
                 f"MergeAggregates: {self._columns} names a column twice. Give each one role."
@@ -57,7 +67,7 @@ class MergeAggregates(Strategy):
         return self.keys
 
     def check(self, work: Work, output: DataFrame) -> None:
-        base.require_columns(work, output, self._columns, "column")
+        require_columns(work, output, self._columns, "column")
         kinds = _kinds(output)
         others = [name for name in kinds if name not in map(str.lower, self._columns)]
         others += [
@@ -77,38 +87,46 @@ class MergeAggregates(Strategy):
             for side, rows in ((_ADDED, added), (_REMOVED, removed))
             if rows is not None
         ]
-        delta, columns = netting.materialize(netting.union(sides)), base.quoted(self.keys)
-        keys = base.profile_keys(work, select_keys(delta, columns), self.keys, [work.target])
+        delta, columns = netting.materialize(netting.union(sides)), quoted(self.keys)
+        keys = profile_keys(work, select_keys(delta, columns), self.keys, [work.target])
         if not keys.count:
             return Edit()
-        where = base.stored_filter(work, keys, columns).where
-        stored = keys.keep(work.stored.where(where), columns)
-        merged = netting.materialize(
-            self._merged(work, delta.unionByName(stored.withColumn("_ips_side", F.lit(_STORED))))
+        located, scan = look_up(work, keys, self.keys)
+        located, where = netting.materialize(located, now=True), scan.where
+        stored = plain(located)
+        rows = netting.gathered(delta.unionByName(stored.withColumn("_ips_side", F.lit(_STORED))), keys.count)
+        merged = netting.materialize(self._merged(stored.schema, rows, is_partial=work.is_partial))
+        is_written = "_ips_is_exact AND _ips_differs"
+        sums = (
+            "count_if(NOT _ips_is_exact)",
+            f"count_if({is_written})",
+            f"sum(IF({is_written}, _ips_stored, 0))",
+            "sum(_ips_stored)",
         )
-        tests = (
-            "NOT _ips_is_exact",
-            "_ips_is_exact AND _ips_differs",
-            "_ips_is_exact AND _ips_differs AND _ips_is_stored",
+        inexact, written, replaced, found = (
+            netting.gathered(merged, keys.count).selectExpr(*sums).collect()[0]
         )
-        inexact, written, replaced = merged.selectExpr(*(f"count_if({test})" for test in tests)).collect()[0]
 
         edit = Edit()
         if written:
-            add = merged.where(tests[1]).select(*map(sql.column, stored.columns))
+            add = merged.where(is_written).selectExpr(*quoted(stored.columns))
             edit = Edit(add, written)
             if replaced:
-                stale = keys.narrowed(select_keys(merged.where(tests[2]), columns), replaced)
-                edit = Edit(add, written, where, stale, columns, add.unionByName(stale.keep(stored, columns)))
+                stale = keys.narrowed(
+                    select_keys(merged.where(f"{is_written} AND _ips_stored > 0"), columns), replaced
+                )
+                gone = located if replaced == found else stale.keep(located, columns)
+                removal = Removal.of(gone, replaced, where, stale, columns)
+                edit = Edit(add, written, removal, add.unionByName(plain(gone)))
         if not inexact:
             return edit
-        unsure = keys.narrowed(select_keys(merged.where(tests[0]), columns), inexact)
-        fresh = base.recompute(work, unsure.rows, self.keys)
-        return combine(edit, replace_keys(unsure.keep(stored, columns), fresh, keys, columns, where))
+        unsure = keys.narrowed(select_keys(merged.where("NOT _ips_is_exact"), columns), inexact)
+        fresh = recompute(work, unsure.rows, self.keys)
+        return combine(edit, replace_keys(unsure.keep(located, columns), fresh, keys, columns, where))
 
-    def _merged(self, work: Work, rows: DataFrame) -> DataFrame:
+    def _merged(self, schema: T.StructType, rows: DataFrame, *, is_partial: bool) -> DataFrame:
         """One row for each key: its new values, and whether subtracting gave them for certain."""
-        types = {field.name.lower(): field for field in work.stored.schema.fields}
+        types = {field.name.lower(): field for field in schema.fields}
 
         def on(side: int, name: str) -> str:
             return f"max(IF(_ips_side = {side}, {sql.quote(name)}, NULL))"
@@ -116,7 +134,7 @@ class MergeAggregates(Strategy):
         def has(side: int) -> str:
             return f"bool_or(_ips_side = {side})"
 
-        values, exact, survives = {}, [has(_STORED), str(not work.is_partial)], [has(_ADDED)]
+        values, exact, survives = {}, [has(_STORED), str(not is_partial)], [has(_ADDED)]
         for name in self.sum:
             q, kind = sql.quote(name), types[name.lower()].dataType
             total = values[name] = f"CAST(sum(IF(_ips_side = {_REMOVED}, -{q}, {q})) AS {sql.type_ddl(kind)})"
@@ -127,8 +145,8 @@ class MergeAggregates(Strategy):
                 # A total of 0 may be what is left of nothing, which is NULL. Any other total proves a row.
                 exact.append(sql.any_of([untouched, f"{total} != 0", f"{on(_ADDED, name)} IS NOT NULL"]))
                 survives.append(f"{total} != 0")
-        for function, better, names in (("min", "<", self.min), ("max", ">", self.max)):
-            for name in names:
+        for function, better, extremes in (("min", "<", self.min), ("max", ">", self.max)):
+            for name in extremes:
                 values[name] = f"{function}(IF(_ips_side = {_REMOVED}, NULL, {sql.quote(name)}))"
                 outdone = f"{values[name]} {better} {on(_REMOVED, name)}"
                 exact.append(sql.any_of([f"{on(_REMOVED, name)} IS NULL", outdone]))
@@ -137,13 +155,16 @@ class MergeAggregates(Strategy):
             [has(_STORED), *(f"{value} <=> {on(_STORED, name)}" for name, value in values.items())]
         )
         is_exact = f"NOT {has(_REMOVED)} OR coalesce({sql.all_of([*exact, sql.any_of(survives)])}, false)"
-        measures = [F.expr(value).alias(f"_ips_{i}") for i, value in enumerate(values.values())]
-        flags = {"_ips_is_exact": is_exact, "_ips_differs": f"NOT {same}", "_ips_is_stored": has(_STORED)}
-        grouped = rows.groupBy(*map(sql.column, self.keys)).agg(
-            *measures, *(F.expr(e).alias(n) for n, e in flags.items())
-        )
-        renamed = (F.col(f"_ips_{i}").alias(types[name.lower()].name) for i, name in enumerate(values))
-        return grouped.select(*map(sql.column, self.keys), *renamed, *flags)
+        flags = {
+            "_ips_is_exact": is_exact,
+            "_ips_differs": f"NOT {same}",
+            "_ips_stored": f"count_if(_ips_side = {_STORED})",
+        }
+        measures = {**{f"_ips_{i}": value for i, value in enumerate(values.values())}, **flags}
+        keys = quoted(self.keys)
+        grouped = rows.groupBy(*keys).agg(*(F.expr(f"{value} AS {name}") for name, value in measures.items()))
+        renamed = (f"_ips_{i} AS {sql.quote(types[name.lower()].name)}" for i, name in enumerate(values))
+        return grouped.selectExpr(*keys, *renamed, *flags)
 
 
 def _kinds(rows: DataFrame) -> dict[str, str]:

@@ -9,21 +9,42 @@ from typing import ClassVar
 from pyspark.sql import DataFrame, Window, functions as F
 
 from dagster_ips.errors import StrategyError
+from dagster_ips.iceberg.bounds import Bounds, can_prune
 from dagster_ips.spark import netting, sql
-from dagster_ips.spark.edit import Edit, combine, replace_keys
-from dagster_ips.spark.keys import KeySet, key_names, select_keys
+from dagster_ips.spark.edit import Edit, Removal, combine, plain, replace_keys
+from dagster_ips.spark.keys import bare_name, key_names, select_keys
 from dagster_ips.spark.partitions import Partitions
-from dagster_ips.spark.strategies import base
-from dagster_ips.spark.strategies.base import Strategy, Work
+from dagster_ips.spark.strategies.base import MERGE_ON_READ, Strategy
+from dagster_ips.spark.strategies.columns import (
+    names,
+    quoted,
+    require_columns,
+    show_keys,
+)
+from dagster_ips.spark.strategies.contest import (
+    CLASH,
+    COMPARE,
+    GONE,
+    INSERT,
+    NEW,
+    RECOMPUTE,
+    REPLACE,
+    STORED,
+    UPDATE,
+    Contest,
+    Verdicts,
+)
+from dagster_ips.spark.strategies.inputs import Work
+from dagster_ips.spark.strategies.slices import (
+    look_up,
+    note_partition_scan,
+    profile_keys,
+    recompute,
+)
 from dagster_ips.spark.types import content, kind_of, type_of
 
-# What becomes of a key that is stored already, was removed, or came more than once.
-_KEEP = "keep"  # The stored row wins.
-_INSERT = "insert"  # Nothing is stored, and the best new row goes in.
-_REPLACE = "replace"  # The best new row wins outright.
-_COMPARE = "compare"  # It takes the stored row's content to tell.
-_RECOMPUTE = "recompute"  # It takes the source to tell.
-_CLASH = "clash"
+# Below this many stored rows, reading their versions costs less than the job that could spare it.
+LARGE_TARGET_ROWS = 500_000
 
 
 @dataclass(frozen=True)
@@ -41,26 +62,26 @@ class MergeRows(Strategy):
     latest_by: str | Sequence[str] | None = None
 
     takes_one_source: ClassVar[bool] = True
-    table_properties: ClassVar[Mapping[str, str]] = base.MERGE_ON_READ
+    table_properties: ClassVar[Mapping[str, str]] = MERGE_ON_READ
 
     def __post_init__(self) -> None:
-        base.names(self, "keys", self.keys)
+        names(self, "keys", self.keys)
         if self.latest_by is not None:
-            base.names(self, "latest_by", self.latest_by)
+            names(self, "latest_by", self.latest_by)
 
     @property
     def row_keys(self) -> Sequence[str]:
         return self.keys
 
     def check(self, work: Work, output: DataFrame) -> None:
-        base.require_columns(work, output, self.keys, "key")
-        base.require_columns(work, output, self.latest_by or (), "latest_by column")
+        require_columns(work, output, self.keys, "key")
+        require_columns(work, output, self.latest_by or (), "latest_by column")
 
     def finish(self, work: Work, output: DataFrame) -> DataFrame:
         if self.latest_by:
             return self._best(output)
         output = netting.materialize(output)
-        keys = select_keys(output, base.quoted(self.keys))
+        keys = select_keys(output, quoted(self.keys))
         self._refuse(work, keys.groupBy(*keys.columns).count().where("count > 1"))
         return output
 
@@ -68,95 +89,80 @@ class MergeRows(Strategy):
         (source,) = work.inputs
         output = work.call({source.name: source.current})
         where = partitions.condition(expression, kind_of(type_of(output, expression)))
-        base.note_partition_scan(work, output, expression, partitions)
-        if not self.latest_by or expression.strip("()`").lower() in map(str.lower, self.keys):
+        note_partition_scan(work, output, expression, partitions)
+        if not self.latest_by or (bare_name(expression) or "").lower() in map(str.lower, self.keys):
             return self.finish(work, output.where(where))
         # A later version of a key may lie in another partition.
-        keys = select_keys(output.where(where), base.quoted(self.keys)).distinct()
-        return self._best(base.recompute(work, keys, self.keys)).where(where)
+        keys = select_keys(output.where(where), quoted(self.keys)).distinct()
+        return self._best(recompute(work, keys, self.keys)).where(where)
 
     def increment(self, work: Work) -> Edit:
         (source,) = work.inputs
-        changed, columns = source.changed, base.quoted(self.keys)
+        changed, columns = source.changed, quoted(self.keys)
         has_removed = not changed.is_append_only and not changed.removed.isEmpty()
         if not changed.is_append_only and not has_removed and changed.added.isEmpty():
             return Edit()
         new = netting.materialize(work.call({source.name: changed.added}))
-        marks = self._marks(new, "new")
+        contest = Contest(self.keys, self.latest_by or (), is_partial=work.is_partial)
+        marks = contest.marks(new, NEW)
         if has_removed and not source.ignores_deletes:
-            marks = marks.unionByName(
-                netting.materialize(self._marks(work.call({source.name: changed.removed}), "gone"))
-            )
-        keys = base.profile_keys(work, marks.select(*key_names(len(columns))), self.keys, [work.target])
+            gone = contest.marks(work.call({source.name: changed.removed}), GONE)
+            marks = marks.unionByName(netting.materialize(gone))
+        keys = profile_keys(work, marks.select(*key_names(len(columns))), self.keys, [work.target])
         if not keys.count:
             return Edit()
-        where = base.stored_filter(work, keys, columns).where
-        stored = work.stored.where(where)
 
         # Only keys and versions are read from the target here; most new rows match nothing and are appended.
-        verdicts = self._verdicts(work, marks.unionByName(self._marks(keys.keep(stored, columns), "stored")))
-        counts = {row[0]: row[1] for row in verdicts.groupBy("verdict").count().collect()}
-
-        def having(*wanted: str) -> KeySet:
-            return keys.narrowed(
-                verdicts.where(F.col("verdict").isin(*wanted)), sum(counts.get(v, 0) for v in wanted)
-            )
-
-        if _CLASH in counts:
-            self._refuse(work, having(_CLASH).rows)
-        if not counts:
+        stored, scan = look_up(work, keys, self.keys)
+        is_outdated = not has_removed and self._is_all_newer(work, new, scan.bounds)
+        matches = netting.materialize(contest.marks(stored, STORED, is_outdated=is_outdated), now=True)
+        if keys.is_distinct and not has_removed and matches.isEmpty():
             return Edit(new, keys.count)
-        add = having(*counts).discard(new, columns)
-        if _INSERT in counts or _REPLACE in counts:
-            add = add.unionByName(self._best(having(_INSERT, _REPLACE).keep(new, columns)))
-        edit = Edit(add, keys.count)
-        if _REPLACE in counts:
-            changed_rows = add.unionByName(having(_REPLACE).keep(stored, columns))
-            edit = Edit(add, keys.count, where, having(_REPLACE), columns, changed_rows)
-        if _COMPARE not in counts and _RECOMPUTE not in counts:
+        verdicts = contest.decide(keys, marks.unionByName(plain(matches)))
+        if verdicts.any(CLASH):
+            self._refuse(work, verdicts.having(CLASH).rows)
+
+        edit = self._outright(verdicts, new, matches, plain(stored), scan.where)
+        if not verdicts.any(COMPARE, RECOMPUTE):
             return edit
-
-        old = netting.materialize(having(_COMPARE, _RECOMPUTE).keep(stored, columns))
-        candidates = [
-            having(_COMPARE).keep(rows, columns) for rows in ([new, old] if self.latest_by else [new])
-        ]
-        if _RECOMPUTE in counts:
-            candidates.append(base.recompute(work, having(_RECOMPUTE).rows, self.keys))
+        old = verdicts.having(COMPARE, RECOMPUTE).keep(work.located.where(scan.where), columns)
+        old = netting.materialize(old)
+        rivals = [new, plain(old)] if self.latest_by else [new]
+        candidates = [verdicts.having(COMPARE).keep(rows, columns) for rows in rivals]
+        if verdicts.any(RECOMPUTE):
+            candidates.append(recompute(work, verdicts.having(RECOMPUTE).rows, self.keys))
         winners = netting.union(candidates)
-        if self.latest_by or _RECOMPUTE in counts:
+        if self.latest_by or verdicts.any(RECOMPUTE):
             winners = self.finish(work, winners)
-        return combine(edit, replace_keys(old, winners, keys, columns, where))
+        return combine(edit, replace_keys(old, winners, keys, columns, scan.where))
 
-    def _marks(self, rows: DataFrame, side: str) -> DataFrame:
-        latest = base.quoted(self.latest_by or ())
-        members = ", ".join(f"'f{i}', {name}" for i, name in enumerate(latest))
-        version = f"named_struct({members})" if len(latest) > 1 else latest[0] if latest else "0"
-        return select_keys(rows, base.quoted(self.keys), f"'{side}' AS side", f"{version} AS version")
+    def _is_all_newer(self, work: Work, new: DataFrame, within: Bounds) -> bool:
+        """Whether the target's statistics prove that each new row beats any stored one."""
+        if not self.latest_by or work.target.total(work.target.head, "total-records") < LARGE_TARGET_ROWS:
+            return False
+        name = sql.quote(self.latest_by[0])
+        kind = kind_of(type_of(new, name))
+        newest = work.stored_extent(self.latest_by[0], within).upper if can_prune(kind) else None
+        if (bound := sql.literal(newest, kind)) is None:
+            return False
+        return new.where(f"{name} IS NULL OR {name} <= {bound}").isEmpty()
 
-    def _verdicts(self, work: Work, marks: DataFrame) -> DataFrame:
-        sides = ("new", "gone", "stored")
-        sums = [F.expr(f"count_if(side = '{side}') AS n_{side}") for side in sides]
-        sums += [F.expr(f"max(IF(side = '{side}', version, NULL)) AS {side}") for side in sides]
-        per_key = marks.groupBy(*key_names(len(self.keys))).agg(*sums)
-
-        def beats(a: str, b: str) -> str:
-            return f"coalesce({a} > {b}, {a} IS NOT NULL)"
-
-        if self.latest_by:
-            cases = [
-                (f"n_stored > 0 AND {beats('new', 'stored')}", _REPLACE),
-                (f"n_gone > 0 AND NOT {beats('stored', 'gone')}", _RECOMPUTE),
-                ("n_stored = 0", _INSERT),
-                (f"n_new = 0 OR {beats('stored', 'new')}", _KEEP),
-            ]
-        else:
-            # A partial target holds rows that the source does not, so only the source can show a clash.
-            cases = [("n_new > 1", _CLASH), ("n_gone = 0", _RECOMPUTE if work.is_partial else _CLASH)]
-        verdict = (
-            f"CASE {' '.join(f'WHEN {test} THEN {sql.text(v)}' for test, v in cases)} ELSE '{_COMPARE}' END"
-        )
-        contested = per_key.where("n_new + n_stored > 1 OR n_gone > 0")
-        return netting.materialize(contested.selectExpr(*key_names(len(self.keys)), f"{verdict} AS verdict"))
+    def _outright(
+        self, verdicts: Verdicts, new: DataFrame, matches: DataFrame, stored: DataFrame, where: str
+    ) -> Edit:
+        """The edit for the keys whose versions decide."""
+        columns, add = quoted(self.keys), new
+        if held_back := verdicts.counts.keys() - {UPDATE}:
+            add = verdicts.having(*held_back).discard(new, columns)
+        if verdicts.any(INSERT, REPLACE):
+            add = add.unionByName(self._best(verdicts.having(INSERT, REPLACE).keep(new, columns)))
+        beaten = verdicts.stored_rows(UPDATE, REPLACE)
+        if not beaten:
+            return Edit(add, verdicts.keys.count)
+        stale = verdicts.having(UPDATE, REPLACE)
+        located = matches if beaten == verdicts.stored_rows(*verdicts.counts) else stale.keep_keys(matches)
+        removal = Removal.of(located, beaten, where, stale, columns)
+        return Edit(add, verdicts.keys.count, removal, add.unionByName(stale.keep(stored, columns)))
 
     def _best(self, rows: DataFrame) -> DataFrame:
         order = [*map(sql.column, self.latest_by or ()), *content(rows.schema)]
@@ -168,7 +174,7 @@ class MergeRows(Strategy):
         )
 
     def _refuse(self, work: Work, keys: DataFrame) -> None:
-        if shown := base.show_keys(keys, self.keys):
+        if shown := show_keys(keys, self.keys):
             raise StrategyError(
                 f"{work.table}: more than one live row has the same key, such as {shown}. Say which one wins "
                 "with MergeRows(latest_by=...), or remove the duplicates from the source."

@@ -12,8 +12,20 @@ from dagster_ips.errors import StrategyError
 from dagster_ips.spark import netting
 from dagster_ips.spark.edit import Edit, replace_keys
 from dagster_ips.spark.keys import select_keys
-from dagster_ips.spark.strategies import base
-from dagster_ips.spark.strategies.base import Strategy, Work
+from dagster_ips.spark.strategies.base import MERGE_ON_READ, Strategy
+from dagster_ips.spark.strategies.columns import (
+    names,
+    quoted,
+    require_alike,
+    require_columns,
+    required_expression,
+    show_keys,
+)
+from dagster_ips.spark.strategies.inputs import Work
+from dagster_ips.spark.strategies.slices import (
+    look_up,
+    profile_keys,
+)
 
 
 @dataclass(frozen=True)
@@ -27,18 +39,18 @@ class RecomputeKeys(Strategy):
     keys: Sequence[str]
 
     recomputes: ClassVar[bool] = True
-    table_properties: ClassVar[Mapping[str, str]] = base.MERGE_ON_READ
+    table_properties: ClassVar[Mapping[str, str]] = MERGE_ON_READ
 
     def __post_init__(self) -> None:
-        base.names(self, "keys", self.keys)
+        names(self, "keys", self.keys)
 
     def check(self, work: Work, output: DataFrame) -> None:
-        base.require_columns(work, output, self.keys, "key")
+        require_columns(work, output, self.keys, "key")
         for key in self.keys:
-            base.require_alike(work, output, key)
+            require_alike(work, output, key)
 
     def increment(self, work: Work) -> Edit:
-        expressions = {s.name: [base.required_expression(s, key) for key in self.keys] for s in work.inputs}
+        expressions = {s.name: [required_expression(s, key) for key in self.keys] for s in work.inputs}
         changed = [
             select_keys(rows, expressions[source.name])
             for source in work.inputs
@@ -47,7 +59,7 @@ class RecomputeKeys(Strategy):
             if rows is not None
         ]
         distinct = netting.materialize(netting.union(changed).distinct())
-        keys = base.profile_keys(work, distinct, self.keys, (source.table for source in work.inputs))
+        keys = profile_keys(work, distinct, self.keys, (source.table for source in work.inputs))
         if not keys.count:
             return Edit()
         slices = {}
@@ -56,12 +68,12 @@ class RecomputeKeys(Strategy):
             scan = keys.filter_for(source.current, source.table.fields, expressions[source.name])
             source.note_scan(scan.bounds)
             slices[source.name] = keys.keep(source.current.where(scan.where), mine)
-        output, columns = netting.materialize(work.call(slices)), base.quoted(self.keys)
-        if stray := base.show_keys(select_keys(keys.discard(output, columns), columns), self.keys):
+        output, columns = netting.materialize(work.call(slices)), quoted(self.keys)
+        if stray := show_keys(select_keys(keys.discard(output, columns), columns), self.keys):
             raise StrategyError(
                 f"{work.table}: the function returned keys that it was not given, such as {stray}. Under "
                 "RecomputeKeys it must keep the keys of its input; if it derives one, say how in "
                 "Source(columns=)."
             )
-        where = base.stored_filter(work, keys, columns).where
-        return replace_keys(keys.keep(work.stored.where(where), columns), output, keys, columns, where)
+        old, scan = look_up(work, keys, self.keys)
+        return replace_keys(netting.materialize(old), output, keys, columns, scan.where)

@@ -18,12 +18,16 @@ from dagster_ips.iceberg.ranges import (
     union,
 )
 from dagster_ips.spark import netting, sql
-from dagster_ips.spark.edit import Edit
-from dagster_ips.spark.keys import filter_for
-from dagster_ips.spark.netting import NEW, OLD
+from dagster_ips.spark.edit import Edit, Removal
+from dagster_ips.spark.keys import bare_name, filter_for
 from dagster_ips.spark.partitions import Partitions
-from dagster_ips.spark.strategies import base
-from dagster_ips.spark.strategies.base import Input, Strategy, Work
+from dagster_ips.spark.strategies.base import Strategy
+from dagster_ips.spark.strategies.columns import (
+    require_alike,
+    require_columns,
+    required_expression,
+)
+from dagster_ips.spark.strategies.inputs import Input, Work
 from dagster_ips.spark.types import kind_of, type_of
 
 _MOST_GRAINS = 5000
@@ -75,9 +79,9 @@ class RecomputeRange(Strategy):
         return self.complete_only
 
     def check(self, work: Work, output: DataFrame) -> None:
-        base.require_columns(work, output, [self.column], "range column")
+        require_columns(work, output, [self.column], "range column")
         self._require_fit(work.table, kind_of(type_of(output, sql.quote(self.column))))
-        base.require_alike(work, output, self.column)
+        require_alike(work, output, self.column)
 
     def _require_fit(self, table: str, kind: str) -> None:
         fits = {"int", "long"} if isinstance(self.grain, int) else TEMPORAL
@@ -96,7 +100,7 @@ class RecomputeRange(Strategy):
             for rows in source.changed.rough
             if rows is not None
         ]
-        changed = _grains(netting.union(indexes)) if indexes else ChangeRange()
+        changed = _all_grains(netting.union(indexes)) if indexes else ChangeRange()
         due = _widened(changed, self.following, self.preceding)
         if self.complete_only:
             old, new = map(self._last_complete, work.watermarks)
@@ -106,19 +110,22 @@ class RecomputeRange(Strategy):
         if due.is_empty:
             return Edit()
         due = due.at_most(_MOST_INTERVALS)
-        new_rows = self._compute(work, due)
-        name, kind = self._in_output(new_rows)
-        tallied = netting.materialize(
-            netting.tally([work.stored.where(self._where(name, kind, due))], [new_rows])
-        )
-        differing = tallied.where(f"{OLD} != {NEW}")
-        stale = _grains(differing.selectExpr(f"{self._index(name, kind)} AS g")).at_most(_MOST_INTERVALS)
+        new = netting.materialize(self._compute(work, due))
+        name, kind = self._in_output(new)
+        old, index = work.stored.where(self._where(name, kind, due)), self._index(name, kind)
+
+        # A checksum that differs proves a change. Only the other grains are compared row by row.
+        by_sum, size = _grains(netting.checksums(old, new, index))
+        stale = by_sum[True]
+        if not by_sum[False].is_empty:
+            alike = self._where(name, kind, by_sum[False].at_most(_MOST_INTERVALS))
+            stale |= _all_grains(
+                netting.differing(old.where(alike), new.where(alike)).selectExpr(f"{index} AS g")
+            )
         if stale.is_empty:
             return Edit()
-        where = sql.all_of([self._where(name, kind, stale), self._where(name, kind, due)])
-        return Edit(
-            netting.repeated(tallied.where(where), NEW), None, where, changed=differing.drop(OLD, NEW)
-        )
+        where = sql.all_of(self._where(name, kind, each) for each in (stale.at_most(_MOST_INTERVALS), due))
+        return Edit(new.where(where), size, Removal(where), netting.differing(old, new))
 
     def finish(self, work: Work, output: DataFrame) -> DataFrame:
         if not self.complete_only:
@@ -132,7 +139,7 @@ class RecomputeRange(Strategy):
         """A window function hides the condition from Spark's scans, so the input is cut here."""
         kind = self._in_source(work.inputs[0])[1]
         values = partitions.values(kind)
-        if values is None or expression.strip("()`").lower() != self.column.lower():
+        if values is None or (bare_name(expression) or "").lower() != self.column.lower():
             return super().within(work, expression, partitions)
         grains = ChangeRange(
             tuple((self._index_of(a, kind), self._index_of(b, kind)) for a, b in values.intervals)
@@ -154,7 +161,7 @@ class RecomputeRange(Strategy):
         return output.where(self._where(*self._in_output(output), grains))
 
     def _in_source(self, source: Input) -> tuple[str, str]:
-        expression = f"({base.required_expression(source, self.column)})"
+        expression = f"({required_expression(source, self.column)})"
         kind = kind_of(type_of(source.current, expression))
         self._require_fit(source.table.name, kind)
         return expression, kind
@@ -201,17 +208,25 @@ class RecomputeRange(Strategy):
         return sql.exactly_within(self._index(expression, kind), "long", grains)
 
 
-def _grains(indexes: DataFrame) -> ChangeRange:
-    """The values of column `g`, in coarser groups where there are too many to collect."""
+def _all_grains(indexes: DataFrame) -> ChangeRange:
+    return _grains(indexes.selectExpr("g", "true AS differs", "0 AS n"))[0][True]
+
+
+def _grains(rows: DataFrame) -> tuple[dict[bool, ChangeRange], int]:
+    """The values of `g` by `differs`, in coarser groups where there are too many, and the sum of `n`."""
     width = 1
     while True:
-        groups = indexes.groupBy(F.expr(sql.floor_divide("g", width))).agg(F.min("g"), F.max("g"))
-        found = groups.coalesce(1).limit(_MOST_GRAINS + 1).collect()
+        groups = rows.groupBy(F.expr(sql.floor_divide("g", width)), "differs")
+        found = groups.agg(F.min("g"), F.max("g"), F.sum("n")).coalesce(1).limit(_MOST_GRAINS + 1).collect()
         if len(found) <= _MOST_GRAINS:
-            return union(
-                ChangeRange(has_nulls=True) if a is None else ChangeRange(((a, b),)) for _, a, b in found
-            )
+            break
         width *= 1000
+    spans = [
+        (differs, ChangeRange(has_nulls=True) if a is None else ChangeRange(((a, b),)))
+        for _, differs, a, b, _ in found
+    ]
+    grains = {wanted: union(span for differs, span in spans if differs == wanted) for wanted in (True, False)}
+    return grains, sum(row[-1] for row in found)
 
 
 def _widened(grains: ChangeRange, back: int | None, ahead: int | None) -> ChangeRange:

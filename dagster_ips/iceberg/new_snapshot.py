@@ -1,0 +1,57 @@
+"""Describe a snapshot that is made without Spark."""
+
+from __future__ import annotations
+
+import random
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from pyiceberg.table.snapshots import Snapshot
+from pyiceberg.table.update import AddSnapshotUpdate
+
+from dagster_ips.iceberg.table import TableState
+
+_TOTALS = ("records", "files-size", "data-files", "delete-files", "position-deletes", "equality-deletes")
+
+
+def new_manifest_list(table: TableState) -> str:
+    return f"{table.metadata_folder}/snap-{uuid.uuid4()}.avro"
+
+
+def next_sequence_number(table: TableState) -> int:
+    return int(table.metadata.get("last-sequence-number", 0)) + (table.format_version > 1)
+
+
+@dataclass(frozen=True)
+class NewSnapshot:
+    """It adds no data file."""
+
+    table: TableState
+    parent: int | None
+    id: int = field(default_factory=lambda: random.SystemRandom().getrandbits(63))
+
+    def summary(self, operation: str, added: Mapping[str, int]) -> dict[str, str]:
+        """A total that the parent lacks stays unknown."""
+        before = {f"total-{name}": "0" for name in _TOTALS}
+        if self.parent is not None:
+            before = dict(self.table.snapshots[self.parent].summary)
+        totals = {
+            key: str(int(before[key]) + added.get(name, 0))
+            for name in _TOTALS
+            if (key := f"total-{name}") in before
+        }
+        return {"operation": operation, **{f"added-{name}": str(n) for name, n in added.items()}, **totals}
+
+    def update(self, now: TableState, manifest_list: str, summary: Mapping[str, str]) -> AddSnapshotUpdate:
+        fields = {
+            "snapshot-id": self.id,
+            "parent-snapshot-id": self.parent,
+            "sequence-number": next_sequence_number(now),
+            "manifest-list": manifest_list,
+            "schema-id": now.schema_id,
+            "summary": dict(summary),
+        }
+        if now.format_version >= 3:
+            fields |= {"first-row-id": now.metadata.get("next-row-id", 0), "added-rows": 0}
+        return AddSnapshotUpdate(snapshot=Snapshot.model_validate(fields))

@@ -1,0 +1,169 @@
+"""Remove a few rows whose positions are known, with no Spark job: a MERGE would scan for them again."""
+
+from __future__ import annotations
+
+import uuid
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from pyiceberg.manifest import (
+    DataFile,
+    DataFileContent,
+    FileFormat,
+    ManifestContent,
+    ManifestEntry,
+    ManifestEntryStatus,
+    ManifestFile,
+    ManifestWriterV2,
+)
+from pyiceberg.partitioning import PartitionSpec
+from pyiceberg.schema import Schema
+from pyiceberg.table.locations import load_location_provider
+from pyiceberg.typedef import Record
+
+from dagster_ips.iceberg.commits import CatalogCommitter
+from dagster_ips.iceberg.deletes import EXACT
+from dagster_ips.iceberg.lake import Lake
+from dagster_ips.iceberg.manifests import (
+    DATA,
+    DELETES,
+    POSITION_DELETE_PATH,
+    Entry,
+    Manifests,
+    in_parallel,
+    live_files,
+    write_list,
+)
+from dagster_ips.iceberg.new_snapshot import NewSnapshot
+from dagster_ips.iceberg.table import TableState, write_bytes
+
+_MOST_FILES_TO_SEARCH = 20_000
+_SCHEMA = pa.schema(
+    pa.field(name, kind, nullable=False, metadata={"PARQUET:field_id": str(field_id)})
+    for name, kind, field_id in (
+        ("file_path", pa.string(), POSITION_DELETE_PATH),
+        ("pos", pa.int64(), POSITION_DELETE_PATH - 1),
+    )
+)
+# Partition values of other types, such as decimals and UUIDs, would have to be encoded again.
+_PLAIN_TYPES = frozenset({"int", "long", "date", "timestamp", "timestamptz", "string", "boolean"})
+
+
+class _DeleteManifestWriter(ManifestWriterV2):
+    def content(self) -> ManifestContent:
+        return ManifestContent.DELETES
+
+    @property
+    def _meta(self) -> dict[str, str]:
+        return {**super()._meta, "content": "deletes"}
+
+
+def can_write(lake: Lake, table: TableState) -> bool:
+    """Whether these are the very files that the table's properties would have Spark write."""
+    properties, types = table.properties, {field.id: field.type for field in table.fields.values()}
+    file_format = properties.get("write.delete.format.default", properties.get("write.format.default"))
+    return (
+        table.format_version == 2
+        and lake.can_commit(table)
+        and properties.get("write.merge.mode") == "merge-on-read"
+        and properties.get("write.delete.granularity") == "partition"
+        and (file_format or "parquet").lower() == "parquet"
+        and not any(key.startswith(("encryption.", "write.location-provider.")) for key in properties)
+        and not any(path[0].lower() in ("_file", "_pos") for path in table.fields)
+        and all(
+            types.get(part["source-id"]) in _PLAIN_TYPES or part["transform"].startswith("bucket")
+            for part in table.spec
+        )
+    )
+
+
+def stage(
+    lake: Lake, table: TableState, base: int, branch: str, positions: Mapping[str, Sequence[int]]
+) -> int | None:
+    """Start a branch with a snapshot that removes these rows, all live at `base`, by their file's path.
+
+    Returns that snapshot, or `None` with nothing done if the files are hard to find or under an old spec.
+    """
+    manifests = Manifests(table)
+    files = lake.ask(table.name, lambda: _find(manifests, base, positions.keys()))
+    if files is None:
+        return None
+    groups: dict[object, list[Entry]] = defaultdict(list)
+    for entry in sorted(files, key=lambda entry: entry.path):
+        groups[entry.scope].append(entry)
+    snapshot = NewSnapshot(table, base)
+
+    def write() -> tuple[list[DataFile], ManifestFile]:
+        written = list(in_parallel(lambda group: _write_file(table, group, positions), list(groups.values())))
+        return written, _write_manifest(table, snapshot.id, written)
+
+    written, manifest = lake.ask(table.name, write)
+    kept = [*manifests.of(base, DATA).values(), *manifests.of(base, DELETES).values()]
+
+    def write_manifest_list(location: str, sequence_number: int) -> None:
+        manifest.sequence_number = manifest.min_sequence_number = sequence_number
+        write_list(table.io, location, [manifest, *kept], table.format_version)
+
+    added = {
+        "delete-files": len(written),
+        "position-deletes": sum(file.record_count for file in written),
+        "files-size": sum(file.file_size_in_bytes for file in written),
+    }
+    summary = {**snapshot.summary("delete", added), "added-position-delete-files": str(len(written)), **EXACT}
+    CatalogCommitter(lake).start_branch(table, branch, snapshot, summary, write_manifest_list)
+    return snapshot.id
+
+
+def _find(manifests: Manifests, snapshot: int, paths: Collection[str]) -> list[Entry] | None:
+    """Newest first, as most changes are to recent rows."""
+    spec_id, budget = manifests.table.metadata.get("default-spec-id", 0), _MOST_FILES_TO_SEARCH
+    candidates = [m for m in manifests.of(snapshot, DATA).values() if m.partition_spec_id == spec_id]
+    candidates.sort(key=lambda manifest: manifest.sequence_number, reverse=True)
+    found: dict[str, Entry] = {}
+    for start in range(0, len(candidates), 16):
+        some = candidates[start : start + 16]
+        if (budget := budget - sum(map(live_files, some))) < 0:
+            break
+        found |= {entry.path: entry for entry in manifests.entries(some) if entry.path in paths}
+        if len(found) == len(paths):
+            return list(found.values())
+    return None
+
+
+def _write_file(
+    table: TableState, files: Sequence[Entry], positions: Mapping[str, Sequence[int]]
+) -> DataFile:
+    """One delete file for one partition, sorted by path and position as the spec demands."""
+    paths = [file.path for file in files for _ in positions[file.path]]
+    rows = [position for file in files for position in sorted(positions[file.path])]
+    buffer = pa.BufferOutputStream()
+    pq.write_table(pa.table([paths, rows], schema=_SCHEMA), buffer, compression="zstd", store_schema=False)
+    content = buffer.getvalue().to_pybytes()
+    locations = load_location_provider(table.location, dict(table.properties))
+    location = locations.new_data_location(f"{uuid.uuid4()}-deletes.parquet")
+    write_bytes(table.io, location, content)
+    return DataFile.from_args(
+        content=DataFileContent.POSITION_DELETES,
+        file_path=location,
+        file_format=FileFormat.PARQUET,
+        partition=Record(*files[0].partition),
+        record_count=len(rows),
+        file_size_in_bytes=len(content),
+        lower_bounds={POSITION_DELETE_PATH: paths[0].encode()},
+        upper_bounds={POSITION_DELETE_PATH: paths[-1].encode()},
+    )
+
+
+def _write_manifest(table: TableState, snapshot: int, files: Sequence[DataFile]) -> ManifestFile:
+    spec = PartitionSpec.model_validate(
+        {"spec-id": table.metadata.get("default-spec-id", 0), "fields": table.spec}
+    )
+    output = table.io.new_output(f"{table.metadata_folder}/{uuid.uuid4()}-m0.avro")
+    with _DeleteManifestWriter(
+        spec, Schema.model_validate(table.schema), output, snapshot, "deflate"
+    ) as writer:
+        for file in files:
+            writer.add(ManifestEntry.from_args(status=ManifestEntryStatus.ADDED, data_file=file))
+    return writer.to_manifest_file()

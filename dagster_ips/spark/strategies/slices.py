@@ -1,0 +1,80 @@
+"""Read just the rows that some keys or partitions need, in sources and in the target."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from pyspark.sql import DataFrame
+
+from dagster_ips.iceberg import schema
+from dagster_ips.iceberg.table import TableState
+from dagster_ips.spark import netting
+from dagster_ips.spark.keys import Filter, KeySet, bare_name, profile
+from dagster_ips.spark.partitions import Partitions
+from dagster_ips.spark.strategies.columns import expression_for, quoted
+from dagster_ips.spark.strategies.inputs import Work
+from dagster_ips.spark.types import kind_of, type_of
+
+SMALL_BATCH_ROWS = 2000
+
+
+def profile_keys(work: Work, keys: DataFrame, columns: Sequence[str], tables: Iterable[TableState]) -> KeySet:
+    """Partition columns are listed by value, since a range over them would prune little."""
+    by_value = {
+        path[0].lower()
+        for table in tables
+        for path, field in table.fields.items()
+        if any(part.get("source-id") == field.id and part["transform"] == "identity" for part in table.spec)
+    }
+    return profile(
+        keys,
+        exact=[i for i, name in enumerate(columns) if name.lower() in by_value],
+        is_small=sum(source.changed_size for source in work.inputs) <= SMALL_BATCH_ROWS,
+    )
+
+
+def look_up(work: Work, keys: KeySet, columns: Sequence[str]) -> tuple[DataFrame, Filter]:
+    """The located rows of some keys, and a filter that covers them.
+
+    Keys in a partition that the target does not have yet, as most of a new day's are, are not looked for.
+    """
+    if keys.count > SMALL_BATCH_ROWS:
+        keys = keys.among([work.stored_extent(column) for column in columns])
+    scan = stored_filter(work, keys, quoted(columns))
+    return keys.keep(work.located.where(scan.where), quoted(columns)), scan
+
+
+def stored_filter(work: Work, keys: KeySet, columns: Sequence[str]) -> Filter:
+    return keys.filter_for(work.stored, work.target.fields, columns)
+
+
+def recompute(work: Work, keys: DataFrame, columns: Sequence[str]) -> DataFrame:
+    """The function's output for some keys, from its whole source.
+
+    The output is filtered, not the input, so that a source column which only shares a key's name does no
+    harm. Spark pushes the filter down wherever the function passes the key through.
+    """
+    (source,) = work.inputs
+    wanted = profile(netting.materialize(keys), is_small=True)
+    mapped = {name.lower() for name in source.columns}
+    likely = [expression_for(source, name) for name in columns]
+    certain = [e if name.lower() in mapped else None for name, e in zip(columns, likely, strict=True)]
+    fields = source.table.fields
+    source.note_scan(wanted.filter_for(source.current, fields, likely).bounds)
+    output = work.call(
+        {source.name: source.current.where(wanted.filter_for(source.current, fields, certain).where)}
+    )
+    passed_through = {(name,): fields[path] for name in columns if (path := schema.find(fields, name))}
+    uuids: schema.Fields = {path: field for path, field in passed_through.items() if field.type == "uuid"}
+    return wanted.keep(output.where(wanted.filter_for(output, uuids, quoted(columns)).where), quoted(columns))
+
+
+def note_partition_scan(work: Work, result: DataFrame, expression: str, partitions: Partitions) -> None:
+    kind = kind_of(type_of(result, expression))
+    values = partitions.values(kind)
+    for source in work.inputs:
+        mapped = expression_for(source, bare_name(expression) or "") or expression[1:-1]
+        keys = values and KeySet(result, 0, (kind,), (values,))
+        source.note_scan(
+            keys.filter_for(source.current, source.table.fields, [mapped]).bounds if keys else {}
+        )

@@ -1,0 +1,71 @@
+"""Run random histories, and check that they notice a library that is broken on purpose."""
+
+import os
+from unittest import mock
+
+import pytest
+from hypothesis import HealthCheck, Phase, seed, settings
+from hypothesis.stateful import run_state_machine_as_test
+
+from dagster_ips.iceberg import deletes, lake as access
+from dagster_ips.spark import netting
+from tests.histories import DAYS, Histories
+from tests.lake import MERGE_ON_READ
+
+
+def explore(spark, catalog, histories, steps, start):
+    finished = []
+    how = settings(
+        max_examples=histories,
+        stateful_step_count=steps,
+        deadline=None,
+        database=None,
+        phases=[Phase.generate],  # A history takes seconds, which is too slow to shrink.
+        suppress_health_check=list(HealthCheck),
+    )
+    run_state_machine_as_test(seed(start)(lambda: Histories(spark, catalog, finished)), settings=how)
+    assert len(finished) >= histories
+
+
+def test_a_few_random_histories_keep_the_promise(spark, catalog):
+    explore(spark, catalog, histories=3, steps=6, start=1)
+
+
+@pytest.mark.soak
+def test_many_random_histories_keep_the_promise(spark, catalog):
+    given = {"HISTORIES": 500, "STEPS": 6, "SEED": 2}
+    explore(spark, catalog, *(int(os.environ.get(f"SOAK_{name}", value)) for name, value in given.items()))
+
+
+def without_deletes():
+    return mock.patch.object(deletes.DeleteIndex, "applying_to", lambda *_: iter(()))
+
+
+def without_netting():
+    original = netting.tally
+    return mock.patch.object(
+        netting, "tally", lambda old, new: original([rows.limit(0) for rows in old], new)
+    )
+
+
+def without_compare_and_swap():
+    def commit(self, table, requirements, updates):
+        return original(self, table, [], updates)
+
+    original = access.Lake.commit
+    return mock.patch.object(access.Lake, "commit", commit)
+
+
+@pytest.mark.parametrize("damage", [without_deletes, without_netting, without_compare_and_swap])
+def test_the_machine_notices_a_broken_library(spark, catalog, damage):
+    machine = Histories(spark, catalog)
+    formats = {} if damage is without_netting else MERGE_ON_READ
+    machine.start(("sums", "append"), formats, {}, by_day=False, is_large=False)
+    with damage(), pytest.raises(AssertionError, match=r"differs|catch up|refreshed"):
+        if damage is without_compare_and_swap:
+            machine.append([(4, DAYS[0], 1, 1)])
+            machine.overtake("pinned", [(5, DAYS[0], 1, 1)])
+        else:
+            machine.update("id = 2", "v = v + 2")
+            machine.run()
+    machine.teardown()

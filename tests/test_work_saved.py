@@ -1,0 +1,168 @@
+"""Each shortcut is taken where it should be, and gives the rows that the long way gives."""
+
+import datetime as dt
+from collections import Counter
+from unittest import mock
+
+import pytest
+from pyspark.sql import functions as F
+
+from dagster_ips import Changes, ExternalWrite, MergeAggregates, MergeRows, RecomputeKeys, RecomputeRange
+from dagster_ips.iceberg.deletes import EXACT
+from dagster_ips.spark import staging
+from dagster_ips.spark.keys import KeySet
+from dagster_ips.spark.strategies.contest import Contest
+from tests.lake import MERGE_ON_READ, as_if_large, ordered
+
+JAN = {day: f"DATE '2026-01-{day:02}'" for day in range(1, 32)}
+
+
+def same(rows):
+    return rows
+
+
+def removed_by_position(lake, table):
+    return sum(EXACT.items() <= s.summary.items() for s in lake.state(table).snapshots.values())
+
+
+@pytest.mark.parametrize(
+    ("partition_by", "properties", "by_position"),
+    [
+        (["`the day`", "name", "bucket(2, price)", "hours(ts)", "flag"], {}, 2),
+        ([], {"write.object-storage.enabled": "true"}, 2),
+        (["price"], {}, 0),
+        ([], {"write.merge.mode": "copy-on-write"}, 0),
+    ],
+)
+def test_replaced_rows_are_removed_by_position_where_the_layout_allows_and_other_engines_agree(
+    lake, partition_by, properties, by_position
+):
+    def row(id_, version):
+        rest = (
+            f"{JAN[id_]}, 'é/{id_}', {id_}.5, TIMESTAMP '1969-01-01 0{id_}:00', true"
+            if id_
+            else "NULL, " * 4 + "NULL"
+        )
+        return f"({id_}, {version}, {rest})"
+
+    lake.create(
+        "src", "id int, v int, `the day` date, name string, price decimal(5,2), ts timestamp, flag boolean"
+    )
+    lake.insert("src", ", ".join(row(id_, 0) for id_ in range(4)))
+    layout = {"partition_by": partition_by, "table_properties": properties}
+    latest = lake.asset("out", MergeRows(["id"], latest_by="v"), same, {"rows": "src"}, **layout)
+    lake.run(latest)
+    for rows in ([(0, 1), (1, 1), (2, -1)], [(1, 2), (3, 1), (3, 2)]):
+        lake.insert("src", ", ".join(row(*each) for each in rows))
+        run = lake.run(latest)
+        assert (run["mode"], run["dagster/row_count"]) == ("incremental", 4)
+
+    expected = [(0, 1), (1, 2), (2, 0), (3, 2)]
+    assert (lake.query("SELECT id, v FROM @out"), removed_by_position(lake, "out")) == (expected, by_position)
+    arrow = lake.pyiceberg("out").scan(selected_fields=("id", "v")).to_arrow()
+    assert ordered(each.values() for each in arrow.to_pylist()) == expected
+    lake.compact("out")
+    assert lake.query("SELECT id, v FROM @out") == expected
+
+
+def test_many_rows_and_rows_under_an_old_partition_spec_are_left_to_spark(lake):
+    lake.create("src", "id int, v int")
+    lake.insert("src", "(1, 0), (2, 0), (3, 0)")
+    copy = lake.asset("out", RecomputeKeys(["id"]), same, {"rows": "src"})
+    lake.run(copy)
+    lake.sql("UPDATE @src SET v = 1 WHERE id < 3")
+    with mock.patch.object(staging, "_MOST_LOCATED_ROWS", 1):
+        lake.run(copy)
+    lake.sql("ALTER TABLE @out ADD PARTITION FIELD id")
+    lake.sql("UPDATE @src SET v = 2 WHERE id > 1")
+    lake.run(copy)
+    assert (lake.rows("out"), removed_by_position(lake, "out")) == ([(1, 1), (2, 2), (3, 2)], 0)
+
+
+def test_the_next_stage_reads_only_the_new_deletes_unless_another_writer_made_some(lake):
+    seen = []
+
+    def watch(rows: Changes):
+        before = lake.spark.sql(f"SELECT count(*) FROM {rows.table}.all_delete_files").first()[0]
+        seen.append((ordered(rows.removed.collect()), before))
+
+    lake.create("src", "id int, v int")
+    lake.insert("src", "(1, 0), (2, 0), (3, 0), (4, 0), (5, 0)")
+    strategy = MergeRows(["id"], latest_by="v")
+    latest = lake.asset("latest", strategy, same, {"rows": "src"}, table_properties=MERGE_ON_READ)
+    watcher = lake.asset("out", ExternalWrite(), watch, {"rows": latest})
+    lake.run(latest, watcher)
+    for id_ in (1, 2):
+        lake.insert("src", f"({id_}, 1)")
+        lake.run(latest, watcher)
+    assert seen[1:] == [([(1, 0)], 1), ([(2, 0)], 1)]
+
+    lake.sql("DELETE FROM @latest WHERE id = 3")
+    lake.insert("src", "(4, 1)")
+    lake.run(latest, watcher)
+    assert seen[-1][0] == [(3, 0), (4, 0)] and seen[-1][1] >= 4
+
+
+@pytest.mark.parametrize(
+    "strategy",
+    [
+        MergeRows(["day", "id"], latest_by="v"),
+        MergeAggregates(["day", "id"], max=["v"]),
+        RecomputeKeys(["day", "id"]),
+    ],
+    ids=lambda strategy: type(strategy).__name__,
+)
+def test_keys_of_a_day_that_the_target_lacks_are_not_looked_for(lake, strategy):
+    def greatest(rows):
+        return (
+            rows if isinstance(strategy, MergeRows) else rows.groupBy("day", "id").agg(F.max("v").alias("v"))
+        )
+
+    def among(keys, extents):
+        kept = original(keys, extents)
+        looked_for.append(Counter(row[0] and row[0].day for row in kept.rows.collect()))
+        return kept
+
+    looked_for, original = [], KeySet.among
+    lake.create("src", "day date, id int, v int")
+    lake.insert("src", f"({JAN[1]}, 1, 0), ({JAN[2]}, 1, 0), (NULL, 1, 0)")
+    asset = lake.asset("out", strategy, greatest, {"rows": "src"}, partition_by=["day"])
+    lake.run(asset)
+    lake.insert(
+        "src", f"({JAN[2]}, 1, 1), ({JAN[3]}, 1, 0), ({JAN[3]}, 2, 0), ({JAN[3]}, 2, 1), (NULL, 1, 1)"
+    )
+    with as_if_large(), mock.patch.object(KeySet, "among", among):
+        lake.run(asset)
+    assert looked_for == [{2: 1, None: 1}]
+    assert lake.rows("out") == lake.query("SELECT day, id, max(v) FROM @src GROUP BY ALL")
+
+
+def test_stored_versions_are_not_read_when_statistics_show_that_every_new_row_is_newer(lake):
+    lake.create("src", "id int, v int, note string")
+    lake.insert("src", "(1, 5, 'z'), (2, NULL, 'z')")
+    latest = lake.asset("out", MergeRows(["id"], latest_by="v"), same, {"rows": "src"})
+    lake.run(latest)
+    for rows, is_proven in (
+        ("(1, 6, 'y'), (2, 7, 'y')", True),
+        ("(2, 7, 'a')", False),
+        ("(1, NULL, 'z')", False),
+    ):
+        lake.insert("src", rows)
+        with (
+            as_if_large(),
+            mock.patch.object(Contest, "marks", autospec=True, side_effect=Contest.marks) as marks,
+        ):
+            lake.run(latest)
+        assert marks.call_args.kwargs == {"is_outdated": is_proven}
+        assert lake.rows("out") == [(1, 6, "y"), (2, 7, "y")]
+
+
+def test_a_grain_whose_checksum_is_unchanged_is_still_compared_row_by_row(lake):
+    lake.create("src", "day date, v int, unused int")
+    lake.insert("src", f"({JAN[1]}, 1, 0), ({JAN[1]}, 1, 0), ({JAN[2]}, 1, 0)")
+    copy = lake.asset("out", RecomputeRange("day"), lambda rows: rows.drop("unused"), {"rows": "src"})
+    lake.run(copy)
+    # A pair of equal rows cancels in the checksum, whatever they hold.
+    lake.sql(f"UPDATE @src SET unused = 1, v = IF(day = {JAN[1]}, 2, v)")
+    assert lake.run(copy)["rows_written"] == 2
+    assert lake.rows("out") == [(dt.date(2026, 1, 1), 2)] * 2 + [(dt.date(2026, 1, 2), 1)]
