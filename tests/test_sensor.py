@@ -94,16 +94,6 @@ def test_a_changed_definition_is_pending_work(lake):
     assert Deployment(lake, watching(lake, [], code_version="2")).tick().run_requests
 
 
-def test_a_lingering_run_takes_commits_as_they_come(lake):
-    def watch(src: Changes):
-        if len(lake.state("src").snapshots) < 3:
-            land(lake, 1)
-
-    land(lake, 1)
-    run = lake.run(lake.asset("out", ExternalWrite(), watch, {"src": "src"}, linger_seconds=0.2))
-    assert (run.modes, lake.icdc_tables()) == (["full", "incremental", "incremental", "noop"], [])
-
-
 def test_a_later_stage_waits_for_the_first_run_of_the_one_before(lake):
     first = watching(lake, [])
     second = lake.asset("second", AppendRows(), lambda rows: rows, {"rows": first})

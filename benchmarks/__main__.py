@@ -1,0 +1,56 @@
+"""Run benchmarks, and print their tables: `python -m benchmarks --help`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import click
+
+from benchmarks.cost import history_cost, pipeline_cost
+from benchmarks.latency import warm_latency
+from benchmarks.report import Table, progress
+from benchmarks.scale import capture_cost, sensor_cost
+from benchmarks.sensor_path import sensor_latency
+from benchmarks.site import Site, scratch_site
+from benchmarks.strategies import overhead, strategy_cost
+
+NAMES = ("pipeline", "strategies", "history", "overhead", "latency", "sensor-latency", "capture", "sensor")
+_CHART = Path(__file__).parents[1] / "docs" / "images" / "cost.png"
+
+
+@click.command()
+@click.argument("names", nargs=-1, type=click.Choice(NAMES))
+@click.option("--rows", default=1_000_000, show_default=True, help="Events a day, a multiple of 10,000.")
+@click.option("--batches", default=14, show_default=True, help="Daily batches in a row, and hourly ones.")
+@click.option(
+    "--rewrites", default=2, show_default=True, help="Of those, how many the lookback and changelog take."
+)
+@click.option("--commits", default=40, show_default=True, help="Commits to time, for warm latency.")
+@click.option("--files", default=100_000, show_default=True, help="Files to capture, a multiple of 1,000.")
+@click.option("--chart", default=_CHART, type=click.Path(path_type=Path), help="Where to draw the chart.")
+def main(
+    names: tuple[str, ...], rows: int, batches: int, rewrites: int, commits: int, files: int, chart: Path
+) -> None:
+    """Run the benchmarks NAMES, or all, in a temporary folder."""
+    os.environ |= {"DAGSTER_DISABLE_TELEMETRY": "1", "SPARK_LOCAL_IP": "127.0.0.1"}
+    benchmarks: dict[str, Callable[[Site], Iterator[Table]]] = {
+        "pipeline": lambda site: pipeline_cost(site, rows, batches, rewrites, chart),
+        "strategies": lambda site: strategy_cost(site, rows, min(batches, 3)),
+        "history": lambda site: history_cost(site, rows // 10, min(batches, 6)),
+        "overhead": lambda site: overhead(site, batches),
+        "latency": lambda site: warm_latency(site, commits),
+        "sensor-latency": lambda site: sensor_latency(site, max(commits // 10, 2)),
+        "capture": lambda site: capture_cost(site, files),
+        "sensor": lambda site: sensor_cost(site, files // 500, files // 20, files),
+    }
+    with scratch_site() as site:
+        for name in names or NAMES:
+            progress(name)
+            for table in benchmarks[name](site):
+                click.echo(table)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,118 @@
+"""The two-stage playback pipeline, batch after batch, by every contender."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchmarks import chart
+from benchmarks.meter import Cost, mean, measure
+from benchmarks.pipelines import BuiltIn, ByHand, Library, Lookback, Pipeline
+from benchmarks.playback import WINDOW_DAYS, Feed
+from benchmarks.report import Table, progress
+from benchmarks.site import Site
+
+CADENCES = {"Daily": 1, "Hourly": 24}
+WARM_UP_BATCHES = 2
+MAINTAINED = f"{Library.title}, with maintenance"
+
+
+def pipeline_cost(
+    site: Site, rows_per_day: int, batches: int, rewrites: int, picture: Path
+) -> Iterator[Table]:
+    """`rewrites` is how many of the last batches the two contenders that rewrite the whole window take.
+
+    They leave no delete files or small files behind, so their cost does not age.
+    """
+    feed = Feed(site, "raw.playback", rows_per_day)
+    feed.start()
+    library = Library(feed)
+    running: list[Pipeline] = [ByHand(library), library]
+    for _ in range(WARM_UP_BATCHES):
+        feed.land(rows_per_day)
+        _batch(running)
+    results = {}
+    for cadence, per_day in CADENCES.items():
+        costs: dict[str, list[tuple[Cost, Cost]]] = defaultdict(list)
+        contenders = running
+        for number in range(batches):
+            if number == max(batches - rewrites, 0):
+                contenders = [Lookback(library), BuiltIn(library), *running]
+            feed.land(rows_per_day // per_day)
+            for title, stages in _batch(contenders).items():
+                costs[title].append(stages)
+        stages_of = {
+            c.title: [mean(stage) for stage in zip(*costs[c.title], strict=True)] for c in contenders
+        }
+        stages_of[MAINTAINED] = [*stages_of[library.title], measure(library.maintain) * (1 / batches)]
+        site.require_equal(*(each.plays for each in contenders), where=feed.window)
+        site.require_equal(*(each.totals for each in contenders), where=feed.window)
+        results[cadence] = stages_of
+        yield _table(cadence, stages_of)
+    chart.draw(results, picture)
+
+
+def _batch(contenders: list[Pipeline]) -> dict[str, tuple[Cost, Cost]]:
+    costs = {each.title: (measure(each.stage_one), measure(each.stage_two)) for each in contenders}
+    progress(
+        "; ".join(f"{title} {a.cpu_seconds:.1f} + {b.cpu_seconds:.1f} s" for title, (a, b) in costs.items())
+    )
+    return costs
+
+
+def _table(cadence: str, stages_of: dict[str, list[Cost]]) -> Table:
+    lookback = sum(stages_of[Lookback.title], Cost()).cpu_seconds
+    rows = []
+    for title, stages in stages_of.items():
+        total = sum(stages, Cost())
+        rows.append(
+            (
+                title,
+                f"{total.cpu_seconds / lookback:.1%}",
+                " + ".join(f"{stage.cpu_seconds:.1f}" for stage in stages),
+                f"{total.python_seconds:.1f}",
+                f"{total.wall_seconds:.1f}",
+                f"{total.bytes_read / 1e6:,.0f}",
+                f"{total.bytes_written / 1e6:,.0f}",
+            )
+        )
+    header = (
+        f"{cadence} batch",
+        "CPU share",
+        "CPU s, by stage",
+        "Of that, Python",
+        "Wall s",
+        "MB read",
+        "MB written",
+    )
+    return Table(header, rows)
+
+
+def history_cost(site: Site, rows_per_day: int, batches: int) -> Iterator[Table]:
+    """The same daily changes on top of a short history and a long one."""
+    pipelines = {}
+    for days in (WINDOW_DAYS, 10 * WINDOW_DAYS):
+        feed = Feed(site, f"raw.playback_{days}", rows_per_day)
+        feed.start(days)
+        pipelines[days] = Library(feed, f"history_{days}")
+    costs = defaultdict(list)
+    for number in range(WARM_UP_BATCHES + batches):
+        # Whichever goes second finds Spark's generated code compiled, so they take turns.
+        for days, pipeline in sorted(pipelines.items(), reverse=number % 2 == 0):
+            pipeline.feed.land(rows_per_day)
+            costs[days].append(measure(pipeline.stage_one) + measure(pipeline.stage_two))
+    site.require_equal(*(each.totals for each in pipelines.values()), where=feed.window)
+    means = {days: mean(each[WARM_UP_BATCHES:]) for days, each in costs.items()}
+    yield Table(
+        ("History", "CPU ratio", "CPU s", "MB read"),
+        [
+            (
+                f"{days} days",
+                f"{cost.cpu_seconds / means[WINDOW_DAYS].cpu_seconds:.2f}",
+                f"{cost.cpu_seconds:.1f}",
+                f"{cost.bytes_read / 1e6:,.0f}",
+            )
+            for days, cost in means.items()
+        ],
+    )

@@ -1,0 +1,100 @@
+"""A scratch warehouse with a Spark session and a Dagster instance, which all contenders share."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import dagster as dg
+from pyspark.sql import DataFrame, SparkSession, functions as F
+
+from dagster_ips import IcebergCatalog, IPSIOManager, iceberg_source
+
+QUIET = {"loggers": {"console": {"config": {"log_level": "ERROR"}}}}
+SPARK = {
+    "spark.driver.memory": "8g",
+    "spark.driver.host": "127.0.0.1",
+    "spark.driver.bindAddress": "127.0.0.1",
+    "spark.sql.session.timeZone": "UTC",
+    "spark.sql.shuffle.partitions": str(2 * (os.cpu_count() or 1)),
+    "spark.ui.enabled": "false",
+    "spark.ui.showConsoleProgress": "false",
+}
+
+
+@dataclass(frozen=True)
+class Site:
+    folder: Path
+    catalog: IcebergCatalog
+    instance: dg.DagsterInstance
+
+    @cached_property
+    def spark(self) -> SparkSession:
+        settings: dict[str, Any] = {**self.catalog.spark_config(), **SPARK}
+        settings["spark.sql.defaultCatalog"] = self.catalog.name
+        session = SparkSession.builder.config(map=settings).getOrCreate()
+        session.sparkContext.setLogLevel("ERROR")
+        return session
+
+    @property
+    def warehouse(self) -> Path:
+        return self.folder / "warehouse"
+
+    @property
+    def resources(self) -> dict[str, IPSIOManager]:
+        return {"ips": IPSIOManager(catalog=self.catalog)}
+
+    def head(self, table: str) -> int:
+        tables = self.catalog.load()
+        try:
+            return tables.load_table(table).metadata.current_snapshot_id or 0
+        finally:
+            tables.close()
+
+    def create(
+        self, table: str, rows: DataFrame, partition: str | None, properties: Mapping[str, str] | None = None
+    ) -> None:
+        self.spark.sql(f"CREATE NAMESPACE IF NOT EXISTS {table.rpartition('.')[0]}")
+        writer = rows.writeTo(table)
+        for key, value in (properties or {}).items():
+            writer = writer.tableProperty(key, value)
+        (writer.partitionedBy(F.col(partition)) if partition else writer).createOrReplace()
+
+    def run(self, asset: dg.AssetsDefinition, mode: str | None = "incremental") -> None:
+        """One Dagster run. A benchmark of a full refresh would measure the wrong thing."""
+        sources = [iceberg_source(".".join(key.path)) for key in asset.dependency_keys]
+        result = dg.materialize(
+            [*sources, asset], resources=self.resources, instance=self.instance, run_config=QUIET
+        )
+        metadata = result.get_asset_materialization_events()[-1].materialization.metadata
+        if mode and metadata["dagster_ips/mode"].value != mode:
+            raise AssertionError(
+                f"{asset.key}: the run was not {mode}: {metadata['dagster_ips/reason'].value}"
+            )
+
+    def require_equal(self, *tables: str, where: str = "true") -> None:
+        """Compare by the count and the sum of a hash of each row."""
+        columns = sorted(self.spark.table(tables[0]).columns)
+        checksum = F.count("*"), F.sum(F.xxhash64(*columns).cast("decimal(38,0)"))
+        found = {
+            table: tuple(self.spark.table(table).where(where).agg(*checksum).collect()[0]) for table in tables
+        }
+        if len(set(found.values())) > 1 or not found[tables[0]][0]:
+            raise AssertionError(f"The results differ, or are empty: {found}")
+
+
+@contextmanager
+def scratch_site() -> Iterator[Site]:
+    warnings.simplefilter("ignore", dg.BetaWarning)
+    with (
+        tempfile.TemporaryDirectory(prefix="ips-bench-") as folder,
+        dg.DagsterInstance.ephemeral() as instance,
+    ):
+        yield Site(Path(folder), IcebergCatalog.local(Path(folder, "warehouse")), instance)

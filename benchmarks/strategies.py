@@ -1,0 +1,129 @@
+"""Each strategy against its pattern written by hand, both as Dagster assets over the raw events."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from statistics import median
+
+import dagster as dg
+from pyspark.sql import DataFrame
+
+from benchmarks import by_hand
+from benchmarks.meter import Cost, mean, measure
+from benchmarks.playback import Feed, dated, latest, totals
+from benchmarks.report import Table, progress
+from benchmarks.site import Site
+from dagster_ips import (
+    AppendRows,
+    MergeAggregates,
+    MergeRows,
+    RecomputeKeys,
+    RecomputeRange,
+    Source,
+    iceberg_source,
+    incremental_asset,
+)
+from dagster_ips.spark.strategies.base import Strategy
+
+
+def dated_totals(events: DataFrame) -> DataFrame:
+    return totals(dated(events))
+
+
+def _append(table: str, change: DataFrame, events: DataFrame) -> None:
+    change.writeTo(table).append()
+
+
+def _merge(table: str, change: DataFrame, events: DataFrame) -> None:
+    by_hand.merge_latest(table, latest(change), by_hand.days_of(change))
+
+
+def _add(table: str, change: DataFrame, events: DataFrame) -> None:
+    by_hand.add_totals(table, totals(change), by_hand.days_of(change))
+
+
+def _join(table: str, change: DataFrame, events: DataFrame) -> None:
+    days = by_hand.days_of(change)
+    by_hand.replace_totals(table, totals(by_hand.of_changed_keys(events, change, days)), days)
+
+
+def _overwrite(table: str, change: DataFrame, events: DataFrame) -> None:
+    totals(events.where(by_hand.days_of(change))).writeTo(table).overwritePartitions()
+
+
+@dataclass(frozen=True)
+class Pattern:
+    strategy: Strategy
+    function: Callable[[DataFrame], DataFrame]
+    by_hand: Callable[[str, DataFrame, DataFrame], None]
+    """Given the target, the new events and all events."""
+
+
+_KEYS = ["event_date", "account_id"]
+PATTERNS = [
+    Pattern(AppendRows(), dated, _append),
+    Pattern(MergeRows(["event_date", "event_id"], latest_by="received_at"), dated, _merge),
+    Pattern(MergeAggregates(_KEYS, sum=["plays", "seconds"]), dated_totals, _add),
+    Pattern(RecomputeKeys(_KEYS), dated_totals, _join),
+    Pattern(RecomputeRange("event_date"), dated_totals, _overwrite),
+]
+
+
+class _Rivals:
+    def __init__(self, feed: Feed, pattern: Pattern) -> None:
+        self.name, self._site = type(pattern.strategy).__name__, feed.site
+        self.tables = ours, theirs = [
+            f"{feed.table}_targets.{self.name.lower()}_{who}" for who in ("ips", "hand")
+        ]
+        source = Source(iceberg_source(feed.table), columns={"event_date": "to_date(event_ts)"})
+        self._ours = incremental_asset(
+            ours, sources={"events": source}, strategy=pattern.strategy, partition_by=["event_date"]
+        )(pattern.function)
+        site, spark = feed.site, feed.site.spark
+        site.run(self._ours, "full")
+        site.create(theirs, spark.table(ours), "event_date", by_hand.MERGE_ON_READ)
+        follower = by_hand.Follower(site, feed.table)
+
+        @dg.asset(key=theirs.split("."))
+        def hand_written() -> None:
+            pattern.by_hand(theirs, dated(follower.advance()), dated(spark.table(feed.table)))
+
+        self._theirs = hand_written
+
+    def batch(self) -> tuple[Cost, Cost]:
+        return measure(lambda: self._site.run(self._ours)), measure(
+            lambda: self._site.run(self._theirs, None)
+        )
+
+
+def _race(feed: Feed, rows: int, warm_up: int, batches: int) -> dict[str, list[tuple[Cost, Cost]]]:
+    feed.start()
+    rivals = [_Rivals(feed, pattern) for pattern in PATTERNS]
+    costs: dict[str, list[tuple[Cost, Cost]]] = {each.name: [] for each in rivals}
+    for number in range(warm_up + batches):
+        feed.land(rows)
+        for each in rivals:
+            costs[each.name].append(each.batch())
+        progress(f"batch {number + 1} of {warm_up + batches}")
+    for each in rivals:
+        feed.site.require_equal(*each.tables)
+    return {name: pairs[warm_up:] for name, pairs in costs.items()}
+
+
+def strategy_cost(site: Site, rows_per_day: int, batches: int) -> Iterator[Table]:
+    rows = []
+    for name, pairs in _race(Feed(site, "strategies.events", rows_per_day), rows_per_day, 1, batches).items():
+        ours, theirs = (mean(side) for side in zip(*pairs, strict=True))
+        cpu = ours.cpu_seconds, theirs.cpu_seconds
+        ratios = cpu[0] / cpu[1], ours.wall_seconds / theirs.wall_seconds
+        rows.append((f"`{name}`", *(f"{ratio:.2f}" for ratio in ratios), *(f"{s:.1f}" for s in cpu)))
+    yield Table(("Daily batch", "CPU ratio", "Wall ratio", "CPU s", "By hand"), rows)
+
+
+def overhead(site: Site, batches: int) -> Iterator[Table]:
+    rows = []
+    for name, pairs in _race(Feed(site, "one_row.events", 1000), 1, batches // 2, batches).items():
+        ours, theirs = (median(cost.wall_seconds for cost in side) for side in zip(*pairs, strict=True))
+        rows.append((f"`{name}`", f"{ours - theirs:+.2f}", f"{ours:.2f}", f"{theirs:.2f}"))
+    yield Table(("One-row batch", "Overhead, s", "Wall s", "By hand"), rows)
