@@ -8,6 +8,7 @@ from dagster_ips.consumer import Capture, Consumer, changes_between
 from dagster_ips.errors import IPSError
 from dagster_ips.iceberg.ranges import ChangeRange
 from dagster_ips.io_manager import IPSIOManager
+from dagster_ips.landing import landing_asset
 from dagster_ips.operations.clean import clean
 from dagster_ips.operations.plan import plan
 from dagster_ips.operations.reset import reset
@@ -47,6 +48,7 @@ __all__ = [
     "clean",
     "iceberg_source",
     "incremental_asset",
+    "landing_asset",
     "plan",
     "reset",
     "status",

@@ -22,11 +22,11 @@ from dagster_ips.spark.audits import Audit
 from dagster_ips.spark.strategies.base import Strategy
 from dagster_ips.step import run_step
 
-_SPEC_ARGUMENTS = {
+SPEC_ARGUMENTS = {
     *("description", "metadata", "tags", "group_name", "code_version", "owners", "kinds", "deps"),
     *("automation_condition", "freshness_policy", "partitions_def"),
 }
-_OP_ARGUMENTS = {
+OP_ARGUMENTS = {
     "op_tags",
     "retry_policy",
     "backfill_policy",
@@ -35,8 +35,8 @@ _OP_ARGUMENTS = {
     "resource_defs",
     "config_schema",
 }
-_OTHER_ARGUMENTS = {"key", "name", "key_prefix", "required_resource_keys"}
-_ANY_RESOURCE = typing.cast(Any, dg.ResourceParam)[Any]
+OTHER_ARGUMENTS = {"key", "name", "key_prefix", "required_resource_keys"}
+ANY_RESOURCE = typing.cast(Any, dg.ResourceParam)[Any]
 
 
 class IncrementalAssetsDefinition(dg.AssetsDefinition):
@@ -78,7 +78,7 @@ def incremental_asset(
         asset_arguments: Dagster's own, such as `partitions_def`, `code_version` and `retry_policy`.
     """
     check_table_name(table)
-    if unknown := sorted(asset_arguments.keys() - _SPEC_ARGUMENTS - _OP_ARGUMENTS - _OTHER_ARGUMENTS):
+    if unknown := sorted(asset_arguments.keys() - SPEC_ARGUMENTS - OP_ARGUMENTS - OTHER_ARGUMENTS):
         raise DefinitionError(f"{table}: incremental_asset takes no argument {unknown}. Remove it.")
     partitions_def = asset_arguments.get("partitions_def")
     partitions.check_partitions(table, partitions_def, partition_expr)
@@ -111,7 +111,7 @@ def incremental_asset(
             definition, function, io_manager_key, {n: first_name[s.key] for n, s in followed.items()}
         )
         ins = {name: dg.AssetIn(k, input_manager_key=io_manager_key) for k, name in first_name.items()}
-        given = {name: value for name, value in asset_arguments.items() if name in _SPEC_ARGUMENTS}
+        given = {name: value for name, value in asset_arguments.items() if name in SPEC_ARGUMENTS}
         deps = {
             s.key: partitions.mapping(partitions_def, s.spec)
             for s in (*looked_up.values(), *followed.values())
@@ -127,7 +127,7 @@ def incremental_asset(
         }
         kinds = {"iceberg"} if definition.is_external else {"iceberg", "spark"}
         spec = dg.AssetSpec(key, **{"description": inspect.getdoc(function), "kinds": kinds, **given})
-        for_op = {name: value for name, value in asset_arguments.items() if name in _OP_ARGUMENTS}
+        for_op = {name: value for name, value in asset_arguments.items() if name in OP_ARGUMENTS}
         for_op["op_tags"] = {**(for_op.get("op_tags") or {}), INCREMENTAL_OP: "true"}
         if partitions_def:
             for_op.setdefault("backfill_policy", dg.BackfillPolicy.single_run())
@@ -238,10 +238,10 @@ def _body(incremental: Incremental, hints: Mapping[str, Any], required: Sequence
 
     annotations: dict[str, Any] = {"context": dg.AssetExecutionContext}
     annotations |= dict.fromkeys(incremental.inputs.values(), Any)
-    annotations |= dict.fromkeys(required, _ANY_RESOURCE)
+    annotations |= dict.fromkeys(required, ANY_RESOURCE)
     for name in incremental.other_parameters:
         annotations.setdefault(name, Any if hints[name] is inspect.Parameter.empty else hints[name])
-    annotations[incremental.io_manager_key] = _ANY_RESOURCE
+    annotations[incremental.io_manager_key] = ANY_RESOURCE
     kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
     parameters = [inspect.Parameter(name, kind, annotation=hint) for name, hint in annotations.items()]
     body.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]

@@ -39,3 +39,7 @@ class FallbackError(IPSError):
 
 class StrategyError(IPSError):
     """The function's output does not fit the asset's strategy."""
+
+
+class CheckpointError(IPSError):
+    """A landing asset's checkpoint does not match its table, so landing would repeat or skip rows."""

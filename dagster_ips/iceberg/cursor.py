@@ -119,7 +119,7 @@ def find(table: TableState, owner: str, at: int | None = None) -> Found:
         # A property can be copied along to another table, as by CREATE TABLE LIKE.
         copy, copy_at = (copy, stored["at"]) if stored["target_uuid"] == table.uuid else (None, None)
     passed: list[Snapshot] = []
-    for snapshot in _lineage(table, head, key, through_log=copy is not None):
+    for snapshot in lineage(table, head, key, through_log=copy is not None):
         if key in snapshot.summary:
             return _checked(table, owner, snapshot.summary[key], snapshot.id, passed)
         passed.append(snapshot)
@@ -144,7 +144,7 @@ def _checked(table: TableState, owner: str, text: str, snapshot: int, passed: li
     return Found(cursor, snapshot, outside_writes=outside)
 
 
-def _lineage(table: TableState, head: int | None, key: str, through_log: bool) -> Iterator[Snapshot]:
+def lineage(table: TableState, head: int | None, key: str, through_log: bool) -> Iterator[Snapshot]:
     """The head's ancestors, followed past expiry through earlier metadata files.
 
     Sequence numbers could not tell an expired ancestor from a snapshot that was rolled back.

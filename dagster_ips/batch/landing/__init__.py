@@ -1,0 +1,1 @@
+"""Land a stream in a table, exactly once."""
