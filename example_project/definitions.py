@@ -6,14 +6,21 @@ from dagster_ips import IcebergCatalog, IPSIOManager, build_ips_sensor
 from example_project.flights import assets as flights
 from example_project.late_report.assets import late_events
 from example_project.playback import assets as playback
-from example_project.settings import catalog_from_environment
+from example_project.playback.stream import playback_from
+from example_project.settings import Kafka, catalog_from_environment, kafka_from_environment
 
 
-def build_definitions(catalog: IcebergCatalog) -> dg.Definitions:
-    """Both pipelines and their sensor, on a catalog."""
+def build_definitions(catalog: IcebergCatalog, kafka: Kafka | None = None) -> dg.Definitions:
+    """Both pipelines and their sensor, on a catalog. With Kafka, a schedule lands the playback events."""
+    every_minute = dg.ScheduleDefinition(
+        name="land_playback",
+        target=dg.AssetSelection.assets(playback.playback.key),
+        cron_schedule="* * * * *",
+        default_status=dg.DefaultScheduleStatus.RUNNING,
+    )
     return dg.Definitions(
         assets=[
-            playback.playback,
+            playback_from(kafka) if kafka else playback.playback,
             playback.test_accounts,
             playback.playback_daily,
             playback.playback_daily_agg,
@@ -23,6 +30,7 @@ def build_definitions(catalog: IcebergCatalog) -> dg.Definitions:
             flights.carrier_delays_daily,
             late_events,
         ],
+        schedules=[every_minute] if kafka else [],
         sensors=[
             build_ips_sensor(
                 # The report is made on demand, and catches up with all that arrived since the last one.
@@ -37,4 +45,4 @@ def build_definitions(catalog: IcebergCatalog) -> dg.Definitions:
     )
 
 
-defs = build_definitions(catalog_from_environment())
+defs = build_definitions(catalog_from_environment(), kafka_from_environment())

@@ -2,20 +2,30 @@
 
 import click
 from pyiceberg.catalog import Catalog
+from pyspark.sql import SparkSession
 
 from example_project.flights.feed import land_flights
-from example_project.playback.feed import PlaybackFeed, mark_test_account
-from example_project.settings import catalog_from_environment
+from example_project.playback import stream
+from example_project.playback.feed import PlaybackBatch, PlaybackFeed, mark_test_account
+from example_project.settings import catalog_from_environment, kafka_from_environment
 
 HISTORY_DAYS = 30
 
 days_option = click.option("--days", type=click.IntRange(min=1), default=1, help="How many days to land.")
 
 
+def deliver(feed: PlaybackFeed, catalog: Catalog, days: int) -> PlaybackBatch:
+    """To Kafka if the environment names a broker, and otherwise straight to the table."""
+    if kafka := kafka_from_environment():
+        spark = SparkSession.builder.config(map=dict(catalog_from_environment().spark_config())).getOrCreate()
+        return stream.send(spark, kafka, catalog, feed, days)
+    return feed.land(catalog, days)
+
+
 @click.group()
 @click.pass_context
 def main(context: click.Context) -> None:
-    """Land new data in the example's source tables. No JVM starts."""
+    """Land new data in the example's source tables. No JVM starts, except to send to Kafka."""
     context.obj = catalog_from_environment().load()
 
 
@@ -23,8 +33,8 @@ def main(context: click.Context) -> None:
 @click.pass_obj
 def history(catalog: Catalog) -> None:
     """Create each source that is missing, with its first 30 days."""
-    if not catalog.table_exists("raw.playback"):
-        click.echo(PlaybackFeed().land(catalog, HISTORY_DAYS))
+    if not catalog.table_exists("raw.playback") and not stream.days_sent(catalog):
+        click.echo(deliver(PlaybackFeed(), catalog, HISTORY_DAYS))
     if not catalog.table_exists("raw.flights"):
         click.echo(land_flights(catalog, HISTORY_DAYS))
 
@@ -34,7 +44,7 @@ def history(catalog: Catalog) -> None:
 @click.pass_obj
 def playback(catalog: Catalog, days: int) -> None:
     """Land the next day of playback events."""
-    click.echo(PlaybackFeed().land(catalog, days))
+    click.echo(deliver(PlaybackFeed(), catalog, days))
 
 
 @main.command()

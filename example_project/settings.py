@@ -2,7 +2,10 @@
 
 import json
 import os
+from dataclasses import dataclass
 from pathlib import Path
+
+import pyspark
 
 from dagster_ips import IcebergCatalog
 
@@ -18,6 +21,21 @@ SMALL_SPARK = {
 LOOPBACK_SPARK = {"spark.driver.bindAddress": "127.0.0.1", "spark.driver.host": "127.0.0.1"}
 
 
+@dataclass(frozen=True)
+class Kafka:
+    """The broker that carries playback events, and where the landing asset keeps its place in them."""
+
+    servers: str
+    checkpoint: str
+
+
+def kafka_from_environment() -> Kafka | None:
+    """The broker that EXAMPLE_KAFKA names. Without one, events are written straight to raw.playback."""
+    servers = os.environ.get("EXAMPLE_KAFKA")
+    checkpoint = os.environ.get("EXAMPLE_CHECKPOINT", str(STATE_DIR / "checkpoint"))
+    return Kafka(servers, checkpoint) if servers else None
+
+
 def local_catalog(warehouse: str | Path, spark_overrides: dict[str, str] | None = None) -> IcebergCatalog:
     """A catalog in a folder."""
     local = IcebergCatalog.local(warehouse)
@@ -31,6 +49,11 @@ def catalog_from_environment() -> IcebergCatalog:
     EXAMPLE_SPARK_CONFIG is a JSON object of further Spark settings.
     """
     overrides = json.loads(os.environ.get("EXAMPLE_SPARK_CONFIG", "{}"))
+    if kafka_from_environment():
+        scala = "2.12" if pyspark.__version__.startswith("3.") else "2.13"
+        connector = f"org.apache.spark:spark-sql-kafka-0-10_{scala}:{pyspark.__version__}"
+        packages = [connector, overrides.get("spark.jars.packages")]
+        overrides["spark.jars.packages"] = ",".join(filter(None, packages))
     if name := os.environ.get("EXAMPLE_CATALOG"):
         return IcebergCatalog(name=name, spark_properties=_spark_settings(overrides))
     return local_catalog(os.environ.get("EXAMPLE_WAREHOUSE", STATE_DIR / "warehouse"), overrides)

@@ -99,6 +99,14 @@ class PlaybackFeed:
         return events
 
 
+def create_test_accounts(catalog: Catalog) -> None:
+    """Create raw.test_accounts with account 0, unless it exists."""
+    if not catalog.table_exists("raw.test_accounts"):
+        catalog.create_namespace_if_not_exists("raw")
+        catalog.create_table_if_not_exists("raw.test_accounts", TEST_ACCOUNT_SCHEMA)
+        mark_test_account(catalog, 0)
+
+
 def mark_test_account(catalog: Catalog, account_id: int) -> None:
     """Add an account to raw.test_accounts."""
     catalog.load_table("raw.test_accounts").append(pa.table([[account_id]], schema=TEST_ACCOUNT_SCHEMA))
@@ -113,9 +121,7 @@ def _days_late(rng: random.Random) -> int:
 
 def _playback_table(catalog: Catalog) -> Table:
     if not catalog.table_exists("raw.playback"):
-        catalog.create_namespace_if_not_exists("raw")
-        catalog.create_table_if_not_exists("raw.test_accounts", TEST_ACCOUNT_SCHEMA)
-        mark_test_account(catalog, 0)
+        create_test_accounts(catalog)
         with (
             catalog.create_table_transaction("raw.playback", EVENT_SCHEMA) as creation,
             creation.update_spec() as spec,

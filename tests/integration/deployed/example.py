@@ -1,4 +1,4 @@
-"""The example project on a cluster, a REST catalog and S3, told where they are by its environment alone.
+"""The example project on Kafka, a cluster, a REST catalog and S3, told where they are by its environment.
 
 It starts its own Spark, so it is not collected with the other tests here: `make demo-servers` runs it.
 """
@@ -14,25 +14,33 @@ from pyspark.sql import SparkSession
 from example_project.demo.recompute import compare_targets
 from example_project.demo.sensor_loop import run_until_idle
 from example_project.flights.feed import land_flights
+from example_project.land import deliver
 from example_project.playback.feed import PlaybackFeed
 from example_project.settings import catalog_from_environment
 from tests.integration.servers.rest import WAREHOUSE
 from tests.integration.servers.spark import SMALL_SESSION, standalone_cluster
+from tests.lake import QUIET
 
 
-def test_every_target_of_the_example_follows_its_sources(rest, s3, tmp_path, monkeypatch):
+def test_every_target_of_the_example_follows_its_sources(kafka, rest, s3, tmp_path, monkeypatch):
     config = {"catalog": {"prod": {"uri": rest.uri, "warehouse": WAREHOUSE, **s3.properties()}}}
     (tmp_path / ".pyiceberg.yaml").write_text(yaml.safe_dump(config))
     monkeypatch.setenv("PYICEBERG_HOME", str(tmp_path))
     monkeypatch.setenv("PYSPARK_PYTHON", sys.executable)
     monkeypatch.setenv("EXAMPLE_CATALOG", "prod")
+    monkeypatch.setenv("EXAMPLE_KAFKA", kafka.bootstrap_servers)
+    monkeypatch.setenv("EXAMPLE_CHECKPOINT", str(tmp_path / "checkpoint"))
 
     with standalone_cluster(tmp_path) as master, dg.DagsterInstance.ephemeral() as instance:
         monkeypatch.setenv("EXAMPLE_SPARK_CONFIG", json.dumps({**SMALL_SESSION, "spark.master": master}))
         defs = importlib.import_module("example_project.definitions").defs
         tables = catalog_from_environment().load()
         for days, mode in ((3, "full"), (1, "incremental")):
-            print(PlaybackFeed(events_per_day=1000).land(tables, days), land_flights(tables, days), sep="\n")
+            sent = deliver(PlaybackFeed(events_per_day=1000), tables, days)
+            print(sent, land_flights(tables, days), sep="\n")
+            landing = defs.resolve_job_def(defs.resolve_schedule_def("land_playback").job_name)
+            (event,) = landing.execute_in_process(QUIET, instance).get_asset_materialization_events()
+            assert event.materialization.metadata["dagster_ips/rows_landed"].value == len(sent.events)
             runs = [run.get_asset_materialization_events()[-1] for run in run_until_idle(defs, instance)]
             modes = {(run.asset_key, run.materialization.metadata["dagster_ips/mode"].value) for run in runs}
             assert [each for _, each in modes] == [mode] * 4
