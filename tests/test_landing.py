@@ -20,6 +20,7 @@ from dagster_ips.iceberg import epochs
 from tests.without_java import examples
 
 HOUR = 3600
+FORGET_THE_METADATA_LOG = "ALTER TABLE @raw SET TBLPROPERTIES ('write.metadata.previous-versions-max' = '1')"
 
 
 class Inbox:
@@ -135,6 +136,8 @@ def test_no_event_time_is_too_odd_to_land_or_to_pass_on(lake, inbox):
     assert (shown["dagster_ips/rows_without_event_time"], shown["dagster_ips/rows_late"]) == (1, 3)
     assert any("Iceberg's hours overflow" in line for line in lake.logs(run))
     assert lake.query("SELECT id FROM @raw WHERE ts > TIMESTAMP '3000-01-01'") == [(3,)]
+    with pytest.raises(IPSError, match="an incremental asset owns this table"):
+        inbox.land(table="copy")
 
 
 def test_the_manuals_example_lands_a_late_row_and_passes_it_on(spark):
@@ -165,7 +168,9 @@ def test_the_table_follows_the_streams_columns_and_partitioning(lake, inbox):
 def test_a_lost_checkpoint_is_refused_even_after_expiry_and_a_new_one_can_be_adopted(lake, inbox):
     inbox.send()
     inbox.land()
+    lake.compact("raw")
     bury_history(lake)
+    lake.sql(FORGET_THE_METADATA_LOG)
     head = lake.head("raw")
     assert (inbox.land()["rows_landed"], lake.head("raw")) == (0, head)
     shutil.rmtree(inbox.checkpoint)
@@ -184,8 +189,12 @@ def test_the_checkpoint_of_another_table_or_a_dropped_one_is_refused(lake, inbox
     inbox.send()
     inbox.land()
     assert "belongs to another table" in inbox.refusal("other")
-    inbox.land(table="other", checkpoint=tmp_path / "other")
+
+    lake.create("other", "id long, ts timestamp")
+    job = inbox.asset()(lake.spark).writeStream.format("iceberg").trigger(availableNow=True)
+    job.toTable(f"lake.{lake.name('other')}", checkpointLocation=str(tmp_path / "other")).awaitTermination()
     assert "belongs to another table" in inbox.refusal("other")
+    assert inbox.land(table="other", checkpoint=tmp_path / "other")["dagster/row_count"] == 1
 
     binding = lake.state("raw").properties[epochs.BINDING]
     lake.sql("DROP TABLE @raw")
@@ -232,7 +241,7 @@ def test_a_batch_that_only_the_table_committed_never_lands_twice(lake, inbox):
 
     lake.insert("raw", "(-1, NULL)")
     bury_history(lake)
-    lake.sql("ALTER TABLE @raw SET TBLPROPERTIES ('write.metadata.previous-versions-max' = '1')")
+    lake.sql(FORGET_THE_METADATA_LOG)
     assert "no longer shows which batches" in inbox.refusal()
 
 
@@ -244,9 +253,8 @@ def test_another_writers_rows_are_kept_only_by_adoption_and_a_batch_landed_twice
     inbox.adopt()
     assert lake.query("SELECT id FROM @raw") == [(-1,), (0,)]
 
-    summary = lake.state("raw").snapshots[lake.head("raw")].summary
-    stamp = "spark.sql.iceberg.snapshot-property."
-    with lake.setting(stamp + epochs.QUERY, summary[epochs.QUERY]), lake.setting(stamp + epochs.EPOCH, "0"):
+    query, stamp = epochs.read_binding(lake.state("raw")).query, "spark.sql.iceberg.snapshot-property."
+    with lake.setting(stamp + epochs.QUERY, query), lake.setting(stamp + epochs.EPOCH, "0"):
         lake.insert("raw", "(0, NULL)")
     assert f"delete the rows that {lake.head('raw')} added" in inbox.refusal()
     lake.sql("DELETE FROM @raw WHERE id = 0 AND ts IS NULL")
@@ -262,21 +270,33 @@ def test_a_set_time_shorter_than_a_batch_still_lands_it(inbox):
     assert [event.metadata["dagster_ips/rows_landed"].value for event in run.events] == [2, 0]
 
 
+def test_a_rollback_under_a_run_that_is_landing_fails_it(lake, inbox):
+    inbox.send()
+    with ThreadPoolExecutor() as pool:
+        run = pool.submit(inbox.land, run_seconds=120, trigger_seconds=0.1)
+        wait_until(lambda: rows_reported(lake) == [1])
+        first = lake.head("raw")
+        inbox.send()
+        wait_until(lambda: rows_reported(lake) == [1, 1])
+        lake.rollback("raw", first)
+        inbox.send()
+        with pytest.raises(CheckpointError, match=f"rolled back to snapshot {first} while a run was landing"):
+            run.result()
+
+
 def test_a_run_reports_each_batch_as_it_lands_and_stops_when_cancelled(lake, inbox):
     def feed_then_cancel():
-        try:
-            wait_until(lambda: rows_reported(lake) == [1])
-            inbox.send(0, 1)
-            wait_until(lambda: rows_reported(lake) == [1, 2])
-        finally:
-            os.kill(os.getpid(), signal.SIGINT)
+        wait_until(lambda: rows_reported(lake) == [1])
+        inbox.send(0, 1)
+        wait_until(lambda: rows_reported(lake) == [1, 2])
+        os.kill(os.getpid(), signal.SIGINT)
         return time.monotonic()
 
     inbox.send()
     with ThreadPoolExecutor() as pool:
         cancelled = pool.submit(feed_then_cancel)
         with pytest.raises(dg.DagsterExecutionInterruptedError):
-            inbox.land(run_seconds=600, trigger_seconds=0.1)
+            inbox.land(run_seconds=120, trigger_seconds=0.1)
     assert time.monotonic() - cancelled.result() < 20
     assert epochs.read_binding(lake.state("raw")).run is None
     assert inbox.ids() == [0, 1, 2]

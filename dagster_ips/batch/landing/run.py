@@ -97,9 +97,10 @@ class _Run:
             binding = epochs.read_binding(table) if table else None
             held = epochs.find_held(table, binding) if table else Held()
             cause = refusals.mismatch(self.landing, table, binding, held, checkpoint)
-            # A run that is still landing moves the two between their readings.
-            after = self.env.lake.find(name) if cause else table
-            if (after and after.head) == (table and table.head):
+            # Another run may have claimed the table, or moved both, between their readings.
+            after = self.env.lake.find(name)
+            is_same_claim = binding == (epochs.read_binding(after) if after else None)
+            if is_same_claim and (not cause or (after and after.head) == (table and table.head)):
                 break
         if table and cursor.upstream_cursor(table, table.head):
             raise IPSError(f"{name}: an incremental asset owns this table. Land in another.")
@@ -112,12 +113,15 @@ class _Run:
     def _stream(self, rows: DataFrame, start: _Start) -> Iterator[Landed]:
         landing, query = self.landing, start.held.query
         claim = self._claim(rows, start)
+        table = self._load()
+        if not self._is_ours(table):
+            return
         try:
             with sink.stream_into(
                 self.spark,
                 rows,
                 self.name,
-                properties=self._load().properties,
+                properties=table.properties,
                 checkpoint=landing.checkpoint,
                 run=self.token,
                 run_seconds=landing.run_seconds,
