@@ -44,9 +44,7 @@ def build_maintenance_job(
         tables[table] = key
 
     def step(table: str, key: dg.AssetKey | None, called: str) -> dg.OpDefinition:
-        @dg.op(
-            name=called, description=f"Maintains {table}.", required_resource_keys={io_manager_key}, out={}
-        )
+        @dg.op(name=called, description=f"Maintains {table}.", required_resource_keys={io_manager_key})
         def maintain_target(context: dg.OpExecutionContext) -> None:
             manager = getattr(context.resources, io_manager_key)
             with manager.environment(context.log, context.run_id) as env:

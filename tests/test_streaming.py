@@ -68,12 +68,12 @@ def test_a_lingering_run_publishes_each_commit_so_that_the_next_stage_need_not_w
     audits = [Audit("positive", expect="id > 0", blocking=False)]
     first = lake.asset("out", AppendRows(), relay, {"rows": "src"}, linger_seconds=0.2, audits=audits)
     second = lake.asset("second", AppendRows(), same, {"rows": first})
-    deployment = Deployment(lake, first, second)
+    deployment = Deployment(lake, first, second, selection=[second])
     run = lake.run(first)
 
     assert run.modes == ["full", "incremental", "incremental", "noop"]
     assert (lake.rows("out"), lake.icdc_tables()) == ([(-1,), (-1,), (1,)], [])
-    # The run is in flight, so only the next stage is asked for. One ICDC table and one pin exist at a time.
+    # The next stage is asked for while the run goes on. One ICDC table and one pin exist at a time.
     assert seen[0] == ([[second.key]], 1, 2) and seen[1][1:] == (1, 2)
     (check,) = run.result.get_asset_check_evaluations()
     assert check.metadata["dagster_ips/violations"].value == 2
