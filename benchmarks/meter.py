@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import astuple, dataclass
+from pathlib import Path
 
 import psutil
 
@@ -18,6 +20,8 @@ class Cost:
     wall_seconds: float = 0
     bytes_read: float = 0
     bytes_written: float = 0
+    runtime_seconds: float = 0
+    """The JVM's own part of its seconds: compiling and collecting garbage."""
 
     @property
     def cpu_seconds(self) -> float:
@@ -35,20 +39,39 @@ def mean(costs: Sequence[Cost]) -> Cost:
 
 
 def _spent() -> Cost:
-    total, own = Cost(wall_seconds=time.perf_counter()), psutil.Process()
-    for process in (own, *(child for child in own.children() if child.name() == "java")):
-        times = process.cpu_times()
-        seconds = times.user + times.system
+    own = psutil.Process()
+    times = own.cpu_times()
+    total = Cost(python_seconds=times.user + times.system) + _bytes(own)
+    for jvm in (child for child in own.children() if child.name() == "java"):
+        times = jvm.cpu_times()
         # Hadoop forks chmod for each file on a local disk.
-        jvm, python = (
-            (0, seconds) if process is own else (seconds + times.children_user + times.children_system, 0)
-        )
-        io = process.io_counters() if psutil.LINUX else None
-        total += Cost(jvm, python, 0, io.read_chars if io else 0, io.write_chars if io else 0)
+        seconds = times.user + times.system + times.children_user + times.children_system
+        total += Cost(jvm_seconds=seconds, runtime_seconds=_runtime_seconds(jvm)) + _bytes(jvm)
     return total
 
 
+def _bytes(process: psutil.Process) -> Cost:
+    if not psutil.LINUX:
+        return Cost()
+    counters = process.io_counters()
+    return Cost(bytes_read=counters.read_chars, bytes_written=counters.write_chars)
+
+
+def _runtime_seconds(jvm: psutil.Process) -> float:
+    seconds = 0.0
+    for thread in jvm.threads() if psutil.LINUX else ():
+        with suppress(OSError):
+            if (
+                Path(f"/proc/{jvm.pid}/task/{thread.id}/comm")
+                .read_text()
+                .startswith(("C1 ", "C2 ", "G1 ", "GC "))
+            ):
+                seconds += thread.user_time + thread.system_time
+    return seconds
+
+
 def measure(work: Callable[[], object]) -> Cost:
-    before = _spent()
+    before, start = _spent(), time.perf_counter()
     work()
-    return _spent() + before * -1
+    wall = Cost(wall_seconds=time.perf_counter() - start)
+    return _spent() + before * -1 + wall

@@ -49,6 +49,7 @@ def attempt(
                 staged, snapshot = stage.write(edit, definition.owner, cursor)
                 outcome = replace(
                     outcome,
+                    target=staged,
                     snapshot=snapshot,
                     rows_written=staged.total(snapshot, "added-records"),
                     audits=_audit(work, edit, snapshot, branch),
@@ -64,8 +65,9 @@ def attempt(
                     stage.discard()
                 raise
         pins.unpin_superseded(env, plan)
-        with suppress(Exception):
-            outcome = replace(outcome, target=env.lake.load(definition.table))
+        if edit.is_empty or work.drop_columns:
+            with suppress(Exception):
+                outcome = replace(outcome, target=env.lake.load(definition.table))
         return outcome
 
 

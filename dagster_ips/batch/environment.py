@@ -7,6 +7,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from pyspark.sql.types import StructType
+
 from dagster_ips.batch.definition import Definition
 from dagster_ips.batch.plan import Plan, Request, make_plan
 from dagster_ips.errors import IPSError
@@ -28,6 +30,8 @@ class Environment:
     icdc_stems: Mapping[str, str] = field(default_factory=dict)
     lookups: dict[str, TableState] = field(default_factory=dict)
     """Each lookup as the run first saw it."""
+    schemas: dict[tuple[str, str], StructType] = field(default_factory=dict)
+    """Tables as Spark sees them, by UUID and schema digest, which spares each further batch a load."""
     _warned: set[str] = field(default_factory=set)
 
     def plan(self, definition: Definition, request: Request | None = None) -> Plan:

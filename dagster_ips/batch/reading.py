@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from functools import cached_property
 
-from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import DataFrame, SparkSession, types as T
 
 from dagster_ips.batch.environment import Environment
 from dagster_ips.batch.plan import Plan, SourcePlan
@@ -30,7 +30,7 @@ class Reader:
         self, env: Environment, owner: str, table: str, properties: Mapping[str, str] | None = None
     ) -> None:
         self.env = env
-        self.made: list[str] = []
+        self._made: list[tuple[str, icdc.Written | None]] = []
         self._owner = owner
         self._table = table
         self._properties = {icdc.OWNER: owner, icdc.RUN_ID: env.run_id or "", **(properties or {})}
@@ -39,10 +39,10 @@ class Reader:
         return self
 
     def __exit__(self, *_: object) -> None:
-        while self.made:
-            name = self.made.pop()
+        while self._made:
+            name, written = self._made.pop()
             try:
-                icdc.drop(self.env.lake, name)
+                icdc.drop(self.env.lake, name, written)
             except IPSError as error:
                 self.env.log.warning(f"{error} Drop this ICDC table later with `dagster-ips clean`.")
 
@@ -53,8 +53,8 @@ class Reader:
     def icdc_table(self, change: ChangeSet, name: str) -> ICDCTable:
         env = self.env
         stem = env.icdc_stems.get(name) or icdc.name_stem(env.icdc_namespace, self._owner, name)
-        table = icdc.create(env.lake, change, stem, self._properties)
-        self.made.append(table.name)
+        table, written = icdc.create(env.lake, change, stem, self._properties)
+        self._made.append((table.name, written))
         return table
 
     def at(self, table: TableState, snapshot: int | None, *more: str) -> DataFrame:
@@ -63,6 +63,12 @@ class Reader:
             return self.snapshot(table.name, snapshot, *more)
         whole = self.icdc_table(capture_whole(Manifests(table), snapshot), f"whole_{table.name}")
         return self.snapshot(whole.name, whole.main, *more)
+
+    def schema_of(self, table: TableState) -> T.StructType:
+        key = table.uuid, table.schema_digest
+        if key not in self.env.schemas:
+            self.env.schemas[key] = self.snapshot(table.name, None).schema
+        return self.env.schemas[key]
 
     def snapshot(self, table: str, snapshot: int | None, *more: str) -> DataFrame:
         spark, name = self.spark, sql.table(self.env.lake.name, table)

@@ -213,7 +213,7 @@ class BatchWork(Computation):
         if clauses:
             target = self._target = lake.load(self.table)
 
-        types = {f.name.lower(): f.dataType for f in self.reader.snapshot(self.table, None).schema.fields}
+        types = {field.name.lower(): field.dataType for field in self.reader.schema_of(target).fields}
         self.output_schema = T.StructType(
             [T.StructField(name, types[self.stored_as.get(name, name).lower()]) for name in output.names]
         )

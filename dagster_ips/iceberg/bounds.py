@@ -17,7 +17,7 @@ from dagster_ips.iceberg.schema import Field
 from dagster_ips.iceberg.table import TableState
 
 TEMPORAL = frozenset({"date", "timestamp", "timestamptz"})
-_INTEGERS = TEMPORAL | {"int", "long"}
+INTEGERS = TEMPORAL | {"int", "long"}
 _FLOATS = frozenset({"float", "double"})
 _GRAINS = frozenset({"hour", "day", "month", "year"})
 _ONLY_NULLS = ChangeRange(has_nulls=True)
@@ -28,7 +28,7 @@ Bounds = Mapping[Field, ChangeRange]
 
 def can_prune(kind: str) -> bool:
     """Types that Spark, Iceberg and Python all put in the same order."""
-    return kind in _INTEGERS or kind == "string" or kind.startswith("decimal")
+    return kind in INTEGERS or kind == "string" or kind.startswith("decimal")
 
 
 def has_order(kind: str) -> bool:
@@ -39,7 +39,7 @@ def _decode(raw: bytes | None, kind: str) -> Any:
     """By the length of the bytes, as bounds written before a widening keep the old width."""
     if raw is None:
         return None
-    if kind in _INTEGERS:
+    if kind in INTEGERS:
         return int.from_bytes(raw, "little", signed=True)
     if kind in _FLOATS:
         (value,) = struct.unpack("<f" if len(raw) == 4 else "<d", raw)

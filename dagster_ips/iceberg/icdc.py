@@ -8,7 +8,7 @@ import re
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -52,16 +52,29 @@ class ICDCTable:
     """(before, after, same files). A side that need not be read is `None`."""
 
 
+@dataclass(frozen=True)
+class Written:
+    """The metadata files of a registered table, so that dropping it needs no reading."""
+
+    io: FileIO
+    location: str
+    files: tuple[str, ...]
+
+
 def name_stem(namespace: str, owner: str, source: str) -> str:
     return f"{namespace}.{re.sub(r'[^a-z0-9]+', '_', f'{owner}_{source}'.lower())[-80:].strip('_')}"
 
 
-def create(lake: Lake, change: ChangeSet, stem: str, properties: Mapping[str, str]) -> ICDCTable:
+def create(
+    lake: Lake, change: ChangeSet, stem: str, properties: Mapping[str, str]
+) -> tuple[ICDCTable, Written | None]:
     """Register the change as a new table. No data file is read, copied or moved."""
     return lake.ask(change.source.name, lambda: _create(lake, change, stem, properties))
 
 
-def _create(lake: Lake, change: ChangeSet, stem: str, properties: Mapping[str, str]) -> ICDCTable:
+def _create(
+    lake: Lake, change: ChangeSet, stem: str, properties: Mapping[str, str]
+) -> tuple[ICDCTable, Written | None]:
     source, name = change.source, f"{stem}_{uuid.uuid4().hex[:12]}"
     staged = _reserve(lake, name, source)
     written: list[str] = []
@@ -70,7 +83,8 @@ def _create(lake: Lake, change: ChangeSet, stem: str, properties: Mapping[str, s
         location = f"{staged.location}/metadata/00000-{uuid.uuid4()}.metadata.json"
         written.append(location)
         write_bytes(staged.io, location, json.dumps(metadata).encode())
-        if not _register(lake, name, location):
+        is_registered = _register(lake, name, location)
+        if not is_registered:
             _delete(staged.io, staged.location, written)
             written.clear()
             metadata = _metadata(change, staged, properties, unregistered.spec_ids(source), written)
@@ -91,7 +105,9 @@ def _create(lake: Lake, change: ChangeSet, stem: str, properties: Mapping[str, s
         )
         for i, p in enumerate(change.pairs)
     )
-    return ICDCTable(name, refs[MAIN], pairs)
+    # Otherwise the catalog wrote a metadata file of its own.
+    known = Written(staged.io, staged.location, tuple(written)) if is_registered else None
+    return ICDCTable(name, refs[MAIN], pairs), known
 
 
 def _require_reach(lake: Lake, name: str, change: ChangeSet, staged: TableState) -> None:
@@ -274,11 +290,18 @@ def is_icdc(table: TableState) -> bool:
     return SOURCE in table.properties and table.properties.get("gc.enabled") == "false"
 
 
-def drop(lake: Lake, name: str) -> None:
+def drop(lake: Lake, name: str, written: Written | None = None) -> None:
     """Drop the table and delete its own metadata. Never a purge: that deletes the source's data files."""
+    if found := written or _survey(lake, name):
+        with suppress(MissingTableError):
+            lake.ask(name, lambda: lake.catalog.drop_table(name))
+        lake.ask(name, lambda: _delete(found.io, found.location, found.files))
+
+
+def _survey(lake: Lake, name: str) -> Written | None:
     table = lake.find(name)
     if table is None:
-        return
+        return None
     if not is_icdc(table):
         raise IPSError(f"{name}: this is not an ICDC table, so it was left alone. Check the name.")
     files = [table.metadata_location, *(e["metadata-file"] for e in table.metadata.get("metadata-log") or ())]
@@ -286,12 +309,10 @@ def drop(lake: Lake, name: str) -> None:
         with suppress(FileNotFoundError):
             files += [row.manifest_path for row in read_list(table.io, snapshot.manifest_list or "")]
             files.append(snapshot.manifest_list or "")
-    with suppress(MissingTableError):
-        lake.ask(name, lambda: lake.catalog.drop_table(name))
-    lake.ask(name, lambda: _delete(table.io, table.location, files))
+    return Written(table.io, table.location, tuple(files))
 
 
-def _delete(io: FileIO, location: str, files: list[str]) -> None:
+def _delete(io: FileIO, location: str, files: Sequence[str]) -> None:
     def delete(path: str) -> None:
         with suppress(FileNotFoundError):
             io.delete(path)

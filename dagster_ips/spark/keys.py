@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pyspark.sql import DataFrame, Row, functions as F
 
 from dagster_ips.iceberg import schema
-from dagster_ips.iceberg.bounds import TEMPORAL, Bounds, can_prune
+from dagster_ips.iceberg.bounds import INTEGERS, TEMPORAL, Bounds, can_prune
 from dagster_ips.iceberg.ranges import (
     ANYTHING,
     MICROS_PER_DAY,
@@ -89,7 +89,7 @@ class KeySet:
     @property
     def hinted(self) -> DataFrame:
         """Broadcast only below a fixed size, so that nothing on the driver grows with the data."""
-        size = self.count * sum(8 if kind in ("int", "long", *TEMPORAL) else 64 for kind in self.kinds)
+        size = self.count * sum(8 if kind in INTEGERS else 64 for kind in self.kinds)
         is_off = str(self.rows.sparkSession.conf.get("spark.sql.autoBroadcastJoinThreshold")).startswith("-")
         return self.rows.hint("merge" if is_off or size > _MOST_BROADCAST_BYTES else "broadcast")
 

@@ -16,6 +16,7 @@ from dagster_ips.spark.strategies.inputs import Work
 from dagster_ips.spark.types import kind_of, type_of
 
 SMALL_BATCH_ROWS = 2000
+_NEARLY_ALL = 0.98
 
 
 def profile_keys(work: Work, keys: DataFrame, columns: Sequence[str], tables: Iterable[TableState]) -> KeySet:
@@ -38,13 +39,29 @@ def look_up(work: Work, keys: KeySet, columns: Sequence[str]) -> tuple[DataFrame
 
     Keys in a partition that the target does not have yet, as most of a new day's are, are not looked for.
     """
-    if keys.count > SMALL_BATCH_ROWS:
+    names = quoted(columns)
+    if keys.count <= SMALL_BATCH_ROWS:
+        scan = stored_filter(work, keys, names)
+    else:
         keys = keys.among([work.stored_extent(column) for column in columns])
-    scan = stored_filter(work, keys, quoted(columns))
-    return keys.keep(work.located.where(scan.where), quoted(columns)), scan
+        scan = _selective_filter(work, keys, columns)
+    return keys.keep(work.located.where(scan.where), names), scan
 
 
-def stored_filter(work: Work, keys: KeySet, columns: Sequence[str]) -> Filter:
+def _selective_filter(work: Work, keys: KeySet, columns: Sequence[str]) -> Filter:
+    """Without the bounds of random ids. They skip nothing, and have Spark compile its scan for each batch."""
+    names: list[str | None] = [*quoted(columns)]
+    for i, (column, kind, values) in enumerate(zip(columns, keys.kinds, keys.ranges, strict=True)):
+        if kind in ("int", "long") and len(values.intervals) == 1:
+            others = [None if j == i else name for j, name in enumerate(names)]
+            stored = work.stored_extent(column, stored_filter(work, keys, others).bounds)
+            if None not in (stored.lower, stored.upper):
+                shared = min(stored.upper, values.upper) - max(stored.lower, values.lower)
+                names = others if shared > _NEARLY_ALL * (stored.upper - stored.lower) else names
+    return stored_filter(work, keys, names)
+
+
+def stored_filter(work: Work, keys: KeySet, columns: Sequence[str | None]) -> Filter:
     return keys.filter_for(work.stored, work.target.fields, columns)
 
 
