@@ -7,7 +7,7 @@ INSTALLED := .venv/.installed
 export PATH := $(BIN):$(PATH)
 export DAGSTER_DISABLE_TELEMETRY := 1
 
-.PHONY: help install demo demo-servers dev events flights test test-integration test-matrix soak check format lock clean
+.PHONY: help install demo demo-servers dev events flights test test-integration test-matrix soak bench check format lock clean
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-18s%s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -23,7 +23,7 @@ $(INSTALLED): pyproject.toml requirements.lock
 demo: $(INSTALLED) ## Run both example pipelines through the sensor, and check them against a full recompute
 	@"$(BIN)/python" -m example_project.demo
 
-demo-servers: $(INSTALLED) ## Run the example on a Spark cluster, a REST catalog and S3, all started on loopback
+demo-servers: $(INSTALLED) ## Run the example on Kafka, a Spark cluster, a REST catalog and S3, all started on loopback
 	"$(BIN)/pytest" -q -s tests/integration/deployed/example.py
 
 dev: $(INSTALLED) ## Open the example in the Dagster UI, with the sensor on
@@ -49,6 +49,9 @@ test-matrix: $(INSTALLED) ## Run the behaviour tests on every other pair of cata
 
 soak: $(INSTALLED) ## Run many random source histories against a full recompute
 	"$(BIN)/pytest" -m soak tests/test_histories.py $(ARGS)
+
+bench: $(INSTALLED) ## Run the benchmarks, for over an hour; ARGS=pipeline runs one, and ARGS=--help lists them
+	"$(BIN)/python" -m benchmarks $(ARGS)
 
 check: $(INSTALLED) ## Check lint, format, types and import layers
 	"$(BIN)/ruff" check .

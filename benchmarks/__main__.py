@@ -9,6 +9,7 @@ from pathlib import Path
 import click
 
 from benchmarks.cost import history_cost, pipeline_cost
+from benchmarks.endurance import endurance
 from benchmarks.latency import warm_latency
 from benchmarks.report import Table, progress
 from benchmarks.scale import capture_cost, sensor_cost
@@ -16,7 +17,17 @@ from benchmarks.sensor_path import sensor_latency
 from benchmarks.site import Site, scratch_site
 from benchmarks.strategies import overhead, strategy_cost
 
-NAMES = ("pipeline", "strategies", "history", "overhead", "latency", "sensor-latency", "capture", "sensor")
+NAMES = (
+    "pipeline",
+    "strategies",
+    "history",
+    "overhead",
+    "latency",
+    "sensor-latency",
+    "endurance",
+    "capture",
+    "sensor",
+)
 _CHART = Path(__file__).parents[1] / "docs" / "images" / "cost.png"
 
 
@@ -27,7 +38,12 @@ _CHART = Path(__file__).parents[1] / "docs" / "images" / "cost.png"
 @click.option(
     "--rewrites", default=2, show_default=True, help="Of those, how many the lookback and changelog take."
 )
-@click.option("--commits", default=40, show_default=True, help="Commits to time, for warm latency.")
+@click.option(
+    "--commits",
+    default=40,
+    show_default=True,
+    help="Commits to time. The other streaming benchmarks scale with it.",
+)
 @click.option("--files", default=100_000, show_default=True, help="Files to capture, a multiple of 1,000.")
 @click.option("--chart", default=_CHART, type=click.Path(path_type=Path), help="Where to draw the chart.")
 def main(
@@ -42,6 +58,7 @@ def main(
         "overhead": lambda site: overhead(site, batches),
         "latency": lambda site: warm_latency(site, commits),
         "sensor-latency": lambda site: sensor_latency(site, max(commits // 10, 2)),
+        "endurance": lambda site: endurance(site, commits * 25 // 2),
         "capture": lambda site: capture_cost(site, files),
         "sensor": lambda site: sensor_cost(site, files // 500, files // 20, files),
     }

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from statistics import median, quantiles
 from urllib.parse import urlparse
@@ -87,10 +88,11 @@ class Chain:
 def _streaming(site: Site, chain: Chain) -> Iterator[None]:
     with ExitStack() as queries:
         for source, target in zip(chain.tables, chain.tables[1:], strict=False):
-            if not site.spark.catalog.tableExists(target):
-                site.create(target, site.spark.table(source).limit(0), None)
+            site.spark.sql(f"CREATE TABLE IF NOT EXISTS {target} (id bigint, hops bigint) USING iceberg")
             writer = step(site.spark.readStream.table(source)).writeStream
-            query = writer.option("checkpointLocation", str(site.folder / target)).toTable(target)
+            query = writer.option("checkpointLocation", str(site.folder / target)).toTable(
+                f"{site.catalog.name}.{target}"
+            )
             queries.callback(query.stop)
         yield
 
@@ -100,7 +102,10 @@ def _lingering(site: Site, chain: Chain) -> Iterator[None]:
     for asset in chain.assets():
         site.run(asset, None)
     with ThreadPoolExecutor() as pool:
-        runs = [pool.submit(site.run, asset, None) for asset in chain.assets(_LINGER_SECONDS)]
+        # An instance in memory cannot be shared between threads.
+        sites = [replace(site, instance=dg.DagsterInstance.ephemeral()) for _ in chain.tables[1:]]
+        assets = chain.assets(_LINGER_SECONDS)
+        runs = [pool.submit(own.run, asset, None) for own, asset in zip(sites, assets, strict=True)]
         yield
         for run in runs:
             run.result()

@@ -20,8 +20,10 @@ def catalog(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def spark(catalog):
-    session = start_spark(catalog)
+def spark(catalog, pytestconfig):
+    # An hour is long enough for the optimizing compiler to pay.
+    is_long = pytestconfig.option.markexpr == "soak"
+    session = start_spark(catalog, **{"spark.driver.extraJavaOptions": "-XX:+UseSerialGC"} if is_long else {})
     yield session
     session.stop()
 

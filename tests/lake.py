@@ -10,7 +10,9 @@ import dagster as dg
 from pyspark.sql import SparkSession
 
 from dagster_ips import IPSIOManager, Source, iceberg_source, incremental_asset
+from dagster_ips.batch import reading
 from dagster_ips.iceberg.lake import Lake as CatalogAccess
+from dagster_ips.spark import keys
 from dagster_ips.spark.strategies import merge_rows, slices
 
 # Tables here have a few rows, so planning and compiling cost more than running.
@@ -53,6 +55,8 @@ def as_if_large():
     """Take the paths that are meant for large batches and targets."""
     with (
         mock.patch.object(slices, "SMALL_BATCH_ROWS", 0),
+        mock.patch.object(keys, "_MOST_LISTED", 0),
+        mock.patch.object(reading, "_TINY_ROWS", 0),
         mock.patch.object(merge_rows, "LARGE_TARGET_ROWS", 0),
     ):
         yield

@@ -22,6 +22,8 @@ from dagster_ips.spark import sql
 from dagster_ips.spark.changed_rows import ChangedRows, read_snapshot
 from dagster_ips.spark.session import refresh
 
+_TINY_ROWS, _TINY_FILES = 2000, 8
+
 
 class Reader:
     """Makes ICDC tables, and drops them all when its `with` block ends."""
@@ -120,7 +122,10 @@ class SourceInput:
     def changed(self) -> ChangedRows:
         main = self.reader.snapshot(self.icdc.name, self.icdc.main)
         table = sql.table(self.reader.env.lake.name, self.icdc.name)
-        return ChangedRows(main, table, self.icdc, is_one_step=self.change.is_one_step)
+        is_tiny = (
+            not self.is_full and self.change.main.rows <= _TINY_ROWS and self.change.main.files <= _TINY_FILES
+        )
+        return ChangedRows(main, table, self.icdc, is_one_step=self.change.is_one_step, is_tiny=is_tiny)
 
     @cached_property
     def current(self) -> DataFrame:

@@ -16,8 +16,11 @@ def read_snapshot(spark: SparkSession, table: str, snapshot: int, *more: str) ->
 
 
 class ChangedRows:
-    def __init__(self, main: DataFrame, table: str, icdc: ICDCTable, *, is_one_step: bool) -> None:
-        self.main = main
+    def __init__(
+        self, main: DataFrame, table: str, icdc: ICDCTable, *, is_one_step: bool, is_tiny: bool
+    ) -> None:
+        # Rows that are in one task by Spark's own account are grouped with no shuffle.
+        self.main = main.coalesce(1) if is_tiny else main
         self._spark = main.sparkSession
         self._table = table
         self._icdc = icdc

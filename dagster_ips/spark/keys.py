@@ -24,6 +24,7 @@ from dagster_ips.spark.types import kind_of
 
 _MOST_BOXES = 2000
 _MOST_EXTENTS = 32
+_MOST_LISTED = 8
 _MOST_BROADCAST_BYTES = 32 << 20
 _NAME = r"\s*(`(?:[^`]|``)+`|[A-Za-z_][\w.]*)\s*"
 _DATE_OF = re.compile(rf"(?i)\s*(?:(?:to_date|date)\s*\({_NAME}\)|cast\s*\({_NAME}as\s+date\s*\))\s*")
@@ -69,6 +70,16 @@ class KeySet:
         """Whether the counts prove that no key repeats."""
         return len(self.boxes) == self.count
 
+    @property
+    def _is_spelt_out(self) -> bool:
+        """Whether each box is one key that literals can spell. A string may stand for a UUID."""
+        return set(self.kinds) <= INTEGERS and all(
+            (values.has_nulls and not values.intervals)
+            or (not values.has_nulls and values.lower == values.upper and sql.literal(values.lower, kind))
+            for box in self.boxes
+            for kind, values in zip(self.kinds, box.ranges, strict=True)
+        )
+
     def narrowed(self, rows: DataFrame, count: int) -> KeySet:
         return KeySet(select_keys(rows, key_names(len(self.kinds))), count, self.kinds, self.ranges)
 
@@ -102,7 +113,16 @@ class KeySet:
             )
         )
 
+    def _listed(self, expressions: Sequence[str]) -> str | None:
+        """A condition for just these keys, where they are few and known. It spares a broadcast."""
+        if not 0 < len(self.boxes) <= _MOST_LISTED or not self._is_spelt_out:
+            return None
+        tests = (zip(expressions, self.kinds, box.ranges, strict=True) for box in self.boxes)
+        return sql.any_of(sql.all_of(sql.exactly_within(*test) for test in each) for each in tests)
+
     def keep(self, rows: DataFrame, expressions: Sequence[str]) -> DataFrame:
+        if listed := self._listed(expressions):
+            return rows.where(listed)
         return rows.join(self.hinted, F.expr(self.equals(expressions)), "left_semi")
 
     def keep_keys(self, rows: DataFrame) -> DataFrame:
@@ -111,6 +131,8 @@ class KeySet:
         return self.keep(rows.withColumnsRenamed(renamed), list(renamed.values()))
 
     def discard(self, rows: DataFrame, expressions: Sequence[str]) -> DataFrame:
+        if listed := self._listed(expressions):
+            return rows.where(f"NOT coalesce({listed}, false)")
         return rows.join(self.hinted, F.expr(self.equals(expressions)), "left_anti")
 
     def filter_for(self, rows: DataFrame, fields: Fields, expressions: Sequence[str | None]) -> Filter:

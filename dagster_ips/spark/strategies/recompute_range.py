@@ -115,7 +115,8 @@ class RecomputeRange(Strategy):
         old, index = work.stored.where(self._where(name, kind, due)), self._index(name, kind)
 
         # A checksum that differs proves a change. Only the other grains are compared row by row.
-        by_sum, size = _grains(netting.checksums(old, new, index))
+        sums = netting.checksums(old, new, index)
+        by_sum, size = _grains(sums if isinstance(self.grain, int) else sums.coalesce(1))
         stale = by_sum[True]
         if not by_sum[False].is_empty:
             alike = self._where(name, kind, by_sum[False].at_most(_MOST_INTERVALS))
