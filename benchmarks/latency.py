@@ -118,7 +118,7 @@ def summary(seconds: Sequence[float]) -> tuple[str, str]:
 def warm_latency(site: Site, commits: int) -> Iterator[Table]:
     """The two take turns, so that neither has the warmer JVM. The first trips of a turn do not count."""
     contenders: list[Callable[[Site, Chain], AbstractContextManager[None]]] = [_streaming, _lingering]
-    rows = []
+    rows: list[tuple[str, ...]] = []
     for title, stages, turns in (("", 3, 1), ("One stage", 1, 2), ("Chain of three", 3, 2)):
         chains = [Chain(site.catalog, f"latency_{len(rows)}_{turns}_{i}", stages) for i in range(2)]
         trips: list[list[float]] = [[], []]

@@ -27,6 +27,7 @@ from pyiceberg.typedef import Record
 from pyiceberg.types import LongType, NestedField
 
 SCHEMA = Schema(*(NestedField(i, f"c{i}", LongType()) for i in range(1, 9)))
+_MOST_LISTS = 101
 
 
 def append_commits(
@@ -34,18 +35,18 @@ def append_commits(
 ) -> Table:
     """Add fast appends to a table, as a streaming writer makes them: each with a manifest of its own.
 
-    Only the first and the last get a manifest list, as writing them all takes quadratic time. A file has
+    Only early snapshots and the last get a manifest list, as all would take quadratic time. A file has
     one row, its number, and exists only `with_data`: a capture reads nothing but metadata.
     """
     table = catalog.load_table(name)
     metadata, head = table.metadata, table.current_snapshot()
     manifests, snapshots = list(head.manifests(table.io)) if head else [], list(metadata.snapshots)
-    numbers = range(metadata.last_sequence_number + 1, metadata.last_sequence_number + commits + 1)
+    numbers = range(len(snapshots) + 1, len(snapshots) + commits + 1)
     for number in numbers:
         manifests.append(_manifest(table, number, files_each, with_data))
         parent = snapshots[-1].snapshot_id if snapshots else None
         location = f"{table.location()}/metadata/snap-{number}.avro"
-        if number in (numbers[0], numbers[-1]):
+        if number <= _MOST_LISTS or number == numbers[-1]:
             with write_manifest_list(
                 2, table.io.new_output(location), number, parent, number, "deflate"
             ) as out:

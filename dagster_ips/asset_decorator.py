@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import inspect
-import re
-import typing
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from typing import Any, Literal
 
 import dagster as dg
@@ -14,6 +11,17 @@ import dagster as dg
 from dagster_ips import partitions
 from dagster_ips.batch.changes import Changes
 from dagster_ips.batch.definition import Definition, SourceDefinition, check_table_name
+from dagster_ips.declaring import (
+    OP_ARGUMENTS,
+    OTHER_ARGUMENTS,
+    SPEC_ARGUMENTS,
+    as_properties,
+    asset_key,
+    named_parameters,
+    op_name,
+    parameter_hints,
+    sign,
+)
 from dagster_ips.errors import DefinitionError
 from dagster_ips.incremental import DEFINITION, Incremental
 from dagster_ips.io_manager import INCREMENTAL_OP
@@ -21,22 +29,6 @@ from dagster_ips.source import AssetLike, Source, table_metadata
 from dagster_ips.spark.audits import Audit
 from dagster_ips.spark.strategies.base import Strategy
 from dagster_ips.step import run_step
-
-SPEC_ARGUMENTS = {
-    *("description", "metadata", "tags", "group_name", "code_version", "owners", "kinds", "deps"),
-    *("automation_condition", "freshness_policy", "partitions_def"),
-}
-OP_ARGUMENTS = {
-    "op_tags",
-    "retry_policy",
-    "backfill_policy",
-    "pool",
-    "hooks",
-    "resource_defs",
-    "config_schema",
-}
-OTHER_ARGUMENTS = {"key", "name", "key_prefix", "required_resource_keys"}
-ANY_RESOURCE = typing.cast(Any, dg.ResourceParam)[Any]
 
 
 class IncrementalAssetsDefinition(dg.AssetsDefinition):
@@ -95,10 +87,7 @@ def incremental_asset(
             lookups={name: _lookup(table, name, source) for name, source in looked_up.items()},
             takes_changes=frozenset(name for name, hint in hints.items() if hint is Changes),
             partition_by=(partition_by,) if isinstance(partition_by, str) else tuple(partition_by),
-            table_properties={
-                k: str(v).lower() if isinstance(v, bool) else str(v)
-                for k, v in (table_properties or {}).items()
-            },
+            table_properties=as_properties(table_properties),
             partition_expr=partition_expr,
             is_partitioned_by_time=isinstance(partitions_def, dg.TimeWindowPartitionsDefinition),
             audits=tuple(audits),
@@ -160,20 +149,6 @@ def incremental_asset(
     return decorate
 
 
-def asset_key(table: str, arguments: Mapping[str, Any]) -> dg.AssetKey:
-    key, name, prefix = (arguments.get(argument) for argument in ("key", "name", "key_prefix"))
-    if key is not None:
-        if name or prefix:
-            raise DefinitionError(f"{table}: key cannot be given with name or key_prefix. Choose one way.")
-        return key if isinstance(key, dg.AssetKey) else dg.AssetKey(key)
-    default = dg.AssetKey([name] if name else table.split("."))
-    return default.with_prefix(prefix) if prefix else default
-
-
-def op_name(key: dg.AssetKey) -> str:
-    return re.sub(r"[^A-Za-z0-9_]", "_", "__".join(key.path))
-
-
 def _as_sources(given: Mapping[str, Source | AssetLike]) -> dict[str, Source]:
     if not isinstance(given, Mapping):
         raise DefinitionError(f"sources and lookups map parameter names to assets, but one is {given!r}.")
@@ -187,32 +162,14 @@ def _lookup(table: str, name: str, source: Source) -> SourceDefinition:
     return definition
 
 
-def parameter_hints(function: Callable[..., Any]) -> dict[str, Any]:
-    """Each parameter's annotation on its own, so that one name imported only for typing spoils no other."""
-    hints = {}
-    for name, parameter in inspect.signature(function).parameters.items():
-        hint = hints[name] = parameter.annotation
-        if isinstance(hint, str):
-            hints[name] = (
-                Changes if hint.strip("'\"").rpartition(".")[2] == "Changes" else inspect.Parameter.empty
-            )
-            holder = type("Holder", (), {"__annotations__": {name: hint}})
-            with suppress(NameError):
-                namespace = getattr(inspect.unwrap(function), "__globals__", {})
-                hints[name] = typing.get_type_hints(holder, namespace, include_extras=True)[name]
-    return hints
-
-
 def _check_parameters(
     definition: Definition, function: Callable[..., Any], sources: Mapping[str, Source], io_manager_key: str
 ) -> None:
-    table, parameters = definition.table, inspect.signature(function).parameters
+    table, parameters = definition.table, named_parameters(definition.table, function)
     names = [*definition.sources, *definition.lookups]
-    if any(p.kind not in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) for p in parameters.values()):
-        raise DefinitionError(f"{table}: the function is called by name. Give it no *args, **kwargs or `/`.")
     if missing := [name for name in names if name not in parameters]:
         raise DefinitionError(
-            f"{table}: the function has no parameter for {missing}; it takes {list(parameters)}. It needs "
+            f"{table}: the function has no parameter for {missing}; it takes {parameters}. It needs "
             "one for each name in sources and lookups."
         )
     if reserved := [name for name in names if name in ("context", "config", io_manager_key)]:
@@ -231,20 +188,8 @@ def _check_parameters(
 
 
 def _body(incremental: Incremental, hints: Mapping[str, Any], required: Sequence[str]) -> Callable[..., Any]:
-    """The op's function. Its signature is made to order, so that Dagster finds config and resources in it."""
-
     def body(context: dg.AssetExecutionContext, **given: Any) -> Iterator[Any]:
         yield from run_step(context, incremental, given)
 
-    annotations: dict[str, Any] = {"context": dg.AssetExecutionContext}
-    annotations |= dict.fromkeys(incremental.inputs.values(), Any)
-    annotations |= dict.fromkeys(required, ANY_RESOURCE)
-    for name in incremental.other_parameters:
-        annotations.setdefault(name, Any if hints[name] is inspect.Parameter.empty else hints[name])
-    annotations[incremental.io_manager_key] = ANY_RESOURCE
-    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
-    parameters = [inspect.Parameter(name, kind, annotation=hint) for name, hint in annotations.items()]
-    body.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    body.__annotations__ = annotations
-    body.__doc__ = None
-    return body
+    others = {name: hints[name] for name in incremental.other_parameters}
+    return sign(body, incremental.inputs.values(), [*required, incremental.io_manager_key], others)

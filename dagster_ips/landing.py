@@ -13,7 +13,7 @@ from typing import Any
 
 import dagster as dg
 
-from dagster_ips import asset_decorator as shared
+from dagster_ips import declaring
 from dagster_ips.batch.landing.definition import Landing
 from dagster_ips.batch.landing.refusals import ADOPT_TAG
 from dagster_ips.batch.landing.run import Landed, land
@@ -24,7 +24,7 @@ from dagster_ips.source import table_metadata
 
 LANDING = "dagster_ips/landing"
 # A stream has one position, so there is nothing for a partition's run to land.
-_ARGUMENTS = (shared.SPEC_ARGUMENTS | shared.OP_ARGUMENTS | shared.OTHER_ARGUMENTS) - {
+_ARGUMENTS = (declaring.SPEC_ARGUMENTS | declaring.OP_ARGUMENTS | declaring.OTHER_ARGUMENTS) - {
     "partitions_def",
     "backfill_policy",
 }
@@ -83,26 +83,24 @@ def landing_asset(
         table=table,
         partition_by=(partition_by,) if isinstance(partition_by, str) else tuple(partition_by or ()),
         checkpoint=_location(table, checkpoint),
-        table_properties={
-            k: str(v).lower() if isinstance(v, bool) else str(v) for k, v in (table_properties or {}).items()
-        },
+        table_properties=declaring.as_properties(table_properties),
         run_seconds=run_seconds,
         trigger_seconds=trigger_seconds,
     )
     if unknown := sorted(asset_arguments.keys() - _ARGUMENTS):
         raise DefinitionError(f"{table}: landing_asset takes no argument {unknown}. Remove it.")
-    key = shared.asset_key(table, asset_arguments)
+    key = declaring.asset_key(table, asset_arguments)
 
     def decorate(function: Callable[..., Any]) -> dg.AssetsDefinition:
         _check_parameters(table, function)
         declared = _Declared(landing, function, io_manager_key)
-        given = {name: value for name, value in asset_arguments.items() if name in shared.SPEC_ARGUMENTS}
+        given = {name: value for name, value in asset_arguments.items() if name in declaring.SPEC_ARGUMENTS}
         given["metadata"] = {**table_metadata(table), **(given.get("metadata") or {}), LANDING: declared}
         defaults: dict[str, Any] = {"description": inspect.getdoc(function), "kinds": {"iceberg", "spark"}}
         asset = dg.multi_asset(
-            name=shared.op_name(key),
+            name=declaring.op_name(key),
             specs=[dg.AssetSpec(key, **(defaults | given)).with_io_manager_key(io_manager_key)],
-            **{name: value for name, value in asset_arguments.items() if name in shared.OP_ARGUMENTS},
+            **{name: value for name, value in asset_arguments.items() if name in declaring.OP_ARGUMENTS},
         )
         try:
             built = asset(_body(declared, asset_arguments.get("required_resource_keys") or ()))
@@ -132,31 +130,20 @@ def _location(table: str, checkpoint: object) -> str:
 
 
 def _check_parameters(table: str, function: Callable[..., Any]) -> None:
-    parameters = inspect.signature(function).parameters
-    if any(p.kind not in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) for p in parameters.values()):
-        raise DefinitionError(f"{table}: the function is called by name. Give it no *args, **kwargs or `/`.")
+    parameters = declaring.named_parameters(table, function)
     if "spark" not in parameters:
         raise DefinitionError(
-            f"{table}: the function takes {list(parameters)}. Give it a parameter `spark`, for the session."
+            f"{table}: the function takes {parameters}. Give it a parameter `spark`, for the session."
         )
 
 
 def _body(declared: _Declared, required: Sequence[str]) -> Callable[..., Any]:
-    """The op's function. Its signature is made to order, so that Dagster finds config and resources in it."""
-
     def body(context: dg.AssetExecutionContext, **given: Any) -> Iterator[Any]:
         yield from _run_step(context, declared, {**given, "context": context})
 
-    hints = shared.parameter_hints(declared.function)
-    annotations: dict[str, Any] = {"context": dg.AssetExecutionContext}
-    annotations |= dict.fromkeys([*required, declared.io_manager_key], shared.ANY_RESOURCE)
-    for name in declared.other_parameters:
-        annotations.setdefault(name, Any if hints[name] is inspect.Parameter.empty else hints[name])
-    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
-    parameters = [inspect.Parameter(name, kind, annotation=hint) for name, hint in annotations.items()]
-    body.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    body.__annotations__ = annotations
-    return body
+    hints = declaring.parameter_hints(declared.function)
+    others = {name: hints[name] for name in declared.other_parameters}
+    return declaring.sign(body, (), [*required, declared.io_manager_key], others)
 
 
 def _run_step(

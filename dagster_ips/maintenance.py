@@ -6,11 +6,13 @@ from typing import Any
 
 import dagster as dg
 
-from dagster_ips.asset_decorator import op_name
 from dagster_ips.batch.definition import check_table_name
 from dagster_ips.batch.upkeep import maintain
+from dagster_ips.declaring import op_name
 from dagster_ips.errors import DefinitionError
 from dagster_ips.incremental import incremental_assets
+from dagster_ips.landing import LANDING
+from dagster_ips.source import TABLE
 
 
 def build_maintenance_job(
@@ -25,7 +27,7 @@ def build_maintenance_job(
     """A job with one step for each target. It is safe beside runs and pins, and changes no row.
 
     Args:
-        targets: Incremental assets, or the names of their tables.
+        targets: Incremental or landing assets, or the names of their tables.
         name: The job's name.
         io_manager_key: The resource key of the `IPSIOManager`.
         keep_snapshots_days: How far back a target can still be read or rolled back.
@@ -81,12 +83,15 @@ def build_maintenance_job(
 def _table(job: str, target: dg.AssetsDefinition | str) -> tuple[str, dg.AssetKey | None]:
     if isinstance(target, str):
         return check_table_name(target), None
+    for spec in target.specs if isinstance(target, dg.AssetsDefinition) else ():
+        if LANDING in spec.metadata:
+            return spec.metadata[TABLE], spec.key
     found = incremental_assets([target]) if isinstance(target, dg.AssetsDefinition) else {}
     for key, (_, incremental) in found.items():
         if not incremental.definition.is_external:
             return incremental.definition.table, key
     shown = getattr(target, "key", target)
     raise DefinitionError(
-        f"{job}: {shown} is not an incremental asset that writes its own table. Maintain that table where it "
-        "is written."
+        f"{job}: {shown} is no incremental or landing asset that writes its own table. Maintain that "
+        "table where it is written."
     )

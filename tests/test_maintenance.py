@@ -12,6 +12,7 @@ from dagster_ips import (
     MergeRows,
     build_maintenance_job,
     iceberg_source,
+    landing_asset,
 )
 from dagster_ips.spark.procedures import Procedures
 from tests import faults
@@ -99,11 +100,29 @@ def test_a_run_and_the_job_each_get_through_when_the_other_overtakes_it(lake, la
 
 def test_a_table_that_no_incremental_asset_writes_is_refused(lake, latest):
     source = lake.state("src").metadata_location
-    with pytest.raises(IPSError, match="src: no incremental asset writes this table"):
+    with pytest.raises(IPSError, match="src: no incremental or landing asset writes this table"):
         maintain(lake, lake.name("src"))
     assert lake.state("src").metadata_location == source
 
     external = lake.asset("out", ExternalWrite(), lambda rows: None, {"rows": "src"})
     for target in (iceberg_source("raw.plays"), external, dg.asset(name="plain")(lambda: None)):
-        with pytest.raises(IPSError, match="not an incremental asset that writes its own table"):
+        with pytest.raises(IPSError, match="no incremental or landing asset that writes"):
             build_maintenance_job([target])
+
+
+def test_a_landed_table_is_compacted_and_its_stream_carries_on(lake, tmp_path):
+    def stream(spark):
+        return spark.readStream.schema("id int, day int").option("maxFilesPerTrigger", 1).csv(str(inbox))
+
+    inbox = tmp_path / "inbox"
+    inbox.mkdir()
+    landed = landing_asset(lake.name("landed"), partition_by=["day"], checkpoint=tmp_path / "checkpoint")(
+        stream
+    )
+    for ids in (range(5), [5]):
+        for id_ in ids:
+            (inbox / f"{id_}.csv").write_text(f"{id_},1")
+        lake.run(landed)
+        maintain(lake, landed)
+    assert (lake.rows("landed"), len(lake.data_files("landed"))) == ([(id_, 1) for id_ in range(6)], 2)
+    assert len(lake.state("landed").snapshots) == 1

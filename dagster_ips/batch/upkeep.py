@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from dagster_ips.batch.environment import Environment
 from dagster_ips.errors import IPSError
-from dagster_ips.iceberg import cursor as cursors, refs
+from dagster_ips.iceberg import cursor as cursors, epochs, refs
 from dagster_ips.iceberg.table import TableState
 from dagster_ips.spark.procedures import Procedures
 
@@ -28,12 +28,11 @@ def maintain(env: Environment, name: str, *, small_file_bytes: int, keep_ms: int
     if table is None or table.head is None:
         env.log.info(f"{name}: nothing has been published to it yet.")
         return Upkeep()
-    owners = cursors.owners(table)
-    found = [cursors.find(table, owner) for owner in owners]
-    if not any(each.cursor and each.cursor.layout for each in found):
+    found = [cursors.find(table, owner) for owner in cursors.owners(table)]
+    if not epochs.read_binding(table) and not any(each.cursor and each.cursor.layout for each in found):
         raise IPSError(
-            f"{name}: no incremental asset writes this table, so it was left alone. Maintain it where it is "
-            "written."
+            f"{name}: no incremental or landing asset writes this table, so it was left alone. "
+            "Maintain it where it is written."
         )
     with env.plain_errors(name):
         procedures = Procedures(env.sessions.get(name), env.lake.name)
@@ -57,7 +56,7 @@ def _unless_overtaken(env: Environment, name: str, compact: Callable[[TableState
 
 
 def _expire(env: Environment, procedures: Procedures, table: TableState, keep_ms: int) -> int:
-    """Spares the table's own cursors, and all that follows a pin.
+    """Spares the table's own cursors, a stream's last batch, and all that follows a pin.
 
     A pin alone keeps its consumer right. The snapshots after it let that consumer skip compactions, and see
     rows that came and went.
@@ -68,7 +67,8 @@ def _expire(env: Environment, procedures: Procedures, table: TableState, keep_ms
 
     wanted = int(time.time() * 1000) - keep_ms
     own = [at for owner in cursors.owners(table) for at in moment(cursors.find(table, owner).snapshot)]
-    before = min([wanted, *own])
+    landed = [s.timestamp_ms for s in table.ancestors(table.head) if epochs.QUERY in s.summary][:1]
+    before = min([wanted, *own, *landed])
     for pinned, owner in sorted((at, pin.owner) for pin in refs.pins(table) for at in moment(pin.snapshot))[
         :1
     ]:

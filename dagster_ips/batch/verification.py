@@ -15,7 +15,6 @@ from dagster_ips.batch.work import Computation, Function
 from dagster_ips.errors import IPSError
 from dagster_ips.iceberg import cursor as cursors
 from dagster_ips.iceberg.history import COMPACTION
-from dagster_ips.iceberg.table import TableState
 from dagster_ips.spark import sql
 from dagster_ips.spark.comparison import Difference, compare
 from dagster_ips.spark.partitions import Partitions
@@ -44,14 +43,10 @@ class _Whole(Computation):
         mark = self.plan.cursor.watermark if self.plan.cursor else None
         return mark, mark
 
-    @property
-    def target(self) -> TableState:
-        assert self.plan.target is not None
-        return self.plan.target
-
     @cached_property
     def stored(self) -> DataFrame:
-        return self.reader.at(self.target, self.target.head)
+        assert self.plan.target is not None
+        return self.reader.at(self.plan.target, self.plan.target.head)
 
     def call(self, slices: Mapping[str, DataFrame]) -> DataFrame:
         output = self.output(slices)

@@ -4,8 +4,8 @@ from typing import Literal
 
 import dagster as dg
 
-from dagster_ips.asset_decorator import op_name
 from dagster_ips.components.base import Attributes
+from dagster_ips.declaring import op_name
 from dagster_ips.step import BATCH_TAG
 
 SCHEDULED_TAG = "ips/scheduled"

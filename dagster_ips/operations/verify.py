@@ -9,10 +9,10 @@ from typing import Any
 
 import dagster as dg
 
-from dagster_ips.asset_decorator import parameter_hints
 from dagster_ips.batch import verification
 from dagster_ips.batch.environment import Environment
 from dagster_ips.batch.work import Function
+from dagster_ips.declaring import parameter_hints
 from dagster_ips.errors import IPSError
 from dagster_ips.operations.project import Asset, Defs, Key, Project, explain
 from dagster_ips.partitions import selected

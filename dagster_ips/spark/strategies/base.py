@@ -10,7 +10,7 @@ from pyspark.sql import DataFrame
 
 from dagster_ips.spark.edit import Edit
 from dagster_ips.spark.partitions import Partitions
-from dagster_ips.spark.strategies.inputs import Work
+from dagster_ips.spark.strategies.inputs import Batch, Work
 from dagster_ips.spark.strategies.slices import note_partition_scan
 from dagster_ips.spark.types import kind_of, type_of
 
@@ -40,17 +40,17 @@ class Strategy:
     def needs_watermark(self) -> bool:
         return False
 
-    def check(self, work: Work, output: DataFrame) -> None:
+    def check(self, work: Batch, output: DataFrame) -> None:
         """Raise if the output or the sources lack what this strategy needs. Comes before any write."""
 
     def increment(self, work: Work) -> Edit:
         raise NotImplementedError
 
-    def finish(self, work: Work, output: DataFrame) -> DataFrame:
+    def finish(self, work: Batch, output: DataFrame) -> DataFrame:
         """What the target holds, given the function's output over the whole sources."""
         return output
 
-    def whole(self, work: Work) -> DataFrame:
+    def whole(self, work: Batch) -> DataFrame:
         return self.finish(work, work.call({source.name: source.current for source in work.inputs}))
 
     def within(self, work: Work, expression: str, partitions: Partitions) -> DataFrame:

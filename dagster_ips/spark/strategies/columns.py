@@ -11,7 +11,7 @@ from dagster_ips.iceberg import schema
 from dagster_ips.spark import sql
 from dagster_ips.spark.audits import sample
 from dagster_ips.spark.keys import select_keys
-from dagster_ips.spark.strategies.inputs import Input, Work
+from dagster_ips.spark.strategies.inputs import Batch, Input
 from dagster_ips.spark.types import can_be_key, kind_of, type_of
 
 
@@ -30,7 +30,7 @@ def quoted(columns: Iterable[str]) -> list[str]:
     return [sql.quote(name) for name in columns]
 
 
-def require_columns(work: Work, output: DataFrame, columns: Iterable[str], role: str) -> None:
+def require_columns(work: Batch, output: DataFrame, columns: Iterable[str], role: str) -> None:
     types = {field.name.lower(): field.dataType for field in output.schema.fields}
     for name in columns:
         if name.lower() not in types:
@@ -68,7 +68,7 @@ def required_expression(source: Input, column: str) -> str:
     return expression
 
 
-def require_alike(work: Work, output: DataFrame, column: str) -> None:
+def require_alike(work: Batch, output: DataFrame, column: str) -> None:
     """A key that changes type on its way through the function would miss its stored rows."""
     kind = kind_of(type_of(output, sql.quote(column)))
     for source in work.inputs:

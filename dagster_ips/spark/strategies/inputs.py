@@ -33,8 +33,8 @@ class Input(Protocol):
         """Count a read of `current`, under this filter, in the batch's metadata."""
 
 
-class Work(Protocol):
-    """One batch, as a strategy sees it."""
+class Batch(Protocol):
+    """A function and its inputs, as a strategy sees them."""
 
     table: str
     is_partial: bool
@@ -49,6 +49,10 @@ class Work(Protocol):
 
     def call(self, slices: Mapping[str, DataFrame]) -> DataFrame:
         """The function's output for these inputs, in the target's types."""
+
+
+class Work(Batch, Protocol):
+    """A batch that will be applied to a target."""
 
     @property
     def target(self) -> TableState:

@@ -18,7 +18,7 @@ from dagster_ips.spark.strategies.columns import (
     quoted,
     require_columns,
 )
-from dagster_ips.spark.strategies.inputs import Work
+from dagster_ips.spark.strategies.inputs import Batch, Work
 from dagster_ips.spark.strategies.slices import (
     look_up,
     profile_keys,
@@ -66,7 +66,7 @@ class MergeAggregates(Strategy):
     def row_keys(self) -> Sequence[str]:
         return self.keys
 
-    def check(self, work: Work, output: DataFrame) -> None:
+    def check(self, work: Batch, output: DataFrame) -> None:
         require_columns(work, output, self._columns, "column")
         kinds = _kinds(output)
         others = [name for name in kinds if name not in map(str.lower, self._columns)]

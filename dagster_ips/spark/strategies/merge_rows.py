@@ -34,7 +34,7 @@ from dagster_ips.spark.strategies.contest import (
     Contest,
     Verdicts,
 )
-from dagster_ips.spark.strategies.inputs import Work
+from dagster_ips.spark.strategies.inputs import Batch, Work
 from dagster_ips.spark.strategies.slices import (
     look_up,
     note_partition_scan,
@@ -73,11 +73,11 @@ class MergeRows(Strategy):
     def row_keys(self) -> Sequence[str]:
         return self.keys
 
-    def check(self, work: Work, output: DataFrame) -> None:
+    def check(self, work: Batch, output: DataFrame) -> None:
         require_columns(work, output, self.keys, "key")
         require_columns(work, output, self.latest_by or (), "latest_by column")
 
-    def finish(self, work: Work, output: DataFrame) -> DataFrame:
+    def finish(self, work: Batch, output: DataFrame) -> DataFrame:
         if self.latest_by:
             return self._best(output)
         output = netting.materialize(output)
@@ -173,7 +173,7 @@ class MergeRows(Strategy):
             rows.withColumn("_ips_rank", F.row_number().over(window)).where("_ips_rank = 1").drop("_ips_rank")
         )
 
-    def _refuse(self, work: Work, keys: DataFrame) -> None:
+    def _refuse(self, work: Batch, keys: DataFrame) -> None:
         if shown := show_keys(keys, self.keys):
             raise StrategyError(
                 f"{work.table}: more than one live row has the same key, such as {shown}. Say which one wins "

@@ -21,7 +21,7 @@ from dagster_ips.spark.strategies.columns import (
     required_expression,
     show_keys,
 )
-from dagster_ips.spark.strategies.inputs import Work
+from dagster_ips.spark.strategies.inputs import Batch, Work
 from dagster_ips.spark.strategies.slices import (
     look_up,
     profile_keys,
@@ -44,7 +44,7 @@ class RecomputeKeys(Strategy):
     def __post_init__(self) -> None:
         names(self, "keys", self.keys)
 
-    def check(self, work: Work, output: DataFrame) -> None:
+    def check(self, work: Batch, output: DataFrame) -> None:
         require_columns(work, output, self.keys, "key")
         for key in self.keys:
             require_alike(work, output, key)

@@ -27,7 +27,7 @@ from dagster_ips.spark.strategies.columns import (
     require_columns,
     required_expression,
 )
-from dagster_ips.spark.strategies.inputs import Input, Work
+from dagster_ips.spark.strategies.inputs import Batch, Input, Work
 from dagster_ips.spark.types import kind_of, type_of
 
 _MOST_GRAINS = 5000
@@ -78,7 +78,7 @@ class RecomputeRange(Strategy):
     def needs_watermark(self) -> bool:
         return self.complete_only
 
-    def check(self, work: Work, output: DataFrame) -> None:
+    def check(self, work: Batch, output: DataFrame) -> None:
         require_columns(work, output, [self.column], "range column")
         self._require_fit(work.table, kind_of(type_of(output, sql.quote(self.column))))
         require_alike(work, output, self.column)
@@ -103,10 +103,10 @@ class RecomputeRange(Strategy):
         changed = _all_grains(netting.union(indexes)) if indexes else ChangeRange()
         due = _widened(changed, self.following, self.preceding)
         if self.complete_only:
-            old, new = map(self._last_complete, work.watermarks)
-            if new is not None and (old is None or old < new):
-                due |= ChangeRange(((None if old is None else old + 1, new),))
-            due = _until(due, new)
+            before, now = map(self._last_complete, work.watermarks)
+            if now is not None and (before is None or before < now):
+                due |= ChangeRange(((None if before is None else before + 1, now),))
+            due = _until(due, now)
         if due.is_empty:
             return Edit()
         due = due.at_most(_MOST_INTERVALS)
@@ -128,7 +128,7 @@ class RecomputeRange(Strategy):
         where = sql.all_of(self._where(name, kind, each) for each in (stale.at_most(_MOST_INTERVALS), due))
         return Edit(new.where(where), size, Removal(where), netting.differing(old, new))
 
-    def finish(self, work: Work, output: DataFrame) -> DataFrame:
+    def finish(self, work: Batch, output: DataFrame) -> DataFrame:
         if not self.complete_only:
             return output
         complete = _until(
