@@ -4,6 +4,9 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 INSTALLED := .venv/.installed
 
+# Each worker has a JVM of its own. ARGS="-n 0" runs the tests in one process.
+PYTEST := "$(BIN)/pytest" -n 2 --dist loadfile
+
 export PATH := $(BIN):$(PATH)
 export DAGSTER_DISABLE_TELEMETRY := 1
 
@@ -39,10 +42,10 @@ flights: $(INSTALLED) ## Land the next day of departures, arrivals and cancellat
 	@"$(BIN)/python" -m example_project.land flights
 
 test: $(INSTALLED) ## Run the tests that need only a local Spark session
-	"$(BIN)/pytest" tests --ignore tests/integration $(ARGS)
+	$(PYTEST) tests --ignore tests/integration $(ARGS)
 
 test-integration: $(INSTALLED) ## Run the tests on real servers and a browser; .ci/run installs what they need
-	"$(BIN)/pytest" tests/integration $(ARGS)
+	$(PYTEST) tests/integration $(ARGS)
 
 test-matrix: $(INSTALLED) ## Run the behaviour tests on every other pair of catalog and Spark, 4.0 included
 	"$(BIN)/pytest" -m matrix tests/integration $(ARGS)

@@ -29,7 +29,6 @@ def draw(results: Mapping[str, Mapping[str, Sequence[Cost]]], picture: Path) -> 
         panel.margins(x=0.18)
         panel.spines[["top", "right"]].set_visible(False)
     panels[0].invert_yaxis()
-    panels[-1].legend(
-        handles=[Patch(color=c, label=part) for part, c in _PARTS.items()], loc="lower right", frameon=False
-    )
+    handles = [Patch(color=colour, label=part) for part, colour in _PARTS.items()]
+    figure.legend(handles=handles, loc="outside lower right", ncols=len(handles), frameon=False)
     figure.savefig(picture, dpi=120)

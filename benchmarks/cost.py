@@ -28,12 +28,13 @@ def pipeline_cost(
     feed = Feed(site, "raw.playback", rows_per_day)
     feed.start()
     library = Library(feed)
-    running: list[Pipeline] = [ByHand(library), library]
-    for _ in range(WARM_UP_BATCHES):
-        feed.land(rows_per_day)
-        _batch(running)
     results = {}
     for cadence, per_day in CADENCES.items():
+        # Both start from tables with no small files, as the library's have just been built or maintained.
+        running: list[Pipeline] = [ByHand(library), library]
+        for _ in range(WARM_UP_BATCHES):
+            feed.land(rows_per_day // per_day)
+            _batch(running)
         costs: dict[str, list[tuple[Cost, Cost]]] = defaultdict(list)
         contenders = running
         for number in range(batches):
@@ -105,7 +106,7 @@ def history_cost(site: Site, rows_per_day: int, batches: int) -> Iterator[Table]
             pipeline.feed.land(rows_per_day)
             costs[days].append(measure(pipeline.stage_one) + measure(pipeline.stage_two))
     site.require_equal(*(each.totals for each in pipelines.values()), where=feed.window)
-    means = {days: mean(each[WARM_UP_BATCHES:]) for days, each in costs.items()}
+    means = {days: mean(each[WARM_UP_BATCHES:]) for days, each in sorted(costs.items())}
     yield Table(
         ("History", "CPU ratio", "CPU s", "MB read"),
         [

@@ -27,7 +27,7 @@ class Pipeline:
 
     def _copy(self, loaded: Pipeline, properties: dict[str, str] | None = None) -> None:
         for mine, theirs in ((self.plays, loaded.plays), (self.totals, loaded.totals)):
-            self.site.create(mine, self.spark.table(theirs), "event_date", properties)
+            self.site.create(mine, self.spark.table(theirs).where(self.feed.window), "event_date", properties)
 
 
 class Library(Pipeline):
@@ -139,4 +139,6 @@ class BuiltIn(Pipeline):
         change = rows.groupBy("event_date", "account_id").agg(
             F.sum(sign).alias("plays"), F.sum(sign * F.col("seconds")).alias("seconds")
         )
-        by_hand.add_totals(self.totals, change.where("plays != 0 OR seconds != 0"), self.feed.window)
+        # Spark cannot plan a MERGE that reads the changelog itself.
+        change = change.where("plays != 0 OR seconds != 0").localCheckpoint()
+        by_hand.add_totals(self.totals, change, self.feed.window)

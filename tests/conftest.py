@@ -1,5 +1,6 @@
 """One Spark session and one catalog for all tests; each test gets a namespace of its own."""
 
+import fcntl
 import os
 import sys
 import uuid
@@ -23,7 +24,11 @@ def catalog(tmp_path_factory):
 def spark(catalog, pytestconfig):
     # An hour is long enough for the optimizing compiler to pay.
     is_long = pytestconfig.option.markexpr == "soak"
-    session = start_spark(catalog, **{"spark.driver.extraJavaOptions": "-XX:+UseSerialGC"} if is_long else {})
+    settings = {"spark.driver.extraJavaOptions": "-XX:+UseSerialGC"} if is_long else {}
+    # Two workers that download the same jars at once can each break the other's copy.
+    with open(__file__) as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        session = start_spark(catalog, **settings)
     yield session
     session.stop()
 

@@ -21,8 +21,8 @@ from tests.lake import QUIET
 LATEST = "SELECT id, max(v) FROM @src GROUP BY id"
 
 
-def maintain(lake, *targets, keep_snapshots_days=0):
-    job = build_maintenance_job(targets, keep_snapshots_days=keep_snapshots_days)
+def maintain(lake, *targets, **options):
+    job = build_maintenance_job(targets, **{"keep_snapshots_days": 0, **options})
     result = job.execute_in_process(QUIET, instance=lake.instance, resources={"ips": lake.manager})
     observed = (
         event.event_specific_data.asset_observation for event in result.get_asset_observation_events()
@@ -55,12 +55,12 @@ def test_files_are_merged_and_only_snapshots_that_every_consumer_has_read_expire
     update(lake, latest, range(1, 5))
     source = lake.state("src").metadata_location
 
-    (done,) = maintain(lake, latest, keep_snapshots_days=1)
-    assert done == {"data_files_compacted": 6, "delete_files_compacted": 5, "snapshots_expired": 0}
-    before = len(lake.state("latest").snapshots)
+    (done,) = maintain(lake, latest, keep_snapshots_days=1, small_file_mb=0.0001)
+    assert done == {"data_files_compacted": 0, "delete_files_compacted": 5, "snapshots_expired": 0}
     (done,) = maintain(lake, latest)
-    # Four batches of two snapshots and two compactions follow the pin.
-    assert (done["snapshots_expired"], len(lake.state("latest").snapshots)) == (before - 11, 11)
+    # The pin is at the third snapshot. Four batches of two snapshots and two compactions follow it.
+    assert done == {"data_files_compacted": 6, "delete_files_compacted": 0, "snapshots_expired": 2}
+    assert len(lake.state("latest").snapshots) == 11
     assert (lake.rows("latest"), len(lake.data_files("latest"))) == (lake.query(LATEST), 1)
     assert lake.state("src").metadata_location == source
 

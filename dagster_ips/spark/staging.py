@@ -138,7 +138,8 @@ class Stage:
     def _in_stored_shape(self, rows: DataFrame) -> DataFrame:
         names = rows.columns
         if not self.stored_as and names == schema.columns(self.target.fields):
-            return rows
+            # Given the result of `spark.sql` itself, a writer would parse it again, without its views.
+            return rows.selectExpr("*")
         given = {self.stored_as.get(name, name).lower(): sql.column(name) for name in names}
         return rows.select(
             *(

@@ -17,7 +17,7 @@ DEPLOYED = Path(__file__).with_name("deployed")
 OLDER_SPARKS = {"3.5": "3.5.10", "4.0": "4.0.5"}
 
 # Each deployment takes minutes, so the others are left to the matrix.
-EVERY_TIME = ["rest+connect"]
+EVERY_TIME = ["rest+connect", "postgres+cluster", "postgres+3.5"]
 MATRIX = map("+".join, product(["rest", "postgres"], ["local", "connect", "cluster", *OLDER_SPARKS]))
 
 
@@ -46,5 +46,5 @@ def test_restrictions_outages_secrets_and_request_counts_on_a_rest_catalog() -> 
 
 
 @pytest.mark.matrix
-def test_the_example_runs_unchanged_on_a_cluster_a_rest_catalog_and_s3() -> None:
+def test_the_example_runs_unchanged_on_kafka_a_cluster_a_rest_catalog_and_s3() -> None:
     run_on("rest+cluster", DEPLOYED / "example.py")

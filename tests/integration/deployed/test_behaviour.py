@@ -13,6 +13,7 @@ from dagster_ips import (
     MergeRows,
     RecomputeKeys,
     RecomputeRange,
+    build_maintenance_job,
 )
 from tests.integration.deployed.site import MERGE_ON_READ, SECONDS_BY_ACCOUNT, Site, seconds_by_account
 
@@ -136,7 +137,7 @@ def test_a_failed_audit_publishes_nothing_and_runs_leave_nothing_behind(site: Si
     assert [file for file in s3.files("s3://lake") if site.icdc_namespace in file] == []
 
 
-def test_a_backfill_replaces_only_its_partitions(site: Site):
+def test_a_backfill_replaces_only_its_partitions_and_maintenance_keeps_them(site: Site):
     site.create_plays()
     factor = 1
 
@@ -152,4 +153,10 @@ def test_a_backfill_replaces_only_its_partitions(site: Site):
     factor = 2
     assert site.run(asset, partition_key="2026-01-02") == "incremental"
 
-    site.assert_target_equals("SELECT id, account, day, if(day(day) = 2, 2, 1) * seconds FROM {plays}")
+    expected = "SELECT id, account, day, if(day(day) = 2, 2, 1) * seconds FROM {plays}"
+    site.assert_target_equals(expected)
+
+    job = build_maintenance_job([asset], keep_snapshots_days=0)
+    (event,) = job.execute_in_process(resources=site.resources).get_asset_observation_events()
+    assert event.event_specific_data.asset_observation.metadata["dagster_ips/snapshots_expired"].value > 0
+    site.assert_target_equals(expected)
