@@ -25,7 +25,19 @@ def test_the_deployment_examples_translate_for_spark(monkeypatch):
         assert names["catalog"].spark_config()["spark.sql.catalog.lake.type"] == "rest"
 
 
+def test_the_maintenance_example_has_a_step_for_each_table():
+    (script,) = examples("operations.md")
+    names = {}
+    exec(script, names)
+    assert len(names["weekly"].job.nodes) == 2
+
+
 @pytest.mark.parametrize("page", [CHECKOUT / "README.md", *CHECKOUT.glob("docs/*.md")], ids=lambda p: p.name)
-def test_links_lead_to_files(page):
-    links = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
-    assert [link for link in links if not (page.parent / link).exists()] == []
+def test_links_lead_to_files_and_headings(page):
+    def anchors(file):
+        headings = re.findall(r"^#+ (.*)", file.read_text(), re.MULTILINE)
+        return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        file = page.parent / path if path else page
+        assert file.exists() and (not anchor or anchor in anchors(file)), f"{path}#{anchor}"
