@@ -17,6 +17,7 @@ from dagster_ips.batch.landing import run as landing_run
 from dagster_ips.batch.landing.secrets import scrub
 from dagster_ips.errors import CheckpointError, DefinitionError
 from dagster_ips.iceberg import epochs
+from tests.test_maintenance import maintain
 from tests.without_java import examples
 
 HOUR = 3600
@@ -256,7 +257,9 @@ def test_another_writers_rows_are_kept_only_by_adoption_and_a_batch_landed_twice
     query, stamp = epochs.read_binding(lake.state("raw")).query, "spark.sql.iceberg.snapshot-property."
     with lake.setting(stamp + epochs.QUERY, query), lake.setting(stamp + epochs.EPOCH, "0"):
         lake.insert("raw", "(0, NULL)")
-    assert f"delete the rows that {lake.head('raw')} added" in inbox.refusal()
+    twice = lake.head("raw")
+    maintain(lake, inbox.asset())
+    assert f"delete the rows that {twice} added" in inbox.refusal()
     lake.sql("DELETE FROM @raw WHERE id = 0 AND ts IS NULL")
     inbox.adopt()
     inbox.send()
@@ -270,7 +273,8 @@ def test_a_set_time_shorter_than_a_batch_still_lands_it(inbox):
     assert [event.metadata["dagster_ips/rows_landed"].value for event in run.events] == [2, 0]
 
 
-def test_a_rollback_under_a_run_that_is_landing_fails_it(lake, inbox):
+@pytest.mark.parametrize("is_replaced", [False, True])
+def test_a_rollback_or_replacement_under_a_landing_run_fails_it_and_later_ones(lake, inbox, is_replaced):
     inbox.send()
     with ThreadPoolExecutor() as pool:
         run = pool.submit(inbox.land, run_seconds=120, trigger_seconds=0.1)
@@ -278,10 +282,34 @@ def test_a_rollback_under_a_run_that_is_landing_fails_it(lake, inbox):
         first = lake.head("raw")
         inbox.send()
         wait_until(lambda: rows_reported(lake) == [1, 1])
-        lake.rollback("raw", first)
+        if is_replaced:
+            lake.sql(
+                "REPLACE TABLE @raw USING iceberg PARTITIONED BY (hours(ts)) AS FROM @raw SELECT * LIMIT 0"
+            )
+        else:
+            lake.rollback("raw", first)
         inbox.send()
-        with pytest.raises(CheckpointError, match=f"rolled back to snapshot {first} while a run was landing"):
+        cause = "replaced or rolled back" if is_replaced else f"rolled back to snapshot {first}"
+        with pytest.raises(CheckpointError, match=f"{cause} while a run was landing"):
             run.result()
+    bury_history(lake)
+    assert cause in inbox.refusal()
+    inbox.send()
+    inbox.adopt()
+    assert (inbox.land()["rows_landed"], inbox.ids()) == (0, [2, 3] if is_replaced else [0, 2, 3])
+
+
+def test_of_two_runs_that_start_together_the_first_to_claim_the_table_keeps_it(lake, inbox, monkeypatch):
+    def follow(*arguments):
+        monkeypatch.setattr(landing_run._Run, "_follow", original)
+        inbox.land()
+        inbox.send()
+
+    inbox.send()
+    original = landing_run._Run._follow
+    monkeypatch.setattr(landing_run._Run, "_follow", follow)
+    assert (inbox.land()["rows_landed"], inbox.ids()) == (0, [0])
+    assert (inbox.land()["rows_landed"], inbox.ids()) == (1, [0, 1])
 
 
 def test_a_run_reports_each_batch_as_it_lands_and_stops_when_cancelled(lake, inbox):

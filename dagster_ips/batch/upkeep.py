@@ -30,6 +30,8 @@ def maintain(env: Environment, name: str, *, small_file_bytes: int, keep_ms: int
         return Upkeep()
     found = [cursors.find(table, owner) for owner in cursors.owners(table)]
     if not epochs.read_binding(table) and not any(each.cursor and each.cursor.layout for each in found):
+        if lost := next((each.lost for each in found if each.lost), None):
+            raise IPSError(f"{name}: it has no cursor, as {lost}. It was left alone; run its asset first.")
         raise IPSError(
             f"{name}: no incremental or landing asset writes this table, so it was left alone. "
             "Maintain it where it is written."
@@ -68,6 +70,9 @@ def _expire(env: Environment, procedures: Procedures, table: TableState, keep_ms
     wanted = int(time.time() * 1000) - keep_ms
     own = [at for owner in cursors.owners(table) for at in moment(cursors.find(table, owner).snapshot)]
     landed = [s.timestamp_ms for s in table.ancestors(table.head) if epochs.QUERY in s.summary][:1]
+    if binding := epochs.read_binding(table):
+        # Two batches out of order are why its runs are refused, until the user adopts the checkpoint.
+        landed += [s.timestamp_ms for s in epochs.out_of_order(table, binding.query) or ()]
     before = min([wanted, *own, *landed])
     for pinned, owner in sorted((at, pin.owner) for pin in refs.pins(table) for at in moment(pin.snapshot))[
         :1

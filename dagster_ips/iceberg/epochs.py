@@ -39,6 +39,8 @@ class Binding(BaseModel):
     partition_by: tuple[str, ...]
     run: str | None
     """The run that is landing, or was killed while it did."""
+    fault: str | None = None
+    """Why a run found rows missing or doubled. It stands until the checkpoint is adopted."""
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,8 @@ def mismatch(
 ) -> str | None:
     """The cause and the remedy, or `None` if the checkpoint's next epoch is the table's."""
     it, adopt = f"the checkpoint {landing.shown_checkpoint}", _adopt(landing.table)
+    if binding and binding.fault:
+        return binding.fault
     if held is None:
         return (
             f"its history no longer shows which batches of {it} it holds: it was replaced, or its snapshots "
@@ -77,6 +79,23 @@ def disorder(table: TableState, query: str | None) -> str | None:
     return (
         f"two queries on one checkpoint both landed batch {epoch_of(new)}, in snapshots {old.id} and "
         f"{new.id}. Stop the other query, delete the rows that {new.id} added, and {_adopt(table.name)}."
+    )
+
+
+def break_in_history(table: TableState, query: str | None, last_seen: int | None) -> str | None:
+    """Whether the newest batch was landed on a table that had lost an earlier one, at `last_seen`."""
+    newest = next(iter(epochs.snapshots_of(table, query)), None)
+    if newest is None or last_seen not in table.snapshots:
+        return None
+    before = list(table.ancestors(newest.id))
+    is_cut_by_expiry = before[-1].parent is not None
+    is_older = newest.timestamp_ms < table.snapshots[last_seen].timestamp_ms
+    if is_cut_by_expiry or is_older or any(snapshot.id == last_seen for snapshot in before):
+        return None
+    return (
+        f"it was replaced or rolled back while a run was landing, so it lacks the rows of snapshot "
+        f"{last_seen}. Drop the table and delete the checkpoint to land anew, or {_adopt(table.name)} to "
+        "carry on without them."
     )
 
 

@@ -70,6 +70,8 @@ class _Run:
         self.token = f"{env.run_id}/{uuid.uuid4().hex[:8]}"
         self.reported = epochs.NO_EPOCH
         self.unreported = Arrivals()
+        self.last_seen: int | None = None
+        """The newest snapshot that is known to hold all the epochs before it."""
 
     def land(self, rows: DataFrame) -> Iterator[Landed]:
         start = self._check()
@@ -79,7 +81,10 @@ class _Run:
             self.env.log.info(f"{self.landing.table}: taking over from run {start.binding.run}.")
             self._record(start.binding.model_copy(update={"run": self.token}))
             time.sleep(TAKEOVER_SECONDS)
-            if self._is_ours(self._load()):
+            table = self._load()
+            # An older run that ended in the same instant may have overwritten the claim.
+            is_free = (binding := epochs.read_binding(table)) is not None and binding.run is None
+            if is_free or self._is_ours(table):
                 yield from self._stream(rows, self._check())
         table = self._load()
         yield Landed(table, table.head, self.unreported, is_last=True)
@@ -116,6 +121,9 @@ class _Run:
         table = self._load()
         if not self._is_ours(table):
             return
+        self.last_seen = next((s.id for s in epochs.snapshots_of(table, query)), None)
+        if self.last_seen is None and claim.epoch > epochs.NO_EPOCH:
+            self.last_seen = claim.snapshot
         try:
             with sink.stream_into(
                 self.spark,
@@ -161,7 +169,9 @@ class _Run:
         if held.query and (start.adopted_despite or is_hidden):
             table = self._mark(table, held)
         claim = epochs.bind(table, held, landing.partition_by, self.token)
-        self._record(claim)
+        # A run that has claimed the table since the check keeps it: that one was given no time to stop.
+        if epochs.read_binding(self._load()) == start.binding:
+            self._record(claim)
         return claim
 
     def _mark(self, table: TableState, held: Held) -> TableState:
@@ -210,13 +220,16 @@ class _Run:
             self.env.warn_once("takeover", f"{table.name}: a newer run has taken over, so this one ends.")
         return binding.run == self.token
 
+    def _fault(self, table: TableState, query: str | None) -> str | None:
+        return refusals.disorder(table, query) or refusals.break_in_history(table, query, self.last_seen)
+
     def _report(self, table: TableState, query: str) -> Iterator[Landed]:
-        if cause := refusals.disorder(table, query):
+        if cause := self._fault(table, query):
             raise CheckpointError(f"{table.name}: {cause}")
         for snapshot in reversed(epochs.snapshots_of(table, query)):
             if snapshot.summary.get(epochs.RUN) != self.token or epoch_of(snapshot) <= self.reported:
                 continue
-            self.reported = epoch_of(snapshot)
+            self.reported, self.last_seen = epoch_of(snapshot), snapshot.id
             self.env.lake.ask(table.name, partial(self.unreported.add, table, snapshot))
             self.env.log.info(
                 f"{table.name}: batch {self.reported} landed {snapshot.count('added-records'):,} rows."
@@ -238,7 +251,8 @@ class _Run:
             table = self._load()
             binding = epochs.read_binding(table)
             if binding and binding.run == self.token and (held := epochs.find_held(table, claim)):
-                self._record(epochs.bind(table, held, claim.partition_by, None))
+                ended = epochs.bind(table, held, claim.partition_by, None)
+                self._record(ended.model_copy(update={"fault": self._fault(table, claim.query)}))
         except Exception as error:
             cause = scrub(self.env.describe(error))
             self.env.log.warning(
