@@ -44,6 +44,33 @@ def test_the_cursor_outlives_maintenance_of_the_target_and_follows_its_rollback(
     assert lake.rows("copy") == [(1,), (2,)]
 
 
+@pytest.mark.parametrize("mode", ["merge-on-read", "copy-on-write"])
+def test_a_rollback_into_half_a_batch_is_known_after_expiry_and_an_outside_delete_is_not_taken_for_one(
+    lake, mode
+):
+    def total(rows):
+        return rows.groupBy("k").agg(F.sum("v").alias("v"))
+
+    lake.create("src", "k int, v int")
+    lake.insert("src", "(1, 100), (2, 1)")
+    strategy, properties = MergeAggregates(["k"], sum=["v"]), {"write.merge.mode": mode}
+    totals = lake.asset("totals", strategy, total, {"rows": "src"}, table_properties=properties)
+    lake.run(totals)
+    lake.insert("src", "(1, 5)")
+    lake.run(totals)
+    lake.rollback("totals", lake.state("totals").snapshots[lake.head("totals")].parent)
+    lake.expire("totals")
+    assert "the middle of a batch" in lake.run(totals)["reason"]
+    assert lake.rows("totals") == [(1, 105), (2, 1)]
+
+    whole = lake.head("totals")
+    lake.insert("src", "(1, 5)")
+    lake.run(totals)
+    lake.rollback("totals", whole)
+    lake.sql("DELETE FROM @totals WHERE k = 2")
+    assert (lake.run(totals)["mode"], lake.rows("totals")) == ("incremental", [(1, 110)])
+
+
 def test_a_table_that_a_lookback_job_built_is_refused_until_it_is_adopted(lake):
     def asset(version="1", **options):
         return lake.asset(

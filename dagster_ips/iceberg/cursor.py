@@ -125,7 +125,8 @@ def find(table: TableState, owner: str, at: int | None = None) -> Found:
     passed: list[Snapshot] = []
     for snapshot in lineage(table, head, key, through_log=copy is not None):
         if key in snapshot.summary:
-            return _checked(table, owner, snapshot.summary[key], snapshot.id, passed)
+            is_rolled_back = head == table.head and copy_at not in (None, snapshot.id)
+            return _checked(table, owner, snapshot.summary[key], snapshot.id, passed, is_rolled_back)
         passed.append(snapshot)
         if copy and copy_at is not None and snapshot.parent == copy_at and copy_at not in table.snapshots:
             return _checked(table, owner, copy, copy_at, passed)
@@ -139,12 +140,23 @@ def changes_files(snapshot: Snapshot) -> bool:
     return any(map(snapshot.count, _CHANGE_COUNTS))
 
 
-def _checked(table: TableState, owner: str, text: str, snapshot: int, passed: list[Snapshot]) -> Found:
+def _checked(
+    table: TableState,
+    owner: str,
+    text: str,
+    snapshot: int,
+    passed: list[Snapshot],
+    is_rolled_back: bool = False,
+) -> Found:
     cursor = parse(table.name, owner, text)
     outside = tuple(s.id for s in passed if s.operation != COMPACTION and changes_files(s))
     completed = {s.parent for s in passed if any(key.startswith(PREFIX) for key in s.summary)}
     if outside and not (half_batches(table) - completed).isdisjoint(outside):
         return Found(lost="the target was rolled back to the middle of a batch")
+    # Half a batch only removes rows, and is known by its second half, which may have expired.
+    removals = {s.id for s in passed if s.id in outside and s.operation != "append"} - completed
+    if is_rolled_back and cursor.layout and removals and not removals <= _former_heads(table):
+        return Found(lost="the target was rolled back to what may be the middle of a batch")
     return Found(cursor, snapshot, outside_writes=outside)
 
 
@@ -176,16 +188,27 @@ def lineage(table: TableState, head: int | None, key: str, through_log: bool) ->
         head = known[head].parent
 
 
-def half_batches(table: TableState) -> set[int]:
-    """Snapshots inside a batch, which the table's readers never saw as its head."""
-    inside: set[int] = set()
+def _batches(table: TableState) -> Iterator[tuple[Snapshot, int | None]]:
+    """Each batch's last snapshot, and the head that the batch started from."""
     for snapshot in table.snapshots.values():
         for key, text in snapshot.summary.items():
             if key.startswith(PREFIX):
                 with suppress(ValueError, KeyError, TypeError):
-                    if snapshot.parent not in (None, json.loads(text)["base"]):
-                        inside.add(snapshot.parent or 0)
-    return inside
+                    yield snapshot, json.loads(text)["base"]
+
+
+def half_batches(table: TableState) -> set[int]:
+    """Snapshots inside a batch, which the table's readers never saw as its head."""
+    return {last.parent for last, base in _batches(table) if last.parent is not None and last.parent != base}
+
+
+def _former_heads(table: TableState) -> set[int | None]:
+    """Snapshots that are shown to be no half batch: committed straight to `main`, or built on by a batch."""
+    log = {
+        (entry["snapshot-id"], entry["timestamp-ms"]) for entry in table.metadata.get("snapshot-log") or ()
+    }
+    direct = {s.id for s in table.snapshots.values() if (s.id, s.timestamp_ms) in log}
+    return direct | {base for _, base in _batches(table)}
 
 
 def owners(table: TableState) -> list[str]:
