@@ -58,8 +58,9 @@ def test_files_are_merged_and_only_snapshots_that_every_consumer_has_read_expire
     (done,) = maintain(lake, latest, keep_snapshots_days=1, small_file_mb=0.0001)
     assert done == {"data_files_compacted": 0, "delete_files_compacted": 5, "snapshots_expired": 0}
     (done,) = maintain(lake, latest)
-    # The pin is at the third snapshot. Four batches of two snapshots and two compactions follow it.
-    assert done == {"data_files_compacted": 6, "delete_files_compacted": 0, "snapshots_expired": 2}
+    # The pin is at the fourth snapshot, as a table starts with an empty one. Four batches of two snapshots
+    # and two compactions follow it.
+    assert done == {"data_files_compacted": 6, "delete_files_compacted": 0, "snapshots_expired": 3}
     assert len(lake.state("latest").snapshots) == 11
     assert (lake.rows("latest"), len(lake.data_files("latest"))) == (lake.query(LATEST), 1)
     assert lake.state("src").metadata_location == source
@@ -69,6 +70,19 @@ def test_files_are_merged_and_only_snapshots_that_every_consumer_has_read_expire
     maintain(lake, lake.name("latest"))
     assert len(lake.state("latest").snapshots) == 3
     assert lake.run(latest, counts).modes == ["noop", "noop"]
+
+
+def test_a_table_that_is_mostly_deleted_rows_is_rewritten_once(lake, latest):
+    lake.insert("src", ", ".join(f"({id_}, 1)" for id_ in range(20)))
+    lake.run(latest)
+    rewritten = [maintain(lake, latest)[0]["data_files_compacted"] > 0 for _ in range(2)]
+    totals = lake.state("latest").snapshots[lake.head("latest")].summary
+    assert (rewritten, totals["total-records"], totals["total-position-deletes"]) == (
+        [True, False],
+        "30",
+        "0",
+    )
+    assert lake.rows("latest") == lake.query(LATEST)
 
 
 def test_a_run_and_the_job_each_get_through_when_the_other_overtakes_it(lake, latest):
@@ -103,6 +117,10 @@ def test_a_table_that_no_incremental_asset_writes_is_refused(lake, latest):
     with pytest.raises(IPSError, match="src: no incremental or landing asset writes this table"):
         maintain(lake, lake.name("src"))
     assert lake.state("src").metadata_location == source
+
+    lake.rollback("latest", lake.state("latest").snapshots[lake.head("latest")].parent)
+    with pytest.raises(IPSError, match=r"latest: it has no cursor.*run its asset first"):
+        maintain(lake, latest)
 
     external = lake.asset("out", ExternalWrite(), lambda rows: None, {"rows": "src"})
     for target in (iceberg_source("raw.plays"), external, dg.asset(name="plain")(lambda: None)):

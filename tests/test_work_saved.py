@@ -65,6 +65,18 @@ def test_replaced_rows_are_removed_by_position_where_the_layout_allows_and_other
     assert lake.query("SELECT id, v FROM @out") == expected
 
 
+def test_an_adopted_table_with_a_dropped_partition_field_of_a_required_column_takes_updates(lake):
+    lake.create("src", "id int NOT NULL, v int")
+    lake.create("out", "id int NOT NULL, v int", "id", {"format-version": 1, **MergeRows.table_properties})
+    lake.sql("ALTER TABLE @out DROP PARTITION FIELD id")
+    lake.sql("ALTER TABLE @out SET TBLPROPERTIES ('format-version' = '2')")
+    latest = lake.asset("out", MergeRows(["id"], latest_by="v"), same, {"rows": "src"})
+    for version in range(2):
+        lake.insert("src", f"(1, {version})")
+        run = lake.run(latest)
+    assert (run["mode"], lake.rows("out")) == ("incremental", [(1, 1)])
+
+
 def test_many_rows_and_rows_under_an_old_partition_spec_are_left_to_spark(lake):
     lake.create("src", "id int, v int")
     lake.insert("src", "(1, 0), (2, 0), (3, 0)")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import uuid
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from itertools import accumulate
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -76,6 +77,8 @@ def can_write(lake: Lake, table: TableState) -> bool:
             types.get(part["source-id"]) in _PLAIN_TYPES or part["transform"].startswith("bucket")
             for part in table.spec
         )
+        # PyIceberg takes a dropped partition field of a required column to be required, and refuses its NULL.
+        and not any(part["transform"] == "void" for part in table.spec)
     )
 
 
@@ -118,14 +121,13 @@ def stage(
 
 def _find(manifests: Manifests, snapshot: int, paths: Collection[str]) -> list[Entry] | None:
     """Newest first, as most changes are to recent rows."""
-    spec_id, budget = manifests.table.metadata.get("default-spec-id", 0), _MOST_FILES_TO_SEARCH
+    spec_id = manifests.table.metadata.get("default-spec-id", 0)
     candidates = [m for m in manifests.of(snapshot, DATA).values() if m.partition_spec_id == spec_id]
     candidates.sort(key=lambda manifest: manifest.sequence_number, reverse=True)
     found: dict[str, Entry] = {}
-    for start in range(0, len(candidates), 16):
-        some = candidates[start : start + 16]
-        if (budget := budget - sum(map(live_files, some))) < 0:
-            break
+    affordable = sum(files <= _MOST_FILES_TO_SEARCH for files in accumulate(map(live_files, candidates)))
+    for start in range(0, affordable, 16):
+        some = candidates[start : min(start + 16, affordable)]
         found |= {entry.path: entry for entry in manifests.entries(some) if entry.path in paths}
         if len(found) == len(paths):
             return list(found.values())

@@ -32,8 +32,7 @@ class Procedures:
         """
         target = int(table.properties.get("write.target-file-size-bytes", _TARGET_FILE_BYTES))
         options = {"min-file-size-bytes": min(small_file_bytes, target * 3 // 4)}
-        deleted, rows = (table.total(table.head, f"total-{key}") for key in ("position-deletes", "records"))
-        if deleted > rows * _MOST_DELETED_SHARE:
+        if _is_much_deleted(table):
             # Iceberg's own ratio overlooks delete files that serve a whole partition.
             options["delete-file-threshold"] = 1
         return int(self._call("rewrite_data_files", table, _options(options))["rewritten_data_files_count"])
@@ -42,7 +41,10 @@ class Procedures:
         """Returns how many files were replaced. Version 3 keeps one deletion vector for a file by itself."""
         if table.format_version != 2 or not table.total(table.head, "total-delete-files"):
             return 0
-        return int(self._call("rewrite_position_delete_files", table)["rewritten_delete_files_count"])
+        # Deletes of rows that compaction has dropped would otherwise count towards that share for good.
+        options = [_options({"rewrite-all": "true"})] if _is_much_deleted(table) else []
+        done = self._call("rewrite_position_delete_files", table, *options)
+        return int(done["rewritten_delete_files_count"])
 
     def expire(self, table: TableState, before_ms: int) -> None:
         self._call(
@@ -50,5 +52,10 @@ class Procedures:
         )
 
 
-def _options(options: Mapping[str, int]) -> str:
+def _is_much_deleted(table: TableState) -> bool:
+    deleted, rows = (table.total(table.head, f"total-{key}") for key in ("position-deletes", "records"))
+    return deleted > rows * _MOST_DELETED_SHARE
+
+
+def _options(options: Mapping[str, object]) -> str:
     return f"options => map({', '.join(f'{sql.text(k)}, {sql.text(str(v))}' for k, v in options.items())})"
