@@ -61,6 +61,8 @@ def spark_settings(
     settings = {
         "spark.sql.extensions": EXTENSIONS,
         "spark.redaction.regex": SECRET_NAMES,
+        # A batch generates about 50 classes. With Spark's 100, a few assets would evict each other's.
+        "spark.sql.codegen.cache.maxEntries": "1000",
         prefix: "org.apache.iceberg.spark.SparkCatalog",
         # The cache renews on each access, so a busy table would never show other writers' commits.
         f"{prefix}.cache-enabled": "false",
