@@ -24,6 +24,8 @@ from dagster_ips.spark.strategies.base import NeedsFallback
 # Each conflict means that another writer got through, so this is also how many can race and all finish.
 _MOST_REDOS = 50
 _POLL_SECONDS = (0.02, 0.25)
+# A pause is this share of the wait so far: frequent commits are seen at once, and a quiet catalog is spared.
+_POLL_SHARE = 0.02
 
 
 def run(
@@ -84,12 +86,12 @@ def _catch_up(
 
 
 def _wait_for_work(env: Environment, definition: Definition) -> bool:
-    deadline, pause = time.monotonic() + definition.linger_seconds, _POLL_SECONDS[0]
+    start, (shortest, longest) = time.monotonic(), _POLL_SECONDS
     while env.plan(definition).mode == "noop":
-        if time.monotonic() >= deadline:
+        waited = time.monotonic() - start
+        if waited >= definition.linger_seconds:
             return False
-        time.sleep(pause)
-        pause = min(pause * 1.1, _POLL_SECONDS[1])
+        time.sleep(min(max(waited * _POLL_SHARE, shortest), longest))
     return True
 
 
