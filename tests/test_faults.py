@@ -74,6 +74,21 @@ def test_a_source_that_is_compacted_and_expired_after_capture_is_captured_again(
     assert (run["mode"], lake.rows("out")) == ("incremental", [*RIGHT, (4, 1)])
 
 
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_snapshot_that_expires_before_it_is_pinned_does_not_become_the_cursor(lake, pending, version):
+    def expire():
+        lake.insert("src", "(4, 1)")
+        lake.expire("src")
+
+    lake.sql(f"ALTER TABLE @src SET TBLPROPERTIES ('format-version'='{version}')")
+    with faults.at("staged", expire):
+        run = lake.run(pending)
+    assert (run["mode"], lake.rows("out")) == ("incremental", [*RIGHT, (4, 1)])
+    assert not any("could not be pinned" in line for line in lake.logs(run))
+    assert list(lake.state("out").refs) == ["main"]
+    assert lake.run(pending)["mode"] == "noop"
+
+
 def test_a_commit_after_capture_waits_for_the_next_run_and_stale_config_repeats_nothing(lake, pending):
     config = {"ops": {pending.op.name: {"inputs": {"rows": {"to_snapshot": str(lake.head("src"))}}}}}
     with (

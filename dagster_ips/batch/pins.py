@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 
 from dagster_ips.batch.environment import Environment
 from dagster_ips.batch.plan import Plan, SourcePlan
+from dagster_ips.errors import CatalogError, IPSError
 from dagster_ips.iceberg.commits import Committer
 from dagster_ips.iceberg.refs import Pin, pins
 from dagster_ips.iceberg.table import TableState
@@ -26,7 +28,17 @@ def pin(env: Environment, plan: Plan) -> None:
 
 
 def create(env: Environment, table: TableState, wanted: Pin) -> None:
-    _try(env, table, lambda committer: committer.create_ref(table, wanted.name, "tag", wanted.snapshot))
+    """Raises if the snapshot has expired, as a cursor there would be stranded from the start."""
+    cause = _try(env, table, lambda c: c.create_ref(table, wanted.name, "tag", wanted.snapshot))
+    if cause is None:
+        return
+    with suppress(CatalogError):
+        if wanted.snapshot not in env.lake.load(table.name).snapshots:
+            raise IPSError(
+                f"{table.name}: snapshot {wanted.snapshot} expired before it could be pinned, so the cursor "
+                f"of {wanted.owner} did not move. Try again; snapshots must outlast a batch."
+            )
+    _warn(env, table, cause)
 
 
 def superseded(plan: Plan) -> dict[str, list[str]]:
@@ -42,8 +54,8 @@ def superseded(plan: Plan) -> dict[str, list[str]]:
 
 
 def unpin(env: Environment, table: TableState, names: list[str]) -> None:
-    if names:
-        _try(env, table, lambda committer: committer.drop_refs(table, names))
+    if names and (cause := _try(env, table, lambda committer: committer.drop_refs(table, names))):
+        _warn(env, table, cause)
 
 
 def unpin_superseded(env: Environment, plan: Plan) -> None:
@@ -52,16 +64,18 @@ def unpin_superseded(env: Environment, plan: Plan) -> None:
         unpin(env, tables[name], stale)
 
 
-def _try(env: Environment, table: TableState, change: Callable[[Committer], None]) -> None:
-    if env.lake.can_commit(table) or env.sessions.is_running:
-        try:
-            change(env.committer(table))
-        except Exception as error:
-            cause = env.describe(error)
-        else:
-            return
-    else:
-        cause = "only Spark can commit to it, and this run has no JVM"
+def _try(env: Environment, table: TableState, change: Callable[[Committer], None]) -> str | None:
+    """Why the change failed, if it did."""
+    if not env.lake.can_commit(table) and not env.sessions.is_running:
+        return "only Spark can commit to it, and this run has no JVM"
+    try:
+        change(env.committer(table))
+    except Exception as error:
+        return env.describe(error)
+    return None
+
+
+def _warn(env: Environment, table: TableState, cause: str) -> None:
     env.warn_once(
         f"pin {table.name}",
         f"{table.name}: the cursor could not be pinned ({cause}). If its snapshot expires, the next run "
