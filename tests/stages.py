@@ -27,7 +27,7 @@ def _groups(rows, position):
 
 
 def not_three(rows):
-    return rows.where("NOT v <=> 3").select(*COLUMNS)
+    return rows.where("v IS NULL OR v <> 3").select(*COLUMNS)
 
 
 def not_three_by_hand(rows):
