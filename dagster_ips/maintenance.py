@@ -50,6 +50,8 @@ def build_maintenance_job(
         def maintain_target(context: dg.OpExecutionContext) -> None:
             manager = getattr(context.resources, io_manager_key)
             with manager.environment(context.log, context.run_id) as env:
+                if key is None:
+                    env.lake.load(table)  # An asset's table may be yet to come, but a name may be misspelt.
                 done = maintain(
                     env,
                     table,

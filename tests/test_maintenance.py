@@ -116,6 +116,8 @@ def test_a_table_that_no_incremental_asset_writes_is_refused(lake, latest):
     source = lake.state("src").metadata_location
     with pytest.raises(IPSError, match="src: no incremental or landing asset writes this table"):
         maintain(lake, lake.name("src"))
+    with pytest.raises(IPSError, match="latset: no such table"):
+        maintain(lake, lake.name("latset"))
     assert lake.state("src").metadata_location == source
 
     lake.rollback("latest", lake.state("latest").snapshots[lake.head("latest")].parent)

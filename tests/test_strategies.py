@@ -245,6 +245,15 @@ def test_a_column_that_cannot_work_is_refused_before_any_write(lake, strategy, o
     assert lake.access.find(lake.name("out")) is None
 
 
+@pytest.mark.parametrize("transform", ["days(s)", "hours(d)", "bucket(4, f)", "truncate(2, d)"])
+def test_a_partition_transform_that_does_not_fit_its_column_is_refused(lake, transform):
+    lake.create("src", "s string, d date, f double")
+    asset = lake.asset("out", AppendRows(), same, {"rows": "src"}, partition_by=[transform])
+    with pytest.raises(IPSError, match=rf"out: partition_by applies \w+ to '{transform[-2]}'.*Cast"):
+        lake.run(asset)
+    assert lake.access.find(lake.name("out")) is None
+
+
 def test_complete_only_holds_a_day_until_the_slowest_source_has_passed_it(lake):
     def daily(fast, slow):
         return fast.unionByName(slow).groupBy("day").count()

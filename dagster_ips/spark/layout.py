@@ -20,6 +20,13 @@ NEXT = "_ips_next_"
 _FROM_SOURCE = "dagster_ips.added"
 _TIMES = {f"{unit}{s}": unit for unit in ("year", "month", "day", "hour") for s in ("", "s")}
 _TIMES |= {"date": "day", "date_hour": "hour"}
+# How the names of the types that each transform takes begin.
+_TAKES = {
+    **dict.fromkeys(("year", "month", "day"), ("date", "timestamp")),
+    "hour": ("timestamp",),
+    "bucket": ("int", "long", "decimal", "date", "time", "string", "uuid", "fixed", "binary"),
+    "truncate": ("int", "long", "decimal", "string", "binary"),
+}
 
 
 @dataclass(frozen=True)
@@ -55,6 +62,11 @@ class PartitionField:
         name, _, size = self.transform.rstrip("]").partition("[")
         if name == "identity":
             return sql.quote(*path)
+        if not fields[path].type.startswith(_TAKES[name]):
+            raise IPSError(
+                f"{table}: partition_by applies {name} to {self.column!r}, which has type "
+                f"{fields[path].type}. Cast the column to one of {list(_TAKES[name])}, or use another."
+            )
         return f"{name}({size}, {sql.quote(*path)})" if size else f"{name}s({sql.quote(*path)})"
 
     def is_in(self, table: TableState) -> bool:

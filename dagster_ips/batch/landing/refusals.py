@@ -32,7 +32,8 @@ def mismatch(
     if checkpoint.query is None and (is_bound or checkpoint.planned > NO_EPOCH):
         return (
             f"{it} is lost or damaged, and a new one would land the same rows again. Restore it, or correct "
-            f"its path. Or empty its folder, make the stream start after the landed rows, and {adopt}."
+            f"its path. Or empty its folder, make the stream start after the landed rows (by its offsets, or "
+            f"by moving the landed files away), and {adopt}."
         )
     is_unused = checkpoint.planned == NO_EPOCH and held.epoch == NO_EPOCH
     if table and is_unused:

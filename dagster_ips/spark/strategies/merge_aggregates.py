@@ -75,8 +75,9 @@ class MergeAggregates(Strategy):
         ]
         if others:
             raise StrategyError(
-                f"{work.table}: MergeAggregates cannot combine the columns {others}. List each under sum "
-                "(numbers only), min or max, or use RecomputeKeys."
+                f"{work.table}: MergeAggregates cannot combine the columns {others}. List sums and counts "
+                "under sum, minima under min and maxima under max. Anything else, such as an average or a "
+                "distinct count, needs RecomputeKeys."
             )
 
     def increment(self, work: Work) -> Edit:
