@@ -50,11 +50,10 @@ def build_maintenance_job(
         def maintain_target(context: dg.OpExecutionContext) -> None:
             manager = getattr(context.resources, io_manager_key)
             with manager.environment(context.log, context.run_id) as env:
-                if key is None:
-                    env.lake.load(table)  # An asset's table may be yet to come, but a name may be misspelt.
                 done = maintain(
                     env,
                     table,
+                    must_exist=key is None,  # An asset's table may be yet to come; a name may be misspelt.
                     small_file_bytes=int(small_file_mb * 2**20),
                     keep_ms=int(keep_snapshots_days * 86_400_000),
                 )

@@ -22,9 +22,9 @@ class Upkeep:
     snapshots_expired: int = 0
 
 
-def maintain(env: Environment, name: str, *, small_file_bytes: int, keep_ms: int) -> Upkeep:
+def maintain(env: Environment, name: str, *, must_exist: bool, small_file_bytes: int, keep_ms: int) -> Upkeep:
     """Each step is a commit of Iceberg's own, so a run that it overtakes only plans its batch again."""
-    table = env.lake.find(name)
+    table = env.lake.load(name) if must_exist else env.lake.find(name)
     if table is None or table.head is None:
         env.log.info(f"{name}: nothing has been published to it yet.")
         return Upkeep()
