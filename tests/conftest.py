@@ -12,6 +12,8 @@ os.environ["SPARK_LOCAL_IP"] = "127.0.0.1"
 os.environ["PYSPARK_PYTHON"] = sys.executable
 
 from dagster_ips import IcebergCatalog
+from dagster_ips.batch.landing import run as landing_run
+from tests.inbox import Inbox
 from tests.lake import Lake, start_spark
 
 
@@ -38,3 +40,11 @@ def lake(spark, catalog):
     made = Lake(spark, catalog, f"t{uuid.uuid4().hex[:10]}")
     yield made
     made.close()
+
+
+@pytest.fixture
+def inbox(lake, tmp_path, monkeypatch):
+    monkeypatch.setattr(landing_run, "POLL_SECONDS", 0.1)
+    monkeypatch.setattr(landing_run, "TAKEOVER_SECONDS", 0.5)
+    yield Inbox(lake, tmp_path)
+    assert lake.spark.streams.active == []
