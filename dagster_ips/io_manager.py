@@ -2,13 +2,14 @@
 
 import logging
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import dagster as dg
 from dagster_pyspark import LazyPySparkResource, PySparkResource
+from pydantic import PrivateAttr
 from pyspark.sql import DataFrame, SparkSession
 
 from dagster_ips.batch.environment import Environment
@@ -54,6 +55,7 @@ class IPSIOManager(dg.ConfigurableIOManager):
     catalog: IcebergCatalog
     pyspark: dg.ResourceDependency[LazyPySparkResource | PySparkResource | None] = None  # type: ignore[assignment]
     icdc_namespace: str = "ips_icdc"
+    _clean_ups: list[Callable[[], None]] = PrivateAttr(default_factory=list)
 
     @classmethod
     def input_config_schema(cls) -> dict[str, dg.Field]:
@@ -73,7 +75,7 @@ class IPSIOManager(dg.ConfigurableIOManager):
     def environment(
         self, log: logging.Logger = LOG, run_id: str | None = None, *, patience_seconds: float = 30
     ) -> Iterator[Environment]:
-        """A connection to the catalog, and Spark on demand. The manager itself keeps no state."""
+        """A connection to the catalog, and Spark on demand."""
         catalog = self.catalog
         lake = Lake(catalog.name, catalog.load, secrets=catalog.secrets(), patience_seconds=patience_seconds)
         configured = {**catalog.spark_properties, **(self.pyspark.spark_config if self.pyspark else {})}
@@ -82,6 +84,13 @@ class IPSIOManager(dg.ConfigurableIOManager):
             yield Environment(lake, sessions, self.icdc_namespace, log, run_id)
         finally:
             lake.close()
+
+    def _at_teardown(self, clean_up: Callable[[], None]) -> None:
+        self._clean_ups.append(clean_up)
+
+    def teardown_after_execution(self, context: dg.InitResourceContext) -> None:
+        while self._clean_ups:
+            self._clean_ups.pop()()
 
     def _start_spark(self) -> SparkSession:
         resource = self.pyspark

@@ -163,6 +163,8 @@ def _run_step(
             land(env, landing, lambda spark: declared.function(spark=spark, **others), adopt=adopt)
         ) as run,
     ):
+        # Dagster drops this generator unclosed if a cancellation comes while it records an event.
+        manager._at_teardown(run.close)
         for landed in run:
             yield _event(context, landed)
 

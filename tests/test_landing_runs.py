@@ -80,6 +80,20 @@ def test_a_run_reports_each_batch_as_it_lands_and_stops_when_cancelled(lake, inb
     assert inbox.ids() == [0, 1, 2]
 
 
+def test_a_run_that_is_cancelled_while_dagster_records_a_batch_stops_its_query(lake, inbox, monkeypatch):
+    def record(instance, event, original=dg.DagsterInstance.handle_new_event, **options):
+        original(instance, event, **options)
+        if event.dagster_event and event.dagster_event.is_step_materialization:
+            os.kill(os.getpid(), signal.SIGINT)
+
+    inbox.send()
+    monkeypatch.setattr(dg.DagsterInstance, "handle_new_event", record)
+    with pytest.raises(dg.DagsterExecutionInterruptedError):
+        inbox.land(run_seconds=120, trigger_seconds=0.1)
+    assert lake.spark.streams.active == []
+    assert (epochs.read_binding(lake.state("raw")).run, inbox.ids()) == (None, [0])
+
+
 def test_a_newer_run_takes_over_from_one_that_is_still_landing(lake, inbox):
     inbox.send()
     with ThreadPoolExecutor() as pool:
