@@ -4,7 +4,7 @@ from contextlib import contextmanager
 from unittest import mock
 
 from dagster_ips.batch import pins
-from dagster_ips.iceberg import icdc
+from dagster_ips.iceberg import icdc, pointers
 from dagster_ips.iceberg.commits import CatalogCommitter
 from dagster_ips.spark.committer import SparkCommitter
 from dagster_ips.spark.staging import Stage
@@ -56,16 +56,15 @@ def at(step, action):
 @contextmanager
 def unconfirmed_commits(lake, *, lands):
     """Every other commit ends in a timeout, after or before the catalog applied it."""
-    kind = type(lake.access.catalog)
-    original, calls = kind.commit_table, []
+    original, calls = pointers._swap_sql, []
 
-    def commit_table(self, *args):
+    def swap(*args):
         calls.append(args)
         if len(calls) % 2 == 0:
-            return original(self, *args)
+            return original(*args)
         if lands:
-            original(self, *args)
+            original(*args)
         raise TimeoutError("no answer")
 
-    with mock.patch.object(kind, "commit_table", commit_table):
+    with mock.patch.object(pointers, "_swap_sql", swap):
         yield calls

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis.stateful import run_state_machine_as_test
 
-from dagster_ips.iceberg import deletes, lake as access
+from dagster_ips.iceberg import commits, deletes
 from dagster_ips.spark import netting
 from tests.histories import DAYS, Histories
 from tests.lake import MERGE_ON_READ
@@ -49,11 +49,7 @@ def without_netting():
 
 
 def without_compare_and_swap():
-    def commit(self, table, requirements, updates):
-        return original(self, table, [], updates)
-
-    original = access.Lake.commit
-    return mock.patch.object(access.Lake, "commit", commit)
+    return mock.patch.object(commits, "require_unmoved", lambda table, cursor: None)
 
 
 @pytest.mark.parametrize("damage", [without_deletes, without_netting, without_compare_and_swap])

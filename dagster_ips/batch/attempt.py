@@ -38,7 +38,7 @@ def attempt(
         outcome = Outcome(plan, work.target, None, cursor, readings)
         # A branch that exists already belongs to a run that will lose to this one, or failed its audit.
         stale = [b.name for b in refs.staging_branches(work.target) if b.belongs_to(definition.owner)]
-        committer = env.committer(work.target)
+        committer = env.committer(work.target, changes_schema=bool(work.drop_columns))
         if edit.is_empty:
             pins.pin(env, plan)
             outcome = replace(outcome, snapshot=committer.seal(work.target, definition.owner, cursor, stale))

@@ -40,8 +40,8 @@ class Environment:
             definition, request or Request(), load=self.lake.load, find=self.lake.find, time_zone=zone
         )
 
-    def committer(self, table: TableState) -> Committer:
-        if self.lake.can_commit(table):
+    def committer(self, table: TableState, *, changes_schema: bool = False) -> Committer:
+        if self.lake.can_commit(table, changes_schema=changes_schema):
             return CatalogCommitter(self.lake)
         return SparkCommitter(self.lake, self.sessions.get(table.name))
 

@@ -1,4 +1,4 @@
-"""The commits that a batch needs, made through PyIceberg with no JVM."""
+"""The commits that a batch needs, made with no JVM."""
 
 from __future__ import annotations
 
@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from pyiceberg.schema import Schema
-from pyiceberg.table import update as change
 from pyiceberg.types import NestedField, StringType
 
 from dagster_ips.errors import CommitUnknownError, ConflictError
 from dagster_ips.iceberg.cursor import Cursor
 from dagster_ips.iceberg.lake import Lake
 from dagster_ips.iceberg.manifests import write_list
+from dagster_ips.iceberg.metadata_file import Update, has_ordered_timestamps
 from dagster_ips.iceberg.new_snapshot import NewSnapshot, new_manifest_list, next_sequence_number
 from dagster_ips.iceberg.table import MAIN, TableState, read_bytes, write_bytes
 
@@ -83,20 +83,17 @@ def create_empty(lake: Lake, name: str) -> TableState:
     return lake.load(name)
 
 
-def _set_ref(name: str, kind: str, snapshot: int, **retention: Any) -> change.TableUpdate:
-    fields = {"ref-name": name, "type": kind, "snapshot-id": snapshot, **retention}
-    return change.SetSnapshotRefUpdate.model_validate(fields)
+def _set_ref(name: str, kind: str, snapshot: int) -> Update:
+    ref = {"type": kind, "snapshot-id": snapshot, "max-ref-age-ms": REF_AGE_DAYS * 86_400_000}
+    return {"action": "set-snapshot-ref", "ref-name": name, **ref}
 
 
-def _lasting_ref(name: str, kind: str, snapshot: int) -> change.TableUpdate:
-    return _set_ref(name, kind, snapshot, max_ref_age_ms=REF_AGE_DAYS * 86_400_000)
+def _drop_refs(table: TableState, names: Collection[str]) -> list[Update]:
+    return [{"action": "remove-snapshot-ref", "ref-name": name} for name in names if name in table.refs]
 
 
-def _drop_refs(table: TableState, names: Collection[str]) -> list[change.TableUpdate]:
-    return [change.RemoveSnapshotRefUpdate.model_validate({"ref-name": n}) for n in names if n in table.refs]
-
-
-Commit = tuple[Sequence[change.TableRequirement], Sequence[change.TableUpdate]]
+Commit = tuple[Sequence[Update], Sequence[Update]]
+"""Requirements and updates, in the REST protocol's form."""
 
 
 @dataclass(frozen=True)
@@ -104,7 +101,7 @@ class CatalogCommitter:
     lake: Lake
 
     def create_ref(self, table: TableState, name: str, kind: str, snapshot: int) -> None:
-        update = _lasting_ref(name, kind, snapshot)
+        update = _set_ref(name, kind, snapshot)
         self._commit(table, lambda _: ([], [update]), lambda now: now.refs.get(name) == snapshot)
 
     def drop_refs(self, table: TableState, names: Collection[str]) -> None:
@@ -112,10 +109,13 @@ class CatalogCommitter:
 
     def publish(self, table: TableState, publication: Publication) -> None:
         p, schema_id = publication, table.schema_id
-        reshape: list[change.TableUpdate] = []
+        reshape: list[Update] = []
         if p.drop_columns:
-            schema = Schema.model_validate(final_schema(table, p.drop_columns, p.rename_columns))
-            reshape = [change.AddSchemaUpdate(schema=schema), change.SetCurrentSchemaUpdate()]
+            schema = final_schema(table, p.drop_columns, p.rename_columns)
+            reshape = [
+                {"action": "add-schema", "schema": schema},
+                {"action": "set-current-schema", "schema-id": -1},
+            ]
 
         def build(now: TableState) -> Commit:
             if now.schema_id != schema_id or p.snapshot not in now.snapshots:
@@ -123,24 +123,15 @@ class CatalogCommitter:
             requirements, updates = _move_main(
                 now, p.owner, p.cursor, p.snapshot, [p.branch, *p.drop_branches]
             )
-            same_schema = change.AssertCurrentSchemaId.model_validate({"current-schema-id": schema_id})
+            same_schema = {"type": "assert-current-schema-id", "current-schema-id": schema_id}
             return [*requirements, same_schema], [*updates, *reshape]
 
         self._commit(table, build, lambda now: has_landed(now, p.snapshot))
 
     def seal(self, table: TableState, owner: str, cursor: Cursor, drop_branches: Collection[str]) -> int:
         require_unmoved(table, cursor)
-        snapshot, location = NewSnapshot(table, cursor.base), new_manifest_list(table)
-        inherited = None if cursor.base is None else table.snapshots[cursor.base].manifest_list
-
-        def write() -> None:
-            # A copy, as expiring the parent deletes its list.
-            if inherited:
-                write_bytes(table.io, location, read_bytes(table.io, inherited))
-            else:
-                write_list(table.io, location, [], table.format_version)
-
-        self.lake.ask(table.name, write)
+        snapshot = NewSnapshot(table, cursor.base)
+        location = self._copy_manifest_list(table)
         summary = {**snapshot.summary("append", {}), **cursor.summary(owner)}
 
         def build(now: TableState) -> Commit:
@@ -149,6 +140,37 @@ class CatalogCommitter:
 
         self._commit(table, build, lambda now: has_landed(now, snapshot.id))
         return snapshot.id
+
+    def append_empty(self, table: TableState, summary: Mapping[str, str]) -> None:
+        """Commit a snapshot with this summary and no rows, on top of whatever `main` holds."""
+        snapshot_id = NewSnapshot(table, None).id
+
+        def build(now: TableState) -> Commit:
+            snapshot = NewSnapshot(now, now.head, snapshot_id)
+            whole = {**snapshot.summary("append", {}), **summary}
+            requirement, update = _set_main(now, snapshot_id)
+            return [requirement], [snapshot.update(now, self._copy_manifest_list(now), whole), update]
+
+        self._commit(table, build, lambda now: snapshot_id in now.snapshots)
+
+    def repair_timestamps(self, table: TableState) -> bool:
+        """Returns whether they were out of order. Any commit puts them in order, so an empty one will do."""
+        self._commit(table, lambda _: ([], []), has_ordered_timestamps)
+        return not has_ordered_timestamps(table)
+
+    def _copy_manifest_list(self, table: TableState) -> str:
+        """A copy of the head's, as expiring the head deletes its own."""
+        location = new_manifest_list(table)
+        inherited = None if table.head is None else table.snapshots[table.head].manifest_list
+
+        def write() -> None:
+            if inherited:
+                write_bytes(table.io, location, read_bytes(table.io, inherited))
+            else:
+                write_list(table.io, location, [], table.format_version)
+
+        self.lake.ask(table.name, write)
+        return location
 
     def start_branch(
         self,
@@ -165,7 +187,7 @@ class CatalogCommitter:
                 raise ConflictError(f"{now.name}: another writer committed first. Run again.")
             location = new_manifest_list(now)
             self.lake.ask(now.name, lambda: write_manifest_list(location, next_sequence_number(now)))
-            return [], [snapshot.update(now, location, summary), _lasting_ref(name, "branch", snapshot.id)]
+            return [], [snapshot.update(now, location, summary), _set_ref(name, "branch", snapshot.id)]
 
         self._commit(table, build, lambda now: snapshot.id in now.snapshots)
 
@@ -174,10 +196,10 @@ class CatalogCommitter:
     ) -> None:
         """Commit, and after an unrelated commit or an unknown outcome, look again and resend."""
         same_table = (
-            [change.AssertTableUUID.model_validate({"uuid": table.uuid})]
-            if "table-uuid" in table.metadata
-            else []
+            [{"type": "assert-table-uuid", "uuid": table.uuid}] if "table-uuid" in table.metadata else []
         )
+        if not self.lake.is_rest:  # A service applies the updates to its own latest state.
+            table = self.lake.load(table.name)
         for attempt in range(1, _TRIES + 1):
             if is_done(table):
                 return
@@ -206,13 +228,15 @@ class CatalogCommitter:
 def _move_main(table: TableState, owner: str, cursor: Cursor, snapshot: int, drop: Collection[str]) -> Commit:
     """The compare-and-swap."""
     require_unmoved(table, cursor)
-    main = (table.metadata.get("refs") or {}).get(MAIN, {})
-    retention = {key: value for key, value in main.items() if key not in ("snapshot-id", "type")}
+    requirement, update = _set_main(table, snapshot)
+    copy = {"action": "set-properties", "updates": cursor.copy_for_properties(owner, snapshot)}
+    return [requirement], [update, copy, *_drop_refs(table, drop)]
+
+
+def _set_main(table: TableState, snapshot: int) -> tuple[Update, Update]:
+    """The requirement that `main` has not moved, and the update that moves it and keeps its retention."""
+    main = {**(table.metadata.get("refs") or {}).get(MAIN, {}), "type": "branch", "snapshot-id": snapshot}
     return (
-        [change.AssertRefSnapshotId.model_validate({"ref": MAIN, "snapshot-id": cursor.base})],
-        [
-            _set_ref(MAIN, "branch", snapshot, **retention),
-            change.SetPropertiesUpdate(updates=cursor.copy_for_properties(owner, snapshot)),
-            *_drop_refs(table, drop),
-        ],
+        {"type": "assert-ref-snapshot-id", "ref": MAIN, "snapshot-id": table.head},
+        {"action": "set-snapshot-ref", "ref-name": MAIN, **main},
     )

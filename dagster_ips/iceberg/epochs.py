@@ -13,7 +13,6 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from dagster_ips.errors import CheckpointError
 from dagster_ips.iceberg.cursor import lineage
-from dagster_ips.iceberg.lake import Lake
 from dagster_ips.iceberg.table import Snapshot, TableState
 
 QUERY, EPOCH = "spark.sql.streaming.queryId", "spark.sql.streaming.epochId"
@@ -80,16 +79,6 @@ def bind(table: TableState, held: Held, partition_by: tuple[str, ...], run: str 
         partition_by=partition_by,
         run=run,
     )
-
-
-def mark(lake: Lake, table: str, held: Held) -> None:
-    """Commit a marker. Two in a row mean the same as one, so this is safe to repeat."""
-
-    def commit() -> None:
-        with lake.catalog.load_table(table).transaction() as transaction:
-            transaction.update_snapshot(snapshot_properties=held.marker).fast_append().commit()
-
-    lake.ask(table, commit)
 
 
 def epoch_of(snapshot: Snapshot) -> int:

@@ -5,8 +5,10 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, TypeVar, cast
 
+from pydantic import TypeAdapter
 from pyiceberg import exceptions as iceberg
 from pyiceberg.catalog import Catalog
 from pyiceberg.catalog.rest import RestCatalog
@@ -14,7 +16,9 @@ from pyiceberg.table import Table
 from pyiceberg.table.update import TableRequirement, TableUpdate
 
 from dagster_ips.errors import CatalogError, CommitUnknownError, ConflictError, IPSError, MissingTableError
+from dagster_ips.iceberg import metadata_file, pointers
 from dagster_ips.iceberg.locator import UNPARSED, load_state
+from dagster_ips.iceberg.metadata_file import Update
 from dagster_ips.iceberg.table import TableState
 
 T = TypeVar("T")
@@ -32,13 +36,8 @@ _REFUSED = (
     ImportError,
     ValueError,
 )
-# A client-side commit rewrites the whole metadata file, and would drop any field outside this list.
-_KNOWN_TO_PYICEBERG = frozenset(
-    "format-version table-uuid location last-sequence-number last-updated-ms last-column-id schema "  # noqa: SIM905
-    "schemas current-schema-id partition-spec partition-specs default-spec-id last-partition-id properties "
-    "current-snapshot-id snapshots snapshot-log metadata-log sort-orders default-sort-order-id refs "
-    "statistics partition-statistics".split()
-)
+_REQUIREMENTS = TypeAdapter(tuple[TableRequirement, ...])
+_UPDATES = TypeAdapter(tuple[TableUpdate, ...])
 
 
 def redact(text: str, secrets: Iterable[str]) -> str:
@@ -134,23 +133,33 @@ class Lake:
                 yield from self.tables(".".join(namespace))
                 yield from self.all_tables(namespace)
 
-    def can_commit(self, table: TableState) -> bool:
-        """Whether PyIceberg can change this table's metadata without losing any of it."""
-        if isinstance(self.catalog, RestCatalog):
-            return True
-        unknown = any(value for key, value in table.metadata.items() if key not in _KNOWN_TO_PYICEBERG)
-        return table.format_version < 3 and not unknown
+    @property
+    def is_rest(self) -> bool:
+        return isinstance(self.catalog, RestCatalog)
 
-    def commit(
-        self, table: TableState, requirements: Sequence[TableRequirement], updates: Sequence[TableUpdate]
-    ) -> None:
-        """Send one commit, once. A `Transaction` would retry by itself, without the requirements."""
-        identifier = Catalog.identifier_to_tuple(table.name)
-        handle = Table(
-            identifier, cast(Any, None), table.metadata_location, table.io, self.catalog, dict(table.config)
-        )
+    def can_commit(self, table: TableState, *, changes_schema: bool = False) -> bool:
+        """Whether a commit to this table needs no JVM."""
+        if self.is_rest:
+            return True
+        swap = pointers.find_swap(self.catalog, table, changes_schema=changes_schema)
+        return swap is not None and table.format_version < 3 and "encryption.key-id" not in table.properties
+
+    def commit(self, table: TableState, requirements: Sequence[Update], updates: Sequence[Update]) -> None:
+        """Send one commit, once. A `Transaction` would retry by itself, without the requirements.
+
+        A REST service checks the requirements. Elsewhere the table must still be exactly as given.
+        """
         try:
-            self.catalog.commit_table(handle, tuple(requirements), tuple(updates))
+            if self.is_rest or not table.metadata_location:
+                name, location = Catalog.identifier_to_tuple(table.name), table.metadata_location
+                handle = Table(name, cast(Any, None), location, table.io, self.catalog, dict(table.config))
+                self.catalog.commit_table(
+                    handle, _REQUIREMENTS.validate_python(requirements), _UPDATES.validate_python(updates)
+                )
+            else:
+                self._swap_metadata(table, updates)
+        except IPSError:
+            raise
         except iceberg.CommitFailedException as error:
             raise ConflictError(f"{table.name}: another commit came first ({error}). Run again.") from None
         except Exception as error:
@@ -163,3 +172,23 @@ class Lake:
                 f"{table.name}: the catalog did not confirm a commit ({cause}). It landed whole or not at "
                 "all; run again when the catalog is up."
             ) from None
+
+    def _swap_metadata(self, table: TableState, updates: Sequence[Update]) -> None:
+        swap = pointers.find_swap(self.catalog, table)
+        if swap is None:
+            raise CatalogError(
+                f"{table.name}: only Spark can commit to it safely in catalog {self.name!r}. Use a SQL or "
+                "REST catalog, Hive with locks, or Glue without a lock table."
+            )
+        metadata = metadata_file.apply_updates(table, updates)
+        location = metadata_file.write(table, metadata)
+        try:
+            swap(self.catalog, table, replace(table, metadata_location=location, metadata=metadata))
+        except iceberg.CommitFailedException:
+            # A client that resends a request can be refused because its first one landed.
+            with suppress(Exception):
+                now = load_state(self.catalog, table.name)
+                if location not in {now.metadata_location, *metadata_file.logged_files(now.metadata)}:
+                    table.io.delete(location)
+            raise
+        metadata_file.delete_unlogged(table, metadata)

@@ -7,9 +7,7 @@ import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from pyiceberg.table.snapshots import Snapshot
-from pyiceberg.table.update import AddSnapshotUpdate
-
+from dagster_ips.iceberg.metadata_file import Update, next_timestamp_ms
 from dagster_ips.iceberg.table import TableState
 
 _TOTALS = ("records", "files-size", "data-files", "delete-files", "position-deletes", "equality-deletes")
@@ -43,15 +41,16 @@ class NewSnapshot:
         }
         return {"operation": operation, **{f"added-{name}": str(n) for name, n in added.items()}, **totals}
 
-    def update(self, now: TableState, manifest_list: str, summary: Mapping[str, str]) -> AddSnapshotUpdate:
+    def update(self, now: TableState, manifest_list: str, summary: Mapping[str, str]) -> Update:
         fields = {
             "snapshot-id": self.id,
             "parent-snapshot-id": self.parent,
-            "sequence-number": next_sequence_number(now),
+            "sequence-number": next_sequence_number(now) or None,
+            "timestamp-ms": next_timestamp_ms(now),
             "manifest-list": manifest_list,
             "schema-id": now.schema_id,
             "summary": dict(summary),
         }
         if now.format_version >= 3:
             fields |= {"first-row-id": now.metadata.get("next-row-id", 0), "added-rows": 0}
-        return AddSnapshotUpdate(snapshot=Snapshot.model_validate(fields))
+        return {"action": "add-snapshot", "snapshot": {k: v for k, v in fields.items() if v is not None}}

@@ -98,6 +98,14 @@ class TableState:
     def properties(self) -> Mapping[str, str]:
         return self.metadata.get("properties") or {}
 
+    def int_property(self, key: str, default: int) -> int:
+        try:
+            return int(self.properties.get(key, default))
+        except ValueError:
+            raise IPSError(
+                f"{self.name}: its property {key} is {self.properties[key]!r}. Set it to an integer."
+            ) from None
+
     @cached_property
     def snapshots(self) -> dict[int, Snapshot]:
         return index_snapshots(self.metadata)

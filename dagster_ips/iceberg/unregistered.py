@@ -5,14 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from pyiceberg.partitioning import PartitionSpec
-from pyiceberg.schema import Schema
-from pyiceberg.table import update as change
-from pyiceberg.table.snapshots import Snapshot
-from pyiceberg.table.sorting import UNSORTED_SORT_ORDER
-
 from dagster_ips.errors import IPSError
 from dagster_ips.iceberg.lake import Lake
+from dagster_ips.iceberg.metadata_file import Update
 from dagster_ips.iceberg.schema import flatten
 from dagster_ips.iceberg.table import TableState
 
@@ -30,39 +25,33 @@ def create(lake: Lake, staged: TableState, source: TableState, metadata: Mapping
         )
     schema_ids = {schema["schema-id"]: new for new, schema in enumerate(source.schemas)}
     current = schema_ids[source.schema_id]
-    updates: list[change.TableUpdate] = [
-        change.AssignUUIDUpdate.model_validate({"uuid": staged.uuid}),
-        change.UpgradeFormatVersionUpdate.model_validate({"format-version": metadata["format-version"]}),
+    updates: list[Update] = [
+        {"action": "assign-uuid", "uuid": staged.uuid},
+        {"action": "upgrade-format-version", "format-version": metadata["format-version"]},
+        *({"action": "add-schema", "schema": {**s, "schema-id": i}} for i, s in enumerate(source.schemas)),
     ]
-    for new, schema in enumerate(source.schemas):
-        updates.append(change.AddSchemaUpdate(schema=Schema.model_validate({**schema, "schema-id": new})))
     for old, new in spec_ids(source).items():
         # A spec is checked against the current schema, which may have lost the spec's column since.
         needed = {part["source-id"] for part in source.specs[old]}
         holding = (s for s in reversed(source.schemas) if needed <= {f.id for f in flatten(s).values()})
         updates += [
-            _use_schema(schema_ids[next(holding, source.schema)["schema-id"]]),
-            change.AddPartitionSpecUpdate(
-                spec=PartitionSpec.model_validate({"spec-id": new, "fields": source.specs[old]})
-            ),
+            {
+                "action": "set-current-schema",
+                "schema-id": schema_ids[next(holding, source.schema)["schema-id"]],
+            },
+            {"action": "add-spec", "spec": {"spec-id": new, "fields": source.specs[old]}},
         ]
     updates += [
-        _use_schema(current),
-        change.SetDefaultSpecUpdate.model_validate(
-            {"spec-id": spec_ids(source)[metadata["default-spec-id"]]}
-        ),
-        change.AddSortOrderUpdate.model_validate({"sort-order": UNSORTED_SORT_ORDER}),
-        change.SetDefaultSortOrderUpdate.model_validate({"sort-order-id": -1}),
-        change.SetLocationUpdate(location=staged.location),
-        change.SetPropertiesUpdate(updates=metadata["properties"]),
+        {"action": "set-current-schema", "schema-id": current},
+        {"action": "set-default-spec", "spec-id": spec_ids(source)[metadata["default-spec-id"]]},
+        {"action": "add-sort-order", "sort-order": {"order-id": 0, "fields": []}},
+        {"action": "set-default-sort-order", "sort-order-id": -1},
+        {"action": "set-location", "location": staged.location},
+        {"action": "set-properties", "updates": metadata["properties"]},
+        *({"action": "add-snapshot", "snapshot": {**s, "schema-id": current}} for s in metadata["snapshots"]),
+        *({"action": "set-snapshot-ref", "ref-name": name, **ref} for name, ref in metadata["refs"].items()),
     ]
-    for snapshot in metadata["snapshots"]:
-        updates.append(
-            change.AddSnapshotUpdate(snapshot=Snapshot.model_validate({**snapshot, "schema-id": current}))
-        )
-    for name, ref in metadata["refs"].items():
-        updates.append(change.SetSnapshotRefUpdate.model_validate({"ref-name": name, **ref}))
-    lake.commit(staged, [change.AssertCreate()], updates)
+    lake.commit(staged, [{"type": "assert-create"}], updates)
 
     made = lake.load(staged.name)
     if made.fields != source.fields or any(
@@ -72,7 +61,3 @@ def create(lake: Lake, staged: TableState, source: TableState, metadata: Mapping
             f"{source.name}: catalog {lake.name!r} renumbered the fields of its ICDC table, so the files "
             "would read as other columns. Allow the register endpoint for the ICDC namespace."
         )
-
-
-def _use_schema(schema_id: int) -> change.SetCurrentSchemaUpdate:
-    return change.SetCurrentSchemaUpdate.model_validate({"schema-id": schema_id})

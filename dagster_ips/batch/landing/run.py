@@ -18,6 +18,7 @@ from dagster_ips.batch.landing.secrets import scrub, without_secrets
 from dagster_ips.errors import CheckpointError, IPSError
 from dagster_ips.iceberg import cursor, epochs
 from dagster_ips.iceberg.arrivals import Arrivals
+from dagster_ips.iceberg.commits import CatalogCommitter
 from dagster_ips.iceberg.epochs import Binding, Held, epoch_of
 from dagster_ips.iceberg.table import TableState
 from dagster_ips.spark import layout, sink, sql
@@ -176,7 +177,7 @@ class _Run:
 
     def _mark(self, table: TableState, held: Held) -> TableState:
         if table.format_version < 3 and self.env.lake.can_commit(table):
-            epochs.mark(self.env.lake, table.name, held)
+            CatalogCommitter(self.env.lake).append_empty(table, held.marker)
         else:
             sink.mark(self.spark, self.name, held)
         table = self._load()

@@ -1,0 +1,121 @@
+"""Swap the metadata pointer in a SQL, Hive or Glue catalog, and leave the rest of the entry as it is.
+
+PyIceberg's own commits rebuild a Hive or Glue entry, which loses comments, the SerDe and more.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from pyiceberg.catalog import Catalog
+from pyiceberg.exceptions import CommitFailedException, WaitingForLockException
+
+from dagster_ips.iceberg.table import TableState
+
+Swap = Callable[[Any, TableState, TableState], None]
+"""Points the catalog from one state of a table to the next, or raises `CommitFailedException`."""
+
+_POINTER = "metadata_location"
+_HIVE_LOCK_SETTINGS = ("engine.hive.lock-enabled", "iceberg.engine.hive.lock-enabled")
+_HIVE_MAX_PARAMETER = 32_672
+_HIVE_TOTALS = {"numFiles": "total-data-files", "numRows": "total-records", "totalSize": "total-files-size"}
+_GLUE_INPUT = frozenset(
+    "Name Description Owner LastAccessTime LastAnalyzedTime Retention StorageDescriptor PartitionKeys "  # noqa: SIM905
+    "ViewOriginalText ViewExpandedText TableType Parameters TargetTable".split()
+)
+
+
+def find_swap(catalog: Catalog, table: TableState, *, changes_schema: bool = False) -> Swap | None:
+    """`None` where only Java can commit safely."""
+    # By name, as importing a catalog's class needs its optional packages.
+    kinds = {kind.__name__ for kind in type(catalog).__mro__}
+    if "SqlCatalog" in kinds:
+        return _swap_sql
+    if changes_schema:  # Hive and Glue keep a copy of the columns.
+        return None
+    if "GlueCatalog" in kinds:
+        # A writer that relies on a lock table does not check the entry's version.
+        return None if "lock-impl" in catalog.properties else _swap_glue
+    settings = {**catalog.properties, **table.properties}
+    has_locks = all(str(settings.get(key, "true")).lower() == "true" for key in _HIVE_LOCK_SETTINGS)
+    return _swap_hive if "HiveCatalog" in kinds and has_locks else None
+
+
+def _swap_sql(catalog: Any, old: TableState, new: TableState) -> None:
+    from pyiceberg.catalog.sql import IcebergTables as Row
+    from sqlalchemy import update
+
+    namespace, _, name = old.name.rpartition(".")
+    statement = (
+        update(Row)
+        .where(Row.catalog_name == catalog.name, Row.table_namespace == namespace, Row.table_name == name)
+        .where(Row.metadata_location == old.metadata_location)
+        .values(metadata_location=new.metadata_location, previous_metadata_location=old.metadata_location)
+    )
+    with catalog.engine.begin() as connection:
+        if connection.execute(statement).rowcount != 1:
+            raise CommitFailedException("the metadata location has changed")
+
+
+def _repointed(parameters: Mapping[str, str], old: TableState, new: TableState) -> dict[str, str]:
+    if parameters.get(_POINTER) != old.metadata_location:
+        raise CommitFailedException("the metadata location has changed")
+    return {**parameters, _POINTER: new.metadata_location, f"previous_{_POINTER}": old.metadata_location}
+
+
+def _swap_glue(catalog: Any, old: TableState, new: TableState) -> None:
+    database, name = catalog.identifier_to_database_and_table(old.name)
+    entry = catalog._get_glue_table(database, name)
+    table_input = {key: value for key, value in entry.items() if key in _GLUE_INPUT}
+    table_input["Parameters"] = _repointed(entry["Parameters"], old, new)
+    catalog._update_glue_table(database, name, table_input, entry["VersionId"])
+
+
+def _swap_hive(catalog: Any, old: TableState, new: TableState) -> None:
+    from hive_metastore.ttypes import EnvironmentContext, LockState, UnlockRequest  # type: ignore[import-untyped]
+
+    database, name = catalog.identifier_to_database_and_table(old.name)
+    # The expected location guards against a writer that turned locks off in its own Hadoop configuration.
+    context = {
+        "DO_NOT_UPDATE_STATS": "true",
+        "expected_parameter_key": _POINTER,
+        "expected_parameter_value": old.metadata_location,
+    }
+    with catalog._client as client:
+        lock = client.lock(catalog._create_lock_request(database, name))
+        try:
+            if lock.state != LockState.ACQUIRED:
+                catalog._wait_for_lock(database, name, lock.lockid, client)
+            entry = catalog._get_hive_table(client, database, name)
+            entry.parameters = _repointed(entry.parameters, old, new) | _hive_parameters(old, new)
+            client.alter_table_with_environment_context(
+                dbname=database,
+                tbl_name=name,
+                new_tbl=entry,
+                environment_context=EnvironmentContext(properties=context),
+            )
+        except WaitingForLockException as error:
+            raise CommitFailedException("another writer holds the table's lock") from error
+        finally:
+            client.unlock(UnlockRequest(lockid=lock.lockid))
+
+
+def _hive_parameters(old: TableState, new: TableState) -> dict[str, str]:
+    """The copies that Java keeps in the entry, of whatever this commit changes."""
+    changed = {key: value for key, value in new.properties.items() if old.properties.get(key) != value}
+    if len(new.snapshots) != len(old.snapshots):
+        changed["snapshot-count"] = str(len(new.snapshots))
+    if new.head is not None and new.head != old.head:
+        head = new.snapshots[new.head]
+        summary = json.dumps(
+            {k: v for k, v in head.summary.items() if k != "operation"}, separators=(",", ":")
+        )
+        changed |= {key: head.summary[total] for key, total in _HIVE_TOTALS.items() if total in head.summary}
+        changed |= {
+            "current-snapshot-id": str(head.id),
+            "current-snapshot-timestamp-ms": str(head.timestamp_ms),
+            "current-snapshot-summary": summary if len(summary) <= _HIVE_MAX_PARAMETER else "{}",
+        }
+    return changed
