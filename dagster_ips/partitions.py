@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import datetime as dt
+import math
 from collections.abc import Sequence
 from typing import Any
 from zoneinfo import ZoneInfo
@@ -59,12 +60,15 @@ def changed_keys(partitions_def: PartitionsDefinition, touched: Touched | None) 
     first, last = partitions_def.get_first_partition_window(), partitions_def.get_last_partition_window()
     zone = ZoneInfo(partitions_def.timezone)
     moments = (_moment(to_python(value, touched.kind), zone) for value in touched.values)
-    inside = [
-        m
-        for m in moments
-        if m is not None and first and last and first.start.timestamp() <= m < last.end.timestamp()
-    ]
-    return list(dict.fromkeys(map(partitions_def.get_partition_key_for_timestamp, inside)))
+    keys, window_end = [], -math.inf
+    for moment in sorted(m for m in moments if m is not None):
+        if first and last and max(first.start.timestamp(), window_end) <= moment < last.end.timestamp():
+            # For a moment in an excluded window, Dagster gives the key of the window before.
+            key = partitions_def.get_partition_key_for_timestamp(moment)
+            window_end = partitions_def.time_window_for_partition_key(key).end.timestamp()
+            if moment < window_end:
+                keys.append(key)
+    return keys
 
 
 def _moment(value: Any, zone: ZoneInfo) -> float | None:
@@ -74,4 +78,4 @@ def _moment(value: Any, zone: ZoneInfo) -> float | None:
     moment: dt.datetime = (
         value if isinstance(value, dt.datetime) else dt.datetime.combine(value, dt.time(23, 59, 59))
     )
-    return (moment if moment.tzinfo else moment.replace(tzinfo=zone)).timestamp()
+    return (moment if moment.tzinfo else moment.replace(tzinfo=zone)).replace(microsecond=0).timestamp()
