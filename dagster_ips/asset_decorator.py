@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import dagster as dg
@@ -15,8 +16,12 @@ from dagster_ips.declaring import (
     OP_ARGUMENTS,
     OTHER_ARGUMENTS,
     SPEC_ARGUMENTS,
+    CallableAsset,
     as_properties,
     asset_key,
+    check_arguments,
+    check_flag,
+    check_number,
     named_parameters,
     op_name,
     parameter_hints,
@@ -29,13 +34,6 @@ from dagster_ips.source import AssetLike, Source, table_metadata
 from dagster_ips.spark.audits import Audit
 from dagster_ips.spark.strategies.base import Strategy
 from dagster_ips.step import run_step
-
-
-class IncrementalAssetsDefinition(dg.AssetsDefinition):
-    """Called directly, as in a unit test, it is the plain function."""
-
-    def __call__(self, *args: object, **kwargs: object) -> object:
-        return next(iter(self.specs)).metadata[DEFINITION].function(*args, **kwargs)
 
 
 def incremental_asset(
@@ -70,8 +68,13 @@ def incremental_asset(
         asset_arguments: Dagster's own, such as `partitions_def`, `code_version` and `retry_policy`.
     """
     check_table_name(table)
-    if unknown := sorted(asset_arguments.keys() - SPEC_ARGUMENTS - OP_ARGUMENTS - OTHER_ARGUMENTS):
-        raise DefinitionError(f"{table}: incremental_asset takes no argument {unknown}. Remove it.")
+    check_arguments(
+        table, "incremental_asset", asset_arguments, SPEC_ARGUMENTS | OP_ARGUMENTS | OTHER_ARGUMENTS
+    )
+    check_number(table, "linger_seconds", linger_seconds)
+    check_flag(table, "complete_only", getattr(strategy, "complete_only", False))
+    if not isinstance(audits, Collection) or not all(isinstance(audit, Audit) for audit in audits):
+        raise DefinitionError(f"{table}: audits is {audits!r}. Give a list of Audit.")
     partitions_def = asset_arguments.get("partitions_def")
     partitions.check_partitions(table, partitions_def, partition_expr)
     followed, looked_up = _as_sources(sources), _as_sources(lookups or {})
@@ -87,7 +90,7 @@ def incremental_asset(
             lookups={name: _lookup(table, name, source) for name, source in looked_up.items()},
             takes_changes=frozenset(name for name, hint in hints.items() if hint is Changes),
             partition_by=(partition_by,) if isinstance(partition_by, str) else tuple(partition_by),
-            table_properties=as_properties(table_properties),
+            table_properties=as_properties(table, table_properties),
             partition_expr=partition_expr,
             is_partitioned_by_time=isinstance(partitions_def, dg.TimeWindowPartitionsDefinition),
             audits=tuple(audits),
@@ -143,8 +146,7 @@ def incremental_asset(
                 f"{table}: the function's parameters {strangers} are not in sources or lookups, and are not "
                 "annotated as resources. Add them there, or correct their names."
             ) from None
-        asset.__class__ = IncrementalAssetsDefinition
-        return asset
+        return CallableAsset.of(asset)
 
     return decorate
 
@@ -178,7 +180,15 @@ def _check_parameters(
         raise DefinitionError(
             f"{table}: {others} is annotated Changes, but is not in sources. Only sources change."
         )
+    named = f"{definition.strategy.describe()} {definition.partition_expr or ''}".lower()
     for name, source in sources.items():
+        # No refusal: `columns` is part of the stored definition, so removing an entry costs a rebuild.
+        if unused := [column for column in source.columns if column.lower() not in named]:
+            warnings.warn(
+                f"{table}: the source {name!r} maps the columns {unused}, which neither the strategy nor "
+                "partition_expr names, so the mapping does nothing. Check their spelling.",
+                stacklevel=3,
+            )
         may_inherit = source.spec is None or DEFINITION in source.spec.metadata
         if definition.strategy.needs_watermark and not source.event_time and not may_inherit:
             raise DefinitionError(

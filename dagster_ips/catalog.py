@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import unquote
 
 import dagster as dg
@@ -18,6 +18,8 @@ from sqlalchemy.engine import URL, make_url
 
 from dagster_ips.errors import IPSError
 from dagster_ips.spark.settings import SECRET_NAMES, spark_settings
+
+T = TypeVar("T")
 
 # PyIceberg takes these two as nested mappings, and every other property as a string.
 _NESTED = ("auth.", "ssl.")
@@ -85,12 +87,16 @@ class IcebergCatalog(dg.ConfigurableResource["IcebergCatalog"]):
     @classmethod
     def local(cls, path: str | os.PathLike[str], *, name: str = "lake") -> "IcebergCatalog":
         """A catalog in a SQLite file with its tables in the same folder, both made on first use."""
-        folder = Path(path).expanduser().resolve()
+        folder = Path(resolve("local", "path", path)).expanduser().resolve()
         uri = URL.create("sqlite", database=str(folder / "catalog.db"), query={"timeout": "60"})
         return cls(
             name=name,
             properties={"type": "sql", "uri": uri.render_as_string(), "warehouse": f"file://{folder}"},
         )
+
+    def resolved_name(self) -> str:
+        """The name, also where it is an `EnvVar`."""
+        return resolve("Catalog", "name", self.name)
 
     def resolved_properties(self) -> dict[str, Any]:
         """The arguments for PyIceberg's `load_catalog`: strings, but for the mappings `auth` and `ssl`.
@@ -98,12 +104,12 @@ class IcebergCatalog(dg.ConfigurableResource["IcebergCatalog"]):
         Makes a SQLite catalog's file and folder if they are missing.
         """
         properties = self._flat_properties()
-        _create_sqlite_catalog(self.name, properties.get("uri", ""))
+        _create_sqlite_catalog(self.resolved_name(), properties.get("uri", ""))
         return _nest(properties)
 
     def load(self) -> Catalog:
         """The PyIceberg catalog."""
-        return load_catalog(self.name, **self.resolved_properties())
+        return load_catalog(self.resolved_name(), **self.resolved_properties())
 
     def spark_config(self) -> dict[str, str]:
         """Settings that give Spark this catalog under the same name, with Iceberg's extensions and jars.
@@ -111,16 +117,16 @@ class IcebergCatalog(dg.ConfigurableResource["IcebergCatalog"]):
         The result holds secrets in the clear. Dagster shows a resource's config in its UI, so where there
         are secrets, let `IPSIOManager` make the session rather than passing this to a PySpark resource.
         """
-        properties = self._flat_properties()
+        name, properties = self.resolved_name(), self._flat_properties()
         settings = spark_settings(
-            self.name,
+            name,
             properties,
             spark_version=pyspark.__version__,
             overrides=self._resolve(self.spark_properties),
             pyiceberg_only=self.pyiceberg_only,
-            jars=self.jars,
+            jars=self.jars and [resolve(f"Catalog {name}", "jars", jar) for jar in self.jars],
         )
-        _create_sqlite_catalog(self.name, properties.get("uri", ""))
+        _create_sqlite_catalog(name, properties.get("uri", ""))
         # Spark matches the pattern against names and values, and masks the value when either matches.
         hidden = [f"{re.escape(key)}$" for key in self.secret_properties]
         settings["spark.redaction.regex"] = "|".join([settings["spark.redaction.regex"], *hidden])
@@ -129,7 +135,7 @@ class IcebergCatalog(dg.ConfigurableResource["IcebergCatalog"]):
     def secrets(self) -> list[str]:
         """The values to mask in messages, longest first."""
         given = [
-            *_flatten(Config().get_catalog_config(self.name) or {}).items(),
+            *self._file_properties().items(),
             *((key, _value(value)) for key, value in self.properties.items()),
             *((key, _value(value)) for key, value in self.spark_properties.items()),
         ]
@@ -149,20 +155,26 @@ class IcebergCatalog(dg.ConfigurableResource["IcebergCatalog"]):
         return sorted(maskable, key=lambda secret: (-len(secret), secret))
 
     def _flat_properties(self) -> dict[str, str]:
-        return {**_flatten(Config().get_catalog_config(self.name) or {}), **self._resolve(self.properties)}
+        return {**self._file_properties(), **self._resolve(self.properties)}
+
+    def _file_properties(self) -> dict[str, str]:
+        return _flatten(Config().get_catalog_config(self.resolved_name()) or {})
 
     def _resolve(self, properties: Mapping[str, str]) -> dict[str, str]:
-        resolved = {}
-        for key, given in properties.items():
-            value = _value(given)
-            if value is None:
-                variable = given.env_var_name if isinstance(given, dg.EnvVar) else key
-                raise IPSError(
-                    f"Catalog {self.name}: the property {key} comes from the environment variable "
-                    f"{variable}, which is not set. Set it wherever Dagster loads or runs this code."
-                )
-            resolved[key] = value
-        return resolved
+        owner = f"Catalog {self.resolved_name()}"
+        return {key: resolve(owner, f"the property {key}", given) for key, given in properties.items()}
+
+
+def resolve(owner: str, setting: str, given: T) -> T | str:
+    """An `EnvVar`'s value, and anything else as it is. Dagster resolves one only in a run or a tick."""
+    if not isinstance(given, dg.EnvVar):
+        return given
+    if (value := given.get_value()) is None:
+        raise IPSError(
+            f"{owner}: {setting} comes from the environment variable {given.env_var_name}, which is not "
+            "set. Set it wherever Dagster loads or runs this code."
+        )
+    return value
 
 
 def _value(given: str) -> str | None:

@@ -16,7 +16,8 @@ from dagster_ips.batch.plan import Plan, Request, SourcePlan, snapshot_at
 from dagster_ips.batch.reading import Reader, SourceInput
 from dagster_ips.batch.saved import SOURCE, SavedCapture
 from dagster_ips.batch.work import Computation
-from dagster_ips.catalog import IcebergCatalog
+from dagster_ips.catalog import IcebergCatalog, resolve
+from dagster_ips.declaring import check_flag
 from dagster_ips.errors import ConflictError, DefinitionError, FallbackError, IPSError
 from dagster_ips.iceberg import icdc
 from dagster_ips.iceberg.cursor import Found
@@ -39,12 +40,13 @@ class Consumer:
     def __init__(
         self, catalog: IcebergCatalog, name: str, *, table: str, icdc_namespace: str = "ips_icdc"
     ) -> None:
+        name, table = resolve("Consumer", "name", name), resolve("Consumer", "table", table)
         if not isinstance(name, str) or not name.strip():
             raise DefinitionError(f"{table}: the consumer's name is {name!r}. Give it one, such as 'mailer'.")
         self.catalog = catalog
         self.name = name
         self.table = check_table_name(table)
-        self.icdc_namespace = icdc_namespace
+        self.icdc_namespace = resolve(table, "icdc_namespace", icdc_namespace)
 
     def capture(
         self,
@@ -62,6 +64,11 @@ class Consumer:
             fallback: What to do when the change since the cursor cannot be known.
             options: Those of `Source`, such as `range_columns`, `start` and `max_snapshots`.
         """
+        check_flag(self.table, "full_refresh", full_refresh)
+        if options.get("columns"):
+            raise DefinitionError(f"{self.table}: a consumer has no strategy to use columns=. Remove it.")
+        source = resolve(self.table, "source", source)
+        options = {name: resolve(self.table, name, value) for name, value in options.items()}
         followed = Source(source, table=source, **options).to_definition()
         definition = Definition(
             self.name, self.table, {SOURCE: followed}, ExternalWrite(), fallback=fallback, is_asset=False
@@ -78,7 +85,7 @@ class Consumer:
         work = Computation(Reader(env, self.name, self.table, properties), plan, lambda tables: None)
         (read,) = work.inputs
         saved = SavedCapture(
-            catalog=self.catalog.name,
+            catalog=env.lake.name,
             consumer=self.name,
             cursor_table=self.table,
             cursor_snapshot=plan.found.snapshot,
@@ -166,9 +173,9 @@ class Capture:
     @classmethod
     def from_json(cls, catalog: IcebergCatalog, text: str | bytes) -> Capture:
         saved = SavedCapture.parse(text)
-        if saved.catalog != catalog.name:
+        if saved.catalog != (name := catalog.resolved_name()):
             raise IPSError(
-                f"{saved.position.table}: it was captured in catalog {saved.catalog!r}, not {catalog.name!r}."
+                f"{saved.position.table}: it was captured in catalog {saved.catalog!r}, not {name!r}."
                 " Pass that catalog."
             )
         return cls(_connect(catalog, saved.icdc_namespace), saved)
@@ -237,7 +244,7 @@ def changes_between(
         range_columns: The columns to report ranges for.
         icdc_namespace: Where the ICDC table is made.
     """
-    env = _connect(catalog, icdc_namespace)
+    env, table = _connect(catalog, icdc_namespace), resolve("changes_between", "table", table)
     with closing(env.lake), Reader(env, "changes_between", check_table_name(table)) as reader:
         state = env.lake.load(table)
         start = None if from_snapshot is None else snapshot_at(state, state.head, from_snapshot)

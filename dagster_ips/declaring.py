@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import inspect
+import math
 import re
 import typing
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Set
 from contextlib import suppress
 from typing import Any
 
@@ -13,6 +14,7 @@ import dagster as dg
 
 from dagster_ips.batch.changes import Changes
 from dagster_ips.errors import DefinitionError
+from dagster_ips.run_tags import USER_TAGS
 
 SPEC_ARGUMENTS = {
     *("description", "metadata", "tags", "group_name", "code_version", "owners", "kinds", "deps"),
@@ -29,6 +31,62 @@ OP_ARGUMENTS = {
 }
 OTHER_ARGUMENTS = {"key", "name", "key_prefix", "required_resource_keys"}
 _ANY_RESOURCE = typing.cast(Any, dg.ResourceParam)[Any]
+
+
+class CallableAsset(dg.AssetsDefinition):
+    """Called directly, as in a unit test, it is the plain function. So are Dagster's copies of it."""
+
+    @staticmethod
+    def of(asset: dg.AssetsDefinition) -> dg.AssetsDefinition:
+        asset.__class__ = CallableAsset
+        return asset
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        (declared,) = (v for v in _own_metadata(self.get_asset_spec()).values() if hasattr(v, "function"))
+        return declared.function(*args, **kwargs)
+
+    def map_asset_specs(self, fn: Callable[[dg.AssetSpec], dg.AssetSpec]) -> dg.AssetsDefinition:
+        # The sensor and the commands would lose sight of an asset whose metadata `fn` replaces.
+        def keeping_metadata(spec: dg.AssetSpec) -> dg.AssetSpec:
+            mapped = fn(spec)
+            return mapped.replace_attributes(metadata={**_own_metadata(spec), **mapped.metadata})
+
+        return self.of(super().map_asset_specs(keeping_metadata))
+
+    def with_attributes(self, **attributes: Any) -> dg.AssetsDefinition:
+        own, copy = _own_metadata(self.get_asset_spec()), super().with_attributes(**attributes)
+        if not own.keys() <= copy.get_asset_spec().metadata.keys():
+            copy = copy.map_asset_specs(lambda spec: spec.merge_attributes(metadata=own))
+        return self.of(copy)
+
+    def subset_for(self, *args: Any, **kwargs: Any) -> dg.AssetsDefinition:
+        subset = super().subset_for(*args, **kwargs)
+        return self.of(subset) if subset.keys else subset
+
+
+def _own_metadata(spec: dg.AssetSpec) -> dict[str, Any]:
+    return {key: value for key, value in spec.metadata.items() if key.startswith("dagster_ips/")}
+
+
+def check_arguments(table: str, decorator: str, given: Mapping[str, Any], known: Set[str]) -> None:
+    if unknown := sorted(given.keys() - known):
+        raise DefinitionError(f"{table}: {decorator} takes no argument {unknown}. Remove it.")
+    for argument in ("tags", "op_tags"):
+        if misplaced := [tag for tag in USER_TAGS if tag in (given.get(argument) or {})]:
+            raise DefinitionError(
+                f"{table}: {misplaced[0]} is a run tag, and does nothing in {argument}. Set it on a run."
+            )
+
+
+def check_number(owner: str, name: str, value: object, *, minimum: int = 0) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | float) or math.isnan(value) or value < minimum:
+        raise DefinitionError(f"{owner}: {name} is {value!r}. Give a number, {minimum} or more.")
+
+
+def check_flag(owner: str, name: str, value: object) -> None:
+    """Python takes the text "false" for true."""
+    if value not in (True, False, None):
+        raise DefinitionError(f"{owner}: {name} is {value!r}. Give True or False.")
 
 
 def asset_key(table: str, arguments: Mapping[str, Any]) -> dg.AssetKey:
@@ -61,7 +119,13 @@ def parameter_hints(function: Callable[..., Any]) -> dict[str, Any]:
     return hints
 
 
-def as_properties(given: Mapping[str, object] | None) -> dict[str, str]:
+def as_properties(table: str, given: Mapping[str, object] | None) -> dict[str, str]:
+    if unset := [
+        key for key, value in (given or {}).items() if value is None or isinstance(value, dg.EnvVar)
+    ]:
+        raise DefinitionError(
+            f"{table}: the table properties {unset} have no value. Give text; for an EnvVar, its get_value()."
+        )
     return {k: str(v).lower() if isinstance(v, bool) else str(v) for k, v in (given or {}).items()}
 
 

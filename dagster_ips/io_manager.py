@@ -14,12 +14,12 @@ from pyspark.sql import DataFrame, SparkSession
 
 from dagster_ips.batch.environment import Environment
 from dagster_ips.batch.whole_table import read_whole, write_whole
-from dagster_ips.catalog import IcebergCatalog
+from dagster_ips.catalog import IcebergCatalog, resolve
 from dagster_ips.errors import IPSError
 from dagster_ips.iceberg.lake import Lake
 from dagster_ips.metadata import table_facts
 from dagster_ips.source import TABLE
-from dagster_ips.spark.session import Sessions
+from dagster_ips.spark.session import TIME_ZONE, Sessions
 
 INCREMENTAL_OP = "dagster_ips/incremental"
 LOG = logging.getLogger("dagster_ips")
@@ -31,6 +31,8 @@ class SourceConfig:
 
     to_snapshot: int | None = None
     icdc_table: str | None = None
+    from_snapshot: str | None = None
+    has_ranges: bool = False
 
 
 @dataclass(frozen=True)
@@ -76,12 +78,16 @@ class IPSIOManager(dg.ConfigurableIOManager):
         self, log: logging.Logger = LOG, run_id: str | None = None, *, patience_seconds: float = 30
     ) -> Iterator[Environment]:
         """A connection to the catalog, and Spark on demand."""
-        catalog = self.catalog
-        lake = Lake(catalog.name, catalog.load, secrets=catalog.secrets(), patience_seconds=patience_seconds)
-        configured = {**catalog.spark_properties, **(self.pyspark.spark_config if self.pyspark else {})}
-        sessions = Sessions(catalog.name, catalog.spark_config, self._start_spark, configured=configured)
+        catalog, name = self.catalog, self.catalog.resolved_name()
+        lake = Lake(name, catalog.load, secrets=catalog.secrets(), patience_seconds=patience_seconds)
+        configured = {**catalog.spark_properties, **self._spark_config()}
+        if TIME_ZONE in configured:
+            configured[TIME_ZONE] = resolve(name, TIME_ZONE, configured[TIME_ZONE])
+        sessions = Sessions(name, catalog.spark_config, self._start_spark, configured=configured)
         try:
-            yield Environment(lake, sessions, self.icdc_namespace, log, run_id)
+            yield Environment(
+                lake, sessions, resolve(name, "icdc_namespace", self.icdc_namespace), log, run_id
+            )
         finally:
             lake.close()
 
@@ -92,16 +98,25 @@ class IPSIOManager(dg.ConfigurableIOManager):
         while self._clean_ups:
             self._clean_ups.pop()()
 
+    def _spark_config(self) -> dict[str, Any]:
+        """Dagster resolves no EnvVar there: in a run it arrives as `{"env": name}`."""
+        given = self.pyspark.spark_config if self.pyspark else {}
+        return {
+            key: dg.EnvVar(value["env"]) if isinstance(value, Mapping) and set(value) == {"env"} else value
+            for key, value in given.items()
+        }
+
     def _start_spark(self) -> SparkSession:
-        resource = self.pyspark
-        own = resource.spark_config if resource else {}
-        if resource is None or (type(resource) is LazyPySparkResource and "spark.remote" not in own):
-            settings = {} if "spark.sql.extensions" in own else self.catalog.spark_config()
+        resource, name = self.pyspark, self.catalog.resolved_name()
+        if resource is None or type(resource) is LazyPySparkResource:
+            own = {key: resolve(name, key, value) for key, value in self._spark_config().items()}
+            is_complete = "spark.sql.extensions" in own or "spark.remote" in own
+            settings = {} if is_complete else self.catalog.spark_config()
             # The catalog's own settings follow once Spark is up: until then they would be on a command line.
             static = {
                 key: value for key, value in settings.items() if not key.startswith("spark.sql.catalog.")
             }
-            if "jdbc:sqlite:" in settings.get(f"spark.sql.catalog.{self.catalog.name}.uri", ""):
+            if "jdbc:sqlite:" in settings.get(f"spark.sql.catalog.{name}.uri", ""):
                 # A SQLite catalog means one machine, where Spark's 200 shuffle partitions only cost time.
                 static.setdefault("spark.sql.shuffle.partitions", str(2 * (os.cpu_count() or 1)))
             resource = LazyPySparkResource(spark_config={**static, **own})
@@ -113,6 +128,11 @@ class IPSIOManager(dg.ConfigurableIOManager):
             return _source_config(context.name, context.config or {})
         upstream = context.upstream_output.definition_metadata if context.upstream_output else None
         table = _table(context.asset_key, {**(upstream or {}), **(context.definition_metadata or {})})
+        if given := [key for key, value in (context.config or {}).items() if value is not None]:
+            raise IPSError(
+                f"{table}: an ordinary asset reads the whole table at its head, so the run config {given} "
+                "would do nothing. Remove it."
+            )
         with self.environment() as env, env.plain_errors(table):
             return read_whole(env, table)
 
@@ -142,9 +162,14 @@ def _table(key: dg.AssetKey, metadata: Mapping[str, Any]) -> str:
 
 
 def _source_config(name: str, config: Mapping[str, Any]) -> SourceConfig:
-    bound = config.get("to_snapshot")
+    start, bound = config.get("from_snapshot"), config.get("to_snapshot")
     try:
-        return SourceConfig(None if bound in (None, "") else int(str(bound)), config.get("icdc_table"))
+        return SourceConfig(
+            to_snapshot=None if bound in (None, "") else int(str(bound)),
+            icdc_table=config.get("icdc_table"),
+            from_snapshot=None if start in (None, "") else str(start),
+            has_ranges=bool(config.get("ranges")),
+        )
     except ValueError:
         raise IPSError(
             f"{name}: to_snapshot is {bound!r} in the run config. Give a snapshot id, or none."

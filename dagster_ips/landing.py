@@ -13,16 +13,18 @@ from typing import Any
 
 import dagster as dg
 
-from dagster_ips import declaring
+from dagster_ips import declaring, run_tags
 from dagster_ips.batch.landing.definition import Landing
 from dagster_ips.batch.landing.refusals import ADOPT_TAG
 from dagster_ips.batch.landing.run import Landed, land
+from dagster_ips.batch.plan import FULL_REFRESH_TAG
 from dagster_ips.errors import DefinitionError, IPSError
 from dagster_ips.io_manager import IPSIOManager, Published
 from dagster_ips.metadata import snapshot_text, table_facts
 from dagster_ips.source import table_metadata
 
 LANDING = "dagster_ips/landing"
+_TRIGGER_SECONDS = 10
 # A stream has one position, so there is nothing for a partition's run to land.
 _ARGUMENTS = (declaring.SPEC_ARGUMENTS | declaring.OP_ARGUMENTS | declaring.OTHER_ARGUMENTS) - {
     "partitions_def",
@@ -46,20 +48,13 @@ class _Declared:
         return [name for name in inspect.signature(self.function).parameters if name != "spark"]
 
 
-class LandingAssetsDefinition(dg.AssetsDefinition):
-    """Called directly, as in a unit test, it is the plain function."""
-
-    def __call__(self, *args: object, **kwargs: object) -> object:
-        return next(iter(self.specs)).metadata[LANDING].function(*args, **kwargs)
-
-
 def landing_asset(
     table: str,
     *,
     partition_by: Sequence[str],
     checkpoint: str | os.PathLike[str],
     run_seconds: float | None = None,
-    trigger_seconds: float = 10,
+    trigger_seconds: float = _TRIGGER_SECONDS,
     table_properties: Mapping[str, str] | None = None,
     io_manager_key: str = "ips",
     **asset_arguments: Any,
@@ -83,12 +78,13 @@ def landing_asset(
         table=table,
         partition_by=(partition_by,) if isinstance(partition_by, str) else tuple(partition_by or ()),
         checkpoint=_location(table, checkpoint),
-        table_properties=declaring.as_properties(table_properties),
+        table_properties=declaring.as_properties(table, table_properties),
         run_seconds=run_seconds,
         trigger_seconds=trigger_seconds,
     )
-    if unknown := sorted(asset_arguments.keys() - _ARGUMENTS):
-        raise DefinitionError(f"{table}: landing_asset takes no argument {unknown}. Remove it.")
+    declaring.check_arguments(table, "landing_asset", asset_arguments, _ARGUMENTS)
+    if run_seconds is None and trigger_seconds != _TRIGGER_SECONDS:
+        warnings.warn(f"{table}: trigger_seconds does nothing without run_seconds. Give both.", stacklevel=2)
     key = declaring.asset_key(table, asset_arguments)
 
     def decorate(function: Callable[..., Any]) -> dg.AssetsDefinition:
@@ -113,8 +109,7 @@ def landing_asset(
                 f"{table}: the function's parameters {strangers} are not annotated as resources. A landing "
                 "asset has no inputs: annotate them, or remove them."
             )
-        built.__class__ = LandingAssetsDefinition
-        return built
+        return declaring.CallableAsset.of(built)
 
     return decorate
 
@@ -156,7 +151,10 @@ def _run_step(
             "Make it an IPSIOManager."
         )
     others = {name: given[name] for name in declared.other_parameters}
-    adopt = context.run.tags.get(ADOPT_TAG) == landing.table
+    run_tags.check(context, landing.table)
+    if run_tags.wants_full_refresh(landing.table, context.run.tags):
+        context.log.warning(f"{landing.table}: {FULL_REFRESH_TAG} does not apply to a landing asset.")
+    adopt = _adopts(context, landing.table)
     with (
         manager.environment(context.log, context.run.run_id) as env,
         closing(
@@ -167,6 +165,21 @@ def _run_step(
         manager._at_teardown(run.close)
         for landed in run:
             yield _event(context, landed)
+
+
+def _adopts(context: dg.AssetExecutionContext, table: str) -> bool:
+    """The tag names its table, so that a run of several landings adopts only one checkpoint."""
+    given = context.run.tags.get(ADOPT_TAG)
+    if given is None or given.strip().lower() == "false":
+        return False
+    layer = context.job_def.asset_layer
+    found = (layer.get(key).metadata.get(LANDING) for key in layer.executable_asset_keys)
+    if given.strip() not in {table, *(declared.landing.table for declared in found if declared)}:
+        raise IPSError(
+            f"{table}: the run tag {ADOPT_TAG} is {given!r}, which is no table that this run lands. Write "
+            f"{ADOPT_TAG}={table}, or remove the tag."
+        )
+    return given.strip() == table
 
 
 def _event(

@@ -1,5 +1,6 @@
 """A Dagster job that compacts targets and expires their snapshots."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
@@ -34,7 +35,7 @@ def build_maintenance_job(
         small_file_mb: Smaller files are merged, once a partition has five.
         job_arguments: Dagster's own, such as `tags` and `executor_def`.
     """
-    if keep_snapshots_days < 0 or small_file_mb <= 0:
+    if not (0 <= keep_snapshots_days < math.inf and 0 < small_file_mb < math.inf):
         raise DefinitionError(
             f"{name}: keep_snapshots_days must be 0 or more, and small_file_mb more than 0."
         )

@@ -9,21 +9,18 @@ from typing import Any
 
 import dagster as dg
 
-from dagster_ips import partitions
+from dagster_ips import partitions, run_tags
 from dagster_ips.batch.definition import Definition
 from dagster_ips.batch.environment import Environment
 from dagster_ips.batch.outcome import Outcome
-from dagster_ips.batch.plan import FULL_REFRESH_TAG, Request
+from dagster_ips.batch.plan import FULL_REFRESH_TAG, Plan, Request
 from dagster_ips.batch.run import run
 from dagster_ips.batch.whole_table import read_whole
 from dagster_ips.errors import IPSError
 from dagster_ips.incremental import Incremental
-from dagster_ips.io_manager import IPSIOManager, Published
+from dagster_ips.io_manager import IPSIOManager, Published, SourceConfig
 from dagster_ips.metadata import batch_metadata, check_result
 from dagster_ips.spark.audits import AuditError, AuditResult, run_audit
-
-BATCH_TAG = "ips/batch"
-"""Set by the sensor, whose runs carry a partition only because Dagster requires one."""
 
 # An event costs about 13 ms.
 _MOST_EVENTS = {"full": 100, "incremental": 400, "noop": 0}
@@ -40,6 +37,8 @@ def run_step(
             f"{definition.table}: the resource {incremental.io_manager_key!r} is a {type(manager).__name__}. "
             "Make it an IPSIOManager."
         )
+    run_tags.check(context, definition.table)
+    full_refresh = run_tags.wants_full_refresh(definition.table, context.run.tags)
     audits: dict[str, AuditResult] = {}
 
     def note(results: Iterable[AuditResult]) -> None:
@@ -53,6 +52,8 @@ def run_step(
 
     with manager.environment(context.log, context.run.run_id) as env:
         if spec.key not in context.selected_asset_keys:
+            if full_refresh:
+                context.log.warning(f"{definition.table}: {FULL_REFRESH_TAG} does not apply to checks alone.")
             note(_audit_published(env, definition, context))
             yield from checks()
             return
@@ -61,12 +62,13 @@ def run_step(
         stems = {n: c.icdc_table.rpartition(".")[2] for n, c in configs.items() if c.icdc_table}
         env = replace(env, icdc_stems={name: f"{env.icdc_namespace}.{stem}" for name, stem in stems.items()})
         request = Request(
-            full_refresh=context.run.tags.get(FULL_REFRESH_TAG, "").lower() == "true",
+            full_refresh=full_refresh,
             up_to={name: c.to_snapshot for name, c in configs.items() if c.to_snapshot is not None},
         )
         has_keys = spec.partitions_def and (context.has_partition_key or context.has_partition_key_range)
         keys = context.partition_keys if has_keys else []
-        is_backfill = keys and BATCH_TAG not in context.run.tags
+        is_by_hand = run_tags.BATCH_TAG not in context.run.tags
+        is_backfill = keys and is_by_hand
         backfill = (
             partitions.selected(spec.partitions_def, keys) if is_backfill and spec.partitions_def else None
         )
@@ -74,6 +76,9 @@ def run_step(
             for outcome, is_last in run(
                 env, definition, incremental.bind({**given, "context": context}), request, backfill
             ):
+                if is_by_hand:
+                    _warn_of_unused_config(env, outcome.plan, configs)
+                    configs = {}  # The config describes the first batch only.
                 note(outcome.audits)
                 yield from _report(context, spec, outcome, keys, is_last=is_last)
         except AuditError as failure:
@@ -82,6 +87,26 @@ def run_step(
             raise
         # After the Output, or Dagster would attach them to the previous materialization.
         yield from checks()
+
+
+def _warn_of_unused_config(env: Environment, plan: Plan, configs: Mapping[str, SourceConfig]) -> None:
+    """No refusal, as a re-execution replays config that has gone stale, and must succeed."""
+    for source in (source for source in plan.sources if source.name in configs):
+        config, unused = configs[source.name], []
+        if config.to_snapshot not in (None, source.goal):
+            unused.append(f"to_snapshot {config.to_snapshot} is not between the cursor and the head")
+        if config.from_snapshot not in (None, str(source.from_snapshot)):
+            unused.append("from_snapshot moves no cursor, as `dagster-ips reset` does")
+        if config.has_ranges:
+            unused.append("ranges are always worked out from the change")
+        if (config.icdc_table or "").rpartition(".")[0] not in (
+            "",
+            env.icdc_namespace,
+            f"{env.lake.name}.{env.icdc_namespace}",
+        ):
+            unused.append(f"icdc_table cannot leave the namespace {env.icdc_namespace}")
+        for cause in unused:
+            env.log.warning(f"{plan.definition.table}: run config for {source.name} is not used: {cause}.")
 
 
 def _report(

@@ -217,8 +217,61 @@ def test_what_spark_rejects_is_reported_with_its_file_and_line(lake):
 def test_a_mistake_is_reported_at_load_with_its_file(attributes, cause):
     with pytest.raises(Exception) as raised:
         load({"defs.yaml": project(attributes), "latin.sql": "SELECT\n'é' FROM plays".encode("latin-1")})
-    chain = itertools.accumulate(range(9), lambda error, _: error.__cause__ or error, initial=raised.value)
-    assert any("pipeline/defs.yaml" in text and re.search(cause, text) for text in map(str, chain))
+    assert names_file_and_cause(raised.value, cause)
+
+
+def names_file_and_cause(raised, cause):
+    chain = itertools.accumulate(range(9), lambda error, _: error.__cause__ or error, initial=raised)
+    return any("pipeline/defs.yaml" in text and re.search(cause, text) for text in map(str, chain))
+
+
+def typed(*lines):
+    """A project whose asset has these lines as they are typed, which `yaml.dump` would tidy."""
+    usual = ["table: n.out", "sources: {plays: n.plays}", "query: SELECT * FROM plays"]
+    body = "".join(f"  {line}\n" for line in (*usual, *lines))
+    return {"defs.yaml": f"type: dagster_ips.IncrementalAssetComponent\nattributes:\n{body}---\n{project()}"}
+
+
+APPEND, RANGE = "strategy: {type: AppendRows}", ("strategy:", "  type: RecomputeRange", "  column: day")
+
+
+@pytest.mark.parametrize(
+    ("lines", "cause"),
+    [
+        ([*RANGE, "  preceding:"], r"yaml:9: strategy.preceding is blank"),
+        (["strategy: {type: RecomputeRange, column: day, preceding: }"], "preceding is blank"),
+        ([*RANGE, "  preceding: 6", "  preceding: 0"], "yaml:10: preceding is given twice"),
+        ([*RANGE, "  preceding: yes"], "as true or false"),
+        ([*RANGE, "  preceding: 030"], "is 030, which YAML reads in base 8"),
+        ([APPEND, "linger_seconds: 1:30"], "is 1:30"),
+        (
+            [APPEND, "partitions_def: {type: static, partition_keys: [SE, NO]}", "partition_expr: c"],
+            "in quotes",
+        ),
+        ([APPEND, "backfill_policy: {max_partitions_per_run: 5}"], "needs `type: multi_run`"),
+    ],
+)
+def test_what_yaml_would_drop_or_misread_is_refused(lines, cause):
+    with pytest.raises(Exception) as raised:
+        load(typed(*lines))
+    assert names_file_and_cause(raised.value, cause)
+
+
+def test_two_components_with_no_separator_are_refused():
+    with pytest.raises(Exception) as raised:
+        load({"defs.yaml": project(tables=("a", "b")).replace("---\n", "")})
+    assert names_file_and_cause(raised.value, "put --- between")
+
+
+@pytest.mark.parametrize(("text", "preceding"), [("null", None), ("~", None), ("'6'", 6), ("06", 6)])
+def test_an_explicit_value_is_honoured(text, preceding):
+    made = find_incremental(spec(typed(*RANGE, f"  preceding: {text}", "  complete_only: 'false'")))
+    assert made.definition.strategy == RecomputeRange("day", preceding=preceding)
+
+
+def test_a_blank_that_means_the_default_warns():
+    with pytest.warns(UserWarning, match="yaml:7: schedule is blank"):
+        assert not load(typed(APPEND, "schedule:")).schedules
 
 
 def test_yaml_reaches_the_decorators_other_arguments(monkeypatch):

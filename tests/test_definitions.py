@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import types
 
 import dagster as dg
 import pytest
@@ -10,11 +11,16 @@ import pytest
 import dagster_ips as ips
 
 RAW = ips.iceberg_source("raw.plays")
+MANAGER = ips.IPSIOManager(catalog=ips.IcebergCatalog(name="unused"))
 
 
 def define(function=lambda rows: rows, **options):
     defaults = {"table": "out.plays", "sources": {"rows": RAW}, "strategy": ips.AppendRows()}
     return ips.incremental_asset(**{**defaults, **options})(function)
+
+
+def land(function=lambda spark: spark, **options):
+    return ips.landing_asset("raw.plays", partition_by="days(ts)", checkpoint="unused", **options)(function)
 
 
 @pytest.mark.parametrize(
@@ -46,6 +52,19 @@ def define(function=lambda rows: rows, **options):
         (lambda: ips.Source(RAW, start="earliest"), "start is 'earliest'"),
         (lambda: ips.Source(RAW, max_rows=0), "positive integer"),
         (lambda: ips.Audit("a"), "either expect"),
+        (lambda: ips.Audit("a", violations="SELECT 1"), "a function"),
+        (lambda: ips.Audit("a", expect="x", blocking="false"), "blocking is 'false'"),
+        (lambda: define(audits=ips.Audit("a", expect="x")), "list of Audit"),
+        (lambda: define(linger_seconds=float("nan")), "linger_seconds is nan"),
+        (lambda: define(linger_seconds="5"), "linger_seconds is '5'"),
+        (lambda: define(strategy=ips.RecomputeRange("d", complete_only="false")), "complete_only is 'false'"),
+        (lambda: define(table_properties={"owner": None}), r"\['owner'\] have no value"),
+        (lambda: define(table_properties={"owner": dg.EnvVar("USER")}), "get_value"),
+        (lambda: define(tags={"ips/full_refresh": "true"}), "is a run tag"),
+        (lambda: land(op_tags={"ips/adopt_checkpoint": "raw.plays"}), "is a run tag"),
+        (lambda: define(lambda rows, b: rows, lookups={"b": ips.Source(RAW, max_rows=1)}), "is read whole"),
+        (lambda: ips.build_ips_sensor(backoff_seconds=float("nan")), "backoff_seconds is nan"),
+        (lambda: ips.build_maintenance_job(["a.b"], small_file_mb=float("nan")), "small_file_mb"),
     ],
 )
 def test_a_bad_definition_fails_at_load(build, message):
@@ -56,6 +75,49 @@ def test_a_bad_definition_fails_at_load(build, message):
 def test_calling_an_asset_calls_its_function():
     asset = define(lambda rows: rows + 1)
     assert asset(1) == asset(rows=1) == 2
+
+
+def in_a_module(asset):
+    module = types.ModuleType("assets")
+    module.asset = asset
+    return module
+
+
+COPIES = {
+    "map_asset_specs": lambda a: dg.map_asset_specs(lambda s: s.replace_attributes(group_name="g"), [a])[0],
+    "new_metadata": lambda a: a.map_asset_specs(lambda s: s.replace_attributes(metadata={"a": 1})),
+    "definitions": lambda a: dg.Definitions([a]).map_asset_specs(func=lambda s: s).assets[0],
+    "with_attributes": lambda a: a.with_attributes(metadata_by_key={a.key: {"a": 1}}),
+    "with_hooks": lambda a: a.with_hooks({dg.success_hook(name="hook")(lambda context: None)}),
+    "with_resources": lambda a: dg.with_resources([a], {"ips": MANAGER})[0],
+    "key_prefix": lambda a: dg.load_assets_from_modules([in_a_module(a)], key_prefix="prod")[0],
+    "subset": lambda a: a.subset_for({a.key}, None),
+}
+
+
+@pytest.mark.parametrize("copy", COPIES.values(), ids=COPIES)
+def test_a_copy_of_an_asset_is_the_plain_function_too(copy):
+    audited = define(lambda rows: rows + 1, audits=[ips.Audit("a", expect="true")])
+    assert copy(audited)(1) == 2
+    if copy is not COPIES["subset"]:
+        assert copy(land(lambda spark: spark + 2))(spark=1) == 3
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: land(trigger_seconds=1), "without run_seconds"),
+        (
+            lambda: define(
+                strategy=ips.RecomputeKeys(["day"]), sources={"rows": ips.Source(RAW, columns={"dya": "d"})}
+            ),
+            r"maps the columns \['dya'\]",
+        ),
+    ],
+)
+def test_an_argument_that_has_nothing_to_act_on_warns(build, message):
+    with pytest.warns(UserWarning, match=message):
+        build()
 
 
 def test_one_table_can_be_two_sources_under_another_resource_key(tmp_path):

@@ -21,6 +21,7 @@ from dagster_ips.cli.invocation import DIFFERENT, FAILED, OK, Invocation, with_d
 from dagster_ips.errors import IPSError
 from dagster_ips.operations.clean import Cleanup, clean
 from dagster_ips.operations.plan import plan
+from dagster_ips.operations.project import Project
 from dagster_ips.operations.reset import Reset, reset
 from dagster_ips.operations.status import status
 from dagster_ips.operations.verify import verify
@@ -80,6 +81,11 @@ def verify_command(
     call: Invocation, partitions: Sequence[str], config: dict[str, Any] | None, samples: int
 ) -> int:
     """Compare the target with the function over the whole sources at the cursors."""
+    if config:
+        with Project(call.defs) as project:
+            chosen = project.select(call.asset_key)
+        if not any({"config", "context"} & set(asset.incremental.other_parameters) for asset in chosen):
+            raise IPSError(f"No function of {[asset.key for asset in chosen]} takes config. Remove --config.")
     columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
     is_live = call.stderr.is_terminal
     with Progress(*columns, console=call.stderr, transient=True, disable=not is_live) as spinner:

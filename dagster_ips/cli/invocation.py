@@ -30,7 +30,9 @@ _OPTIONS = (
     click.option(
         "-f", "--file", "files", multiple=True, type=_FILE, help="A file that holds the definitions."
     ),
-    click.option("-w", "--workspace", type=_FILE, help="A workspace file. [default: workspace.yaml]"),
+    click.option(
+        "-w", "--workspace", multiple=True, type=_FILE, help="A workspace file. [default: workspace.yaml]"
+    ),
     click.option("-a", "--attribute", help="With -m or -f, the variable that holds the definitions."),
     click.option("--json", "wants_json", is_flag=True, help="Print the result as JSON."),
 )
@@ -85,7 +87,7 @@ def with_definitions(command: Callable[..., int]) -> Callable[..., None]:
         asset_key: str | None,
         modules: Sequence[str],
         files: Sequence[Path],
-        workspace: Path | None,
+        workspace: Sequence[Path],
         attribute: str | None,
         wants_json: bool,
         **own: Any,
@@ -116,17 +118,18 @@ def with_definitions(command: Callable[..., int]) -> Callable[..., None]:
 
 
 def _locations(
-    modules: Sequence[str], files: Sequence[Path], workspace: Path | None, attribute: str | None
+    modules: Sequence[str], files: Sequence[Path], workspaces: Sequence[Path], attribute: str | None
 ) -> list[CodeLocation]:
     named = [(loading.MODULE, name) for name in modules] + [(loading.FILE, str(f.resolve())) for f in files]
-    if named and not workspace:
+    if named and not workspaces:
         return [CodeLocation(kind, name, Path.cwd(), attribute) for kind, name in named]
     if named or attribute:
         raise click.UsageError("Give either a workspace, or -m and -f. --attribute goes with those two.")
-    workspace = workspace or Path("workspace.yaml")
-    if not workspace.exists():
+    default = Path("workspace.yaml")
+    if not workspaces and not default.exists():
         raise click.UsageError("There is no workspace.yaml here. Give -m MODULE, -f FILE or -w WORKSPACE.")
-    return loading.read_workspace(workspace)
+    found = (location for file in workspaces or [default] for location in loading.read_workspace(file))
+    return list(dict.fromkeys(found))
 
 
 @contextmanager

@@ -29,6 +29,7 @@ _NAME_FIELDS = {
     FILE: "relative_path",
     AUTOLOAD: "module_name",
 }
+_OTHER_FIELDS = ("attribute", "working_directory", "location_name", "executable_path")
 # Dagster does not export the class of a function under @dg.definitions.
 _LAZY: type[Any] = type(dg.definitions(lambda: dg.Definitions()))
 
@@ -57,6 +58,8 @@ def _location(folder: Path, kind: str, entry: Any) -> CodeLocation:
     if kind == SERVER:
         return CodeLocation(kind, str(entry.get("location_name") or entry.get("host") or kind), folder)
     given = {_NAME_FIELDS[kind]: entry} if isinstance(entry, str) else entry
+    if unknown := given.keys() - {_NAME_FIELDS[kind], *_OTHER_FIELDS}:
+        raise TypeError(f"{kind} has no field {sorted(unknown)}")
     fields = {key: os.environ[v["env"]] if isinstance(v, Mapping) else v for key, v in given.items()}
     name = fields[_NAME_FIELDS[kind]]
     directory = folder / (fields.get("working_directory") or "")

@@ -100,7 +100,7 @@ class SourceAttributes(LookupAttributes):
     max_files: int | None = None
     max_rows: int | None = None
     event_time: str | None = None
-    pin: bool = True
+    pin: bool | Literal["lazy"] = True
 
     def build(self, asset: AssetLike) -> Source:
         given = self.model_dump(exclude_unset=True, exclude={"asset"})
@@ -195,5 +195,7 @@ class BackfillAttributes(Attributes):
 
     def build(self) -> dg.BackfillPolicy:
         if self.type == "single_run":
+            if "max_partitions_per_run" in self.model_fields_set:
+                raise DefinitionError("max_partitions_per_run needs `type: multi_run`. Add it beside that.")
             return dg.BackfillPolicy.single_run()
         return dg.BackfillPolicy.multi_run(self.max_partitions_per_run)

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import dagster as dg
-from pydantic import BaseModel, ConfigDict, PrivateAttr
+from pydantic import BaseModel, ConfigDict, PrivateAttr, ValidationInfo, field_validator
 
+from dagster_ips.components.yaml_checks import check_yaml
 from dagster_ips.errors import DefinitionError
 
 Loaded = TypeVar("Loaded", bound="YamlComponent")
@@ -19,6 +20,16 @@ class Attributes(dg.Model):
     """A mapping in `defs.yaml`. Docstrings under its fields are their descriptions in `dg` and editors."""
 
     model_config = ConfigDict(use_attribute_docstrings=True)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _no_boolean_for_a_number(cls, given: object, info: ValidationInfo) -> object:
+        """YAML reads `yes` and `NO` as booleans, which pydantic would take for 1 and 0."""
+        expected = str(cls.model_fields[info.field_name or ""].annotation)
+        has_boolean = any(isinstance(item, bool) for item in (given if isinstance(given, list) else [given]))
+        if has_boolean and "bool" not in expected and "Any" not in expected:
+            raise ValueError("YAML reads this as true or false. Give a number, or put text in quotes")
+        return given
 
 
 def as_text(value: Scalar) -> str:
@@ -45,6 +56,8 @@ class YamlComponent(dg.Component, Attributes):
         given = attributes.model_dump(exclude_unset=True) if attributes else {}
         tree = resolution.source_position_tree
         file, line = (Path(tree.position.filename), tree.position.start.line) if tree else (None, 1)
+        if file and file.is_file():
+            check_yaml(file, file.read_bytes())
         with _blaming(f"{file or context.path}:{line}"):
             component = cls.model_validate(_rendered(given, resolution.at_path("attributes")))
         component._file, component._line = file, line

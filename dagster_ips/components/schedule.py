@@ -6,7 +6,7 @@ import dagster as dg
 
 from dagster_ips.components.base import Attributes
 from dagster_ips.declaring import op_name
-from dagster_ips.step import BATCH_TAG
+from dagster_ips.run_tags import BATCH_TAG
 
 SCHEDULED_TAG = "ips/scheduled"
 """On an asset, it keeps the sensor of `IPSComponent` away."""

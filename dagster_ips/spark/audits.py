@@ -39,6 +39,12 @@ class Audit:
             raise DefinitionError(f"Audit {self.name!r}: name it with letters, digits and underscores only.")
         if bool(self.expect) == (self.violations is not None):
             raise DefinitionError(f"Audit {self.name}: give either expect= or violations=, and not both.")
+        if not isinstance(self.expect, str | None) or not (
+            self.violations is None or callable(self.violations)
+        ):
+            raise DefinitionError(f"Audit {self.name}: give expect= SQL as text, or violations= a function.")
+        if not isinstance(self.blocking, bool):
+            raise DefinitionError(f"Audit {self.name}: blocking is {self.blocking!r}. Give True or False.")
         if self.scope not in ("batch", "table"):
             raise DefinitionError(f"Audit {self.name}: scope is {self.scope!r}. Use 'batch' or 'table'.")
 
