@@ -1,6 +1,7 @@
 """One sensor for all incremental assets. It keeps no progress of its own, and starts no JVM."""
 
 import time
+import uuid
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cache
@@ -10,15 +11,17 @@ import dagster as dg
 
 from dagster_ips.batch.environment import Environment
 from dagster_ips.batch.plan import Plan, Request, make_plan
-from dagster_ips.errors import DefinitionError, IPSError, MissingTableError
+from dagster_ips.code_digest import code_digest
+from dagster_ips.declaring import check_number
+from dagster_ips.errors import IPSError, MissingTableError
 from dagster_ips.iceberg import cursor as cursors, icdc
 from dagster_ips.iceberg.extent import quick_ranges
 from dagster_ips.iceberg.schema import digest
 from dagster_ips.iceberg.table import TableState
 from dagster_ips.incremental import Incremental, incremental_assets
 from dagster_ips.metadata import lag_seconds, ranges_json, snapshot_text, table_facts
+from dagster_ips.run_tags import ATTEMPT_TAG, BATCH_TAG, SERIES_TAG
 from dagster_ips.source import TABLE
-from dagster_ips.step import BATCH_TAG
 
 _IN_FLIGHT = [
     getattr(dg.DagsterRunStatus, name)
@@ -27,6 +30,7 @@ _IN_FLIGHT = [
 # Dagster ends a tick after 60 s. Past these, ranges are left out, and then assets wait for the next tick.
 _SECONDS_FOR_RANGES, _SECONDS_FOR_PLANS = 10, 40
 _SECONDS_BETWEEN_LAGS = 60
+MAX_BACKOFF_SECONDS = 3600
 
 
 def build_ips_sensor(
@@ -45,12 +49,15 @@ def build_ips_sensor(
             incremental assets that use this IO manager.
         name: The sensor's name.
         io_manager_key: The resource key of the `IPSIOManager`.
-        max_attempts: How many runs one batch gets before the sensor gives up on it.
-        backoff_seconds: The wait after a batch's first failure. It doubles with each further one.
+        max_attempts: After this many failures since the last success, the sensor launches a run at most once
+            an hour, and none for a batch that has failed this many times.
+        backoff_seconds: The wait after the first failure. It doubles with each further one, up to an hour.
+            A success, or a change to the asset's definition or code, starts the count again.
         sensor_arguments: Dagster's own, such as `minimum_interval_seconds` and `default_status`.
     """
-    if max_attempts < 1 or backoff_seconds < 0:
-        raise DefinitionError(f"{name}: max_attempts must be 1 or more, and backoff_seconds 0 or more.")
+    check_number(name, "max_attempts", max_attempts, minimum=1)
+    check_number(name, "backoff_seconds", backoff_seconds)
+    code_digests: dict[dg.AssetKey, str] = {}
 
     def evaluate(context: dg.SensorEvaluationContext) -> dg.SensorResult:
         repository = context.repository_def
@@ -64,7 +71,7 @@ def build_ips_sensor(
         manager = getattr(context.resources, io_manager_key)
         with manager.environment(context.log, patience_seconds=1) as env:
             targets = {found.definition.table for _, found in assets.values()}
-            tick = _Tick(context, env, max_attempts, backoff_seconds, targets)
+            tick = _Tick(context, env, max_attempts, backoff_seconds, targets, code_digests)
             busy = _in_flight(context, assets)
             # Starting somewhere else each minute keeps a slow catalog from starving the same assets.
             keys = [
@@ -121,6 +128,8 @@ class _Tick:
     max_attempts: int
     backoff_seconds: float
     targets: set[str]
+    code_digests: dict[dg.AssetKey, str]
+    """Kept from tick to tick: code changes only when its location is loaded again."""
     started: float = field(default_factory=time.monotonic)
     requests: list[dg.RunRequest] = field(default_factory=list)
     skips: list[str] = field(default_factory=list)
@@ -187,18 +196,12 @@ class _Tick:
         """Ask for a run, or say why not."""
         if plan.mode == "noop":
             return "up to date"
-        batch = _batch_name(plan)
-        earlier = self.context.instance.get_run_records(dg.RunsFilter(tags={BATCH_TAG: batch}))
-        if len(earlier) >= self.max_attempts:
-            return (
-                f"gave up after {len(earlier)} attempts; see run {earlier[0].dagster_run.run_id}. Mend the "
-                "cause and materialize the asset, or wait for a new source snapshot"
-            )
-        if earlier:
-            ended = earlier[0].end_time or earlier[0].update_timestamp.timestamp()
-            wait = ended + self.backoff_seconds * 2 ** (len(earlier) - 1) - time.time()
-            if wait > 0:
-                return f"attempt {len(earlier)} of {self.max_attempts} failed; trying again in {wait:.0f} s"
+        if asset.key not in self.code_digests:
+            self.code_digests[asset.key] = code_digest(incremental)
+        batch, series = _batch_name(plan), _series_name(plan, self.code_digests[asset.key])
+        failures, skip = self._backoff(series, batch)
+        if skip:
+            return skip
         partition = asset.partitions_def.get_last_partition_key() if asset.partitions_def else None
         if asset.partitions_def and partition is None:
             return "its partitions_def has no partition yet, and Dagster needs one for a run"
@@ -218,14 +221,39 @@ class _Tick:
                 }
         self.requests.append(
             dg.RunRequest(
-                run_key=f"{batch}:{len(earlier) + 1}",
+                # Dagster drops a request whose key a run has, and any count of runs can repeat.
+                run_key=f"{batch}:{failures + 1}:{uuid.uuid4().hex[:8]}",
                 asset_selection=[asset.key],
                 partition_key=partition,
                 run_config={"ops": {asset.op.name: {"inputs": inputs}}},
-                tags={BATCH_TAG: batch},
+                tags={BATCH_TAG: batch, SERIES_TAG: series, ATTEMPT_TAG: str(failures + 1)},
             )
         )
         return None
+
+    def _backoff(self, series: str, batch: str) -> tuple[int, str | None]:
+        """The failures since the last success, and the reason to launch no run now, if there is one."""
+        records = self.context.instance.get_run_records(
+            dg.RunsFilter(tags={SERIES_TAG: series}), limit=int(min(self.max_attempts, 100))
+        )
+        runs = [record.dagster_run for record in records]
+        # A success that left its own batch pending counts as a failure, or it would repeat on each tick.
+        if not runs or (runs[0].is_success and runs[0].tags.get(BATCH_TAG) != batch):
+            return 0, None
+        # The tag outlives deleted runs. The count covers re-executions, which copy the tag.
+        failures = max(len(runs), *(int(run.tags.get(ATTEMPT_TAG, 1)) for run in runs))
+        is_exhausted = failures >= self.max_attempts
+        if is_exhausted and all(run.tags.get(BATCH_TAG) == batch for run in runs):
+            return failures, (
+                f"gave up after {failures} attempts; see run {runs[0].run_id}. Fix the cause and materialize "
+                "the asset, or wait for a new source snapshot"
+            )
+        cap = max(MAX_BACKOFF_SECONDS, self.backoff_seconds)
+        backoff = cap if is_exhausted else min(cap, self.backoff_seconds * 2 ** min(failures - 1, 64))
+        wait = (records[0].end_time or records[0].update_timestamp.timestamp()) + backoff - time.time()
+        failed = f"{failures} attempts" if is_exhausted else f"attempt {failures} of {self.max_attempts}"
+        skip = f"{failed} failed; trying again in {wait:.0f} s. See run {runs[0].run_id}"
+        return failures, skip if wait > 0 else None
 
     def source_events(self, specs: list[dg.AssetSpec]) -> list[dg.AssetMaterialization]:
         """A materialization for each outside table whose head Dagster has not heard of."""
@@ -241,6 +269,13 @@ class _Tick:
                 metadata = {**table_facts(table, table.head), "dagster_ips/snapshot": str(table.head)}
                 events.append(dg.AssetMaterialization(spec.key, metadata=metadata, tags=version))
         return events
+
+
+def _series_name(plan: Plan, code: str) -> str:
+    """The same until the cursor moves or the code changes. The snapshot log shows a rollback."""
+    log = (plan.target.metadata.get("snapshot-log") if plan.target else None) or []
+    became_head = [entry for entry in log if entry["snapshot-id"] == plan.found.snapshot]
+    return digest([plan.definition.owner, code, plan.found.snapshot, became_head[-1:]])
 
 
 def _batch_name(plan: Plan) -> str:

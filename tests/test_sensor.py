@@ -1,7 +1,12 @@
 """The sensor's ticks, on real tables and a real instance. Nothing here needs Spark."""
 
 import datetime as dt
-import re
+import os
+import subprocess
+import sys
+import time
+import uuid
+from unittest import mock
 
 import pyarrow as pa
 import pytest
@@ -12,8 +17,8 @@ from tests.lake import Lake
 
 
 @pytest.fixture
-def lake(catalog, request):
-    made = Lake(None, catalog, re.sub(r"\W", "", request.node.name)[-40:])
+def lake(catalog):
+    made = Lake(None, catalog, f"t{uuid.uuid4().hex[:10]}")
     yield made
     made.close()
 
@@ -56,9 +61,6 @@ def test_the_sensor_sends_snapshots_and_ranges_and_keeps_no_progress_of_its_own(
 
 
 def test_a_failing_batch_is_retried_with_backoff_and_then_given_up(lake):
-    def fail(src: Changes):
-        raise RuntimeError
-
     asset = lake.asset("out", ExternalWrite(), fail, {"src": "src"})
     land(lake, 1)
     eager = Deployment(lake, asset, max_attempts=2, backoff_seconds=0)
@@ -72,8 +74,125 @@ def test_a_failing_batch_is_retried_with_backoff_and_then_given_up(lake):
     assert second.run_key != first.run_key
     eager.launch(second)
     assert "gave up after 2 attempts" in eager.tick().skip_message
-    land(lake, 2)
-    assert len(eager.tick().run_requests) == 1
+    with later(7200):
+        assert "gave up after 2 attempts" in eager.tick().skip_message
+        land(lake, 2)
+        assert len(eager.tick().run_requests) == 1
+
+
+def later(seconds):
+    return mock.patch("dagster_ips.sensor.time", wraps=time, time=lambda: time.time() + seconds)
+
+
+def fail(src: Changes):
+    raise RuntimeError
+
+
+def fail_once(deployment):
+    (request,) = deployment.tick().run_requests
+    result = deployment.launch(request)
+    assert not result.success
+    return request.run_key, result.run_id
+
+
+@pytest.mark.parametrize(
+    ("options", "waits"),
+    [
+        ({"max_attempts": 3, "backoff_seconds": 300}, [300, 600, 3600, 3600]),
+        ({"max_attempts": 9, "backoff_seconds": 1000}, [1000, 2000, 3600, 3600]),
+    ],
+)
+def test_a_broken_asset_on_a_busy_source_backs_off_to_a_cap(lake, options, waits):
+    deployment = Deployment(lake, lake.asset("out", ExternalWrite(), fail, {"src": "src"}), **options)
+    land(lake, 1)
+    fail_once(deployment)
+    for wait in waits:
+        land(lake, 1)
+        with later(wait - 100):
+            assert deployment.tick().run_requests == []
+        with later(wait):
+            fail_once(deployment)
+
+
+def test_a_function_that_writes_its_table_and_then_fails_backs_off(lake):
+    def write_and_fail(src: Changes):
+        rows = pa.table({"n": [1]})
+        lake.access.catalog.create_table_if_not_exists(lake.name("out"), rows.schema).append(rows)
+        raise RuntimeError
+
+    asset = lake.asset("out", ExternalWrite(), write_and_fail, {"src": "src"})
+    deployment = Deployment(lake, asset, backoff_seconds=3600)
+    land(lake, 1)
+    fail_once(deployment)
+    assert "attempt 1 of 5 failed" in deployment.tick().skip_message
+
+
+MODULE = """
+LIMITS = {{"rows": {limit}, "kinds": {{"a", "b", "c"}}}}
+def helper():
+    return {divisor}
+def export(src):
+    return LIMITS["rows"] / helper() + {addend}
+"""
+
+
+@pytest.mark.parametrize("edit", [{"limit": 2}, {"divisor": 1}, {"addend": 1}, {"fallback": "fail"}])
+def test_an_edit_to_a_broken_asset_is_tried_at_once_and_a_reload_is_not(lake, edit):
+    def deploy(limit=1, divisor=0, addend=0, **options):
+        exec(MODULE.format(limit=limit, divisor=divisor, addend=addend), names := {})
+        function = names["export"]
+        function.__annotations__ = {"src": Changes}
+        return Deployment(
+            lake, lake.asset("out", ExternalWrite(), function, {"src": "src"}, **options), max_attempts=1
+        )
+
+    land(lake, 1)
+    fail_once(deploy())
+    assert "gave up" in deploy().tick().skip_message
+    assert len(deploy(**edit).tick().run_requests) == 1
+
+
+def test_the_digest_of_code_is_the_same_in_every_process():
+    script = MODULE.format(limit=1, divisor=1, addend="(src in {'x', 'y', 'z'})") + (
+        "LIMITS['cycle'] = LIMITS\n"
+        "from dagster_ips.code_digest import code_digest\nprint(code_digest(export))"
+    )
+    printed = {
+        subprocess.check_output([sys.executable, "-c", script], env={**os.environ, "PYTHONHASHSEED": seed})
+        for seed in "12"
+    }
+    assert len(printed) == 1
+
+
+def test_a_successful_run_by_hand_starts_the_count_again(lake):
+    broken = [True]
+
+    def export(src: Changes):
+        assert not broken
+
+    asset = lake.asset("out", ExternalWrite(), export, {"src": "src"})
+    deployment = Deployment(lake, asset, max_attempts=2, backoff_seconds=0)
+    for _ in range(2):
+        broken[:] = [True]
+        for _ in range(2):
+            land(lake, 1)
+            fail_once(deployment)
+        land(lake, 1)
+        assert "2 attempts failed" in deployment.tick().skip_message
+        broken.clear()
+        lake.run(asset)
+
+
+@pytest.mark.parametrize(("deleted", "attempt"), [([0], "3"), ([1], "2"), ([0, 1], "1")])
+def test_no_run_key_repeats_after_runs_are_deleted(lake, deleted, attempt):
+    deployment = Deployment(lake, lake.asset("out", ExternalWrite(), fail, {"src": "src"}), backoff_seconds=0)
+    land(lake, 1)
+    keys, runs = zip(fail_once(deployment), fail_once(deployment), strict=True)
+    for index in deleted:
+        lake.instance.delete_run(runs[index])
+    (request,) = deployment.tick().run_requests
+    assert request.run_key not in keys
+    assert request.tags["ips/attempt"] == attempt
 
 
 def test_an_asset_is_skipped_while_a_run_is_in_flight_or_when_it_is_not_selected(lake):
