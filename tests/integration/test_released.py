@@ -1,0 +1,131 @@
+"""What the last release offered still works, and today's code carries on from the tables that it wrote."""
+
+import io
+import itertools
+import json
+import os
+import re
+import subprocess
+import sys
+import tarfile
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from tests.lake import SMALL
+
+RELEASE = "7193527"
+CHECKOUT = Path(__file__).parents[2]
+REGIONS = {"ann": "EU", "bob": "US"}
+
+
+@pytest.fixture(scope="module")
+def release(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("release")
+    done = subprocess.run(["git", "archive", RELEASE], cwd=CHECKOUT, capture_output=True)
+    assert done.returncode == 0, f"Commit {RELEASE} is not in this clone. Run `git fetch --unshallow`."
+    with tarfile.open(fileobj=io.BytesIO(done.stdout)) as archive:
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)
+        archive.extractall(folder)
+    return folder
+
+
+def run_with(code, script, *arguments, cwd):
+    done = subprocess.run(
+        [sys.executable, Path(__file__).parent / "released" / script, *arguments],
+        cwd=cwd,
+        env={**os.environ, "PYTHONPATH": str(code), "TZ": "UTC"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr[-6000:]
+    return done.stdout
+
+
+def from_code(code, text):
+    """A script's report, once it is certain which code the script imported."""
+    report = json.loads(text)
+    assert Path(report.pop("code")) == code / "dagster_ips" / "__init__.py"
+    return report
+
+
+def test_the_public_surface_of_the_release_is_all_there(release, tmp_path):
+    manual = "".join(page.read_text() for page in [release / "README.md", *release.glob("docs/*.md")])
+    paths = sorted(set(re.findall(r"\bdagster_ips(?:\.\w+)+", manual)))
+    assert "dagster_ips.errors.ConflictError" in paths
+    old, new = (
+        from_code(code, run_with(code, "surface.py", *paths, cwd=tmp_path)) for code in (release, CHECKOUT)
+    )
+    samples = {
+        "build_ips_sensor(max_attempts)",
+        "Consumer.capture(full_refresh)",
+        "status().sources.table",
+        "cli reset(--forget)",
+        "input config(to_snapshot)",
+        "IncrementalAssetComponent:strategy:preceding",
+        "dagster_ips.errors.FallbackError",
+    }
+    assert samples <= old.keys()
+
+    def is_kept(name, fact):
+        return name in new and (new[name] == fact or fact == "required")
+
+    def is_internal(name):
+        """A method that only the library or Dagster calls: Python shows it, and the manual does not."""
+        member = re.match(r"[A-Z]\w+\.(\w+)", name)
+        return member and not re.search(rf"[.`]{member[1]}\b", manual)
+
+    changed = {name: (fact, new.get(name)) for name, fact in old.items() if not is_kept(name, fact)}
+    assert {name: facts for name, facts in changed.items() if not is_internal(name)} == {}
+
+    def owner(name):
+        return re.sub(r"(\([^()]*\)|:\w+)$", "", name)
+
+    newly_required = [name for name in new.keys() - old.keys() if new[name] == "required"]
+    assert [name for name in newly_required if owner(name) in old and not is_internal(name)] == []
+
+
+def recomputed(orders, clicks):
+    """Each table's rows, in plain Python."""
+    by_region, by_day = {}, Counter()
+    for _, customer, ts, amount in orders:
+        by_region.setdefault(REGIONS[customer], []).append(amount)
+        by_day[ts[:10]] += amount
+    days = sorted(by_day)
+    return {
+        "click_ids": [(click,) for click in clicks],
+        "latest": {customer: id for id, customer, *_ in sorted(orders)}.items(),
+        "by_region": [(region, sum(amounts), max(amounts)) for region, amounts in by_region.items()],
+        "running": zip(days, itertools.accumulate(by_day[day] for day in days), strict=True),
+        "by_customer": Counter(customer for _, customer, *_ in orders).items(),
+    }
+
+
+def test_todays_code_carries_on_from_the_release_with_no_rebuild(release, tmp_path):
+    def run(code, stage):
+        run_with(code, "program.py", tmp_path, stage, json.dumps(SMALL), cwd=tmp_path)
+        return from_code(code, (tmp_path / f"{stage}.json").read_text())
+
+    before, after = run(release, "before"), run(CHECKOUT, "after")
+
+    targets = ["click_ids", "latest", "by_region", "running", "by_customer", "exported"]
+    assert after["planned"] == {f"shop.{name}": "noop" for name in targets}
+    runs = [*before["runs"], *after["runs"]]
+    modes = ["full", "incremental", "incremental", "incremental"]
+    assert [seen["modes"] for seen in runs] == [dict.fromkeys(targets, mode) for mode in modes]
+    for count, seen in enumerate(runs, 1):
+        rows, clicks = seen["rows"], list(range(1, count + 1))
+        assert sorted(click for click, _ in rows["clicks"]) == clicks
+        for name, expected in recomputed(rows["orders"], clicks).items():
+            assert sorted(map(tuple, rows[name])) == sorted(expected), name
+
+    added_and_removed = [[[1, 2], []], [[3], []], [[4], [3]], [[5], [2]]]
+    assert [seen["exported"] for seen in runs] == [seen["mailed"] for seen in runs] == added_and_removed
+    assert [after["saved"], *after["audited"]] == added_and_removed[1:]
+
+    readers = 7  # Five assets and two consumers.
+    assert list(before["pins"].values()).count(before["head"]) == readers
+    assert list(after["pins"].values()).count(after["head"]) == readers
+    assert not set(before["pins"].values()) & set(after["pins"].values())
+    assert (len(before["icdc_tables"]), after["icdc_tables"]) == (1, [])
