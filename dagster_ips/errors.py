@@ -29,6 +29,10 @@ class ConflictError(IPSError):
     """Another writer moved the target first. Nothing was published."""
 
 
+class LostExecutorError(IPSError):
+    """Spark lost an executor, and rows of the batch with it. Nothing was published."""
+
+
 class CommitUnknownError(IPSError):
     """The catalog did not say whether a commit landed. Data and cursor landed together or not at all."""
 

@@ -50,7 +50,8 @@ class Source:
         max_files: The most added files in one batch.
         max_rows: The most added rows in one batch.
         event_time: The column whose greatest value is the source's watermark.
-        pin: Keep a tag on the source at the cursor, so that it cannot expire.
+        pin: Keep a tag on the source at the cursor, so that it cannot expire. `"lazy"` writes the tag only
+            once the cursor's snapshot nears the table's expiry age, and `False` writes nothing.
     """
 
     asset: AssetLike
@@ -65,7 +66,7 @@ class Source:
     max_files: int | None = None
     max_rows: int | None = None
     event_time: str | None = None
-    pin: bool = True
+    pin: bool | Literal["lazy"] = True
 
     def __post_init__(self) -> None:
         self.to_definition()

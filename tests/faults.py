@@ -4,6 +4,7 @@ from contextlib import contextmanager
 from unittest import mock
 
 from dagster_ips.batch import pins
+from dagster_ips.batch.reading import Reader
 from dagster_ips.iceberg import icdc, pointers
 from dagster_ips.iceberg.commits import CatalogCommitter
 from dagster_ips.spark.committer import SparkCommitter
@@ -16,8 +17,7 @@ STEPS = {
     "half written": [(Stage, "_add")],
     "staged": [(pins, "pin")],
     "pinned": [(CatalogCommitter, "publish"), (SparkCommitter, "publish")],
-    "published": [(pins, "unpin_superseded")],
-    "unpinned": [(icdc, "drop")],
+    "published": [(Reader, "__exit__")],
 }
 
 

@@ -151,7 +151,8 @@ def test_expiry_behind_a_pin_is_incremental_and_without_one_takes_the_fallback(l
     lake.expire("src")
     watcher.step(mode="incremental" if pin else "full")
     assert pin or "has expired" in watcher.run["reason"]
-    assert [s for ref, s in lake.state("src").refs.items() if ref != "main"] == [lake.head("src")] * pin
+    tags = [s for ref, s in lake.state("src").refs.items() if ref != "main"]
+    assert (len(tags), tags.count(lake.head("src"))) == (2 * pin, pin)
 
 
 def test_no_way_of_cleaning_up_an_icdc_table_harms_the_source(lake):

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 from dagster_ips import AppendRows, IPSError, MergeRows
-from dagster_ips.iceberg import lake as access
+from dagster_ips.iceberg import lake as access, refs
 from tests import faults
 
 
@@ -26,8 +26,14 @@ def pending(lake, request):
 RIGHT = [(1, 2), (2, 1), (3, 1)]
 
 
-@pytest.mark.parametrize("pending", [{}, {"format-version": 3}], indirect=True)
-def test_a_stalled_run_that_wakes_after_its_successor_repeats_nothing(lake, pending):
+@pytest.fixture(params=["by pointer", "by Spark"])
+def committer(request, monkeypatch):
+    if request.param == "by Spark":
+        monkeypatch.setattr(access.Lake, "can_commit", lambda *_, **__: False)
+
+
+@pytest.mark.parametrize("pending", [{"format-version": 3}], indirect=True)
+def test_a_stalled_run_that_wakes_after_its_successor_repeats_nothing(lake, committer, pending):
     def successor():
         assert lake.rows("out") == [(1, 1), (2, 1)]
         lake.insert("src", "(4, 1)")
@@ -37,7 +43,7 @@ def test_a_stalled_run_that_wakes_after_its_successor_repeats_nothing(lake, pend
         run = lake.run(pending)
     assert (run["mode"], lake.rows("out")) == ("noop", [*RIGHT, (4, 1)])
     assert list(lake.state("out").refs) == ["main"]
-    assert set(lake.state("src").refs.values()) == {lake.head("src")}
+    assert lake.head("src") in [pin.snapshot for pin in refs.pins(lake.state("src"))]
 
 
 def test_a_run_redoes_its_batch_when_the_target_is_written_from_outside(lake, pending):
@@ -74,13 +80,11 @@ def test_a_source_that_is_compacted_and_expired_after_capture_is_captured_again(
     assert (run["mode"], lake.rows("out")) == ("incremental", [*RIGHT, (4, 1)])
 
 
-@pytest.mark.parametrize("version", [2, 3])
-def test_a_snapshot_that_expires_before_it_is_pinned_does_not_become_the_cursor(lake, pending, version):
+def test_a_snapshot_that_expires_before_it_is_pinned_does_not_become_the_cursor(lake, committer, pending):
     def expire():
         lake.insert("src", "(4, 1)")
         lake.expire("src")
 
-    lake.sql(f"ALTER TABLE @src SET TBLPROPERTIES ('format-version'='{version}')")
     with faults.at("staged", expire):
         run = lake.run(pending)
     assert (run["mode"], lake.rows("out")) == ("incremental", [*RIGHT, (4, 1)])

@@ -64,7 +64,6 @@ def attempt(
                 with suppress(Exception):
                     stage.discard()
                 raise
-        pins.unpin_superseded(env, plan)
         if edit.is_empty or work.drop_columns:
             with suppress(Exception):
                 outcome = replace(outcome, target=env.lake.load(definition.table))

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import datetime as dt
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 from dagster_ips.errors import DefinitionError
 from dagster_ips.iceberg.history import Limits
@@ -18,6 +20,11 @@ from dagster_ips.spark.strategies.external_write import ExternalWrite
 def check_table_name(table: object) -> str:
     if not isinstance(table, str) or "." not in table or not all(part.strip() for part in table.split(".")):
         raise DefinitionError(f"{table!r} is not a table's name. Write namespace.table, without the catalog.")
+    if found := re.search(r"[#?\t\r\n\0]", table):
+        raise DefinitionError(
+            f"{table!r}: a table's name cannot contain {found[0]!r}, as the name becomes part of its files' "
+            "URLs. Choose another name."
+        )
     return table
 
 
@@ -31,7 +38,7 @@ class SourceDefinition:
     branch: str = "main"
     limits: Limits = field(default_factory=Limits)
     event_time: str | None = None
-    pin: bool = True
+    pin: bool | Literal["lazy"] = True
 
     def __post_init__(self) -> None:
         check_table_name(self.table)
@@ -45,6 +52,8 @@ class SourceDefinition:
             problem = f"start is {self.start!r}. Use 'full', 'latest', a snapshot id or a datetime."
         elif self.deletes not in ("propagate", "ignore"):
             problem = f"deletes is {self.deletes!r}. Use 'propagate' or 'ignore'."
+        elif type(self.pin) is not bool and self.pin != "lazy":
+            problem = f"pin is {self.pin!r}. Use True, False or 'lazy'."
         elif not all(size is None or (type(size) is int and size > 0) for size in sizes):
             problem = "max_snapshots, max_files and max_rows are sizes. Give a positive integer, or None."
         elif not all(

@@ -32,6 +32,9 @@ class Environment:
     """Each lookup as the run first saw it."""
     schemas: dict[tuple[str, str], StructType] = field(default_factory=dict)
     """Tables as Spark sees them, by UUID and schema digest, which spares each further batch a load."""
+    pin_interval_seconds: float = 0
+    """The least time between two pins on one source, unless a snapshot nears expiry."""
+    pinned_at: dict[str, float] = field(default_factory=dict)
     _warned: set[str] = field(default_factory=set)
 
     def plan(self, definition: Definition, request: Request | None = None) -> Plan:

@@ -9,7 +9,7 @@ from dagster_ips.batch.plan import Plan
 from dagster_ips.batch.reading import Reader
 from dagster_ips.batch.work import Computation, Function
 from dagster_ips.errors import ConflictError, CursorError, StrategyError
-from dagster_ips.iceberg import cursor as cursors, icdc
+from dagster_ips.iceberg import cursor as cursors, icdc, retries
 from dagster_ips.iceberg.commits import create_empty
 from dagster_ips.iceberg.cursor import Cursor
 from dagster_ips.iceberg.table import TableState
@@ -34,7 +34,6 @@ def attempt_external(env: Environment, plan: Plan, function: Function) -> Outcom
         readings = {source.name: Reading.of(source) for source in work.inputs}
         pins.pin(env, plan)
         target, snapshot = commit_cursor(env, definition.table, definition.owner, cursor, plan.found.snapshot)
-        pins.unpin_superseded(env, plan)
         return Outcome(plan, target, snapshot, cursor, readings)
 
 
@@ -46,16 +45,16 @@ def commit_cursor(
     `expected` is the snapshot that held the cursor. One that is gone is no conflict: a writer may have
     replaced the very table that keeps it.
     """
-    for tries_left in reversed(range(_TRIES)):
+
+    def seal() -> tuple[TableState, int] | None:
         target = env.lake.find(table) or create_empty(env.lake, table)
         if _stored_at(target, owner) not in (expected, None):
-            break
-        try:
-            placed = cursor.model_copy(update={"target_uuid": target.uuid, "base": target.head})
-            return target, env.committer(target).seal(target, owner, placed, ())
-        except ConflictError:
-            if not tries_left:
-                raise
+            return None
+        placed = cursor.model_copy(update={"target_uuid": target.uuid, "base": target.head})
+        return target, env.committer(target).seal(target, owner, placed, ())
+
+    if sealed := retries.for_conflict(lambda error: isinstance(error, ConflictError), _TRIES)(seal):
+        return sealed
     raise ConflictError(
         f"{table}: the cursor of {owner} has moved since this change was captured, so it was left alone. "
         "Capture again."

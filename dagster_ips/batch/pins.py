@@ -1,82 +1,161 @@
-"""Keep a tag on each source at its cursor, so that expiry cannot strand the consumer."""
+"""Keep a tag on each source at its cursor, so that expiry cannot strand the consumer.
+
+Each commit to a source can make its own writers retry, so a batch makes at most one: it adds the new tag
+and drops those that the cursor has passed. The tag of the cursor before the batch waits for the next one.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import time
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 
 from dagster_ips.batch.environment import Environment
 from dagster_ips.batch.plan import Plan, SourcePlan
 from dagster_ips.errors import CatalogError, IPSError
-from dagster_ips.iceberg.commits import Committer
+from dagster_ips.iceberg import cursor as cursors
 from dagster_ips.iceberg.refs import Pin, pins
-from dagster_ips.iceberg.table import TableState
+from dagster_ips.iceberg.table import MAIN, TableState
+
+_DEFAULT_EXPIRY_AGE_MS = 5 * 86_400_000
+_DUE_SHARE = 0.75
 
 
-def _wanted(plan: Plan, source: SourcePlan) -> Pin | None:
-    if source.to_snapshot is None or not source.definition.pin:
-        return None
-    return Pin(plan.definition.table, plan.definition.owner, source.name, source.to_snapshot)
+def nears_expiry(table: TableState, snapshot: int, branch: str = MAIN) -> bool:
+    """Whether the snapshot has reached three quarters of the age at which the table lets it expire."""
+    ref = (table.metadata.get("refs") or {}).get(branch, {})
+    max_age = ref.get("max-snapshot-age-ms") or table.int_property(
+        "history.expire.max-snapshot-age-ms", _DEFAULT_EXPIRY_AGE_MS
+    )
+    return time.time() * 1000 - table.snapshots[snapshot].timestamp_ms >= max_age * _DUE_SHARE
+
+
+def is_throttled(env: Environment, table: TableState) -> bool:
+    """Whether a lingering run has pinned this table too recently to do so again."""
+    return time.monotonic() < env.pinned_at.get(table.name, float("-inf")) + env.pin_interval_seconds
 
 
 def pin(env: Environment, plan: Plan) -> None:
-    """Comes before publishing, so that no committed cursor is ever without its pin."""
-    for source in plan.sources:
-        wanted = _wanted(plan, source)
-        if wanted and wanted.name not in source.table.refs:
-            create(env, source.table, wanted)
+    """Pin where the batch ends. This comes before publishing, so that the new cursor is never unpinned."""
+    _pin(env, plan, {source.name: source.to_snapshot for source in plan.sources})
 
 
-def create(env: Environment, table: TableState, wanted: Pin) -> None:
-    """Raises if the snapshot has expired, as a cursor there would be stranded from the start."""
-    cause = _try(env, table, lambda c: c.create_ref(table, wanted.name, "tag", wanted.snapshot))
-    if cause is None:
-        return
-    with suppress(CatalogError):
-        if wanted.snapshot not in env.lake.load(table.name).snapshots:
-            raise IPSError(
-                f"{table.name}: snapshot {wanted.snapshot} expired before it could be pinned, so the cursor "
-                f"of {wanted.owner} did not move. Try again; snapshots must outlast a batch."
-            )
-    _warn(env, table, cause)
+def pin_cursor(env: Environment, plan: Plan) -> None:
+    """Pin the published cursor, whose pin a lingering run may have put off. Never raises."""
+    _pin_published(env, plan, is_sensor=False)
 
 
-def superseded(plan: Plan) -> dict[str, list[str]]:
-    """By table, the pins to drop after publishing. A pin made since the plan may be a successor's."""
-    mine = plan.definition.table, plan.definition.owner
-    keep = {_wanted(plan, source) for source in plan.sources}
-    return {
-        source.table.name: [
-            p.name for p in pins(source.table) if (p.target, p.owner) == mine and p not in keep
-        ]
-        for source in plan.sources
-    }
+def pin_if_due(env: Environment, plan: Plan) -> None:
+    """Pin each published cursor whose snapshot nears expiry. Uses no JVM, and warns instead of raising."""
+    _pin_published(env, plan, is_sensor=True)
 
 
-def unpin(env: Environment, table: TableState, names: list[str]) -> None:
-    if names and (cause := _try(env, table, lambda committer: committer.drop_refs(table, names))):
-        _warn(env, table, cause)
-
-
-def unpin_superseded(env: Environment, plan: Plan) -> None:
-    tables = {source.table.name: source.table for source in plan.sources}
-    for name, stale in superseded(plan).items():
-        unpin(env, tables[name], stale)
-
-
-def _try(env: Environment, table: TableState, change: Callable[[Committer], None]) -> str | None:
-    """Why the change failed, if it did."""
-    if not env.lake.can_commit(table) and not env.sessions.is_running:
-        return "only Spark can commit to it, and this run has no JVM"
+def _pin_published(env: Environment, plan: Plan, *, is_sensor: bool) -> None:
     try:
-        change(env.committer(table))
+        _pin(env, plan, {source.name: _cursor(source) for source in plan.sources}, is_sensor=is_sensor)
     except Exception as error:
-        return env.describe(error)
-    return None
+        env.log.warning(f"{plan.definition.table}: its cursor could not be pinned ({env.describe(error)}).")
 
 
-def _warn(env: Environment, table: TableState, cause: str) -> None:
-    env.warn_once(
+def _cursor(source: SourcePlan) -> int | None:
+    at, table = source.position, source.table
+    return at.snapshot if at and at.uuid == table.uuid and at.snapshot in table.snapshots else None
+
+
+def _own(plan: Plan, table: TableState) -> list[Pin]:
+    return [p for p in pins(table) if (p.target, p.owner) == (plan.definition.table, plan.definition.owner)]
+
+
+def _is_passed(table: TableState, tag: Pin, cursor: int | None) -> bool:
+    """A newer tag may belong to a run that is about to publish."""
+    at, pinned = (
+        table.snapshots.get(cursor) if cursor is not None else None,
+        table.snapshots.get(tag.snapshot),
+    )
+    if at is None or pinned is None:
+        return False
+    return (pinned.sequence_number, pinned.timestamp_ms) < (at.sequence_number, at.timestamp_ms)
+
+
+def _pin(
+    env: Environment, plan: Plan, snapshots: Mapping[str, int | None], *, is_sensor: bool = False
+) -> None:
+    for name, table in {source.table.name: source.table for source in plan.sources}.items():
+        sources = {s.name: s for s in plan.sources if s.table.name == name and s.definition.pin}
+        is_early = is_throttled(env, table)
+        wanted = [
+            Pin(plan.definition.table, plan.definition.owner, source.name, snapshot)
+            for source in sources.values()
+            if (snapshot := snapshots[source.name]) is not None
+            and (
+                (source.definition.pin is True and not is_sensor and not is_early)
+                or nears_expiry(table, snapshot, source.definition.branch)
+            )
+        ]
+        add = [tag for tag in wanted if tag.name not in table.refs]
+        drop = [
+            tag
+            for tag in _own(plan, table)
+            if tag.source not in sources
+            or (
+                tag.snapshot != snapshots[tag.source] and _is_passed(table, tag, _cursor(sources[tag.source]))
+            )
+        ]
+        # An eager source drops its passed tag along with its next pin. Others may never make one.
+        has_next_pin = all(
+            tag.source in sources and sources[tag.source].definition.pin is True for tag in drop
+        )
+        if add or not (has_next_pin or is_sensor or is_early):
+            env.pinned_at[name] = time.monotonic()
+            update(env, table, add, drop, may_use_spark=not is_sensor)
+
+
+def unpin_others(env: Environment, plan: Plan) -> None:
+    """After a reset, drop each tag that the plan saw and the new cursor is not at."""
+    keep = {(source.name, source.to_snapshot) for source in plan.sources if source.definition.pin}
+    for table in {source.table.name: source.table for source in plan.sources}.values():
+        update(env, table, (), [tag for tag in _own(plan, table) if (tag.source, tag.snapshot) not in keep])
+
+
+def unpin_passed(env: Environment, table: TableState) -> None:
+    """Drop every consumer's tags that its cursor has passed, so that their snapshots can expire."""
+    passed = []
+    for tag in pins(table):
+        with suppress(IPSError):
+            cursor = cursors.find(env.lake.load(tag.target), tag.owner).cursor
+            at = cursor.sources.get(tag.source) if cursor else None
+            if at and at.uuid == table.uuid and _is_passed(table, tag, at.snapshot):
+                passed.append(tag)
+    update(env, table, (), passed)
+
+
+def update(
+    env: Environment,
+    table: TableState,
+    add: Collection[Pin],
+    drop: Collection[Pin],
+    *,
+    may_use_spark: bool = True,
+) -> None:
+    """Warns if it fails, but raises if a snapshot has expired, as a cursor there would be stranded."""
+    if not add and not drop:
+        return None
+    if env.lake.can_commit(table) or (may_use_spark and env.sessions.is_running):
+        try:
+            tags = {tag.name: tag.snapshot for tag in add}
+            return env.committer(table).update_tags(table, tags, [tag.name for tag in drop])
+        except Exception as error:
+            cause = env.describe(error)
+    else:
+        cause = "only Spark can commit to it safely, and there is no JVM here"
+    with suppress(CatalogError):
+        for tag in add:
+            if tag.snapshot not in env.lake.load(table.name).snapshots:
+                raise IPSError(
+                    f"{table.name}: snapshot {tag.snapshot} expired before it could be pinned, so the cursor "
+                    f"of {tag.owner} did not move. Try again; snapshots must outlast a batch."
+                )
+    return env.warn_once(
         f"pin {table.name}",
         f"{table.name}: the cursor could not be pinned ({cause}). If its snapshot expires, the next run "
         "takes the fallback. Allow tags on the table, or set Source(pin=False).",

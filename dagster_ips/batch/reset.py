@@ -78,11 +78,11 @@ def commit(env: Environment, change: CursorChange) -> None:
         # Comes first: where only Spark can commit, it starts the session that the pins need too.
         committer = env.committer(change.target)
         for source in change.plan.sources:
-            if source.definition.pin:
+            if source.definition.pin is True:
                 env.committer(source.table)
         pins.pin(env, change.plan)
         committer.seal(change.target, change.plan.definition.owner, change.cursor, ())
-        pins.unpin_superseded(env, change.plan)
+        pins.unpin_others(env, change.plan)
 
 
 def _read(env: Environment, definition: Definition, *, may_be_newer: bool) -> tuple[TableState, Found]:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import random
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 from dagster_ips.batch import pins
@@ -13,19 +13,29 @@ from dagster_ips.batch.definition import Definition
 from dagster_ips.batch.environment import Environment
 from dagster_ips.batch.external import attempt_external
 from dagster_ips.batch.outcome import Outcome
-from dagster_ips.batch.plan import Plan, Request
+from dagster_ips.batch.plan import Plan, Request, SourcePlan
 from dagster_ips.batch.work import Function
-from dagster_ips.errors import ConflictError, FallbackError
-from dagster_ips.iceberg import history
+from dagster_ips.errors import (
+    ConflictError,
+    DefinitionError,
+    FallbackError,
+    IPSError,
+    LostExecutorError,
+    StrategyError,
+)
+from dagster_ips.iceberg import history, retries
 from dagster_ips.spark.audits import AuditError
 from dagster_ips.spark.partitions import Partitions
 from dagster_ips.spark.strategies.base import NeedsFallback
 
 # Each conflict means that another writer got through, so this is also how many can race and all finish.
 _MOST_REDOS = 50
+_MAX_LOST_EXECUTOR_RETRIES = 3
+_LINGER_PIN_SECONDS = 60
 _POLL_SECONDS = (0.02, 0.25)
 # A pause is this share of the wait so far: frequent commits are seen at once, and a quiet catalog is spared.
 _POLL_SHARE = 0.02
+_LASTING = (DefinitionError, FallbackError, StrategyError)
 
 
 def run(
@@ -49,13 +59,21 @@ def run(
         is_last = not (outcome.plan.is_cut or partitions or lingers)
         if is_last or outcome.plan.mode != "noop":
             yield outcome, is_last
-    if partitions:
-        yield _batch(env, definition, function, _staying_at(outcome), partitions), not lingers
+    while partitions:
+        outcome, is_backfill = _batch(env, definition, function, _staying_at(outcome), partitions)
+        if is_backfill or outcome.plan.mode == "full":
+            partitions = None
+        yield outcome, not (partitions or lingers)
     if lingers:
-        while _wait_for_work(env, definition):
-            for outcome in _catch_up(env, definition, function, Request()):
-                if outcome.plan.mode != "noop":
-                    yield outcome, False
+        lingering = replace(env, pin_interval_seconds=_LINGER_PIN_SECONDS)
+        try:
+            while _wait_for_work(lingering, definition):
+                for outcome in _catch_up(lingering, definition, function, Request()):
+                    if outcome.plan.mode != "noop":
+                        yield outcome, False
+        finally:
+            with suppress(IPSError):
+                pins.pin_cursor(env, env.plan(definition))
         done = replace(outcome.plan, mode="noop", reason="nothing more arrived while the run lingered")
         yield (
             replace(
@@ -76,7 +94,7 @@ def _catch_up(
     env: Environment, definition: Definition, function: Function, request: Request
 ) -> Iterator[Outcome]:
     while True:
-        outcome = _batch(env, definition, function, request)
+        outcome, _ = _batch(env, definition, function, request)
         yield outcome
         if not outcome.plan.is_cut:
             return
@@ -87,7 +105,9 @@ def _catch_up(
 
 def _wait_for_work(env: Environment, definition: Definition) -> bool:
     start, (shortest, longest) = time.monotonic(), _POLL_SECONDS
-    while env.plan(definition).mode == "noop":
+    while (plan := env.plan(definition)).mode == "noop":
+        if not any(pins.is_throttled(env, source.table) for source in plan.sources):
+            pins.pin_cursor(env, plan)
         waited = time.monotonic() - start
         if waited >= definition.linger_seconds:
             return False
@@ -101,10 +121,17 @@ def _batch(
     function: Function,
     request: Request,
     partitions: Partitions | None = None,
-) -> Outcome:
-    """Plan and apply one batch, and redo it whenever the world moved under it."""
-    redos = 0
-    while True:
+) -> tuple[Outcome, bool]:
+    """Plan and apply one batch, and redo it whenever the world moved under it.
+
+    Also returns whether it recomputed `partitions`. Work that is pending comes first, as a batch of its own.
+    """
+    plan: Plan | None = None
+    lost_executors = 0
+
+    def once() -> tuple[Outcome, bool]:
+        nonlocal plan
+        plan = None
         plan = env.plan(definition, request)
         if plan.found.outside_writes and not definition.is_external:
             env.warn_once(
@@ -112,28 +139,35 @@ def _batch(
                 f"{definition.table}: snapshots {list(plan.found.outside_writes)} changed its rows from "
                 "outside. They are left alone; `dagster-ips verify` shows how the table now differs.",
             )
-        try:
-            with env.plain_errors(definition.table):
-                if partitions and plan.mode != "noop":
-                    # The cursor was moved back since the catch-up, or a schema changed: that comes first.
-                    _apply(env, plan, function, None)
-                    continue
-                return _apply(env, plan, function, partitions)
-        except AuditError:
+        selected = partitions if plan.mode == "noop" else None
+        with env.plain_errors(definition.table):
+            return _apply(env, plan, function, selected), selected is not None
+
+    def should_retry(error: BaseException) -> bool:
+        nonlocal request, lost_executors
+        if plan is None:
+            return False
+        if isinstance(error, AuditError):
             if request.uncut or not plan.is_cut:
-                raise
+                return False
             env.log.warning(
                 f"{definition.table}: a cut batch failed its audit; a later snapshot may mend it."
             )
             request = replace(request, uncut=True)
-        except Exception as error:
-            is_conflict = isinstance(error, ConflictError) or "CommitFailedException" in str(error)
-            cause = "another writer came first" if is_conflict else _overtaken(env, plan)
-            redos += 1
-            if cause is None or redos > _MOST_REDOS:
-                raise
+            return True
+        cause = None
+        if isinstance(error, ConflictError):
+            cause = "another writer came first"
+        elif isinstance(error, LostExecutorError):
+            lost_executors += 1
+            cause = "an executor was lost" if lost_executors <= _MAX_LOST_EXECUTOR_RETRIES else None
+        elif isinstance(error, IPSError | FileNotFoundError) and not isinstance(error, _LASTING):
+            cause = _overtaken(env, plan)
+        if cause:
             env.log.info(f"{definition.table}: {cause}, so the batch is planned again.")
-            time.sleep(random.uniform(0, min(0.05 * 2**redos, 5)))
+        return cause is not None
+
+    return retries.for_conflict(should_retry, _MOST_REDOS + 1)(once)
 
 
 def _apply(env: Environment, plan: Plan, function: Function, partitions: Partitions | None) -> Outcome:
@@ -156,15 +190,24 @@ def _apply(env: Environment, plan: Plan, function: Function, partitions: Partiti
     return _apply(env, plan.fall_back(cause), function, None)
 
 
+def _snapshots_read(source: SourcePlan) -> set[int]:
+    steps = history.between(source.table, source.from_snapshot, source.to_snapshot) or ()
+    return {
+        s for s in (source.from_snapshot, source.to_snapshot, *(step.id for step in steps)) if s is not None
+    }
+
+
 def _overtaken(env: Environment, plan: Plan) -> str | None:
     """Why a failed attempt deserves another: what it relied on is no longer there."""
     try:
-        for name, before in [*((s.name, s.table) for s in plan.sources), *env.lookups.items()]:
-            if not before.snapshots.keys() <= env.lake.load(before.name).snapshots.keys():
+        read = [(s.name, s.table, _snapshots_read(s)) for s in plan.sources]
+        read += [(name, table, set(table.refs.values())) for name, table in env.lookups.items()]
+        for name, before, needed in read:
+            if not needed & before.snapshots.keys() <= env.lake.load(before.name).snapshots.keys():
                 env.lookups.pop(name, None)
                 return f"snapshots of {before.name} expired while they were read"
         target = env.lake.find(plan.definition.table)
-    except Exception:
+    except IPSError:
         return None
     if target and not plan.definition.is_external and target.head != (plan.target and plan.target.head):
         return "the target moved"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from contextlib import suppress
+from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
@@ -41,7 +42,7 @@ class SavedCapture(BaseModel):
     is_empty: bool
     has_more: bool
     range_columns: tuple[str, ...]
-    pin: bool
+    pin: bool | Literal["lazy"]
     icdc_namespace: str
     icdc: ICDCTable | None = None
 
@@ -76,18 +77,19 @@ def commit(env: Environment, saved: SavedCapture) -> None:
     if saved.mode == "noop" or _has_landed(env, saved):
         return
     source, wanted = env.lake.find(saved.position.table), saved.wanted_pin
-    if source and wanted and wanted.name not in source.refs and wanted.snapshot in source.snapshots:
-        pins.create(env, source, wanted)
+    is_unpinned = source and wanted and wanted.name not in source.refs and wanted.snapshot in source.snapshots
+    if (
+        source
+        and wanted
+        and is_unpinned
+        and (saved.pin is True or pins.nears_expiry(source, wanted.snapshot))
+    ):
+        pins.update(env, source, [wanted], ())
     try:
         commit_cursor(env, saved.cursor_table, saved.consumer, saved.cursor, saved.cursor_snapshot)
     except ConflictError:
-        if _has_landed(env, saved):
-            return
-        raise
-    if source:
-        # Read before the commit, so each is the old cursor's, or belongs to a capture that is now stale.
-        mine = [p for p in refs.pins(source) if (p.target, p.owner) == (saved.cursor_table, saved.consumer)]
-        pins.unpin(env, source, [pin.name for pin in mine if pin != wanted])
+        if not _has_landed(env, saved):
+            raise
 
 
 def _has_landed(env: Environment, saved: SavedCapture) -> bool:
@@ -117,7 +119,7 @@ def release(env: Environment, saved: SavedCapture) -> None:
         return
     source = env.lake.find(saved.position.table)
     if source and wanted.name in source.refs and not _is_shared(env, saved):
-        pins.unpin(env, source, [wanted.name])
+        pins.update(env, source, (), [wanted])
 
 
 def _is_shared(env: Environment, saved: SavedCapture) -> bool:

@@ -6,10 +6,12 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from dagster_ips.batch import pins
 from dagster_ips.batch.environment import Environment
 from dagster_ips.errors import IPSError
-from dagster_ips.iceberg import cursor as cursors, epochs, refs
+from dagster_ips.iceberg import cursor as cursors, epochs, refs, retries
 from dagster_ips.iceberg.table import TableState
+from dagster_ips.spark import java_errors
 from dagster_ips.spark.procedures import Procedures
 
 _TRIES = 3
@@ -40,19 +42,27 @@ def maintain(env: Environment, name: str, *, must_exist: bool, small_file_bytes:
         procedures = Procedures(env.sessions.get(name), env.lake.name)
         data = _unless_overtaken(env, name, lambda now: procedures.compact_data(now, small_file_bytes))
         deletes = _unless_overtaken(env, name, procedures.compact_deletes)
+        pins.unpin_passed(env, env.lake.load(name))
         return Upkeep(data, deletes, _expire(env, procedures, env.lake.load(name), keep_ms))
 
 
 def _unless_overtaken(env: Environment, name: str, compact: Callable[[TableState], int]) -> int:
     """Iceberg refuses a compaction if a batch removed rows from its files meanwhile."""
-    for _ in range(_TRIES):
-        table = env.lake.load(name)
-        try:
-            return compact(table)
-        except Exception as error:
-            is_conflict = any(kind in str(error) for kind in ("ValidationException", "CommitFailedException"))
-            if not is_conflict or env.lake.load(name).metadata_location == table.metadata_location:
-                raise
+    tried: list[TableState] = []
+
+    def once() -> int:
+        tried.append(env.lake.load(name))
+        return compact(tried[-1])
+
+    def is_overtaken(error: BaseException) -> bool:
+        is_refused = java_errors.classes(error) & {java_errors.COMMIT_FAILED, java_errors.VALIDATION}
+        return bool(is_refused) and env.lake.load(name).metadata_location != tried[-1].metadata_location
+
+    try:
+        return retries.for_conflict(is_overtaken, _TRIES)(once)
+    except Exception as error:
+        if not is_overtaken(error):
+            raise
     env.log.warning(f"{name}: batches overtook its compaction {_TRIES} times, so that is left for next time.")
     return 0
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import random
-import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -11,17 +9,17 @@ from typing import Any, Protocol
 from pyiceberg.schema import Schema
 from pyiceberg.types import NestedField, StringType
 
-from dagster_ips.errors import CommitUnknownError, ConflictError
+from dagster_ips.errors import CatalogError, CommitUnknownError, ConflictError, IPSError
+from dagster_ips.iceberg import retries
 from dagster_ips.iceberg.cursor import Cursor
 from dagster_ips.iceberg.lake import Lake
-from dagster_ips.iceberg.manifests import write_list
+from dagster_ips.iceberg.manifests import avro_codec, write_list
 from dagster_ips.iceberg.metadata_file import Update, has_ordered_timestamps
 from dagster_ips.iceberg.new_snapshot import NewSnapshot, new_manifest_list, next_sequence_number
 from dagster_ips.iceberg.table import MAIN, TableState, read_bytes, write_bytes
 
 # Java counts a ref's age from its snapshot's time, so a table's own limit could expire a new ref.
 REF_AGE_DAYS = 36_500
-_TRIES = 10
 
 
 @dataclass(frozen=True)
@@ -38,11 +36,13 @@ class Publication:
 
 
 class Committer(Protocol):
-    """Changes a table's refs. Spark provides another, for tables that PyIceberg cannot write."""
+    """Changes a table's refs. Spark provides another, for tables that only Java can commit to."""
 
     def create_ref(self, table: TableState, name: str, kind: str, snapshot: int) -> None: ...
 
     def drop_refs(self, table: TableState, names: Collection[str]) -> None: ...
+
+    def update_tags(self, table: TableState, add: Mapping[str, int], drop: Collection[str]) -> None: ...
 
     def publish(self, table: TableState, publication: Publication) -> None:
         """Move `main` from the cursor's base to the staged snapshot, or raise `ConflictError`."""
@@ -105,7 +105,16 @@ class CatalogCommitter:
         self._commit(table, lambda _: ([], [update]), lambda now: now.refs.get(name) == snapshot)
 
     def drop_refs(self, table: TableState, names: Collection[str]) -> None:
-        self._commit(table, lambda now: ([], _drop_refs(now, names)), lambda now: not _drop_refs(now, names))
+        self.update_tags(table, {}, names)
+
+    def update_tags(self, table: TableState, add: Mapping[str, int], drop: Collection[str]) -> None:
+        """Add and drop in one commit."""
+
+        def updates(now: TableState) -> list[Update]:
+            missing = [_set_ref(name, "tag", at) for name, at in add.items() if now.refs.get(name) != at]
+            return [*missing, *_drop_refs(now, drop)]
+
+        self._commit(table, lambda now: ([], updates(now)), lambda now: not updates(now))
 
     def publish(self, table: TableState, publication: Publication) -> None:
         p, schema_id = publication, table.schema_id
@@ -167,7 +176,7 @@ class CatalogCommitter:
             if inherited:
                 write_bytes(table.io, location, read_bytes(table.io, inherited))
             else:
-                write_list(table.io, location, [], table.format_version)
+                write_list(table.io, location, [], table.format_version, avro_codec(table))
 
         self.lake.ask(table.name, write)
         return location
@@ -198,31 +207,41 @@ class CatalogCommitter:
         same_table = (
             [{"type": "assert-table-uuid", "uuid": table.uuid}] if "table-uuid" in table.metadata else []
         )
-        if not self.lake.is_rest:  # A service applies the updates to its own latest state.
-            table = self.lake.load(table.name)
-        for attempt in range(1, _TRIES + 1):
-            if is_done(table):
-                return
-            requirements, updates = build(table)
-            try:
-                self.lake.commit(table, [*same_table, *requirements], updates)
-            except Exception as error:
-                failure = error
-                time.sleep(random.uniform(0, 0.02 * 1.7**attempt))
-                before, table = table, self._reload(table, error)
-                is_final = not isinstance(error, ConflictError | CommitUnknownError)
-                if is_final and table.metadata_location == before.metadata_location:
-                    raise
-            else:
-                return
-        if not is_done(table):
-            raise failure
+        # A service applies the updates to its own latest state, so the first try needs no load.
+        is_current = self.lake.is_rest
+        failure: IPSError | None = None
 
-    def _reload(self, table: TableState, failure: Exception) -> TableState:
+        def reload() -> TableState:
+            nonlocal failure
+            try:
+                return self.lake.load(table.name)
+            except IPSError as error:
+                last, failure = failure, None  # The outage was waited out already, so nothing is resent.
+                raise last or error from None
+
+        def send() -> None:
+            nonlocal table, is_current, failure
+            table = table if is_current else reload()
+            is_current, failure = False, None
+            if not is_done(table):
+                requirements, updates = build(table)
+                try:
+                    self.lake.commit(table, [*same_table, *requirements], updates)
+                except (ConflictError, CommitUnknownError, CatalogError) as error:
+                    failure = error
+                    raise
+
+        def should_resend(error: BaseException) -> bool:
+            if error is failure and isinstance(error, CatalogError):
+                # A service may refuse a stale sequence number as a bad request.
+                return self.lake.is_rest and reload().metadata_location != table.metadata_location
+            return error is failure
+
         try:
-            return self.lake.load(table.name)
-        except Exception:
-            raise failure from None
+            retries.for_commit(should_resend, table)(send)
+        except (ConflictError, CommitUnknownError) as error:
+            if error is not failure or not is_done(reload()):
+                raise
 
 
 def _move_main(table: TableState, owner: str, cursor: Cursor, snapshot: int, drop: Collection[str]) -> Commit:

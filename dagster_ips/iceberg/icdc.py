@@ -228,6 +228,9 @@ def _metadata(
         kind = "branch" if ref == MAIN else "tag"
         refs[ref] = {"snapshot-id": snapshots[identity]["snapshot-id"], "type": kind}
     main = refs[MAIN]["snapshot-id"]
+    if sum(ref["snapshot-id"] == main for ref in refs.values()) == 1:
+        # Untagged, it could be compacted and expired by a service, which would delete the source's files.
+        refs["main_snapshot"] = {"snapshot-id": main, "type": "tag"}
     return {
         "last-partition-id": 999,
         "sort-orders": [{"order-id": 0, "fields": []}],

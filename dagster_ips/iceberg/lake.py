@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -16,7 +15,7 @@ from pyiceberg.table import Table
 from pyiceberg.table.update import TableRequirement, TableUpdate
 
 from dagster_ips.errors import CatalogError, CommitUnknownError, ConflictError, IPSError, MissingTableError
-from dagster_ips.iceberg import metadata_file, pointers
+from dagster_ips.iceberg import metadata_file, pointers, retries
 from dagster_ips.iceberg.locator import UNPARSED, load_state
 from dagster_ips.iceberg.metadata_file import Update
 from dagster_ips.iceberg.table import TableState
@@ -81,26 +80,20 @@ class Lake:
 
     def ask(self, table: str, call: Callable[[], T]) -> T:
         """Make a call that is safe to repeat, and repeat it while the catalog or its storage is down."""
-        deadline, pause = time.monotonic() + self._patience, 0.1
-        while True:
-            try:
-                return call()
-            except IPSError:
-                raise
-            except _MISSING:
-                raise MissingTableError(
-                    f"{table}: no such table in catalog {self.name!r}. Create it, or correct the name; "
-                    "names are namespace.table, without the catalog."
-                ) from None
-            except Exception as error:
-                if isinstance(error, _REFUSED) or time.monotonic() + pause > deadline:
-                    raise CatalogError(
-                        f"{table}: catalog {self.name!r} or its storage failed ({self.describe(error)}). "
-                        "Check that both are up, and the catalog's properties and permissions; then run "
-                        "again."
-                    ) from None
-            time.sleep(pause)
-            pause = min(pause * 2, 3)
+        try:
+            return retries.for_outage(self._patience)(call)
+        except (IPSError, *retries.BUGS):
+            raise
+        except _MISSING:
+            raise MissingTableError(
+                f"{table}: no such table in catalog {self.name!r}. Create it, or correct the name; "
+                "names are namespace.table, without the catalog."
+            ) from None
+        except Exception as error:
+            raise CatalogError(
+                f"{table}: catalog {self.name!r} or its storage failed ({self.describe(error)}). "
+                "Check that both are up, and the catalog's properties and permissions; then run again."
+            ) from None
 
     def load(self, table: str) -> TableState:
         return self.ask(table, lambda: load_state(self.catalog, table))
@@ -142,7 +135,7 @@ class Lake:
         if self.is_rest:
             return True
         swap = pointers.find_swap(self.catalog, table, changes_schema=changes_schema)
-        return swap is not None and table.format_version < 3 and "encryption.key-id" not in table.properties
+        return swap is not None and table.format_version <= 3 and "encryption.key-id" not in table.properties
 
     def commit(self, table: TableState, requirements: Sequence[Update], updates: Sequence[Update]) -> None:
         """Send one commit, once. A `Transaction` would retry by itself, without the requirements.
@@ -158,7 +151,7 @@ class Lake:
                 )
             else:
                 self._swap_metadata(table, updates)
-        except IPSError:
+        except (IPSError, *retries.BUGS):
             raise
         except iceberg.CommitFailedException as error:
             raise ConflictError(f"{table.name}: another commit came first ({error}). Run again.") from None

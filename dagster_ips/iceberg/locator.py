@@ -1,4 +1,7 @@
-"""Learn where a table's metadata is without PyIceberg parsing it, which fails on types such as variant."""
+"""Learn where a table's metadata is without PyIceberg parsing it, which fails on types such as variant.
+
+It fails on statistics of an unknown kind, too.
+"""
 
 from __future__ import annotations
 
@@ -65,7 +68,9 @@ def _from_service(catalog: RestCatalog, name: str) -> TableState:
         response.raise_for_status()
         body = response.json()
         metadata = body["metadata"]
-        parsable = TableResponse.model_validate({**body, "metadata": _without_variants(metadata)})
+        parsable = TableResponse.model_validate(
+            {**body, "metadata": {**_without_variants(metadata), "statistics": []}}
+        )
         table = catalog._response_to_table(catalog.identifier_to_tuple(name), parsable)
     return TableState(name, table.metadata_location, metadata, table.io, table.config)
 

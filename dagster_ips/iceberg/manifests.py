@@ -12,6 +12,7 @@ from functools import lru_cache
 from io import BytesIO
 from typing import Any, TypeVar, cast
 
+from pyiceberg.avro.codecs import AvroCompressionCodec
 from pyiceberg.avro.decoder import new_decoder
 from pyiceberg.avro.encoder import BinaryEncoder
 from pyiceberg.avro.file import META_SCHEMA, AvroFile, AvroFileHeader, AvroOutputFile
@@ -42,6 +43,11 @@ POSITION_DELETE_PATH = 2147483546
 _THREADS = 16
 _MOST_CACHED_ENTRIES = 50_000
 _ENTRIES_PER_BLOCK = 1000
+_AVRO_CODECS: dict[str, AvroCompressionCodec] = {
+    "uncompressed": "null",
+    "snappy": "snappy",
+    "zstd": "zstandard",
+}
 _HEADER = construct_reader(META_SCHEMA, {-1: AvroFileHeader})
 
 
@@ -268,8 +274,15 @@ def read_list(io: FileIO, location: str) -> list[ManifestFile]:
         return list(rows)
 
 
-def write_list(io: FileIO, location: str, rows: list[ManifestFile], format_version: int) -> None:
-    metadata = {"format-version": str(format_version), "avro.codec": "gzip"}
+def avro_codec(table: TableState) -> AvroCompressionCodec:
+    """The codec that the table's properties ask for in its manifests."""
+    return _AVRO_CODECS.get(table.properties.get("write.manifest.compression-codec", "").lower(), "deflate")
+
+
+def write_list(
+    io: FileIO, location: str, rows: list[ManifestFile], format_version: int, codec: str = "deflate"
+) -> None:
+    metadata = {"format-version": str(format_version), "avro.codec": codec}
     schema = MANIFEST_LIST_FILE_SCHEMAS[format_version]
     with AvroOutputFile[ManifestFile](
         io.new_output(location), schema, "manifest_file", None, metadata

@@ -33,6 +33,7 @@ from dagster_ips.iceberg.manifests import (
     POSITION_DELETE_PATH,
     Entry,
     Manifests,
+    avro_codec,
     in_parallel,
     live_files,
     write_list,
@@ -61,6 +62,12 @@ class _DeleteManifestWriter(ManifestWriterV2):
         return {**super()._meta, "content": "deletes"}
 
 
+def _parquet_codec(table: TableState) -> str:
+    for_data = table.properties.get("write.parquet.compression-codec", "gzip")
+    codec = table.properties.get("write.delete.parquet.compression-codec", for_data).lower()
+    return "none" if codec == "uncompressed" else codec
+
+
 def can_write(lake: Lake, table: TableState) -> bool:
     """Whether these are the very files that the table's properties would have Spark write."""
     properties, types = table.properties, {field.id: field.type for field in table.fields.values()}
@@ -71,6 +78,7 @@ def can_write(lake: Lake, table: TableState) -> bool:
         and properties.get("write.merge.mode") == "merge-on-read"
         and properties.get("write.delete.granularity") == "partition"
         and (file_format or "parquet").lower() == "parquet"
+        and _parquet_codec(table) in ("zstd", "gzip", "snappy", "none")
         and not any(key.startswith(("encryption.", "write.location-provider.")) for key in properties)
         and not any(path[0].lower() in ("_file", "_pos") for path in table.fields)
         and all(
@@ -107,7 +115,7 @@ def stage(
 
     def write_manifest_list(location: str, sequence_number: int) -> None:
         manifest.sequence_number = manifest.min_sequence_number = sequence_number
-        write_list(table.io, location, [manifest, *kept], table.format_version)
+        write_list(table.io, location, [manifest, *kept], table.format_version, avro_codec(table))
 
     added = {
         "delete-files": len(written),
@@ -141,7 +149,9 @@ def _write_file(
     paths = [file.path for file in files for _ in positions[file.path]]
     rows = [position for file in files for position in sorted(positions[file.path])]
     buffer = pa.BufferOutputStream()
-    pq.write_table(pa.table([paths, rows], schema=_SCHEMA), buffer, compression="zstd", store_schema=False)
+    pq.write_table(
+        pa.table([paths, rows], schema=_SCHEMA), buffer, compression=_parquet_codec(table), store_schema=False
+    )
     content = buffer.getvalue().to_pybytes()
     locations = load_location_provider(table.location, dict(table.properties))
     location = locations.new_data_location(f"{uuid.uuid4()}-deletes.parquet")
@@ -164,7 +174,7 @@ def _write_manifest(table: TableState, snapshot: int, files: Sequence[DataFile])
     )
     output = table.io.new_output(f"{table.metadata_folder}/{uuid.uuid4()}-m0.avro")
     with _DeleteManifestWriter(
-        spec, Schema.model_validate(table.schema), output, snapshot, "deflate"
+        spec, Schema.model_validate(table.schema), output, snapshot, avro_codec(table)
     ) as writer:
         for file in files:
             writer.add(ManifestEntry.from_args(status=ManifestEntryStatus.ADDED, data_file=file))

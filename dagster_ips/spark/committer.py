@@ -1,8 +1,8 @@
-"""The commits that a batch needs, made in Spark SQL for tables that PyIceberg cannot write."""
+"""The commits that a batch needs, made in Spark SQL for tables that only Java can commit to safely."""
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -32,6 +32,11 @@ class SparkCommitter:
     def create_ref(self, table: TableState, name: str, kind: str, snapshot: int) -> None:
         where = f"AS OF VERSION {snapshot:d} RETAIN {REF_AGE_DAYS} DAYS"
         self._alter(table, f"CREATE {kind} IF NOT EXISTS {sql.quote(name)} {where}")
+
+    def update_tags(self, table: TableState, add: Mapping[str, int], drop: Collection[str]) -> None:
+        for name, snapshot in add.items():
+            self.create_ref(table, name, "tag", snapshot)
+        self.drop_refs(table, drop)
 
     def drop_refs(self, table: TableState, names: Collection[str]) -> None:
         for name in names:

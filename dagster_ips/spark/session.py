@@ -9,9 +9,9 @@ from collections.abc import Callable, Mapping
 
 from pyspark.sql import SparkSession
 
-from dagster_ips.errors import IPSError
+from dagster_ips.errors import ConflictError, IPSError, LostExecutorError
 from dagster_ips.iceberg.lake import redact
-from dagster_ips.spark import sql
+from dagster_ips.spark import java_errors, sql
 from dagster_ips.spark.settings import EXTENSIONS, runtime_package
 
 TIME_ZONE = "spark.sql.session.timeZone"
@@ -120,10 +120,15 @@ class Sessions:
 
 def failure(table: str, error: BaseException, secrets: tuple[str, ...]) -> IPSError:
     cause = redact(explain(error), secrets)
-    if "UNRESOLVED_COLUMN" in cause:
+    classes, kind = java_errors.classes(error), IPSError
+    if java_errors.COMMIT_FAILED in classes:
+        kind, remedy = ConflictError, "Another writer came first; run again."
+    elif java_errors.LOST_CHECKPOINT in classes:
+        kind, remedy = LostExecutorError, "Run again. If executors keep being lost, give them more memory."
+    elif "UNRESOLVED_COLUMN" in cause:
         remedy = "Correct the column's name in the function, strategy, source, audit or partition_expr."
     elif re.search("ClassNotFound|NoClassDefFound|No suitable driver|Cannot find catalog plugin", cause):
         remedy = "A jar is missing: start Spark with catalog.spark_config(), or add it to your own jars."
     else:
         remedy = "Nothing was left half published; mend the cause and run again."
-    return IPSError(f"{table}: Spark failed: {cause.rstrip('.;')}. {remedy}")
+    return kind(f"{table}: Spark failed: {cause.rstrip('.;')}. {remedy}")

@@ -37,14 +37,16 @@ def test_a_run_killed_at_any_step_shows_no_half_batch_and_the_next_is_right(lake
     victim = start(lake, "kill", step)
     output = victim.communicate(timeout=600)[0]
     assert victim.returncode == -signal.SIGKILL, output
-    is_published = step in ("published", "unpinned")
+    is_published = step == "published"
     assert lake.rows("out") == (NEW if is_published else OLD)
 
     lake.insert("src", "(4, 1)")
     run = lake.run(latest(lake))
     assert (run["mode"], run["rows_written"]) == ("incremental", 1 if is_published else 3)
     assert lake.rows("out") == [*NEW, (4, 1)]
-    assert (list(lake.state("out").refs), len(lake.state("src").refs)) == (["main"], 2)
+    assert list(lake.state("out").refs) == ["main"]
+    # The pins of the last two cursors, and that of a batch which was pinned and never published.
+    assert len(lake.state("src").refs) == (4 if step == "pinned" else 3)
     assert {file: hashlib.sha256(file.read_bytes()).digest() for file in checksums} == checksums
 
 

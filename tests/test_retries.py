@@ -1,0 +1,79 @@
+"""Only typed, transient errors are retried, and no batch goes unreported."""
+
+from unittest import mock
+
+import pytest
+from pyiceberg import exceptions as iceberg
+
+from dagster_ips import AppendRows, IPSError, MergeRows
+from dagster_ips.batch import run as batches
+from dagster_ips.batch.plan import Request
+from dagster_ips.errors import CatalogError
+from dagster_ips.iceberg.lake import Lake
+from tests import faults
+
+
+@pytest.mark.parametrize(
+    ("error", "raised"),
+    [(KeyError("ours"), KeyError), (RuntimeError("odd"), CatalogError), (PermissionError(), CatalogError)],
+)
+def test_an_error_that_is_no_outage_is_not_retried(error, raised):
+    call = mock.Mock(side_effect=[error, "answer"])
+    with pytest.raises(raised):
+        Lake("lake", mock.Mock()).ask("raw.plays", call)
+
+
+@pytest.mark.parametrize("error", [ConnectionError(), iceberg.ServerError(), iceberg.TooManyRequestsError()])
+def test_an_outage_is_retried(error):
+    assert Lake("lake", mock.Mock()).ask("raw.plays", mock.Mock(side_effect=[error, "answer"])) == "answer"
+
+
+def test_a_batch_that_is_published_just_before_a_backfill_is_reported():
+    def plan(mode):
+        return mock.Mock(mode=mode, is_cut=False, sources=(), found=mock.Mock(outside_writes=()))
+
+    def apply(env, plan, function, partitions):
+        return mock.Mock(plan=plan, partitions=partitions)
+
+    env = mock.MagicMock(**{"plan.side_effect": map(plan, ["noop", "incremental", "noop"])})
+    env.plain_errors.return_value.__exit__.return_value = False
+    definition = mock.Mock(ignores_deletes=False, linger_seconds=0)
+    with mock.patch.object(batches, "_apply", apply):
+        reported = list(batches.run(env, definition, print, Request(), "a day"))
+    assert [(outcome.partitions, is_last) for outcome, is_last in reported] == [
+        (None, False),
+        ("a day", True),
+    ]
+
+
+@pytest.fixture
+def source(lake):
+    lake.create("src", "id int")
+    lake.insert("src", "(1)")
+
+
+@pytest.mark.parametrize("in_spark", [False, True])
+def test_an_error_that_only_names_a_conflict_is_not_retried(lake, source, in_spark):
+    calls = []
+
+    def function(rows):
+        calls.append(rows)
+        assert len(calls) == 1
+        if in_spark:
+            rows.selectExpr("raise_error('org.apache.iceberg.exceptions.CommitFailedException')").collect()
+        raise ValueError("CommitFailedException")
+
+    with pytest.raises(IPSError if in_spark else ValueError, match="CommitFailedException"):
+        lake.run(lake.asset("out", AppendRows(), function, {"rows": "src"}))
+
+
+def test_a_batch_whose_checkpointed_rows_are_lost_is_tried_again(lake, source):
+    def lose_blocks():
+        for rdd in lake.spark.sparkContext._jsc.getPersistentRDDs().values():
+            rdd.unpersist(True)
+
+    asset = lake.asset("out", MergeRows(["id"]), lambda rows: rows.localCheckpoint(), {"rows": "src"})
+    with faults.at("computed", lose_blocks):
+        run = lake.run(asset)
+    assert lake.rows("out") == [(1,)]
+    assert any("an executor was lost" in line for line in lake.logs(run))
