@@ -10,6 +10,7 @@ from typing import Any
 import dagster as dg
 
 from dagster_ips.batch.environment import Environment
+from dagster_ips.batch.pins import pin_if_due
 from dagster_ips.batch.plan import Plan, Request, make_plan
 from dagster_ips.code_digest import code_digest
 from dagster_ips.declaring import check_number
@@ -175,6 +176,7 @@ class _Tick:
             else:
                 zone = self.env.sessions.time_zone()
                 plan = make_plan(definition, Request(), load=self._load, find=self._find, time_zone=zone)
+                pin_if_due(self.env, plan)
                 skip = f"run {busy_run} is in flight" if busy_run else self._request(asset, incremental, plan)
                 if skip and plan.mode != "noop":
                     self._observe_lag(asset.key, plan)

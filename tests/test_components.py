@@ -269,6 +269,12 @@ def test_an_explicit_value_is_honoured(text, preceding):
     assert made.definition.strategy == RecomputeRange("day", preceding=preceding)
 
 
+@pytest.mark.parametrize("pin", ["lazy", True, False])
+def test_a_source_takes_each_kind_of_pin(pin):
+    text = project({"sources": {"plays": {"table": "n.plays", "pin": pin}}})
+    assert find_incremental(spec({"defs.yaml": text})).definition.sources["plays"].pin == pin
+
+
 def test_a_blank_that_means_the_default_warns():
     with pytest.warns(UserWarning, match="yaml:7: schedule is blank"):
         assert not load(typed(APPEND, "schedule:")).schedules

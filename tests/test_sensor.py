@@ -195,6 +195,31 @@ def test_no_run_key_repeats_after_runs_are_deleted(lake, deleted, attempt):
     assert request.tags["ips/attempt"] == attempt
 
 
+@pytest.mark.parametrize("is_stuck", [False, True])
+def test_the_sensor_pins_a_lazy_cursor_once_its_snapshot_nears_expiry(lake, is_stuck):
+    def export(src: Changes):
+        assert src.is_full
+
+    def tagged():
+        return [ref.snapshot_id for name, ref in lake.pyiceberg("src").refs().items() if name != "main"]
+
+    asset = lake.asset("out", ExternalWrite(), export, {"src": lake.source("src", pin="lazy")})
+    deployment = Deployment(lake, asset, max_attempts=1)
+    land(lake, 1)
+    cursor = lake.head("src")
+    assert deployment.launch(*deployment.tick().run_requests).success
+    if is_stuck:
+        land(lake, 2)
+        fail_once(deployment)
+    deployment.tick()
+    assert tagged() == []
+    lake.pyiceberg("src").transaction().set_properties(
+        {"history.expire.max-snapshot-age-ms": "1"}
+    ).commit_transaction()
+    assert deployment.tick().run_requests == []
+    assert tagged() == [cursor]
+
+
 def test_an_asset_is_skipped_while_a_run_is_in_flight_or_when_it_is_not_selected(lake):
     busy, idle = watching(lake, []), watching(lake, [], name="idle")
     land(lake, 1)
