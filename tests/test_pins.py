@@ -135,6 +135,14 @@ def test_a_due_pin_that_only_spark_could_make_is_a_warning(feed, env, commits):
     assert commits == [] and "only Spark can commit" in warning.call_args.args[0]
 
 
+def test_the_sensor_leaves_alone_a_source_that_runs_could_not_pin(feed, env, commits):
+    feed.add(1)
+    consume(env, reader(feed, pin=False))
+    with days_later(4):
+        pins.pin_if_due(env, env.plan(reader(feed)))
+    assert commits == []
+
+
 def test_turning_pins_off_drops_the_tags(feed):
     feed.add(1)
     feed.take()

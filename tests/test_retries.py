@@ -4,12 +4,14 @@ from unittest import mock
 
 import pytest
 from pyiceberg import exceptions as iceberg
+from pyspark.errors.exceptions.connect import UnknownException
 
 from dagster_ips import AppendRows, IPSError, MergeRows
 from dagster_ips.batch import run as batches
 from dagster_ips.batch.plan import Request
 from dagster_ips.errors import CatalogError
 from dagster_ips.iceberg.lake import Lake
+from dagster_ips.spark import java_errors
 from tests import faults
 
 
@@ -44,6 +46,20 @@ def test_a_batch_that_is_published_just_before_a_backfill_is_reported():
         (None, False),
         ("a day", True),
     ]
+
+
+def test_over_spark_connect_an_error_is_known_by_the_classes_of_its_causes():
+    stack = (
+        "org.apache.spark.SparkException\n\tat a.B.run(B.java:1)\n"
+        f"Caused by: {java_errors.COMMIT_FAILED}: not a {java_errors.VALIDATION}\nsecond line\n"
+        f"\tat {java_errors.LOST_CHECKPOINT}.compute(LocalCheckpointRDD.scala:2)"
+    )
+    assert java_errors.classes(UnknownException("aborted", server_stacktrace=stack)) == {
+        "org.apache.spark.SparkException",
+        "a.B",
+        java_errors.COMMIT_FAILED,
+        java_errors.LOST_CHECKPOINT,
+    }
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from unittest import mock
 import pytest
 
 from dagster_ips import IcebergCatalog
-from dagster_ips.errors import ConflictError
+from dagster_ips.errors import CatalogError, ConflictError
 from dagster_ips.iceberg import lake as access
 from dagster_ips.iceberg.commits import CatalogCommitter
 from dagster_ips.iceberg.table import read_bytes
@@ -112,6 +112,20 @@ def test_a_commit_is_tried_as_often_as_the_table_asks_and_leaves_no_file_if_it_l
         tag(lake.access)
     assert (len(tries), lake.head("plays")) == (3, tries[-1])
     assert len(list(folder.glob("*.metadata.json"))) == files + 3
+
+
+def test_a_commit_that_fails_for_good_is_sent_once(lake, feed):
+    swap = mock.Mock(side_effect=RuntimeError("permission denied"))
+    with mock.patch("dagster_ips.iceberg.pointers._swap_sql", swap), pytest.raises(CatalogError):
+        tag(lake.access)
+    assert swap.call_count == 1
+
+
+def test_a_table_loads_although_its_metadata_file_is_deleted_after_the_lookup(lake, feed):
+    head = feed.add(2)
+    locations = ["file:///deleted.metadata.json", *[lake.state("plays").metadata_location] * 2]
+    with mock.patch("dagster_ips.iceberg.locator._locate", side_effect=locations):
+        assert lake.head("plays") == head
 
 
 class Glue:

@@ -82,6 +82,8 @@ def _pin(
 ) -> None:
     for name, table in {source.table.name: source.table for source in plan.sources}.items():
         sources = {s.name: s for s in plan.sources if s.table.name == name and s.definition.pin}
+        if is_sensor and not _own(plan, table) and all(s.definition.pin is True for s in sources.values()):
+            continue  # Runs could not pin it, so each tick would fail too.
         is_early = is_throttled(env, table)
         wanted = [
             Pin(plan.definition.table, plan.definition.owner, source.name, snapshot)

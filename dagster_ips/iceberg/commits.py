@@ -233,8 +233,8 @@ class CatalogCommitter:
 
         def should_resend(error: BaseException) -> bool:
             if error is failure and isinstance(error, CatalogError):
-                # A service may refuse a stale sequence number as a bad request.
-                return self.lake.is_rest and reload().metadata_location != table.metadata_location
+                # Some catalogs report a lost race as a bad request or a general failure.
+                return reload().metadata_location != table.metadata_location
             return error is failure
 
         try:

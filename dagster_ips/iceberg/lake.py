@@ -23,18 +23,6 @@ from dagster_ips.iceberg.table import TableState
 T = TypeVar("T")
 
 _MISSING = (iceberg.NoSuchTableError, iceberg.NoSuchNamespaceError)
-_REFUSED = (
-    iceberg.ForbiddenError,
-    iceberg.UnauthorizedError,
-    iceberg.BadRequestError,
-    iceberg.OAuthError,
-    iceberg.NotInstalledError,
-    FileNotFoundError,
-    PermissionError,
-    NotImplementedError,
-    ImportError,
-    ValueError,
-)
 _REQUIREMENTS = TypeAdapter(tuple[TableRequirement, ...])
 _UPDATES = TypeAdapter(tuple[TableUpdate, ...])
 
@@ -157,7 +145,7 @@ class Lake:
             raise ConflictError(f"{table.name}: another commit came first ({error}). Run again.") from None
         except Exception as error:
             cause = self.describe(error)
-            if isinstance(error, _REFUSED) and not isinstance(error, UNPARSED):
+            if not retries.is_transient(error) and not isinstance(error, UNPARSED):
                 raise CatalogError(
                     f"{table.name}: the catalog refused a commit ({cause}). Check its permissions."
                 ) from None

@@ -40,21 +40,30 @@ class LocatingIO(FileIO):
 def load_state(catalog: Catalog, name: str) -> TableState:
     if isinstance(catalog, RestCatalog):
         return _from_service(catalog, name)
-    locator = copy.copy(catalog)
-    locator.properties = {**catalog.properties, PY_IO_IMPL: f"{__name__}.{LocatingIO.__name__}"}
-    try:
-        location = locator.load_table(name).metadata_location
-    except _Located as located:
-        location = located.args[0]
+    location = _locate(catalog, name)
     # A metadata file never changes, so a quiet table costs one question to the catalog and no read.
     seen, metadata = _latest.get((catalog.name, name), (None, {}))
     if seen != location:
-        metadata = read_metadata(load_file_io(catalog.properties, location), location)
+        try:
+            metadata = read_metadata(load_file_io(catalog.properties, location), location)
+        except FileNotFoundError:
+            if _locate(catalog, name) == location:
+                raise
+            return load_state(catalog, name)  # Later commits have deleted the file meanwhile.
         if len(_latest) >= _MOST_REMEMBERED:
             _latest.clear()
         _latest[catalog.name, name] = location, metadata
     io = load_file_io({**catalog.properties, **(metadata.get("properties") or {})}, location)
     return TableState(name, location, metadata, io)
+
+
+def _locate(catalog: Catalog, name: str) -> str:
+    locator = copy.copy(catalog)
+    locator.properties = {**catalog.properties, PY_IO_IMPL: f"{__name__}.{LocatingIO.__name__}"}
+    try:
+        return locator.load_table(name).metadata_location
+    except _Located as located:
+        return str(located.args[0])
 
 
 def _from_service(catalog: RestCatalog, name: str) -> TableState:
