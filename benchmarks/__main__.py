@@ -14,6 +14,7 @@ from benchmarks.latency import warm_latency
 from benchmarks.report import Table, progress
 from benchmarks.scale import capture_cost, sensor_cost
 from benchmarks.sensor_path import sensor_latency
+from benchmarks.shapes import shape_cost
 from benchmarks.site import Site, scratch_site
 from benchmarks.strategies import overhead, strategy_cost
 
@@ -22,6 +23,7 @@ NAMES = (
     "strategies",
     "history",
     "overhead",
+    "shapes",
     "latency",
     "sensor-latency",
     "endurance",
@@ -56,6 +58,7 @@ def main(
         "strategies": lambda site: strategy_cost(site, rows, min(batches, 3)),
         "history": lambda site: history_cost(site, rows // 10, min(batches, 6)),
         "overhead": lambda site: overhead(site, batches),
+        "shapes": lambda _: shape_cost(),
         "latency": lambda site: warm_latency(site, commits),
         "sensor-latency": lambda site: sensor_latency(site, max(commits // 10, 2)),
         "endurance": lambda site: endurance(site, commits * 25 // 2),

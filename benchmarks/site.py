@@ -19,7 +19,6 @@ from dagster_ips import IcebergCatalog, IPSIOManager, iceberg_source
 
 QUIET = {"loggers": {"console": {"config": {"log_level": "ERROR"}}}}
 SPARK = {
-    "spark.driver.memory": "8g",
     "spark.driver.host": "127.0.0.1",
     "spark.driver.bindAddress": "127.0.0.1",
     "spark.sql.session.timeZone": "UTC",
@@ -34,10 +33,15 @@ class Site:
     folder: Path
     catalog: IcebergCatalog
     instance: dg.DagsterInstance
+    driver_memory: str
 
     @cached_property
     def spark(self) -> SparkSession:
-        settings: dict[str, Any] = {**self.catalog.spark_config(), **SPARK}
+        settings: dict[str, Any] = {
+            **self.catalog.spark_config(),
+            **SPARK,
+            "spark.driver.memory": self.driver_memory,
+        }
         settings["spark.sql.defaultCatalog"] = self.catalog.name
         session = SparkSession.builder.config(map=settings).getOrCreate()
         session.sparkContext.setLogLevel("ERROR")
@@ -91,10 +95,10 @@ class Site:
 
 
 @contextmanager
-def scratch_site() -> Iterator[Site]:
+def scratch_site(driver_memory: str = "8g") -> Iterator[Site]:
     warnings.simplefilter("ignore", dg.BetaWarning)
     with (
         tempfile.TemporaryDirectory(prefix="ips-bench-") as folder,
         dg.DagsterInstance.ephemeral() as instance,
     ):
-        yield Site(Path(folder), IcebergCatalog.local(Path(folder, "warehouse")), instance)
+        yield Site(Path(folder), IcebergCatalog.local(Path(folder, "warehouse")), instance, driver_memory)

@@ -19,7 +19,8 @@ from dagster_ips.errors import IPSError
 from dagster_ips.iceberg.lake import Lake
 from dagster_ips.metadata import table_facts
 from dagster_ips.source import TABLE
-from dagster_ips.spark.session import TIME_ZONE, Sessions
+from dagster_ips.spark.session import Sessions
+from dagster_ips.spark.time_zone import TIME_ZONE
 
 INCREMENTAL_OP = "dagster_ips/incremental"
 LOG = logging.getLogger("dagster_ips")
@@ -89,6 +90,7 @@ class IPSIOManager(dg.ConfigurableIOManager):
                 lake, sessions, resolve(name, "icdc_namespace", self.icdc_namespace), log, run_id
             )
         finally:
+            sessions.close()
             lake.close()
 
     def _at_teardown(self, clean_up: Callable[[], None]) -> None:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import datetime as dt
 import math
+import re
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 from zoneinfo import ZoneInfo
 
@@ -47,19 +49,23 @@ def selected(partitions_def: PartitionsDefinition, keys: Sequence[str]) -> Parti
     if not isinstance(partitions_def, dg.TimeWindowPartitionsDefinition):
         return Partitions(keys)
     windows = map(partitions_def.time_window_for_partition_key, keys)
-    return Partitions(keys, [(window.start, window.end) for window in windows])
+    return Partitions(keys, [(window.start, window.end) for window in windows], partitions_def.fmt)
 
 
 def changed_keys(partitions_def: PartitionsDefinition, touched: Touched | None) -> list[str]:
     """The partitions that hold these values, in order. Values outside the definition are left out."""
     if touched is None or not touched.values:
         return []
-    if touched.kind == "string" or not isinstance(partitions_def, dg.TimeWindowPartitionsDefinition):
+    if not isinstance(partitions_def, dg.TimeWindowPartitionsDefinition):
         values = set(touched.values)
         return [key for key in partitions_def.get_partition_keys() if key in values]
     first, last = partitions_def.get_first_partition_window(), partitions_def.get_last_partition_window()
     zone = ZoneInfo(partitions_def.timezone)
-    moments = (_moment(to_python(value, touched.kind), zone) for value in touched.values)
+    times = (
+        _parsed(value, partitions_def.fmt) if isinstance(value, str) else to_python(value, touched.kind)
+        for value in touched.values
+    )
+    moments = (_moment(time, zone) for time in times)
     keys, window_end = [], -math.inf
     for moment in sorted(m for m in moments if m is not None):
         if first and last and max(first.start.timestamp(), window_end) <= moment < last.end.timestamp():
@@ -69,6 +75,15 @@ def changed_keys(partitions_def: PartitionsDefinition, touched: Touched | None) 
             if moment < window_end:
                 keys.append(key)
     return keys
+
+
+def _parsed(text: str, key_format: str) -> dt.date | None:
+    """The time or day that is written as a partition key is."""
+    for form in (key_format, f"{key_format}%z"):  # Dagster adds the offset to an hour that occurs twice.
+        with suppress(ValueError):
+            moment = dt.datetime.strptime(text, form)
+            return moment if re.search("%[HIRTXc]", form) else moment.date()
+    return None
 
 
 def _moment(value: Any, zone: ZoneInfo) -> float | None:

@@ -41,3 +41,9 @@ def test_a_row_on_an_excluded_day_marks_nothing(lake):
     run = lake.run(asset, partition_key="2025-03-12", tags={"ips/batch": "sensor"})
     assert [event.partition for event in run.events] == ["2025-03-07", "2025-03-12"]
     assert (run["partitions_changed"], len(lake.rows("out"))) == (1, 3)
+
+
+def test_a_day_that_is_written_as_a_key_marks_the_month_that_holds_it():
+    months = dg.MonthlyPartitionsDefinition("20250101", "20250601", fmt="%Y%m%d")
+    touched = Touched("string", ("20250105", "20250131", "20250301", "soon"))
+    assert changed_keys(months, touched) == ["20250101", "20250301"]

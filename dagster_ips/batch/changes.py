@@ -12,10 +12,19 @@ from dagster_ips.spark.layout import mark_added
 class Changes:
     """One source's change in one batch. The DataFrames are lazy, and the rest needs no JVM."""
 
-    def __init__(self, source: SourceInput, rows: DataFrame | None = None, *, is_probe: bool = False) -> None:
+    def __init__(
+        self,
+        source: SourceInput,
+        rows: DataFrame | None = None,
+        *,
+        is_probe: bool = False,
+        are_rows_added: bool = False,
+    ) -> None:
         self._source = source
         self._rows = rows
         self._is_probe = is_probe
+        # A strategy that calls the function on removed or older rows presents those as the added ones.
+        self._stand_in = rows if are_rows_added else None
 
     def _shown(self, rows: DataFrame) -> DataFrame:
         return mark_added(rows.limit(0) if self._is_probe else rows, self._source.plan.evolution)
@@ -28,12 +37,14 @@ class Changes:
     @property
     def added(self) -> DataFrame:
         """The rows added, exactly, net over the whole batch."""
-        return self._shown(self._source.changed.added)
+        return self._shown(self._source.changed.added if self._stand_in is None else self._stand_in)
 
     @property
     def removed(self) -> DataFrame:
         """The rows removed, exactly, net over the whole batch."""
-        return self._shown(self._source.changed.removed)
+        return self._shown(
+            self._source.changed.removed if self._stand_in is None else self._stand_in.limit(0)
+        )
 
     @property
     def current(self) -> DataFrame:

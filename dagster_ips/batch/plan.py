@@ -13,8 +13,8 @@ from dagster_ips.iceberg import cursor as cursors, history, schema
 from dagster_ips.iceberg.cursor import Cursor, Found, Position
 from dagster_ips.iceberg.schema import Evolution, Fields
 from dagster_ips.iceberg.table import TableState
-from dagster_ips.spark.keys import base_column
 from dagster_ips.spark.layout import NEXT
+from dagster_ips.spark.pruning import base_column
 from dagster_ips.spark.strategies.columns import mapping_for
 
 FULL_REFRESH_TAG = "ips/full_refresh"
@@ -210,10 +210,17 @@ def _plan_source(
     limits = replace(limits, stop_before_removals=source.ignores_deletes)
     end = goal
     if limits != history.Limits() and (steps := history.between(table, start, goal)):
-        end = history.cut(steps, limits, never_at=cursors.half_batches(table))
+        end = history.cut(steps, limits, _former_heads(table, is_main=head == table.head))
     seen = table.past_fields(position.schema_digest) if position else None
     evolution = schema.evolution(seen, table.fields) if seen and seen is not table.fields else _UNCHANGED
     return SourcePlan(name, source, table, position, start, end, goal, evolution)
+
+
+def _former_heads(table: TableState, *, is_main: bool) -> dict[int, int]:
+    inner = cursors.half_batches(table)
+    return {
+        at: since for at, since in history.former_heads(table, is_main=is_main).items() if at not in inner
+    }
 
 
 def _start(source: SourceDefinition, table: TableState, head: int | None) -> int | None:
@@ -231,9 +238,12 @@ def snapshot_at(table: TableState, head: int | None, point: int | dt.datetime) -
             f"{table.name}: there is no snapshot {point}; it may have expired. Choose a later one."
         )
     moment = point if point.tzinfo else point.replace(tzinfo=dt.timezone.utc)
-    if found := history.as_of(table, head, int(moment.timestamp() * 1000)):
-        return found.id
-    oldest = [*table.ancestors(head)][-1:]
+    ancestors = list(table.ancestors(head))
+    heads = _former_heads(table, is_main=head == table.head)
+    for snapshot in ancestors:
+        if snapshot.id in heads and heads[snapshot.id] <= moment.timestamp() * 1000:
+            return snapshot.id
+    oldest = ancestors[-1:]
     if oldest and (oldest[0].parent is not None or oldest[0].sequence_number > 1):
         raise IPSError(f"{table.name}: its history at {moment.isoformat()} has expired. Choose a later time.")
     return None

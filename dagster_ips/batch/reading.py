@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 
 from pyspark.sql import DataFrame, SparkSession, types as T
@@ -108,6 +109,16 @@ class SourceInput:
         )
         self.changed_size = sum(side.rows for side in self.change.sides)
         self._scans: list[Bounds] = []
+        self._batch = plan
+
+    @cached_property
+    def whole(self) -> SourceInput:
+        """The source as a full refresh to the same snapshot would see it."""
+        if self.is_full:
+            return self
+        whole = SourceInput(self.reader, self._batch.as_full(""), replace(self.plan, from_snapshot=None))
+        whole._scans = self._scans
+        return whole
 
     @cached_property
     def icdc(self) -> ICDCTable:

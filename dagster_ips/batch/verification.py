@@ -18,6 +18,7 @@ from dagster_ips.iceberg.history import COMPACTION
 from dagster_ips.spark import sql
 from dagster_ips.spark.comparison import Difference, compare
 from dagster_ips.spark.partitions import Partitions
+from dagster_ips.spark.pushdown import safe_to_filter
 from dagster_ips.spark.strategies.merge_aggregates import MergeAggregates
 from dagster_ips.spark.strategies.recompute_range import RecomputeRange
 from dagster_ips.spark.types import kind_of, type_of
@@ -48,8 +49,8 @@ class _Whole(Computation):
         assert self.plan.target is not None
         return self.reader.at(self.plan.target, self.plan.target.head)
 
-    def call(self, slices: Mapping[str, DataFrame]) -> DataFrame:
-        output = self.output(slices)
+    def call(self, slices: Mapping[str, DataFrame], *, is_whole: bool = False) -> DataFrame:
+        output = self.output(slices, is_whole=is_whole)
         self.definition.strategy.check(self, output)
         self.columns = tuple(output.columns)
         types = {field.name.lower(): field.dataType for field in self.stored.schema.fields}
@@ -70,8 +71,6 @@ def verify(
     """`plan` holds one reading of the target, so its rows and its cursors belong together."""
     definition = plan.definition
     at_cursors = replace(plan, mode="incremental", sources=tuple(_at_cursor(plan, s) for s in plan.sources))
-    if definition.takes_changes:
-        at_cursors = at_cursors.as_full("verify")
     with env.plain_errors(definition.table), Reader(env, definition.owner, definition.table) as reader:
         progress("starting Spark")
         env.sessions.get(definition.table)
@@ -81,7 +80,8 @@ def verify(
         if partitions:
             expression = f"({definition.partition_expr})"
             where = partitions.condition(expression, kind_of(type_of(expected, expression)))
-            expected, stored = expected.where(where), stored.where(where)
+            partitions.check_values(definition.table, stored, expression)
+            expected, stored = safe_to_filter(expected).where(where), stored.where(where)
         held, given = ({name.lower() for name in names} for names in (stored.columns, work.columns))
         shared = [name for name in work.columns if name.lower() in held]
         columns = [sql.column(name).alias(name) for name in shared]

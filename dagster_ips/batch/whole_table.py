@@ -10,8 +10,10 @@ from dagster_ips.batch.definition import check_table_name
 from dagster_ips.batch.environment import Environment
 from dagster_ips.errors import IPSError
 from dagster_ips.iceberg import cursor
+from dagster_ips.iceberg.schema import widens
 from dagster_ips.iceberg.table import TableState
 from dagster_ips.spark import layout, sql
+from dagster_ips.spark.types import as_spark_sees
 
 
 def read_whole(env: Environment, table: str) -> DataFrame:
@@ -33,9 +35,29 @@ def write_whole(env: Environment, table: str, value: object) -> TableState:
             f"{table}: an incremental asset owns this table, so it was left alone. Write to another."
         )
     spark.catalog.refreshTable(name)
-    stored = {path: field.type for path, field in state.fields.items()}
-    if stored == {path: field.type for path, field in layout.output_fields(table, rows.schema).items()}:
+    stored = {path: as_spark_sees(field.type) for path, field in state.fields.items()}
+    fields = layout.output_fields(table, rows.schema)
+    if all(
+        path in fields and (kind == fields[path].type or widens(kind, fields[path].type))
+        for path, kind in stored.items()
+    ):
+        clauses = layout.column_changes(state, rows.schema)[0]
+        for clause in [*clauses, *(_column_order(rows.columns, state) if clauses else ())]:
+            spark.sql(f"ALTER TABLE {name} {clause}")
         rows.writeTo(name).overwrite(F.lit(True))
     else:
-        rows.writeTo(name).using("iceberg").replace()
+        kept = [part.ddl(table, fields) for part in layout.partition_fields(state) if part.fits(fields)]
+        partitioned = f"PARTITIONED BY ({', '.join(kept)})" if kept else ""
+        statement = f"REPLACE TABLE {name} USING iceberg {partitioned}".replace("{", "{{").replace("}", "}}")
+        spark.sql(f"{statement} AS SELECT * FROM {{rows}}", rows=rows)
     return env.lake.load(table)
+
+
+def _column_order(names: list[str], before: TableState) -> list[str]:
+    """Clauses that move each new column from the end to its place in the output."""
+    places = ["FIRST", *(f"AFTER {sql.quote(name)}" for name in names)]
+    return [
+        f"ALTER COLUMN {sql.quote(name)} {place}"
+        for name, place in zip(names, places, strict=False)
+        if (name,) not in before.fields
+    ]

@@ -8,6 +8,7 @@ from functools import cached_property
 from pyspark.sql import DataFrame, types as T
 
 from dagster_ips.batch.changes import Changes
+from dagster_ips.batch.lookups import lookup_positions
 from dagster_ips.batch.plan import Plan
 from dagster_ips.batch.reading import Reader, SourceInput
 from dagster_ips.batch.watermarks import positions
@@ -15,7 +16,7 @@ from dagster_ips.errors import ConflictError, IPSError, StrategyError
 from dagster_ips.iceberg import position_deletes, schema
 from dagster_ips.iceberg.bounds import Bounds
 from dagster_ips.iceberg.commits import final_schema
-from dagster_ips.iceberg.cursor import Cursor, Layout, Position, least_watermark
+from dagster_ips.iceberg.cursor import Cursor, Layout, LookupPosition, Position, least_watermark
 from dagster_ips.iceberg.extent import file_extent, partition_extent
 from dagster_ips.iceberg.manifests import Manifests
 from dagster_ips.iceberg.ranges import ChangeRange
@@ -53,25 +54,49 @@ class Computation:
         return least_watermark(before), least_watermark(after)
 
     @cached_property
-    def _lookups(self) -> dict[str, DataFrame]:
-        frames = {}
-        for name, lookup in self.definition.lookups.items():
-            if name not in self.env.lookups:
-                self.env.lookups[name] = self.env.lake.load(lookup.table)
-            table = self.env.lookups[name]
-            frames[name] = self.reader.at(table, table.branch_head(lookup.branch))
-        return frames
+    def _lookup_tables(self) -> dict[str, TableState]:
+        tables = {name: self.env.lake.load(lookup.table) for name, lookup in self.definition.lookups.items()}
+        self.env.lookups.update(tables)
+        return tables
 
-    def invoke(self, slices: Mapping[str, DataFrame], *, is_probe: bool = False) -> object:
+    @cached_property
+    def _lookup_positions(self) -> dict[str, LookupPosition]:
+        return lookup_positions(self.env.lake, self.plan, self._lookup_tables)
+
+    @property
+    def has_changed_lookup(self) -> bool:
+        return any(position.has_changed for position in self._lookup_positions.values())
+
+    @cached_property
+    def _lookups(self) -> dict[str, DataFrame]:
+        return {
+            name: self.reader.at(table, self._lookup_positions[name].snapshot)
+            for name, table in self._lookup_tables.items()
+        }
+
+    def invoke(
+        self, slices: Mapping[str, DataFrame], *, is_probe: bool = False, is_whole: bool = False
+    ) -> object:
         """Call the function. A source with no slice gets its added rows, which only then need Spark."""
         arguments: dict[str, DataFrame | Changes] = {}
         for source in self.inputs:
-            changes = Changes(source, slices.get(source.name), is_probe=is_probe)
-            arguments[source.name] = changes if source.name in self.definition.takes_changes else changes.rows
+            rows = slices.get(source.name)
+            if source.name not in self.definition.takes_changes:
+                arguments[source.name] = Changes(source, rows, is_probe=is_probe).rows
+                continue
+            is_other_slice = self.definition.strategy.takes_one_source and rows is not source.changed.added
+            arguments[source.name] = Changes(
+                source.whole if is_whole else source,
+                rows,
+                is_probe=is_probe,
+                are_rows_added=is_whole or is_other_slice,
+            )
         return self._function({**arguments, **self._lookups})
 
-    def output(self, slices: Mapping[str, DataFrame], *, is_probe: bool = False) -> DataFrame:
-        result = self.invoke(slices, is_probe=is_probe)
+    def output(
+        self, slices: Mapping[str, DataFrame], *, is_probe: bool = False, is_whole: bool = False
+    ) -> DataFrame:
+        result = self.invoke(slices, is_probe=is_probe, is_whole=is_whole)
         if not isinstance(getattr(result, "schema", None), T.StructType):
             raise StrategyError(
                 f"{self.table}: the function returned {type(result).__name__}, not a Spark DataFrame. "
@@ -86,6 +111,7 @@ class Computation:
             base=base,
             sources={name: after for name, (_, after) in self._positions.items()},
             definition=self.definition.fingerprint(self.env.sessions.time_zone() or previous),
+            lookups=self._lookup_positions,
             layout=shape,
             is_partial=self.is_partial,
             is_asset=self.definition.is_asset,
@@ -139,8 +165,10 @@ class BatchWork(Computation):
             return rows
         return rows.selectExpr(*(f"{sql.quote((renamed or {}).get(n, n))} AS {sql.quote(n)}" for n in names))
 
-    def call(self, slices: Mapping[str, DataFrame], *, is_probe: bool = False) -> DataFrame:
-        output = self.output(slices, is_probe=is_probe)
+    def call(
+        self, slices: Mapping[str, DataFrame], *, is_probe: bool = False, is_whole: bool = False
+    ) -> DataFrame:
+        output = self.output(slices, is_probe=is_probe, is_whole=is_whole)
         if self.output_schema is None:
             self._check(output)
             self._prepare(output.schema)

@@ -97,6 +97,8 @@ def show_status(console: Console, assets: Sequence[AssetStatus]) -> None:
                 lag = f"{steps}, {_count(s.lag_rows, 'row')}, {_duration(s.lag_seconds)}"
                 lines.append(f"  lag to {s.head_snapshot}: {lag}")
         _lines(console, lines)
+        stale = "has changed, so older rows may be stale; a full refresh applies it to them"
+        _lines(console, (f"the lookup {name} {stale}" for name in asset.changed_lookups), "yellow")
 
 
 def show_plans(console: Console, plans: Sequence[AssetPlan]) -> None:

@@ -47,10 +47,9 @@ def _decode(raw: bytes | None, kind: str) -> Any:
     if kind.startswith("decimal"):
         return Decimal(f"{int.from_bytes(raw, 'big', signed=True)}e-{kind[:-1].split(',')[1]}")
     if kind == "string":
-        try:
-            return raw.decode()
-        except UnicodeDecodeError:
-            return None
+        # Iceberg writes this character for bytes that are not UTF-8, and they may sort anywhere around it.
+        text = raw.decode(errors="replace")
+        return None if "\ufffd" in text else text
     if kind == "boolean":
         return raw != b"\0"
     return bytes(raw) if kind == "binary" or kind.startswith("fixed") else None

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from pyiceberg.manifest import ManifestFile
 
 from dagster_ips.iceberg.deletes import DeleteIndex, are_exact
 from dagster_ips.iceberg.history import segments
 from dagster_ips.iceberg.manifests import DATA, DELETES, Entry, Manifests, live_files, live_rows
-from dagster_ips.iceberg.table import TableState
+from dagster_ips.iceberg.table import Snapshot, TableState
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,7 @@ def capture_whole(manifests: Manifests, snapshot: int | None) -> ChangeSet:
 def capture(manifests: Manifests, start_exclusive: int | None, end_inclusive: int | None) -> ChangeSet:
     if start_exclusive is None:
         return capture_whole(manifests, end_inclusive)
-    stretches = segments(manifests.table, start_exclusive, end_inclusive)
+    stretches = segments(manifests.table, start_exclusive, end_inclusive, partial(_may_keep_rows, manifests))
     steps = [step for a, b in stretches if (step := _diff(manifests, a, b))[0]]
     ends = manifests, start_exclusive, end_inclusive
     if len(steps) <= 1:
@@ -104,6 +105,23 @@ def capture(manifests: Manifests, start_exclusive: int | None, end_inclusive: in
     return min(direct, stepwise, key=lambda change: sum(side.rows for side in change.sides))
 
 
+def _may_keep_rows(manifests: Manifests, compaction: Snapshot) -> bool:
+    """False where the manifest lists' counts show that a `replace` snapshot changed the live rows.
+
+    A delete file may name rows that are gone already, so the counts only bound how many it removes.
+    """
+    (rows_before, deletes_before), (rows, deletes) = (
+        [sum(map(live_rows, manifests.of(snapshot, content).values())) for content in (DATA, DELETES)]
+        for snapshot in (compaction.parent, compaction.id)
+    )
+    if rows > rows_before or deletes > deletes_before:
+        return False
+    if rows == rows_before:  # Deletes that went with nothing in their place may have brought rows back.
+        return bool(deletes) or not deletes_before
+    has_equality_deletes = manifests.table.total(compaction.parent, "total-equality-deletes") > 0
+    return has_equality_deletes or rows >= rows_before - deletes_before
+
+
 def _diff(manifests: Manifests, a: int | None, b: int | None) -> tuple[tuple[Pair, ...], FileSet]:
     """The pairs and the main side for any two snapshots, related or not."""
     removed, whole, added = _differing(manifests, a, b, DATA)
@@ -114,7 +132,7 @@ def _diff(manifests: Manifests, a: int | None, b: int | None) -> tuple[tuple[Pai
     changed = [*dropped_deletes, *new_deletes, *manifests.entries(whole_deletes)]
     if not changed:
         return tuple(pairs), after
-    index = DeleteIndex(manifests.table, changed)
+    index = DeleteIndex(manifests.table, changed, read_paths=True)
 
     def hit(snapshot: int | None, skip: Iterable[Entry]) -> list[Entry]:
         candidates = manifests.entries(filter(index.may_reach, manifests.of(snapshot, DATA).values()))

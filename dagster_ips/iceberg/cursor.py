@@ -36,6 +36,16 @@ class Position(_Stored):
     """Microseconds. `None` with `has_watermark` means that no event time has been seen yet."""
 
 
+class LookupPosition(_Stored):
+    """A lookup as the last batch read it."""
+
+    uuid: str
+    snapshot: int | None
+    schema_digest: str
+    has_changed: bool = False
+    """Its rows have changed since the last full refresh, so stored rows may come from older ones."""
+
+
 def least(marks: Sequence[int | None]) -> int | None:
     """A watermark that has seen no event time yet holds all the others back."""
     return None if not marks or None in marks else min(mark for mark in marks if mark is not None)
@@ -63,6 +73,7 @@ class Cursor(_Stored):
     """The target's snapshot before the batch. Those between it and the cursor's own are half a batch."""
     sources: dict[str, Position]
     definition: dict[str, str | None]
+    lookups: dict[str, LookupPosition] = {}
     layout: Layout | None = None
     is_partial: bool = False
     """The target may hold more than its sources can rebuild."""

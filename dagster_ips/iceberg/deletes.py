@@ -4,15 +4,20 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
-from pyiceberg.manifest import ManifestFile
+import pyarrow as pa
+import pyarrow.parquet as pq
+from pyiceberg.manifest import FileFormat, ManifestFile
 
 from dagster_ips.iceberg.bounds import can_prune, file_range, may_hold_partition
 from dagster_ips.iceberg.history import between
-from dagster_ips.iceberg.manifests import Entry
+from dagster_ips.iceberg.manifests import Entry, in_parallel
 from dagster_ips.iceberg.ranges import ChangeRange
 from dagster_ips.iceberg.schema import Field
-from dagster_ips.iceberg.table import TableState
+from dagster_ips.iceberg.table import TableState, read_bytes
+
+_MAX_FILES_TO_OPEN, _MAX_POSITIONS_TO_READ = 200, 1_000_000
 
 EXACT = {"dagster-ips.deletes-only-live-rows": "true"}
 """In the summary of a snapshot whose delete files name no row that was deleted before."""
@@ -29,18 +34,22 @@ def are_exact(table: TableState, start: int | None, end: int | None, deletes: Se
 class DeleteIndex:
     """Some delete files, filed by what they can reach."""
 
-    def __init__(self, table: TableState, deletes: Sequence[Entry]) -> None:
+    def __init__(self, table: TableState, deletes: Sequence[Entry], *, read_paths: bool = False) -> None:
+        """With `read_paths`, small position delete files are opened to learn which data files they name."""
         self._table = table
         self._fields = {field.id: field for field in table.fields.values() if can_prune(field.type)}
         self._global: list[Entry] = []
         self._scoped: dict[object, list[Entry]] = defaultdict(list)
         self._partitions = {d.scope: d.partition for d in deletes}
         self._keys: dict[Entry, dict[Field, ChangeRange]] = {}
+        named = _named_paths(table, deletes) if read_paths else {}
         for delete in deletes:
             if delete.is_equality_delete and table.is_unpartitioned(delete.manifest.partition_spec_id):
                 self._global.append(delete)
             else:
-                self._scoped[delete.only_target or delete.scope].append(delete)
+                targets: Sequence[object] = named.get(delete, ())
+                for target in targets or [delete.only_target or delete.scope]:
+                    self._scoped[target].append(delete)
 
     def may_reach(self, manifest: ManifestFile) -> bool:
         """Whether a data manifest is worth opening."""
@@ -70,3 +79,23 @@ class DeleteIndex:
             fields = [self._fields[i] for i in file.equality_ids or () if i in self._fields]
             self._keys[delete] = {field: file_range(self._table, spec_id, file, field) for field in fields}
         return self._keys[delete]
+
+
+def _named_paths(table: TableState, deletes: Sequence[Entry]) -> dict[Entry, list[str]]:
+    """Statistics cannot tell which files of its partition a delete file names, where it names several."""
+    shared = [d for d in deletes if not d.is_equality_delete and d.only_target is None]
+    if len(shared) > _MAX_FILES_TO_OPEN or sum(d.rows for d in shared) > _MAX_POSITIONS_TO_READ:
+        return {}
+
+    def read(delete: Entry) -> list[str]:
+        file = delete.decode()
+        if file.file_format != FileFormat.PARQUET or file.key_metadata:
+            return []
+        # This only saves reading, and Spark may have access to data files that this process lacks.
+        with suppress(OSError, pa.ArrowException):
+            content = pa.BufferReader(read_bytes(table.io, delete.path))
+            paths = pq.ParquetFile(content, read_dictionary=["file_path"]).read(["file_path"])
+            return list(paths["file_path"].unique().to_pylist())
+        return []
+
+    return dict(zip(shared, in_parallel(read, shared), strict=True))

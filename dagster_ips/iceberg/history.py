@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from dagster_ips.iceberg.table import Snapshot, TableState
@@ -24,10 +25,13 @@ def between(
     return None
 
 
-def segments(table: TableState, start: int | None, end: int | None) -> list[tuple[int | None, int | None]]:
+def segments(
+    table: TableState, start: int | None, end: int | None, keeps_rows: Callable[[Snapshot], bool] = bool
+) -> list[tuple[int | None, int | None]]:
     """The (exclusive start, inclusive end) of each stretch between compactions.
 
     Without an unbroken lineage it is one stretch: comparing its two ends is right for any history.
+    `keeps_rows` can deny that a snapshot which is labelled a compaction is one.
     """
     steps = between(table, start, end)
     if steps is None or start is None:
@@ -35,16 +39,46 @@ def segments(table: TableState, start: int | None, end: int | None) -> list[tupl
     found: list[tuple[int | None, int | None]] = []
     first = last = start
     for snapshot in steps:
-        if snapshot.operation == COMPACTION:
+        if snapshot.operation == COMPACTION and keeps_rows(snapshot):
             found.append((first, last))
             first = snapshot.id
         last = snapshot.id
     return [(a, b) for a, b in (*found, (first, last)) if a != b]
 
 
-def as_of(table: TableState, head: int | None, timestamp_ms: int) -> Snapshot | None:
-    """The newest ancestor of `head` that was committed by then."""
-    return next((s for s in table.ancestors(head) if s.timestamp_ms <= timestamp_ms), None)
+def former_heads(table: TableState, *, is_main: bool) -> dict[int, int]:
+    """The snapshots that a reader could have seen, each with the time at which it first could.
+
+    One commit can add several snapshots, as PyIceberg's `overwrite` does. Java keeps the inner ones out of
+    the snapshot log. PyIceberg logs them all, but no metadata file was written between them.
+    Only `main` has a log.
+    """
+    log = (table.metadata.get("snapshot-log") or []) if is_main else []
+    commits = sorted(entry["timestamp-ms"] for entry in table.metadata.get("metadata-log") or ())
+    heads: dict[int, int] = {}
+    for entry, successor in zip(log, [*log[1:], None], strict=False):
+        snapshot, since = table.snapshots.get(entry["snapshot-id"]), entry["timestamp-ms"]
+        if snapshot is None:
+            continue
+        if successor is None or "iceberg-version" in snapshot.summary:
+            was_head = True
+        elif commits and commits[0] <= since:
+            was_head = bisect_left(commits, since) < bisect_left(commits, successor["timestamp-ms"])
+        else:
+            was_head = _may_end_commit(snapshot)
+        if was_head:
+            heads.setdefault(snapshot.id, since)
+    logged = {entry["snapshot-id"] for entry in log}
+    for snapshot in table.snapshots.values():
+        is_before_log = not log or snapshot.timestamp_ms < log[0]["timestamp-ms"]
+        if is_before_log and snapshot.id not in logged and _may_end_commit(snapshot):
+            heads[snapshot.id] = snapshot.timestamp_ms
+    return heads
+
+
+def _may_end_commit(snapshot: Snapshot) -> bool:
+    """Where no log tells. Java's engines write one snapshot for a statement; others remove, then append."""
+    return "iceberg-version" in snapshot.summary or snapshot.operation in ("append", COMPACTION)
 
 
 @dataclass(frozen=True)
@@ -58,8 +92,8 @@ class Limits:
     """Keeps a row from being added and removed within one batch, where the two would cancel."""
 
 
-def cut(steps: Sequence[Snapshot], limits: Limits, never_at: Collection[int]) -> int:
-    """The last of `steps` that fits in one batch. A snapshot that is too large alone is taken whole."""
+def cut(steps: Sequence[Snapshot], limits: Limits, heads: Collection[int]) -> int:
+    """The last of `steps` among `heads` that fits in one batch. A commit that is too large goes whole."""
     end, files, rows = None, 0, 0
     for count, snapshot in enumerate(steps, start=1):
         if snapshot.operation != COMPACTION:
@@ -70,6 +104,6 @@ def cut(steps: Sequence[Snapshot], limits: Limits, never_at: Collection[int]) ->
         removes = limits.stop_before_removals and snapshot.operation not in ("append", COMPACTION)
         if end is not None and (is_over or removes):
             break
-        if snapshot.id not in never_at:
+        if snapshot.id in heads:
             end = snapshot.id
     return steps[-1].id if end is None else end

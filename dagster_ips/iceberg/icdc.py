@@ -26,7 +26,14 @@ from dagster_ips.iceberg.access import require_reach
 from dagster_ips.iceberg.capture import ChangeSet, FileSet
 from dagster_ips.iceberg.lake import Lake
 from dagster_ips.iceberg.locator import UNPARSED
-from dagster_ips.iceberg.manifests import Entry, in_parallel, read_list, under_spec, write_list
+from dagster_ips.iceberg.manifests import (
+    Entry,
+    in_parallel,
+    read_list,
+    split_by_row_ids,
+    under_spec,
+    write_list,
+)
 from dagster_ips.iceberg.table import MAIN, TableState, write_bytes
 
 SOURCE = "dagster-ips.source"
@@ -286,7 +293,8 @@ def _copy_manifests(
         return row
 
     jobs: list[tuple[ManifestFile, list[Entry] | None]] = [(manifest, None) for manifest in side.whole]
-    return list(in_parallel(copy, jobs + [(entries[0].manifest, entries) for entries in groups.values()]))
+    jobs += [(part[0].manifest, part) for entries in groups.values() for part in split_by_row_ids(entries)]
+    return list(in_parallel(copy, jobs))
 
 
 def is_icdc(table: TableState) -> bool:

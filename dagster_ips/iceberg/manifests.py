@@ -38,7 +38,8 @@ B = TypeVar("B")
 DATA, DELETES = 0, 1
 _EQUALITY_DELETES = 2
 # Format version 3 fields that PyIceberg reads but gives no name.
-_REFERENCED_DATA_FILE, _CONTENT_OFFSET, _FIRST_ROW_ID = 17, 18, 15
+_FILE_FIRST_ROW_ID, _REFERENCED_DATA_FILE, _CONTENT_OFFSET = 16, 17, 18
+_MANIFEST_FIRST_ROW_ID = 15
 POSITION_DELETE_PATH = 2147483546
 _THREADS = 16
 _MOST_CACHED_ENTRIES = 50_000
@@ -76,6 +77,8 @@ class Entry:
     is_equality_delete: bool
     only_target: str | None
     """The one data file that this delete file can touch, where that is known."""
+    row_id_offset: int | None
+    """Where the file inherits its row ids: how far after the manifest's first row id they start."""
     raw: bytes
     reader: Reader
 
@@ -159,8 +162,10 @@ def _only_target(file: DataFile) -> str | None:
 def _decode(io: FileIO, manifest: ManifestFile) -> _Decoded:
     head, header, records = _open(read_bytes(io, manifest.manifest_path))
     reader, entries = _entry_reader(header.meta["avro.schema"]), []
+    inheriting_rows = 0
     for position, (record, raw) in enumerate(records):
         file, sequence_number = record.data_file, record.sequence_number
+        inherits_row_ids = file[_FILE_FIRST_ROW_ID] is None
         entries.append(
             Entry(
                 manifest=manifest,
@@ -173,10 +178,12 @@ def _decode(io: FileIO, manifest: ManifestFile) -> _Decoded:
                 rows=file.record_count,
                 is_equality_delete=file.content == _EQUALITY_DELETES,
                 only_target=_only_target(file) if manifest.content == DELETES else None,
+                row_id_offset=inheriting_rows if inherits_row_ids else None,
                 raw=raw,
                 reader=reader,
             )
         )
+        inheriting_rows += file.record_count if inherits_row_ids else 0
     return _Decoded(head, header, tuple(entries))
 
 
@@ -240,7 +247,9 @@ class Manifests:
         if keep is None:
             content = read_bytes(self.table.io, manifest.manifest_path)
             write_bytes(io, path, content)
-            return ManifestFile(path, len(content), *(manifest[i] for i in range(2, _FIRST_ROW_ID + 1)))
+            return ManifestFile(
+                path, len(content), *(manifest[i] for i in range(2, _MANIFEST_FIRST_ROW_ID + 1))
+            )
         decoded, buffer = self._read(manifest), BytesIO()
         encoder, codec = BinaryEncoder(cast(Any, buffer)), _codec(decoded.header)
         encoder.write(decoded.head)
@@ -255,13 +264,34 @@ class Manifests:
         return _listing(manifest, path, buffer.tell(), ordered)
 
 
+def split_by_row_ids(entries: Sequence[Entry]) -> list[list[Entry]]:
+    """Group entries of one manifest so that a copy of each group gives its rows their original ids.
+
+    Format version 3 numbers rows by their place in the manifest, so a gap needs a new manifest.
+    """
+    groups: list[list[Entry]] = [[]]
+    next_offset = None
+    for entry in sorted(entries, key=lambda entry: entry.position):
+        if entry.row_id_offset is not None and entry.manifest[_MANIFEST_FIRST_ROW_ID] is not None:
+            if next_offset not in (None, entry.row_id_offset):
+                groups.append([])
+            next_offset = entry.row_id_offset + entry.rows
+        groups[-1].append(entry)
+    return groups
+
+
 def _listing(manifest: ManifestFile, path: str, length: int, entries: Sequence[Entry]) -> ManifestFile:
-    """The manifest-list row for these entries. Row ids go by position, so a cut manifest gets none."""
+    """The manifest-list row for these entries, which are in order and have no gap in their row ids."""
+    first_row_id = manifest[_MANIFEST_FIRST_ROW_ID]
+    if first_row_id is not None:
+        first_row_id += next((e.row_id_offset for e in entries if e.row_id_offset is not None), 0)
     added = [entry.rows for entry in entries if entry.is_added]
     existing = [entry.rows for entry in entries if not entry.is_added]
     counts = len(added), len(existing), 0, sum(added), sum(existing), 0
     inherited = (manifest[i] for i in range(2, 7))
-    return ManifestFile(path, length, *inherited, *counts, manifest.partitions, manifest.key_metadata, None)
+    return ManifestFile(
+        path, length, *inherited, *counts, manifest.partitions, manifest.key_metadata, first_row_id
+    )
 
 
 def under_spec(manifest: ManifestFile, spec_id: int) -> ManifestFile:

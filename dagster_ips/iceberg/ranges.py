@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import datetime as dt
+import re
+from bisect import bisect_left
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -46,11 +49,14 @@ class ChangeRange:
         return union((self, other))
 
     def overlaps(self, other: ChangeRange) -> bool:
-        return (self.has_nulls and other.has_nulls) or any(
-            (a is None or d is None or a <= d) and (c is None or b is None or c <= b)
-            for a, b in self.intervals
-            for c, d in other.intervals
-        )
+        if self.has_nulls and other.has_nulls:
+            return True
+        few, many = sorted((self.intervals, other.intervals), key=len)
+        for lower, upper in few:
+            at = 0 if lower is None else bisect_left(many, True, key=partial(_reaches, lower))
+            if at < len(many) and (upper is None or many[at][0] is None or many[at][0] <= upper):
+                return True
+        return False
 
     def at_most(self, count: int) -> ChangeRange:
         """A superset with no more than `count` intervals. Among numbers the widest gaps are kept."""
@@ -69,6 +75,20 @@ class ChangeRange:
         ends = [("…" if a is None else a, "…" if b is None else b) for a, b in self.at_most(5).intervals]
         parts = [f"{a}" if a == b != "…" else f"{a} to {b}" for a, b in ends]
         return ", ".join(parts + ["NULL"] * self.has_nulls) or "nothing"
+
+
+def _reaches(value: Any, interval: Interval) -> bool:
+    return interval[1] is None or interval[1] >= value
+
+
+def ascii_interval(lower: str | None, upper: str | None) -> Interval:
+    """An interval with ASCII ends that covers the given one."""
+    if lower is not None:
+        lower = re.split(r"[^\x00-\x7f]", lower, maxsplit=1)[0]
+    if upper is not None and not upper.isascii():
+        prefix = re.split(r"[^\x00-\x7f]", upper, maxsplit=1)[0].rstrip("\x7f")
+        upper = prefix[:-1] + chr(ord(prefix[-1]) + 1) if prefix else None
+    return lower, upper
 
 
 def union(ranges: Iterable[ChangeRange]) -> ChangeRange:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from dagster_ips.batch.environment import Environment
 from dagster_ips.batch.lag import lag
+from dagster_ips.batch.lookups import lookup_positions
 from dagster_ips.batch.plan import Plan, SourcePlan
 from dagster_ips.iceberg.ranges import to_python
 from dagster_ips.iceberg.refs import Pin
@@ -45,6 +46,8 @@ class AssetStatus:
     watermark: dt.datetime | None = None
     held_back_by: str | None = None
     """The source with the least watermark."""
+    changed_lookups: tuple[str, ...] = ()
+    """Lookups whose rows have changed since the last full refresh. Rows stored before that may be stale."""
 
 
 def status(defs: Defs, asset_key: Key | None = None) -> tuple[AssetStatus, ...]:
@@ -62,6 +65,8 @@ def _status(project: Project, asset: Asset) -> AssetStatus:
         env = project.environment(asset)
         plan = env.plan(asset.definition)
         sources = tuple(_source(env, plan, source) for source in plan.sources)
+        tables = {name: env.lake.load(lookup.table) for name, lookup in plan.definition.lookups.items()}
+        lookups = lookup_positions(env.lake, plan, tables)
     except Exception as error:
         return AssetStatus(asset.key, table, "error", project.describe(asset, error))
     cursor = plan.cursor
@@ -82,6 +87,7 @@ def _status(project: Project, asset: Asset) -> AssetStatus:
         run_id=cursor.run_id,
         watermark=to_python(cursor.watermark, "timestamptz"),
         held_back_by=min(marks, key=lambda name: (marks[name] is not None, marks[name] or 0), default=None),
+        changed_lookups=tuple(name for name, position in lookups.items() if position.has_changed),
     )
 
 

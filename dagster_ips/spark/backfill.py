@@ -20,6 +20,8 @@ def backfill(work: Work, strategy: Strategy, expression: str, partitions: Partit
     new = netting.materialize(strategy.within(work, expression, partitions))
     where = partitions.condition(expression, kind_of(type_of(new, expression)))
     old = work.stored.where(where)
+    is_empty = work.is_partial and work.stored.isEmpty()
+    partitions.check_values(work.table, strategy.whole(work) if is_empty else work.stored, expression)
     if not strategy.row_keys:
         columns = _identity(new) or [expression]
         keys = profile(select_keys(old.unionByName(new), columns))

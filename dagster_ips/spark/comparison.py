@@ -64,7 +64,9 @@ def _without_near_pairs(
     rows = missing.withColumn(_IS_MISSING, F.lit(True)).unionByName(
         extra.withColumn(_IS_MISSING, F.lit(False))
     )
-    values = {f.name: comparable(sql.column(f.name), f.dataType).alias(f"f{i}") for i, f in enumerate(fields)}
+    values = {
+        f.name: F.expr(comparable(sql.quote(f.name), f.dataType)).alias(f"f{i}") for i, f in enumerate(fields)
+    }
     rows = rows.withColumn(_VALUES, F.struct(*(values[name] for name in inexact)))
     kind = rows.schema[_VALUES].dataType
     exact = [value for name, value in values.items() if name not in inexact]

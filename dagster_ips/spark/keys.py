@@ -2,34 +2,24 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pyspark.sql import DataFrame, Row, functions as F
 
-from dagster_ips.iceberg import schema
-from dagster_ips.iceberg.bounds import INTEGERS, TEMPORAL, Bounds, can_prune
-from dagster_ips.iceberg.ranges import (
-    ANYTHING,
-    MICROS_PER_DAY,
-    MICROS_PER_HOUR,
-    ChangeRange,
-    to_python,
-    union,
-)
-from dagster_ips.iceberg.schema import Fields, Path
+from dagster_ips.iceberg.bounds import INTEGERS, TEMPORAL, can_prune
+from dagster_ips.iceberg.ranges import ANYTHING, MICROS_PER_DAY, ChangeRange, Interval, ascii_interval, union
+from dagster_ips.iceberg.table import TableState
 from dagster_ips.spark import sql
+from dagster_ips.spark.pruning import Filter, filter_for
 from dagster_ips.spark.types import kind_of
 
 _MOST_BOXES = 2000
-_MOST_EXTENTS = 32
 _MOST_LISTED = 8
-_MOST_BROADCAST_BYTES = 32 << 20
-_NAME = r"\s*(`(?:[^`]|``)+`|[A-Za-z_][\w.]*)\s*"
-_DATE_OF = re.compile(rf"(?i)\s*(?:(?:to_date|date)\s*\({_NAME}\)|cast\s*\({_NAME}as\s+date\s*\))\s*")
-_TRUNCATED = re.compile(rf"(?i)\s*date_trunc\s*\(\s*['\"](hour|day|week|month|year)['\"]\s*,{_NAME}\)\s*")
-_HOURS_AT_MOST = {"hour": 2, "day": 26, "week": 170, "month": 746, "year": 8786}
+_MOST_BROADCAST_BYTES = 48 << 20
+# What a broadcast's hash table takes for each key, beside 8 bytes for each column.
+_BYTES_PER_ENTRY = 32
+_MAX_BOUND_BYTES = 128
 
 
 def key_names(count: int) -> list[str]:
@@ -59,11 +49,13 @@ class KeySet:
     ranges: tuple[ChangeRange, ...]
     boxes: tuple[Box, ...] = ()
     """Groups of the keys, where they were counted."""
+    width: int = 0
+    """The most bytes that the strings, binaries and nested values of one key take."""
 
     @classmethod
-    def of(cls, rows: DataFrame, kinds: tuple[str, ...], boxes: Sequence[Box]) -> KeySet:
+    def of(cls, rows: DataFrame, kinds: tuple[str, ...], boxes: Sequence[Box], width: int) -> KeySet:
         ranges = tuple(union(box.ranges[i] for box in boxes) for i in range(len(kinds)))
-        return cls(rows, sum(box.count for box in boxes), kinds, ranges, tuple(boxes))
+        return cls(rows, sum(box.count for box in boxes), kinds, ranges, tuple(boxes), width)
 
     @property
     def is_distinct(self) -> bool:
@@ -81,13 +73,13 @@ class KeySet:
         )
 
     def narrowed(self, rows: DataFrame, count: int) -> KeySet:
-        return KeySet(select_keys(rows, key_names(len(self.kinds))), count, self.kinds, self.ranges)
+        return replace(self, rows=select_keys(rows, key_names(len(self.kinds))), count=count, boxes=())
 
     def among(self, extents: Sequence[ChangeRange]) -> KeySet:
         """Without the boxes that lie outside these ranges, one for each column."""
         names = key_names(len(self.kinds))
         limits = {
-            i: extent.at_most(_MOST_EXTENTS)
+            i: extent.at_most(sql.MAX_INTERVALS)
             for i, extent in enumerate(extents)
             if extent != ANYTHING and can_prune(self.kinds[i])
         }
@@ -95,12 +87,15 @@ class KeySet:
         if len(inside) == len(self.boxes):
             return self
         where = sql.all_of(sql.exactly_within(names[i], self.kinds[i], e) for i, e in limits.items())
-        return KeySet.of(self.rows.where(where), self.kinds, inside)
+        return KeySet.of(self.rows.where(where), self.kinds, inside, self.width)
+
+    def deduplicated(self) -> KeySet:
+        return self if self.is_distinct else replace(self, rows=self.rows.distinct())
 
     @property
     def hinted(self) -> DataFrame:
         """Broadcast only below a fixed size, so that nothing on the driver grows with the data."""
-        size = self.count * sum(8 if kind in INTEGERS else 64 for kind in self.kinds)
+        size = self.count * (_BYTES_PER_ENTRY + 8 * len(self.kinds) + self.width)
         is_off = str(self.rows.sparkSession.conf.get("spark.sql.autoBroadcastJoinThreshold")).startswith("-")
         return self.rows.hint("merge" if is_off or size > _MOST_BROADCAST_BYTES else "broadcast")
 
@@ -135,24 +130,13 @@ class KeySet:
             return rows.where(f"NOT coalesce({listed}, false)")
         return rows.join(self.hinted, F.expr(self.equals(expressions)), "left_anti")
 
-    def filter_for(self, rows: DataFrame, fields: Fields, expressions: Sequence[str | None]) -> Filter:
-        found = [
-            filter_for(rows, fields, expression, kind, values)
+    def filter_for(self, table: TableState, expressions: Sequence[str | None]) -> Filter:
+        """A filter on the table that covers these keys. An expression of `None` leaves that column out."""
+        return Filter.all_of(
+            filter_for(self.rows.sparkSession, table, expression, kind, values)
             for expression, kind, values in zip(expressions, self.kinds, self.ranges, strict=True)
             if expression is not None
-        ]
-        return Filter(sql.all_of(f.where for f in found), {k: v for f in found for k, v in f.bounds.items()})
-
-
-@dataclass(frozen=True)
-class Filter:
-    """A condition that only saves reading: it may let other rows through. `bounds` says it to Python."""
-
-    where: str
-    bounds: Bounds
-
-
-NO_FILTER = Filter("true", {})
+        )
 
 
 def profile(keys: DataFrame, *, exact: Collection[int] = (), is_small: bool = False) -> KeySet:
@@ -169,77 +153,46 @@ def profile(keys: DataFrame, *, exact: Collection[int] = (), is_small: bool = Fa
         if kinds[i] in TEMPORAL
     ]
     coarse = [*times, *(values[i] for i in exact if i in values and kinds[i] not in TEMPORAL)]
-    measures = ["count(1) AS n", *(f"count({name}) AS n{i}" for i, name in enumerate(names))]
+    sizes = [_size(name, kind) for name, kind in zip(names, kinds, strict=True)]
+    measures = ["count(1) AS n", f"max({' + '.join(sizes)}) AS width"]
+    measures += [f"count({name}) AS n{i}" for i, name in enumerate(names)]
     measures += [f"{end}({value}) AS {end}{i}" for i, value in values.items() for end in ("min", "max")]
+    # Strings come as bytes, as they may be long and need not be valid UTF-8.
+    collected = ["n", "width", *(f"n{i}" for i in range(len(kinds)))] + [
+        f"substring(CAST({end}{i} AS BINARY), 1, {_MAX_BOUND_BYTES}) AS {end}{i}"
+        if kinds[i] == "string"
+        else f"{end}{i}"
+        for i in values
+        for end in ("min", "max")
+    ]
     for groups in ([list(values.values())] if is_small else []) + [coarse, []]:
         grouped = keys.groupBy(*(F.expr(group).alias(f"g{i}") for i, group in enumerate(groups)))
-        boxes = grouped.agg(*map(F.expr, measures)).coalesce(1).limit(_MOST_BOXES + 1).collect()
-        if len(boxes) <= _MOST_BOXES:
+        measured = grouped.agg(*map(F.expr, measures)).selectExpr(*collected)
+        found = measured.coalesce(1).limit(_MOST_BOXES + 1).collect()
+        if len(found) <= _MOST_BOXES:
             break
 
     def span(box: Row, i: int) -> ChangeRange:
+        if not box[f"n{i}"]:
+            return ChangeRange(has_nulls=True)
         ends = (box[f"min{i}"], box[f"max{i}"]) if i in values else (None, None)
-        return ChangeRange((ends,) if box[f"n{i}"] else (), has_nulls=box[f"n{i}"] < box["n"])
+        return ChangeRange((_decoded(*ends) if kinds[i] == "string" else ends,), box[f"n{i}"] < box["n"])
 
-    columns = range(len(kinds))
-    return KeySet.of(keys, kinds, [Box(b["n"], tuple(span(b, i) for i in columns)) for b in boxes if b["n"]])
-
-
-def bare_name(expression: str) -> str | None:
-    """The name in an expression that is nothing more, whatever its brackets and quotes."""
-    match = re.fullmatch(rf"[\s(]*{_NAME}[\s)]*", expression)
-    return match and (match[1][1:-1].replace("``", "`") if match[1].startswith("`") else match[1])
+    boxes = [Box(row["n"], tuple(span(row, i) for i in range(len(kinds)))) for row in found if row["n"]]
+    return KeySet.of(keys, kinds, boxes, max((row["width"] or 0 for row in found), default=0))
 
 
-def base_column(fields: Fields, expression: str) -> Path | None:
-    """The column that an expression is, or is a date or a truncation of."""
-    match = (
-        re.fullmatch(_NAME, expression) or _DATE_OF.fullmatch(expression) or _TRUNCATED.fullmatch(expression)
-    )
-    if not match:
-        return None
-    name = match[match.lastindex or 0]
-    if name.startswith("`"):
-        return schema.find(fields, name[1:-1].replace("``", "`"))
-    path = schema.find(fields, name)
-    return None if path and "." in name and len(path) == 1 else path
+def _size(column: str, kind: str) -> str:
+    """About how many bytes a value takes beyond its 8 in the row."""
+    if kind in ("string", "binary"):
+        return f"coalesce(octet_length({column}), 0)"
+    if kind in ("struct", "list"):  # An element takes 8 bytes or more, and 3 characters or more as text.
+        return f"coalesce(octet_length(CAST({column} AS STRING)) * 3L, 0)"
+    return "16" if kind.startswith("decimal") else "0"
 
 
-def filter_for(rows: DataFrame, fields: Fields, expression: str, kind: str, values: ChangeRange) -> Filter:
-    """A filter for `expression in values`, on the stored column where it can be: only that prunes files."""
-    path = base_column(fields, expression)
-    if not can_prune(kind) or values == ANYTHING or (path and fields[path].type == "uuid"):
-        return NO_FILTER  # Iceberg orders UUIDs unlike the strings that Spark sees.
-    stored = None
-    if path:
-        field, truncated = fields[path], _TRUNCATED.fullmatch(expression)
-        if re.fullmatch(_NAME, expression):
-            is_alike = field.type == kind or {field.type, kind} <= {"int", "long"}
-            stored = values if is_alike else None
-        elif truncated and field.type == kind == "timestamptz":
-            reach = _HOURS_AT_MOST[truncated[1].lower()] * MICROS_PER_HOUR
-            spans = tuple((a, None if b is None else b + reach) for a, b in values.intervals)
-            stored = ChangeRange(spans, values.has_nulls)
-        elif not truncated and kind == "date" and field.type in TEMPORAL:
-            stored = _days_as(rows, field.type, values.at_most(32))
-        if stored is not None:
-            return Filter(sql.within(sql.quote(*path), field.type, stored), {field: stored})
-    return Filter(sql.within(f"({expression})", kind, values), {})
-
-
-def _days_as(rows: DataFrame, kind: str, days: ChangeRange) -> ChangeRange:
-    """The values of a date or time column that fall on these days, in the session's time zone."""
-    if kind == "date":
-        return days
-    ends = [*(a for a, _ in days.intervals), *(b + 1 for _, b in days.intervals if b is not None)]
-    edges = {day for day in ends if to_python(day, "date")}
-    midnight = {day: day * MICROS_PER_DAY for day in edges}
-    if kind == "timestamptz" and edges:
-        starts = (f"unix_micros(CAST({sql.literal(day, 'date')} AS TIMESTAMP))" for day in midnight)
-        row = rows.sparkSession.sql(f"SELECT * FROM VALUES ({', '.join(starts)})").collect()[0]
-        midnight = dict(zip(midnight, row, strict=True))
-    spans = []
-    for first, last in days.intervals:
-        end = None if last is None else midnight.get(last + 1)
-        spans.append((midnight.get(first), None if end is None else end - 1))
-    return ChangeRange(tuple(spans), days.has_nulls)
+def _decoded(lower: bytes, upper: bytes) -> Interval:
+    """An interval of Python strings that covers one of Spark's, whose ends may be cut short."""
+    first, last = (end.decode(errors="replace") for end in (lower, upper))
+    last += "\ufffd" if len(upper) == _MAX_BOUND_BYTES else ""
+    return ascii_interval(first, last) if "\ufffd" in first + last else (first, last)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -62,17 +63,27 @@ class PartitionField:
         name, _, size = self.transform.rstrip("]").partition("[")
         if name == "identity":
             return sql.quote(*path)
-        if not fields[path].type.startswith(_TAKES[name]):
+        if not self.fits(fields):
             raise IPSError(
                 f"{table}: partition_by applies {name} to {self.column!r}, which has type "
                 f"{fields[path].type}. Cast the column to one of {list(_TAKES[name])}, or use another."
             )
         return f"{name}({size}, {sql.quote(*path)})" if size else f"{name}s({sql.quote(*path)})"
 
+    def fits(self, fields: Fields) -> bool:
+        path, name = schema.find(fields, self.column), self.transform.partition("[")[0]
+        return path is not None and fields[path].type.startswith(_TAKES.get(name, ""))
+
     def is_in(self, table: TableState) -> bool:
         path = schema.find(table.fields, self.column)
         wanted = path and (table.fields[path].id, self.transform)
         return any((part["source-id"], part["transform"]) == wanted for part in table.spec)
+
+
+def partition_fields(table: TableState) -> list[PartitionField]:
+    names = {field.id: ".".join(path) for path, field in table.fields.items()}
+    live = (part for part in table.spec if part["transform"] != "void")
+    return [PartitionField(names[part["source-id"]], part["transform"]) for part in live]
 
 
 def _unquoted(name: str) -> str:
@@ -163,13 +174,15 @@ def _properties(properties: Mapping[str, str]) -> str:
 
 def column_changes(target: TableState, output: T.StructType) -> tuple[list[str], dict[str, str]]:
     """ALTER clauses that lose nothing, and the output columns that can only be stored by replacing one."""
-    stored = {lowered(path): as_spark_sees(field.type) for path, field in target.fields.items()}
+    stored: dict[str, dict[Path, str]] = defaultdict(dict)
+    for path, field in target.fields.items():
+        stored[path[0].lower()][lowered(path)] = as_spark_sees(field.type)
     clauses, replaced = [], {}
     for column in output.fields:
-        in_place = _in_place(stored, column.name, column.dataType)
+        in_place = _in_place(stored[column.name.lower()], column.name, column.dataType)
         if in_place is None:
             name = replaced[column.name] = NEXT + column.name
-            in_place = _in_place(stored, name, column.dataType)
+            in_place = _in_place(stored[name.lower()], name, column.dataType)
             if in_place is None:
                 add = f"ADD COLUMN {sql.quote(name)} {sql.type_ddl(column.dataType)}"
                 in_place = [f"DROP COLUMN {sql.quote(name)}", add]
@@ -179,7 +192,7 @@ def column_changes(target: TableState, output: T.StructType) -> tuple[list[str],
 
 def _in_place(stored: Mapping[Path, str], name: str, spark_type: T.DataType) -> list[str] | None:
     wanted = dict(parts(T.StructType([T.StructField(name, spark_type)])))
-    if any(path[0] == name.lower() and path not in map(lowered, wanted) for path in stored):
+    if not stored.keys() <= set(map(lowered, wanted)):
         return None
     clauses = []
     for path, kind in wanted.items():

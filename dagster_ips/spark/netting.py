@@ -8,9 +8,12 @@ from functools import reduce
 from pyspark.sql import DataFrame, functions as F
 
 from dagster_ips.spark import sql
-from dagster_ips.spark.types import comparable, is_plain
+from dagster_ips.spark.types import can_be_key, comparable, is_float, is_negative_zero, is_nested
 
 OLD, NEW = "_ips_old", "_ips_new"
+_SIGNS = "_ips_signs"
+_CONSTRAINTS = "spark.sql.constraintPropagation.enabled"
+_MAX_COLUMNS_WITH_CONSTRAINTS = 50
 _MOST_GATHERED_ROWS = 1_500_000
 
 
@@ -20,22 +23,32 @@ def union(frames: Sequence[DataFrame]) -> DataFrame:
 
 def tally(old: Sequence[DataFrame], new: Sequence[DataFrame]) -> DataFrame:
     """Each distinct row once, with how often it occurs on each side."""
-    marked = [
-        frame.select("*", F.lit(int(not is_new)).alias(OLD), F.lit(int(is_new)).alias(NEW))
-        for is_new, frames in ((True, new), (False, old))
-        for frame in frames
-    ]
-    rows = union(marked)
-    fields = rows.schema.fields[:-2]
-    groups = [
-        sql.column(f.name)
-        if is_plain(f.dataType)
-        else comparable(sql.column(f.name), f.dataType).alias(f"_ips_{i}")
-        for i, f in enumerate(fields)
-    ]
-    kept = [F.first(sql.column(f.name)).alias(f.name) for f in fields if not is_plain(f.dataType)]
-    counted = rows.groupBy(*groups).agg(F.sum(OLD).alias(OLD), F.sum(NEW).alias(NEW), *kept)
-    return counted.select(*(sql.column(f.name) for f in fields), OLD, NEW)
+    rows = union(
+        [
+            frame.selectExpr("*", f"{int(not is_new)} AS {OLD}", f"{int(is_new)} AS {NEW}")
+            for is_new, frames in ((True, new), (False, old))
+            for frame in frames
+        ]
+    )
+    groups, firsts, restored = [], [], []
+    signs: list[str] = []
+    for i, field in enumerate(rows.schema.fields[:-2]):
+        name, kind = sql.quote(field.name), field.dataType
+        if is_nested(kind):
+            groups.append(f"{comparable(name, kind)} AS _ips_{i}")
+            firsts.append(f"first({name}) AS {name}")
+        else:
+            groups.append(name)
+        if is_float(kind):  # Grouping turns -0.0 into 0.0, so the sign goes beside it.
+            restored.append(
+                f"IF({_SIGNS}[{len(signs)}], CAST('-0.0' AS {kind.typeName()}), {name}) AS {name}"
+            )
+            signs.append(is_negative_zero(name))
+        else:
+            restored.append(name)
+    groups += [f"array({', '.join(signs)}) AS {_SIGNS}"] if signs else []
+    measures = [f"sum({OLD}) AS {OLD}", f"sum({NEW}) AS {NEW}", *firsts]
+    return rows.groupBy(*map(F.expr, groups)).agg(*map(F.expr, measures)).selectExpr(*restored, OLD, NEW)
 
 
 def differing(old: DataFrame, new: DataFrame) -> DataFrame:
@@ -45,9 +58,12 @@ def differing(old: DataFrame, new: DataFrame) -> DataFrame:
 
 def checksums(old: DataFrame, new: DataFrame, group: str) -> DataFrame:
     """For each value `g` of an expression, its `n` new rows and whether it `differs` for certain."""
-    content = [comparable(sql.column(field.name), field.dataType) for field in new.schema.fields]
-    marks = F.expr(f"{group} AS g"), F.xxhash64(*content).alias("h")
-    rows = new.select(*marks, F.expr("1 AS n")).union(old.select(*marks, F.expr("0 AS n")))
+    content = (
+        sql.quote(f.name) if can_be_key(f.dataType) else comparable(sql.quote(f.name), f.dataType)
+        for f in new.schema.fields
+    )
+    marks = f"{group} AS g", f"xxhash64({', '.join(content)}) AS h"
+    rows = new.selectExpr(*marks, "1 AS n").union(old.selectExpr(*marks, "0 AS n"))
     differs = F.expr("bit_xor(h) != 0 OR sum(n) * 2 != count(1) AS differs")
     return rows.groupBy("g").agg(differs, F.expr("sum(n) AS n"))
 
@@ -68,7 +84,15 @@ def shortfall(tallied: DataFrame) -> DataFrame:
 
 def materialize(rows: DataFrame, *, now: bool = False) -> DataFrame:
     """Compute once. Unlike a cached plan, it can never be recomputed to other values, only lost."""
-    return rows.localCheckpoint(eager=now)
+    settings = rows.sparkSession.conf
+    if len(rows.columns) <= _MAX_COLUMNS_WITH_CONSTRAINTS or settings.get(_CONSTRAINTS) != "true":
+        return rows.localCheckpoint(eager=now)
+    # A checkpoint derives the plan's constraints, which takes time quadratic in its computed columns.
+    settings.set(_CONSTRAINTS, "false")
+    try:
+        return rows.localCheckpoint(eager=now)
+    finally:
+        settings.set(_CONSTRAINTS, "true")
 
 
 def gathered(rows: DataFrame, count: int) -> DataFrame:

@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 
 from pyspark.sql import SparkSession
 
@@ -13,9 +14,7 @@ from dagster_ips.errors import ConflictError, IPSError, LostExecutorError
 from dagster_ips.iceberg.lake import redact
 from dagster_ips.spark import java_errors, sql
 from dagster_ips.spark.settings import EXTENSIONS, runtime_package
-
-TIME_ZONE = "spark.sql.session.timeZone"
-_UTC = {"Etc/UTC", "GMT", "Etc/GMT", "Z", "+00:00", "UCT", "Zulu", "Universal"}
+from dagster_ips.spark.time_zone import TIME_ZONE, UTC_NAMES, exact_date_filters
 
 
 def active_session() -> SparkSession | None:
@@ -62,6 +61,11 @@ class Sessions:
         self._start = start
         self._configured = configured or {}
         self._session: SparkSession | None = None
+        self._settings_to_restore = ExitStack()
+
+    def close(self) -> None:
+        """Put back the session's settings."""
+        self._settings_to_restore.close()
 
     @property
     def is_running(self) -> bool:
@@ -71,12 +75,13 @@ class Sessions:
         """The session's time zone, as far as it is known without starting one."""
         session = self._session or active_session()
         zone = session.conf.get(TIME_ZONE) if session else self._configured.get(TIME_ZONE)
-        return None if zone is None else "UTC" if zone in _UTC else str(zone)
+        return None if zone is None else "UTC" if zone in UTC_NAMES else str(zone)
 
     def get(self, table: str) -> SparkSession:
         if self._session is None:
             session = active_session() or self._launch(table)
             self._attach_catalog(session, table)
+            self._settings_to_restore.enter_context(exact_date_filters(session))
             self._session = session
         return self._session
 
@@ -125,6 +130,8 @@ def failure(table: str, error: BaseException, secrets: tuple[str, ...]) -> IPSEr
         kind, remedy = ConflictError, "Another writer came first; run again."
     elif java_errors.LOST_CHECKPOINT in classes:
         kind, remedy = LostExecutorError, "Run again. If executors keep being lost, give them more memory."
+    elif re.search(r"UNRESOLVED_COLUMN.*? name `(_row_id|_last_updated_sequence_number|_file|_pos)`", cause):
+        remedy = "Changed rows have no metadata columns once rows are removed. Use a key of the source's own."
     elif "UNRESOLVED_COLUMN" in cause:
         remedy = "Correct the column's name in the function, strategy, source, audit or partition_expr."
     elif re.search("ClassNotFound|NoClassDefFound|No suitable driver|Cannot find catalog plugin", cause):

@@ -10,7 +10,7 @@ from pyspark.sql import Column, functions as F, types as T
 
 from dagster_ips.iceberg.ranges import ChangeRange, to_python
 
-_MOST_INTERVALS = 32
+MAX_INTERVALS = 32
 _MOST_VALUES = 200  # Iceberg stops pruning by a longer IN list.
 
 
@@ -38,8 +38,11 @@ def literal(value: Any, kind: str) -> str | None:
     if kind == "string":
         return f"CAST(X'{value.encode().hex()}' AS STRING)"
     if isinstance(value, Decimal):
-        return f"{value:f}BD"
-    if not -(2**63) < value < 2**63 or (kind == "date" and abs(value) >= 2**31):
+        # Zeros that Python's copy may end in would count against Spark's 38 digits.
+        whole, _, fraction = f"{value:f}".partition(".")
+        return f"{whole}.{fraction.rstrip('0')}".rstrip(".") + "BD"
+    limit = 2**31 if kind == "date" else 2**63
+    if not -limit <= value < limit:
         return None
     if kind == "date":
         return f"date_from_unix_date({value:d})"
@@ -53,16 +56,16 @@ def literal(value: Any, kind: str) -> str | None:
 
 def instant(milliseconds: int) -> str:
     """A plain literal, which is all that a procedure takes on Spark 3.5."""
-    return f"TIMESTAMP '{to_python(milliseconds * 1000, 'timestamptz').isoformat(' ')}'"
+    return f"TIMESTAMP_LTZ '{to_python(milliseconds * 1000, 'timestamptz').isoformat(' ')}'"
 
 
 def within(expression: str, kind: str, values: ChangeRange) -> str:
     """A condition that holds for every value in the range, and maybe for more: it is kept short."""
     terms = [f"{expression} IS NULL"] if values.has_nulls else []
     points = [literal(a, kind) for a, b in values.intervals if a == b]
-    if _MOST_INTERVALS < len(points) == len(values.intervals) <= _MOST_VALUES and None not in points:
+    if MAX_INTERVALS < len(points) == len(values.intervals) <= _MOST_VALUES and None not in points:
         return any_of([*terms, f"{expression} IN ({', '.join(map(str, points))})"])
-    return exactly_within(expression, kind, values.at_most(_MOST_INTERVALS))
+    return exactly_within(expression, kind, values.at_most(MAX_INTERVALS))
 
 
 def exactly_within(expression: str, kind: str, values: ChangeRange) -> str:
@@ -72,6 +75,11 @@ def exactly_within(expression: str, kind: str, values: ChangeRange) -> str:
         tests = [f"{expression} {operator} {value}" for operator, value in ends if value is not None]
         terms.append(all_of(tests or [f"{expression} IS NOT NULL"]))
     return any_of(terms)
+
+
+def struct(members: Iterable[str]) -> str:
+    named = (f"'f{i}', {member}" for i, member in enumerate(members))
+    return f"named_struct({', '.join(named)})"
 
 
 def all_of(terms: Iterable[str]) -> str:
@@ -117,4 +125,8 @@ def type_ddl(kind: T.DataType) -> str:
         return f"ARRAY<{type_ddl(kind.elementType)}>"
     if isinstance(kind, T.MapType):
         return f"MAP<{type_ddl(kind.keyType)}, {type_ddl(kind.valueType)}>"
-    return {"tinyint": "int", "smallint": "int"}.get(kind.simpleString(), kind.simpleString())
+    if isinstance(kind, T.StringType):
+        return "string"  # Iceberg stores no collation.
+    # A plain TIMESTAMP would follow the session's spark.sql.timestampType.
+    names = {"tinyint": "int", "smallint": "int", "timestamp": "timestamp_ltz"}
+    return names.get(kind.simpleString(), kind.simpleString())

@@ -113,7 +113,8 @@ class Stage:
             self.spark.sql(f"DELETE FROM {self._branch} WHERE {remove.where}")
             return
         view = f"ips_keys_{uuid.uuid4().hex}"
-        remove.keys.hinted.createTempView(view)
+        # A MERGE joins each stored row to every copy of its key.
+        remove.keys.deduplicated().hinted.createTempView(view)
         try:
             on = sql.all_of([remove.where, remove.keys.equals(remove.columns)])
             self.spark.sql(f"MERGE INTO {self._branch} USING {view} ON {on} WHEN MATCHED THEN DELETE")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from pyspark.sql import Column, DataFrame, functions as F, types as T
+from pyspark.sql import DataFrame, types as T
 
 from dagster_ips.iceberg.schema import Path
 from dagster_ips.spark import sql
@@ -19,6 +19,7 @@ _ICEBERG_NAMES = {
     "char": "string",
     "varchar": "string",
 }
+_MAX_SORT_KEYS = 32
 _STORABLE = frozenset({"boolean", "long", "float", "double", "date", "string", "binary", "variant"})
 
 
@@ -54,45 +55,51 @@ def can_be_key(spark_type: T.DataType) -> bool:
     return not any(kind.typeName() in ("map", "variant") for kind in kinds)
 
 
+def is_collated(spark_type: T.DataType) -> bool:
+    kinds = [spark_type, *(member for _, member in parts(spark_type))]
+    return any(getattr(kind, "collation", "UTF8_BINARY") != "UTF8_BINARY" for kind in kinds)
+
+
 def type_of(rows: DataFrame, expression: str) -> T.DataType:
     return rows.selectExpr(expression).schema[0].dataType
 
 
-def comparable(value: Column, spark_type: T.DataType) -> Column:
+def is_float(spark_type: T.DataType) -> bool:
+    return isinstance(spark_type, T.FloatType | T.DoubleType)
+
+
+def is_negative_zero(value: str) -> str:
+    return f"IF({value} = 0, CAST({value} AS STRING) = '-0.0', false)"
+
+
+def comparable(value: str, spark_type: T.DataType, depth: int = 0) -> str:
     """A stand-in to group and sort by. Spark refuses maps and variants, and merges -0.0 with 0.0."""
+    item = f"_ips_item_{depth}"
     if isinstance(spark_type, T.MapType):
-        key_type, value_type = spark_type.keyType, spark_type.valueType
-        return F.array_sort(
-            F.transform(
-                F.map_entries(value),
-                lambda e: _tuple([comparable(e["key"], key_type), comparable(e["value"], value_type)]),
-            )
-        )
+        entry = T.StructType().add("key", spark_type.keyType).add("value", spark_type.valueType)
+        return f"array_sort({comparable(f'map_entries({value})', T.ArrayType(entry), depth)})"
     if isinstance(spark_type, T.ArrayType):
-        element_type = spark_type.elementType
-        return F.transform(value, lambda element: comparable(element, element_type))
+        return f"transform({value}, {item} -> {comparable(item, spark_type.elementType, depth + 1)})"
     if isinstance(spark_type, T.StructType):
-        members = [comparable(value[field.name], field.dataType) for field in spark_type.fields]
-        return F.when(value.isNotNull(), _tuple(members))
+        members = (comparable(f"{value}.{sql.quote(f.name)}", f.dataType, depth) for f in spark_type.fields)
+        return f"IF({value} IS NULL, NULL, {sql.struct(members)})"
     if spark_type.typeName() == "variant":  # JSON alone cannot tell a date from a string.
-        precise = {"timestampFormat": "yyyy-MM-dd HH:mm:ss.SSSSSSXXX"}
-        return _tuple([F.to_json(value, precise), F.call_function("schema_of_variant", value)])
-    if isinstance(spark_type, T.FloatType | T.DoubleType):
-        is_positive_zero = F.when(value == 0, ~value.cast("string").startswith("-"))
-        return F.when(value.isNotNull(), _tuple([value, is_positive_zero]))
+        precise = "map('timestampFormat', 'yyyy-MM-dd HH:mm:ss.SSSSSSXXX')"
+        return sql.struct([f"to_json({value}, {precise})", f"schema_of_variant({value})"])
+    if is_float(spark_type):
+        return f"IF({value} IS NULL, NULL, {sql.struct([value, f'NOT {is_negative_zero(value)}'])})"
     return value
 
 
-def _tuple(members: list[Column]) -> Column:
-    return F.struct(*(member.alias(f"f{i}") for i, member in enumerate(members)))
+def is_nested(spark_type: T.DataType) -> bool:
+    return spark_type.typeName() in ("map", "array", "struct", "variant")
 
 
-def is_plain(spark_type: T.DataType) -> bool:
-    """Whether grouping by a value keeps it exactly."""
-    return spark_type.typeName() not in ("map", "array", "struct", "variant", "float", "double")
-
-
-def content(schema: T.StructType) -> list[Column]:
+def content_order(schema: T.StructType) -> list[str]:
     """A row's values, to sort by. In the order of their names, so that moving a column changes nothing."""
-    fields = sorted(schema.fields, key=lambda field: field.name.lower())
-    return [comparable(sql.column(field.name), field.dataType) for field in fields]
+    values = []
+    for field in sorted(schema.fields, key=lambda field: field.name.lower()):
+        name, kind = sql.quote(field.name), field.dataType
+        values += [name, f"NOT {is_negative_zero(name)}"] if is_float(kind) else [comparable(name, kind)]
+    # Spark's planner slows down sharply with the number of sort keys, and a struct sorts by its members.
+    return values if len(values) <= _MAX_SORT_KEYS else [sql.struct(values)]

@@ -10,6 +10,7 @@ from pyspark.sql import DataFrame
 
 from dagster_ips.spark.edit import Edit
 from dagster_ips.spark.partitions import Partitions
+from dagster_ips.spark.pushdown import safe_to_filter
 from dagster_ips.spark.strategies.inputs import Batch, Work
 from dagster_ips.spark.strategies.slices import note_partition_scan
 from dagster_ips.spark.types import kind_of, type_of
@@ -51,11 +52,12 @@ class Strategy:
         return output
 
     def whole(self, work: Batch) -> DataFrame:
-        return self.finish(work, work.call({source.name: source.current for source in work.inputs}))
+        slices = {source.name: source.current for source in work.inputs}
+        return self.finish(work, work.call(slices, is_whole=True))
 
     def within(self, work: Work, expression: str, partitions: Partitions) -> DataFrame:
         """The rows of the whole result in some partitions. Spark pushes the condition into the scans."""
-        result = self.whole(work)
+        result = safe_to_filter(self.whole(work))
         note_partition_scan(work, result, expression, partitions)
         return result.where(partitions.condition(expression, kind_of(type_of(result, expression))))
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from pyspark.sql import DataFrame
+from pyspark.sql import DataFrame, types as T
 
 from dagster_ips.errors import DefinitionError, StrategyError
 from dagster_ips.iceberg import schema
@@ -12,7 +12,7 @@ from dagster_ips.spark import sql
 from dagster_ips.spark.audits import sample
 from dagster_ips.spark.keys import select_keys
 from dagster_ips.spark.strategies.inputs import Batch, Input
-from dagster_ips.spark.types import can_be_key, kind_of, type_of
+from dagster_ips.spark.types import can_be_key, is_collated, kind_of, type_of
 
 
 def names(strategy: object, argument: str, value: str | Iterable[str], *, may_be_empty: bool = False) -> None:
@@ -43,6 +43,15 @@ def require_columns(work: Batch, output: DataFrame, columns: Iterable[str], role
                 f"{work.table}: the {role} {name!r} holds a map or a variant, which Spark cannot compare. "
                 "Use another column."
             )
+        _refuse_collation(work.table, f"the {role} {name!r}", types[name.lower()])
+
+
+def _refuse_collation(table: str, what: str, spark_type: T.DataType) -> None:
+    if is_collated(spark_type):
+        raise StrategyError(
+            f"{table}: {what} is a {spark_type.simpleString()}. Iceberg stores no collation, so stored "
+            "values would compare differently. Use a plain string, such as lower(name)."
+        )
 
 
 def mapping_for(columns: Mapping[str, str], column: str) -> str | None:
@@ -72,7 +81,9 @@ def require_alike(work: Batch, output: DataFrame, column: str) -> None:
     """A key that changes type on its way through the function would miss its stored rows."""
     kind = kind_of(type_of(output, sql.quote(column)))
     for source in work.inputs:
-        given = kind_of(type_of(source.current, required_expression(source, column)))
+        spark_type = type_of(source.current, required_expression(source, column))
+        _refuse_collation(work.table, f"the expression for {column!r}", spark_type)
+        given = kind_of(spark_type)
         if given != kind and not {given, kind} <= {"int", "long"}:
             raise StrategyError(
                 f"{work.table}: {column!r} is a {kind} in the output but a {given} in {source.table.name}. "

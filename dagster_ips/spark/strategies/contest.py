@@ -48,12 +48,12 @@ class Contest:
     keys: Sequence[str]
     latest_by: Sequence[str]
     is_partial: bool
+    has_changed_lookup: bool
 
     def marks(self, rows: DataFrame, side: int, *, is_outdated: bool = False) -> DataFrame:
         """Each row's key, version and any location. Rows known to lose get NULL, which reads no column."""
         latest = quoted(self.latest_by)
-        members = ", ".join(f"'f{i}', {name}" for i, name in enumerate(latest))
-        version = f"named_struct({members})" if len(latest) > 1 else latest[0] if latest else "0"
+        version = sql.struct(latest) if len(latest) > 1 else latest[0] if latest else "0"
         location = [name for name in (FILE, POSITION) if side == STORED and name in rows.columns]
         marks = f"{side} AS side", f"IF({is_outdated}, NULL, {version}) AS version"
         return select_keys(rows, quoted(self.keys), *marks, *location)
@@ -85,4 +85,7 @@ class Contest:
         else:
             # A partial target holds rows that the source does not, so only the source can show a clash.
             cases = [("n_new > 1", CLASH), ("n_gone = 0", RECOMPUTE if self.is_partial else CLASH)]
+        if self.has_changed_lookup:
+            # A removed row may now give another key or version than it did when it was stored.
+            cases.insert(0, ("n_gone > 0", RECOMPUTE))
         return f"CASE {' '.join(f'WHEN {test} THEN {sql.text(v)}' for test, v in cases)} ELSE '{COMPARE}' END"

@@ -47,8 +47,15 @@ class Batch(Protocol):
     def watermarks(self) -> tuple[int | None, int | None]:
         """Before and after the batch."""
 
-    def call(self, slices: Mapping[str, DataFrame]) -> DataFrame:
-        """The function's output for these inputs, in the target's types."""
+    @property
+    def has_changed_lookup(self) -> bool:
+        """Whether the stored rows may have been computed from other contents of a lookup."""
+
+    def call(self, slices: Mapping[str, DataFrame], *, is_whole: bool = False) -> DataFrame:
+        """The function's output for these inputs, in the target's types.
+
+        With `is_whole` the slices come from the whole sources, and `Changes` is as in a full refresh.
+        """
 
 
 class Work(Batch, Protocol):

@@ -96,7 +96,7 @@ class MergeAggregates(Strategy):
         located, where = netting.materialize(located, now=True), scan.where
         stored = plain(located)
         rows = netting.gathered(delta.unionByName(stored.withColumn("_ips_side", F.lit(_STORED))), keys.count)
-        merged = netting.materialize(self._merged(stored.schema, rows, is_partial=work.is_partial))
+        merged = netting.materialize(self._merged(work, stored.schema, rows))
         is_written = "_ips_is_exact AND _ips_differs"
         sums = (
             "count_if(NOT _ips_is_exact)",
@@ -125,8 +125,8 @@ class MergeAggregates(Strategy):
         fresh = recompute(work, unsure.rows, self.keys)
         return combine(edit, replace_keys(unsure.keep(located, columns), fresh, keys, columns, where))
 
-    def _merged(self, schema: T.StructType, rows: DataFrame, *, is_partial: bool) -> DataFrame:
-        """One row for each key: its new values, and whether subtracting gave them for certain."""
+    def _merged(self, work: Work, schema: T.StructType, rows: DataFrame) -> DataFrame:
+        """One row for each key: its new values, and whether combining gave them for certain."""
         types = {field.name.lower(): field for field in schema.fields}
 
         def on(side: int, name: str) -> str:
@@ -135,17 +135,25 @@ class MergeAggregates(Strategy):
         def has(side: int) -> str:
             return f"bool_or(_ips_side = {side})"
 
-        values, exact, survives = {}, [has(_STORED), str(not is_partial)], [has(_ADDED)]
+        can_subtract = not (work.is_partial or work.has_changed_lookup)
+        is_ansi = rows.sparkSession.conf.get("spark.sql.ansi.enabled") == "true"
+        values, exact, survives, fits = {}, [has(_STORED), str(can_subtract)], [has(_ADDED)], []
         for name in self.sum:
             q, kind = sql.quote(name), types[name.lower()].dataType
-            total = values[name] = f"CAST(sum(IF(_ips_side = {_REMOVED}, -{q}, {q})) AS {sql.type_ddl(kind)})"
             untouched = f"{on(_REMOVED, name)} IS NULL"
-            if kind_of(kind) in ("float", "double"):
+            if kind_of(kind) in ("float", "double") or work.is_partial:
+                values[name] = f"CAST(sum(IF(_ips_side = {_REMOVED}, NULL, {q})) AS {sql.type_ddl(kind)})"
                 exact.append(untouched)
-            else:
-                # A total of 0 may be what is left of nothing, which is NULL. Any other total proves a row.
-                exact.append(sql.any_of([untouched, f"{total} != 0", f"{on(_ADDED, name)} IS NOT NULL"]))
-                survives.append(f"{total} != 0")
+                continue
+            signed = f"IF(_ips_side = {_REMOVED}, {_negated(q, kind)}, {q})"
+            total = values[name] = f"try_cast(try_sum({signed}) AS {sql.type_ddl(kind)})"
+            # The source decides what an overflow gives. Without ANSI, an earlier one has left a NULL.
+            may_hide_overflow = not is_ansi and isinstance(kind, T.DecimalType) and kind.precision == 38
+            fits += [f"{total} IS NOT NULL OR count({q}) = 0", f"count({signed}) = count({q})"]
+            fits += [f"count({q}) IN (0, count(1))"] * may_hide_overflow
+            # A total of 0 may be what is left of nothing, which is NULL. Any other total proves a row.
+            exact.append(sql.any_of([untouched, f"{total} != 0", f"{on(_ADDED, name)} IS NOT NULL"]))
+            survives.append(f"{total} != 0")
         for function, better, extremes in (("min", "<", self.min), ("max", ">", self.max)):
             for name in extremes:
                 values[name] = f"{function}(IF(_ips_side = {_REMOVED}, NULL, {sql.quote(name)}))"
@@ -157,7 +165,7 @@ class MergeAggregates(Strategy):
         )
         is_exact = f"NOT {has(_REMOVED)} OR coalesce({sql.all_of([*exact, sql.any_of(survives)])}, false)"
         flags = {
-            "_ips_is_exact": is_exact,
+            "_ips_is_exact": sql.all_of([is_exact, *fits]),
             "_ips_differs": f"NOT {same}",
             "_ips_stored": f"count_if(_ips_side = {_STORED})",
         }
@@ -166,6 +174,16 @@ class MergeAggregates(Strategy):
         grouped = rows.groupBy(*keys).agg(*(F.expr(f"{value} AS {name}") for name, value in measures.items()))
         renamed = (f"_ips_{i} AS {sql.quote(types[name.lower()].name)}" for i, name in enumerate(values))
         return grouped.selectExpr(*keys, *renamed, *flags)
+
+
+def _negated(value: str, kind: T.DataType) -> str:
+    """Exact, or NULL. Spark's minus overflows on the least long, and rounds a decimal to 34 digits."""
+    if not isinstance(kind, T.DecimalType):
+        return f"try_subtract(0L, {value})"
+    if kind.precision <= 34:
+        return f"-{value}"
+    digits = f"CAST({value} AS STRING)"
+    return f"CAST(IF({value} < 0, substring({digits}, 2), concat('-', {digits})) AS {sql.type_ddl(kind)})"
 
 
 def _kinds(rows: DataFrame) -> dict[str, str]:

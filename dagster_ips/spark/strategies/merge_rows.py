@@ -6,14 +6,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import ClassVar
 
-from pyspark.sql import DataFrame, Window, functions as F
+from pyspark.sql import DataFrame
 
 from dagster_ips.errors import StrategyError
 from dagster_ips.iceberg.bounds import Bounds, can_prune
 from dagster_ips.spark import netting, sql
 from dagster_ips.spark.edit import Edit, Removal, combine, plain, replace_keys
-from dagster_ips.spark.keys import bare_name, key_names, select_keys
+from dagster_ips.spark.keys import key_names, select_keys
 from dagster_ips.spark.partitions import Partitions
+from dagster_ips.spark.pruning import bare_name
 from dagster_ips.spark.strategies.base import MERGE_ON_READ, Strategy
 from dagster_ips.spark.strategies.columns import (
     names,
@@ -41,7 +42,7 @@ from dagster_ips.spark.strategies.slices import (
     profile_keys,
     recompute,
 )
-from dagster_ips.spark.types import content, kind_of, type_of
+from dagster_ips.spark.types import content_order, kind_of, type_of
 
 # Below this many stored rows, reading their versions costs less than the job that could spare it.
 LARGE_TARGET_ROWS = 500_000
@@ -87,7 +88,7 @@ class MergeRows(Strategy):
 
     def within(self, work: Work, expression: str, partitions: Partitions) -> DataFrame:
         (source,) = work.inputs
-        output = work.call({source.name: source.current})
+        output = work.call({source.name: source.current}, is_whole=True)
         where = partitions.condition(expression, kind_of(type_of(output, expression)))
         note_partition_scan(work, output, expression, partitions)
         if not self.latest_by or (bare_name(expression) or "").lower() in map(str.lower, self.keys):
@@ -103,7 +104,7 @@ class MergeRows(Strategy):
         if not changed.is_append_only and not has_removed and changed.added.isEmpty():
             return Edit()
         new = netting.materialize(work.call({source.name: changed.added}))
-        contest = Contest(self.keys, self.latest_by or (), is_partial=work.is_partial)
+        contest = Contest(self.keys, self.latest_by or (), work.is_partial, work.has_changed_lookup)
         marks = contest.marks(new, NEW)
         if has_removed and not source.ignores_deletes:
             gone = contest.marks(work.call({source.name: changed.removed}), GONE)
@@ -165,13 +166,10 @@ class MergeRows(Strategy):
         return Edit(add, verdicts.keys.count, removal, add.unionByName(stale.keep(stored, columns)))
 
     def _best(self, rows: DataFrame) -> DataFrame:
-        order = [*map(sql.column, self.latest_by or ()), *content(rows.schema)]
-        window = Window.partitionBy(*map(sql.column, self.keys)).orderBy(
-            *(c.desc_nulls_last() for c in order)
-        )
-        return (
-            rows.withColumn("_ips_rank", F.row_number().over(window)).where("_ips_rank = 1").drop("_ips_rank")
-        )
+        order = [*quoted(self.latest_by or ()), *content_order(rows.schema)]
+        window = f"PARTITION BY {', '.join(quoted(self.keys))} ORDER BY {' DESC, '.join(order)} DESC"
+        ranked = rows.selectExpr("*", f"row_number() OVER ({window}) AS _ips_rank")
+        return ranked.where("_ips_rank = 1").drop("_ips_rank")
 
     def _refuse(self, work: Batch, keys: DataFrame) -> None:
         if shown := show_keys(keys, self.keys):

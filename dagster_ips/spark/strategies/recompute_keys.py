@@ -65,7 +65,7 @@ class RecomputeKeys(Strategy):
         slices = {}
         for source in work.inputs:
             mine = [f"({expression})" for expression in expressions[source.name]]
-            scan = keys.filter_for(source.current, source.table.fields, expressions[source.name])
+            scan = keys.filter_for(source.table, expressions[source.name])
             source.note_scan(scan.bounds)
             slices[source.name] = keys.keep(source.current.where(scan.where), mine)
         output, columns = netting.materialize(work.call(slices)), quoted(self.keys)

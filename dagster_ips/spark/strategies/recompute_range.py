@@ -10,6 +10,7 @@ from pyspark.sql import DataFrame, functions as F
 from dagster_ips.errors import DefinitionError, StrategyError
 from dagster_ips.iceberg.bounds import TEMPORAL
 from dagster_ips.iceberg.ranges import (
+    ANYTHING,
     MICROS_PER_DAY,
     MICROS_PER_HOUR,
     ChangeRange,
@@ -19,8 +20,9 @@ from dagster_ips.iceberg.ranges import (
 )
 from dagster_ips.spark import netting, sql
 from dagster_ips.spark.edit import Edit, Removal
-from dagster_ips.spark.keys import bare_name, filter_for
 from dagster_ips.spark.partitions import Partitions
+from dagster_ips.spark.pruning import bare_name, filter_for
+from dagster_ips.spark.pushdown import without_pushdown
 from dagster_ips.spark.strategies.base import Strategy
 from dagster_ips.spark.strategies.columns import (
     require_alike,
@@ -28,6 +30,7 @@ from dagster_ips.spark.strategies.columns import (
     required_expression,
 )
 from dagster_ips.spark.strategies.inputs import Batch, Input, Work
+from dagster_ips.spark.time_zone import is_utc
 from dagster_ips.spark.types import kind_of, type_of
 
 _MOST_GRAINS = 5000
@@ -101,7 +104,11 @@ class RecomputeRange(Strategy):
             if rows is not None
         ]
         changed = _all_grains(netting.union(indexes)) if indexes else ChangeRange()
-        due = _widened(changed, self.following, self.preceding)
+        preceding, following = self._margins(work)
+        due = _widened(changed, following, preceding)
+        if preceding is None and not changed.is_empty:
+            # A running total may sort NULL first or last, so NULL can come before and after any grain.
+            due = ANYTHING if changed.has_nulls else due | ChangeRange(has_nulls=True)
         if self.complete_only:
             before, now = map(self._last_complete, work.watermarks)
             if now is not None and (before is None or before < now):
@@ -131,10 +138,8 @@ class RecomputeRange(Strategy):
     def finish(self, work: Batch, output: DataFrame) -> DataFrame:
         if not self.complete_only:
             return output
-        complete = _until(
-            ChangeRange(((None, None),), has_nulls=True), self._last_complete(work.watermarks[1])
-        )
-        return output.where(self._where(*self._in_output(output), complete))
+        complete = _until(ANYTHING, self._last_complete(work.watermarks[1]))
+        return without_pushdown(output).where(self._where(*self._in_output(output), complete))
 
     def within(self, work: Work, expression: str, partitions: Partitions) -> DataFrame:
         """A window function hides the condition from Spark's scans, so the input is cut here."""
@@ -145,20 +150,28 @@ class RecomputeRange(Strategy):
         grains = ChangeRange(
             tuple((self._index_of(a, kind), self._index_of(b, kind)) for a, b in values.intervals)
         )
-        return self.finish(work, self._compute(work, grains)).where(partitions.condition(expression, kind))
+        result = self.finish(work, self._compute(work, grains, is_whole=True))
+        return result.where(partitions.condition(expression, kind))
 
-    def _compute(self, work: Work, grains: ChangeRange) -> DataFrame:
-        needed, slices = _widened(grains, self.preceding, self.following), {}
+    def _margins(self, work: Work) -> tuple[int | None, int]:
+        """(preceding, following) in grains of UTC. The next local day or month may be two of those away."""
+        source = work.inputs[0]
+        extra = self._in_source(source)[1] == "timestamptz" and not is_utc(source.current.sparkSession)
+        return self.preceding and self.preceding + extra, self.following and self.following + extra
+
+    def _compute(self, work: Work, grains: ChangeRange, *, is_whole: bool = False) -> DataFrame:
+        needed, slices = _widened(grains, *self._margins(work)), {}
+        if self.preceding is None:
+            needed = ANYTHING if grains.has_nulls else needed | ChangeRange(has_nulls=True)
         for source in work.inputs:
             expression, kind = self._in_source(source)
-            scan = filter_for(
-                source.current, source.table.fields, expression[1:-1], kind, self._values(kind, needed)
-            )
+            spark = source.current.sparkSession
+            scan = filter_for(spark, source.table, expression[1:-1], kind, self._values(kind, needed))
             source.note_scan(scan.bounds)
             slices[source.name] = source.current.where(scan.where).where(
                 self._where(expression, kind, needed)
             )
-        output = work.call(slices)
+        output = without_pushdown(work.call(slices, is_whole=is_whole))
         return output.where(self._where(*self._in_output(output), grains))
 
     def _in_source(self, source: Input) -> tuple[str, str]:

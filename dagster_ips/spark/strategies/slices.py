@@ -6,11 +6,11 @@ from collections.abc import Iterable, Sequence
 
 from pyspark.sql import DataFrame
 
-from dagster_ips.iceberg import schema
 from dagster_ips.iceberg.table import TableState
 from dagster_ips.spark import netting
-from dagster_ips.spark.keys import Filter, KeySet, bare_name, profile
+from dagster_ips.spark.keys import KeySet, profile
 from dagster_ips.spark.partitions import Partitions
+from dagster_ips.spark.pruning import Filter, bare_name, filter_for
 from dagster_ips.spark.strategies.columns import expression_for, quoted
 from dagster_ips.spark.strategies.inputs import Work
 from dagster_ips.spark.types import kind_of, type_of
@@ -62,7 +62,7 @@ def _selective_filter(work: Work, keys: KeySet, columns: Sequence[str]) -> Filte
 
 
 def stored_filter(work: Work, keys: KeySet, columns: Sequence[str | None]) -> Filter:
-    return keys.filter_for(work.stored, work.target.fields, columns)
+    return keys.filter_for(work.target, columns)
 
 
 def recompute(work: Work, keys: DataFrame, columns: Sequence[str]) -> DataFrame:
@@ -76,14 +76,11 @@ def recompute(work: Work, keys: DataFrame, columns: Sequence[str]) -> DataFrame:
     mapped = {name.lower() for name in source.columns}
     likely = [expression_for(source, name) for name in columns]
     certain = [e if name.lower() in mapped else None for name, e in zip(columns, likely, strict=True)]
-    fields = source.table.fields
-    source.note_scan(wanted.filter_for(source.current, fields, likely).bounds)
-    output = work.call(
-        {source.name: source.current.where(wanted.filter_for(source.current, fields, certain).where)}
-    )
-    passed_through = {(name,): fields[path] for name in columns if (path := schema.find(fields, name))}
-    uuids: schema.Fields = {path: field for path, field in passed_through.items() if field.type == "uuid"}
-    return wanted.keep(output.where(wanted.filter_for(output, uuids, quoted(columns)).where), quoted(columns))
+    source.note_scan(wanted.filter_for(source.table, likely).bounds)
+    rows = source.current.where(wanted.filter_for(source.table, certain).where)
+    output = work.call({source.name: rows}, is_whole=True)
+    on_output = wanted.filter_for(source.table, quoted(columns))
+    return wanted.keep(output.where(on_output.where), quoted(columns))
 
 
 def note_partition_scan(work: Work, result: DataFrame, expression: str, partitions: Partitions) -> None:
@@ -91,7 +88,6 @@ def note_partition_scan(work: Work, result: DataFrame, expression: str, partitio
     values = partitions.values(kind)
     for source in work.inputs:
         mapped = expression_for(source, bare_name(expression) or "") or expression[1:-1]
-        keys = values and KeySet(result, 0, (kind,), (values,))
         source.note_scan(
-            keys.filter_for(source.current, source.table.fields, [mapped]).bounds if keys else {}
+            filter_for(result.sparkSession, source.table, mapped, kind, values).bounds if values else {}
         )

@@ -1,0 +1,22 @@
+"""Keep Spark from pushing a filter of ours into the user's query, where that would change its result.
+
+Spark pushes a filter on a grouping column below the aggregate. That is wrong for `session_window`, whose
+groups merge, and for a collated column, whose groups hold values that a plain string filter tells apart.
+"""
+
+from __future__ import annotations
+
+import re
+
+from pyspark.sql import DataFrame
+
+
+def without_pushdown(rows: DataFrame) -> DataFrame:
+    """The same rows. The optimizer moves no predicate past one that is non-deterministic."""
+    return rows.where("spark_partition_id() >= 0")
+
+
+def safe_to_filter(rows: DataFrame) -> DataFrame:
+    """The same rows, with pushdown left on unless the plan has an operator that it would harm."""
+    (plan,) = rows.sparkSession.sql("EXPLAIN EXTENDED SELECT * FROM {rows}", rows=rows).collect()[0]
+    return without_pushdown(rows) if re.search(r"session_window|collate", plan) else rows
