@@ -22,7 +22,7 @@ from dagster_ips.iceberg.lake import Lake
 from dagster_ips.iceberg.table import TableState, read_metadata
 
 ROWS_PER_COMMIT = 1000
-_PATIENCE_SECONDS = 300
+_RETRY_TIMEOUT_SECONDS = 300
 _LINGER_SECONDS = 10
 
 
@@ -75,7 +75,7 @@ class Chain:
         return (self.arrival() - sent) / 1000
 
     def arrival(self, stage: int = -1) -> int:
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+        deadline = time.monotonic() + _RETRY_TIMEOUT_SECONDS
         while time.monotonic() < deadline:
             table = self._lake.find(self.tables[stage])
             if table and table.total(table.head, "total-records") == self._sent:

@@ -24,7 +24,7 @@ from dagster_ips import (
     iceberg_source,
     incremental_asset,
 )
-from dagster_ips.spark.strategies.base import Strategy
+from dagster_ips.strategies.base import Strategy
 
 
 def dated_totals(events: DataFrame) -> DataFrame:

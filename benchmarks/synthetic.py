@@ -27,7 +27,7 @@ from pyiceberg.typedef import Record
 from pyiceberg.types import LongType, NestedField
 
 SCHEMA = Schema(*(NestedField(i, f"c{i}", LongType()) for i in range(1, 9)))
-_MOST_LISTS = 101
+_MAX_LISTS = 101
 
 
 def append_commits(
@@ -46,7 +46,7 @@ def append_commits(
         manifests.append(_manifest(table, number, files_each, with_data))
         parent = snapshots[-1].snapshot_id if snapshots else None
         location = f"{table.location()}/metadata/snap-{number}.avro"
-        if number <= _MOST_LISTS or number == numbers[-1]:
+        if number <= _MAX_LISTS or number == numbers[-1]:
             with write_manifest_list(
                 2, table.io.new_output(location), number, parent, number, "deflate"
             ) as out:

@@ -1,29 +1,32 @@
 """Incremental processing of Iceberg tables for Dagster and Spark."""
 
-from dagster_ips.asset_decorator import incremental_asset
+from dagster_ips.assets.catalog import IcebergCatalog
+from dagster_ips.assets.decorator import incremental_asset
+from dagster_ips.assets.io_manager import IPSIOManager
+from dagster_ips.assets.sensor import build_ips_sensor
+from dagster_ips.assets.source import Source, iceberg_source
 from dagster_ips.batch.changes import Changes
-from dagster_ips.catalog import IcebergCatalog
 from dagster_ips.components import IcebergSourceComponent, IncrementalAssetComponent, IPSComponent
-from dagster_ips.consumer import Capture, Consumer, changes_between
+from dagster_ips.consumer.consumer import Capture, Consumer, changes_between
 from dagster_ips.errors import IPSError
 from dagster_ips.iceberg.ranges import ChangeRange
-from dagster_ips.io_manager import IPSIOManager
-from dagster_ips.landing import landing_asset
-from dagster_ips.maintenance import build_maintenance_job
-from dagster_ips.operations.clean import clean
+from dagster_ips.landing.asset import landing_asset
+from dagster_ips.maintenance.job import build_maintenance_job
+from dagster_ips.operations.clean.command import clean
 from dagster_ips.operations.plan import plan
-from dagster_ips.operations.reset import reset
-from dagster_ips.operations.status import status
-from dagster_ips.operations.verify import verify
-from dagster_ips.sensor import build_ips_sensor
-from dagster_ips.source import Source, iceberg_source
+from dagster_ips.operations.repair import repair_timestamps
+from dagster_ips.operations.reset.command import reset
+from dagster_ips.operations.status.command import status
+from dagster_ips.operations.verify.command import verify
 from dagster_ips.spark.audits import Audit
-from dagster_ips.spark.strategies.append_rows import AppendRows
-from dagster_ips.spark.strategies.external_write import ExternalWrite
-from dagster_ips.spark.strategies.merge_aggregates import MergeAggregates
-from dagster_ips.spark.strategies.merge_rows import MergeRows
-from dagster_ips.spark.strategies.recompute_keys import RecomputeKeys
-from dagster_ips.spark.strategies.recompute_range import RecomputeRange
+from dagster_ips.strategies.append_rows import AppendRows
+from dagster_ips.strategies.external_write import ExternalWrite
+from dagster_ips.strategies.merge_aggregates import MergeAggregates
+from dagster_ips.strategies.merge_rows import MergeRows
+from dagster_ips.strategies.recompute_keys import RecomputeKeys
+from dagster_ips.strategies.recompute_range import RecomputeRange
+
+__version__ = "0.2.0"
 
 __all__ = [
     "AppendRows",
@@ -52,6 +55,7 @@ __all__ = [
     "incremental_asset",
     "landing_asset",
     "plan",
+    "repair_timestamps",
     "reset",
     "status",
     "verify",

@@ -12,7 +12,7 @@ os.environ["SPARK_LOCAL_IP"] = "127.0.0.1"
 os.environ["PYSPARK_PYTHON"] = sys.executable
 
 from dagster_ips import IcebergCatalog
-from dagster_ips.batch.landing import run as landing_run
+from dagster_ips.landing import run as landing_run
 from tests.inbox import Inbox
 from tests.lake import Lake, start_spark
 

@@ -8,8 +8,8 @@ import pytest
 from pyspark.sql import functions as F
 
 from dagster_ips import landing_asset
-from dagster_ips.batch.landing import run as landing_run
 from dagster_ips.errors import CheckpointError
+from dagster_ips.landing import run as landing_run
 
 
 class Inbox:

@@ -13,7 +13,7 @@ from dagster_ips import IPSIOManager, Source, iceberg_source, incremental_asset
 from dagster_ips.batch import reading
 from dagster_ips.iceberg.lake import Lake as CatalogAccess
 from dagster_ips.spark import keys
-from dagster_ips.spark.strategies import merge_rows, slices
+from dagster_ips.strategies import merge_rows, slices
 
 # Tables here have a few rows, so planning and compiling cost more than running.
 QUICK_JVM = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC -XX:ReservedCodeCacheSize=256m"
@@ -55,7 +55,7 @@ def as_if_large():
     """Take the paths that are meant for large batches and targets."""
     with (
         mock.patch.object(slices, "SMALL_BATCH_ROWS", 0),
-        mock.patch.object(keys, "_MOST_LISTED", 0),
+        mock.patch.object(keys, "_MAX_LISTED", 0),
         mock.patch.object(reading, "_TINY_ROWS", 0),
         mock.patch.object(merge_rows, "LARGE_TARGET_ROWS", 0),
     ):

@@ -8,7 +8,7 @@ import dagster as dg
 import pyspark
 import pytest
 
-from dagster_ips.catalog import IcebergCatalog
+from dagster_ips.assets.catalog import IcebergCatalog
 from dagster_ips.errors import IPSError
 
 REST = {"uri": "http://127.0.0.1:1", "warehouse": "file:///lake"}

@@ -14,7 +14,7 @@ from dagster_ips.iceberg import cursor as cursors, icdc, refs
 from dagster_ips.iceberg.capture import capture_whole
 from dagster_ips.iceberg.commits import CatalogCommitter, create_empty
 from dagster_ips.iceberg.manifests import Manifests
-from dagster_ips.spark.comparison import compare
+from dagster_ips.operations.verify.comparison import compare
 
 NOW = dt.timedelta(0)
 
@@ -244,7 +244,7 @@ def test_clean_drops_only_what_nothing_needs_and_leaves_the_source_as_it_was(lak
             target_uuid=target.uuid, base=target.head, sources={"rows": position}, definition={}, **more
         )
         pin(name, snapshot)
-        return committer.seal(target, owner(name), cursor, ())
+        return committer.commit_cursor_only(target, owner(name), cursor, ())
 
     def leave(stem, name, run_id="", **more):
         properties = {icdc.OWNER: owner(name), icdc.RUN_ID: run_id}

@@ -7,7 +7,7 @@ import pytest
 
 from dagster_ips import AppendRows, Consumer
 from dagster_ips.iceberg.commits import CatalogCommitter
-from dagster_ips.repair import repair_timestamps
+from dagster_ips.operations.repair import repair_timestamps
 from tests.metadata_edits import stamp_last_commit_ahead
 
 

@@ -13,7 +13,7 @@ import yaml
 from dagster.components.testing import create_defs_folder_sandbox
 
 from dagster_ips import IPSError, RecomputeRange
-from dagster_ips.incremental import find_incremental
+from dagster_ips.assets.incremental import find_incremental
 from tests.lake import ordered
 from tests.without_java import examples
 

@@ -2,7 +2,7 @@
 
 import shutil
 
-from dagster_ips.iceberg import epochs
+from dagster_ips.landing import epochs
 from tests.inbox import bury_history
 from tests.test_maintenance import maintain
 

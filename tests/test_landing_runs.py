@@ -10,10 +10,9 @@ import pytest
 from pyspark.sql import functions as F
 
 from dagster_ips import IPSError
-from dagster_ips.batch.landing import run as landing_run
-from dagster_ips.batch.landing.secrets import scrub
 from dagster_ips.errors import CheckpointError
-from dagster_ips.iceberg import epochs
+from dagster_ips.landing import epochs, run as landing_run
+from dagster_ips.landing.secrets import scrub
 from tests.inbox import bury_history, rows_reported, wait_until
 
 

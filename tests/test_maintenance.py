@@ -14,7 +14,7 @@ from dagster_ips import (
     iceberg_source,
     landing_asset,
 )
-from dagster_ips.spark.procedures import Procedures
+from dagster_ips.maintenance.procedures import Procedures
 from tests import faults
 from tests.lake import QUIET
 

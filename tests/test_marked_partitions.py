@@ -7,7 +7,7 @@ import dagster as dg
 import pytest
 
 from dagster_ips import AppendRows
-from dagster_ips.partitions import changed_keys
+from dagster_ips.assets.partitions import changed_keys
 from dagster_ips.spark.partitions import Touched
 
 START, END = dt.datetime(2025, 3, 3), dt.datetime(2025, 3, 13)

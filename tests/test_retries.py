@@ -11,7 +11,7 @@ from dagster_ips.batch import run as batches
 from dagster_ips.batch.plan import Request
 from dagster_ips.errors import CatalogError
 from dagster_ips.iceberg.lake import Lake
-from dagster_ips.spark import java_errors
+from dagster_ips.query import java_errors
 from tests import faults
 
 
@@ -22,12 +22,15 @@ from tests import faults
 def test_an_error_that_is_no_outage_is_not_retried(error, raised):
     call = mock.Mock(side_effect=[error, "answer"])
     with pytest.raises(raised):
-        Lake("lake", mock.Mock()).ask("raw.plays", call)
+        Lake("lake", mock.Mock()).with_retries("raw.plays", call)
 
 
 @pytest.mark.parametrize("error", [ConnectionError(), iceberg.ServerError(), iceberg.TooManyRequestsError()])
 def test_an_outage_is_retried(error):
-    assert Lake("lake", mock.Mock()).ask("raw.plays", mock.Mock(side_effect=[error, "answer"])) == "answer"
+    assert (
+        Lake("lake", mock.Mock()).with_retries("raw.plays", mock.Mock(side_effect=[error, "answer"]))
+        == "answer"
+    )
 
 
 def test_a_batch_that_is_published_just_before_a_backfill_is_reported():
@@ -38,7 +41,7 @@ def test_a_batch_that_is_published_just_before_a_backfill_is_reported():
         return mock.Mock(plan=plan, partitions=partitions)
 
     env = mock.MagicMock(**{"plan.side_effect": map(plan, ["noop", "incremental", "noop"])})
-    env.plain_errors.return_value.__exit__.return_value = False
+    env.translating_errors.return_value.__exit__.return_value = False
     definition = mock.Mock(ignores_deletes=False, linger_seconds=0)
     with mock.patch.object(batches, "_apply", apply):
         reported = list(batches.run(env, definition, print, Request(), "a day"))

@@ -81,7 +81,7 @@ def test_a_failing_batch_is_retried_with_backoff_and_then_given_up(lake):
 
 
 def later(seconds):
-    return mock.patch("dagster_ips.sensor.time", wraps=time, time=lambda: time.time() + seconds)
+    return mock.patch("dagster_ips.assets.sensor.time", wraps=time, time=lambda: time.time() + seconds)
 
 
 def fail(src: Changes):

@@ -11,7 +11,7 @@ from dagster_ips import Changes, ExternalWrite, MergeAggregates, MergeRows, Reco
 from dagster_ips.iceberg.deletes import EXACT
 from dagster_ips.spark import staging
 from dagster_ips.spark.keys import KeySet
-from dagster_ips.spark.strategies.contest import Contest
+from dagster_ips.strategies.key_resolver import KeyResolver
 from tests.lake import MERGE_ON_READ, as_if_large, ordered
 
 JAN = {day: f"DATE '2026-01-{day:02}'" for day in range(1, 32)}
@@ -83,7 +83,7 @@ def test_many_rows_and_rows_under_an_old_partition_spec_are_left_to_spark(lake):
     copy = lake.asset("out", RecomputeKeys(["id"]), same, {"rows": "src"})
     lake.run(copy)
     lake.sql("UPDATE @src SET v = 1 WHERE id < 3")
-    with mock.patch.object(staging, "_MOST_LOCATED_ROWS", 1):
+    with mock.patch.object(staging, "_MAX_LOCATED_ROWS", 1):
         lake.run(copy)
     lake.sql("ALTER TABLE @out ADD PARTITION FIELD id")
     lake.sql("UPDATE @src SET v = 2 WHERE id > 1")
@@ -162,7 +162,7 @@ def test_stored_versions_are_not_read_when_statistics_show_that_every_new_row_is
         lake.insert("src", rows)
         with (
             as_if_large(),
-            mock.patch.object(Contest, "marks", autospec=True, side_effect=Contest.marks) as marks,
+            mock.patch.object(KeyResolver, "marks", autospec=True, side_effect=KeyResolver.marks) as marks,
         ):
             lake.run(latest)
         assert marks.call_args.kwargs == {"is_outdated": is_proven}

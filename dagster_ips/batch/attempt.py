@@ -16,11 +16,11 @@ from dagster_ips.iceberg.commits import Publication
 from dagster_ips.iceberg.table import TableState
 from dagster_ips.spark import netting
 from dagster_ips.spark.audits import AuditError, AuditResult, run_audit
-from dagster_ips.spark.backfill import backfill
 from dagster_ips.spark.edit import Edit
 from dagster_ips.spark.partitions import Partitions, Touched, touched
 from dagster_ips.spark.staging import Stage
-from dagster_ips.spark.strategies.base import NeedsFallback
+from dagster_ips.strategies.backfill import backfill
+from dagster_ips.strategies.base import NeedsFallback
 
 
 def attempt(
@@ -41,7 +41,9 @@ def attempt(
         committer = env.committer(work.target, changes_schema=bool(work.drop_columns))
         if edit.is_empty:
             pins.pin(env, plan)
-            outcome = replace(outcome, snapshot=committer.seal(work.target, definition.owner, cursor, stale))
+            outcome = replace(
+                outcome, snapshot=committer.commit_cursor_only(work.target, definition.owner, cursor, stale)
+            )
         else:
             branch = refs.new_branch(definition.owner, env.run_id)
             stage = Stage(env.lake, reader.spark, committer, work.target, branch, work.stored_as)

@@ -13,8 +13,8 @@ from dagster_ips.errors import DefinitionError
 from dagster_ips.iceberg.history import Limits
 from dagster_ips.spark.audits import Audit
 from dagster_ips.spark.layout import PartitionField
-from dagster_ips.spark.strategies.base import Strategy
-from dagster_ips.spark.strategies.external_write import ExternalWrite
+from dagster_ips.strategies.base import Strategy
+from dagster_ips.strategies.external_write import ExternalWrite
 
 
 def check_table_name(table: object) -> str:

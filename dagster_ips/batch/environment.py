@@ -15,6 +15,7 @@ from dagster_ips.errors import IPSError
 from dagster_ips.iceberg.commits import CatalogCommitter, Committer
 from dagster_ips.iceberg.lake import Lake
 from dagster_ips.iceberg.table import TableState
+from dagster_ips.query import java_errors
 from dagster_ips.spark import session
 from dagster_ips.spark.committer import SparkCommitter
 from dagster_ips.spark.session import Sessions
@@ -59,14 +60,14 @@ class Environment:
         return self.lake.describe(error)
 
     @contextmanager
-    def plain_errors(self, table: str) -> Iterator[None]:
+    def translating_errors(self, table: str) -> Iterator[None]:
         """Turn Spark's failures into one short message. The user's own exceptions pass unchanged."""
         try:
             yield
         except Exception as error:
             if not session.is_from_spark(error):
                 raise
-            failure = session.failure(table, error, tuple(self.lake.secrets)).with_traceback(
+            failure = java_errors.translate(table, error, tuple(self.lake.secrets)).with_traceback(
                 error.__traceback__
             )
         else:

@@ -51,7 +51,7 @@ def commit_cursor(
         if _stored_at(target, owner) not in (expected, None):
             return None
         placed = cursor.model_copy(update={"target_uuid": target.uuid, "base": target.head})
-        return target, env.committer(target).seal(target, owner, placed, ())
+        return target, env.committer(target).commit_cursor_only(target, owner, placed, ())
 
     if sealed := retries.for_conflict(lambda error: isinstance(error, ConflictError), _TRIES)(seal):
         return sealed

@@ -20,7 +20,7 @@ def lookup_positions(lake: Lake, plan: Plan, tables: Mapping[str, TableState]) -
         head = table.branch_head(plan.definition.lookups[name].branch)
         has_changed = False
         if plan.cursor and plan.mode != "full":
-            has_changed = lake.ask(
+            has_changed = lake.with_retries(
                 table.name, partial(_has_changed, table, plan.cursor.lookups.get(name), head)
             )
         positions[name] = LookupPosition(

@@ -26,7 +26,7 @@ class Reading:
 
     @classmethod
     def of(cls, source: SourceInput) -> Reading:
-        volumes = source.reader.env.lake.ask(source.table.name, source.volumes)
+        volumes = source.reader.env.lake.with_retries(source.table.name, source.volumes)
         return cls(source.icdc_name, source.ranges, *volumes)
 
 

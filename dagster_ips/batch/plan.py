@@ -10,12 +10,12 @@ from typing import Literal
 from dagster_ips.batch.definition import Definition, SourceDefinition
 from dagster_ips.errors import CursorError, IPSError
 from dagster_ips.iceberg import cursor as cursors, history, schema
-from dagster_ips.iceberg.cursor import Cursor, Found, Position
+from dagster_ips.iceberg.cursor import Cursor, CursorLookup, Position
 from dagster_ips.iceberg.schema import Evolution, Fields
 from dagster_ips.iceberg.table import TableState
 from dagster_ips.spark.layout import NEXT
 from dagster_ips.spark.pruning import base_column
-from dagster_ips.spark.strategies.columns import mapping_for
+from dagster_ips.strategies.columns import mapping_for
 
 FULL_REFRESH_TAG = "ips/full_refresh"
 Mode = Literal["noop", "incremental", "full", "refused"]
@@ -70,7 +70,7 @@ class Plan:
     mode: Mode
     reason: str
     target: TableState | None
-    found: Found
+    found: CursorLookup
     sources: tuple[SourcePlan, ...]
 
     @property
@@ -165,12 +165,12 @@ def make_plan(
     return replace(plan, mode="noop", reason="nothing is pending")
 
 
-def _find_cursor(target: TableState | None, definition: Definition, request: Request) -> Found:
+def _find_cursor(target: TableState | None, definition: Definition, request: Request) -> CursorLookup:
     try:
-        return cursors.find(target, definition.owner) if target else Found()
+        return cursors.find(target, definition.owner) if target else CursorLookup()
     except CursorError as error:
         if request.full_refresh and error.is_corrupt:
-            return Found()
+            return CursorLookup()
         raise
 
 

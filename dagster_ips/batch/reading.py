@@ -104,7 +104,7 @@ class SourceInput:
         self.manifests = Manifests(source.table)
         self._range_columns = plan.range_columns(source)
         range_fields(source.table, self._range_columns)
-        self.change = reader.env.lake.ask(
+        self.change = reader.env.lake.with_retries(
             source.table.name, lambda: capture(self.manifests, source.from_snapshot, source.to_snapshot)
         )
         self.changed_size = sum(side.rows for side in self.change.sides)
@@ -144,7 +144,7 @@ class SourceInput:
 
     @cached_property
     def ranges(self) -> dict[str, ChangeRange]:
-        return self.reader.env.lake.ask(
+        return self.reader.env.lake.with_retries(
             self.table.name, lambda: change_ranges(self.change, self._range_columns)
         )
 

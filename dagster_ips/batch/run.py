@@ -26,10 +26,10 @@ from dagster_ips.errors import (
 from dagster_ips.iceberg import history, retries
 from dagster_ips.spark.audits import AuditError
 from dagster_ips.spark.partitions import Partitions
-from dagster_ips.spark.strategies.base import NeedsFallback
+from dagster_ips.strategies.base import NeedsFallback
 
 # Each conflict means that another writer got through, so this is also how many can race and all finish.
-_MOST_REDOS = 50
+_MAX_REDOS = 50
 _MAX_LOST_EXECUTOR_RETRIES = 3
 _LINGER_PIN_SECONDS = 60
 _POLL_SECONDS = (0.02, 0.25)
@@ -140,7 +140,7 @@ def _batch(
                 "outside. They are left alone; `dagster-ips verify` shows how the table now differs.",
             )
         selected = partitions if plan.mode == "noop" else None
-        with env.plain_errors(definition.table):
+        with env.translating_errors(definition.table):
             return _apply(env, plan, function, selected), selected is not None
 
     def should_retry(error: BaseException) -> bool:
@@ -167,7 +167,7 @@ def _batch(
             env.log.info(f"{definition.table}: {cause}, so the batch is planned again.")
         return cause is not None
 
-    return retries.for_conflict(should_retry, _MOST_REDOS + 1)(once)
+    return retries.for_conflict(should_retry, _MAX_REDOS + 1)(once)
 
 
 def _apply(env: Environment, plan: Plan, function: Function, partitions: Partitions | None) -> Outcome:

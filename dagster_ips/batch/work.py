@@ -24,8 +24,8 @@ from dagster_ips.iceberg.table import TableState
 from dagster_ips.spark import layout, sql
 from dagster_ips.spark.edit import FILE, LOCATION, POSITION, plain
 from dagster_ips.spark.layout import NEXT, PartitionField
-from dagster_ips.spark.strategies.base import NeedsFallback
 from dagster_ips.spark.types import type_of
+from dagster_ips.strategies.base import NeedsFallback
 
 Function = Callable[[Mapping[str, DataFrame | Changes]], object]
 """The user's function, given its sources and lookups by name."""
@@ -149,7 +149,7 @@ class BatchWork(Computation):
     def stored_extent(self, column: str, within: Bounds | None = None) -> ChangeRange:
         fields = self.target.fields
         where = self._manifests, self.base, fields[schema.find(fields, column) or ()]
-        return self.env.lake.ask(
+        return self.env.lake.with_retries(
             self.table, lambda: partition_extent(*where) if within is None else file_extent(*where, within)
         )
 

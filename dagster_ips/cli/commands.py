@@ -15,16 +15,16 @@ import dagster as dg
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from dagster_ips.batch.reset import Point
 from dagster_ips.cli import display
 from dagster_ips.cli.invocation import DIFFERENT, FAILED, OK, Invocation, with_definitions
 from dagster_ips.errors import IPSError
-from dagster_ips.operations.clean import Cleanup, clean
+from dagster_ips.operations.clean.command import Cleanup, clean
 from dagster_ips.operations.plan import plan
 from dagster_ips.operations.project import Project
-from dagster_ips.operations.reset import Reset, reset
-from dagster_ips.operations.status import status
-from dagster_ips.operations.verify import verify
+from dagster_ips.operations.reset.command import Reset, reset
+from dagster_ips.operations.reset.new_cursor import Point
+from dagster_ips.operations.status.command import status
+from dagster_ips.operations.verify.command import verify
 
 Change = TypeVar("Change", Reset, Cleanup)
 
@@ -208,7 +208,7 @@ class _Question:
 
     def _ask(self, proposal: object) -> bool:
         self._was_asked = not self._dry_run
-        return self._was_asked and self._call.ask(proposal, self._show)
+        return self._was_asked and self._call.with_retries(proposal, self._show)
 
     def finish(self, result: Change) -> None:
         def show(console: Console, result: Change) -> None:

@@ -13,12 +13,12 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from dagster_ips.metadata import ranges_json, snapshot_text
-from dagster_ips.operations.clean import Cleanup
+from dagster_ips.assets.metadata import ranges_json, snapshot_text
+from dagster_ips.operations.clean.command import Cleanup
 from dagster_ips.operations.plan import AssetPlan
-from dagster_ips.operations.reset import Reset
-from dagster_ips.operations.status import AssetStatus
-from dagster_ips.operations.verify import Verification
+from dagster_ips.operations.reset.command import Reset
+from dagster_ips.operations.status.command import AssetStatus
+from dagster_ips.operations.verify.command import Verification
 
 _COLOURS = {
     **dict.fromkeys(("up to date", "noop", "equal"), "green"),

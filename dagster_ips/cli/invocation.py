@@ -69,7 +69,7 @@ class Invocation:
         """The result is printed once stdout is back."""
         self.report = lambda: click.echo(as_json(result)) if self.wants_json else show(Console(), result)
 
-    def ask(self, proposal: T, show: Callable[[Console, T], None]) -> bool:
+    def with_retries(self, proposal: T, show: Callable[[Console, T], None]) -> bool:
         show(self.stderr, proposal)
         try:
             return click.confirm("Go on?", err=True)

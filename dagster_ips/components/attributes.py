@@ -8,19 +8,19 @@ from typing import Any, Literal
 import dagster as dg
 from pydantic import Field, field_validator
 
+from dagster_ips.assets.source import AssetLike, Source
 from dagster_ips.components.base import Attributes
 from dagster_ips.components.query import audit_function
 from dagster_ips.components.sql_text import SqlText
 from dagster_ips.errors import DefinitionError
-from dagster_ips.source import AssetLike, Source
 from dagster_ips.spark.audits import Audit
-from dagster_ips.spark.strategies.append_rows import AppendRows
-from dagster_ips.spark.strategies.base import Strategy
-from dagster_ips.spark.strategies.external_write import ExternalWrite
-from dagster_ips.spark.strategies.merge_aggregates import MergeAggregates
-from dagster_ips.spark.strategies.merge_rows import MergeRows
-from dagster_ips.spark.strategies.recompute_keys import RecomputeKeys
-from dagster_ips.spark.strategies.recompute_range import RecomputeRange
+from dagster_ips.strategies.append_rows import AppendRows
+from dagster_ips.strategies.base import Strategy
+from dagster_ips.strategies.external_write import ExternalWrite
+from dagster_ips.strategies.merge_aggregates import MergeAggregates
+from dagster_ips.strategies.merge_rows import MergeRows
+from dagster_ips.strategies.recompute_keys import RecomputeKeys
+from dagster_ips.strategies.recompute_range import RecomputeRange
 
 Names = str | list[str]
 _STRATEGIES: dict[str, type[Strategy]] = {

@@ -6,7 +6,9 @@ from typing import Any, Literal
 import dagster as dg
 from pydantic import Field
 
-from dagster_ips.asset_decorator import incremental_asset
+from dagster_ips.assets.decorator import incremental_asset
+from dagster_ips.assets.incremental import DEFINITION
+from dagster_ips.assets.source import Source
 from dagster_ips.components.attributes import (
     AuditAttributes,
     BackfillAttributes,
@@ -22,8 +24,6 @@ from dagster_ips.components.schedule import SCHEDULED_TAG, ScheduleAttributes
 from dagster_ips.components.sql_text import SqlText
 from dagster_ips.components.tables import TableComponent
 from dagster_ips.errors import DefinitionError
-from dagster_ips.incremental import DEFINITION
-from dagster_ips.source import Source
 
 
 @dg.scaffold_with(AssetScaffolder)

@@ -7,12 +7,12 @@ from typing import Literal
 import dagster as dg
 from pydantic import Field
 
-from dagster_ips.catalog import IcebergCatalog
+from dagster_ips.assets.catalog import IcebergCatalog
+from dagster_ips.assets.io_manager import IPSIOManager
+from dagster_ips.assets.sensor import build_ips_sensor
 from dagster_ips.components.base import Attributes, Scalar, YamlComponent, as_text
 from dagster_ips.components.scaffolding import IPSScaffolder
 from dagster_ips.components.schedule import SCHEDULED_TAG
-from dagster_ips.io_manager import IPSIOManager
-from dagster_ips.sensor import build_ips_sensor
 
 
 class FromEnvironment(Attributes):

@@ -18,8 +18,8 @@ from dagster_ips.components.sql_text import SqlText
 from dagster_ips.errors import DefinitionError, IPSError
 from dagster_ips.iceberg.ranges import ANYTHING, EPOCH, micros
 from dagster_ips.spark import session, sql
-from dagster_ips.spark.strategies.base import Strategy
-from dagster_ips.spark.strategies.external_write import ExternalWrite
+from dagster_ips.strategies.base import Strategy
+from dagster_ips.strategies.external_write import ExternalWrite
 
 STAGED = "staged"
 _READS = ("SELECT", "WITH", "FROM", "TABLE", "VALUES", "(")

@@ -4,9 +4,9 @@ from typing import Literal
 
 import dagster as dg
 
+from dagster_ips.assets.op_builder import op_name
+from dagster_ips.assets.run_tags import BATCH_TAG
 from dagster_ips.components.base import Attributes
-from dagster_ips.declaring import op_name
-from dagster_ips.run_tags import BATCH_TAG
 
 SCHEDULED_TAG = "ips/scheduled"
 """On an asset, it keeps the sensor of `IPSComponent` away."""

@@ -47,7 +47,9 @@ class Committer(Protocol):
     def publish(self, table: TableState, publication: Publication) -> None:
         """Move `main` from the cursor's base to the staged snapshot, or raise `ConflictError`."""
 
-    def seal(self, table: TableState, owner: str, cursor: Cursor, drop_branches: Collection[str]) -> int:
+    def commit_cursor_only(
+        self, table: TableState, owner: str, cursor: Cursor, drop_branches: Collection[str]
+    ) -> int:
         """Publish a cursor with no change of data. Returns the new snapshot."""
 
 
@@ -79,7 +81,7 @@ def create_empty(lake: Lake, name: str) -> TableState:
     """A table that only keeps cursors. Iceberg wants at least one column."""
     lake.ensure_namespace(name)
     schema = Schema(NestedField(1, "unused", StringType()))
-    lake.ask(name, lambda: lake.catalog.create_table_if_not_exists(name, schema))
+    lake.with_retries(name, lambda: lake.catalog.create_table_if_not_exists(name, schema))
     return lake.load(name)
 
 
@@ -137,7 +139,9 @@ class CatalogCommitter:
 
         self._commit(table, build, lambda now: has_landed(now, p.snapshot))
 
-    def seal(self, table: TableState, owner: str, cursor: Cursor, drop_branches: Collection[str]) -> int:
+    def commit_cursor_only(
+        self, table: TableState, owner: str, cursor: Cursor, drop_branches: Collection[str]
+    ) -> int:
         require_unmoved(table, cursor)
         snapshot = NewSnapshot(table, cursor.base)
         location = self._copy_manifest_list(table)
@@ -178,7 +182,7 @@ class CatalogCommitter:
             else:
                 write_list(table.io, location, [], table.format_version, avro_codec(table))
 
-        self.lake.ask(table.name, write)
+        self.lake.with_retries(table.name, write)
         return location
 
     def start_branch(
@@ -195,7 +199,7 @@ class CatalogCommitter:
             if now.head != snapshot.parent or now.format_version != table.format_version:
                 raise ConflictError(f"{now.name}: another writer committed first. Run again.")
             location = new_manifest_list(now)
-            self.lake.ask(now.name, lambda: write_manifest_list(location, next_sequence_number(now)))
+            self.lake.with_retries(now.name, lambda: write_manifest_list(location, next_sequence_number(now)))
             return [], [snapshot.update(now, location, summary), _set_ref(name, "branch", snapshot.id)]
 
         self._commit(table, build, lambda now: snapshot.id in now.snapshots)

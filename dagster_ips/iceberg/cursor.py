@@ -96,7 +96,7 @@ class Cursor(_Stored):
 
 
 @dataclass(frozen=True)
-class Found:
+class CursorLookup:
     """What a table says about one owner's progress."""
 
     cursor: Cursor | None = None
@@ -124,7 +124,7 @@ def parse(table: str, owner: str, text: str) -> Cursor:
     )
 
 
-def find(table: TableState, owner: str, at: int | None = None) -> Found:
+def find(table: TableState, owner: str, at: int | None = None) -> CursorLookup:
     """The cursor of the table's head, or of snapshot `at`."""
     key, head = PREFIX + owner, table.head if at is None else at
     copy = table.properties.get(key)
@@ -142,9 +142,9 @@ def find(table: TableState, owner: str, at: int | None = None) -> Found:
         if copy and copy_at is not None and snapshot.parent == copy_at and copy_at not in table.snapshots:
             return _checked(table, owner, copy, copy_at, passed)
     if copy is None:
-        return Found()
+        return CursorLookup()
     parse(table.name, owner, copy)
-    return Found(lost="the target was replaced, or rolled back or expired beyond its cursors")
+    return CursorLookup(lost="the target was replaced, or rolled back or expired beyond its cursors")
 
 
 def changes_files(snapshot: Snapshot) -> bool:
@@ -158,17 +158,17 @@ def _checked(
     snapshot: int,
     passed: list[Snapshot],
     is_rolled_back: bool = False,
-) -> Found:
+) -> CursorLookup:
     cursor = parse(table.name, owner, text)
     outside = tuple(s.id for s in passed if s.operation != COMPACTION and changes_files(s))
     completed = {s.parent for s in passed if any(key.startswith(PREFIX) for key in s.summary)}
     if outside and not (half_batches(table) - completed).isdisjoint(outside):
-        return Found(lost="the target was rolled back to the middle of a batch")
+        return CursorLookup(lost="the target was rolled back to the middle of a batch")
     # Half a batch only removes rows, and is known by its second half, which may have expired.
     removals = {s.id for s in passed if s.id in outside and s.operation != "append"} - completed
     if is_rolled_back and cursor.layout and removals and not removals <= _former_heads(table):
-        return Found(lost="the target was rolled back to what may be the middle of a batch")
-    return Found(cursor, snapshot, outside_writes=outside)
+        return CursorLookup(lost="the target was rolled back to what may be the middle of a batch")
+    return CursorLookup(cursor, snapshot, outside_writes=outside)
 
 
 def lineage(table: TableState, head: int | None, key: str, through_log: bool) -> Iterator[Snapshot]:

@@ -18,10 +18,10 @@ from dagster_ips.iceberg.ranges import ANYTHING, ChangeRange, to_python, union
 from dagster_ips.iceberg.schema import Field
 from dagster_ips.iceberg.table import TableState
 
-_MOST_INTERVALS = 1000
+_MAX_INTERVALS = 1000
 # Past these, an estimate stops at the manifest list: decoding costs about 50 ms for 1,000 files.
-_MOST_FILES_TO_DECODE = 5000
-_MOST_MANIFESTS_TO_OPEN = 100
+_MAX_FILES_TO_DECODE = 5000
+_MAX_MANIFESTS_TO_OPEN = 100
 
 
 @dataclass(frozen=True)
@@ -61,9 +61,9 @@ def stored_ranges(
     for spec_id, file in _files(manifests, sides) if found else ():
         for field, ranges in found.items():
             ranges.append(file_range(manifests.table, spec_id if from_partitions else None, file, field))
-            if len(ranges) > 4 * _MOST_INTERVALS:
-                ranges[:] = [union(ranges).at_most(_MOST_INTERVALS)]
-    return {field: union(ranges).at_most(_MOST_INTERVALS) for field, ranges in found.items()}
+            if len(ranges) > 4 * _MAX_INTERVALS:
+                ranges[:] = [union(ranges).at_most(_MAX_INTERVALS)]
+    return {field: union(ranges).at_most(_MAX_INTERVALS) for field, ranges in found.items()}
 
 
 def _files(manifests: Manifests, sides: Sequence[FileSet]) -> Iterator[tuple[int, DataFile]]:
@@ -98,7 +98,7 @@ def quick_ranges(
 
 
 def _is_small(manifests: int, files: int) -> bool:
-    return manifests <= _MOST_MANIFESTS_TO_OPEN and files <= _MOST_FILES_TO_DECODE
+    return manifests <= _MAX_MANIFESTS_TO_OPEN and files <= _MAX_FILES_TO_DECODE
 
 
 def _in_python(fields: Mapping[str, Field], stored: Bounds) -> dict[str, ChangeRange]:

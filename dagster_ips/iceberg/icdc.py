@@ -76,7 +76,7 @@ def create(
     lake: Lake, change: ChangeSet, stem: str, properties: Mapping[str, str]
 ) -> tuple[ICDCTable, Written | None]:
     """Register the change as a new table. No data file is read, copied or moved."""
-    return lake.ask(change.source.name, lambda: _create(lake, change, stem, properties))
+    return lake.with_retries(change.source.name, lambda: _create(lake, change, stem, properties))
 
 
 def _create(
@@ -305,8 +305,8 @@ def drop(lake: Lake, name: str, written: Written | None = None) -> None:
     """Drop the table and delete its own metadata. Never a purge: that deletes the source's data files."""
     if found := written or _survey(lake, name):
         with suppress(MissingTableError):
-            lake.ask(name, lambda: lake.catalog.drop_table(name))
-        lake.ask(name, lambda: _delete(found.io, found.location, found.files))
+            lake.with_retries(name, lambda: lake.catalog.drop_table(name))
+        lake.with_retries(name, lambda: _delete(found.io, found.location, found.files))
 
 
 def _survey(lake: Lake, name: str) -> Written | None:

@@ -42,12 +42,12 @@ class Lake:
         connect: Callable[[], Catalog],
         *,
         secrets: Sequence[str] = (),
-        patience_seconds: float = 30,
+        retry_timeout_seconds: float = 30,
     ) -> None:
         self.name = name
         self.secrets = secrets
         self._connect = connect
-        self._patience = patience_seconds
+        self._retry_timeout_seconds = retry_timeout_seconds
         self._catalog: Catalog | None = None
 
     @property
@@ -66,10 +66,10 @@ class Lake:
         lines = redact(str(error), self.secrets).strip().splitlines() or [""]
         return f"{type(error).__name__}: {lines[0][:400]}"
 
-    def ask(self, table: str, call: Callable[[], T]) -> T:
+    def with_retries(self, table: str, call: Callable[[], T]) -> T:
         """Make a call that is safe to repeat, and repeat it while the catalog or its storage is down."""
         try:
-            return retries.for_outage(self._patience)(call)
+            return retries.for_outage(self._retry_timeout_seconds)(call)
         except (IPSError, *retries.BUGS):
             raise
         except _MISSING:
@@ -84,7 +84,7 @@ class Lake:
             ) from None
 
     def load(self, table: str) -> TableState:
-        return self.ask(table, lambda: load_state(self.catalog, table))
+        return self.with_retries(table, lambda: load_state(self.catalog, table))
 
     def find(self, table: str) -> TableState | None:
         try:
@@ -101,15 +101,17 @@ class Lake:
                 for depth in range(1, len(parts) + 1):
                     self.catalog.create_namespace_if_not_exists(parts[:depth])
 
-        self.ask(table, create)
+        self.with_retries(table, create)
 
     def tables(self, namespace: str) -> list[str]:
         with suppress(MissingTableError):
-            return [".".join(t) for t in self.ask(namespace, lambda: self.catalog.list_tables(namespace))]
+            return [
+                ".".join(t) for t in self.with_retries(namespace, lambda: self.catalog.list_tables(namespace))
+            ]
         return []
 
     def all_tables(self, under: tuple[str, ...] = ()) -> Iterator[str]:
-        for namespace in self.ask(self.name, lambda: self.catalog.list_namespaces(under)):
+        for namespace in self.with_retries(self.name, lambda: self.catalog.list_namespaces(under)):
             if len(namespace) > len(under):
                 yield from self.tables(".".join(namespace))
                 yield from self.all_tables(namespace)

@@ -19,7 +19,7 @@ from dagster_ips.iceberg.table import TableState, read_metadata
 UNPARSED = (ValidationError, ModelError)
 """What PyIceberg raises for metadata that it cannot model."""
 
-_MOST_REMEMBERED = 1024
+_MAX_REMEMBERED = 1024
 _latest: dict[tuple[str, str], tuple[str, dict[str, Any]]] = {}
 
 
@@ -50,7 +50,7 @@ def load_state(catalog: Catalog, name: str) -> TableState:
             if _locate(catalog, name) == location:
                 raise
             return load_state(catalog, name)  # Later commits have deleted the file meanwhile.
-        if len(_latest) >= _MOST_REMEMBERED:
+        if len(_latest) >= _MAX_REMEMBERED:
             _latest.clear()
         _latest[catalog.name, name] = location, metadata
     io = load_file_io({**catalog.properties, **(metadata.get("properties") or {})}, location)

@@ -42,7 +42,7 @@ _FILE_FIRST_ROW_ID, _REFERENCED_DATA_FILE, _CONTENT_OFFSET = 16, 17, 18
 _MANIFEST_FIRST_ROW_ID = 15
 POSITION_DELETE_PATH = 2147483546
 _THREADS = 16
-_MOST_CACHED_ENTRIES = 50_000
+_MAX_CACHED_ENTRIES = 50_000
 _ENTRIES_PER_BLOCK = 1000
 _AVRO_CODECS: dict[str, AvroCompressionCodec] = {
     "uncompressed": "null",
@@ -223,9 +223,7 @@ class Manifests:
             with _cache_lock:
                 _cache[key] = decoded
                 _cache.move_to_end(key)
-                while (
-                    len(_cache) > 512 or sum(len(d.entries) for d in _cache.values()) > _MOST_CACHED_ENTRIES
-                ):
+                while len(_cache) > 512 or sum(len(d.entries) for d in _cache.values()) > _MAX_CACHED_ENTRIES:
                     _cache.popitem(last=False)
         return self._decoded[key]
 

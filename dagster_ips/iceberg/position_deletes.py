@@ -41,7 +41,7 @@ from dagster_ips.iceberg.manifests import (
 from dagster_ips.iceberg.new_snapshot import NewSnapshot
 from dagster_ips.iceberg.table import TableState, write_bytes
 
-_MOST_FILES_TO_SEARCH = 20_000
+_MAX_FILES_TO_SEARCH = 20_000
 _SCHEMA = pa.schema(
     pa.field(name, kind, nullable=False, metadata={"PARQUET:field_id": str(field_id)})
     for name, kind, field_id in (
@@ -98,7 +98,7 @@ def stage(
     Returns that snapshot, or `None` with nothing done if the files are hard to find or under an old spec.
     """
     manifests = Manifests(table)
-    files = lake.ask(table.name, lambda: _find(manifests, base, positions.keys()))
+    files = lake.with_retries(table.name, lambda: _find(manifests, base, positions.keys()))
     if files is None:
         return None
     groups: dict[object, list[Entry]] = defaultdict(list)
@@ -110,7 +110,7 @@ def stage(
         written = list(in_parallel(lambda group: _write_file(table, group, positions), list(groups.values())))
         return written, _write_manifest(table, snapshot.id, written)
 
-    written, manifest = lake.ask(table.name, write)
+    written, manifest = lake.with_retries(table.name, write)
     kept = [*manifests.of(base, DATA).values(), *manifests.of(base, DELETES).values()]
 
     def write_manifest_list(location: str, sequence_number: int) -> None:
@@ -133,7 +133,7 @@ def _find(manifests: Manifests, snapshot: int, paths: Collection[str]) -> list[E
     candidates = [m for m in manifests.of(snapshot, DATA).values() if m.partition_spec_id == spec_id]
     candidates.sort(key=lambda manifest: manifest.sequence_number, reverse=True)
     found: dict[str, Entry] = {}
-    affordable = sum(files <= _MOST_FILES_TO_SEARCH for files in accumulate(map(live_files, candidates)))
+    affordable = sum(files <= _MAX_FILES_TO_SEARCH for files in accumulate(map(live_files, candidates)))
     for start in range(0, affordable, 16):
         some = candidates[start : min(start + 16, affordable)]
         found |= {entry.path: entry for entry in manifests.entries(some) if entry.path in paths}

@@ -12,7 +12,7 @@ from dagster_ips.iceberg.extent import quick_ranges
 from dagster_ips.iceberg.manifests import Manifests
 from dagster_ips.iceberg.ranges import ChangeRange
 from dagster_ips.operations.project import Asset, Defs, Key, Project
-from dagster_ips.spark.strategies.append_rows import AppendRows
+from dagster_ips.strategies.append_rows import AppendRows
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def _plan(project: Project, asset: Asset, request: Request) -> AssetPlan:
 
 def _change(env: Environment, batch: Plan, source: SourcePlan) -> PlannedChange:
     table, start, end = source.table, source.from_snapshot, source.to_snapshot
-    change = env.lake.ask(table.name, lambda: capture(Manifests(table), start, end))
+    change = env.lake.with_retries(table.name, lambda: capture(Manifests(table), start, end))
     columns = batch.range_columns(source) if change.sides else []
     return PlannedChange(
         name=source.name,
@@ -86,7 +86,7 @@ def _change(env: Environment, batch: Plan, source: SourcePlan) -> PlannedChange:
         files_total=table.total(end, "total-data-files"),
         rows_total=table.total(end, "total-records"),
         is_append_only=change.is_append_only,
-        ranges=env.lake.ask(table.name, lambda: quick_ranges(table, start, end, columns)),
+        ranges=env.lake.with_retries(table.name, lambda: quick_ranges(table, start, end, columns)),
     )
 
 

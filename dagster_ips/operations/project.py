@@ -10,11 +10,11 @@ from typing import Any, cast
 import dagster as dg
 from dagster_pyspark import LazyPySparkResource, PySparkResource
 
+from dagster_ips.assets.incremental import Incremental, incremental_assets
+from dagster_ips.assets.io_manager import IPSIOManager
 from dagster_ips.batch.definition import Definition
 from dagster_ips.batch.environment import Environment
 from dagster_ips.errors import IPSError
-from dagster_ips.incremental import Incremental, incremental_assets
-from dagster_ips.io_manager import IPSIOManager
 
 Location = dg.Definitions | dg.RepositoryDefinition | Callable[..., dg.Definitions]
 Defs = Location | Sequence[Location]
@@ -22,7 +22,7 @@ Defs = Location | Sequence[Location]
 Key = dg.AssetKey | str | Sequence[str]
 
 # A person is waiting, so an outage is reported sooner than in a run.
-_PATIENCE_SECONDS = 3
+_RETRY_TIMEOUT_SECONDS = 3
 
 
 @dataclass(frozen=True)
@@ -139,4 +139,4 @@ def _connect(resource: object) -> Iterator[Environment]:
             ) from None
         if not isinstance(manager, IPSIOManager):
             raise IPSError(f"The IO manager is a {type(manager).__name__}. Make it an IPSIOManager.")
-        yield stack.enter_context(manager.environment(patience_seconds=_PATIENCE_SECONDS))
+        yield stack.enter_context(manager.environment(retry_timeout_seconds=_RETRY_TIMEOUT_SECONDS))

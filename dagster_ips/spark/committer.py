@@ -66,7 +66,9 @@ class SparkCommitter:
         self._alter(table, f"SET TBLPROPERTIES ({sql.text(key)} = {sql.text(value)})")
         self.drop_refs(table, [p.branch, *p.drop_branches])
 
-    def seal(self, table: TableState, owner: str, cursor: Cursor, drop_branches: Collection[str]) -> int:
+    def commit_cursor_only(
+        self, table: TableState, owner: str, cursor: Cursor, drop_branches: Collection[str]
+    ) -> int:
         stage = Stage(self.lake, self.spark, self, table, new_branch(owner, cursor.run_id))
         try:
             staged, snapshot = stage.write(Edit(), owner, cursor)

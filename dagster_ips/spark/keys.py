@@ -14,9 +14,9 @@ from dagster_ips.spark import sql
 from dagster_ips.spark.pruning import Filter, filter_for
 from dagster_ips.spark.types import kind_of
 
-_MOST_BOXES = 2000
-_MOST_LISTED = 8
-_MOST_BROADCAST_BYTES = 48 << 20
+_MAX_BOXES = 2000
+_MAX_LISTED = 8
+_MAX_BROADCAST_BYTES = 48 << 20
 # What a broadcast's hash table takes for each key, beside 8 bytes for each column.
 _BYTES_PER_ENTRY = 32
 _MAX_BOUND_BYTES = 128
@@ -97,7 +97,7 @@ class KeySet:
         """Broadcast only below a fixed size, so that nothing on the driver grows with the data."""
         size = self.count * (_BYTES_PER_ENTRY + 8 * len(self.kinds) + self.width)
         is_off = str(self.rows.sparkSession.conf.get("spark.sql.autoBroadcastJoinThreshold")).startswith("-")
-        return self.rows.hint("merge" if is_off or size > _MOST_BROADCAST_BYTES else "broadcast")
+        return self.rows.hint("merge" if is_off or size > _MAX_BROADCAST_BYTES else "broadcast")
 
     def equals(self, expressions: Sequence[str]) -> str:
         # Plain equality where no key is NULL: Spark joins faster on it.
@@ -110,7 +110,7 @@ class KeySet:
 
     def _listed(self, expressions: Sequence[str]) -> str | None:
         """A condition for just these keys, where they are few and known. It spares a broadcast."""
-        if not 0 < len(self.boxes) <= _MOST_LISTED or not self._is_spelt_out:
+        if not 0 < len(self.boxes) <= _MAX_LISTED or not self._is_spelt_out:
             return None
         tests = (zip(expressions, self.kinds, box.ranges, strict=True) for box in self.boxes)
         return sql.any_of(sql.all_of(sql.exactly_within(*test) for test in each) for each in tests)
@@ -168,8 +168,8 @@ def profile(keys: DataFrame, *, exact: Collection[int] = (), is_small: bool = Fa
     for groups in ([list(values.values())] if is_small else []) + [coarse, []]:
         grouped = keys.groupBy(*(F.expr(group).alias(f"g{i}") for i, group in enumerate(groups)))
         measured = grouped.agg(*map(F.expr, measures)).selectExpr(*collected)
-        found = measured.coalesce(1).limit(_MOST_BOXES + 1).collect()
-        if len(found) <= _MOST_BOXES:
+        found = measured.coalesce(1).limit(_MAX_BOXES + 1).collect()
+        if len(found) <= _MAX_BOXES:
             break
 
     def span(box: Row, i: int) -> ChangeRange:

@@ -14,7 +14,7 @@ OLD, NEW = "_ips_old", "_ips_new"
 _SIGNS = "_ips_signs"
 _CONSTRAINTS = "spark.sql.constraintPropagation.enabled"
 _MAX_COLUMNS_WITH_CONSTRAINTS = 50
-_MOST_GATHERED_ROWS = 1_500_000
+_MAX_GATHERED_ROWS = 1_500_000
 
 
 def union(frames: Sequence[DataFrame]) -> DataFrame:
@@ -97,4 +97,4 @@ def materialize(rows: DataFrame, *, now: bool = False) -> DataFrame:
 
 def gathered(rows: DataFrame, count: int) -> DataFrame:
     """Rows that are computed already, in one task if they are few: grouping them then needs no shuffle."""
-    return rows.coalesce(1) if count <= _MOST_GATHERED_ROWS else rows
+    return rows.coalesce(1) if count <= _MAX_GATHERED_ROWS else rows

@@ -16,7 +16,7 @@ from dagster_ips.iceberg.ranges import EPOCH, MICROS_PER_HOUR, ChangeRange, micr
 from dagster_ips.spark import sql
 from dagster_ips.spark.types import kind_of, type_of
 
-_MOST_VALUES = 200_000
+_MAX_VALUES = 200_000
 
 
 @dataclass(frozen=True)
@@ -101,5 +101,5 @@ def touched(rows: DataFrame, expression: str, *, by_time: bool) -> Touched:
     group = sql.floor_divide("v", MICROS_PER_HOUR) if is_time and kind != "date" else "v"
     values = rows.selectExpr(f"{value} AS v").where("v IS NOT NULL")
     ends = values.groupBy(F.expr(group).alias("g")).agg(F.min("v"), F.max("v"))
-    found = ends.orderBy(F.desc("g")).limit(_MOST_VALUES).collect()
+    found = ends.orderBy(F.desc("g")).limit(_MAX_VALUES).collect()
     return Touched(kind if is_time else "string", tuple(sorted({v for row in found for v in row[1:]})))

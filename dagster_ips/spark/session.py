@@ -10,10 +10,9 @@ from contextlib import ExitStack
 
 from pyspark.sql import SparkSession
 
-from dagster_ips.errors import ConflictError, IPSError, LostExecutorError
-from dagster_ips.iceberg.lake import redact
-from dagster_ips.spark import java_errors, sql
-from dagster_ips.spark.settings import EXTENSIONS, runtime_package
+from dagster_ips.errors import IPSError
+from dagster_ips.spark import sql
+from dagster_ips.spark.config.settings import EXTENSIONS, runtime_package
 from dagster_ips.spark.time_zone import TIME_ZONE, UTC_NAMES, exact_date_filters
 
 
@@ -121,21 +120,3 @@ class Sessions:
             raise IPSError(
                 f"{table}: Spark cannot open catalog {self._catalog!r} ({explain(error)}). {remedy}"
             ) from None
-
-
-def failure(table: str, error: BaseException, secrets: tuple[str, ...]) -> IPSError:
-    cause = redact(explain(error), secrets)
-    classes, kind = java_errors.classes(error), IPSError
-    if java_errors.COMMIT_FAILED in classes:
-        kind, remedy = ConflictError, "Another writer came first; run again."
-    elif java_errors.LOST_CHECKPOINT in classes:
-        kind, remedy = LostExecutorError, "Run again. If executors keep being lost, give them more memory."
-    elif re.search(r"UNRESOLVED_COLUMN.*? name `(_row_id|_last_updated_sequence_number|_file|_pos)`", cause):
-        remedy = "Changed rows have no metadata columns once rows are removed. Use a key of the source's own."
-    elif "UNRESOLVED_COLUMN" in cause:
-        remedy = "Correct the column's name in the function, strategy, source, audit or partition_expr."
-    elif re.search("ClassNotFound|NoClassDefFound|No suitable driver|Cannot find catalog plugin", cause):
-        remedy = "A jar is missing: start Spark with catalog.spark_config(), or add it to your own jars."
-    else:
-        remedy = "Nothing was left half published; mend the cause and run again."
-    return kind(f"{table}: Spark failed: {cause.rstrip('.;')}. {remedy}")

@@ -11,7 +11,7 @@ from pyspark.sql import Column, functions as F, types as T
 from dagster_ips.iceberg.ranges import ChangeRange, to_python
 
 MAX_INTERVALS = 32
-_MOST_VALUES = 200  # Iceberg stops pruning by a longer IN list.
+_MAX_VALUES = 200  # Iceberg stops pruning by a longer IN list.
 
 
 def quote(*parts: str) -> str:
@@ -63,7 +63,7 @@ def within(expression: str, kind: str, values: ChangeRange) -> str:
     """A condition that holds for every value in the range, and maybe for more: it is kept short."""
     terms = [f"{expression} IS NULL"] if values.has_nulls else []
     points = [literal(a, kind) for a, b in values.intervals if a == b]
-    if MAX_INTERVALS < len(points) == len(values.intervals) <= _MOST_VALUES and None not in points:
+    if MAX_INTERVALS < len(points) == len(values.intervals) <= _MAX_VALUES and None not in points:
         return any_of([*terms, f"{expression} IN ({', '.join(map(str, points))})"])
     return exactly_within(expression, kind, values.at_most(MAX_INTERVALS))
 

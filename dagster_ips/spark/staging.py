@@ -20,9 +20,9 @@ from dagster_ips.spark.session import refresh
 
 _ROWS_PER_TASK = 1_000_000
 # Without a shuffle each task writes a file to each partition that it meets, so only few tasks go without.
-_MOST_TASKS_UNSHUFFLED = 8
+_MAX_TASKS_UNSHUFFLED = 8
 # Positions pass through the driver, so only a fixed number do.
-_MOST_LOCATED_ROWS, _MOST_LOCATED_FILES = 250_000, 2000
+_MAX_LOCATED_ROWS, _MAX_LOCATED_FILES = 250_000, 2000
 
 
 @dataclass(frozen=True)
@@ -100,11 +100,11 @@ class Stage:
 
     def _remove_located(self, remove: Removal, base: int) -> int | None:
         """Returns the branch's first snapshot, or `None` if Spark must do the removing."""
-        if remove.located is None or remove.count > _MOST_LOCATED_ROWS:
+        if remove.located is None or remove.count > _MAX_LOCATED_ROWS:
             return None
         by_file = remove.located.coalesce(1).groupBy(FILE).agg(F.collect_list(POSITION))
-        positions = {row[0]: row[1] for row in by_file.limit(_MOST_LOCATED_FILES + 1).collect()}
-        if not 0 < len(positions) <= _MOST_LOCATED_FILES:
+        positions = {row[0]: row[1] for row in by_file.limit(_MAX_LOCATED_FILES + 1).collect()}
+        if not 0 < len(positions) <= _MAX_LOCATED_FILES:
             return None
         return position_deletes.stage(self.lake, self.target, base, self.branch, positions)
 
@@ -126,10 +126,10 @@ class Stage:
         options = {f"snapshot-property.{key}": value for key, value in summary.items()}
         tasks = None if edit.add_count is None else edit.add_count // _ROWS_PER_TASK + 1
         is_ordered = self.target.metadata.get("default-sort-order-id", 0) != 0
-        if tasks and tasks <= _MOST_TASKS_UNSHUFFLED and not is_ordered:
+        if tasks and tasks <= _MAX_TASKS_UNSHUFFLED and not is_ordered:
             if "write.distribution-mode" not in self.target.properties:
                 options |= {"distribution-mode": "none", "fanout-enabled": "false"}
-            rows = rows.coalesce(tasks if edit.is_computed else _MOST_TASKS_UNSHUFFLED)
+            rows = rows.coalesce(tasks if edit.is_computed else _MAX_TASKS_UNSHUFFLED)
         writer = rows.writeTo(self._branch).options(**options)
         if edit.replaces_all:
             writer.overwrite(F.lit(True))

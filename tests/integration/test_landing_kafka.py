@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pyiceberg.exceptions import NoSuchTableError
 
-from dagster_ips.iceberg.epochs import EPOCH
+from dagster_ips.landing.epochs import EPOCH
 from tests.integration.kafka_lander import NAMESPACE, catalog_in
 from tests.integration.servers.process import Process
 from tests.integration.servers.spark import connect_server

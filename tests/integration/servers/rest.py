@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from dagster_ips.spark.settings import ICEBERG_VERSION
+from dagster_ips.spark.config.settings import ICEBERG_VERSION
 from tests.integration.servers.install import maven_jars
 from tests.integration.servers.process import HOST, SMALL_JVM, Process, free_port, http_get
 from tests.integration.servers.s3 import ACCESS_KEY, BUCKET, S3, SECRET_KEY

@@ -1,0 +1,1 @@
+"""The Dagster side: the decorator, the step, the sensor, the IO manager and the catalog resource."""

@@ -1,0 +1,180 @@
+"""The IO manager: the catalog, Spark and run config for incremental assets, and tables for the rest."""
+
+import logging
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import dagster as dg
+from dagster_pyspark import LazyPySparkResource, PySparkResource
+from pydantic import PrivateAttr
+from pyspark.sql import DataFrame, SparkSession
+
+from dagster_ips.assets.catalog import IcebergCatalog, resolve
+from dagster_ips.assets.metadata import table_facts
+from dagster_ips.assets.source import TABLE
+from dagster_ips.assets.whole_table import read_whole, write_whole
+from dagster_ips.batch.environment import Environment
+from dagster_ips.errors import IPSError
+from dagster_ips.iceberg.lake import Lake
+from dagster_ips.spark.session import Sessions
+from dagster_ips.spark.time_zone import TIME_ZONE
+
+INCREMENTAL_OP = "dagster_ips/incremental"
+LOG = logging.getLogger("dagster_ips")
+
+
+@dataclass(frozen=True)
+class SourceConfig:
+    """What an incremental asset's input loads as. No table is read until the batch is planned."""
+
+    to_snapshot: int | None = None
+    icdc_table: str | None = None
+    from_snapshot: str | None = None
+    has_ranges: bool = False
+
+
+@dataclass(frozen=True)
+class Published:
+    """The output of an asset that has published its table already."""
+
+    table: str
+
+
+class IPSIOManager(dg.ConfigurableIOManager):
+    """Reads changes from Iceberg tables, and publishes data and cursors together.
+
+    For an ordinary asset it loads a table whole, and replaces a table with the DataFrame returned.
+
+    Args:
+        catalog: Holds every source and target.
+        pyspark: A dagster-pyspark resource. By default a session is started with `catalog.spark_config()`
+            when one is first needed. A session that is active already is used, and never stopped.
+        icdc_namespace: Where ICDC tables are made.
+    """
+
+    catalog: IcebergCatalog
+    pyspark: dg.ResourceDependency[LazyPySparkResource | PySparkResource | None] = None  # type: ignore[assignment]
+    icdc_namespace: str = "ips_icdc"
+    _clean_ups: list[Callable[[], None]] = PrivateAttr(default_factory=list)
+
+    @classmethod
+    def input_config_schema(cls) -> dict[str, dg.Field]:
+        def optional(kind: Any, description: str) -> dg.Field:
+            return dg.Field(dg.Noneable(kind), is_required=False, description=description)
+
+        return {
+            "from_snapshot": optional(
+                dg.Any, "The cursor when the run was asked for. The committed one counts."
+            ),
+            "to_snapshot": optional(dg.Any, "Bounds the run, if it lies between the cursor and the head."),
+            "icdc_table": optional(str, "The stem of the ICDC table's name."),
+            "ranges": optional(dict, "The change ranges when the run was asked for."),
+        }
+
+    @contextmanager
+    def environment(
+        self, log: logging.Logger = LOG, run_id: str | None = None, *, retry_timeout_seconds: float = 30
+    ) -> Iterator[Environment]:
+        """A connection to the catalog, and Spark on demand."""
+        catalog, name = self.catalog, self.catalog.resolved_name()
+        lake = Lake(
+            name, catalog.load, secrets=catalog.secrets(), retry_timeout_seconds=retry_timeout_seconds
+        )
+        configured = {**catalog.spark_properties, **self._spark_config()}
+        if TIME_ZONE in configured:
+            configured[TIME_ZONE] = resolve(name, TIME_ZONE, configured[TIME_ZONE])
+        sessions = Sessions(name, catalog.spark_config, self._start_spark, configured=configured)
+        try:
+            yield Environment(
+                lake, sessions, resolve(name, "icdc_namespace", self.icdc_namespace), log, run_id
+            )
+        finally:
+            sessions.close()
+            lake.close()
+
+    def _at_teardown(self, clean_up: Callable[[], None]) -> None:
+        self._clean_ups.append(clean_up)
+
+    def teardown_after_execution(self, context: dg.InitResourceContext) -> None:
+        while self._clean_ups:
+            self._clean_ups.pop()()
+
+    def _spark_config(self) -> dict[str, Any]:
+        """Dagster resolves no EnvVar there: in a run it arrives as `{"env": name}`."""
+        given = self.pyspark.spark_config if self.pyspark else {}
+        return {
+            key: dg.EnvVar(value["env"]) if isinstance(value, Mapping) and set(value) == {"env"} else value
+            for key, value in given.items()
+        }
+
+    def _start_spark(self) -> SparkSession:
+        resource, name = self.pyspark, self.catalog.resolved_name()
+        if resource is None or type(resource) is LazyPySparkResource:
+            own = {key: resolve(name, key, value) for key, value in self._spark_config().items()}
+            is_complete = "spark.sql.extensions" in own or "spark.remote" in own
+            settings = {} if is_complete else self.catalog.spark_config()
+            # The catalog's own settings follow once Spark is up: until then they would be on a command line.
+            static = {
+                key: value for key, value in settings.items() if not key.startswith("spark.sql.catalog.")
+            }
+            if "jdbc:sqlite:" in settings.get(f"spark.sql.catalog.{name}.uri", ""):
+                # A SQLite catalog means one machine, where Spark's 200 shuffle partitions only cost time.
+                static.setdefault("spark.sql.shuffle.partitions", str(2 * (os.cpu_count() or 1)))
+            resource = LazyPySparkResource(spark_config={**static, **own})
+        session: SparkSession = resource.spark_session
+        return session
+
+    def load_input(self, context: dg.InputContext) -> SourceConfig | DataFrame:
+        if INCREMENTAL_OP in context.op_def.tags:
+            return _source_config(context.name, context.config or {})
+        upstream = context.upstream_output.definition_metadata if context.upstream_output else None
+        table = _table(context.asset_key, {**(upstream or {}), **(context.definition_metadata or {})})
+        if given := [key for key, value in (context.config or {}).items() if value is not None]:
+            raise IPSError(
+                f"{table}: an ordinary asset reads the whole table at its head, so the run config {given} "
+                "would do nothing. Remove it."
+            )
+        with self.environment() as env, env.translating_errors(table):
+            return read_whole(env, table)
+
+    def handle_output(self, context: dg.OutputContext, obj: object) -> None:
+        if obj is None or isinstance(obj, Published):
+            return
+        table = _table(context.asset_key, context.definition_metadata or {})
+        if context.has_asset_partitions:
+            raise IPSError(
+                f"{table}: an ordinary asset's DataFrame replaces the whole table, so it cannot be "
+                "partitioned. Make it an incremental_asset with partition_expr."
+            )
+        with self.environment() as env, env.translating_errors(table):
+            state = write_whole(env, table, obj)
+            context.add_output_metadata(table_facts(state, state.head))
+
+
+def _table(key: dg.AssetKey, metadata: Mapping[str, Any]) -> str:
+    named = metadata.get(TABLE) or metadata.get("dagster/table_name")
+    table = str(getattr(named, "value", named) or ".".join(key.path))
+    if "." not in table:
+        raise IPSError(
+            f"{table}: a table's name needs a namespace. Give the asset a key prefix, or the metadata "
+            "{'dagster/table_name': 'namespace.table'}."
+        )
+    return table
+
+
+def _source_config(name: str, config: Mapping[str, Any]) -> SourceConfig:
+    start, bound = config.get("from_snapshot"), config.get("to_snapshot")
+    try:
+        return SourceConfig(
+            to_snapshot=None if bound in (None, "") else int(str(bound)),
+            icdc_table=config.get("icdc_table"),
+            from_snapshot=None if start in (None, "") else str(start),
+            has_ranges=bool(config.get("ranges")),
+        )
+    except ValueError:
+        raise IPSError(
+            f"{name}: to_snapshot is {bound!r} in the run config. Give a snapshot id, or none."
+        ) from None

@@ -1,0 +1,43 @@
+"""The run tags that this library reads and sets."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Mapping
+
+import dagster as dg
+
+from dagster_ips.batch.plan import FULL_REFRESH_TAG
+from dagster_ips.errors import IPSError
+
+BATCH_TAG = "ips/batch"
+"""Set by the sensor, whose runs carry a partition only because Dagster requires one."""
+SERIES_TAG = "ips/retry_series"
+"""Shared by the sensor's runs of one asset from one cursor with the same code."""
+ATTEMPT_TAG = "ips/attempt"
+"""A run's number in its series, from 1."""
+
+ADOPT_TAG = "ips/adopt_checkpoint"
+USER_TAGS = (FULL_REFRESH_TAG, ADOPT_TAG)
+_TRUE, _FALSE = ("true", "yes", "y", "on", "1"), ("false", "no", "n", "off", "0")
+
+
+def check(context: dg.AssetExecutionContext, table: str) -> None:
+    """Refuses a likely misspelling of a tag. Any other unknown tag under `ips/` may be the user's own."""
+    for tag in sorted(context.run.tags.keys() - {*USER_TAGS, BATCH_TAG, SERIES_TAG, ATTEMPT_TAG}):
+        folded = tag.strip().lower().removeprefix("dagster_").removeprefix("dagster-")
+        if folded[:4] not in ("ips/", "ips.", "ips_", "ips-"):
+            continue
+        if meant := difflib.get_close_matches(
+            folded, USER_TAGS, n=1, cutoff=0.6 if folded[3] == "/" else 0.9
+        ):
+            raise IPSError(f"{table}: there is no run tag {tag!r}. Write {meant[0]}, or remove the tag.")
+        if folded[3] == "/":
+            context.log.warning(f"{table}: the run tag {tag} does nothing. Ours are {', '.join(USER_TAGS)}.")
+
+
+def wants_full_refresh(table: str, tags: Mapping[str, str]) -> bool:
+    given = tags.get(FULL_REFRESH_TAG, "false")
+    if (value := given.strip().lower()) not in (*_TRUE, *_FALSE):
+        raise IPSError(f"{table}: the run tag {FULL_REFRESH_TAG} is {given!r}. Set it to true or false.")
+    return value in _TRUE

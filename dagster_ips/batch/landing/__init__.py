@@ -1,1 +1,0 @@
-"""Land a stream in a table, exactly once."""

@@ -1,0 +1,1 @@
+"""Land a stream in an Iceberg table, exactly once."""

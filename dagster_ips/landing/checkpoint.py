@@ -1,0 +1,44 @@
+"""Read a Structured Streaming checkpoint through Spark, which may be alone in reaching its storage."""
+
+from __future__ import annotations
+
+import json
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+
+from pyspark.errors import AnalysisException
+from pyspark.sql import DataFrame, SparkSession
+
+from dagster_ips.landing.epochs import NO_EPOCH
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    query: str | None = None
+    planned: int = NO_EPOCH
+    """The last epoch whose input is fixed. Spark runs it again unless it is also the committed one."""
+    committed: int = NO_EPOCH
+
+
+def read_checkpoint(spark: SparkSession, location: str) -> Checkpoint:
+    try:
+        files = _read(spark, location, "{metadata,offsets,commits}").inputFiles()
+    except AnalysisException as error:
+        if "PATH_NOT_FOUND" not in str(error):
+            raise
+        return Checkpoint()
+    logs = {(m[1], int(m[2])) for file in files if (m := re.search(r"/(offsets|commits)/(\d+)$", file))}
+    planned = max((epoch for log, epoch in logs if log == "offsets"), default=NO_EPOCH)
+    committed = planned if ("commits", planned) in logs else max(planned - 1, NO_EPOCH)
+    query = None
+    if any(file.endswith("/metadata") for file in files):
+        with suppress(ValueError, LookupError, TypeError):
+            query = str(json.loads(_read(spark, location, "{metadata}").collect()[0][0])["id"])
+    return Checkpoint(query, planned, committed)
+
+
+def _read(spark: SparkSession, location: str, pattern: str) -> DataFrame:
+    glob = re.sub(r"[\\*?\[\]{}]", r"\\\g<0>", location) + f"/{pattern}"
+    # Given one path, Spark looks in it for a file sink's log, and prints a stack trace on finding a glob.
+    return spark.read.text([glob, glob], recursiveFileLookup=True)

@@ -1,0 +1,264 @@
+"""One run of a landing asset: check the checkpoint, claim the table, land, and record where it ended."""
+
+from __future__ import annotations
+
+import time
+import uuid
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import cast
+
+from pyspark.sql import DataFrame, SparkSession
+
+from dagster_ips.batch.environment import Environment
+from dagster_ips.errors import CheckpointError, IPSError
+from dagster_ips.iceberg import cursor
+from dagster_ips.iceberg.commits import CatalogCommitter
+from dagster_ips.iceberg.table import TableState
+from dagster_ips.landing import checkpoint_checks, epochs, sink
+from dagster_ips.landing.arrivals import Arrivals
+from dagster_ips.landing.checkpoint import Checkpoint, read_checkpoint
+from dagster_ips.landing.definition import Landing
+from dagster_ips.landing.epochs import Binding, LastLandedEpoch, epoch_of
+from dagster_ips.landing.secrets import scrub, without_secrets
+from dagster_ips.spark import layout, sql
+
+POLL_SECONDS = 1.0
+# The sink checks an epoch and commits it in two steps, so two queries that overlap could both land it.
+TAKEOVER_SECONDS = 5.0
+
+
+@dataclass(frozen=True)
+class Landed:
+    """What has arrived since the run last reported."""
+
+    table: TableState
+    snapshot: int | None
+    arrivals: Arrivals
+    is_last: bool
+
+
+@dataclass(frozen=True)
+class _Start:
+    table: TableState | None
+    binding: Binding | None
+    checkpoint: Checkpoint
+    held: LastLandedEpoch
+    adopted_despite: str | None = None
+
+
+def land(
+    env: Environment, landing: Landing, function: Callable[[SparkSession], object], *, adopt: bool
+) -> Generator[Landed, None, None]:
+    """Reports each micro-batch if the run keeps landing, and in any case once at the end."""
+    with without_secrets(env, landing.table):
+        spark = env.sessions.get(landing.table)
+        rows = function(spark)
+        if getattr(rows, "isStreaming", None) is not True:
+            raise IPSError(
+                f"{landing.table}: the function returned a {type(rows).__name__} that is no streaming "
+                "DataFrame. Return one from spark.readStream, and do not start it."
+            )
+        yield from _Run(env, landing, spark, adopt).land(cast(DataFrame, rows))
+
+
+class _Run:
+    def __init__(self, env: Environment, landing: Landing, spark: SparkSession, adopt: bool) -> None:
+        self.env, self.landing, self.spark, self.adopt = env, landing, spark, adopt
+        self.name = sql.table(env.lake.name, landing.table)
+        # A step's retries share their run's id.
+        self.token = f"{env.run_id}/{uuid.uuid4().hex[:8]}"
+        self.reported = epochs.NO_EPOCH
+        self.unreported = Arrivals()
+        self.last_seen: int | None = None
+        """The newest snapshot that is known to hold all the epochs before it."""
+
+    def land(self, rows: DataFrame) -> Iterator[Landed]:
+        start = self._check()
+        if start.binding is None or start.binding.run is None:
+            yield from self._stream(rows, start)
+        else:
+            self.env.log.info(f"{self.landing.table}: taking over from run {start.binding.run}.")
+            self._record(start.binding.model_copy(update={"run": self.token}))
+            time.sleep(TAKEOVER_SECONDS)
+            table = self._load()
+            # An older run that ended in the same instant may have overwritten the claim.
+            is_free = (binding := epochs.read_binding(table)) is not None and binding.run is None
+            if is_free or self._is_ours(table):
+                yield from self._stream(rows, self._check())
+        table = self._load()
+        yield Landed(table, table.head, self.unreported, is_last=True)
+
+    def _load(self) -> TableState:
+        return self.env.lake.load(self.landing.table)
+
+    def _check(self) -> _Start:
+        """Where the run starts, or a refusal. Nothing is written."""
+        name = self.landing.table
+        after = self.env.lake.find(name)
+        for _ in range(5):
+            table = after
+            checkpoint = read_checkpoint(self.spark, self.landing.checkpoint)
+            binding = epochs.read_binding(table) if table else None
+            held = epochs.last_landed_epoch(table, binding) if table else LastLandedEpoch()
+            cause = checkpoint_checks.mismatch(self.landing, table, binding, held, checkpoint)
+            # Another run may have claimed the table, or moved both, between their readings.
+            after = self.env.lake.find(name)
+            is_same_claim = binding == (epochs.read_binding(after) if after else None)
+            if is_same_claim and (not cause or (after and after.head) == (table and table.head)):
+                break
+        if table and cursor.upstream_cursor(table, table.head):
+            raise IPSError(f"{name}: an incremental asset owns this table. Land in another.")
+        if cause and not self.adopt:
+            raise CheckpointError(f"{name}: {cause}")
+        has_planned = held == LastLandedEpoch(checkpoint.query, checkpoint.planned)
+        epoch = checkpoint.planned if has_planned else checkpoint.committed
+        return _Start(table, binding, checkpoint, LastLandedEpoch(checkpoint.query, epoch), cause)
+
+    def _stream(self, rows: DataFrame, start: _Start) -> Iterator[Landed]:
+        landing, query = self.landing, start.held.query
+        claim = self._claim(rows, start)
+        table = self._load()
+        if not self._is_ours(table):
+            return
+        self.last_seen = next((s.id for s in epochs.snapshots_of(table, query)), None)
+        if self.last_seen is None and claim.epoch > epochs.NO_EPOCH:
+            self.last_seen = claim.snapshot
+        try:
+            with sink.stream_into(
+                self.spark,
+                rows,
+                self.name,
+                properties=table.properties,
+                checkpoint=landing.checkpoint,
+                run=self.token,
+                run_seconds=landing.run_seconds,
+                trigger_seconds=landing.trigger_seconds,
+            ) as stream:
+                query, has_ended = stream.id, False
+                while not has_ended:
+                    has_ended = stream.wait(POLL_SECONDS)
+                    table = self._load()
+                    if not self._is_ours(table):
+                        break
+                    yield from self._report(table, query)
+                else:
+                    if stream.failure:
+                        raise stream.failure
+            yield from self._report(self._load(), query)
+        finally:
+            self._release(claim.model_copy(update={"query": query}))
+
+    def _claim(self, rows: DataFrame, start: _Start) -> Binding:
+        """Make the table fit the stream, and bind it to the checkpoint and to this run."""
+        landing, held = self.landing, start.held
+        table = start.table or layout.create(
+            self.spark,
+            self.env.lake,
+            landing.table,
+            rows.schema,
+            landing.partition_fields,
+            landing.table_properties,
+        )
+        self._follow(table, rows, start.binding.partition_by if start.binding else ())
+        if start.adopted_despite:
+            cause = start.adopted_despite.split(". ")[0]
+            self.env.log.warning(f"{landing.table}: adopting the checkpoint, although {cause}.")
+        # The sink skips an epoch only if it finds its snapshot, which may have expired.
+        is_hidden = held.epoch > start.checkpoint.committed and not epochs.snapshots_of(table, held.query)
+        if held.query and (start.adopted_despite or is_hidden):
+            table = self._mark(table, held)
+        claim = epochs.bind(table, held, landing.partition_by, self.token)
+        # A run that has claimed the table since the check keeps it: that one was given no time to stop.
+        if epochs.read_binding(self._load()) == start.binding:
+            self._record(claim)
+        return claim
+
+    def _mark(self, table: TableState, held: LastLandedEpoch) -> TableState:
+        if table.format_version < 3 and self.env.lake.can_commit(table):
+            CatalogCommitter(self.env.lake).append_empty(table, held.marker)
+        else:
+            sink.mark(self.spark, self.name, held)
+        table = self._load()
+        if [epoch_of(snapshot) for snapshot in epochs.snapshots_of(table, held.query)] != [held.epoch]:
+            raise CheckpointError(
+                f"{table.name}: this Spark cannot record the checkpoint's batch in a table of this format, "
+                "so nothing was landed. Run once with Spark 4."
+            )
+        return table
+
+    def _follow(self, table: TableState, rows: DataFrame, recorded: Sequence[str]) -> None:
+        fields = layout.output_fields(table.name, rows.schema)
+        clauses, retyped = layout.column_changes(table, rows.schema)
+        if retyped:
+            raise IPSError(
+                f"{table.name}: the stream's columns {list(retyped)} no longer fit the table's types, and "
+                "landed rows cannot be rebuilt. Cast them to the table's types, or give them new names."
+            )
+        before = [layout.PartitionField.parse(table.name, text) for text in recorded]
+        clauses += layout.partition_changes(table, fields, self.landing.partition_fields, before)
+        self._alter([*clauses, *layout.property_changes(table, self.landing.table_properties)])
+
+    def _alter(self, clauses: Sequence[str]) -> None:
+        self.spark.catalog.refreshTable(self.name)
+        for clause in clauses:
+            self.spark.sql(f"ALTER TABLE {self.name} {clause}")
+
+    def _record(self, binding: Binding) -> None:
+        self._alter(
+            [f"SET TBLPROPERTIES ({sql.text(epochs.BINDING)} = {sql.text(binding.model_dump_json())})"]
+        )
+
+    def _is_ours(self, table: TableState) -> bool:
+        binding = epochs.read_binding(table)
+        if binding is None:
+            raise CheckpointError(
+                f"{table.name}: it was recreated, or lost the property {epochs.BINDING}, while this run was "
+                "landing. Run again."
+            )
+        if binding.run != self.token:
+            self.env.warn_once("takeover", f"{table.name}: a newer run has taken over, so this one ends.")
+        return binding.run == self.token
+
+    def _fault(self, table: TableState, query: str | None) -> str | None:
+        return checkpoint_checks.disorder(table, query) or checkpoint_checks.break_in_history(
+            table, query, self.last_seen
+        )
+
+    def _report(self, table: TableState, query: str) -> Iterator[Landed]:
+        if cause := self._fault(table, query):
+            raise CheckpointError(f"{table.name}: {cause}")
+        for snapshot in reversed(epochs.snapshots_of(table, query)):
+            if snapshot.summary.get(epochs.RUN) != self.token or epoch_of(snapshot) <= self.reported:
+                continue
+            self.reported, self.last_seen = epoch_of(snapshot), snapshot.id
+            self.env.lake.with_retries(table.name, partial(self.unreported.add, table, snapshot))
+            self.env.log.info(
+                f"{table.name}: batch {self.reported} landed {snapshot.count('added-records'):,} rows."
+            )
+            if self.unreported.rows_overflowing:
+                self.env.warn_once(
+                    "overflow",
+                    f"{table.name}: some event times are so far from 1970 that Iceberg's hours "
+                    "overflow. Their rows have landed, but a filter on the event time may miss them. Set "
+                    "such times to NULL in the function.",
+                )
+            if self.landing.run_seconds is not None:
+                arrivals, self.unreported = self.unreported, Arrivals()
+                yield Landed(table, snapshot.id, arrivals, is_last=False)
+
+    def _release(self, claim: Binding) -> None:
+        """Without this the next run is right all the same, so a failure here must not hide another."""
+        try:
+            table = self._load()
+            binding = epochs.read_binding(table)
+            if binding and binding.run == self.token and (held := epochs.last_landed_epoch(table, claim)):
+                ended = epochs.bind(table, held, claim.partition_by, None)
+                self._record(ended.model_copy(update={"fault": self._fault(table, claim.query)}))
+        except Exception as error:
+            cause = scrub(self.env.describe(error))
+            self.env.log.warning(
+                f"{self.landing.table}: the end of the run was not recorded ({cause}). "
+                f"The next run will wait {TAKEOVER_SECONDS:g} s before it starts."
+            )

@@ -1,0 +1,112 @@
+"""Run a streaming DataFrame into an Iceberg table."""
+
+from __future__ import annotations
+
+import atexit
+import math
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+from pyspark.sql import DataFrame, SparkSession, functions as F
+from pyspark.sql.streaming.query import StreamingQuery
+
+from dagster_ips.landing.epochs import RUN, LastLandedEpoch
+
+_WATCH_SECONDS = 0.1
+
+
+class Stream:
+    """A running query. A thread watches it, so that a cancellation never cuts a call to Spark in two."""
+
+    def __init__(self, query: StreamingQuery, run_seconds: float | None) -> None:
+        self.id = str(query.id)
+        self.failure: Exception | None = None
+        self._query = query
+        self._deadline = time.monotonic() + (run_seconds or math.inf)
+        self._has_ended = threading.Event()
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def wait(self, seconds: float) -> bool:
+        """Whether the query has ended."""
+        return self._has_ended.wait(seconds)
+
+    def _watch(self) -> None:
+        try:
+            while self._query.isActive and time.monotonic() < self._deadline:
+                time.sleep(_WATCH_SECONDS)
+            # Cutting the batch under way would never land one that takes longer than the set time.
+            last = self._last_batch()
+            while self._query.isActive and self._last_batch() == last and not self._is_idle():
+                time.sleep(_WATCH_SECONDS)
+            self._query.stop()
+            self.failure = self._query.exception()
+        except Exception as error:
+            self.failure = error
+        finally:
+            self._has_ended.set()
+
+    def _last_batch(self) -> object:
+        progress = self._query.lastProgress
+        return progress and progress["timestamp"]
+
+    def _is_idle(self) -> bool:
+        status = self._query.status
+        return not status["isTriggerActive"] and status["message"].startswith("Waiting")
+
+
+@contextmanager
+def stream_into(
+    spark: SparkSession,
+    rows: DataFrame,
+    name: str,
+    *,
+    properties: Mapping[str, str],
+    checkpoint: str,
+    run: str,
+    run_seconds: float | None,
+    trigger_seconds: float,
+) -> Iterator[Stream]:
+    """Land what is available, or keep landing for `run_seconds`. The query never outlives the block."""
+    query_name = f"dagster_ips_{run}"
+    options = {
+        "checkpointLocation": checkpoint,
+        f"snapshot-property.{RUN}": run,
+        # Each partition goes to one task, which sorts its rows and so has one file open at a time.
+        "distribution-mode": properties.get("write.distribution-mode", "hash"),
+        "fanout-enabled": properties.get("write.spark.fanout.enabled", "false"),
+    }
+    # Unlike a batch write, a streaming one neither casts columns nor matches them by name.
+    writer = rows.to(spark.table(name).schema).writeStream.format("iceberg").outputMode("append")
+    if run_seconds is None:
+        writer = writer.trigger(availableNow=True)
+    else:
+        writer = writer.trigger(processingTime=f"{round(trigger_seconds * 1000)} milliseconds")
+
+    def stop() -> None:
+        # By name, as a cancellation can come before the start has returned.
+        for query in spark.streams.active:
+            if query is not None and query.name == query_name:
+                query.stop()
+
+    # A Spark Connect server would carry on after a process that exits with this generator suspended.
+    atexit.register(stop)
+    try:
+        yield Stream(writer.options(**options).queryName(query_name).toTable(name), run_seconds)
+    finally:
+        atexit.unregister(stop)
+        stop()
+
+
+def mark(spark: SparkSession, name: str, held: LastLandedEpoch) -> None:
+    """Commit a marker to a table that PyIceberg cannot write. Spark 3.5 ignores these settings."""
+    # Write options would do, but Spark puts their keys in lower case.
+    settings = {f"spark.sql.iceberg.snapshot-property.{key}": value for key, value in held.marker.items()}
+    try:
+        for key, value in settings.items():
+            spark.conf.set(key, value)
+        spark.table(name).where(F.lit(False)).writeTo(name).append()
+    finally:
+        for key in settings:
+            spark.conf.unset(key)

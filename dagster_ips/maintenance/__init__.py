@@ -1,0 +1,1 @@
+"""The job that compacts targets and expires their snapshots."""

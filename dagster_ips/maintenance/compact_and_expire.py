@@ -1,0 +1,102 @@
+"""Keep a target healthy: merge its small files, and expire the snapshots that no cursor needs."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from dagster_ips.batch import pins
+from dagster_ips.batch.environment import Environment
+from dagster_ips.errors import IPSError
+from dagster_ips.iceberg import cursor as cursors, refs, retries
+from dagster_ips.iceberg.table import TableState
+from dagster_ips.landing import epochs
+from dagster_ips.maintenance.procedures import Procedures
+from dagster_ips.query import java_errors
+
+_TRIES = 3
+
+
+@dataclass(frozen=True)
+class MaintenanceResult:
+    data_files_compacted: int = 0
+    delete_files_compacted: int = 0
+    snapshots_expired: int = 0
+
+
+def maintain(
+    env: Environment, name: str, *, must_exist: bool, small_file_bytes: int, keep_ms: int
+) -> MaintenanceResult:
+    """Each step is a commit of Iceberg's own, so a run that it overtakes only plans its batch again."""
+    table = env.lake.load(name) if must_exist else env.lake.find(name)
+    if table is None or table.head is None:
+        env.log.info(f"{name}: nothing has been published to it yet.")
+        return MaintenanceResult()
+    found = [cursors.find(table, owner) for owner in cursors.owners(table)]
+    if not epochs.read_binding(table) and not any(each.cursor and each.cursor.layout for each in found):
+        if lost := next((each.lost for each in found if each.lost), None):
+            raise IPSError(f"{name}: it has no cursor, as {lost}. It was left alone; run its asset first.")
+        raise IPSError(
+            f"{name}: no incremental or landing asset writes this table, so it was left alone. "
+            "Maintain it where it is written."
+        )
+    with env.translating_errors(name):
+        procedures = Procedures(env.sessions.get(name), env.lake.name)
+        data = _unless_overtaken(env, name, lambda now: procedures.compact_data(now, small_file_bytes))
+        deletes = _unless_overtaken(env, name, procedures.compact_deletes)
+        pins.unpin_passed(env, env.lake.load(name))
+        return MaintenanceResult(data, deletes, _expire(env, procedures, env.lake.load(name), keep_ms))
+
+
+def _unless_overtaken(env: Environment, name: str, compact: Callable[[TableState], int]) -> int:
+    """Iceberg refuses a compaction if a batch removed rows from its files meanwhile."""
+    tried: list[TableState] = []
+
+    def once() -> int:
+        tried.append(env.lake.load(name))
+        return compact(tried[-1])
+
+    def is_overtaken(error: BaseException) -> bool:
+        is_refused = java_errors.classes(error) & {java_errors.COMMIT_FAILED, java_errors.VALIDATION}
+        return bool(is_refused) and env.lake.load(name).metadata_location != tried[-1].metadata_location
+
+    try:
+        return retries.for_conflict(is_overtaken, _TRIES)(once)
+    except Exception as error:
+        if not is_overtaken(error):
+            raise
+    env.log.warning(f"{name}: batches overtook its compaction {_TRIES} times, so that is left for next time.")
+    return 0
+
+
+def _expire(env: Environment, procedures: Procedures, table: TableState, keep_ms: int) -> int:
+    """Spares the table's own cursors, a stream's last batch, and all that follows a pin.
+
+    A pin alone keeps its consumer right. The snapshots after it let that consumer skip compactions, and see
+    rows that came and went.
+    """
+
+    def moment(snapshot: int | None) -> list[int]:
+        return [table.snapshots[snapshot].timestamp_ms] if snapshot and snapshot in table.snapshots else []
+
+    wanted = int(time.time() * 1000) - keep_ms
+    own = [at for owner in cursors.owners(table) for at in moment(cursors.find(table, owner).snapshot)]
+    landed = [s.timestamp_ms for s in table.ancestors(table.head) if epochs.QUERY in s.summary][:1]
+    if binding := epochs.read_binding(table):
+        # Two batches out of order are why its runs are refused, until the user adopts the checkpoint.
+        landed += [s.timestamp_ms for s in epochs.out_of_order(table, binding.query) or ()]
+    before = min([wanted, *own, *landed])
+    for pinned, owner in sorted((at, pin.owner) for pin in refs.pins(table) for at in moment(pin.snapshot))[
+        :1
+    ]:
+        if pinned < before:
+            before = pinned
+            env.log.info(
+                f"{table.name}: snapshots that {owner} has not read are kept. If that asset is gone, drop "
+                "its pin with `dagster-ips clean`."
+            )
+    if not any(snapshot.timestamp_ms < before for snapshot in table.snapshots.values()):
+        return 0
+    procedures.expire(table, before)
+    return len(table.snapshots.keys() - env.lake.load(table.name).snapshots.keys())

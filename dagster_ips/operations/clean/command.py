@@ -1,0 +1,116 @@
+"""Drop what dead runs and removed assets left behind."""
+
+from __future__ import annotations
+
+import datetime as dt
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import dagster as dg
+
+from dagster_ips.batch.environment import Environment
+from dagster_ips.errors import IPSError
+from dagster_ips.iceberg import icdc
+from dagster_ips.operations.clean.garbage import Leftover, Rules, Survey
+from dagster_ips.operations.project import Defs, Key, Project, key_text
+
+_EXECUTING = [dg.DagsterRunStatus.STARTING, dg.DagsterRunStatus.STARTED, dg.DagsterRunStatus.CANCELING]
+
+
+@dataclass(frozen=True)
+class Cleanup:
+    dropped: tuple[Leftover, ...]
+    """What went or, until `is_applied`, what would go."""
+    kept: tuple[Leftover, ...]
+    unreadable: tuple[str, ...] = ()
+    """Why some tables of the catalog could not be looked at."""
+    errors: tuple[str, ...] = ()
+    """Why some objects could not be dropped."""
+    is_applied: bool = False
+
+
+def clean(
+    defs: Defs,
+    asset_key: Key | None = None,
+    *,
+    instance: dg.DagsterInstance | None = None,
+    older_than: dt.timedelta = dt.timedelta(days=1),
+    saved: bool = False,
+    confirm: Callable[[Cleanup], bool] | None = None,
+) -> Cleanup:
+    """Drop the ICDC tables, staging branches and pins that nothing needs. No data file is deleted.
+
+    Args:
+        defs: The definitions. Give those of every code location that uses the catalog, as a list.
+        asset_key: Only this asset's objects. It may be one that is no longer defined.
+        instance: Says which runs have ended.
+        older_than: How long a run that the instance does not know counts as live, and how long an asset that
+            is not defined keeps its pins after it last published.
+        saved: Judge saved captures like any other ICDC table, though they are not committed.
+        confirm: Is shown what would go, if anything would, and says whether to go on.
+    """
+    if not isinstance(older_than, dt.timedelta) or older_than < dt.timedelta(0):
+        raise IPSError(f"older_than is {older_than!r}. Give a datetime.timedelta of 0 or more.")
+    with Project(defs) as project:
+        rules = Rules(
+            cutoff_ms=int((time.time() - older_than.total_seconds()) * 1000),
+            defined={(asset.definition.table, asset.key) for asset in project.assets},
+            is_finished=lambda run_id: _is_finished(instance, run_id),
+            is_running=lambda owner: _is_running(instance, owner),
+            owner=None if asset_key is None else key_text(asset_key),
+            drop_saved=saved,
+        )
+        environments = project.environments()
+        if not environments:
+            raise IPSError("The definitions have no IPSIOManager, so there is no catalog to clean. Add one.")
+        found, homes = _survey(environments, rules)
+        is_known = rules.owner in (None, *(asset.key for asset in project.assets))
+        if not (is_known or found.dropped or found.kept):
+            project.select(asset_key)  # Raises, with the keys that exist.
+        if confirm and found.dropped:
+            if not confirm(found):
+                return found
+            # A run may have begun during the question. Only what was shown, and may still go, goes.
+            shown = found.dropped
+            found, homes = _survey(environments, rules)
+            found = replace(found, dropped=tuple(item for item in found.dropped if item in shown))
+        dropped, errors = [], []
+        for item in found.dropped:
+            try:
+                _drop(homes[item], item)
+                dropped.append(item)
+            except IPSError as error:
+                errors.append(str(error))
+        return replace(found, dropped=tuple(dropped), errors=tuple(errors), is_applied=True)
+
+
+def _survey(environments: list[Environment], rules: Rules) -> tuple[Cleanup, dict[Leftover, Environment]]:
+    """IO managers can share a catalog, so an object may be seen twice. It stays if either view keeps it."""
+    surveys = [
+        (env, Survey(env.lake, env.icdc_namespace, rules, env.lake.all_tables())) for env in environments
+    ]
+    kept = dict.fromkeys(item for _, survey in surveys for item in survey.kept)
+    homes = {item: env for env, survey in surveys for item in survey.to_drop if item not in kept}
+    unreadable = dict.fromkeys(message for _, survey in surveys for message in survey.unreadable)
+    return Cleanup(tuple(homes), tuple(kept), tuple(unreadable)), homes
+
+
+def _drop(env: Environment, item: Leftover) -> None:
+    if item.ref is None:
+        icdc.drop(env.lake, item.table)
+    elif table := env.lake.find(item.table):
+        with env.translating_errors(item.table):
+            env.committer(table).drop_refs(table, [item.ref])
+
+
+def _is_finished(instance: dg.DagsterInstance | None, run_id: str) -> bool | None:
+    run = instance.get_run_by_id(run_id) if instance else None
+    return run.is_finished if run else None
+
+
+def _is_running(instance: dg.DagsterInstance | None, owner: str) -> bool:
+    """A run with no selection is of a whole job, which may hold the asset."""
+    runs = instance.get_runs(dg.RunsFilter(statuses=_EXECUTING)) if instance else ()
+    key = dg.AssetKey.from_user_string(owner)
+    return any(run.asset_selection is None or key in run.asset_selection for run in runs)

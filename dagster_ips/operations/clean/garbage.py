@@ -1,0 +1,169 @@
+"""Judge which ICDC tables, staging branches and pins nothing needs any more."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from dagster_ips.errors import IPSError
+from dagster_ips.iceberg import cursor as cursors, history, icdc, refs
+from dagster_ips.iceberg.cursor import CursorLookup
+from dagster_ips.iceberg.lake import Lake
+from dagster_ips.iceberg.refs import Pin
+from dagster_ips.iceberg.table import TableState, read_metadata
+
+ICDC_TABLE, STAGING_BRANCH, PIN = "ICDC table", "staging branch", "pin"
+
+Verdict = tuple[bool, str]
+"""Whether an object may go, and why."""
+
+
+@dataclass(frozen=True)
+class Leftover:
+    catalog: str
+    kind: str
+    """`ICDC table`, `staging branch` or `pin`."""
+    table: str
+    ref: str | None
+    reason: str = field(compare=False)
+
+
+@dataclass(frozen=True)
+class Rules:
+    cutoff_ms: int
+    """With no word from a run, what was made after this counts as live."""
+    defined: Collection[tuple[str, str]]
+    """The target and key of each defined asset."""
+    is_finished: Callable[[str], bool | None]
+    """Of a run's id; `None` if the run is unknown."""
+    is_running: Callable[[str], bool]
+    """Of an asset's key: whether a run that may include it is in flight."""
+    owner: str | None = None
+    drop_saved: bool = False
+
+
+class Survey:
+    """One look at a catalog.
+
+    Pins are read first, then ICDC tables, then targets. A run makes its pin while it has its ICDC tables,
+    and drops those only after publishing, so in this order it cannot slip between two readings.
+    """
+
+    def __init__(self, lake: Lake, icdc_namespace: str, rules: Rules, tables: Iterable[str]) -> None:
+        self.to_drop: list[Leftover] = []
+        self.kept: list[Leftover] = []
+        self.unreadable: list[str] = []
+        self._lake, self._rules = lake, rules
+        self._busy: dict[str, str] = {}
+        states = list(self._load(name for name in tables if name.rpartition(".")[0] != icdc_namespace))
+        pinned = [(state, refs.pins(state)) for state in states if refs.pins(state)]
+        own = dict.fromkeys(self._load(lake.tables(icdc_namespace)))
+        for table in filter(icdc.is_icdc, [*own, *states]):
+            owner = table.properties.get(icdc.OWNER, "")
+            if rules.owner in (None, owner):
+                may_go, reason = self._judge_icdc(table, owner)
+                if not may_go:
+                    self._busy[owner] = f"{owner} still has the ICDC table {table.name}"
+                # One in another namespace is another deployment's, or a copy of an ICDC table's properties.
+                if table in own:
+                    self._note(ICDC_TABLE, table, None, (may_go, reason))
+        for table in states:
+            for branch in refs.staging_branches(table):
+                if rules.owner is None or branch.belongs_to(rules.owner):
+                    self._note(
+                        STAGING_BRANCH, table, branch.name, self._judge_run(branch.run_id, branch.created_ms)
+                    )
+        for table, found in pinned:
+            for pin in found:
+                if rules.owner in (None, pin.owner):
+                    self._note(PIN, table, pin.name, self._judge_pin(table, pin))
+
+    def _load(self, names: Iterable[str]) -> Iterator[TableState]:
+        for name in names:
+            try:
+                if table := self._lake.find(name):
+                    yield table
+            except IPSError as error:
+                self.unreadable.append(str(error))
+
+    def _note(self, kind: str, table: TableState, ref: str | None, verdict: Verdict) -> None:
+        may_go, reason = verdict
+        (self.to_drop if may_go else self.kept).append(
+            Leftover(self._lake.name, kind, table.name, ref, reason)
+        )
+
+    def _judge_run(self, run_id: str | None, created_ms: int) -> Verdict:
+        is_finished = self._rules.is_finished(run_id) if run_id else None
+        if is_finished is not None:
+            return is_finished, f"run {run_id} {'has ended' if is_finished else 'is in flight'}"
+        if created_ms <= self._rules.cutoff_ms:
+            return True, "its run is unknown, and it is old"
+        return False, "its run is unknown, and may be live"
+
+    def _judge_icdc(self, table: TableState, owner: str) -> Verdict:
+        properties = table.properties
+        if properties.get(icdc.SAVED) == "true" and not self._rules.drop_saved:
+            try:
+                now = self._cursor(properties.get(icdc.CURSOR_TABLE, ""), owner)[1].snapshot
+            except IPSError:
+                now = None
+            if now is None or str(now) == properties.get(icdc.CURSOR_SNAPSHOT):
+                return False, f"a saved capture that {owner} has not committed"
+        created = properties.get(icdc.CREATED_MS) or table.metadata["last-updated-ms"]
+        return self._judge_run(properties.get(icdc.RUN_ID), int(created))
+
+    def _cursor(self, table: str, owner: str) -> tuple[TableState | None, CursorLookup]:
+        target = self._lake.find(table)
+        return target, cursors.find(target, owner) if target else CursorLookup()
+
+    def _judge_pin(self, source: TableState, pin: Pin) -> Verdict:
+        rules, owner = self._rules, pin.owner
+        is_running = rules.is_running(owner)
+        try:
+            target, found = self._cursor(pin.target, owner)
+        except IPSError as error:
+            return False, f"its cursor cannot be read: {error}"
+        position = found.cursor.sources.get(pin.source) if found.cursor else None
+        at = position.snapshot if position and position.uuid == source.uuid else None
+        is_wanted = (pin.target, owner) in rules.defined or bool(found.cursor and not found.cursor.is_asset)
+        if is_wanted and at == pin.snapshot:
+            return False, f"the cursor of {owner} is here"
+        if owner in self._busy:
+            return False, self._busy[owner]
+        branches = [b for b in refs.staging_branches(target) if b.belongs_to(owner)] if target else []
+        if is_running or not all(self._judge_run(b.run_id, b.created_ms)[0] for b in branches):
+            return False, f"a run of {owner} may be about to publish"
+        if not is_wanted and target is None:
+            return True, f"{owner} is not defined, and {pin.target} is gone"
+        if not is_wanted and target and found.snapshot is not None:
+            if _published_by_ms(target, found.snapshot) > rules.cutoff_ms:
+                return False, f"{owner} is not defined here, but published lately"
+            if at == pin.snapshot:
+                return True, f"{owner} is not defined, and has not published lately"
+        is_passed = at is not None and history.between(source, pin.snapshot, at)
+        if is_passed and history.between(source, at, source.head) is not None:
+            return True, f"the cursor of {owner} has passed it"
+        if _had_ref(source, pin.name, rules.cutoff_ms):
+            return True, f"no cursor of {owner} is here, and it is old"
+        return False, f"a run of {owner} may be about to publish"
+
+
+def _published_by_ms(target: TableState, snapshot: int) -> int:
+    """The snapshot's time or, if it has expired, that of the oldest one after it."""
+    known = target.snapshots.get(snapshot)
+    return known.timestamp_ms if known else min(s.timestamp_ms for s in target.ancestors(target.head))
+
+
+def _had_ref(table: TableState, name: str, moment_ms: int) -> bool:
+    """A tag has no time of its own, but an earlier metadata file can show that it was there."""
+    if table.metadata["last-updated-ms"] <= moment_ms:
+        return True
+    earlier = [
+        entry for entry in table.metadata.get("metadata-log") or () if entry["timestamp-ms"] <= moment_ms
+    ]
+    with suppress(OSError):
+        return bool(earlier) and name in (
+            read_metadata(table.io, earlier[-1]["metadata-file"]).get("refs") or {}
+        )
+    return False

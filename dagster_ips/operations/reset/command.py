@@ -1,0 +1,137 @@
+"""Move or forget an asset's cursor."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from dagster_ips.batch.definition import Definition
+from dagster_ips.batch.plan import FULL_REFRESH_TAG, SourcePlan, changed_definition
+from dagster_ips.errors import IPSError
+from dagster_ips.iceberg import history
+from dagster_ips.operations.project import Defs, Key, Project
+from dagster_ips.operations.reset.new_cursor import (
+    CursorChange,
+    Point,
+    commit,
+    forgetting,
+    is_readable,
+    moving,
+)
+
+_ON_NEW_SCHEMA = (
+    "A source's columns have changed, and stored rows are not recomputed: a new or renamed output column "
+    "will be NULL in them, and a lost one stays. Only a full refresh gives them their values."
+)
+
+
+@dataclass(frozen=True)
+class CursorMove:
+    name: str
+    table: str
+    from_snapshot: int | None
+    to_snapshot: int | None
+    effect: str
+    """`stays`, `skips`, `replays`, `forgotten`, or `jumps` where no lineage joins the two snapshots."""
+    snapshots: int | None = None
+    """How many are skipped or replayed."""
+
+
+@dataclass(frozen=True)
+class Reset:
+    asset_key: str
+    table: str
+    sources: tuple[CursorMove, ...]
+    warnings: tuple[str, ...]
+    is_applied: bool = False
+
+
+def reset(
+    defs: Defs,
+    asset_key: Key | None = None,
+    *,
+    to: Point | Mapping[str, Point] | None = None,
+    forget: bool = False,
+    confirm: Callable[[Reset], bool] | None = None,
+) -> Reset:
+    """Move or forget one asset's cursor, and its pins. No row of the target changes.
+
+    Args:
+        defs: The definitions, or a list of several code locations'.
+        asset_key: It may be left out where there is only one incremental asset.
+        to: The last snapshot that counts as consumed: an id, a `datetime` (UTC if naive), `"latest"` or
+            `"current"`. A mapping gives one for each named source, and the others stay.
+        forget: Make the next run a first run. This works on a cursor that cannot be read, too.
+        confirm: Is shown what would happen, and says whether to go on.
+    """
+    if forget == (to is not None):
+        raise IPSError("reset either moves a cursor or forgets it. Give exactly one of --to and --forget.")
+    with Project(defs) as project:
+        assets = project.select(asset_key)
+        if len(assets) != 1:
+            raise IPSError(
+                f"reset takes one asset, and this is {[a.key for a in assets]}. Name one by its key."
+            )
+        definition, env = assets[0].definition, project.environment(assets[0])
+        if to is None:
+            change = forgetting(env, definition)
+        else:
+            change = moving(
+                env, definition, to if isinstance(to, Mapping) else dict.fromkeys(definition.sources, to)
+            )
+        moves = tuple(_move(source, forget) for source in change.plan.sources)
+        warnings = [_on_forgetting(definition)] if forget else [*_on_moving(change, moves)]
+        if not forget and any(source.has_new_schema for source in change.plan.sources):
+            warnings.insert(0, _ON_NEW_SCHEMA)
+        result = Reset(definition.owner, definition.table, moves, tuple(warnings))
+        if confirm and not confirm(result):
+            return result
+        commit(env, change)
+        return replace(result, is_applied=True)
+
+
+def _move(source: SourcePlan, forget: bool) -> CursorMove:
+    old, new = source.position.snapshot if source.position else None, source.to_snapshot
+    move = CursorMove(source.name, source.table.name, old, new, "forgotten" if forget else "jumps")
+    if forget or not is_readable(source):
+        return move
+    if old == new:
+        return replace(move, effect="stays")
+    for effect, start, end in (("skips", old, new), ("replays", new, old)):
+        if steps := history.between(source.table, start, end):
+            return replace(move, effect=effect, snapshots=len(steps))
+    return move
+
+
+def _on_forgetting(definition: Definition) -> str:
+    if definition.starts_late:
+        return (
+            "The next run begins at each source's start, and keeps the target's rows. Changes before that "
+            "point are skipped, and those after it are applied even if the target has them. That is your "
+            "choice: no run will repair it."
+        )
+    if definition.ignores_deletes:
+        return (
+            f"With deletes='ignore' a target that has rows is rebuilt only under the run tag "
+            f"{FULL_REFRESH_TAG}=true, which loses the rows that the source no longer has. Until then runs "
+            "are refused."
+        )
+    return "The next run is a full refresh: it replaces all the target's rows with what the sources give now."
+
+
+def _on_moving(change: CursorChange, moves: tuple[CursorMove, ...]) -> Iterator[str]:
+    consequences = {
+        "skips": "the changes that are skipped will not reach the target",
+        "replays": "the replayed changes are applied again, which can duplicate rows or double sums",
+        "jumps": "changes up to the new cursor are skipped, and later ones may be applied twice",
+    }
+    moved = [move for move in moves if move.effect in consequences]
+    for move in moved:
+        yield f"{move.table}: {consequences[move.effect]}."
+    if cause := changed_definition(change.plan, change.cursor.definition["session time zone"]):
+        yield f"The stored rows are kept as they are, though {cause}."
+    if moved or cause:
+        yield (
+            "Skipped or replayed rows are your choice, and no run will repair them by itself. "
+            "`dagster-ips verify` shows the difference; a backfill or a full refresh mends it."
+        )

@@ -1,0 +1,112 @@
+"""Where each asset's cursors are, and how far behind."""
+
+from __future__ import annotations
+
+import datetime as dt
+import time
+from dataclasses import dataclass
+
+from dagster_ips.batch.environment import Environment
+from dagster_ips.batch.lookups import lookup_positions
+from dagster_ips.batch.plan import Plan, SourcePlan
+from dagster_ips.iceberg.ranges import to_python
+from dagster_ips.iceberg.refs import Pin
+from dagster_ips.operations.project import Asset, Defs, Key, Project
+from dagster_ips.operations.status.lag import lag
+
+_STATES = {"noop": "up to date", "incremental": "behind", "full": "needs full refresh", "refused": "refused"}
+
+
+@dataclass(frozen=True)
+class SourceStatus:
+    name: str
+    table: str
+    cursor_snapshot: int | None
+    head_snapshot: int | None
+    lag_snapshots: int | None
+    """`None` where no lineage leads from the cursor to the head, as after a rollback or expiry."""
+    lag_rows: int
+    """Rows written and deleted since the cursor. A rewritten file counts whole."""
+    lag_seconds: float
+    """The age of the oldest change that is not consumed."""
+    is_pinned: bool
+    watermark: dt.datetime | None
+
+
+@dataclass(frozen=True)
+class AssetStatus:
+    asset_key: str
+    table: str
+    state: str
+    """`up to date`, `behind`, `never run`, `needs full refresh`, `refused` or `error`."""
+    reason: str
+    sources: tuple[SourceStatus, ...] = ()
+    published_at: dt.datetime | None = None
+    run_id: str | None = None
+    watermark: dt.datetime | None = None
+    held_back_by: str | None = None
+    """The source with the least watermark."""
+    changed_lookups: tuple[str, ...] = ()
+    """Lookups whose rows have changed since the last full refresh. Rows stored before that may be stale."""
+
+
+def status(defs: Defs, asset_key: Key | None = None) -> tuple[AssetStatus, ...]:
+    """The cursors and lag of one incremental asset, or of all. It starts no JVM.
+
+    An asset that cannot be read has the state `error`, and hides no other.
+    """
+    with Project(defs) as project:
+        return tuple(_status(project, asset) for asset in project.select(asset_key))
+
+
+def _status(project: Project, asset: Asset) -> AssetStatus:
+    table = asset.definition.table
+    try:
+        env = project.environment(asset)
+        plan = env.plan(asset.definition)
+        sources = tuple(_source(env, plan, source) for source in plan.sources)
+        tables = {name: env.lake.load(lookup.table) for name, lookup in plan.definition.lookups.items()}
+        lookups = lookup_positions(env.lake, plan, tables)
+    except Exception as error:
+        return AssetStatus(asset.key, table, "error", project.describe(asset, error))
+    cursor = plan.cursor
+    if cursor is None or plan.target is None:
+        is_first = plan.mode != "refused" and not plan.found.lost
+        return AssetStatus(
+            asset.key, table, "never run" if is_first else _STATES[plan.mode], plan.reason, sources
+        )
+    published = plan.target.snapshots.get(plan.found.snapshot or 0)
+    marks = {name: p.watermark for name, p in cursor.sources.items() if p.has_watermark}
+    return AssetStatus(
+        asset.key,
+        table,
+        _STATES[plan.mode],
+        plan.reason,
+        sources,
+        published_at=to_python(published.timestamp_ms * 1000, "timestamptz") if published else None,
+        run_id=cursor.run_id,
+        watermark=to_python(cursor.watermark, "timestamptz"),
+        held_back_by=min(marks, key=lambda name: (marks[name] is not None, marks[name] or 0), default=None),
+        changed_lookups=tuple(name for name, position in lookups.items() if position.has_changed),
+    )
+
+
+def _source(env: Environment, plan: Plan, source: SourcePlan) -> SourceStatus:
+    table, position = source.table, source.position
+    at = position.snapshot if position else None
+    start = at if at in table.snapshots else source.from_snapshot
+    is_lost = at is not None and at not in table.snapshots
+    behind = env.lake.with_retries(table.name, lambda: lag(table, None if is_lost else start, source.goal))
+    definition = plan.definition
+    return SourceStatus(
+        name=source.name,
+        table=table.name,
+        cursor_snapshot=at,
+        head_snapshot=source.goal,
+        lag_snapshots=None if is_lost else behind.snapshots,
+        lag_rows=behind.rows,
+        lag_seconds=round(max(0.0, time.time() - behind.since_ms / 1000), 3) if behind.since_ms else 0.0,
+        is_pinned=at is not None
+        and Pin(definition.table, definition.owner, source.name, at).name in table.refs,
+        watermark=to_python(position.watermark, "timestamptz") if position else None,
+    )

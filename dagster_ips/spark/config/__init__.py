@@ -1,0 +1,1 @@
+"""Translate PyIceberg's catalog properties into Spark's settings."""

@@ -1,0 +1,208 @@
+"""Translate PyIceberg's catalog properties into those of Iceberg's Java library.
+
+Most names are the same on both sides and pass through. This module holds the differences.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from sqlalchemy.engine import make_url
+from sqlalchemy.exc import ArgumentError
+
+from dagster_ips.errors import IPSError
+from dagster_ips.spark.config.storage_properties import (
+    AWS_KEYS,
+    UntranslatableError,
+    clouds_in_use,
+    is_true,
+    translate_storage,
+)
+
+_SQLITE_BUSY_SECONDS = "60"
+
+# These tune PyIceberg's own clients, and do not decide which tables it sees or as whom.
+_CLIENT_TUNING = (
+    "py-io-impl",
+    "echo",
+    "pool_pre_ping",
+    "rest.sigv4.max-retries",
+    "glue.max-retries",
+    "glue.retry-mode",
+    "hive.hive2-compatible",
+    "lock-check-min-wait-time",
+    "lock-check-max-wait-time",
+    "lock-check-retries",
+)
+
+_HIVE_KERBEROS = "set spark.hadoop.hive.metastore.sasl.enabled and the metastore's principal"
+_JVM_TLS = "give the JVM a trust store and a key store with spark.driver.extraJavaOptions"
+_NO_COUNTERPART = {
+    "py-catalog-impl": "set catalog-impl to the Java class",
+    "ssl.cabundle": _JVM_TLS,
+    "ssl.client.cert": _JVM_TLS,
+    "ssl.client.key": _JVM_TLS,
+    "ugi": "set HADOOP_USER_NAME in Spark's environment",
+    "glue.profile-name": "set AWS_PROFILE in Spark's environment",
+}
+
+# libpq's connection parameters, under the JDBC driver's names.
+_POSTGRES_PARAMETERS = {
+    "application_name": "ApplicationName",
+    "connect_timeout": "connectTimeout",
+    "options": "options",
+    "password": "password",
+    "sslcert": "sslcert",
+    "sslkey": "sslkey",
+    "sslmode": "sslmode",
+    "sslpassword": "sslpassword",
+    "sslrootcert": "sslrootcert",
+    "user": "user",
+}
+
+
+@dataclass(frozen=True)
+class JavaCatalog:
+    """A catalog as Spark takes it."""
+
+    properties: Mapping[str, str]
+    libraries: frozenset[str]
+    """Needed besides Iceberg's runtime: any of aws, azure, gcp, postgresql and sqlite."""
+
+
+def translate(name: str, properties: Mapping[str, str], overrides: Mapping[str, str]) -> JavaCatalog:
+    """The Java side of the catalog that PyIceberg loads from `properties`, with `overrides` laid over it."""
+    java = {key: value for key, value in properties.items() if key not in _CLIENT_TUNING}
+    try:
+        for key, remedy in _NO_COUNTERPART.items():
+            if key in java:
+                raise UntranslatableError(key, remedy)
+        if "catalog-impl" in overrides or ("type" in overrides and "uri" not in java):
+            java.pop("type", None)
+        else:
+            _translator(name, java)(java)
+        translate_storage(java)
+    except UntranslatableError as error:
+        raise IPSError(
+            f"Catalog {name}: the property {error.key} cannot be translated for Spark. Set Spark's side "
+            f"by hand with IcebergCatalog(spark_properties={{...}}, pyiceberg_only=[{error.key!r}]): "
+            f"{error.remedy}."
+        ) from None
+    java.update(overrides)
+
+    clouds = clouds_in_use(java)
+    if clouds and "catalog-impl" not in java and java.get("type") != "glue":
+        # The JDBC and Hive catalogs default to Hadoop's file systems, which ignore these properties.
+        java.setdefault("io-impl", "org.apache.iceberg.io.ResolvingFileIO")
+    drivers = {db for db in ("postgresql", "sqlite") if java.get("uri", "").startswith(f"jdbc:{db}:")}
+    return JavaCatalog(java, frozenset(clouds | drivers))
+
+
+def _translator(name: str, java: Mapping[str, str]) -> Callable[[dict[str, str]], None]:
+    uri = java.get("uri", "")
+    by_scheme = {"http": "rest", "thrift": "hive", "sqlite": "sql", "postgresql": "sql"}
+    inferred = next((kind for scheme, kind in by_scheme.items() if uri.startswith(scheme)), "")
+    kind = java.get("type", inferred).lower()
+    if not kind or (kind in by_scheme.values() and not uri):
+        raise IPSError(
+            f"Catalog {name}: its properties do not say where it is. Give `type` and `uri` in "
+            f"IcebergCatalog(properties=...), in .pyiceberg.yaml, or as "
+            f"PYICEBERG_CATALOG__{name.upper()}__URI; or use IcebergCatalog.local(path)."
+        )
+    translators = {"rest": _rest, "sql": _sql, "glue": _glue, "hive": _hive}
+    if kind not in translators:
+        raise UntranslatableError("type", f"set catalog-impl to the Java class for {kind} catalogs")
+    return translators[kind]
+
+
+def _rest(java: dict[str, str]) -> None:
+    java["type"] = "rest"
+    # PyIceberg asks for vended credentials by default, and Java only when told to.
+    if not any(key.lower() == "header.x-iceberg-access-delegation" for key in java):
+        java["header.X-Iceberg-Access-Delegation"] = "vended-credentials"
+    _rest_authentication(java)
+    if is_true(java.pop("rest.sigv4-enabled", "")):
+        if "rest.auth.type" in java:
+            java["rest.auth.sigv4.delegate-auth-type"] = java["rest.auth.type"]
+        java["rest.auth.type"] = "sigv4"
+        for key in AWS_KEYS:
+            if f"client.{key}" in java:
+                java.setdefault(f"rest.{key}", java[f"client.{key}"])
+        if "client.region" in java:
+            java.setdefault("rest.signing-region", java["client.region"])
+
+
+def _rest_authentication(java: dict[str, str]) -> None:
+    auth = {key.removeprefix("auth."): java.pop(key) for key in list(java) if key.startswith("auth.")}
+    if "session-timeout-ms" in auth:
+        java["auth.session-timeout-ms"] = auth["session-timeout-ms"]
+    kind = auth.get("type")
+    if kind is None:
+        if "token" in java or "credential" in java:
+            java.setdefault("rest.auth.type", "oauth2")
+        return
+    if kind not in ("noop", "basic", "oauth2", "google"):
+        raise UntranslatableError("auth.type", "set rest.auth.type to an AuthManager class, or give a token")
+    java["rest.auth.type"] = "none" if kind == "noop" else kind
+    for python_name, java_name in {
+        "basic.username": "rest.auth.basic.username",
+        "basic.password": "rest.auth.basic.password",
+        "oauth2.token_url": "oauth2-server-uri",
+        "oauth2.scope": "scope",
+        "google.credentials_path": "gcp.auth.credentials-path",
+        "google.scopes": "gcp.auth.scopes",
+    }.items():
+        if python_name in auth:
+            java[java_name] = auth[python_name]
+    if kind == "oauth2":
+        java["credential"] = f"{auth.get('oauth2.client_id', '')}:{auth.get('oauth2.client_secret', '')}"
+
+
+def _sql(java: dict[str, str]) -> None:
+    by_hand = "set type to jdbc and uri to a JDBC URL, and add the driver to spark.jars.packages"
+    try:
+        url = make_url(java["uri"])
+    except (ArgumentError, ValueError):
+        raise UntranslatableError("uri", by_hand) from None
+    query = {key: values[-1] for key, values in url.normalized_query.items()}
+    java["type"] = "jdbc"
+    if java.pop("schema_version", "") == "v1":
+        java["jdbc.schema-version"] = "V1"
+    if "init_catalog_tables" in java:
+        java["jdbc.init-catalog-tables"] = str(is_true(java.pop("init_catalog_tables"))).lower()
+
+    if url.get_backend_name() == "sqlite" and url.database not in (None, "", ":memory:"):
+        java["uri"] = f"jdbc:sqlite:{url.database}"
+        seconds = float(query.get("timeout", _SQLITE_BUSY_SECONDS))
+        java.setdefault("jdbc.busy_timeout", str(round(seconds * 1000)))
+    elif url.get_backend_name() == "postgresql" and url.host and query.keys() <= _POSTGRES_PARAMETERS.keys():
+        host = f"[{url.host}]" if ":" in url.host else url.host
+        java["uri"] = f"jdbc:postgresql://{host}:{url.port or 5432}/{url.database or ''}"
+        # Kept out of the URL, which Java prints in its errors.
+        given = {"user": url.username, "password": url.password, **query}
+        java.update({f"jdbc.{_POSTGRES_PARAMETERS[key]}": value for key, value in given.items() if value})
+    else:
+        raise UntranslatableError("uri", by_hand)
+
+
+def _glue(java: dict[str, str]) -> None:
+    java["type"] = "glue"
+    # Java's Glue client takes no keys from properties.
+    for key in (f"{prefix}.{key}" for prefix in ("glue", "client") for key in AWS_KEYS):
+        if key in java:
+            raise UntranslatableError(
+                key,
+                "give Spark the keys in AWS_ACCESS_KEY_ID and its kin, or set client.credentials-provider",
+            )
+    if region := java.pop("glue.region", None):
+        storage_region = java.get("s3.region", java.get("client.region", region))
+        if storage_region != region:
+            java.setdefault("s3.cross-region-access-enabled", "true")
+        java.pop("s3.region", None)
+        java["client.region"] = region
+
+
+def _hive(java: dict[str, str]) -> None:
+    java["type"] = "hive"
+    java.pop("hive.kerberos-service-name", None)
+    if is_true(java.pop("hive.kerberos-authentication", "")):
+        raise UntranslatableError("hive.kerberos-authentication", _HIVE_KERBEROS)

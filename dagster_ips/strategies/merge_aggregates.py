@@ -1,0 +1,190 @@
+"""Aggregate the changed rows alone, and combine the result with the stored one."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import ClassVar
+
+from pyspark.sql import DataFrame, functions as F, types as T
+
+from dagster_ips.errors import DefinitionError, StrategyError
+from dagster_ips.spark import netting, sql
+from dagster_ips.spark.edit import Edit, Removal, combine, plain, replace_keys
+from dagster_ips.spark.keys import select_keys
+from dagster_ips.spark.types import kind_of
+from dagster_ips.strategies.base import MERGE_ON_READ, Strategy
+from dagster_ips.strategies.columns import (
+    names,
+    quoted,
+    require_columns,
+)
+from dagster_ips.strategies.inputs import Batch, Work
+from dagster_ips.strategies.slices import (
+    look_up,
+    profile_keys,
+    recompute,
+)
+
+_STORED, _ADDED, _REMOVED = 0, 1, 2
+
+
+@dataclass(frozen=True)
+class MergeAggregates(Strategy):
+    """For a group by over one source whose other columns are all sums, counts, minima or maxima.
+
+    Args:
+        keys: The columns grouped by.
+        sum: Output columns that are sums or counts.
+        min: Output columns that are minima.
+        max: Output columns that are maxima.
+    """
+
+    keys: Sequence[str]
+    _: KW_ONLY
+    sum: Sequence[str] = ()
+    min: Sequence[str] = ()
+    max: Sequence[str] = ()
+
+    takes_one_source: ClassVar[bool] = True
+    table_properties: ClassVar[Mapping[str, str]] = MERGE_ON_READ
+
+    def __post_init__(self) -> None:
+        names(self, "keys", self.keys)
+        for argument in ("sum", "min", "max"):
+            names(self, argument, getattr(self, argument), may_be_empty=True)
+        if len({name.lower() for name in self._columns}) < len(self._columns):
+            raise DefinitionError(
+                f"MergeAggregates: {self._columns} names a column twice. Give each one role."
+            )
+
+    @property
+    def _columns(self) -> list[str]:
+        return [*self.keys, *self.sum, *self.min, *self.max]
+
+    @property
+    def row_keys(self) -> Sequence[str]:
+        return self.keys
+
+    def check(self, work: Batch, output: DataFrame) -> None:
+        require_columns(work, output, self._columns, "column")
+        kinds = _kinds(output)
+        others = [name for name in kinds if name not in map(str.lower, self._columns)]
+        others += [
+            n for n in self.sum if not kinds[n.lower()].startswith(("int", "long", "dec", "float", "double"))
+        ]
+        if others:
+            raise StrategyError(
+                f"{work.table}: MergeAggregates cannot combine the columns {others}. List sums and counts "
+                "under sum, minima under min and maxima under max. Anything else, such as an average or a "
+                "distinct count, needs RecomputeKeys."
+            )
+
+    def increment(self, work: Work) -> Edit:
+        (source,) = work.inputs
+        added, removed = (source.changed.added, None) if source.ignores_deletes else source.changed.rough
+        sides = [
+            work.call({source.name: rows}).withColumn("_ips_side", F.lit(side))
+            for side, rows in ((_ADDED, added), (_REMOVED, removed))
+            if rows is not None
+        ]
+        delta, columns = netting.materialize(netting.union(sides)), quoted(self.keys)
+        keys = profile_keys(work, select_keys(delta, columns), self.keys, [work.target])
+        if not keys.count:
+            return Edit()
+        located, scan = look_up(work, keys, self.keys)
+        located, where = netting.materialize(located, now=True), scan.where
+        stored = plain(located)
+        rows = netting.gathered(delta.unionByName(stored.withColumn("_ips_side", F.lit(_STORED))), keys.count)
+        merged = netting.materialize(self._merged(work, stored.schema, rows))
+        is_written = "_ips_is_exact AND _ips_differs"
+        sums = (
+            "count_if(NOT _ips_is_exact)",
+            f"count_if({is_written})",
+            f"sum(IF({is_written}, _ips_stored, 0))",
+            "sum(_ips_stored)",
+        )
+        inexact, written, replaced, found = (
+            netting.gathered(merged, keys.count).selectExpr(*sums).collect()[0]
+        )
+
+        edit = Edit()
+        if written:
+            add = merged.where(is_written).selectExpr(*quoted(stored.columns))
+            edit = Edit(add, written)
+            if replaced:
+                stale = keys.narrowed(
+                    select_keys(merged.where(f"{is_written} AND _ips_stored > 0"), columns), replaced
+                )
+                gone = located if replaced == found else stale.keep(located, columns)
+                removal = Removal.of(gone, replaced, where, stale, columns)
+                edit = Edit(add, written, removal, add.unionByName(plain(gone)))
+        if not inexact:
+            return edit
+        unsure = keys.narrowed(select_keys(merged.where("NOT _ips_is_exact"), columns), inexact)
+        fresh = recompute(work, unsure.rows, self.keys)
+        return combine(edit, replace_keys(unsure.keep(located, columns), fresh, keys, columns, where))
+
+    def _merged(self, work: Work, schema: T.StructType, rows: DataFrame) -> DataFrame:
+        """One row for each key: its new values, and whether combining gave them for certain."""
+        types = {field.name.lower(): field for field in schema.fields}
+
+        def on(side: int, name: str) -> str:
+            return f"max(IF(_ips_side = {side}, {sql.quote(name)}, NULL))"
+
+        def has(side: int) -> str:
+            return f"bool_or(_ips_side = {side})"
+
+        can_subtract = not (work.is_partial or work.has_changed_lookup)
+        is_ansi = rows.sparkSession.conf.get("spark.sql.ansi.enabled") == "true"
+        values, exact, survives, fits = {}, [has(_STORED), str(can_subtract)], [has(_ADDED)], []
+        for name in self.sum:
+            q, kind = sql.quote(name), types[name.lower()].dataType
+            untouched = f"{on(_REMOVED, name)} IS NULL"
+            if kind_of(kind) in ("float", "double") or work.is_partial:
+                values[name] = f"CAST(sum(IF(_ips_side = {_REMOVED}, NULL, {q})) AS {sql.type_ddl(kind)})"
+                exact.append(untouched)
+                continue
+            signed = f"IF(_ips_side = {_REMOVED}, {_negated(q, kind)}, {q})"
+            total = values[name] = f"try_cast(try_sum({signed}) AS {sql.type_ddl(kind)})"
+            # The source decides what an overflow gives. Without ANSI, an earlier one has left a NULL.
+            may_hide_overflow = not is_ansi and isinstance(kind, T.DecimalType) and kind.precision == 38
+            fits += [f"{total} IS NOT NULL OR count({q}) = 0", f"count({signed}) = count({q})"]
+            fits += [f"count({q}) IN (0, count(1))"] * may_hide_overflow
+            # A total of 0 may be what is left of nothing, which is NULL. Any other total proves a row.
+            exact.append(sql.any_of([untouched, f"{total} != 0", f"{on(_ADDED, name)} IS NOT NULL"]))
+            survives.append(f"{total} != 0")
+        for function, better, extremes in (("min", "<", self.min), ("max", ">", self.max)):
+            for name in extremes:
+                values[name] = f"{function}(IF(_ips_side = {_REMOVED}, NULL, {sql.quote(name)}))"
+                outdone = f"{values[name]} {better} {on(_REMOVED, name)}"
+                exact.append(sql.any_of([f"{on(_REMOVED, name)} IS NULL", outdone]))
+                survives.append(outdone)
+        same = sql.all_of(
+            [has(_STORED), *(f"{value} <=> {on(_STORED, name)}" for name, value in values.items())]
+        )
+        is_exact = f"NOT {has(_REMOVED)} OR coalesce({sql.all_of([*exact, sql.any_of(survives)])}, false)"
+        flags = {
+            "_ips_is_exact": sql.all_of([is_exact, *fits]),
+            "_ips_differs": f"NOT {same}",
+            "_ips_stored": f"count_if(_ips_side = {_STORED})",
+        }
+        measures = {**{f"_ips_{i}": value for i, value in enumerate(values.values())}, **flags}
+        keys = quoted(self.keys)
+        grouped = rows.groupBy(*keys).agg(*(F.expr(f"{value} AS {name}") for name, value in measures.items()))
+        renamed = (f"_ips_{i} AS {sql.quote(types[name.lower()].name)}" for i, name in enumerate(values))
+        return grouped.selectExpr(*keys, *renamed, *flags)
+
+
+def _negated(value: str, kind: T.DataType) -> str:
+    """Exact, or NULL. Spark's minus overflows on the least long, and rounds a decimal to 34 digits."""
+    if not isinstance(kind, T.DecimalType):
+        return f"try_subtract(0L, {value})"
+    if kind.precision <= 34:
+        return f"-{value}"
+    digits = f"CAST({value} AS STRING)"
+    return f"CAST(IF({value} < 0, substring({digits}, 2), concat('-', {digits})) AS {sql.type_ddl(kind)})"
+
+
+def _kinds(rows: DataFrame) -> dict[str, str]:
+    return {field.name.lower(): kind_of(field.dataType) for field in rows.schema.fields}

@@ -1,0 +1,256 @@
+"""Recompute the stretches of time, or of numbers, that a change can affect."""
+
+from __future__ import annotations
+
+from dataclasses import KW_ONLY, dataclass
+from typing import ClassVar
+
+from pyspark.sql import DataFrame, functions as F
+
+from dagster_ips.errors import DefinitionError, StrategyError
+from dagster_ips.iceberg.bounds import TEMPORAL
+from dagster_ips.iceberg.ranges import (
+    ANYTHING,
+    MICROS_PER_DAY,
+    MICROS_PER_HOUR,
+    ChangeRange,
+    grain_of,
+    grain_start,
+    union,
+)
+from dagster_ips.query.pushdown import without_pushdown
+from dagster_ips.spark import netting, sql
+from dagster_ips.spark.edit import Edit, Removal
+from dagster_ips.spark.partitions import Partitions
+from dagster_ips.spark.pruning import bare_name, filter_for
+from dagster_ips.spark.time_zone import is_utc
+from dagster_ips.spark.types import kind_of, type_of
+from dagster_ips.strategies.base import Strategy
+from dagster_ips.strategies.columns import (
+    require_alike,
+    require_columns,
+    required_expression,
+)
+from dagster_ips.strategies.inputs import Batch, Input, Work
+
+_MAX_GRAINS = 5000
+_MAX_INTERVALS = 200
+
+
+@dataclass(frozen=True)
+class RecomputeRange(Strategy):
+    """For a function whose output at t comes from input in [t - preceding, t + following].
+
+    Args:
+        column: A date, timestamp or integer column of the target.
+        grain: `"hour"`, `"day"`, `"month"` or `"year"` in UTC, or a width for an integer column.
+        preceding: How many grains back the function looks. `None` is a running total.
+        following: How many grains ahead it looks.
+        complete_only: Hold a grain back until the watermark has passed its end.
+    """
+
+    column: str
+    _: KW_ONLY
+    grain: str | int = "day"
+    preceding: int | None = 0
+    following: int = 0
+    complete_only: bool = False
+
+    recomputes: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        is_width = type(self.grain) is int and self.grain > 0
+        margins = (self.following, 0 if self.preceding is None else self.preceding)
+        problem = None
+        if not isinstance(self.column, str) or not self.column.strip():
+            problem = f"column is {self.column!r}. Give one column's name."
+        elif not is_width and self.grain not in ("hour", "day", "month", "year"):
+            problem = f"grain is {self.grain!r}. Use 'hour', 'day', 'month', 'year' or a positive integer."
+        elif not all(type(margin) is int and margin >= 0 for margin in margins):
+            problem = "preceding and following count grains. Give integers from 0 up."
+        elif self.complete_only and is_width:
+            problem = "complete_only waits for event time. Use a grain of time, not a width."
+        if problem:
+            raise DefinitionError(f"RecomputeRange: {problem}")
+
+    @property
+    def range_column(self) -> str:
+        return self.column
+
+    @property
+    def needs_watermark(self) -> bool:
+        return self.complete_only
+
+    def check(self, work: Batch, output: DataFrame) -> None:
+        require_columns(work, output, [self.column], "range column")
+        self._require_fit(work.table, kind_of(type_of(output, sql.quote(self.column))))
+        require_alike(work, output, self.column)
+
+    def _require_fit(self, table: str, kind: str) -> None:
+        fits = {"int", "long"} if isinstance(self.grain, int) else TEMPORAL
+        if kind not in fits or (kind, self.grain) == ("date", "hour"):
+            raise StrategyError(
+                f"{table}: the range column {self.column!r} is a {kind}, which has no grain {self.grain!r}. "
+                "Use a timestamp, a date with a grain of a day or more, or an integer with an integer "
+                "grain."
+            )
+
+    def increment(self, work: Work) -> Edit:
+        indexes = [
+            rows.selectExpr(f"{self._index(*self._in_source(source))} AS g")
+            for source in work.inputs
+            if source.changed_size
+            for rows in source.changed.rough
+            if rows is not None
+        ]
+        changed = _all_grains(netting.union(indexes)) if indexes else ChangeRange()
+        preceding, following = self._margins(work)
+        due = _widened(changed, following, preceding)
+        if preceding is None and not changed.is_empty:
+            # A running total may sort NULL first or last, so NULL can come before and after any grain.
+            due = ANYTHING if changed.has_nulls else due | ChangeRange(has_nulls=True)
+        if self.complete_only:
+            before, now = map(self._last_complete, work.watermarks)
+            if now is not None and (before is None or before < now):
+                due |= ChangeRange(((None if before is None else before + 1, now),))
+            due = _until(due, now)
+        if due.is_empty:
+            return Edit()
+        due = due.at_most(_MAX_INTERVALS)
+        new = netting.materialize(self._compute(work, due))
+        name, kind = self._in_output(new)
+        old, index = work.stored.where(self._where(name, kind, due)), self._index(name, kind)
+
+        # A checksum that differs proves a change. Only the other grains are compared row by row.
+        sums = netting.checksums(old, new, index)
+        by_sum, size = _grains(sums if isinstance(self.grain, int) else sums.coalesce(1))
+        stale = by_sum[True]
+        if not by_sum[False].is_empty:
+            alike = self._where(name, kind, by_sum[False].at_most(_MAX_INTERVALS))
+            stale |= _all_grains(
+                netting.differing(old.where(alike), new.where(alike)).selectExpr(f"{index} AS g")
+            )
+        if stale.is_empty:
+            return Edit()
+        where = sql.all_of(self._where(name, kind, each) for each in (stale.at_most(_MAX_INTERVALS), due))
+        return Edit(new.where(where), size, Removal(where), netting.differing(old, new))
+
+    def finish(self, work: Batch, output: DataFrame) -> DataFrame:
+        if not self.complete_only:
+            return output
+        complete = _until(ANYTHING, self._last_complete(work.watermarks[1]))
+        return without_pushdown(output).where(self._where(*self._in_output(output), complete))
+
+    def within(self, work: Work, expression: str, partitions: Partitions) -> DataFrame:
+        """A window function hides the condition from Spark's scans, so the input is cut here."""
+        kind = self._in_source(work.inputs[0])[1]
+        values = partitions.values(kind)
+        if values is None or (bare_name(expression) or "").lower() != self.column.lower():
+            return super().within(work, expression, partitions)
+        grains = ChangeRange(
+            tuple((self._index_of(a, kind), self._index_of(b, kind)) for a, b in values.intervals)
+        )
+        result = self.finish(work, self._compute(work, grains, is_whole=True))
+        return result.where(partitions.condition(expression, kind))
+
+    def _margins(self, work: Work) -> tuple[int | None, int]:
+        """(preceding, following) in grains of UTC. The next local day or month may be two of those away."""
+        source = work.inputs[0]
+        extra = self._in_source(source)[1] == "timestamptz" and not is_utc(source.current.sparkSession)
+        return self.preceding and self.preceding + extra, self.following and self.following + extra
+
+    def _compute(self, work: Work, grains: ChangeRange, *, is_whole: bool = False) -> DataFrame:
+        needed, slices = _widened(grains, *self._margins(work)), {}
+        if self.preceding is None:
+            needed = ANYTHING if grains.has_nulls else needed | ChangeRange(has_nulls=True)
+        for source in work.inputs:
+            expression, kind = self._in_source(source)
+            spark = source.current.sparkSession
+            scan = filter_for(spark, source.table, expression[1:-1], kind, self._values(kind, needed))
+            source.note_scan(scan.bounds)
+            slices[source.name] = source.current.where(scan.where).where(
+                self._where(expression, kind, needed)
+            )
+        output = without_pushdown(work.call(slices, is_whole=is_whole))
+        return output.where(self._where(*self._in_output(output), grains))
+
+    def _in_source(self, source: Input) -> tuple[str, str]:
+        expression = f"({required_expression(source, self.column)})"
+        kind = kind_of(type_of(source.current, expression))
+        self._require_fit(source.table.name, kind)
+        return expression, kind
+
+    def _in_output(self, output: DataFrame) -> tuple[str, str]:
+        return sql.quote(self.column), kind_of(type_of(output, sql.quote(self.column)))
+
+    def _last_complete(self, watermark: int | None) -> int | None:
+        return None if watermark is None else grain_of(watermark, str(self.grain)) - 1
+
+    def _index(self, expression: str, kind: str) -> str:
+        """The number of a value's grain."""
+        value = sql.stored_value(expression, kind)
+        if isinstance(self.grain, int) or self.grain == "hour":
+            return sql.floor_divide(value, self.grain if isinstance(self.grain, int) else MICROS_PER_HOUR)
+        day = value if kind == "date" else sql.floor_divide(value, MICROS_PER_DAY)
+        date = f"date_from_unix_date(CAST({day} AS INT))"
+        year = f"(year({date}) - 1970)"
+        index = {"day": day, "month": f"{year} * 12 + month({date}) - 1", "year": year}[self.grain]
+        return f"CAST({index} AS BIGINT)"
+
+    def _index_of(self, value: int, kind: str) -> int:
+        if isinstance(self.grain, int):
+            return value // self.grain
+        return grain_of(value * MICROS_PER_DAY if kind == "date" else value, self.grain)
+
+    def _values(self, kind: str, grains: ChangeRange) -> ChangeRange:
+        def start(index: int) -> int:
+            if isinstance(self.grain, int):
+                return index * self.grain
+            return grain_start(index, self.grain) // (MICROS_PER_DAY if kind == "date" else 1)
+
+        spans = (
+            (None if a is None else start(a), None if b is None else start(b + 1) - 1)
+            for a, b in grains.intervals
+        )
+        return ChangeRange(tuple(spans), grains.has_nulls)
+
+    def _where(self, expression: str, kind: str, grains: ChangeRange) -> str:
+        values = self._values(kind, grains)
+        ends = [end for span in values.intervals for end in span if end is not None]
+        if all(sql.literal(end, kind) for end in ends):
+            return sql.exactly_within(expression, kind, values)
+        return sql.exactly_within(self._index(expression, kind), "long", grains)
+
+
+def _all_grains(indexes: DataFrame) -> ChangeRange:
+    return _grains(indexes.selectExpr("g", "true AS differs", "0 AS n"))[0][True]
+
+
+def _grains(rows: DataFrame) -> tuple[dict[bool, ChangeRange], int]:
+    """The values of `g` by `differs`, in coarser groups where there are too many, and the sum of `n`."""
+    width = 1
+    while True:
+        groups = rows.groupBy(F.expr(sql.floor_divide("g", width)), "differs")
+        found = groups.agg(F.min("g"), F.max("g"), F.sum("n")).coalesce(1).limit(_MAX_GRAINS + 1).collect()
+        if len(found) <= _MAX_GRAINS:
+            break
+        width *= 1000
+    spans = [
+        (differs, ChangeRange(has_nulls=True) if a is None else ChangeRange(((a, b),)))
+        for _, differs, a, b, _ in found
+    ]
+    grains = {wanted: union(span for differs, span in spans if differs == wanted) for wanted in (True, False)}
+    return grains, sum(row[-1] for row in found)
+
+
+def _widened(grains: ChangeRange, back: int | None, ahead: int | None) -> ChangeRange:
+    spans = (
+        (None if a is None or back is None else a - back, None if b is None or ahead is None else b + ahead)
+        for a, b in grains.intervals
+    )
+    return ChangeRange(tuple(spans), grains.has_nulls)
+
+
+def _until(grains: ChangeRange, last: int | None) -> ChangeRange:
+    spans = [] if last is None else [(a, last if b is None else min(b, last)) for a, b in grains.intervals]
+    return ChangeRange(tuple((a, b) for a, b in spans if a is None or a <= b), grains.has_nulls)
