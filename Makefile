@@ -10,7 +10,7 @@ PYTEST := "$(BIN)/pytest" -n 2 --dist loadfile
 export PATH := $(BIN):$(PATH)
 export DAGSTER_DISABLE_TELEMETRY := 1
 
-.PHONY: help install demo demo-servers dev events flights test test-integration test-matrix soak bench check format lock clean
+.PHONY: help install demo demo-servers dev events flights test test-integration test-matrix soak bench check docs format lock clean
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-18s%s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -61,6 +61,9 @@ check: $(INSTALLED) ## Check lint, format, types and import layers
 	"$(BIN)/ruff" format --check .
 	"$(BIN)/mypy"
 	"$(BIN)/lint-imports"
+
+docs: $(INSTALLED) ## Build the manual into site/; a broken link or anchor fails
+	"$(BIN)/mkdocs" build --strict
 
 format: $(INSTALLED) ## Fix what ruff can fix
 	"$(BIN)/ruff" check --fix-only .

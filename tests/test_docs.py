@@ -1,13 +1,35 @@
-"""The examples in the manual run, and its links lead somewhere."""
+"""The examples in the manual run, and its API page is complete. `make docs` checks the manual's links."""
 
+import dataclasses
+import pkgutil
 import re
-from pathlib import Path
+import sys
+import typing
 
+import pyarrow as pa
 import pytest
+from click.testing import CliRunner
 
-from tests.without_java import examples
+import dagster_ips as ips
+from dagster_ips.cli import main
+from tests.without_java import CHECKOUT, examples
 
-CHECKOUT = Path(__file__).parents[1]
+
+def test_the_tutorial_prints_what_it_shows(spark, tmp_path, monkeypatch, capsys):
+    pipeline, *steps = examples("tutorial.md")
+    (tmp_path / "pipeline.py").write_text(pipeline)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    names = {}
+    try:
+        for step, shown in zip(steps, examples("tutorial.md", "text"), strict=True):
+            exec(step, names)
+            assert capsys.readouterr().out == shown
+        for command in examples("tutorial.md", "sh")[1].splitlines():
+            done = CliRunner().invoke(main, command.split()[1:])
+            assert done.exit_code == 0, done.output
+    finally:
+        sys.modules.pop("pipeline", None)
 
 
 def test_the_guide_from_a_lookback_job_ends_with_a_verified_table(spark):
@@ -17,27 +39,74 @@ def test_the_guide_from_a_lookback_job_ends_with_a_verified_table(spark):
     assert names["after"].result == "equal"
 
 
+def test_the_audit_example_warns_of_a_repeated_id_and_stops_a_negative_duration(lake):
+    (script,) = examples("audits.md")
+    names = {}
+    exec(script.replace("raw.plays", lake.name("src")).replace("analytics.plays", lake.name("out")), names)
+    lake.create("src", "id int, seconds int")
+    lake.insert("src", "(1, 5), (1, 7)")
+    lake.run(names["clean_plays"])
+    lake.insert("src", "(2, -1)")
+    with pytest.raises(Exception, match="is_not_negative"):
+        lake.run(names["clean_plays"])
+    assert lake.rows("out") == [(1, 5), (1, 7)]
+
+
 def test_the_deployment_examples_translate_for_spark(monkeypatch):
     monkeypatch.setenv("CATALOG_CREDENTIAL", "client:dummy")
-    for script in examples("deployment.md"):
+    for script in [*examples("deployment.md"), *examples("catalogs.md")]:
         names = {}
         exec(script, names)
         assert names["catalog"].spark_config()["spark.sql.catalog.lake.type"] == "rest"
 
 
 def test_the_maintenance_example_has_a_step_for_each_table():
-    (script,) = examples("operations.md")
+    (script,) = examples("maintenance.md")
     names = {}
     exec(script, names)
     assert len(names["weekly"].job.nodes) == 2
 
 
-@pytest.mark.parametrize("page", [CHECKOUT / "README.md", *CHECKOUT.glob("docs/*.md")], ids=lambda p: p.name)
-def test_links_lead_to_files_and_headings(page):
+def test_the_repair_example_leaves_a_sound_table_alone(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tables = ips.IcebergCatalog.local("warehouse").load()
+    tables.create_namespace("raw")
+    before = tables.create_table("raw.plays", pa.schema({"id": pa.int64()})).metadata_location
+    (script,) = examples("source-writes.md")
+    exec(script, {})
+    assert tables.load_table("raw.plays").metadata_location == before
+
+
+def test_a_test_reads_the_examples_of_every_page():
+    tests = "".join(file.read_text() for file in CHECKOUT.glob("tests/**/*.py"))
+    pages = [page.name for page in CHECKOUT.glob("docs/*.md")]
+    with_examples = [page for page in pages if examples(page) or examples(page, "yaml")]
+    assert [page for page in with_examples if f'examples("{page}"' not in tests] == []
+
+
+def dataclasses_in(hint):
+    if dataclasses.is_dataclass(hint):
+        yield hint
+    inner = typing.get_type_hints(hint).values() if dataclasses.is_dataclass(hint) else typing.get_args(hint)
+    for each in inner:
+        yield from dataclasses_in(each)
+
+
+def test_the_api_page_has_every_public_name_and_every_result_class():
+    paths = re.findall(r"^::: (\S+)", (CHECKOUT / "docs" / "api.md").read_text(), re.MULTILINE)
+    documented = [*map(pkgutil.resolve_name, paths), *vars(ips.errors).values()]
+    public = [getattr(ips, name) for name in ips.__all__]
+    for operation in (ips.status, ips.plan, ips.verify, ips.reset, ips.clean):
+        public += dataclasses_in(typing.get_type_hints(operation)["return"])
+    assert [each for each in public if each not in documented] == []
+
+
+@pytest.mark.parametrize("page", ["README.md", "CHANGELOG.md", "CONTRIBUTING.md"])
+def test_links_from_outside_the_manual_lead_to_files_and_headings(page):
     def anchors(file):
         headings = re.findall(r"^#+ (.*)", file.read_text(), re.MULTILINE)
         return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
-    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
-        file = page.parent / path if path else page
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", (CHECKOUT / page).read_text()):
+        file = CHECKOUT / (path or page)
         assert file.exists() and (not anchor or anchor in anchors(file)), f"{path}#{anchor}"

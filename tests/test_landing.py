@@ -53,7 +53,7 @@ def test_no_event_time_is_too_odd_to_land_or_to_pass_on(lake, inbox):
 
 def test_the_manuals_example_lands_a_late_row_and_passes_it_on(spark):
     names = {}
-    exec(examples("streaming.md")[0], names)
+    exec(examples("landing.md")[0], names)
     assert names["totals"] == [{"account": "ann", "seconds": 60}]
 
 
