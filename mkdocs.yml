@@ -66,6 +66,7 @@ plugins:
         python:
           paths: [.]
           options:
+            docstring_section_style: list
             docstring_style: google
             # Dagster's resources are pydantic models, whose arguments are in no signature.
             docstring_options: {warn_missing_types: false, warn_unknown_params: false}
