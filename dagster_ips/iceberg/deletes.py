@@ -8,6 +8,7 @@ from contextlib import suppress
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+from cachetools import cachedmethod
 from pyiceberg.manifest import FileFormat, ManifestFile
 
 from dagster_ips.iceberg.bounds import can_prune, file_range, may_hold_partition
@@ -41,7 +42,7 @@ class DeleteIndex:
         self._global: list[Entry] = []
         self._scoped: dict[object, list[Entry]] = defaultdict(list)
         self._partitions = {d.scope: d.partition for d in deletes}
-        self._keys: dict[Entry, dict[Field, ChangeRange]] = {}
+        self._key_ranges: dict[object, dict[Field, ChangeRange]] = {}
         named = _named_paths(table, deletes) if read_paths else {}
         for delete in deletes:
             if delete.is_equality_delete and table.is_unpartitioned(delete.manifest.partition_spec_id):
@@ -73,12 +74,11 @@ class DeleteIndex:
                 ):
                     yield delete
 
+    @cachedmethod(lambda self: self._key_ranges)
     def _deleted_keys(self, delete: Entry) -> dict[Field, ChangeRange]:
-        if delete not in self._keys:
-            file, spec_id = delete.decode(), delete.manifest.partition_spec_id
-            fields = [self._fields[i] for i in file.equality_ids or () if i in self._fields]
-            self._keys[delete] = {field: file_range(self._table, spec_id, file, field) for field in fields}
-        return self._keys[delete]
+        file, spec_id = delete.decode(), delete.manifest.partition_spec_id
+        fields = [self._fields[i] for i in file.equality_ids or () if i in self._fields]
+        return {field: file_range(self._table, spec_id, file, field) for field in fields}
 
 
 def _named_paths(table: TableState, deletes: Sequence[Entry]) -> dict[Entry, list[str]]:

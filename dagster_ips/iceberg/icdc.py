@@ -26,14 +26,8 @@ from dagster_ips.iceberg.access import require_reach
 from dagster_ips.iceberg.capture import ChangeSet, FileSet
 from dagster_ips.iceberg.lake import Lake
 from dagster_ips.iceberg.locator import UNPARSED
-from dagster_ips.iceberg.manifests import (
-    Entry,
-    in_parallel,
-    read_list,
-    split_by_row_ids,
-    under_spec,
-    write_list,
-)
+from dagster_ips.iceberg.manifests import Entry, in_parallel, read_list, split_by_row_ids, write_list
+from dagster_ips.iceberg.pyiceberg_internals import replace_fields, stage_table
 from dagster_ips.iceberg.table import MAIN, TableState, write_bytes
 
 SOURCE = "dagster-ips.source"
@@ -141,22 +135,14 @@ def _require_reach(lake: Lake, name: str, change: ChangeSet, staged: TableState)
 
 def _reserve(lake: Lake, name: str, source: TableState) -> TableState:
     """Let the catalog choose the location, and vend credentials for it, without making a table yet."""
-
-    def stage() -> Any:
-        placeholder = Schema(NestedField(1, "placeholder", LongType()))
-        return lake.catalog.create_table_transaction(name, placeholder)._table
-
+    placeholder = Schema(NestedField(1, "placeholder", LongType()))
     try:
-        staged = stage()
-    except iceberg.NoSuchNamespaceError:
-        staged = None
-    except iceberg.RESTError:
-        if lake.catalog.namespace_exists(name.rpartition(".")[0]):
+        staged = stage_table(lake.catalog, name, placeholder)
+    except (iceberg.NoSuchNamespaceError, iceberg.RESTError) as error:
+        if isinstance(error, iceberg.RESTError) and lake.catalog.namespace_exists(name.rpartition(".")[0]):
             raise
-        staged = None
-    if staged is None:
         lake.ensure_namespace(name)
-        staged = stage()
+        staged = stage_table(lake.catalog, name, placeholder)
     metadata = {"location": staged.location(), "table-uuid": str(staged.metadata.table_uuid)}
     state = TableState(name, "", metadata, staged.io, staged.config)
     if f"{state.location}/".startswith(f"{source.location}/"):
@@ -215,7 +201,8 @@ def _metadata(
         identity = id(side) if side.files else 0
         if identity not in snapshots:
             rows = _copy_manifests(change, side, staged, written)
-            rows = [under_spec(row, spec_ids[row.partition_spec_id]) for row in rows] if spec_ids else rows
+            if spec_ids:
+                rows = [replace_fields(r, partition_spec_id=spec_ids[r.partition_spec_id]) for r in rows]
             written.append(manifest_list := f"{staged.location}/metadata/snap-{uuid.uuid4().hex}.avro")
             write_list(staged.io, manifest_list, rows, version)
             totals = {"records": side.rows, "data-files": side.files, "delete-files": side.delete_files}
@@ -249,7 +236,7 @@ def _metadata(
         "schemas": source.schemas,
         "current-schema-id": source.schema_id,
         "partition-specs": [{"spec-id": i, "fields": fields} for i, fields in source.specs.items()],
-        "default-spec-id": source.metadata.get("default-spec-id", 0),
+        "default-spec-id": source.spec_id,
         "last-sequence-number": sequence_number,
         "last-updated-ms": now,
         "properties": {**_properties(change, now), **properties},

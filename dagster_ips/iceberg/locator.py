@@ -1,34 +1,35 @@
-"""Learn where a table's metadata is without PyIceberg parsing it, which fails on types such as variant.
-
-It fails on statistics of an unknown kind, too.
-"""
+"""Load a table's metadata as raw JSON: PyIceberg's model fails on variant and on unknown statistics."""
 
 from __future__ import annotations
 
 import copy
+import threading
 from typing import Any, NoReturn
 
+from cachetools import LRUCache
 from pydantic import ValidationError as ModelError
 from pyiceberg.catalog import Catalog
-from pyiceberg.catalog.rest import Endpoints, RestCatalog, TableResponse
+from pyiceberg.catalog.rest import RestCatalog
 from pyiceberg.exceptions import ValidationError
 from pyiceberg.io import PY_IO_IMPL, FileIO, load_file_io
 
+from dagster_ips.iceberg.pyiceberg_internals import load_rest_response, table_from_rest_response
 from dagster_ips.iceberg.table import TableState, read_metadata
 
 UNPARSED = (ValidationError, ModelError)
 """What PyIceberg raises for metadata that it cannot model."""
 
-_MAX_REMEMBERED = 1024
-_latest: dict[tuple[str, str], tuple[str, dict[str, Any]]] = {}
+# By catalog and table, the location and content of the last metadata file read.
+_cache: LRUCache[tuple[str, str], tuple[str, dict[str, Any]]] = LRUCache(1024)
+_cache_lock = threading.Lock()
 
 
 class _Located(Exception):
-    pass
+    """Carries the location of the metadata file that the catalog was about to open."""
 
 
 class LocatingIO(FileIO):
-    """Stops a catalog at the moment when it opens a metadata file, and reports which one."""
+    """A FileIO that raises `_Located` in place of opening a file, so that PyIceberg parses nothing."""
 
     def new_input(self, location: Any) -> NoReturn:
         raise _Located(location)
@@ -39,20 +40,20 @@ class LocatingIO(FileIO):
 
 def load_state(catalog: Catalog, name: str) -> TableState:
     if isinstance(catalog, RestCatalog):
-        return _from_service(catalog, name)
+        return _load_from_rest(catalog, name)
     location = _locate(catalog, name)
-    # A metadata file never changes, so a quiet table costs one question to the catalog and no read.
-    seen, metadata = _latest.get((catalog.name, name), (None, {}))
-    if seen != location:
+    # A metadata file never changes, so an unchanged table costs one catalog request and no read.
+    with _cache_lock:
+        cached_location, metadata = _cache.get((catalog.name, name), (None, {}))
+    if cached_location != location:
         try:
             metadata = read_metadata(load_file_io(catalog.properties, location), location)
         except FileNotFoundError:
             if _locate(catalog, name) == location:
                 raise
             return load_state(catalog, name)  # Later commits have deleted the file meanwhile.
-        if len(_latest) >= _MAX_REMEMBERED:
-            _latest.clear()
-        _latest[catalog.name, name] = location, metadata
+        with _cache_lock:
+            _cache[catalog.name, name] = location, metadata
     io = load_file_io({**catalog.properties, **(metadata.get("properties") or {})}, location)
     return TableState(name, location, metadata, io)
 
@@ -66,21 +67,15 @@ def _locate(catalog: Catalog, name: str) -> str:
         return str(located.args[0])
 
 
-def _from_service(catalog: RestCatalog, name: str) -> TableState:
+def _load_from_rest(catalog: RestCatalog, name: str) -> TableState:
     try:
         table = catalog.load_table(name)
         metadata = table.metadata.model_dump(mode="json", by_alias=True, exclude_none=True)
     except UNPARSED:
-        # PyIceberg has no public way to its authenticated session.
-        path = catalog._split_identifier_for_path(name)
-        response = catalog._session.get(catalog.url(Endpoints.load_table, prefixed=True, **path))
-        response.raise_for_status()
-        body = response.json()
+        body = load_rest_response(catalog, name)
         metadata = body["metadata"]
-        parsable = TableResponse.model_validate(
-            {**body, "metadata": {**_without_variants(metadata), "statistics": []}}
-        )
-        table = catalog._response_to_table(catalog.identifier_to_tuple(name), parsable)
+        parsable = {**_without_variants(metadata), "statistics": []}
+        table = table_from_rest_response(catalog, name, {**body, "metadata": parsable})
     return TableState(name, table.metadata_location, metadata, table.io, table.config)
 
 

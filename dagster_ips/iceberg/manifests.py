@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import threading
 import uuid
-from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from functools import lru_cache
 from io import BytesIO
 from typing import Any, TypeVar, cast
 
+from cachetools import LRUCache, cached, cachedmethod
 from pyiceberg.avro.codecs import AvroCompressionCodec
 from pyiceberg.avro.decoder import new_decoder
 from pyiceberg.avro.encoder import BinaryEncoder
@@ -30,6 +30,7 @@ from pyiceberg.manifest import (
 )
 
 from dagster_ips.errors import IPSError
+from dagster_ips.iceberg import pyiceberg_internals as internals
 from dagster_ips.iceberg.table import TableState, read_bytes, write_bytes
 
 A = TypeVar("A")
@@ -37,12 +38,12 @@ B = TypeVar("B")
 
 DATA, DELETES = 0, 1
 _EQUALITY_DELETES = 2
-# Format version 3 fields that PyIceberg reads but gives no name.
-_FILE_FIRST_ROW_ID, _REFERENCED_DATA_FILE, _CONTENT_OFFSET = 16, 17, 18
-_MANIFEST_FIRST_ROW_ID = 15
 POSITION_DELETE_PATH = 2147483546
 _THREADS = 16
-_MAX_CACHED_ENTRIES = 50_000
+_MAX_CACHED_ENTRIES, _MAX_CACHED_MANIFESTS = 50_000, 512
+_COUNTS = [
+    f"{status}_{unit}_count" for unit in ("files", "rows") for status in ("added", "existing", "deleted")
+]
 _ENTRIES_PER_BLOCK = 1000
 _AVRO_CODECS: dict[str, AvroCompressionCodec] = {
     "uncompressed": "null",
@@ -104,10 +105,6 @@ class _Decoded:
     entries: tuple[Entry, ...]
 
 
-_cache: OrderedDict[tuple[str, int], _Decoded] = OrderedDict()
-_cache_lock = threading.Lock()
-
-
 def live_files(manifest: ManifestFile) -> int:
     return (manifest.added_files_count or 0) + (manifest.existing_files_count or 0)
 
@@ -153,19 +150,29 @@ def partition_of(file: DataFile) -> tuple[Any, ...]:
 
 
 def _only_target(file: DataFile) -> str | None:
-    if referenced := file[_REFERENCED_DATA_FILE]:
+    if referenced := file[internals.FILE_REFERENCED_DATA_FILE]:
         return str(referenced)
     lower, upper = ((b or {}).get(POSITION_DELETE_PATH) for b in (file.lower_bounds, file.upper_bounds))
     return lower.decode() if lower is not None and lower == upper else None
 
 
+def _cache_key(_reader: object, manifest: ManifestFile) -> tuple[str, int]:
+    return manifest.manifest_path, manifest.sequence_number
+
+
+def _cache_weight(decoded: _Decoded) -> float:
+    """The entry count, with a floor that also bounds the number of cached manifests."""
+    return max(len(decoded.entries), _MAX_CACHED_ENTRIES / _MAX_CACHED_MANIFESTS)
+
+
+@cached(LRUCache(_MAX_CACHED_ENTRIES, _cache_weight), key=_cache_key, lock=threading.Lock())
 def _decode(io: FileIO, manifest: ManifestFile) -> _Decoded:
     head, header, records = _open(read_bytes(io, manifest.manifest_path))
     reader, entries = _entry_reader(header.meta["avro.schema"]), []
     inheriting_rows = 0
     for position, (record, raw) in enumerate(records):
         file, sequence_number = record.data_file, record.sequence_number
-        inherits_row_ids = file[_FILE_FIRST_ROW_ID] is None
+        inherits_row_ids = file[internals.FILE_FIRST_ROW_ID] is None
         entries.append(
             Entry(
                 manifest=manifest,
@@ -173,7 +180,7 @@ def _decode(io: FileIO, manifest: ManifestFile) -> _Decoded:
                 is_added=record.status == ManifestEntryStatus.ADDED,
                 sequence_number=manifest.sequence_number if sequence_number is None else sequence_number,
                 path=file.file_path,
-                offset=file[_CONTENT_OFFSET],
+                offset=file[internals.FILE_CONTENT_OFFSET],
                 partition=partition_of(file),
                 rows=file.record_count,
                 is_equality_delete=file.content == _EQUALITY_DELETES,
@@ -192,40 +199,34 @@ class Manifests:
 
     def __init__(self, table: TableState) -> None:
         self.table = table
-        self._lists: dict[int, list[ManifestFile]] = {}
+        self._lists: dict[object, list[ManifestFile]] = {}
         self._decoded: dict[tuple[str, int], _Decoded] = {}
 
     def of(self, snapshot: int | None, content: int) -> dict[str, ManifestFile]:
         """A snapshot's manifests that hold a live file, by path."""
         if snapshot is None:
             return {}
-        if snapshot not in self._lists:
-            location = self.table.snapshots[snapshot].manifest_list
-            if location is None:
-                raise IPSError(
-                    f"{self.table.name}: snapshot {snapshot} has no manifest list, a form older than "
-                    "Iceberg 0.7. Rewrite the table's manifests."
-                )
-            counted = (self._counted(row) for row in read_list(self.table.io, location))
-            self._lists[snapshot] = [row for row in counted if live_files(row)]
-        return {m.manifest_path: m for m in self._lists[snapshot] if m.content == content}
+        return {m.manifest_path: m for m in self._read_list(snapshot) if m.content == content}
 
-    def _counted(self, manifest: ManifestFile) -> ManifestFile:
-        """Format version 1 may leave the counts out."""
-        if all(manifest[i] is not None for i in range(7, 13)):
+    @cachedmethod(lambda self: self._lists)
+    def _read_list(self, snapshot: int) -> list[ManifestFile]:
+        location = self.table.snapshots[snapshot].manifest_list
+        if location is None:
+            raise IPSError(
+                f"{self.table.name}: snapshot {snapshot} has no manifest list, a form older than "
+                "Iceberg 0.7. Rewrite the table's manifests."
+            )
+        return [row for row in map(self._with_counts, read_list(self.table.io, location)) if live_files(row)]
+
+    def _with_counts(self, manifest: ManifestFile) -> ManifestFile:
+        """Fill in the file and row counts, which format version 1 may leave out."""
+        if all(getattr(manifest, name) is not None for name in _COUNTS):
             return manifest
-        return _listing(manifest, manifest.manifest_path, manifest.manifest_length, self.entries([manifest]))
+        return _list_row(manifest, self.entries([manifest]))
 
+    @cachedmethod(lambda self: self._decoded, key=_cache_key)
     def _read(self, manifest: ManifestFile) -> _Decoded:
-        key = manifest.manifest_path, manifest.sequence_number
-        if key not in self._decoded:
-            decoded = self._decoded[key] = _cache.get(key) or _decode(self.table.io, manifest)
-            with _cache_lock:
-                _cache[key] = decoded
-                _cache.move_to_end(key)
-                while len(_cache) > 512 or sum(len(d.entries) for d in _cache.values()) > _MAX_CACHED_ENTRIES:
-                    _cache.popitem(last=False)
-        return self._decoded[key]
+        return _decode(self.table.io, manifest)
 
     def entries(self, manifests: Iterable[ManifestFile]) -> list[Entry]:
         return [entry for decoded in in_parallel(self._read, list(manifests)) for entry in decoded.entries]
@@ -245,9 +246,7 @@ class Manifests:
         if keep is None:
             content = read_bytes(self.table.io, manifest.manifest_path)
             write_bytes(io, path, content)
-            return ManifestFile(
-                path, len(content), *(manifest[i] for i in range(2, _MANIFEST_FIRST_ROW_ID + 1))
-            )
+            return internals.replace_fields(manifest, manifest_path=path, manifest_length=len(content))
         decoded, buffer = self._read(manifest), BytesIO()
         encoder, codec = BinaryEncoder(cast(Any, buffer)), _codec(decoded.header)
         encoder.write(decoded.head)
@@ -259,7 +258,7 @@ class Manifests:
             encoder.write_bytes(codec.compress(block)[0] if codec else block)
             encoder.write(decoded.header.sync)
         write_bytes(io, path, buffer.getvalue())
-        return _listing(manifest, path, buffer.tell(), ordered)
+        return _list_row(manifest, ordered, manifest_path=path, manifest_length=buffer.tell())
 
 
 def split_by_row_ids(entries: Sequence[Entry]) -> list[list[Entry]]:
@@ -270,7 +269,7 @@ def split_by_row_ids(entries: Sequence[Entry]) -> list[list[Entry]]:
     groups: list[list[Entry]] = [[]]
     next_offset = None
     for entry in sorted(entries, key=lambda entry: entry.position):
-        if entry.row_id_offset is not None and entry.manifest[_MANIFEST_FIRST_ROW_ID] is not None:
+        if entry.row_id_offset is not None and entry.manifest[internals.MANIFEST_FIRST_ROW_ID] is not None:
             if next_offset not in (None, entry.row_id_offset):
                 groups.append([])
             next_offset = entry.row_id_offset + entry.rows
@@ -278,22 +277,15 @@ def split_by_row_ids(entries: Sequence[Entry]) -> list[list[Entry]]:
     return groups
 
 
-def _listing(manifest: ManifestFile, path: str, length: int, entries: Sequence[Entry]) -> ManifestFile:
+def _list_row(manifest: ManifestFile, entries: Sequence[Entry], **changes: object) -> ManifestFile:
     """The manifest-list row for these entries, which are in order and have no gap in their row ids."""
-    first_row_id = manifest[_MANIFEST_FIRST_ROW_ID]
+    first_row_id = manifest[internals.MANIFEST_FIRST_ROW_ID]
     if first_row_id is not None:
         first_row_id += next((e.row_id_offset for e in entries if e.row_id_offset is not None), 0)
     added = [entry.rows for entry in entries if entry.is_added]
     existing = [entry.rows for entry in entries if not entry.is_added]
-    counts = len(added), len(existing), 0, sum(added), sum(existing), 0
-    inherited = (manifest[i] for i in range(2, 7))
-    return ManifestFile(
-        path, length, *inherited, *counts, manifest.partitions, manifest.key_metadata, first_row_id
-    )
-
-
-def under_spec(manifest: ManifestFile, spec_id: int) -> ManifestFile:
-    return ManifestFile(*(spec_id if i == 2 else manifest[i] for i in range(len(manifest))))
+    counts = dict(zip(_COUNTS, (len(added), len(existing), 0, sum(added), sum(existing), 0), strict=True))
+    return internals.replace_fields(manifest, first_row_id=first_row_id, **counts, **changes)
 
 
 def read_list(io: FileIO, location: str) -> list[ManifestFile]:
@@ -311,9 +303,7 @@ def write_list(
     io: FileIO, location: str, rows: list[ManifestFile], format_version: int, codec: str = "deflate"
 ) -> None:
     metadata = {"format-version": str(format_version), "avro.codec": codec}
-    schema = MANIFEST_LIST_FILE_SCHEMAS[format_version]
-    with AvroOutputFile[ManifestFile](
-        io.new_output(location), schema, "manifest_file", None, metadata
-    ) as out:
+    output, schema = io.new_output(location), MANIFEST_LIST_FILE_SCHEMAS[format_version]
+    with AvroOutputFile[ManifestFile](output, schema, "manifest_file", metadata=metadata) as out:
         if rows:
             out.write_block(rows)

@@ -12,6 +12,7 @@ from typing import Any
 from pyiceberg.catalog import Catalog
 from pyiceberg.exceptions import CommitFailedException, WaitingForLockException
 
+from dagster_ips.iceberg.pyiceberg_internals import lock_hive_entry, update_glue_entry
 from dagster_ips.iceberg.table import TableState
 
 Swap = Callable[[Any, TableState, TableState], None]
@@ -66,15 +67,15 @@ def _repointed(parameters: Mapping[str, str], old: TableState, new: TableState) 
 
 
 def _swap_glue(catalog: Any, old: TableState, new: TableState) -> None:
-    database, name = catalog.identifier_to_database_and_table(old.name)
-    entry = catalog._get_glue_table(database, name)
-    table_input = {key: value for key, value in entry.items() if key in _GLUE_INPUT}
-    table_input["Parameters"] = _repointed(entry["Parameters"], old, new)
-    catalog._update_glue_table(database, name, table_input, entry["VersionId"])
+    def table_input(entry: dict[str, Any]) -> dict[str, Any]:
+        writable = {key: value for key, value in entry.items() if key in _GLUE_INPUT}
+        return {**writable, "Parameters": _repointed(entry["Parameters"], old, new)}
+
+    update_glue_entry(catalog, old.name, table_input)
 
 
 def _swap_hive(catalog: Any, old: TableState, new: TableState) -> None:
-    from hive_metastore.ttypes import EnvironmentContext, LockState, UnlockRequest  # type: ignore[import-untyped]
+    from hive_metastore.ttypes import EnvironmentContext  # type: ignore[import-untyped]
 
     database, name = catalog.identifier_to_database_and_table(old.name)
     # The expected location guards against a writer that turned locks off in its own Hadoop configuration.
@@ -83,12 +84,8 @@ def _swap_hive(catalog: Any, old: TableState, new: TableState) -> None:
         "expected_parameter_key": _POINTER,
         "expected_parameter_value": old.metadata_location,
     }
-    with catalog._client as client:
-        lock = client.lock(catalog._create_lock_request(database, name))
-        try:
-            if lock.state != LockState.ACQUIRED:
-                catalog._wait_for_lock(database, name, lock.lockid, client)
-            entry = catalog._get_hive_table(client, database, name)
+    try:
+        with lock_hive_entry(catalog, database, name) as (client, entry):
             entry.parameters = _repointed(entry.parameters, old, new) | _hive_parameters(old, new)
             client.alter_table_with_environment_context(
                 dbname=database,
@@ -96,10 +93,8 @@ def _swap_hive(catalog: Any, old: TableState, new: TableState) -> None:
                 new_tbl=entry,
                 environment_context=EnvironmentContext(properties=context),
             )
-        except WaitingForLockException as error:
-            raise CommitFailedException("another writer holds the table's lock") from error
-        finally:
-            client.unlock(UnlockRequest(lockid=lock.lockid))
+    except WaitingForLockException as error:
+        raise CommitFailedException("another writer holds the table's lock") from error
 
 
 def _hive_parameters(old: TableState, new: TableState) -> dict[str, str]:

@@ -13,11 +13,9 @@ from pyiceberg.manifest import (
     DataFile,
     DataFileContent,
     FileFormat,
-    ManifestContent,
     ManifestEntry,
     ManifestEntryStatus,
     ManifestFile,
-    ManifestWriterV2,
 )
 from pyiceberg.partitioning import PartitionSpec
 from pyiceberg.schema import Schema
@@ -39,6 +37,7 @@ from dagster_ips.iceberg.manifests import (
     write_list,
 )
 from dagster_ips.iceberg.new_snapshot import NewSnapshot
+from dagster_ips.iceberg.pyiceberg_internals import DeleteManifestWriter
 from dagster_ips.iceberg.table import TableState, write_bytes
 
 _MAX_FILES_TO_SEARCH = 20_000
@@ -51,15 +50,6 @@ _SCHEMA = pa.schema(
 )
 # Partition values of other types, such as decimals and UUIDs, would have to be encoded again.
 _PLAIN_TYPES = frozenset({"int", "long", "date", "timestamp", "timestamptz", "string", "boolean"})
-
-
-class _DeleteManifestWriter(ManifestWriterV2):
-    def content(self) -> ManifestContent:
-        return ManifestContent.DELETES
-
-    @property
-    def _meta(self) -> dict[str, str]:
-        return {**super()._meta, "content": "deletes"}
 
 
 def _parquet_codec(table: TableState) -> str:
@@ -129,7 +119,7 @@ def stage(
 
 def _find(manifests: Manifests, snapshot: int, paths: Collection[str]) -> list[Entry] | None:
     """Newest first, as most changes are to recent rows."""
-    spec_id = manifests.table.metadata.get("default-spec-id", 0)
+    spec_id = manifests.table.spec_id
     candidates = [m for m in manifests.of(snapshot, DATA).values() if m.partition_spec_id == spec_id]
     candidates.sort(key=lambda manifest: manifest.sequence_number, reverse=True)
     found: dict[str, Entry] = {}
@@ -169,13 +159,10 @@ def _write_file(
 
 
 def _write_manifest(table: TableState, snapshot: int, files: Sequence[DataFile]) -> ManifestFile:
-    spec = PartitionSpec.model_validate(
-        {"spec-id": table.metadata.get("default-spec-id", 0), "fields": table.spec}
-    )
+    spec = PartitionSpec.model_validate({"spec-id": table.spec_id, "fields": table.spec})
+    schema = Schema.model_validate(table.schema)
     output = table.io.new_output(f"{table.metadata_folder}/{uuid.uuid4()}-m0.avro")
-    with _DeleteManifestWriter(
-        spec, Schema.model_validate(table.schema), output, snapshot, avro_codec(table)
-    ) as writer:
+    with DeleteManifestWriter(spec, schema, output, snapshot, avro_codec(table)) as writer:
         for file in files:
             writer.add(ManifestEntry.from_args(status=ManifestEntryStatus.ADDED, data_file=file))
     return writer.to_manifest_file()

@@ -173,8 +173,12 @@ class TableState:
         return {spec["spec-id"]: spec["fields"] for spec in specs}
 
     @property
+    def spec_id(self) -> int:
+        return int(self.metadata.get("default-spec-id", 0))
+
+    @property
     def spec(self) -> list[dict[str, Any]]:
-        return self.specs[self.metadata.get("default-spec-id", 0)]
+        return self.specs[self.spec_id]
 
     def is_unpartitioned(self, spec_id: int) -> bool:
         return all(field["transform"] == "void" for field in self.specs[spec_id])
