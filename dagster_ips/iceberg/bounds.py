@@ -1,4 +1,4 @@
-"""What metadata says of a column's values in a file or a manifest. Unknown is never taken for empty."""
+"""A column's range in a file or manifest, from Iceberg's statistics. Missing statistics mean unbounded."""
 
 from __future__ import annotations
 
@@ -27,16 +27,12 @@ Bounds = Mapping[Field, ChangeRange]
 
 
 def can_prune(kind: str) -> bool:
-    """Types that Spark, Iceberg and Python all put in the same order."""
+    """Whether Spark, Iceberg and Python all sort this type in the same order."""
     return kind in INTEGERS or kind == "string" or kind.startswith("decimal")
 
 
-def has_order(kind: str) -> bool:
-    return kind not in ("struct", "list", "map", "variant")
-
-
 def _decode(raw: bytes | None, kind: str) -> Any:
-    """By the length of the bytes, as bounds written before a widening keep the old width."""
+    """Decode a bound by its length in bytes, as bounds written before a widening keep the old width."""
     if raw is None:
         return None
     if kind in INTEGERS:
@@ -56,7 +52,7 @@ def _decode(raw: bytes | None, kind: str) -> Any:
 
 
 def file_range(table: TableState, spec_id: int | None, file: DataFile, field: Field) -> ChangeRange:
-    """From the column's bounds, else the partition value where a spec is given, else unbounded."""
+    """A column's range in a file: from bounds, else the partition value (given a spec), else unbounded."""
     nulls = (file.null_value_counts or {}).get(field.id)
     if nulls is not None and nulls == file.record_count:
         return _ONLY_NULLS
@@ -69,13 +65,13 @@ def file_range(table: TableState, spec_id: int | None, file: DataFile, field: Fi
             if part.get("source-id") == field.id and part["transform"] != "void":
                 if value is None:
                     return _ONLY_NULLS
-                if span := _before_transform(part["transform"], value, value, field.type):
+                if span := _invert_transform(part["transform"], value, value, field.type):
                     return ChangeRange((span,))
     return ChangeRange(((lower, upper),), has_nulls=nulls != 0)
 
 
 def manifest_range(table: TableState, manifest: ManifestFile, field: Field) -> ChangeRange:
-    """From the manifest list's partition summaries, without opening the manifest."""
+    """A column's range in a manifest, from the manifest list's partition summaries alone."""
     spec = table.specs[manifest.partition_spec_id]
     for part, summary in zip(spec, manifest.partitions or (), strict=False):
         if part.get("source-id") == field.id:
@@ -83,25 +79,21 @@ def manifest_range(table: TableState, manifest: ManifestFile, field: Field) -> C
             lower, upper = _decode(summary.lower_bound, kind), _decode(summary.upper_bound, kind)
             if lower is None or upper is None:
                 continue
-            if span := _before_transform(part["transform"], lower, upper, field.type):
+            if span := _invert_transform(part["transform"], lower, upper, field.type):
                 return ChangeRange((span,), summary.contains_null)
     return ANYTHING
 
 
 def may_hold_partition(manifest: ManifestFile, partition: tuple[Any, ...]) -> bool:
     for value, summary in zip(partition, manifest.partitions or (), strict=False):
-        lower, upper = summary.lower_bound, summary.upper_bound
-        if (
-            type(value) is int
-            and lower
-            and upper
-            and not _decode(lower, "long") <= value <= _decode(upper, "long")
-        ):
-            return False
+        if type(value) is int and summary.lower_bound and summary.upper_bound:
+            lower, upper = _decode(summary.lower_bound, "long"), _decode(summary.upper_bound, "long")
+            if not lower <= value <= upper:
+                return False
     return True
 
 
-def _before_transform(transform: str, lower: Any, upper: Any, kind: str) -> tuple[Any, Any] | None:
+def _invert_transform(transform: str, lower: Any, upper: Any, kind: str) -> tuple[Any, Any] | None:
     """The column values that give partition values from `lower` to `upper`."""
     if transform == "identity" and can_prune(kind):
         return lower, upper

@@ -20,7 +20,7 @@ class FileSet:
     """A snapshot restricted to some of its data files, with the delete files that apply to them."""
 
     whole: tuple[ManifestFile, ...] = ()
-    """Manifests that belong with all their entries, and so are never decoded."""
+    """Manifests whose entries all belong to the set, and so are never decoded."""
     data: tuple[Entry, ...] = ()
     deletes: tuple[Entry, ...] = ()
 
@@ -43,7 +43,7 @@ class FileSet:
 
 @dataclass(frozen=True)
 class Pair:
-    """Part of a change: the rows of `after`, less the rows of `before`."""
+    """Part of a change: the rows of `after` minus the rows of `before`."""
 
     before: FileSet
     after: FileSet
@@ -51,7 +51,7 @@ class Pair:
     """The two sides hold the same data files, and differ only in their deletes."""
 
     def must_read(self, side: FileSet) -> bool:
-        """Among the same files only deleted rows can differ, so a side with no deletes says nothing."""
+        """Whether a side must be scanned. With `same_files`, only a side that has delete files must."""
         return side.files > 0 and (bool(side.deletes) or not self.same_files)
 
 
@@ -64,7 +64,7 @@ class ChangeSet:
     to_snapshot: int | None
     pairs: tuple[Pair, ...]
     main: FileSet
-    """At least the added rows, and at most the rows at `to_snapshot`."""
+    """The ICDC table's main branch: at least the added rows, and at most the rows at `to_snapshot`."""
     is_one_step: bool = True
     """No row is added by one pair and removed by another."""
 
@@ -78,27 +78,29 @@ class ChangeSet:
 
     @property
     def sides(self) -> list[FileSet]:
-        """What must be read to know the changed rows."""
+        """The file sets that must be read to find the changed rows."""
         return [side for pair in self.pairs for side in (pair.before, pair.after) if pair.must_read(side)]
 
 
 def capture_whole(manifests: Manifests, snapshot: int | None) -> ChangeSet:
+    """A whole snapshot as a change that adds every row."""
     whole = FileSet((*manifests.of(snapshot, DATA).values(), *manifests.of(snapshot, DELETES).values()))
     return ChangeSet(manifests, None, snapshot, (Pair(FileSet(), whole),) if whole.files else (), whole)
 
 
 def capture(manifests: Manifests, start_exclusive: int | None, end_inclusive: int | None) -> ChangeSet:
+    """The change between two snapshots, leaving out compactions where the lineage allows."""
     if start_exclusive is None:
         return capture_whole(manifests, end_inclusive)
-    stretches = segments(manifests.table, start_exclusive, end_inclusive, partial(_may_keep_rows, manifests))
-    steps = [step for a, b in stretches if (step := _diff(manifests, a, b))[0]]
+    spans = segments(manifests.table, start_exclusive, end_inclusive, partial(_may_keep_rows, manifests))
+    steps = [step for a, b in spans if (step := _diff(manifests, a, b))[0]]
     ends = manifests, start_exclusive, end_inclusive
     if len(steps) <= 1:
         return ChangeSet(*ends, *(steps[0] if steps else ((), FileSet())))
-    pairs = _fold(manifests, [pair for step, _ in steps for pair in step])
+    pairs = _merge_pairs(manifests, [pair for step, _ in steps for pair in step])
     if not any(pair.before.files for pair in pairs):
-        # Had a delete file here reached the rows of an earlier step, that would be a pair with a `before`.
-        return ChangeSet(*ends, pairs, _joined([pair.after for pair in pairs]))
+        # No delete file here applies to an earlier step's rows, or some pair would have a `before`.
+        return ChangeSet(*ends, pairs, _union([pair.after for pair in pairs]))
     # Comparing the two ends rereads whatever was compacted, and yet can be the smaller of the two.
     direct = ChangeSet(*ends, *_diff(*ends))
     stepwise = ChangeSet(*ends, pairs, direct.main, is_one_step=False)
@@ -106,7 +108,7 @@ def capture(manifests: Manifests, start_exclusive: int | None, end_inclusive: in
 
 
 def _may_keep_rows(manifests: Manifests, compaction: Snapshot) -> bool:
-    """False where the manifest lists' counts show that a `replace` snapshot changed the live rows.
+    """Whether a `replace` snapshot can have left the live rows unchanged, going by the manifest lists.
 
     A delete file may name rows that are gone already, so the counts only bound how many it removes.
     """
@@ -116,7 +118,7 @@ def _may_keep_rows(manifests: Manifests, compaction: Snapshot) -> bool:
     )
     if rows > rows_before or deletes > deletes_before:
         return False
-    if rows == rows_before:  # Deletes that went with nothing in their place may have brought rows back.
+    if rows == rows_before:  # Dropping all delete files with no rewrite may have restored rows.
         return bool(deletes) or not deletes_before
     has_equality_deletes = manifests.table.total(compaction.parent, "total-equality-deletes") > 0
     return has_equality_deletes or rows >= rows_before - deletes_before
@@ -124,70 +126,77 @@ def _may_keep_rows(manifests: Manifests, compaction: Snapshot) -> bool:
 
 def _diff(manifests: Manifests, a: int | None, b: int | None) -> tuple[tuple[Pair, ...], FileSet]:
     """The pairs and the main side for any two snapshots, related or not."""
-    removed, whole, added = _differing(manifests, a, b, DATA)
-    dropped_deletes, whole_deletes, new_deletes = _differing(manifests, a, b, DELETES)
+    removed, whole, added = _diff_manifests(manifests, a, b, DATA)
+    dropped_deletes, whole_deletes, new_deletes = _diff_manifests(manifests, a, b, DELETES)
     after = _restrict(manifests, b, added, whole)
     pairs = [Pair(_restrict(manifests, a, removed), after)] if removed or after.files else []
-    # Delete files that went away count too: a rollback brings their rows back.
+    # Removed delete files count too: a rollback restores the rows that they deleted.
     changed = [*dropped_deletes, *new_deletes, *manifests.entries(whole_deletes)]
     if not changed:
         return tuple(pairs), after
     index = DeleteIndex(manifests.table, changed, read_paths=True)
 
-    def hit(snapshot: int | None, skip: Iterable[Entry]) -> list[Entry]:
-        candidates = manifests.entries(filter(index.may_reach, manifests.of(snapshot, DATA).values()))
+    def affected(snapshot: int | None, skip: Iterable[Entry]) -> list[Entry]:
+        candidates = manifests.entries(filter(index.may_apply_to, manifests.of(snapshot, DATA).values()))
         skipped = set(skip)
         return [e for e in candidates if e not in skipped and any(index.applying_to(e))]
 
-    hit_before, hit_after = hit(a, removed), hit(b, [*added, *manifests.entries(whole)])
-    if hit_after:
-        is_unique = len({entry.path for entry in hit_after}) == len(hit_after)
+    affected_before, affected_after = affected(a, removed), affected(b, [*added, *manifests.entries(whole)])
+    if affected_after:
+        is_unique = len({entry.path for entry in affected_after}) == len(affected_after)
         if is_unique and not dropped_deletes and are_exact(manifests.table, a, b, changed):
             # Older deletes would only cancel, at the price of a second scan.
-            new = dict.fromkeys(delete for entry in hit_after for delete in index.applying_to(entry))
-            sides = FileSet(data=tuple(hit_before)), FileSet(data=tuple(hit_after), deletes=tuple(new))
+            new = dict.fromkeys(delete for entry in affected_after for delete in index.applying_to(entry))
+            sides = (
+                FileSet(data=tuple(affected_before)),
+                FileSet(data=tuple(affected_after), deletes=tuple(new)),
+            )
         else:
-            sides = _restrict(manifests, a, hit_before), _restrict(manifests, b, hit_after)
+            sides = _restrict(manifests, a, affected_before), _restrict(manifests, b, affected_after)
         pairs.append(Pair(*sides, is_unique))
-    main = _restrict(manifests, b, [*added, *hit_after], whole) if dropped_deletes and hit_after else after
+    main = (
+        _restrict(manifests, b, [*added, *affected_after], whole)
+        if dropped_deletes and affected_after
+        else after
+    )
     return tuple(pairs), main
 
 
-def _differing(
+def _diff_manifests(
     manifests: Manifests, a: int | None, b: int | None, content: int
 ) -> tuple[list[Entry], list[ManifestFile], list[Entry]]:
-    """Files only in `a`; manifests wholly new in `b`; other files only in `b`. Shared manifests stay shut."""
+    """Files only in `a`; manifests wholly new in `b`; other files only in `b`. Reads no shared manifest."""
     old, new = manifests.of(a, content), manifests.of(b, content)
-    gone = [manifest for path, manifest in old.items() if path not in new]
-    newest_gone = max((manifest.sequence_number for manifest in gone), default=-1)
-    arrived = [manifest for path, manifest in new.items() if path not in old]
-    whole = [manifest for manifest in arrived if manifest.min_sequence_number > newest_gone]
-    mixed = [manifest for manifest in arrived if manifest.min_sequence_number <= newest_gone]
-    removed, added = _cancel(manifests.entries(gone), manifests.entries(mixed))
+    dropped = [manifest for path, manifest in old.items() if path not in new]
+    newest_dropped = max((manifest.sequence_number for manifest in dropped), default=-1)
+    new_only = [manifest for path, manifest in new.items() if path not in old]
+    whole = [manifest for manifest in new_only if manifest.min_sequence_number > newest_dropped]
+    mixed = [manifest for manifest in new_only if manifest.min_sequence_number <= newest_dropped]
+    removed, added = _without_shared(manifests.entries(dropped), manifests.entries(mixed))
     return removed, whole, added
 
 
-def _cancel(before: Sequence[Entry], after: Sequence[Entry]) -> tuple[list[Entry], list[Entry]]:
+def _without_shared(before: Sequence[Entry], after: Sequence[Entry]) -> tuple[list[Entry], list[Entry]]:
     """Both sides without the files that they share, as multisets."""
-    waiting: dict[object, list[Entry]] = defaultdict(list)
+    unmatched: dict[object, list[Entry]] = defaultdict(list)
     for entry in before:
-        waiting[entry.key].append(entry)
+        unmatched[entry.key].append(entry)
     added = []
     for entry in after:
-        if twins := waiting.get(entry.key):
-            twins.pop()
+        if matches := unmatched.get(entry.key):
+            matches.pop()
         else:
             added.append(entry)
-    return [entry for twins in waiting.values() for entry in twins], added
+    return [entry for matches in unmatched.values() for entry in matches], added
 
 
 def _restrict(
     manifests: Manifests, snapshot: int | None, data: Sequence[Entry], whole: Sequence[ManifestFile] = ()
 ) -> FileSet:
-    ages = [*(entry.sequence_number for entry in data), *(m.min_sequence_number for m in whole)]
-    if not ages:
+    """These data files of a snapshot, with the delete files that apply to them."""
+    if not data and not whole:
         return FileSet()
-    oldest = min(ages)
+    oldest = min([*(entry.sequence_number for entry in data), *(m.min_sequence_number for m in whole)])
     recent = [m for m in manifests.of(snapshot, DELETES).values() if m.sequence_number >= oldest]
     deletes: dict[Entry, None] = {}
     if recent:
@@ -196,21 +205,21 @@ def _restrict(
     return FileSet(tuple(whole), tuple(data), tuple(deletes))
 
 
-def _fold(manifests: Manifests, pairs: Sequence[Pair]) -> tuple[Pair, ...]:
-    """Join the pairs that have no delete files, so that a file added and later removed is never read."""
+def _merge_pairs(manifests: Manifests, pairs: Sequence[Pair]) -> tuple[Pair, ...]:
+    """Merge the pairs that have no delete files, so that a file added and later removed is never read."""
     plain = [pair for pair in pairs if not (pair.before.deletes or pair.after.deletes)]
     whole = [manifest for pair in plain for manifest in pair.after.whole]
     before = [entry for pair in plain for entry in pair.before.data]
     after = [entry for pair in plain for entry in pair.after.data]
     if before:
-        before, after = _cancel(before, [*after, *manifests.entries(whole)])
+        before, after = _without_shared(before, [*after, *manifests.entries(whole)])
         whole = []
-    folded = Pair(FileSet(data=tuple(before)), FileSet(tuple(whole), tuple(after)))
+    merged = Pair(FileSet(data=tuple(before)), FileSet(tuple(whole), tuple(after)))
     rest = tuple(pair for pair in pairs if pair.before.deletes or pair.after.deletes)
-    return (folded, *rest) if before or folded.after.files else rest
+    return (merged, *rest) if before or merged.after.files else rest
 
 
-def _joined(sides: Sequence[FileSet]) -> FileSet:
+def _union(sides: Sequence[FileSet]) -> FileSet:
     if len(sides) == 1:
         return sides[0]
     return FileSet(

@@ -1,4 +1,4 @@
-"""The commits that a batch needs, made with no JVM."""
+"""Commit refs, cursors and staged snapshots through the catalog, with no JVM."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ REF_AGE_DAYS = 36_500
 
 @dataclass(frozen=True)
 class Publication:
-    """A staged snapshot, and all that changes with it. It must go on top of `cursor.base`."""
+    """A staged snapshot to publish on top of `cursor.base`, with the cursor, ref and column changes."""
 
     owner: str
     cursor: Cursor
@@ -36,7 +36,7 @@ class Publication:
 
 
 class Committer(Protocol):
-    """Changes a table's refs. Spark provides another, for tables that only Java can commit to."""
+    """Changes a table's refs. `CatalogCommitter` needs no JVM; Spark's is for tables that need Java."""
 
     def create_ref(self, table: TableState, name: str, kind: str, snapshot: int) -> None: ...
 
@@ -67,18 +67,17 @@ def require_unmoved(table: TableState, cursor: Cursor) -> None:
 
 def final_schema(table: TableState, drop: Collection[str], rename: Mapping[str, str]) -> dict[str, Any]:
     kept = [field for field in table.schema["fields"] if field["name"] not in drop]
+    identifiers = table.schema.get("identifier-field-ids", ())
     return {
         "type": "struct",
         "schema-id": max(schema["schema-id"] for schema in table.schemas) + 1,
-        "identifier-field-ids": [
-            f["id"] for f in kept if f["id"] in table.schema.get("identifier-field-ids", ())
-        ],
+        "identifier-field-ids": [field["id"] for field in kept if field["id"] in identifiers],
         "fields": [{**field, "name": rename.get(field["name"], field["name"])} for field in kept],
     }
 
 
 def create_empty(lake: Lake, name: str) -> TableState:
-    """A table that only keeps cursors. Iceberg wants at least one column."""
+    """Create a table that only stores cursors. Iceberg requires at least one column."""
     lake.ensure_namespace(name)
     schema = Schema(NestedField(1, "unused", StringType()))
     lake.with_retries(name, lambda: lake.catalog.create_table_if_not_exists(name, schema))
@@ -100,44 +99,47 @@ Commit = tuple[Sequence[Update], Sequence[Update]]
 
 @dataclass(frozen=True)
 class CatalogCommitter:
+    """A `Committer` that sends its commits straight to the catalog."""
+
     lake: Lake
 
     def create_ref(self, table: TableState, name: str, kind: str, snapshot: int) -> None:
         update = _set_ref(name, kind, snapshot)
-        self._commit(table, lambda _: ([], [update]), lambda now: now.refs.get(name) == snapshot)
+        self._commit(table, lambda _: ([], [update]), lambda latest: latest.refs.get(name) == snapshot)
 
     def drop_refs(self, table: TableState, names: Collection[str]) -> None:
         self.update_tags(table, {}, names)
 
     def update_tags(self, table: TableState, add: Mapping[str, int], drop: Collection[str]) -> None:
-        """Add and drop in one commit."""
+        """Add tags and drop refs in one commit."""
 
-        def updates(now: TableState) -> list[Update]:
-            missing = [_set_ref(name, "tag", at) for name, at in add.items() if now.refs.get(name) != at]
-            return [*missing, *_drop_refs(now, drop)]
+        def updates(latest: TableState) -> list[Update]:
+            missing = [_set_ref(name, "tag", at) for name, at in add.items() if latest.refs.get(name) != at]
+            return [*missing, *_drop_refs(latest, drop)]
 
-        self._commit(table, lambda now: ([], updates(now)), lambda now: not updates(now))
+        self._commit(table, lambda latest: ([], updates(latest)), lambda latest: not updates(latest))
 
     def publish(self, table: TableState, publication: Publication) -> None:
         p, schema_id = publication, table.schema_id
-        reshape: list[Update] = []
+        branches = [p.branch, *p.drop_branches]
+        schema_updates: list[Update] = []
         if p.drop_columns:
             schema = final_schema(table, p.drop_columns, p.rename_columns)
-            reshape = [
+            schema_updates = [
                 {"action": "add-schema", "schema": schema},
                 {"action": "set-current-schema", "schema-id": -1},
             ]
 
-        def build(now: TableState) -> Commit:
-            if now.schema_id != schema_id or p.snapshot not in now.snapshots:
-                raise ConflictError(f"{now.name}: it was altered while the batch was staged. Run again.")
-            requirements, updates = _move_main(
-                now, p.owner, p.cursor, p.snapshot, [p.branch, *p.drop_branches]
-            )
+        def build(latest: TableState) -> Commit:
+            if latest.schema_id != schema_id or p.snapshot not in latest.snapshots:
+                raise ConflictError(
+                    f"{latest.name}: the table was altered while the batch was staged. Run again."
+                )
+            requirements, updates = _move_main(latest, p.owner, p.cursor, p.snapshot, branches)
             same_schema = {"type": "assert-current-schema-id", "current-schema-id": schema_id}
-            return [*requirements, same_schema], [*updates, *reshape]
+            return [*requirements, same_schema], [*updates, *schema_updates]
 
-        self._commit(table, build, lambda now: has_landed(now, p.snapshot))
+        self._commit(table, build, lambda latest: has_landed(latest, p.snapshot))
 
     def commit_cursor_only(
         self, table: TableState, owner: str, cursor: Cursor, drop_branches: Collection[str]
@@ -147,32 +149,32 @@ class CatalogCommitter:
         location = self._copy_manifest_list(table)
         summary = {**snapshot.summary("append", {}), **cursor.summary(owner)}
 
-        def build(now: TableState) -> Commit:
-            requirements, updates = _move_main(now, owner, cursor, snapshot.id, drop_branches)
-            return requirements, [snapshot.update(now, location, summary), *updates]
+        def build(latest: TableState) -> Commit:
+            requirements, updates = _move_main(latest, owner, cursor, snapshot.id, drop_branches)
+            return requirements, [snapshot.update(latest, location, summary), *updates]
 
-        self._commit(table, build, lambda now: has_landed(now, snapshot.id))
+        self._commit(table, build, lambda latest: has_landed(latest, snapshot.id))
         return snapshot.id
 
     def append_empty(self, table: TableState, summary: Mapping[str, str]) -> None:
         """Commit a snapshot with this summary and no rows, on top of whatever `main` holds."""
         snapshot_id = NewSnapshot(table, None).id
 
-        def build(now: TableState) -> Commit:
-            snapshot = NewSnapshot(now, now.head, snapshot_id)
-            whole = {**snapshot.summary("append", {}), **summary}
-            requirement, update = _set_main(now, snapshot_id)
-            return [requirement], [snapshot.update(now, self._copy_manifest_list(now), whole), update]
+        def build(latest: TableState) -> Commit:
+            snapshot = NewSnapshot(latest, latest.head, snapshot_id)
+            merged = {**snapshot.summary("append", {}), **summary}
+            requirement, update = _set_main(latest, snapshot_id)
+            return [requirement], [snapshot.update(latest, self._copy_manifest_list(latest), merged), update]
 
-        self._commit(table, build, lambda now: snapshot_id in now.snapshots)
+        self._commit(table, build, lambda latest: snapshot_id in latest.snapshots)
 
     def repair_timestamps(self, table: TableState) -> bool:
-        """Returns whether they were out of order. Any commit puts them in order, so an empty one will do."""
+        """Reorder the log timestamps with an empty commit, as any commit does. Returns whether any moved."""
         self._commit(table, lambda _: ([], []), has_ordered_timestamps)
         return not has_ordered_timestamps(table)
 
     def _copy_manifest_list(self, table: TableState) -> str:
-        """A copy of the head's, as expiring the head deletes its own."""
+        """Copy the head's manifest list. A shared list would be deleted when the head expires."""
         location = new_manifest_list(table)
         inherited = None if table.head is None else table.snapshots[table.head].manifest_list
 
@@ -193,25 +195,26 @@ class CatalogCommitter:
         summary: Mapping[str, str],
         write_manifest_list: Callable[[str, int], None],
     ) -> None:
-        """The list holds the snapshot's sequence number, so each try writes its own."""
+        """Create a branch at a new snapshot. A retry rewrites the manifest list for its sequence number."""
 
-        def build(now: TableState) -> Commit:
-            if now.head != snapshot.parent or now.format_version != table.format_version:
-                raise ConflictError(f"{now.name}: another writer committed first. Run again.")
-            location = new_manifest_list(now)
-            self.lake.with_retries(now.name, lambda: write_manifest_list(location, next_sequence_number(now)))
-            return [], [snapshot.update(now, location, summary), _set_ref(name, "branch", snapshot.id)]
+        def build(latest: TableState) -> Commit:
+            if latest.head != snapshot.parent or latest.format_version != table.format_version:
+                raise ConflictError(f"{latest.name}: another writer committed first. Run again.")
+            location = new_manifest_list(latest)
+            self.lake.with_retries(
+                latest.name, lambda: write_manifest_list(location, next_sequence_number(latest))
+            )
+            return [], [snapshot.update(latest, location, summary), _set_ref(name, "branch", snapshot.id)]
 
-        self._commit(table, build, lambda now: snapshot.id in now.snapshots)
+        self._commit(table, build, lambda latest: snapshot.id in latest.snapshots)
 
     def _commit(
         self, table: TableState, build: Callable[[TableState], Commit], is_done: Callable[[TableState], bool]
     ) -> None:
-        """Commit, and after an unrelated commit or an unknown outcome, look again and resend."""
-        same_table = (
-            [{"type": "assert-table-uuid", "uuid": table.uuid}] if "table-uuid" in table.metadata else []
-        )
-        # A service applies the updates to its own latest state, so the first try needs no load.
+        """Commit. After an unrelated commit or an unknown outcome, reload the table and retry."""
+        has_uuid = "table-uuid" in table.metadata
+        same_table = [{"type": "assert-table-uuid", "uuid": table.uuid}] if has_uuid else []
+        # A service applies the updates to its own latest state, so the first attempt needs no load.
         is_current = self.lake.is_rest
         failure: IPSError | None = None
 
@@ -220,7 +223,7 @@ class CatalogCommitter:
             try:
                 return self.lake.load(table.name)
             except IPSError as error:
-                last, failure = failure, None  # The outage was waited out already, so nothing is resent.
+                last, failure = failure, None  # The load used up its retries, so the commit is not resent.
                 raise last or error from None
 
         def send() -> None:
@@ -235,21 +238,21 @@ class CatalogCommitter:
                     failure = error
                     raise
 
-        def should_resend(error: BaseException) -> bool:
+        def should_retry(error: BaseException) -> bool:
             if error is failure and isinstance(error, CatalogError):
                 # Some catalogs report a lost race as a bad request or a general failure.
                 return reload().metadata_location != table.metadata_location
             return error is failure
 
         try:
-            retries.for_commit(should_resend, table)(send)
+            retries.for_commit(should_retry, table)(send)
         except (ConflictError, CommitUnknownError) as error:
             if error is not failure or not is_done(reload()):
                 raise
 
 
 def _move_main(table: TableState, owner: str, cursor: Cursor, snapshot: int, drop: Collection[str]) -> Commit:
-    """The compare-and-swap."""
+    """The compare-and-swap of `main`, which also stores the cursor and drops branches."""
     require_unmoved(table, cursor)
     requirement, update = _set_main(table, snapshot)
     copy = {"action": "set-properties", "updates": cursor.copy_for_properties(owner, snapshot)}

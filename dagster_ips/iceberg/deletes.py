@@ -21,11 +21,11 @@ from dagster_ips.iceberg.table import TableState, read_bytes
 _MAX_FILES_TO_OPEN, _MAX_POSITIONS_TO_READ = 200, 1_000_000
 
 EXACT = {"dagster-ips.deletes-only-live-rows": "true"}
-"""In the summary of a snapshot whose delete files name no row that was deleted before."""
+"""The summary entry that marks a snapshot whose delete files name only rows that were live."""
 
 
 def are_exact(table: TableState, start: int | None, end: int | None, deletes: Sequence[Entry]) -> bool:
-    """Whether each row that these files, all added between the two snapshots, name was live until then."""
+    """Whether these delete files, all added between the two snapshots, name only rows that were live."""
     steps = between(table, start, end) or []
     marked = {step.sequence_number for step in steps if EXACT.items() <= step.summary.items()}
     others = {step.operation for step in steps if step.sequence_number not in marked}
@@ -33,7 +33,7 @@ def are_exact(table: TableState, start: int | None, end: int | None, deletes: Se
 
 
 class DeleteIndex:
-    """Some delete files, filed by what they can reach."""
+    """Delete files, indexed by the data file, partition or whole table that each can apply to."""
 
     def __init__(self, table: TableState, deletes: Sequence[Entry], *, read_paths: bool = False) -> None:
         """With `read_paths`, small position delete files are opened to learn which data files they name."""
@@ -43,7 +43,7 @@ class DeleteIndex:
         self._scoped: dict[object, list[Entry]] = defaultdict(list)
         self._partitions = {d.scope: d.partition for d in deletes}
         self._key_ranges: dict[object, dict[Field, ChangeRange]] = {}
-        named = _named_paths(table, deletes) if read_paths else {}
+        named = _read_data_paths(table, deletes) if read_paths else {}
         for delete in deletes:
             if delete.is_equality_delete and table.is_unpartitioned(delete.manifest.partition_spec_id):
                 self._global.append(delete)
@@ -52,8 +52,8 @@ class DeleteIndex:
                 for target in targets or [delete.only_target or delete.scope]:
                     self._scoped[target].append(delete)
 
-    def may_reach(self, manifest: ManifestFile) -> bool:
-        """Whether a data manifest is worth opening."""
+    def may_apply_to(self, manifest: ManifestFile) -> bool:
+        """Whether any delete file may apply to a file in this data manifest."""
         return bool(self._global) or any(
             spec_id != manifest.partition_spec_id or may_hold_partition(manifest, partition)
             for (spec_id, _), partition in self._partitions.items()
@@ -81,8 +81,8 @@ class DeleteIndex:
         return {field: file_range(self._table, spec_id, file, field) for field in fields}
 
 
-def _named_paths(table: TableState, deletes: Sequence[Entry]) -> dict[Entry, list[str]]:
-    """Statistics cannot tell which files of its partition a delete file names, where it names several."""
+def _read_data_paths(table: TableState, deletes: Sequence[Entry]) -> dict[Entry, list[str]]:
+    """Read the data paths of each position delete file that names several, as statistics cannot tell."""
     shared = [d for d in deletes if not d.is_equality_delete and d.only_target is None]
     if len(shared) > _MAX_FILES_TO_OPEN or sum(d.rows for d in shared) > _MAX_POSITIONS_TO_READ:
         return {}
@@ -91,7 +91,7 @@ def _named_paths(table: TableState, deletes: Sequence[Entry]) -> dict[Entry, lis
         file = delete.decode()
         if file.file_format != FileFormat.PARQUET or file.key_metadata:
             return []
-        # This only saves reading, and Spark may have access to data files that this process lacks.
+        # This read is only an optimization, and Spark may have access to data files that this process lacks.
         with suppress(OSError, pa.ArrowException):
             content = pa.BufferReader(read_bytes(table.io, delete.path))
             paths = pq.ParquetFile(content, read_dictionary=["file_path"]).read(["file_path"])

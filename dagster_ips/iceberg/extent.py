@@ -1,16 +1,15 @@
-"""How far a change reaches, and how much of a table a filter reads, from metadata alone."""
+"""The column ranges of a change, and how much of a table a filter reads, from metadata alone."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain
 
 from pyiceberg.manifest import DataFile, ManifestFile
 
 from dagster_ips.errors import IPSError
 from dagster_ips.iceberg import schema
-from dagster_ips.iceberg.bounds import Bounds, file_range, has_order, manifest_range
+from dagster_ips.iceberg.bounds import Bounds, file_range, manifest_range
 from dagster_ips.iceberg.capture import ChangeSet, FileSet, capture
 from dagster_ips.iceberg.history import segments
 from dagster_ips.iceberg.manifests import DATA, DELETES, Manifests, live_files, live_rows
@@ -18,6 +17,7 @@ from dagster_ips.iceberg.ranges import ANYTHING, ChangeRange, to_python, union
 from dagster_ips.iceberg.schema import Field
 from dagster_ips.iceberg.table import TableState
 
+_UNORDERED_TYPES = ("struct", "list", "map", "variant")
 _MAX_INTERVALS = 1000
 # Past these, an estimate stops at the manifest list: decoding costs about 50 ms for 1,000 files.
 _MAX_FILES_TO_DECODE = 5000
@@ -36,6 +36,7 @@ class Volume:
 
 
 def range_fields(table: TableState, names: Iterable[str]) -> dict[str, Field]:
+    """Resolve column names to fields, and validate that each can have a range."""
     fields = {}
     for name in names:
         path = schema.find(table.fields, name)
@@ -43,8 +44,8 @@ def range_fields(table: TableState, names: Iterable[str]) -> dict[str, Field]:
             raise IPSError(
                 f"{table.name}: there is no column {name!r}. Use one of {schema.columns(table.fields)}."
             )
-        holders = [table.fields[path[:depth]].type for depth in range(1, len(path))]
-        if not has_order(table.fields[path].type) or any(kind != "struct" for kind in holders):
+        parent_types = [table.fields[path[:depth]].type for depth in range(1, len(path))]
+        if table.fields[path].type in _UNORDERED_TYPES or any(kind != "struct" for kind in parent_types):
             raise IPSError(
                 f"{table.name}: column {name!r} is a {table.fields[path].type}, or lies in a list or map, "
                 "and so has no range. Use a column with one plain value for each row."
@@ -67,16 +68,14 @@ def stored_ranges(
 
 
 def _files(manifests: Manifests, sides: Sequence[FileSet]) -> Iterator[tuple[int, DataFile]]:
-    entries = {entry.path: entry for side in sides for entry in side.data}
-    return chain(
-        ((entry.manifest.partition_spec_id, entry.decode()) for entry in entries.values()),
-        manifests.stream([manifest for side in sides for manifest in side.data_manifests]),
-    )
+    for entry in {entry.path: entry for side in sides for entry in side.data}.values():
+        yield entry.manifest.partition_spec_id, entry.decode()
+    yield from manifests.stream([manifest for side in sides for manifest in side.data_manifests])
 
 
 def change_ranges(change: ChangeSet, names: Iterable[str]) -> dict[str, ChangeRange]:
     fields = range_fields(change.source, names)
-    return _in_python(fields, stored_ranges(change.manifests, change.sides, fields.values()))
+    return _to_python_ranges(fields, stored_ranges(change.manifests, change.sides, fields.values()))
 
 
 def quick_ranges(
@@ -91,17 +90,19 @@ def quick_ranges(
     both = list({**old, **new}.values())
     has_new_deletes = manifests.of(start, DELETES).keys() != manifests.of(end, DELETES).keys()
     differing = [m for m in both if has_new_deletes or (m.manifest_path in old) != (m.manifest_path in new)]
-    if _is_small(len(differing), sum(map(live_files, differing))) and len(segments(table, start, end)) <= 5:
+    if _is_cheap_to_decode(differing) and len(segments(table, start, end)) <= 5:
         return change_ranges(capture(manifests, start, end), names)
     coarse = {f: union(manifest_range(table, m, f) for m in differing) for f in fields.values()}
-    return _in_python(fields, coarse)
+    return _to_python_ranges(fields, coarse)
 
 
-def _is_small(manifests: int, files: int) -> bool:
-    return manifests <= _MAX_MANIFESTS_TO_OPEN and files <= _MAX_FILES_TO_DECODE
+def _is_cheap_to_decode(manifests: Sequence[ManifestFile]) -> bool:
+    return (
+        len(manifests) <= _MAX_MANIFESTS_TO_OPEN and sum(map(live_files, manifests)) <= _MAX_FILES_TO_DECODE
+    )
 
 
-def _in_python(fields: Mapping[str, Field], stored: Bounds) -> dict[str, ChangeRange]:
+def _to_python_ranges(fields: Mapping[str, Field], stored: Bounds) -> dict[str, ChangeRange]:
     return {
         name: ChangeRange(
             tuple((to_python(a, field.type), to_python(b, field.type)) for a, b in stored[field].intervals),
@@ -112,12 +113,12 @@ def _in_python(fields: Mapping[str, Field], stored: Bounds) -> dict[str, ChangeR
 
 
 def partition_extent(manifests: Manifests, snapshot: int | None, field: Field) -> ChangeRange:
-    """Covers a snapshot's values in a column, from its manifest list alone."""
+    """A range that covers a column's values in a snapshot, from the manifest list alone."""
     return union(manifest_range(manifests.table, m, field) for m in manifests.of(snapshot, DATA).values())
 
 
 def file_extent(manifests: Manifests, snapshot: int | None, field: Field, bounds: Bounds) -> ChangeRange:
-    """Covers a column's values in the rows that meet a filter."""
+    """A range that covers a column's values in the rows that match a filter."""
     files = _matching_files(manifests, _matching_manifests(manifests, snapshot, bounds), bounds)
     if files is None:
         return ANYTHING
@@ -145,8 +146,8 @@ def _matching_manifests(manifests: Manifests, snapshot: int | None, bounds: Boun
 def _matching_files(
     manifests: Manifests, candidates: Sequence[ManifestFile], bounds: Bounds
 ) -> list[tuple[int, DataFile]] | None:
-    """Each with its spec's id. `None` where there are too many to decode."""
-    if not _is_small(len(candidates), sum(map(live_files, candidates))):
+    """The spec id and file of each match, or `None` if there are too many files to decode."""
+    if not _is_cheap_to_decode(candidates):
         return None
     files = ((entry.manifest.partition_spec_id, entry.decode()) for entry in manifests.entries(candidates))
     return [

@@ -1,4 +1,4 @@
-"""Walk a table's history: the stretches that can change rows, and where a backlog may be cut."""
+"""Walk a table's history: the segments that can change rows, and where a batch may end."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ COMPACTION = "replace"
 def between(
     table: TableState, start_exclusive: int | None, end_inclusive: int | None
 ) -> list[Snapshot] | None:
-    """The snapshots that lead from one to the other, oldest first; `None` across a gap or a rollback."""
+    """The snapshots from the start to the end, oldest first; `None` across a gap or a rollback."""
     if start_exclusive == end_inclusive:
         return []
     steps = []
@@ -28,10 +28,10 @@ def between(
 def segments(
     table: TableState, start: int | None, end: int | None, keeps_rows: Callable[[Snapshot], bool] = bool
 ) -> list[tuple[int | None, int | None]]:
-    """The (exclusive start, inclusive end) of each stretch between compactions.
+    """The (exclusive start, inclusive end) of each segment of history between compactions.
 
-    Without an unbroken lineage it is one stretch: comparing its two ends is right for any history.
-    `keeps_rows` can deny that a snapshot which is labelled a compaction is one.
+    Without an unbroken lineage there is one segment: comparing the two ends is right for any history.
+    A `replace` snapshot counts as a compaction only if `keeps_rows` returns true for it.
     """
     steps = between(table, start, end)
     if steps is None or start is None:
@@ -47,7 +47,7 @@ def segments(
 
 
 def former_heads(table: TableState, *, is_main: bool) -> dict[int, int]:
-    """The snapshots that a reader could have seen, each with the time at which it first could.
+    """The snapshots that were once a branch's head, each with the time at which it became visible.
 
     One commit can add several snapshots, as PyIceberg's `overwrite` does. Java keeps the inner ones out of
     the snapshot log. PyIceberg logs them all, but no metadata file was written between them.
@@ -77,13 +77,13 @@ def former_heads(table: TableState, *, is_main: bool) -> dict[int, int]:
 
 
 def _may_end_commit(snapshot: Snapshot) -> bool:
-    """Where no log tells. Java's engines write one snapshot for a statement; others remove, then append."""
+    """A guess for when there is no log: Java writes one snapshot a statement; others delete, then append."""
     return "iceberg-version" in snapshot.summary or snapshot.operation in ("append", COMPACTION)
 
 
 @dataclass(frozen=True)
 class Limits:
-    """The most that one batch may take from a source."""
+    """The maximum that one batch may read from a source."""
 
     snapshots: int | None = None
     files: int | None = None
@@ -93,14 +93,14 @@ class Limits:
 
 
 def cut(steps: Sequence[Snapshot], limits: Limits, heads: Collection[int]) -> int:
-    """The last of `steps` among `heads` that fits in one batch. A commit that is too large goes whole."""
+    """The last of `steps` that is in `heads` and within the limits. An oversized commit is taken whole."""
     end, files, rows = None, 0, 0
     for count, snapshot in enumerate(steps, start=1):
         if snapshot.operation != COMPACTION:
             files += snapshot.count("added-data-files") + snapshot.count("added-delete-files")
             rows += snapshot.count("added-records")
         used = ((count, limits.snapshots), (files, limits.files), (rows, limits.rows))
-        is_over = any(most is not None and amount > most for amount, most in used)
+        is_over = any(limit is not None and amount > limit for amount, limit in used)
         removes = limits.stop_before_removals and snapshot.operation not in ("append", COMPACTION)
         if end is not None and (is_over or removes):
             break

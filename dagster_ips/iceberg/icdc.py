@@ -1,4 +1,4 @@
-"""Make and drop ICDC tables: real tables whose manifests point at a source's own data files."""
+"""Create and drop ICDC (incremental change data capture) tables, which point at a source's own data files."""
 
 from __future__ import annotations
 
@@ -22,11 +22,13 @@ from pyiceberg.types import LongType, NestedField
 
 from dagster_ips.errors import IPSError, MissingTableError
 from dagster_ips.iceberg import unregistered
-from dagster_ips.iceberg.access import require_reach
+from dagster_ips.iceberg.access import check_data_access, check_metadata_access
 from dagster_ips.iceberg.capture import ChangeSet, FileSet
 from dagster_ips.iceberg.lake import Lake
 from dagster_ips.iceberg.locator import UNPARSED
 from dagster_ips.iceberg.manifests import Entry, in_parallel, read_list, split_by_row_ids, write_list
+from dagster_ips.iceberg.metadata_file import logged_files
+from dagster_ips.iceberg.new_snapshot import empty_row_lineage
 from dagster_ips.iceberg.pyiceberg_internals import replace_fields, stage_table
 from dagster_ips.iceberg.table import MAIN, TableState, write_bytes
 
@@ -39,13 +41,19 @@ SAVED = "dagster-ips.saved"
 CURSOR_TABLE = "dagster-ips.cursor-table"
 CURSOR_SNAPSHOT = "dagster-ips.cursor-snapshot"
 
-_NO_REGISTER = (NotImplementedError, iceberg.ForbiddenError, iceberg.BadRequestError, iceberg.RESTError)
-_CARRIED = ("last-column-id", "last-partition-id", "sort-orders", "default-sort-order-id", "next-row-id")
+_REGISTER_REFUSED = (NotImplementedError, iceberg.ForbiddenError, iceberg.BadRequestError, iceberg.RESTError)
+_COPIED_FIELDS = (
+    "last-column-id",
+    "last-partition-id",
+    "sort-orders",
+    "default-sort-order-id",
+    "next-row-id",
+)
 
 
 @dataclass(frozen=True)
 class ICDCTable:
-    """An ICDC table as far as a reader needs it: a snapshot id for each side of each pair."""
+    """What a reader needs of an ICDC table: the name, and a snapshot id for each side of each pair."""
 
     name: str
     main: int
@@ -55,7 +63,7 @@ class ICDCTable:
 
 @dataclass(frozen=True)
 class Written:
-    """The metadata files of a registered table, so that dropping it needs no reading."""
+    """The metadata files of a registered table, kept so that a drop need not read them."""
 
     io: FileIO
     location: str
@@ -77,63 +85,38 @@ def _create(
     lake: Lake, change: ChangeSet, stem: str, properties: Mapping[str, str]
 ) -> tuple[ICDCTable, Written | None]:
     source, name = change.source, f"{stem}_{uuid.uuid4().hex[:12]}"
-    staged = _reserve(lake, name, source)
+    staged = _stage(lake, name, source)
     written: list[str] = []
     try:
-        metadata = _metadata(change, staged, properties, {}, written)
+        metadata = _write_snapshots(change, staged, properties, {}, written)
         location = f"{staged.location}/metadata/00000-{uuid.uuid4()}.metadata.json"
         written.append(location)
         write_bytes(staged.io, location, json.dumps(metadata).encode())
         is_registered = _register(lake, name, location)
         if not is_registered:
-            _delete(staged.io, staged.location, written)
+            _delete_metadata(staged.io, staged.location, written)
             written.clear()
-            metadata = _metadata(change, staged, properties, unregistered.spec_ids(source), written)
+            metadata = _write_snapshots(change, staged, properties, unregistered.spec_ids(source), written)
             unregistered.create(lake, staged, source, metadata)
-        _require_reach(lake, name, change, staged)
+        check_data_access(lake, staged, change)
     except BaseException:
         with suppress(Exception):
             lake.catalog.drop_table(name)
         with suppress(Exception):
-            _delete(staged.io, staged.location, written)
+            _delete_metadata(staged.io, staged.location, written)
         raise
     refs = {ref: value["snapshot-id"] for ref, value in metadata["refs"].items()}
-    pairs = tuple(
-        (
-            refs[f"before_{i}"] if p.must_read(p.before) else None,
-            refs[f"after_{i}"] if p.must_read(p.after) else None,
-            p.same_files,
-        )
-        for i, p in enumerate(change.pairs)
-    )
-    # Otherwise the catalog wrote a metadata file of its own.
-    known = Written(staged.io, staged.location, tuple(written)) if is_registered else None
-    return ICDCTable(name, refs[MAIN], pairs), known
+    pairs = []
+    for i, pair in enumerate(change.pairs):
+        before = refs[f"before_{i}"] if pair.must_read(pair.before) else None
+        after = refs[f"after_{i}"] if pair.must_read(pair.after) else None
+        pairs.append((before, after, pair.same_files))
+    # Without register, the catalog wrote a metadata file of its own, so the list of files is incomplete.
+    files = Written(staged.io, staged.location, tuple(written)) if is_registered else None
+    return ICDCTable(name, refs[MAIN], tuple(pairs)), files
 
 
-def _require_reach(lake: Lake, name: str, change: ChangeSet, staged: TableState) -> None:
-    """Where the service vends credentials for each table, the ICDC table's must reach the source's files."""
-
-    def credentials(io: FileIO) -> dict[str, str]:
-        return {key: value for key, value in io.properties.items() if re.search("secret|token", key)}
-
-    if credentials(staged.io) == credentials(change.source.io) or not change.sides:
-        return
-    side = change.sides[0]
-    path = (side.data or change.manifests.entries(side.data_manifests[:1]))[0].path
-    len(change.source.io.new_input(path))
-    try:
-        len(lake.load(name).io.new_input(path))
-    except OSError:
-        raise IPSError(
-            f"{change.source.name}: the credentials that catalog {lake.name!r} vends for an ICDC table "
-            "cannot read the source's files, so nothing was written. Give IcebergCatalog storage "
-            "credentials of its own and turn vending off (header.X-Iceberg-Access-Delegation=''), or widen "
-            "what the service vends."
-        ) from None
-
-
-def _reserve(lake: Lake, name: str, source: TableState) -> TableState:
+def _stage(lake: Lake, name: str, source: TableState) -> TableState:
     """Let the catalog choose the location, and vend credentials for it, without making a table yet."""
     placeholder = Schema(NestedField(1, "placeholder", LongType()))
     try:
@@ -150,42 +133,40 @@ def _reserve(lake: Lake, name: str, source: TableState) -> TableState:
             f"{source.name}: its ICDC table would lie inside its own location, where orphan removal would "
             "delete it. Give IPSIOManager an icdc_namespace whose location is elsewhere."
         )
-    require_reach(state, source)
+    check_metadata_access(state, source)
     return state
 
 
-def _register(lake: Lake, name: str, location: str) -> bool:
-    """False where the service does not let tables be registered."""
-    for may_lack_namespace in (True, False):
-        try:
-            lake.catalog.register_table(name, location)
-        except iceberg.NoSuchNamespaceError:
-            if not may_lack_namespace:
-                raise
-            lake.ensure_namespace(name)
-            continue
-        except UNPARSED:
-            lake.load(name)  # Registered, and then PyIceberg could not model the schema.
-        except (iceberg.ServerError, iceberg.ServiceUnavailableError, iceberg.CommitStateUnknownException):
+def _register(lake: Lake, name: str, location: str, *, is_retry: bool = False) -> bool:
+    """Register a metadata file as a table. Returns False if the service does not allow that."""
+    try:
+        lake.catalog.register_table(name, location)
+    except UNPARSED:
+        lake.load(name)  # Registered, and then PyIceberg could not model the schema.
+    except (iceberg.ServerError, iceberg.ServiceUnavailableError, iceberg.CommitStateUnknownException):
+        raise
+    except iceberg.NoSuchNamespaceError:
+        if is_retry:
             raise
-        except _NO_REGISTER:
-            # Staging may not check the namespace, and PyIceberg gives its absence here no error of its own.
-            if may_lack_namespace and not lake.catalog.namespace_exists(name.rpartition(".")[0]):
-                lake.ensure_namespace(name)
-                continue
+        lake.ensure_namespace(name)
+        return _register(lake, name, location, is_retry=True)
+    except _REGISTER_REFUSED:
+        # Staging may not check the namespace, and PyIceberg has no error type for a missing one here.
+        if is_retry or lake.catalog.namespace_exists(name.rpartition(".")[0]):
             return False
-        break
+        lake.ensure_namespace(name)
+        return _register(lake, name, location, is_retry=True)
     return True
 
 
-def _metadata(
+def _write_snapshots(
     change: ChangeSet,
     staged: TableState,
     properties: Mapping[str, str],
     spec_ids: Mapping[int, int],
     written: list[str],
 ) -> dict[str, Any]:
-    """Write the manifests, and return the table's metadata.
+    """Write a snapshot's manifests for each side of the change, and return the table's metadata.
 
     Not create_table(source.schema()): that renumbers field ids, and the files would read as other columns.
     """
@@ -215,21 +196,18 @@ def _metadata(
                 "summary": {"operation": "append", **{f"total-{k}": str(n) for k, n in totals.items()}},
             }
             if version >= 3:
-                snapshots[identity] |= {
-                    "first-row-id": source.metadata.get("next-row-id", 0),
-                    "added-rows": 0,
-                }
+                snapshots[identity] |= empty_row_lineage(source)
         kind = "branch" if ref == MAIN else "tag"
         refs[ref] = {"snapshot-id": snapshots[identity]["snapshot-id"], "type": kind}
     main = refs[MAIN]["snapshot-id"]
     if sum(ref["snapshot-id"] == main for ref in refs.values()) == 1:
-        # Untagged, it could be compacted and expired by a service, which would delete the source's files.
+        # A service could compact and expire an untagged snapshot, which would delete the source's files.
         refs["main_snapshot"] = {"snapshot-id": main, "type": "tag"}
     return {
         "last-partition-id": 999,
         "sort-orders": [{"order-id": 0, "fields": []}],
         "default-sort-order-id": 0,
-        **{key: source.metadata[key] for key in _CARRIED if key in source.metadata},
+        **{key: source.metadata[key] for key in _COPIED_FIELDS if key in source.metadata},
         "format-version": version,
         "table-uuid": staged.uuid,
         "location": staged.location,
@@ -248,13 +226,13 @@ def _metadata(
 
 
 def _properties(change: ChangeSet, now: int) -> dict[str, str]:
-    for_readers = {
+    read_properties = {
         key: value
         for key, value in change.source.properties.items()
         if key == "schema.name-mapping.default" or key.startswith("read.")
     }
     return {
-        **for_readers,
+        **read_properties,
         # Spark then refuses PURGE, expiry and orphan removal, each of which would delete the source's files.
         "gc.enabled": "false",
         SOURCE: change.source.name,
@@ -269,7 +247,7 @@ def _properties(change: ChangeSet, now: int) -> dict[str, str]:
 def _copy_manifests(
     change: ChangeSet, side: FileSet, staged: TableState, written: list[str]
 ) -> list[ManifestFile]:
-    """Copies, never the source's own manifests: a purge deletes manifests whatever `gc.enabled` says."""
+    """Copy a side's manifests. A purge would delete shared ones, whatever `gc.enabled` says."""
     groups: dict[str, list[Entry]] = defaultdict(list)
     for entry in (*side.data, *side.deletes):
         groups[entry.manifest.manifest_path].append(entry)
@@ -290,19 +268,19 @@ def is_icdc(table: TableState) -> bool:
 
 def drop(lake: Lake, name: str, written: Written | None = None) -> None:
     """Drop the table and delete its own metadata. Never a purge: that deletes the source's data files."""
-    if found := written or _survey(lake, name):
+    if found := written or _list_metadata_files(lake, name):
         with suppress(MissingTableError):
             lake.with_retries(name, lambda: lake.catalog.drop_table(name))
-        lake.with_retries(name, lambda: _delete(found.io, found.location, found.files))
+        lake.with_retries(name, lambda: _delete_metadata(found.io, found.location, found.files))
 
 
-def _survey(lake: Lake, name: str) -> Written | None:
+def _list_metadata_files(lake: Lake, name: str) -> Written | None:
     table = lake.find(name)
     if table is None:
         return None
     if not is_icdc(table):
-        raise IPSError(f"{name}: this is not an ICDC table, so it was left alone. Check the name.")
-    files = [table.metadata_location, *(e["metadata-file"] for e in table.metadata.get("metadata-log") or ())]
+        raise IPSError(f"{name}: this is not an ICDC table, so it was not dropped. Check the name.")
+    files = [table.metadata_location, *logged_files(table.metadata)]
     for snapshot in table.snapshots.values():
         with suppress(FileNotFoundError):
             files += [row.manifest_path for row in read_list(table.io, snapshot.manifest_list or "")]
@@ -310,7 +288,7 @@ def _survey(lake: Lake, name: str) -> Written | None:
     return Written(table.io, table.location, tuple(files))
 
 
-def _delete(io: FileIO, location: str, files: Sequence[str]) -> None:
+def _delete_metadata(io: FileIO, location: str, files: Sequence[str]) -> None:
     def delete(path: str) -> None:
         with suppress(FileNotFoundError):
             io.delete(path)

@@ -1,4 +1,4 @@
-"""The catalog, with patience for short outages and errors that keep secrets out."""
+"""Access to the catalog, with retries for short outages and with secrets redacted from errors."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def redact(text: str, secrets: Iterable[str]) -> str:
 
 
 class Lake:
-    """Every call to the catalog goes through here. It connects on first use."""
+    """A catalog client that connects on first use. Every call to the catalog goes through this class."""
 
     def __init__(
         self,
@@ -62,12 +62,12 @@ class Lake:
             self._catalog = None
 
     def describe(self, error: BaseException) -> str:
-        """The first line of an error, with no secret in it."""
+        """The type and first line of an error, with secrets redacted."""
         lines = redact(str(error), self.secrets).strip().splitlines() or [""]
         return f"{type(error).__name__}: {lines[0][:400]}"
 
     def with_retries(self, table: str, call: Callable[[], T]) -> T:
-        """Make a call that is safe to repeat, and repeat it while the catalog or its storage is down."""
+        """Make an idempotent call, and retry with backoff while the catalog or its storage is down."""
         try:
             return retries.for_outage(self._retry_timeout_seconds)(call)
         except (IPSError, *retries.BUGS):
@@ -105,9 +105,8 @@ class Lake:
 
     def tables(self, namespace: str) -> list[str]:
         with suppress(MissingTableError):
-            return [
-                ".".join(t) for t in self.with_retries(namespace, lambda: self.catalog.list_tables(namespace))
-            ]
+            identifiers = self.with_retries(namespace, lambda: self.catalog.list_tables(namespace))
+            return [".".join(identifier) for identifier in identifiers]
         return []
 
     def all_tables(self, under: tuple[str, ...] = ()) -> Iterator[str]:
@@ -168,10 +167,10 @@ class Lake:
         try:
             swap(self.catalog, table, replace(table, metadata_location=location, metadata=metadata))
         except iceberg.CommitFailedException:
-            # A client that resends a request can be refused because its first one landed.
+            # A client that resends a request can be refused because the first attempt succeeded.
             with suppress(Exception):
-                now = load_state(self.catalog, table.name)
-                if location not in {now.metadata_location, *metadata_file.logged_files(now.metadata)}:
+                latest = load_state(self.catalog, table.name)
+                if location not in {latest.metadata_location, *metadata_file.logged_files(latest.metadata)}:
                     table.io.delete(location)
             raise
         metadata_file.delete_unlogged(table, metadata)

@@ -1,4 +1,4 @@
-"""Read manifests, keeping each entry's bytes, and write copies that hold some of them."""
+"""Read manifests, keeping each entry's bytes, and write copies that hold a subset of the entries."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ _HEADER = construct_reader(META_SCHEMA, {-1: AvroFileHeader})
 
 
 def in_parallel(function: Callable[[A], B], items: Sequence[A]) -> Iterator[B]:
-    """Map in order, a few at a time: an object store is slow per request."""
+    """An ordered `map` on a thread pool, with bounded read-ahead: an object store has high latency."""
     if len(items) < 2:
         yield from map(function, items)
         return
@@ -79,7 +79,7 @@ class Entry:
     only_target: str | None
     """The one data file that this delete file can touch, where that is known."""
     row_id_offset: int | None
-    """Where the file inherits its row ids: how far after the manifest's first row id they start."""
+    """If the file inherits its row ids, their offset from the manifest's first row id."""
     raw: bytes
     reader: Reader
 
@@ -100,7 +100,7 @@ class Entry:
 
 @dataclass(frozen=True)
 class _Decoded:
-    head: bytes
+    header_bytes: bytes
     header: AvroFileHeader
     entries: tuple[Entry, ...]
 
@@ -167,7 +167,7 @@ def _cache_weight(decoded: _Decoded) -> float:
 
 @cached(LRUCache(_MAX_CACHED_ENTRIES, _cache_weight), key=_cache_key, lock=threading.Lock())
 def _decode(io: FileIO, manifest: ManifestFile) -> _Decoded:
-    head, header, records = _open(read_bytes(io, manifest.manifest_path))
+    header_bytes, header, records = _open(read_bytes(io, manifest.manifest_path))
     reader, entries = _entry_reader(header.meta["avro.schema"]), []
     inheriting_rows = 0
     for position, (record, raw) in enumerate(records):
@@ -191,11 +191,11 @@ def _decode(io: FileIO, manifest: ManifestFile) -> _Decoded:
             )
         )
         inheriting_rows += file.record_count if inherits_row_ids else 0
-    return _Decoded(head, header, tuple(entries))
+    return _Decoded(header_bytes, header, tuple(entries))
 
 
 class Manifests:
-    """The manifests of one table. Each is read at most once."""
+    """A reader of one table's manifests, which decodes each at most once."""
 
     def __init__(self, table: TableState) -> None:
         self.table = table
@@ -232,7 +232,7 @@ class Manifests:
         return [entry for decoded in in_parallel(self._read, list(manifests)) for entry in decoded.entries]
 
     def stream(self, manifests: Sequence[ManifestFile]) -> Iterator[tuple[int, DataFile]]:
-        """Each live file with its spec's id, keeping none in memory."""
+        """Yield the spec id and file of each live entry, with no caching."""
         contents = in_parallel(lambda m: read_bytes(self.table.io, m.manifest_path), manifests)
         for manifest, raw in zip(manifests, contents, strict=True):
             for record, _ in _open(raw)[2]:
@@ -249,7 +249,7 @@ class Manifests:
             return internals.replace_fields(manifest, manifest_path=path, manifest_length=len(content))
         decoded, buffer = self._read(manifest), BytesIO()
         encoder, codec = BinaryEncoder(cast(Any, buffer)), _codec(decoded.header)
-        encoder.write(decoded.head)
+        encoder.write(decoded.header_bytes)
         ordered = sorted(keep, key=lambda entry: entry.position)
         for start in range(0, len(ordered), _ENTRIES_PER_BLOCK):
             chunk = ordered[start : start + _ENTRIES_PER_BLOCK]

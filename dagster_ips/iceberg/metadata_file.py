@@ -43,7 +43,7 @@ def has_ordered_timestamps(table: TableState) -> bool:
 
 
 def apply_updates(table: TableState, updates: Sequence[Update]) -> dict[str, Any]:
-    """The metadata after a commit. All that the updates do not name is carried over unchanged."""
+    """The metadata after a commit. Fields that the updates do not name are copied unchanged."""
     now = next_timestamp_ms(table)
     new = {**table.metadata, "last-updated-ms": now}
     # Metadata from before branches existed has no refs.
@@ -69,9 +69,8 @@ def apply_updates(table: TableState, updates: Sequence[Update]) -> dict[str, Any
                 refs[name] = {k: v for k, v in update.items() if k not in ("action", "ref-name")}
                 if name == MAIN:
                     new["current-snapshot-id"] = snapshot
-                    append(
-                        "snapshot-log", {"timestamp-ms": added.get(snapshot, now), "snapshot-id": snapshot}
-                    )
+                    logged_at = added.get(snapshot, now)
+                    append("snapshot-log", {"timestamp-ms": logged_at, "snapshot-id": snapshot})
             case "remove-snapshot-ref":
                 refs.pop(update["ref-name"], None)
             case "set-properties":
@@ -93,7 +92,7 @@ def apply_updates(table: TableState, updates: Sequence[Update]) -> dict[str, Any
 
 
 def _in_order(log: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
-    """Move forward each entry that Java would refuse. A healthy log is unchanged."""
+    """Raise each timestamp that Java would reject as too early. A healthy log is unchanged."""
     ordered = [log[0]]
     for entry in log[1:]:
         floor = ordered[-1]["timestamp-ms"]

@@ -10,9 +10,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from pyiceberg.catalog import Catalog
-from pyiceberg.exceptions import CommitFailedException, WaitingForLockException
+from pyiceberg.exceptions import CommitFailedException
 
-from dagster_ips.iceberg.pyiceberg_internals import lock_hive_entry, update_glue_entry
+from dagster_ips.iceberg.pyiceberg_internals import update_glue_entry, update_hive_entry
 from dagster_ips.iceberg.table import TableState
 
 Swap = Callable[[Any, TableState, TableState], None]
@@ -22,15 +22,15 @@ _POINTER = "metadata_location"
 _HIVE_LOCK_SETTINGS = ("engine.hive.lock-enabled", "iceberg.engine.hive.lock-enabled")
 _HIVE_MAX_PARAMETER = 32_672
 _HIVE_TOTALS = {"numFiles": "total-data-files", "numRows": "total-records", "totalSize": "total-files-size"}
-_GLUE_INPUT = frozenset(
+_GLUE_WRITABLE_FIELDS = frozenset(
     "Name Description Owner LastAccessTime LastAnalyzedTime Retention StorageDescriptor PartitionKeys "  # noqa: SIM905
     "ViewOriginalText ViewExpandedText TableType Parameters TargetTable".split()
 )
 
 
 def find_swap(catalog: Catalog, table: TableState, *, changes_schema: bool = False) -> Swap | None:
-    """`None` where only Java can commit safely."""
-    # By name, as importing a catalog's class needs its optional packages.
+    """The swap function for this catalog and table, or `None` if only Java can commit safely."""
+    # Matched by name, as importing a catalog's class needs its optional packages.
     kinds = {kind.__name__ for kind in type(catalog).__mro__}
     if "SqlCatalog" in kinds:
         return _swap_sql
@@ -60,7 +60,7 @@ def _swap_sql(catalog: Any, old: TableState, new: TableState) -> None:
             raise CommitFailedException("the metadata location has changed")
 
 
-def _repointed(parameters: Mapping[str, str], old: TableState, new: TableState) -> dict[str, str]:
+def _with_new_pointer(parameters: Mapping[str, str], old: TableState, new: TableState) -> dict[str, str]:
     if parameters.get(_POINTER) != old.metadata_location:
         raise CommitFailedException("the metadata location has changed")
     return {**parameters, _POINTER: new.metadata_location, f"previous_{_POINTER}": old.metadata_location}
@@ -68,45 +68,32 @@ def _repointed(parameters: Mapping[str, str], old: TableState, new: TableState) 
 
 def _swap_glue(catalog: Any, old: TableState, new: TableState) -> None:
     def table_input(entry: dict[str, Any]) -> dict[str, Any]:
-        writable = {key: value for key, value in entry.items() if key in _GLUE_INPUT}
-        return {**writable, "Parameters": _repointed(entry["Parameters"], old, new)}
+        writable = {key: value for key, value in entry.items() if key in _GLUE_WRITABLE_FIELDS}
+        return {**writable, "Parameters": _with_new_pointer(entry["Parameters"], old, new)}
 
     update_glue_entry(catalog, old.name, table_input)
 
 
 def _swap_hive(catalog: Any, old: TableState, new: TableState) -> None:
-    from hive_metastore.ttypes import EnvironmentContext  # type: ignore[import-untyped]
-
-    database, name = catalog.identifier_to_database_and_table(old.name)
     # The expected location guards against a writer that turned locks off in its own Hadoop configuration.
     context = {
         "DO_NOT_UPDATE_STATS": "true",
         "expected_parameter_key": _POINTER,
         "expected_parameter_value": old.metadata_location,
     }
-    try:
-        with lock_hive_entry(catalog, database, name) as (client, entry):
-            entry.parameters = _repointed(entry.parameters, old, new) | _hive_parameters(old, new)
-            client.alter_table_with_environment_context(
-                dbname=database,
-                tbl_name=name,
-                new_tbl=entry,
-                environment_context=EnvironmentContext(properties=context),
-            )
-    except WaitingForLockException as error:
-        raise CommitFailedException("another writer holds the table's lock") from error
+    changed = _hive_parameters(old, new)
+    update_hive_entry(catalog, old.name, lambda given: _with_new_pointer(given, old, new) | changed, context)
 
 
 def _hive_parameters(old: TableState, new: TableState) -> dict[str, str]:
-    """The copies that Java keeps in the entry, of whatever this commit changes."""
+    """The table properties and snapshot facts that Java copies into the entry and this commit changes."""
     changed = {key: value for key, value in new.properties.items() if old.properties.get(key) != value}
     if len(new.snapshots) != len(old.snapshots):
         changed["snapshot-count"] = str(len(new.snapshots))
     if new.head is not None and new.head != old.head:
         head = new.snapshots[new.head]
-        summary = json.dumps(
-            {k: v for k, v in head.summary.items() if k != "operation"}, separators=(",", ":")
-        )
+        fields = {key: value for key, value in head.summary.items() if key != "operation"}
+        summary = json.dumps(fields, separators=(",", ":"))
         changed |= {key: head.summary[total] for key, total in _HIVE_TOTALS.items() if total in head.summary}
         changed |= {
             "current-snapshot-id": str(head.id),

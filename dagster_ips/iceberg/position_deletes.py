@@ -1,4 +1,4 @@
-"""Remove a few rows whose positions are known, with no Spark job: a MERGE would scan for them again."""
+"""Write position deletes for a few rows with no Spark job: a MERGE would scan for the rows again."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ def _parquet_codec(table: TableState) -> str:
 
 
 def can_write(lake: Lake, table: TableState) -> bool:
-    """Whether these are the very files that the table's properties would have Spark write."""
+    """Whether this module writes the same delete files as Spark would, given the table's properties."""
     properties, types = table.properties, {field.id: field.type for field in table.fields.values()}
     file_format = properties.get("write.delete.format.default", properties.get("write.format.default"))
     return (
@@ -83,12 +83,12 @@ def can_write(lake: Lake, table: TableState) -> bool:
 def stage(
     lake: Lake, table: TableState, base: int, branch: str, positions: Mapping[str, Sequence[int]]
 ) -> int | None:
-    """Start a branch with a snapshot that removes these rows, all live at `base`, by their file's path.
+    """Start a branch that deletes `positions`: by data file path, rows that are all live at `base`.
 
-    Returns that snapshot, or `None` with nothing done if the files are hard to find or under an old spec.
+    Returns the new snapshot, or `None` with nothing written if a file is costly to find or has an old spec.
     """
     manifests = Manifests(table)
-    files = lake.with_retries(table.name, lambda: _find(manifests, base, positions.keys()))
+    files = lake.with_retries(table.name, lambda: _find_entries(manifests, base, positions.keys()))
     if files is None:
         return None
     groups: dict[object, list[Entry]] = defaultdict(list)
@@ -117,16 +117,16 @@ def stage(
     return snapshot.id
 
 
-def _find(manifests: Manifests, snapshot: int, paths: Collection[str]) -> list[Entry] | None:
-    """Newest first, as most changes are to recent rows."""
+def _find_entries(manifests: Manifests, snapshot: int, paths: Collection[str]) -> list[Entry] | None:
+    """Find the entries of data files, searching the newest manifests first: most changes are recent."""
     spec_id = manifests.table.spec_id
     candidates = [m for m in manifests.of(snapshot, DATA).values() if m.partition_spec_id == spec_id]
     candidates.sort(key=lambda manifest: manifest.sequence_number, reverse=True)
     found: dict[str, Entry] = {}
-    affordable = sum(files <= _MAX_FILES_TO_SEARCH for files in accumulate(map(live_files, candidates)))
-    for start in range(0, affordable, 16):
-        some = candidates[start : min(start + 16, affordable)]
-        found |= {entry.path: entry for entry in manifests.entries(some) if entry.path in paths}
+    max_manifests = sum(files <= _MAX_FILES_TO_SEARCH for files in accumulate(map(live_files, candidates)))
+    for start in range(0, max_manifests, 16):
+        chunk = candidates[start : min(start + 16, max_manifests)]
+        found |= {entry.path: entry for entry in manifests.entries(chunk) if entry.path in paths}
         if len(found) == len(paths):
             return list(found.values())
     return None

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from pyiceberg.catalog import Catalog
 from pyiceberg.catalog.rest import Endpoints, RestCatalog, TableResponse
+from pyiceberg.exceptions import CommitFailedException, WaitingForLockException
 from pyiceberg.manifest import (
     DATA_FILE_TYPE,
     MANIFEST_LIST_FILE_SCHEMAS,
@@ -68,16 +68,24 @@ def update_glue_entry(catalog: Any, table: str, edit: Callable[[dict[str, Any]],
     catalog._update_glue_table(database, name, edit(entry), entry["VersionId"])
 
 
-@contextmanager
-def lock_hive_entry(catalog: Any, database: str, name: str) -> Iterator[tuple[Any, Any]]:
-    """Yield the metastore client and a table's entry, under its lock. Only `commit_table` locks publicly."""
-    from hive_metastore.ttypes import LockState, UnlockRequest  # type: ignore[import-untyped]
+def update_hive_entry(
+    catalog: Any, table: str, edit: Callable[[dict[str, str]], dict[str, str]], context: Mapping[str, str]
+) -> None:
+    """Set a Hive entry's parameters to `edit(parameters)`, under its lock. `commit_table` rebuilds it."""
+    from hive_metastore.ttypes import EnvironmentContext, LockState, UnlockRequest  # type: ignore[import-untyped]
 
+    database, name = catalog.identifier_to_database_and_table(table)
     with catalog._client as client:
         lock = client.lock(catalog._create_lock_request(database, name))
         try:
             if lock.state != LockState.ACQUIRED:
                 catalog._wait_for_lock(database, name, lock.lockid, client)
-            yield client, catalog._get_hive_table(client, database, name)
+            entry = catalog._get_hive_table(client, database, name)
+            entry.parameters = edit(entry.parameters)
+            client.alter_table_with_environment_context(
+                dbname=database, tbl_name=name, new_tbl=entry, environment_context=EnvironmentContext(context)
+            )
+        except WaitingForLockException as error:
+            raise CommitFailedException("another writer holds the table's lock") from error
         finally:
             client.unlock(UnlockRequest(lockid=lock.lockid))

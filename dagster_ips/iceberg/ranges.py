@@ -1,4 +1,4 @@
-"""A sparse range of values."""
+"""Sets of value intervals, and conversions between Iceberg's units of time and Python's."""
 
 from __future__ import annotations
 
@@ -22,7 +22,18 @@ EPOCH = dt.datetime(1970, 1, 1, tzinfo=dt.timezone.utc)
 class ChangeRange:
     """The values that a column may have in changed rows, added or removed.
 
-    `intervals` are inclusive pairs, sorted and merged; `None` at an end means unbounded.
+    Args:
+        intervals: Inclusive `(lower, upper)` pairs, which are sorted and merged. `None` means unbounded.
+        has_nulls: Whether the column may be NULL.
+
+    Example:
+        ```python
+        from dagster_ips import ChangeRange
+
+        ids = ChangeRange(((7, 9), (1, 3), (4, 5)))
+        assert ids.intervals == ((1, 5), (7, 9))
+        assert (ids.lower, ids.upper) == (1, 9)
+        ```
     """
 
     intervals: tuple[Interval, ...] = ()
@@ -53,7 +64,7 @@ class ChangeRange:
             return True
         few, many = sorted((self.intervals, other.intervals), key=len)
         for lower, upper in few:
-            at = 0 if lower is None else bisect_left(many, True, key=partial(_reaches, lower))
+            at = 0 if lower is None else bisect_left(many, True, key=partial(_ends_at_or_after, lower))
             if at < len(many) and (upper is None or many[at][0] is None or many[at][0] <= upper):
                 return True
         return False
@@ -74,10 +85,10 @@ class ChangeRange:
     def __str__(self) -> str:
         ends = [("…" if a is None else a, "…" if b is None else b) for a, b in self.at_most(5).intervals]
         parts = [f"{a}" if a == b != "…" else f"{a} to {b}" for a, b in ends]
-        return ", ".join(parts + ["NULL"] * self.has_nulls) or "nothing"
+        return ", ".join([*parts, "NULL"] if self.has_nulls else parts) or "nothing"
 
 
-def _reaches(value: Any, interval: Interval) -> bool:
+def _ends_at_or_after(value: Any, interval: Interval) -> bool:
     return interval[1] is None or interval[1] >= value
 
 
@@ -123,7 +134,7 @@ ANYTHING = ChangeRange(((None, None),), has_nulls=True)
 
 
 def to_python(value: Any, kind: str) -> Any:
-    """A value as Iceberg stores it (days, microseconds) as a Python one; `None` beyond Python's years."""
+    """Convert a value from Iceberg's units (days, microseconds). `None` outside Python's range of years."""
     if value is None:
         return None
     try:

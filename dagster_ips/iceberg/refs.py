@@ -1,4 +1,4 @@
-"""The names of pins and staging branches. Each says enough for clean-up to judge it."""
+"""The names of pins and staging branches. A name holds all that `clean` needs to find the ref's owner."""
 
 from __future__ import annotations
 
@@ -37,6 +37,8 @@ def pins(table: TableState) -> list[Pin]:
 
 @dataclass(frozen=True)
 class StagingBranch:
+    """A branch on a target that holds one batch until the batch is published."""
+
     name: str
     owner_digest: str
     created_ms: int

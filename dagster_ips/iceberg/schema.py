@@ -45,12 +45,12 @@ def _children(path: Path, kind: Mapping[str, Any]) -> Iterator[tuple[Path, Field
 
 
 def digest(value: object) -> str:
-    """A short, stable name for any JSON value."""
+    """A short, stable hash of any JSON value."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def schema_digest(fields: Fields) -> str:
-    """Names a schema by its paths, ids and types, whatever their order."""
+    """A hash of a schema's paths, ids and types, whatever their order."""
     return digest(sorted((path, field.id, field.type) for path, field in fields.items()))
 
 
@@ -63,7 +63,7 @@ def widens(old: str, new: str) -> bool:
 
 
 def find(fields: Fields, name: str) -> Path | None:
-    """The field that a name means to Spark: a column in any letter case, else a dotted path."""
+    """Resolve a name as Spark does: a column in any letter case, else a dotted path."""
     if (name,) in fields:
         return (name,)
     for wanted in ((name.lower(),), tuple(name.lower().split("."))):
@@ -83,7 +83,7 @@ def columns(fields: Fields) -> list[str]:
 
 @dataclass(frozen=True)
 class Evolution:
-    """How a source's schema differs from the one that its cursor saw."""
+    """How a source's schema differs from the schema recorded in its cursor."""
 
     added: Mapping[Path, str]
     widened: frozenset[Path]

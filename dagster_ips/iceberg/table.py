@@ -1,4 +1,4 @@
-"""One reading of a table's metadata, kept as raw JSON so that any format version and type opens."""
+"""A table's metadata at one moment, kept as raw JSON so that any format version and type loads."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def read_bytes(io: FileIO, location: str) -> bytes:
 
 
 def write_bytes(io: FileIO, location: str, content: bytes) -> None:
-    # Every name is new, so asking first whether it exists would only cost a request.
+    # Every name is new, so checking first that the file is absent would only cost a request.
     with io.new_output(location).create(overwrite=True) as stream:
         stream.write(content)
 
@@ -49,7 +49,7 @@ class Snapshot:
         return self.summary.get("operation")
 
     def count(self, key: str) -> int:
-        """A figure from the summary; 0 where the writer gave none."""
+        """A count from the summary, or 0 if the writer left it out."""
         return int(self.summary.get(key) or 0)
 
 
@@ -129,7 +129,7 @@ class TableState:
         return self.refs.get(branch)
 
     def ancestors(self, snapshot: int | None) -> Iterator[Snapshot]:
-        """From `snapshot` back to the first snapshot, or to a gap that expiry left."""
+        """The lineage from `snapshot` back to the first snapshot, or to a gap that expiry left."""
         while snapshot is not None and (found := self.snapshots.get(snapshot)):
             yield found
             snapshot = found.parent
@@ -158,7 +158,7 @@ class TableState:
         return schema_digest(self.fields)
 
     def past_fields(self, digest: str) -> dict[Path, Field] | None:
-        """The schema with this digest, if the table still holds it."""
+        """The fields of the schema with this digest, or `None` if the metadata no longer has that schema."""
         if digest == self.schema_digest:
             return self.fields
         past = (flatten(schema) for schema in reversed(self.schemas))

@@ -13,7 +13,7 @@ from dagster_ips.iceberg.table import TableState
 
 
 def spec_ids(source: TableState) -> dict[int, int]:
-    """The ids that the service will give the source's specs: it counts from 0, and leaves no gaps."""
+    """The new id of each of the source's specs: the service counts from 0, and leaves no gaps."""
     return {old: new for new, old in enumerate(source.specs)}
 
 
@@ -33,12 +33,10 @@ def create(lake: Lake, staged: TableState, source: TableState, metadata: Mapping
     for old, new in spec_ids(source).items():
         # A spec is checked against the current schema, which may have lost the spec's column since.
         needed = {part["source-id"] for part in source.specs[old]}
-        holding = (s for s in reversed(source.schemas) if needed <= {f.id for f in flatten(s).values()})
+        matching = (s for s in reversed(source.schemas) if needed <= {f.id for f in flatten(s).values()})
+        schema_id = schema_ids[next(matching, source.schema)["schema-id"]]
         updates += [
-            {
-                "action": "set-current-schema",
-                "schema-id": schema_ids[next(holding, source.schema)["schema-id"]],
-            },
+            {"action": "set-current-schema", "schema-id": schema_id},
             {"action": "add-spec", "spec": {"spec-id": new, "fields": source.specs[old]}},
         ]
     updates += [
@@ -53,10 +51,9 @@ def create(lake: Lake, staged: TableState, source: TableState, metadata: Mapping
     ]
     lake.commit(staged, [{"type": "assert-create"}], updates)
 
-    made = lake.load(staged.name)
-    if made.fields != source.fields or any(
-        made.specs.get(new) != source.specs[old] for old, new in spec_ids(source).items()
-    ):
+    created = lake.load(staged.name)
+    specs_match = all(created.specs.get(new) == source.specs[old] for old, new in spec_ids(source).items())
+    if created.fields != source.fields or not specs_match:
         raise IPSError(
             f"{source.name}: catalog {lake.name!r} renumbered the fields of its ICDC table, so the files "
             "would read as other columns. Allow the register endpoint for the ICDC namespace."
