@@ -1,8 +1,10 @@
 """Assets from YAML and SQL: what they compute, and how their mistakes are reported."""
 
 import datetime as dt
+import inspect
 import itertools
 import re
+import textwrap
 import time
 from decimal import Decimal
 
@@ -12,8 +14,9 @@ import pytest
 import yaml
 from dagster.components.testing import create_defs_folder_sandbox
 
-from dagster_ips import IPSError, RecomputeRange
+from dagster_ips import IcebergSourceComponent, IncrementalAssetComponent, IPSError, RecomputeRange
 from dagster_ips.assets.incremental import find_incremental
+from dagster_ips.components.sql_text import SqlText
 from tests.lake import ordered
 from tests.without_java import examples
 
@@ -322,3 +325,36 @@ def test_yaml_reaches_the_decorators_other_arguments(monkeypatch):
     with dg.build_schedule_context(repository_def=defs.get_repository_def()) as context:
         (request,) = defs.resolve_schedule_def("my__key_schedule").evaluate_tick(context).run_requests
     assert (request.partition_key, request.tags["ips/batch"]) == ("2025-01-02", "schedule")
+
+
+@pytest.mark.parametrize(
+    ("text", "released"),
+    [
+        (r"""SELECT 'it\'s', "a\"b", 'a''b', '\\', '-- /* ;' FROM t""", "5601b2bede1eb326"),
+        (r"""SELECT r'a\', R"b\", xr'c\'d', X'1C 2D' FROM t""", "c42caa200dd329b0"),
+        ("SELECT `a``b`, `c -- d` FROM `t`", "0c2817ace5960262"),
+        ("SELECT /*/* a */ b */ 1 /* a /* it's */*/, count(*/* c */) -- end", "740956d7a101ab2e"),
+        ("SELECT /*+ BROADCAST(t) /* a */ */ a /*+ late */ FROM t", "662f2b59ff2fecbb"),
+        ("SELECT :t_id_lower, a:b, a :b, f(x):y, STRUCT<a :int>", "d787819818004872"),
+        ("SELECT a::int, '1' :: date, :p::bigint", "95372fd763437f3b"),
+        ("SELECT 1.5e3, 1e-3BD, 10L, .5, 1., 0x1F, 1a", "062a9aa903d43977"),
+        ("SELECT a <=> b, a<>b, a || b, x -> x >= 1, a >>> 2, ${v}, {# a #}", "368b9907c4f31fd1"),
+        ("SELECT a FROM t GROUP\n  BY a ORDER /* c */ BY a;", "11caa98e3c2fa870"),
+        ("SELECT größe, '日本語', €,\u00a0`é` FROM t", "6154102404242ded"),
+    ],
+)
+def test_a_query_keeps_the_version_that_the_first_release_gave_it(text, released):
+    """The digests come from commit 7193527. Any other would rebuild the user's table on upgrade."""
+    assert SqlText.parse(text, "q.sql").version == released
+
+
+@pytest.mark.parametrize(
+    ("component", "keys"),
+    [(IcebergSourceComponent, {"raw/plays"}), (IncrementalAssetComponent, {"raw/plays", "analytics/totals"})],
+)
+def test_the_example_in_a_docstring_loads(component, keys):
+    (example,) = re.findall(r"```yaml\n(.*?) *```", inspect.getdoc(component), re.DOTALL)
+    ips = yaml.safe_dump(document("IPS", catalog={"local": "warehouse"}))
+    defs = load({"defs.yaml": f"{textwrap.dedent(example)}---\n{ips}"})
+    dg.Definitions.validate_loadable(defs)
+    assert {spec.key.to_user_string() for spec in defs.resolve_all_asset_specs()} == keys

@@ -8,7 +8,8 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
-from typing import Any, TypeVar
+from dataclasses import dataclass
+from typing import Any
 
 import click
 import dagster as dg
@@ -26,10 +27,8 @@ from dagster_ips.operations.reset.new_cursor import Point
 from dagster_ips.operations.status.command import status
 from dagster_ips.operations.verify.command import verify
 
-Change = TypeVar("Change", Reset, Cleanup)
-
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days"}
-_yes = click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
+_yes = click.option("-y", "--yes", is_flag=True, help="Do not ask for confirmation.")
 _dry_run = click.option("--dry-run", is_flag=True, help="Show what would be done, and stop.")
 
 
@@ -61,7 +60,9 @@ def plan_command(call: Invocation, full_refresh: bool) -> int:
     return FAILED if any(planned.mode == "error" for planned in plans) else OK
 
 
-def _config(_context: click.Context, _option: click.Parameter, text: str | None) -> dict[str, Any] | None:
+def _parse_config(
+    _context: click.Context, _option: click.Parameter, text: str | None
+) -> dict[str, Any] | None:
     if text is None:
         return None
     with suppress(ValueError):
@@ -73,7 +74,7 @@ def _config(_context: click.Context, _option: click.Parameter, text: str | None)
 @main.command("verify")
 @with_definitions
 @click.option("-p", "--partition", "partitions", multiple=True, help="A partition key, or FIRST...LAST.")
-@click.option("--config", callback=_config, help="The function's config, as a JSON object.")
+@click.option("--config", callback=_parse_config, help="The function's config, as a JSON object.")
 @click.option(
     "--samples", type=click.IntRange(0), default=10, show_default=True, help="Rows to show of each side."
 )
@@ -109,7 +110,7 @@ def verify_command(
     return FAILED if "error" in found else DIFFERENT if "different" in found else OK
 
 
-def _point(text: str) -> Point:
+def _parse_point(text: str) -> Point:
     if text in ("latest", "current"):
         return text
     if re.fullmatch(r"-?\d+", text):
@@ -122,10 +123,10 @@ def _point(text: str) -> Point:
         ) from None
 
 
-def _points(
+def _parse_points(
     _context: click.Context, _option: click.Parameter, texts: Sequence[str]
 ) -> Point | dict[str, Point] | None:
-    points = {name: _point(point) for name, _, point in (text.rpartition("=") for text in texts)}
+    points = {name: _parse_point(point) for name, _, point in (text.rpartition("=") for text in texts)}
     if len(points) < len(texts) or ("" in points and len(points) > 1):
         raise click.BadParameter("Give one POINT for all sources, or SOURCE=POINT once for each that moves.")
     return points.get("", points or None)
@@ -136,7 +137,7 @@ def _points(
 @click.option(
     "--to",
     multiple=True,
-    callback=_points,
+    callback=_parse_points,
     metavar="[SOURCE=]POINT",
     help="The last snapshot that counts as consumed: an id, an ISO time (UTC by default), latest or current.",
 )
@@ -147,12 +148,13 @@ def reset_command(
     call: Invocation, to: Point | dict[str, Point] | None, forget: bool, yes: bool, dry_run: bool
 ) -> int:
     """Move or forget a cursor. No row of the target changes."""
-    question = _Question(call, display.show_reset, yes, dry_run)
-    question.finish(reset(call.defs, call.asset_key, to=to, forget=forget, confirm=question.confirm))
+    prompt = _Prompt(call, display.show_reset, yes=yes, dry_run=dry_run)
+    result = reset(call.defs, call.asset_key, to=to, forget=forget, confirm=prompt.confirm)
+    call.finish(result, prompt.show_result)
     return OK
 
 
-def _duration(_context: click.Context, _option: click.Parameter, text: str) -> dt.timedelta:
+def _parse_duration(_context: click.Context, _option: click.Parameter, text: str) -> dt.timedelta:
     if match := re.fullmatch(r"(\d{1,8}(?:\.\d+)?)([smhd])", text):
         return dt.timedelta(**{_UNITS[match[2]]: float(match[1])})
     raise click.BadParameter("Give a number and a unit, such as 30m, 12h or 7d.")
@@ -164,19 +166,20 @@ def _duration(_context: click.Context, _option: click.Parameter, text: str) -> d
     "--older-than",
     default="1d",
     show_default=True,
-    callback=_duration,
+    callback=_parse_duration,
     help="How long a run that the Dagster instance in DAGSTER_HOME does not know counts as live.",
 )
-@click.option("--saved", is_flag=True, help="Do not spare saved captures that are not committed.")
+@click.option("--saved", is_flag=True, help="Also drop saved captures that are not committed.")
 @_yes
 @_dry_run
 def clean_command(call: Invocation, older_than: dt.timedelta, saved: bool, yes: bool, dry_run: bool) -> int:
     """Drop the ICDC tables, staging branches and pins that dead runs and removed assets left."""
-    if call.unloaded:
+    if call.failed_locations:
         raise IPSError(
-            f"The assets of {call.unloaded} would look removed, so nothing was cleaned. Mend that first."
+            f"The assets of {call.failed_locations} would look removed, so nothing was cleaned. "
+            "Fix those code locations so that they load."
         )
-    question = _Question(call, display.show_cleanup, yes, dry_run)
+    prompt = _Prompt(call, display.show_cleanup, yes=yes, dry_run=dry_run)
     with dg.DagsterInstance.get() if os.environ.get("DAGSTER_HOME") else nullcontext() as instance:
         result = clean(
             call.defs,
@@ -184,9 +187,9 @@ def clean_command(call: Invocation, older_than: dt.timedelta, saved: bool, yes: 
             instance=instance,
             older_than=older_than,
             saved=saved,
-            confirm=question.confirm,
+            confirm=prompt.confirm,
         )
-    question.finish(result)
+    call.finish(result, prompt.show_result)
     return FAILED if result.errors else OK
 
 
@@ -196,25 +199,26 @@ def _finish_listing(call: Invocation, results: Sequence[Any], show: Callable[[Co
     call.finish(results, show)
 
 
-class _Question:
-    """Asks before a change, and afterwards does not repeat what it showed."""
+@dataclass
+class _Prompt:
+    """Asks for confirmation of a change, and then prints the result without repeating the proposal."""
 
-    def __init__(
-        self, call: Invocation, show: Callable[[Console, Any], None], yes: bool, dry_run: bool
-    ) -> None:
-        self._call, self._show, self._dry_run = call, show, dry_run
-        self._was_asked = False
-        self.confirm = None if yes and not dry_run else self._ask
+    call: Invocation
+    show: Callable[[Console, Any], None]
+    yes: bool
+    dry_run: bool
+    was_asked: bool = False
+
+    @property
+    def confirm(self) -> Callable[[object], bool] | None:
+        return None if self.yes and not self.dry_run else self._ask
 
     def _ask(self, proposal: object) -> bool:
-        self._was_asked = not self._dry_run
-        return self._was_asked and self._call.with_retries(proposal, self._show)
+        self.was_asked = not self.dry_run
+        return self.was_asked and self.call.confirm(proposal, self.show)
 
-    def finish(self, result: Change) -> None:
-        def show(console: Console, result: Change) -> None:
-            if not self._was_asked or (isinstance(result, Cleanup) and result.errors):
-                self._show(console, result)
-            if self._was_asked or not result.is_applied:
-                console.print("Done." if result.is_applied else "Nothing was changed.")
-
-        self._call.finish(result, show)
+    def show_result(self, console: Console, result: Reset | Cleanup) -> None:
+        if not self.was_asked or (isinstance(result, Cleanup) and result.errors):
+            self.show(console, result)
+        if self.was_asked or not result.is_applied:
+            console.print("Done." if result.is_applied else "Nothing was changed.")

@@ -40,10 +40,12 @@ _OPTIONS = (
 
 @dataclass
 class Invocation:
+    """One call of a command: the shared options, the loaded definitions, and the result to print."""
+
     asset_key: str | None
     wants_json: bool
     defs: list[Loaded] = field(default_factory=list)
-    unloaded: list[str] = field(default_factory=list)
+    failed_locations: list[str] = field(default_factory=list)
     """The code locations that failed to load."""
     stderr: Console = field(default_factory=lambda: Console(stderr=True))
     report: Callable[[], None] | None = None
@@ -61,18 +63,19 @@ class Invocation:
                 if len(locations) == 1:
                     raise
                 click.echo(f"Error: {error}", err=True)
-                self.unloaded.append(location.name)
+                self.failed_locations.append(location.name)
         if not self.defs:
             raise IPSError("No code location was loaded. Name the definitions with -m MODULE or -f FILE.")
 
     def finish(self, result: T, show: Callable[[Console, T], None]) -> None:
-        """The result is printed once stdout is back."""
+        """Store the result, to be printed once stdout is no longer redirected."""
         self.report = lambda: click.echo(as_json(result)) if self.wants_json else show(Console(), result)
 
-    def with_retries(self, proposal: T, show: Callable[[Console, T], None]) -> bool:
+    def confirm(self, proposal: T, show: Callable[[Console, T], None]) -> bool:
+        """Show a proposed change on stderr, and ask whether to apply it."""
         show(self.stderr, proposal)
         try:
-            return click.confirm("Go on?", err=True)
+            return click.confirm("Continue?", err=True)
         except click.Abort:
             raise IPSError(
                 "There was no answer, so nothing was changed. Give --yes to skip the question."
@@ -80,7 +83,7 @@ class Invocation:
 
 
 def with_definitions(command: Callable[..., int]) -> Callable[..., None]:
-    """Give a command the shared options, and an `Invocation` in their place. It returns its exit status."""
+    """Add the shared options to a command that takes an `Invocation` and returns an exit status."""
 
     @wraps(command)
     def run(
@@ -90,13 +93,13 @@ def with_definitions(command: Callable[..., int]) -> Callable[..., None]:
         workspace: Sequence[Path],
         attribute: str | None,
         wants_json: bool,
-        **own: Any,
+        **options: Any,
     ) -> None:
         call = Invocation(asset_key, wants_json)
         try:
             with _stdout_to_stderr():
                 call.load(_locations(modules, files, workspace, attribute))
-                status = command(call, **own)
+                status = command(call, **options)
         except click.ClickException:
             raise
         except (Exception, KeyboardInterrupt) as error:
@@ -110,7 +113,7 @@ def with_definitions(command: Callable[..., int]) -> Callable[..., None]:
             sys.exit(FAILED)
         if call.report:
             call.report()
-        sys.exit(FAILED if call.unloaded else status)
+        sys.exit(FAILED if call.failed_locations else status)
 
     for option in reversed(_OPTIONS):
         option(run)

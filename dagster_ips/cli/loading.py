@@ -31,13 +31,13 @@ _NAME_FIELDS = {
 }
 _OTHER_FIELDS = ("attribute", "working_directory", "location_name", "executable_path")
 # Dagster does not export the class of a function under @dg.definitions.
-_LAZY: type[Any] = type(dg.definitions(lambda: dg.Definitions()))
+_LAZY_DEFINITIONS: type[Any] = type(dg.definitions(lambda: dg.Definitions()))
 
 
 @dataclass(frozen=True)
 class CodeLocation:
     kind: str
-    """As in workspace.yaml."""
+    """The entry's key in workspace.yaml, such as `python_module`."""
     name: str
     directory: Path
     attribute: str | None = None
@@ -46,7 +46,7 @@ class CodeLocation:
 def read_workspace(path: Path) -> list[CodeLocation]:
     try:
         entries = yaml.safe_load(path.read_text())["load_from"]
-        return [_location(path.resolve().parent, *item) for entry in entries for item in entry.items()]
+        return [_parse_entry(path.resolve().parent, *item) for entry in entries for item in entry.items()]
     except (OSError, yaml.YAMLError, KeyError, TypeError, AttributeError) as error:
         raise IPSError(
             f"{path}: this cannot be read as a workspace ({type(error).__name__}: {explain(error)}). It "
@@ -54,7 +54,7 @@ def read_workspace(path: Path) -> list[CodeLocation]:
         ) from None
 
 
-def _location(folder: Path, kind: str, entry: Any) -> CodeLocation:
+def _parse_entry(folder: Path, kind: str, entry: Any) -> CodeLocation:
     if kind == SERVER:
         return CodeLocation(kind, str(entry.get("location_name") or entry.get("host") or kind), folder)
     given = {_NAME_FIELDS[kind]: entry} if isinstance(entry, str) else entry
@@ -69,13 +69,15 @@ def _location(folder: Path, kind: str, entry: Any) -> CodeLocation:
 
 
 def load(location: CodeLocation) -> list[Loaded]:
-    # It stays on the path: the function may import more when `verify` calls it.
+    # The directory stays on the path: an asset's function may import more when `verify` calls it.
     if (directory := str(location.directory.resolve())) not in sys.path:
         sys.path.insert(0, directory)
     try:
         with _imported(location) as module:
             found: list[Loaded] = (
-                [dg.load_defs(module)] if location.kind == AUTOLOAD else _find(module, location.attribute)
+                [dg.load_defs(module)]
+                if location.kind == AUTOLOAD
+                else _find_definitions(module, location.attribute)
             )
             for defs in found:
                 if isinstance(defs, dg.Definitions):
@@ -93,8 +95,8 @@ def _imported(location: CodeLocation) -> Iterator[ModuleType]:
     if location.kind != FILE:
         yield importlib.import_module(location.name)
         return
-    # Two locations' files often share a name. Once out of sys.modules, its functions reach Spark's workers
-    # by value, and they need not import it.
+    # Two locations' files often share a name. Once the module is out of sys.modules, its functions are
+    # pickled by value, so Spark's workers need not import it.
     spec = importlib.util.spec_from_file_location(f"definitions_{uuid.uuid4().hex}", location.name)
     if spec is None or spec.loader is None:
         raise ImportError("it is not a Python file")
@@ -106,19 +108,16 @@ def _imported(location: CodeLocation) -> Iterator[ModuleType]:
         del sys.modules[spec.name]
 
 
-def _find(module: ModuleType, attribute: str | None) -> list[Loaded]:
-    """In Dagster's own order of preference."""
-    values = (
-        [getattr(module, attribute)]
-        if attribute
-        else list({id(v): v for v in vars(module).values()}.values())
-    )
-    for kind in (_LAZY, dg.Definitions, dg.RepositoryDefinition):
+def _find_definitions(module: ModuleType, attribute: str | None) -> list[Loaded]:
+    """Find a module's definitions, in Dagster's own order of preference."""
+    candidates = [getattr(module, attribute)] if attribute else vars(module).values()
+    values = list({id(value): value for value in candidates}.values())
+    for kind in (_LAZY_DEFINITIONS, dg.Definitions, dg.RepositoryDefinition):
         found: list[Any] = [value for value in values if isinstance(value, kind)]
         if len(found) > 1 and kind is not dg.RepositoryDefinition:
             raise LookupError("it has several Definitions; choose one with --attribute")
         if found:
-            return [value() if kind is _LAZY else value for value in found]
-    if attribute and callable(values[0]) and isinstance(made := values[0](), Loaded):
-        return [made]
+            return [value() if kind is _LAZY_DEFINITIONS else value for value in found]
+    if attribute and callable(values[0]) and isinstance(defs := values[0](), Loaded):
+        return [defs]
     raise LookupError("it has no Definitions, and no function under @dg.definitions")

@@ -1,4 +1,4 @@
-"""The nested mappings of an incremental asset's `defs.yaml`, each with the argument that it becomes."""
+"""The nested mappings of an incremental asset's `defs.yaml`, each of which builds a Python argument."""
 
 import dataclasses
 import datetime as dt
@@ -27,15 +27,16 @@ _STRATEGIES: dict[str, type[Strategy]] = {
     kind.__name__: kind
     for kind in (AppendRows, MergeRows, RecomputeKeys, RecomputeRange, MergeAggregates, ExternalWrite)
 }
-_WINDOWS: dict[str, Any] = {
-    "hourly": dg.HourlyPartitionsDefinition,
-    "daily": dg.DailyPartitionsDefinition,
-    "weekly": dg.WeeklyPartitionsDefinition,
-    "monthly": dg.MonthlyPartitionsDefinition,
+# Each type's class, and the offsets that the class takes.
+_WINDOWS: dict[str, tuple[Any, list[str]]] = {
+    "hourly": (dg.HourlyPartitionsDefinition, ["minute_offset"]),
+    "daily": (dg.DailyPartitionsDefinition, ["minute_offset", "hour_offset"]),
+    "weekly": (dg.WeeklyPartitionsDefinition, ["minute_offset", "hour_offset", "day_offset"]),
+    "monthly": (dg.MonthlyPartitionsDefinition, ["minute_offset", "hour_offset", "day_offset"]),
 }
 
 
-def _require_arguments(kind: str, given: dict[str, Any], required: list[str], optional: list[str]) -> None:
+def _check_fields(kind: str, given: dict[str, Any], *, required: list[str], optional: list[str]) -> None:
     if missing := [name for name in required if name not in given]:
         raise DefinitionError(f"{kind} needs {missing}. Add it beside `type`.")
     if extra := [name for name in given if name not in (*required, *optional)]:
@@ -61,7 +62,7 @@ class StrategyAttributes(Attributes):
 
     @field_validator("type", mode="before")
     @classmethod
-    def _in_any_letter_case(cls, given: object) -> object:
+    def _ignore_letter_case(cls, given: object) -> object:
         return next((name for name in _STRATEGIES if name.lower() == str(given).lower()), given)
 
     def build(self) -> Strategy:
@@ -69,12 +70,13 @@ class StrategyAttributes(Attributes):
         fields = dataclasses.fields(kind)
         required = [field.name for field in fields if field.default is dataclasses.MISSING]
         given = {name: value for name, value in given.items() if value is not None or name not in required}
-        _require_arguments(self.type, given, required, [f.name for f in fields if f.name not in required])
+        optional = [field.name for field in fields if field.name not in required]
+        _check_fields(self.type, given, required=required, optional=optional)
         return kind(**given)
 
 
 class LookupAttributes(Attributes):
-    """A table that is read."""
+    """A table that the query reads."""
 
     table: str
     """`namespace.table`, without the catalog."""
@@ -104,9 +106,9 @@ class SourceAttributes(LookupAttributes):
 
     def build(self, asset: AssetLike) -> Source:
         given = self.model_dump(exclude_unset=True, exclude={"asset"})
-        return Source(asset, **{**given, "start": self._start()})
+        return Source(asset, **{**given, "start": self._parse_start()})
 
-    def _start(self) -> str | int | dt.datetime:
+    def _parse_start(self) -> str | int | dt.datetime:
         text = str(self.start).strip()
         if text.lstrip("-").isdigit():
             return int(text)
@@ -158,18 +160,16 @@ class PartitionsAttributes(Attributes):
         given = self.model_dump(exclude_unset=True, exclude_none=True, exclude={"type"})
         label, shared = f"A partitions_def of type {self.type}", ["end_date", "timezone", "fmt", "end_offset"]
         if self.type == "static":
-            _require_arguments(label, given, ["partition_keys"], [])
+            _check_fields(label, given, required=["partition_keys"], optional=[])
             return dg.StaticPartitionsDefinition([str(key) for key in self.partition_keys])
         if self.type == "time_window":
-            _require_arguments(label, given, ["start_date", "cron_schedule", "fmt"], shared)
+            _check_fields(label, given, required=["start_date", "cron_schedule", "fmt"], optional=shared)
             return dg.TimeWindowPartitionsDefinition(
                 start=given.pop("start_date"), end=given.pop("end_date", None), **given
             )
-        offsets = ["minute_offset", "hour_offset", "day_offset"][
-            : {"hourly": 1, "daily": 2}.get(self.type, 3)
-        ]
-        _require_arguments(label, given, ["start_date"], [*shared, *offsets])
-        windows: dg.PartitionsDefinition[str] = _WINDOWS[self.type](**given)
+        kind, offsets = _WINDOWS[self.type]
+        _check_fields(label, given, required=["start_date"], optional=[*shared, *offsets])
+        windows: dg.PartitionsDefinition[str] = kind(**given)
         return windows
 
 
@@ -184,7 +184,7 @@ class RetryAttributes(Attributes):
     def build(self) -> dg.RetryPolicy:
         backoff = dg.Backoff[self.backoff.upper()] if self.backoff else None
         jitter = dg.Jitter[self.jitter.upper()] if self.jitter else None
-        return dg.RetryPolicy(self.max_retries, self.delay, backoff, jitter)
+        return dg.RetryPolicy(max_retries=self.max_retries, delay=self.delay, backoff=backoff, jitter=jitter)
 
 
 class BackfillAttributes(Attributes):
@@ -196,6 +196,6 @@ class BackfillAttributes(Attributes):
     def build(self) -> dg.BackfillPolicy:
         if self.type == "single_run":
             if "max_partitions_per_run" in self.model_fields_set:
-                raise DefinitionError("max_partitions_per_run needs `type: multi_run`. Add it beside that.")
+                raise DefinitionError("max_partitions_per_run needs `type: multi_run`. Set that type.")
             return dg.BackfillPolicy.single_run()
         return dg.BackfillPolicy.multi_run(self.max_partitions_per_run)

@@ -23,7 +23,7 @@ class Attributes(dg.Model):
 
     @field_validator("*", mode="before")
     @classmethod
-    def _no_boolean_for_a_number(cls, given: object, info: ValidationInfo) -> object:
+    def _reject_misread_booleans(cls, given: object, info: ValidationInfo) -> object:
         """YAML reads `yes` and `NO` as booleans, which pydantic would take for 1 and 0."""
         expected = str(cls.model_fields[info.field_name or ""].annotation)
         has_boolean = any(isinstance(item, bool) for item in (given if isinstance(given, list) else [given]))
@@ -33,18 +33,17 @@ class Attributes(dg.Model):
 
 
 def as_text(value: Scalar) -> str:
-    """YAML reads `true` and `2` as a boolean and a number, where Iceberg and Spark want text."""
+    """A YAML scalar as the string that Iceberg and Spark expect: `true`, not `True`."""
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 class YamlComponent(dg.Component, Attributes):
-    """A component that is its own schema.
+    """A component whose fields are its YAML schema.
 
     Not `Resolvable`: that evaluates every string as a Python literal, so the SQL `'a'` would become `a`.
     """
 
-    _file: Path | None = PrivateAttr(default=None)
-    _line: int = PrivateAttr(default=1)
+    _origin: str | None = PrivateAttr(default=None)
 
     @classmethod
     def get_model_cls(cls) -> type[BaseModel]:
@@ -58,36 +57,37 @@ class YamlComponent(dg.Component, Attributes):
         file, line = (Path(tree.position.filename), tree.position.start.line) if tree else (None, 1)
         if file and file.is_file():
             check_yaml(file, file.read_bytes())
-        with _blaming(f"{file or context.path}:{line}"):
-            component = cls.model_validate(_rendered(given, resolution.at_path("attributes")))
-        component._file, component._line = file, line
+        with _prefix_errors(f"{file or context.path}:{line}"):
+            component = cls.model_validate(_render_templates(given, resolution.at_path("attributes")))
+        component._origin = f"{file}:{line}" if file else None
         return component
 
     def origin(self, context: dg.ComponentLoadContext) -> str:
-        return f"{self._file}:{self._line}" if self._file else str(context.path)
+        """The file and line that define the component, for error messages."""
+        return self._origin or str(context.path)
 
     def build_defs(self, context: dg.ComponentLoadContext) -> dg.Definitions:
-        with _blaming(self.origin(context)):
+        with _prefix_errors(self.origin(context)):
             return self.definitions(context)
 
     @abstractmethod
     def definitions(self, context: dg.ComponentLoadContext) -> dg.Definitions:
-        """What `build_defs` returns."""
+        """Build the definitions. `build_defs` adds the component's file and line to any error."""
 
 
 @contextmanager
-def _blaming(origin: str) -> Iterator[None]:
+def _prefix_errors(origin: str) -> Iterator[None]:
     try:
         yield
     except (DefinitionError, ValueError, dg.DagsterInvalidDefinitionError) as error:
         raise DefinitionError(f"{origin}: {error}") from None
 
 
-def _rendered(value: Any, context: dg.ResolutionContext) -> Any:
+def _render_templates(value: Any, context: dg.ResolutionContext) -> Any:
     if isinstance(value, dict):
-        return {key: _rendered(item, context.at_path(key)) for key, item in value.items()}
+        return {key: _render_templates(item, context.at_path(key)) for key, item in value.items()}
     if isinstance(value, list):
-        return [_rendered(item, context.at_path(index)) for index, item in enumerate(value)]
+        return [_render_templates(item, context.at_path(index)) for index, item in enumerate(value)]
     if not isinstance(value, str) or "{{" not in value:
         return value
     result = context.resolve_value(value)

@@ -28,7 +28,30 @@ from dagster_ips.errors import DefinitionError
 
 @dg.scaffold_with(AssetScaffolder)
 class IncrementalAssetComponent(TableComponent):
-    """An Iceberg table kept equal to a Spark SQL query, at a cost that follows the change in its sources."""
+    """An Iceberg table kept equal to a Spark SQL query, at a cost that follows the change in its sources.
+
+    The YAML form of `incremental_asset`. `table`, `sources`, `strategy` and `query` are required. Each table
+    that the query reads needs a component of its own, or the key of its asset as `asset`.
+
+    Raises:
+        DefinitionError: At load, if an attribute is invalid, no component declares a table, or the SQL is
+            not one statement that reads every source. The message names the file and line.
+        IPSError: In a run, if Spark rejects the SQL. The message names the line of the query.
+
+    Example:
+        ```yaml
+        type: dagster_ips.IcebergSourceComponent
+        attributes:
+          table: raw.plays
+        ---
+        type: dagster_ips.IncrementalAssetComponent
+        attributes:
+          table: analytics.totals
+          sources: {plays: raw.plays}
+          strategy: {type: RecomputeKeys, keys: [account]}
+          query: SELECT account, sum(seconds) AS seconds FROM plays GROUP BY account
+        ```
+    """
 
     sources: dict[str, str | SourceAttributes]
     """By view name, the tables whose changes are followed: a table's name, or `table` with options."""
@@ -48,7 +71,7 @@ class IncrementalAssetComponent(TableComponent):
     code_version: str | int | None = None
     """A change rebuilds the target. By default it follows the query, apart from layout and comments."""
     schedule: str | ScheduleAttributes | None = None
-    """A cron expression, or `cron` with options. The sensor then leaves this asset alone."""
+    """A cron expression, or `cron` with options. The sensor then skips this asset."""
     automation_condition: Any = None
     """A template that gives an `AutomationCondition`."""
     retry_policy: RetryAttributes | None = None
@@ -56,16 +79,16 @@ class IncrementalAssetComponent(TableComponent):
     op_tags: dict[str, Any] = Field(default={})
     pool: str | None = None
 
-    def outline(self) -> dg.AssetSpec:
-        # The mark tells a reader that it may inherit a watermark.
-        return super().outline().merge_attributes(metadata={DEFINITION: self.strategy.type})
+    def upstream_spec(self) -> dg.AssetSpec:
+        # This metadata tells a downstream asset that it can inherit a watermark from this one.
+        return super().upstream_spec().merge_attributes(metadata={DEFINITION: self.strategy.type})
 
     def definitions(self, context: dg.ComponentLoadContext) -> dg.Definitions:
         origin, strategy = self.origin(context), self.strategy.build()
         tables = context.component_tree.get_all_components(TableComponent)  # type: ignore[type-abstract]
         declared = {component.table: component for component in tables}
-        sources = _tables(self.sources, SourceAttributes, declared)
-        lookups = _tables(self.lookups, LookupAttributes, declared)
+        sources = _build_sources(self.sources, SourceAttributes, declared)
+        lookups = _build_sources(self.lookups, LookupAttributes, declared)
         text = SqlText.load(self.query, context.path, f"{origin} (query)")
         ranges = {name: source.range_columns for name, source in sources.items()}
         arguments = self.asset_arguments()
@@ -85,17 +108,17 @@ class IncrementalAssetComponent(TableComponent):
             fallback=self.fallback,
             linger_seconds=self.linger_seconds,
             code_version=text.version if self.code_version is None else str(self.code_version),
-            automation_condition=self.templated("automation_condition", dg.AutomationCondition),
+            automation_condition=self.template_value("automation_condition", dg.AutomationCondition),
             retry_policy=self.retry_policy and self.retry_policy.build(),
             op_tags=self.op_tags,
             pool=self.pool,
             **arguments,
-        )(asset_function(self.table, text, strategy, ranges, list(lookups)))
+        )(asset_function(self.table, text, strategy, sources=ranges, lookups=list(lookups)))
         schedule = ScheduleAttributes(cron=self.schedule) if isinstance(self.schedule, str) else self.schedule
         return dg.Definitions(assets=[asset], schedules=[schedule.build(asset)] if schedule else [])
 
 
-def _tables(
+def _build_sources(
     given: Mapping[str, str | LookupAttributes],
     kind: type[LookupAttributes],
     declared: Mapping[str, TableComponent],
@@ -109,5 +132,5 @@ def _tables(
                 f"{sorted(declared)}. Correct the name, add an IcebergSourceComponent for it, or give the "
                 "key of the asset that stands for it as `asset`."
             )
-        tables[name] = table.build(table.asset or declared[table.table].outline())
+        tables[name] = table.build(table.asset or declared[table.table].upstream_spec())
     return tables

@@ -14,7 +14,7 @@ from pyspark.errors import AnalysisException
 from pyspark.sql import DataFrame, types as T
 
 from dagster_ips.batch.changes import Changes
-from dagster_ips.components.sql_text import SqlText
+from dagster_ips.components.sql_text import SqlText, sql_error
 from dagster_ips.errors import DefinitionError, IPSError
 from dagster_ips.iceberg.ranges import ANYTHING, EPOCH, micros
 from dagster_ips.spark import session, sql
@@ -27,12 +27,14 @@ _WRITES = ("INSERT", "MERGE", "UPDATE", "DELETE", "WITH")
 _RANGE_PARTS = ("lower", "upper", "has_nulls")
 _BATCH_PARTS = ("batch_id", "is_full")
 
-Bound = tuple[str, object]
+Binding = tuple[str, object]
 """A SQL expression in which `?` stands for the value, and that value."""
 
 
 @dataclass(frozen=True)
 class _Parameter:
+    """What a `:name` in the SQL stands for: a part of a source column's range, or a fact of the batch."""
+
     source: str
     part: str
     column: str = ""
@@ -42,15 +44,16 @@ def asset_function(
     table: str,
     text: SqlText,
     strategy: Strategy,
+    *,
     sources: Mapping[str, Sequence[str]],
     lookups: Sequence[str],
 ) -> Callable[..., DataFrame | None]:
-    """`sources` gives each source's range columns."""
+    """Validate the SQL, and return the asset's function. `sources` maps each source to its range columns."""
     writes = isinstance(strategy, ExternalWrite)
-    _require_start(text, _WRITES if writes else _READS)
+    _require_first_keyword(text, _WRITES if writes else _READS)
     removed = {f"{name}_removed": name for name in sources if writes and text.mentions(f"{name}_removed")}
     _require_distinct([*sources, *lookups, *removed])
-    parameters = _used_parameters(text, sources, writes)
+    parameters = _used_parameters(text, sources, writes=writes)
     for name in sources:
         is_used = any(p.source == name for p in parameters.values()) or name in removed.values()
         if not is_used and not text.mentions(name):
@@ -74,54 +77,57 @@ def asset_function(
 
 
 def audit_function(table: str, text: SqlText) -> Callable[[DataFrame], DataFrame]:
-    _require_start(text, _READS)
+    _require_first_keyword(text, _READS)
     if not text.mentions(STAGED):
         raise DefinitionError(f"{text.origin}: the SQL never reads the audited rows. Select from {STAGED}.")
     return lambda rows: _run(table, text, {STAGED: rows}, {}, writes=False)
 
 
-def _require_start(text: SqlText, allowed: Sequence[str]) -> None:
+def _require_first_keyword(text: SqlText, allowed: Sequence[str]) -> None:
     first = text.code[0]
     if first.text.upper() not in allowed:
         wanted = "Under ExternalWrite it must write" if allowed is _WRITES else "It must be a query"
-        raise text.mistake(first, f"the SQL starts with {first.text}. {wanted}, such as {allowed[0]} ...")
+        problem = f"the SQL starts with {first.text}. {wanted}, such as {allowed[0]} ..."
+        raise sql_error(text.origin, first.line, problem)
 
 
 def _require_distinct(views: Sequence[str]) -> None:
     folded = [name.lower() for name in views]
-    if twins := [name for name in views if folded.count(name.lower()) > 1]:
-        raise DefinitionError(f"{twins} would be one view, as SQL ignores letter case. Rename one.")
+    if clashing := [name for name in views if folded.count(name.lower()) > 1]:
+        raise DefinitionError(f"{clashing} would be one view, as SQL ignores letter case. Rename one.")
 
 
 def _used_parameters(
-    text: SqlText, sources: Mapping[str, Sequence[str]], writes: bool
+    text: SqlText, sources: Mapping[str, Sequence[str]], *, writes: bool
 ) -> dict[str, _Parameter]:
-    offered: dict[str, list[_Parameter]] = {}
+    available: dict[str, list[_Parameter]] = {}
     for source, columns in sources.items():
         for column in columns:
             for part in _RANGE_PARTS:
                 name = re.sub(r"\W", "_", f"{source}_{column}_{part}").lower()
-                offered.setdefault(name, []).append(_Parameter(source, part, column))
+                available.setdefault(name, []).append(_Parameter(source, part, column))
     if writes and sources:
-        offered |= {part: [_Parameter(next(iter(sources)), part)] for part in _BATCH_PARTS}
+        available |= {part: [_Parameter(next(iter(sources)), part)] for part in _BATCH_PARTS}
     used = {}
     for token in text.tokens:
         name = token.text[1:].lower()
-        # Any other `:name` is Spark's to judge: it can be a field's type in STRUCT<a :int>.
+        # Any other `:name` is left to Spark: it can be a field's type in STRUCT<a :int>.
         if token.kind == "parameter" and name.endswith((*_RANGE_PARTS, *_BATCH_PARTS)):
-            if name not in offered:
-                raise text.mistake(
-                    token,
-                    f"there is no parameter {token.text}; there are {[f':{n}' for n in offered]}. List the "
-                    "column in the source's range_columns, and write :<source>_<column>_lower",
+            if name not in available:
+                problem = (
+                    f"there is no parameter {token.text}; there are {[f':{n}' for n in available]}. List the "
+                    "column in the source's range_columns, and write :<source>_<column>_lower"
                 )
-            if len(set(offered[name])) > 1:
-                raise text.mistake(token, f"{token.text} could mean two columns. Rename a source")
-            used[name] = offered[name][0]
+                raise sql_error(text.origin, token.line, problem)
+            if len(set(available[name])) > 1:
+                raise sql_error(
+                    text.origin, token.line, f"{token.text} could mean two columns. Rename a source"
+                )
+            used[name] = available[name][0]
     return used
 
 
-def _bind(parameter: _Parameter, given: Changes | DataFrame, rows: DataFrame, strategy: Strategy) -> Bound:
+def _bind(parameter: _Parameter, given: Changes | DataFrame, rows: DataFrame, strategy: Strategy) -> Binding:
     if parameter.part in _BATCH_PARTS:
         return "?", getattr(given, parameter.part)
     values = ANYTHING
@@ -134,11 +140,11 @@ def _bind(parameter: _Parameter, given: Changes | DataFrame, rows: DataFrame, st
         return "?", value
     is_top_level = parameter.column.lower() in map(str.lower, rows.columns)
     path = [parameter.column] if is_top_level else parameter.column.split(".")
-    return _typed(value, rows.selectExpr(sql.quote(*path)).schema[0].dataType)
+    return _bind_typed(value, rows.selectExpr(sql.quote(*path)).schema[0].dataType)
 
 
-def _typed(value: object, kind: T.DataType) -> Bound:
-    """Times go as numbers or text, as PySpark would read a Python time in the process's own zone."""
+def _bind_typed(value: object, kind: T.DataType) -> Binding:
+    """Bind a value with a cast. Times go as numbers or text: PySpark reads a datetime in the local zone."""
     if isinstance(value, dt.datetime):
         if value.tzinfo:
             return "timestamp_micros(?)", micros(value)
@@ -150,9 +156,11 @@ def _typed(value: object, kind: T.DataType) -> Bound:
     return f"CAST(? AS {kind.simpleString()})", value
 
 
-def _statement(text: SqlText, views: Sequence[str], values: Mapping[str, Bound], *, writes: bool) -> str:
-    """The views are common table expressions, so their names exist in this statement alone."""
-    markers = {f":{name}": bound[0].replace("?", f":p{i}") for i, (name, bound) in enumerate(values.items())}
+def _statement(text: SqlText, views: Sequence[str], values: Mapping[str, Binding], *, writes: bool) -> str:
+    """The SQL to run. Views become common table expressions, so their names exist only in this statement."""
+    markers = {
+        f":{name}": binding[0].replace("?", f":p{i}") for i, (name, binding) in enumerate(values.items())
+    }
     body = "".join(
         markers.get(token.text.lower(), token.text) if token.kind == "parameter" else token.text
         for token in text.tokens
@@ -168,7 +176,7 @@ def _statement(text: SqlText, views: Sequence[str], values: Mapping[str, Bound],
 
 
 def _run(
-    table: str, text: SqlText, views: Mapping[str, DataFrame], values: Mapping[str, Bound], *, writes: bool
+    table: str, text: SqlText, views: Mapping[str, DataFrame], values: Mapping[str, Binding], *, writes: bool
 ) -> DataFrame:
     frames = {f"v{i}": frame for i, frame in enumerate(views.values())}
     arguments = {f"p{i}": value for i, (_, value) in enumerate(values.values())}
@@ -179,10 +187,10 @@ def _run(
         result.schema  # noqa: B018  Spark Connect analyses only when asked.
     except AnalysisException as error:
         cause = session.explain(error)
-        place = re.search(r"line (\d+),? pos(?:ition)? \d+", str(error))
+        position = re.search(r"line (\d+),? pos(?:ition)? \d+", str(error))
     else:
         return result
     cause = re.sub(r"\s*(SQLSTATE: \w+)?[; (]*(line \d+,? pos \d+\)?;?)?$", "", cause).rstrip(".")
-    line = f", line {place[1]}" if place else ""
-    # Raised out here, as Dagster would print the Java stack of an error's context.
+    line = f", line {position[1]}" if position else ""
+    # Raised outside `except`, as Dagster would print the Java stack of an error's context.
     raise IPSError(f"{table}: {text.origin}{line}: {cause}. Correct the SQL; its views are {list(views)}.")

@@ -1,4 +1,4 @@
-"""What `dg scaffold defs` writes: a commented start that loads as it is."""
+"""What `dg scaffold defs` writes: a commented `defs.yaml` that loads unedited."""
 
 import re
 from pathlib import Path
@@ -70,8 +70,8 @@ def _name(request: dg.ScaffoldRequest[Any]) -> str:
     return re.sub(r"\W", "_", _folder(request).name)
 
 
-class _Commented(dg.Scaffolder[Any]):
-    """Writes text, as `scaffold_component` cannot write comments."""
+class _TemplateScaffolder(dg.Scaffolder[Any]):
+    """A scaffolder that writes a text template, as `scaffold_component` cannot write comments."""
 
     attributes: ClassVar[str]
 
@@ -87,15 +87,15 @@ class _Commented(dg.Scaffolder[Any]):
             (request.target_path / "defs.yaml").write_text(document, encoding="utf-8")
 
 
-class IPSScaffolder(_Commented):
+class IPSScaffolder(_TemplateScaffolder):
     attributes = _IPS
 
 
-class SourceScaffolder(_Commented):
+class SourceScaffolder(_TemplateScaffolder):
     attributes = _SOURCE
 
 
-class AssetScaffolder(_Commented):
+class AssetScaffolder(_TemplateScaffolder):
     attributes = _ASSET
 
     def scaffold(self, request: dg.ScaffoldRequest[Any]) -> None:

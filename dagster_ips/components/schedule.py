@@ -9,7 +9,7 @@ from dagster_ips.assets.run_tags import BATCH_TAG
 from dagster_ips.components.base import Attributes
 
 SCHEDULED_TAG = "ips/scheduled"
-"""On an asset, it keeps the sensor of `IPSComponent` away."""
+"""The tag on a scheduled asset, which the sensor of `IPSComponent` skips."""
 
 
 class ScheduleAttributes(Attributes):
@@ -26,7 +26,7 @@ class ScheduleAttributes(Attributes):
             key = partitions.get_last_partition_key() if partitions else None
             if partitions and key is None:
                 return dg.SkipReason("The asset has no partition yet, and Dagster needs one for a run.")
-            # Without the tag, the run would also be a backfill of the partition that it must carry.
+            # Without the tag, the run would also backfill the partition whose key Dagster requires.
             return dg.RunRequest(partition_key=key, tags={BATCH_TAG: "schedule"})
 
         return dg.schedule(

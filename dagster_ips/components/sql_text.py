@@ -1,4 +1,4 @@
-"""Read SQL as people save it, and know its code from its strings and comments."""
+"""Load a SQL statement from text or a file, and split it into tokens."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from pathlib import Path
 from dagster_ips.errors import DefinitionError
 from dagster_ips.iceberg.schema import digest
 
+# Not sqlglot's tokenizer: it misreads nested comments such as `/*/* a */ b */` and `/* a /* b */*/`, and
+# drops some hints. `SqlText.version` hashes these tokens, so any change to them rebuilds users' tables.
 _TOKEN = re.compile(
     r"""(?P<space>\s+|--[^\n]*)
       | (?P<comment>/\*)
@@ -43,31 +45,31 @@ class SqlText:
 
     @classmethod
     def load(cls, given: str, folder: Path, origin: str) -> SqlText:
-        """`given` is SQL, or the name of a `.sql` file in `folder`."""
+        """Parse `given`, which is SQL or the name of a `.sql` file in `folder`."""
         if not _FILE_NAME.fullmatch(given.strip()):
             return cls.parse(given, origin)
-        path = _locate(folder, given.strip())
-        return cls.parse(_decode(path), str(path))
+        path = _find_file(folder, given.strip())
+        return cls.parse(_read_text(path), str(path))
 
     @classmethod
     def parse(cls, text: str, origin: str) -> SqlText:
-        tokens = list(_scan(re.sub(r"\r\n?", "\n", text.lstrip("\ufeff")), origin))
+        tokens = list(_tokenize(re.sub(r"\r\n?", "\n", text.lstrip("\ufeff")), origin))
         while tokens and (tokens[-1].kind == "space" or tokens[-1].text == ";"):
             tokens.pop()
         if not tokens:
             raise DefinitionError(f"{origin}: there is no SQL in it. Write a query.")
-        opened: list[Token] = []
+        open_parens: list[Token] = []
         for token in tokens:
             if token.text == ";":
-                raise _mistake(origin, token.line, "a second statement follows the semicolon. Keep one")
+                raise sql_error(origin, token.line, "a second statement follows the semicolon. Keep one")
             if token.text == "(":
-                opened.append(token)
-            elif token.text == ")" and not opened:
-                raise _mistake(origin, token.line, "this ) closes nothing. Remove it")
+                open_parens.append(token)
+            elif token.text == ")" and not open_parens:
+                raise sql_error(origin, token.line, "this ) closes nothing. Remove it")
             elif token.text == ")":
-                opened.pop()
-        if opened:
-            raise _mistake(origin, opened[-1].line, "this ( is never closed. Close it")
+                open_parens.pop()
+        if open_parens:
+            raise sql_error(origin, open_parens[-1].line, "this ( is never closed. Close it")
         return cls(origin, tuple(tokens))
 
     @property
@@ -76,54 +78,51 @@ class SqlText:
 
     @property
     def version(self) -> str:
-        """The same for statements that differ only in layout and comments."""
+        """A hash that is the same for statements that differ only in layout and comments."""
         return digest([token.text for token in self.code])
 
     def mentions(self, name: str) -> bool:
         names = (token.text.strip("`") for token in self.tokens if token.kind in ("word", "quoted"))
         return name.lower() in map(str.lower, names)
 
-    def mistake(self, token: Token, problem: str) -> DefinitionError:
-        return _mistake(self.origin, token.line, problem)
-
     def __str__(self) -> str:
         return "".join(token.text for token in self.tokens)
 
 
-def _mistake(origin: str, line: int, problem: str) -> DefinitionError:
+def sql_error(origin: str, line: int, problem: str) -> DefinitionError:
     return DefinitionError(f"{origin}, line {line}: {problem}.")
 
 
-def _locate(folder: Path, name: str) -> Path:
-    """A name written on Windows or macOS may differ from the file's in its slashes and letter case."""
+def _find_file(folder: Path, name: str) -> Path:
+    """Find a file, ignoring slash direction and letter case: the name may come from Windows or macOS."""
     path = folder / name.replace("\\", "/")
     if path.is_file():
         return path
-    alike = [file for file in path.parent.glob("*") if file.name.lower() == path.name.lower()]
-    if len(alike) != 1:
+    matches = [file for file in path.parent.glob("*") if file.name.lower() == path.name.lower()]
+    if len(matches) != 1:
         raise DefinitionError(f"{path}: there is no such file. Name it relative to the folder of defs.yaml.")
-    return alike[0]
+    return matches[0]
 
 
-def _decode(path: Path) -> str:
+def _read_text(path: Path) -> str:
     content = path.read_bytes()
-    is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    line = 1
     try:
-        text = content.decode("utf-16" if is_wide else "utf-8")
+        text = content.decode("utf-16" if is_utf16 else "utf-8")
+        if "\0" not in text:  # UTF-16 with no byte order mark decodes as UTF-8, with NULs.
+            return text
     except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise _mistake(str(path), line, "this is not UTF-8. Save the file as UTF-8") from None
-    if "\0" in text:
-        raise _mistake(str(path), 1, "this is not UTF-8. Save the file as UTF-8")
-    return text
+        line += content.count(b"\n", 0, error.start)
+    raise sql_error(str(path), line, "this is not UTF-8. Save the file as UTF-8")
 
 
-def _scan(text: str, origin: str) -> Iterator[Token]:
+def _tokenize(text: str, origin: str) -> Iterator[Token]:
     at, line = 0, 1
     while match := _TOKEN.match(text, at):
         kind, end = match.lastgroup or "", match.end()
         if kind == "unclosed":
-            raise _mistake(origin, line, f"the quote {match[0]} is never closed. Close it")
+            raise sql_error(origin, line, f"the quote {match[0]} is never closed. Close it")
         if kind == "comment":
             end = _end_of_comment(text, at, origin, line)
             kind = "hint" if text.startswith("/*+", at) else "space"
@@ -133,10 +132,10 @@ def _scan(text: str, origin: str) -> Iterator[Token]:
 
 
 def _end_of_comment(text: str, start: int, origin: str, line: int) -> int:
-    """Spark's comments nest."""
+    """The offset just past the block comment at `start`. Spark's comments nest."""
     depth = 0
     for mark in re.compile(r"/\*|\*/").finditer(text, start):
         depth += 1 if mark[0] == "/*" else -1
         if not depth:
             return mark.end()
-    raise _mistake(origin, line, "the comment is never closed. End it with */")
+    raise sql_error(origin, line, "the comment is never closed. End it with */")

@@ -1,4 +1,4 @@
-"""Components that stand for one Iceberg table, and the one for a table written from outside."""
+"""The base of the components that declare one Iceberg table, and the component for an external table."""
 
 from typing import Any
 
@@ -36,8 +36,8 @@ class TableComponent(YamlComponent):
     def asset_key(self) -> dg.AssetKey:
         return dg.AssetKey.from_user_string(self.key) if self.key else dg.AssetKey(self.table.split("."))
 
-    def outline(self) -> dg.AssetSpec:
-        """As much of the asset as one that reads it needs to know."""
+    def upstream_spec(self) -> dg.AssetSpec:
+        """The part of the asset's spec that a downstream asset needs: the key and the partitions."""
         partitions = self.partitions_def.build() if self.partitions_def else None
         return dg.AssetSpec(self.asset_key, partitions_def=partitions)
 
@@ -53,12 +53,12 @@ class TableComponent(YamlComponent):
             "metadata": self.metadata,
             "deps": [dg.AssetKey.from_user_string(key) for key in self.deps],
             "partitions_def": self.partitions_def and self.partitions_def.build(),
-            "freshness_policy": self.templated("freshness_policy", dg.FreshnessPolicy),
+            "freshness_policy": self.template_value("freshness_policy", dg.FreshnessPolicy),
             "io_manager_key": self.io_manager_key,
         }
         return {name: value for name, value in arguments.items() if value is not None}
 
-    def templated(self, name: str, kind: type) -> Any:
+    def template_value(self, name: str, kind: type) -> Any:
         value = getattr(self, name)
         if value is not None and not isinstance(value, kind):
             raise ValueError(
@@ -69,7 +69,22 @@ class TableComponent(YamlComponent):
 
 @dg.scaffold_with(SourceScaffolder)
 class IcebergSourceComponent(TableComponent):
-    """An Iceberg table that something outside Dagster writes, for incremental assets to read."""
+    """An Iceberg table that something outside Dagster writes, for incremental assets to read.
+
+    The YAML form of `iceberg_source`. Only `table` is required.
+
+    Raises:
+        DefinitionError: At load, if `table` is not `namespace.table` or another attribute is invalid. The
+            message names the file and line.
+
+    Example:
+        ```yaml
+        type: dagster_ips.IcebergSourceComponent
+        attributes:
+          table: raw.plays
+          description: Written by the ingestion service.
+        ```
+    """
 
     def definitions(self, context: dg.ComponentLoadContext) -> dg.Definitions:
         return dg.Definitions(assets=[iceberg_source(self.table, **self.asset_arguments())])

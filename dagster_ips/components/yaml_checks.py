@@ -1,4 +1,4 @@
-"""Find what a YAML parser drops or misreads in silence, which only the file's text still shows."""
+"""Reject what a YAML parser silently drops or misreads: duplicate keys, blank values and octal numbers."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import yaml
 from dagster_ips.errors import DefinitionError
 
 
-@lru_cache(maxsize=16)  # Each component in a file asks.
+@lru_cache(maxsize=16)  # Every component in a file calls this.
 def check_yaml(file: Path, content: bytes) -> None:
     for document in yaml.compose_all(content, yaml.SafeLoader):
         fields = document.value if isinstance(document, yaml.MappingNode) else []

@@ -15,6 +15,7 @@ from dagster_ips.spark.config.storage_properties import (
     UntranslatableError,
     clouds_in_use,
     is_true,
+    reject_unsupported,
     translate_storage,
 )
 
@@ -62,7 +63,7 @@ _POSTGRES_PARAMETERS = {
 
 @dataclass(frozen=True)
 class JavaCatalog:
-    """A catalog as Spark takes it."""
+    """A catalog's properties under their Java names, and the libraries that Spark needs for it."""
 
     properties: Mapping[str, str]
     libraries: frozenset[str]
@@ -70,12 +71,10 @@ class JavaCatalog:
 
 
 def translate(name: str, properties: Mapping[str, str], overrides: Mapping[str, str]) -> JavaCatalog:
-    """The Java side of the catalog that PyIceberg loads from `properties`, with `overrides` laid over it."""
+    """Translate the catalog that PyIceberg loads from `properties`. `overrides` are Java names, and win."""
     java = {key: value for key, value in properties.items() if key not in _CLIENT_TUNING}
     try:
-        for key, remedy in _NO_COUNTERPART.items():
-            if key in java:
-                raise UntranslatableError(key, remedy)
+        reject_unsupported(java, _NO_COUNTERPART)
         if "catalog-impl" in overrides or ("type" in overrides and "uri" not in java):
             java.pop("type", None)
         else:
@@ -158,11 +157,11 @@ def _rest_authentication(java: dict[str, str]) -> None:
 
 
 def _sql(java: dict[str, str]) -> None:
-    by_hand = "set type to jdbc and uri to a JDBC URL, and add the driver to spark.jars.packages"
+    remedy = "set type to jdbc and uri to a JDBC URL, and add the driver to spark.jars.packages"
     try:
         url = make_url(java["uri"])
     except (ArgumentError, ValueError):
-        raise UntranslatableError("uri", by_hand) from None
+        raise UntranslatableError("uri", remedy) from None
     query = {key: values[-1] for key, values in url.normalized_query.items()}
     java["type"] = "jdbc"
     if java.pop("schema_version", "") == "v1":
@@ -181,18 +180,14 @@ def _sql(java: dict[str, str]) -> None:
         given = {"user": url.username, "password": url.password, **query}
         java.update({f"jdbc.{_POSTGRES_PARAMETERS[key]}": value for key, value in given.items() if value})
     else:
-        raise UntranslatableError("uri", by_hand)
+        raise UntranslatableError("uri", remedy)
 
 
 def _glue(java: dict[str, str]) -> None:
     java["type"] = "glue"
     # Java's Glue client takes no keys from properties.
-    for key in (f"{prefix}.{key}" for prefix in ("glue", "client") for key in AWS_KEYS):
-        if key in java:
-            raise UntranslatableError(
-                key,
-                "give Spark the keys in AWS_ACCESS_KEY_ID and its kin, or set client.credentials-provider",
-            )
+    remedy = "give Spark the keys in the AWS_* environment variables, or set client.credentials-provider"
+    reject_unsupported(java, {f"{prefix}.{key}": remedy for prefix in ("glue", "client") for key in AWS_KEYS})
     if region := java.pop("glue.region", None):
         storage_region = java.get("s3.region", java.get("client.region", region))
         if storage_region != region:

@@ -76,8 +76,8 @@ def spark_settings(
         settings["spark.jars"] = ",".join(jars)
 
     for key, value in session_overrides.items():
-        adds_to_a_list = key in ("spark.sql.extensions", "spark.jars", "spark.jars.packages")
-        if adds_to_a_list and key in settings:
+        is_list = key in ("spark.sql.extensions", "spark.jars", "spark.jars.packages")
+        if is_list and key in settings:
             settings[key] = ",".join(dict.fromkeys([*settings[key].split(","), *value.split(",")]))
         else:
             settings[key] = value

@@ -18,6 +18,19 @@ _CLIENT_TUNING = (
     "gcs.version-aware",
 )
 
+# PyIceberg's name, then Java's. Where two map to one, the later wins.
+_RENAMED = {
+    "client.role-arn": "client.assume-role.arn",
+    "client.role-session-name": "client.assume-role.session-name",
+    "s3.role-arn": "client.assume-role.arn",
+    "s3.role-session-name": "client.assume-role.session-name",
+    "s3.signer.uri": "signer.uri",
+    "s3.signer.endpoint": "signer.endpoint",
+    "s3.sse-kms-key-id": "s3.sse.key",
+    "s3.proxy-uri": "http-client.proxy-endpoint",
+}
+_ANONYMOUS = "software.amazon.awssdk.auth.credentials.AnonymousCredentialsProvider"
+
 _AWS_PROFILE = "set AWS_PROFILE in Spark's environment"
 _AZURE_IDENTITY = "set AZURE_CLIENT_ID, AZURE_CLIENT_SECRET and AZURE_TENANT_ID in Spark's environment"
 _AZURE_ENDPOINT = "set adls.connection-string.<account host> to the endpoint's URL"
@@ -56,17 +69,25 @@ def is_true(value: str) -> bool:
     return value.lower() in ("y", "yes", "t", "true", "on", "1")
 
 
-def translate_storage(java: dict[str, str]) -> None:
-    """Rewrite the storage properties in place."""
-    for key, remedy in _NO_COUNTERPART.items():
+def reject_unsupported(java: Mapping[str, str], remedies: Mapping[str, str]) -> None:
+    """Raise `UntranslatableError` for the first key of `remedies` that is set."""
+    for key, remedy in remedies.items():
         if key in java:
             raise UntranslatableError(key, remedy)
+
+
+def translate_storage(java: dict[str, str]) -> None:
+    """Rewrite the storage properties in place."""
+    reject_unsupported(java, _NO_COUNTERPART)
     for key in _CLIENT_TUNING:
         java.pop(key, None)
     _s3_access(java)
     _s3_transport(java)
     _gcs(java)
     _azure(java)
+    for python_name, java_name in _RENAMED.items():
+        if python_name in java:
+            java[java_name] = java.pop(python_name)
 
 
 def clouds_in_use(java: Mapping[str, str]) -> set[str]:
@@ -81,8 +102,8 @@ def clouds_in_use(java: Mapping[str, str]) -> set[str]:
         clouds.add("aws")
     if java.get("rest.auth.type") == "google":
         clouds.add("gcp")
-    names_a_place = warehouse.startswith(("/", "file:")) or "://" in warehouse
-    if not clouds and not names_a_place and java.get("type") in ("rest", "hive"):
+    is_location = warehouse.startswith(("/", "file:")) or "://" in warehouse
+    if not clouds and not is_location and java.get("type") in ("rest", "hive"):
         # Only the service knows where its tables are.
         return set(_SCHEMES)
     return clouds
@@ -97,33 +118,23 @@ def _s3_access(java: dict[str, str]) -> None:
     if is_true(java.pop("s3.resolve-region", "")):
         java["s3.cross-region-access-enabled"] = "true"
     if is_true(java.pop("s3.anonymous", "")):
-        java["client.credentials-provider"] = (
-            "software.amazon.awssdk.auth.credentials.AnonymousCredentialsProvider"
-        )
+        java["client.credentials-provider"] = _ANONYMOUS
 
     role_key = next((key for key in ("s3.role-arn", "client.role-arn") if key in java), None)
     if role_key:
         if "client.region" not in java:
-            raise UntranslatableError(
-                role_key, "Java assumes a role only in a given region, so add s3.region"
-            )
+            raise UntranslatableError(role_key, "Java needs a region to assume a role, so add s3.region")
         java["client.factory"] = "org.apache.iceberg.aws.AssumeRoleAwsClientFactory"
         java["client.assume-role.region"] = java["client.region"]
-    for prefix in ("client", "s3"):
-        _rename(java, f"{prefix}.role-arn", "client.assume-role.arn")
-        _rename(java, f"{prefix}.role-session-name", "client.assume-role.session-name")
 
     if java.pop("s3.signer", None):
         java["s3.remote-signing-enabled"] = "true"
-    _rename(java, "s3.signer.uri", "signer.uri")
-    _rename(java, "s3.signer.endpoint", "signer.endpoint")
 
     if encryption := java.pop("s3.server-side-encryption", None):
         kinds = {"AES256": "s3", "aws:kms": "kms", "aws:kms:dsse": "dsse-kms"}
         if encryption not in kinds:
             raise UntranslatableError("s3.server-side-encryption", "set s3.sse.type")
         java["s3.sse.type"] = kinds[encryption]
-    _rename(java, "s3.sse-kms-key-id", "s3.sse.key")
 
 
 def _s3_transport(java: dict[str, str]) -> None:
@@ -131,7 +142,6 @@ def _s3_transport(java: dict[str, str]) -> None:
     virtual_hosts = is_true(java.pop("s3.force-virtual-addressing", ""))
     if "s3.endpoint" in java:
         java.setdefault("s3.path-style-access", str(not virtual_hosts).lower())
-    _rename(java, "s3.proxy-uri", "http-client.proxy-endpoint")
     for python_name, java_name in {
         "s3.connect-timeout": "http-client.apache.connection-timeout-ms",
         "s3.request-timeout": "http-client.apache.socket-timeout-ms",
@@ -153,7 +163,7 @@ def _azure(java: dict[str, str]) -> None:
     account = java.pop("adls.account-name", None)
     for key in ("adls.account-key", "adls.sas-token"):
         if key in java and not account:
-            raise UntranslatableError(key, "Java keeps it by account, so add adls.account-name")
+            raise UntranslatableError(key, "Java stores this secret by account, so add adls.account-name")
     if account_key := java.pop("adls.account-key", None):
         java["adls.auth.shared-key.account.name"] = str(account)
         java["adls.auth.shared-key.account.key"] = account_key
@@ -161,8 +171,3 @@ def _azure(java: dict[str, str]) -> None:
         # Java looks the token up by the host in a file's location, which differs for abfs and wasb.
         for service in ("dfs", "blob"):
             java[f"adls.sas-token.{account}.{service}.core.windows.net"] = sas_token
-
-
-def _rename(java: dict[str, str], python_name: str, java_name: str) -> None:
-    if python_name in java:
-        java[java_name] = java.pop(python_name)
