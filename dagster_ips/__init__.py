@@ -7,7 +7,9 @@ from dagster_ips.assets.sensor import build_ips_sensor
 from dagster_ips.assets.source import Source, iceberg_source
 from dagster_ips.batch.changes import Changes
 from dagster_ips.components import IcebergSourceComponent, IncrementalAssetComponent, IPSComponent
-from dagster_ips.consumer.consumer import Capture, Consumer, changes_between
+from dagster_ips.consumer.between import changes_between
+from dagster_ips.consumer.capture import Capture
+from dagster_ips.consumer.consumer import Consumer
 from dagster_ips.errors import IPSError
 from dagster_ips.iceberg.ranges import ChangeRange
 from dagster_ips.landing.asset import landing_asset

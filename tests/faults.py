@@ -1,24 +1,11 @@
-"""The steps of a batch, as places where a test can make something happen."""
+"""Inject faults at the library's named points."""
 
 from contextlib import contextmanager
-from unittest import mock
 
-from dagster_ips.batch import pins
-from dagster_ips.batch.reading import Reader
-from dagster_ips.iceberg import icdc, pointers
-from dagster_ips.iceberg.commits import CatalogCommitter
-from dagster_ips.spark.committer import SparkCommitter
-from dagster_ips.spark.staging import Stage
+from dagster_ips.fault_points import FaultPoint, inject
 
-# Each step is named for what is already done when these functions are entered.
-STEPS = {
-    "captured": [(icdc, "_register")],
-    "computed": [(Stage, "write")],
-    "half written": [(Stage, "_add")],
-    "staged": [(pins, "pin")],
-    "pinned": [(CatalogCommitter, "publish"), (SparkCommitter, "publish")],
-    "published": [(Reader, "__exit__")],
-}
+# The points that a batch passes, in order.
+STEPS = ["captured", "computed", "rows removed", "staged", "pinned", "published"]
 
 
 class Crash(BaseException):
@@ -31,40 +18,34 @@ def crash():
 
 @contextmanager
 def at(step, action):
-    """Call `action` the first time that a batch reaches the step. Yields a list that says if it did."""
+    """Call `action` the first time that the step is reached. Yields a list that says if it was."""
     reached = []
 
-    def hooked(original):
-        def hook(*args, **kwargs):
-            if not reached:
-                reached.append(step)
-                action()
-            return original(*args, **kwargs)
+    def once():
+        if not reached:
+            reached.append(step)
+            action()
 
-        return hook
-
-    patches = [mock.patch.object(owner, name, hooked(getattr(owner, name))) for owner, name in STEPS[step]]
-    for patch in patches:
-        patch.start()
-    try:
+    with inject(FaultPoint[step.upper().replace(" ", "_")], once):
         yield reached
-    finally:
-        for patch in patches:
-            patch.stop()
 
 
 @contextmanager
-def unconfirmed_commits(lake, *, lands):
+def killed_at(step):
+    """A crash after which nothing is cleaned up, as when the process is killed."""
+    with at(step, crash), inject(FaultPoint.FAILED, crash):
+        yield
+
+
+@contextmanager
+def unconfirmed_commits(*, lands):
     """Every other commit ends in a timeout, after or before the catalog applied it."""
-    original, calls = pointers._swap_sql, []
+    calls = []
 
-    def swap(*args):
-        calls.append(args)
-        if len(calls) % 2 == 0:
-            return original(*args)
-        if lands:
-            original(*args)
-        raise TimeoutError("no answer")
+    def time_out():
+        calls.append(lands)
+        if len(calls) % 2:
+            raise TimeoutError("no answer")
 
-    with mock.patch.object(pointers, "_swap_sql", swap):
+    with inject(FaultPoint.COMMIT_APPLIED if lands else FaultPoint.COMMIT_PREPARED, time_out):
         yield calls

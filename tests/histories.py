@@ -1,12 +1,15 @@
-"""Random histories of source changes, maintenance, runs and faults, over a two-stage pipeline."""
+"""Random histories of source changes, maintenance, runs, backfills and faults.
+
+The pipeline has two stages. Some histories add a lookup, batch limits, partitions, or a join of two sources.
+"""
 
 import datetime as dt
 import sys
 import uuid
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import ExitStack, nullcontext, suppress
-from unittest import mock
 
+import dagster as dg
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -16,11 +19,10 @@ from hypothesis.stateful import (
 )
 
 from dagster_ips.iceberg import cursor
-from dagster_ips.spark import staging
 from tests import faults
 from tests.equality_deletes import upsert
-from tests.lake import MERGE_ON_READ, Lake, as_if_large, ordered
-from tests.stages import PIPELINES, STAGES
+from tests.lake import AS_IF_LARGE, MERGE_ON_READ, Lake, ordered
+from tests.stages import JOIN, PIPELINES, STAGES, with_lookup
 
 DAYS = [dt.date(2026, 1, day) for day in (1, 2, 3, 9)]
 IDS = st.sampled_from([1, 2, 3, 4, None])
@@ -60,7 +62,18 @@ TARGET_FORMATS = [
     {"write.format.default": "orc", "write.delete.format.default": "parquet"},
     {"write.format.default": "avro", "write.delete.granularity": "file"},
 ]
-FEEDS = {"one": "src", "two": "one"}
+PARTITIONS = {
+    "partitions_def": dg.DailyPartitionsDefinition("2026-01-01", "2026-02-01"),
+    "partition_expr": "d",
+}
+FEATURES = ["large", "join", "lookup", "limit", "partitions", "Spark's defaults"]
+SPARK_DEFAULTS = {
+    "spark.sql.adaptive.enabled": "true",
+    "spark.sql.codegen.wholeStage": "true",
+    "spark.sql.codegen.factoryMode": "FALLBACK",
+    "spark.sql.constraintPropagation.enabled": "true",
+    "spark.sql.shuffle.partitions": "200",
+}
 
 
 def select(rows):
@@ -81,28 +94,42 @@ class Histories(RuleBasedStateMachine):
         self.patches = ExitStack()
         self.is_settled = True
         self.was_recreated = self.was_widened = False
-        self.causes = {"one": {"first run"}, "two": {"first run"}}
-        self.heads = {"src": [], "one": [], "two": []}
+        self.causes = defaultdict(lambda: {"first run"})
+        self.heads = defaultdict(list)
 
     @initialize(
         pipeline=st.sampled_from(PIPELINES),
         source=st.sampled_from(SOURCE_FORMATS),
         stored=st.sampled_from(TARGET_FORMATS),
         by_day=st.booleans(),
-        is_large=st.booleans(),
+        features=st.sets(st.sampled_from(FEATURES), max_size=3),
     )
-    def start(self, pipeline, source, stored, by_day, is_large):
-        lake = self.lake
-        if is_large:
-            self.patches.enter_context(as_if_large())
-        self.stages = dict(zip(FEEDS, (STAGES[name] for name in pipeline), strict=True))
-        self.properties = source
-        self.assets = []
-        for name, stage in self.stages.items():
-            feed = self.assets[0] if self.assets else "src"
-            layout = {"partition_by": ["d"] if by_day else [], "table_properties": stored}
-            self.assets.append(lake.asset(name, stage.strategy, stage.function, {"rows": feed}, **layout))
+    def start(self, pipeline, source, stored, by_day, features):
+        lake, self.features, self.properties = self.lake, features, source
+        if "large" in features:
+            lake.tune(**AS_IF_LARGE)
+        if "Spark's defaults" in features:
+            for setting, value in SPARK_DEFAULTS.items():
+                self.patches.enter_context(lake.setting(setting, value))
         self._create_source()
+        self.stages = {"one": STAGES[pipeline[0]], "two": STAGES[pipeline[1]]}
+        self.feeds = {"one": {"rows": "src"}, "two": {"rows": "one"}}
+        options = defaultdict(dict, one=dict(PARTITIONS) if "partitions" in features else {})
+        if "lookup" in features:
+            lake.sql("CREATE TABLE @banned USING iceberg AS SELECT 3 AS ver")
+            self.stages["one"] = with_lookup(self.stages["one"], 3)
+            options["one"]["lookups"] = {"banned": lake.source("banned")}
+        if "join" in features:
+            lake.create("other", "id int, d date, v int, ver int", properties=MERGE_ON_READ)
+            self.stages["joined"], self.feeds["joined"] = JOIN, {"left": "src", "right": "other"}
+        limit = {"max_snapshots": 1} if "limit" in features else {}
+        self.assets = {}
+        for name, stage in self.stages.items():
+            sources = {p: self.assets.get(t) or lake.source(t, **limit) for p, t in self.feeds[name].items()}
+            layout = {"partition_by": ["d"] if by_day else [], "table_properties": stored}
+            self.assets[name] = lake.asset(
+                name, stage.strategy, stage.function, sources, **layout, **options[name]
+            )
         self.append(FIRST_ROWS)
         self.run()
 
@@ -145,6 +172,28 @@ class Histories(RuleBasedStateMachine):
         )
         self._changed()
 
+    @precondition(lambda self: "join" in self.features)
+    @rule(where=WHERE, rows=ROWS)
+    def change_the_other_source(self, where, rows):
+        self.lake.sql(f"DELETE FROM @other WHERE {where}")
+        self.lake.sql(f"INSERT INTO @other {select(rows)}")
+        self.is_settled = False
+
+    @precondition(lambda self: "lookup" in self.features)
+    @rule(where=WHERE)
+    def change_the_lookup(self, where):
+        """In a row that no output depends on, which the library cannot know."""
+        self.lake.insert("banned", "(-1)")
+        self.delete(where)
+
+    @precondition(lambda self: "partitions" in self.features)
+    @rule(day=st.sampled_from(DAYS))
+    def lose_a_day_and_backfill_it(self, day):
+        self.finish()
+        self.lake.sql(f"DELETE FROM @one WHERE d = DATE '{day}'")
+        self._run(backfill=str(day))
+        self._check()
+
     @rule(how=st.sampled_from(["overwrite", "replace", "recreate"]), rows=ROWS)
     def start_over(self, how, rows):
         if how == "replace":
@@ -154,7 +203,8 @@ class Histories(RuleBasedStateMachine):
         if how == "recreate":
             self.lake.sql("DROP TABLE @src")
             self._create_source()
-            self.causes["one"].add("recreated")
+            for name in ("one", "joined"):
+                self.causes[name].add("recreated")
             self.was_recreated = True
         self._write("OVERWRITE", [*FIRST_ROWS[:2], *rows])
 
@@ -208,25 +258,23 @@ class Histories(RuleBasedStateMachine):
     )
     def run(self, fault=None, step=None):
         if fault == "crash":
-            # Clean-up is switched off as well, as a killed process does none.
-            with (
-                faults.at(step, faults.crash),
-                mock.patch.object(staging.Stage, "discard"),
-                suppress(faults.Crash),
-            ):
+            with faults.killed_at(step), suppress(faults.Crash):
                 self._run()
             self._check()
             return
         disturbance = nullcontext()
         if fault:
-            disturbance = faults.unconfirmed_commits(self.lake, lands=fault == "lost answer")
+            disturbance = faults.unconfirmed_commits(lands=fault == "lost answer")
         self._run_through(disturbance)
 
     def _run_through(self, disturbance):
         with disturbance:
             self._run()
-        for name, feed in FEEDS.items():
-            assert self._cursor(name).snapshot == self.lake.head(feed), f"{name} did not catch up"
+        for name, feeds in self.feeds.items():
+            heads = {parameter: self.lake.head(table) for parameter, table in feeds.items()}
+            assert {p: at.snapshot for p, at in self._cursor(name).items()} == heads, (
+                f"{name} did not catch up"
+            )
             self.causes[name] = set()
         self._check()
         self.is_settled = True
@@ -252,7 +300,7 @@ class Histories(RuleBasedStateMachine):
     def _cursor(self, name):
         state = self.lake.access.find(self.lake.name(name))
         found = state and cursor.find(state, f"{self.lake.namespace}/{name}").cursor
-        return found and found.sources["rows"]
+        return found and found.sources
 
     def _rows(self, table, snapshot):
         if snapshot is None:
@@ -262,9 +310,15 @@ class Histories(RuleBasedStateMachine):
             for r in self.lake.sql(f"SELECT id, d, v, ver FROM @{table} VERSION AS OF {snapshot}").collect()
         ]
 
-    def _run(self):
-        before = {name: self._cursor(name) for name in FEEDS}
-        for event in self.lake.run(*self.assets).events:
+    def _run(self, backfill=None):
+        before, options = {name: self._cursor(name) for name in self.feeds}, {}
+        if "partitions" in self.features:
+            # The sensor's tag says that the run's partition is no request for a backfill.
+            options = {
+                "partition_key": backfill or "2026-01-31",
+                "tags": {} if backfill else {"ips/batch": "1"},
+            }
+        for event in self.lake.run(*self.assets.values(), **options).events:
             name, facts = event.asset_key.path[-1], event.metadata
             reason = facts["dagster_ips/reason"].value
             if facts["dagster_ips/mode"].value != "full" or any(
@@ -274,17 +328,25 @@ class Histories(RuleBasedStateMachine):
             if self.was_widened and ("another field" in reason or "retyped" in reason):
                 continue  # Replacing or recreating the source narrowed the column again.
             assert "rows were removed" in reason, f"{name} was refreshed because {reason}"
-            then = self._rows(FEEDS[name], before[name].snapshot)
-            now = self._rows(FEEDS[name], self._cursor(name).snapshot)
+            if name == "one" and "limit" in self.features:
+                continue  # A row may have been removed by one batch and put back by the next.
+            ends = before[name], self._cursor(name)
+            then, now = (self._rows(self.feeds[name]["rows"], at["rows"].snapshot) for at in ends)
             assert Counter(then) - Counter(now), f"{name} was refreshed, though no row was removed"
 
     def _check(self):
-        for name, feed in FEEDS.items():
-            position, source = self._cursor(name), self.lake.state(feed)
-            head = self.lake.head(name)
+        for name, feeds in self.feeds.items():
+            head, positions = self.lake.head(name), self._cursor(name)
             self.heads[name].append(head)
-            if position.uuid == source.uuid and position.snapshot in source.snapshots:
-                expected = self.stages[name].by_hand(self._rows(feed, position.snapshot))
+            read = [
+                (table, self.lake.state(table), positions[parameter]) for parameter, table in feeds.items()
+            ]
+            if all(
+                at.uuid == state.uuid and at.snapshot in (None, *state.snapshots) for _, state, at in read
+            ):
+                expected = self.stages[name].by_hand(
+                    *(self._rows(table, at.snapshot) for table, _, at in read)
+                )
                 assert ordered(self._rows(name, head)) == ordered(expected), (
                     f"{name} differs from its function"
                 )

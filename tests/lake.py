@@ -3,17 +3,13 @@
 import re
 from contextlib import contextmanager
 from pathlib import Path
-from unittest import mock
 from urllib.parse import urlparse
 
 import dagster as dg
 from pyspark.sql import SparkSession
 
 from dagster_ips import IPSIOManager, Source, iceberg_source, incremental_asset
-from dagster_ips.batch import reading
 from dagster_ips.iceberg.lake import Lake as CatalogAccess
-from dagster_ips.spark import keys
-from dagster_ips.strategies import merge_rows, slices
 
 # Tables here have a few rows, so planning and compiling cost more than running.
 QUICK_JVM = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC -XX:ReservedCodeCacheSize=256m"
@@ -41,6 +37,8 @@ SMALL = {
     "spark.sql.constraintPropagation.enabled": "false",
 }
 MERGE_ON_READ = {f"write.{operation}.mode": "merge-on-read" for operation in ("delete", "update", "merge")}
+# Takes the paths that are meant for large batches and targets.
+AS_IF_LARGE = {"small_batch_rows": 0, "max_literal_keys": 0, "large_target_rows": 0}
 QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
 
 
@@ -48,18 +46,6 @@ def start_spark(catalog, **settings):
     session = SparkSession.builder.config(map={**catalog.spark_config(), **SMALL, **settings}).getOrCreate()
     session.sparkContext.setLogLevel("OFF")
     return session
-
-
-@contextmanager
-def as_if_large():
-    """Take the paths that are meant for large batches and targets."""
-    with (
-        mock.patch.object(slices, "SMALL_BATCH_ROWS", 0),
-        mock.patch.object(keys, "_MAX_LISTED", 0),
-        mock.patch.object(reading, "_TINY_ROWS", 0),
-        mock.patch.object(merge_rows, "LARGE_TARGET_ROWS", 0),
-    ):
-        yield
 
 
 def ordered(rows):
@@ -87,12 +73,17 @@ class Lake:
         self.spark, self.catalog, self.namespace = spark, catalog, namespace
         self.access = CatalogAccess(catalog.name, catalog.load)
         self.access.catalog.create_namespace_if_not_exists(namespace)
-        self.manager = IPSIOManager(catalog=catalog, icdc_namespace=f"{namespace}_icdc")
+        self.tune()
         self.instance = dg.DagsterInstance.ephemeral()
 
     def close(self):
         self.access.close()
         self.instance.dispose()
+
+    def tune(self, **tuning):
+        self.manager = IPSIOManager(
+            catalog=self.catalog, icdc_namespace=f"{self.namespace}_icdc", tuning=tuning
+        )
 
     def name(self, table):
         return f"{self.namespace}.{table}"

@@ -5,7 +5,7 @@ import json
 import uuid
 from contextlib import contextmanager, suppress
 
-from dagster_ips.iceberg.locator import UNPARSED
+from dagster_ips.iceberg.locator import PARSE_ERRORS
 from dagster_ips.iceberg.table import write_bytes
 
 
@@ -17,7 +17,7 @@ def edited_metadata(lake, table):
     location = f"{state.metadata_folder}/00050-{uuid.uuid4()}.metadata.json"
     write_bytes(state.io, location, json.dumps(metadata).encode())
     lake.access.catalog.drop_table(state.name)
-    with suppress(*UNPARSED):
+    with suppress(*PARSE_ERRORS):
         lake.access.catalog.register_table(state.name, location)
 
 

@@ -92,6 +92,22 @@ def rolling_by_hand(rows):
     ]
 
 
+def joined(left, right):
+    mine, theirs = totals(left).alias("a"), totals(right).alias("b")
+    both = mine.join(theirs, F.expr("a.id <=> b.id"), "full")
+    return both.selectExpr("coalesce(a.id, b.id) AS id", "a.d", "b.v", "a.ver + b.ver AS ver")
+
+
+def joined_by_hand(left, right):
+    mine, theirs = ({row[0]: row for row in totals_by_hand(rows)} for rows in (left, right))
+    missing = (None,) * 4
+    return [
+        (key, a[1], b[2], a[3] and b[3] and a[3] + b[3])
+        for key in mine.keys() | theirs.keys()
+        for a, b in [(mine.get(key, missing), theirs.get(key, missing))]
+    ]
+
+
 @dataclass(frozen=True)
 class Stage:
     strategy: object
@@ -99,6 +115,16 @@ class Stage:
     by_hand: object
 
 
+def with_lookup(stage, banned_version):
+    """The stage, without the rows whose version is in the lookup `banned`."""
+    return Stage(
+        stage.strategy,
+        lambda rows, banned: stage.function(rows.join(banned, "ver", "left_anti")),
+        lambda rows: stage.by_hand([row for row in rows if row[3] != banned_version]),
+    )
+
+
+JOIN = Stage(RecomputeKeys(["id"]), joined, joined_by_hand)
 STAGES = {
     "append": Stage(AppendRows(), not_three, not_three_by_hand),
     "latest": Stage(MergeRows(["id"], latest_by="ver"), not_three, latest_by_hand),

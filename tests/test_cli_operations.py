@@ -11,7 +11,7 @@ from pyspark.sql import functions as F
 import dagster_ips as ips
 from dagster_ips.errors import ConflictError, CursorError, FallbackError
 from dagster_ips.iceberg import cursor as cursors, icdc, refs
-from dagster_ips.iceberg.capture import capture_whole
+from dagster_ips.iceberg.capture import capture_snapshot
 from dagster_ips.iceberg.commits import CatalogCommitter, create_empty
 from dagster_ips.iceberg.manifests import Manifests
 from dagster_ips.operations.verify.comparison import compare
@@ -249,7 +249,7 @@ def test_clean_drops_only_what_nothing_needs_and_leaves_the_source_as_it_was(lak
     def leave(stem, name, run_id="", **more):
         properties = {icdc.OWNER: owner(name), icdc.RUN_ID: run_id}
         properties |= {f"dagster-ips.{key.replace('_', '-')}": value for key, value in more.items()}
-        change = capture_whole(Manifests(source), new)
+        change = capture_snapshot(Manifests(source), new)
         icdc.create(lake.access, change, f"{lake.manager.icdc_namespace}.{stem}", properties)
         if run_id:
             target = lake.state(name)

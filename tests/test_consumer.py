@@ -114,7 +114,7 @@ def test_a_saved_capture_gives_the_same_change_after_the_source_has_moved_on(lak
     assert feed.take() == [8]
 
     with pytest.raises(IPSError, match="format version 2"):
-        Capture.from_json(lake.catalog, json.dumps({**json.loads(text), "version": 2}))
+        Capture.from_json(lake.catalog, json.dumps({**json.loads(text), "version": 3}))
     with pytest.raises(IPSError, match="captured in catalog 'lake', not 'other'"):
         Capture.from_json(IcebergCatalog(name="other"), text)
     for broken in (text[:-9], "[]", '{"version": 1}'):

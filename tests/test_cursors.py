@@ -1,7 +1,6 @@
 """Where a cursor starts, what it outlives, and what it refuses."""
 
 import datetime as dt
-import json
 
 import pytest
 from pyspark.sql import functions as F
@@ -153,7 +152,7 @@ def test_limits_cut_a_backlog_and_a_cut_batch_that_fails_its_audit_is_tried_uncu
 
 
 @pytest.mark.parametrize(
-    ("text", "message"), [("{oops", "is corrupt.*reset"), ('{"version": 2}', "format version 2.*Upgrade")]
+    ("text", "message"), [("{oops", "is corrupt.*reset"), ('{"version": 3}', "format version 3.*Upgrade")]
 )
 def test_a_cursor_that_cannot_be_read_is_refused(lake, text, message):
     copy = copying(lake)
@@ -163,18 +162,3 @@ def test_a_cursor_that_cannot_be_read_is_refused(lake, text, message):
     with pytest.raises(IPSError, match=message):
         lake.run(copy)
     assert len(lake.state("copy").snapshots) == 1
-
-
-def test_a_cursor_in_format_version_1_opens():
-    stored = {
-        "version": 1,
-        "target_uuid": "t",
-        "base": None,
-        "sources": {"rows": {"table": "raw.a", "uuid": "u", "snapshot": 2**63 - 1, "schema_digest": "d"}},
-        "definition": {"strategy": "AppendRows()"},
-        "layout": {"schema_digest": "e", "output_digest": "f", "foreign_columns": [], "partition_by": ["d"]},
-    }
-    opened = cursor.parse("a.b", "a/b", json.dumps(stored))
-    assert opened.sources["rows"].snapshot == 2**63 - 1
-    assert json.loads(opened.summary("a/b")["dagster-ips.cursor.a/b"]) == stored
-    assert MergeRows(["id"], latest_by="v").describe() == "MergeRows(keys=['id'], latest_by=['v'])"

@@ -47,7 +47,7 @@ def test_a_stalled_run_that_wakes_after_its_successor_repeats_nothing(lake, comm
 
 
 def test_a_run_redoes_its_batch_when_the_target_is_written_from_outside(lake, pending):
-    with faults.at("half written", lambda: lake.insert("out", "(9, 9)")):
+    with faults.at("rows removed", lambda: lake.insert("out", "(9, 9)")):
         run = lake.run(pending)
     assert (run["mode"], lake.rows("out")) == ("incremental", [*RIGHT, (9, 9)])
     assert any("from outside" in line for line in lake.logs(run))
@@ -64,7 +64,7 @@ def test_a_staging_branch_dropped_between_its_two_writes_is_not_published_as_hal
         (branch,) = set(lake.state("out").refs) - {"main"}
         lake.sql(f"ALTER TABLE @out DROP BRANCH {branch}")
 
-    with faults.at("half written", drop):
+    with faults.at("rows removed", drop):
         lake.run(pending)
     assert lake.rows("out") == RIGHT
 
@@ -110,7 +110,7 @@ def test_a_commit_after_capture_waits_for_the_next_run_and_stale_config_repeats_
 
 @pytest.mark.parametrize("lands", [True, False])
 def test_commits_of_unknown_outcome_land_once(lake, pending, lands):
-    with faults.unconfirmed_commits(lake, lands=lands) as calls:
+    with faults.unconfirmed_commits(lands=lands) as calls:
         assert lake.run(pending)["mode"] == "incremental"
     assert calls and lake.rows("out") == RIGHT
 
@@ -124,7 +124,7 @@ def test_a_short_outage_of_the_catalog_is_waited_out(lake, pending):
         return original(*arguments)
 
     outage = mock.patch.object(access, "load_state", flaky)
-    with faults.at("half written", outage.start):
+    with faults.at("rows removed", outage.start):
         lake.run(pending)
     outage.stop()
     assert (next(answers, None), lake.rows("out")) == (None, RIGHT)

@@ -8,8 +8,8 @@ from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis.stateful import run_state_machine_as_test
 
 from dagster_ips.iceberg import commits, deletes
-from dagster_ips.spark import netting
-from tests.histories import DAYS, Histories
+from dagster_ips.spark.delta import Delta
+from tests.histories import DAYS, FEATURES, Histories
 from tests.lake import MERGE_ON_READ
 
 
@@ -31,6 +31,18 @@ def test_a_few_random_histories_keep_the_promise(spark, catalog):
     explore(spark, catalog, histories=3, steps=6, start=1)
 
 
+def test_a_history_with_every_feature_keeps_the_promise(spark, catalog):
+    machine = Histories(spark, catalog, finished=[])
+    machine.start(("latest", "sums"), MERGE_ON_READ, {}, by_day=True, features=set(FEATURES))
+    machine.change_the_other_source("id = 1", [(2, DAYS[1], 7, 1), (None, None, 1, 1)])
+    machine.change_the_lookup("ver = 2")
+    machine.append([(1, DAYS[0], 0, 3), (4, DAYS[0], 1, 1)])
+    machine.run("crash", "staged")
+    machine.lose_a_day_and_backfill_it(DAYS[0])
+    machine.teardown()
+    assert machine.finished
+
+
 @pytest.mark.soak
 def test_many_random_histories_keep_the_promise(spark, catalog):
     given = {"HISTORIES": 500, "STEPS": 6, "SEED": 2}
@@ -42,21 +54,18 @@ def without_deletes():
 
 
 def without_netting():
-    original = netting.tally
-    return mock.patch.object(
-        netting, "tally", lambda old, new: original([rows.limit(0) for rows in old], new)
-    )
+    return mock.patch.object(Delta, "net", lambda delta: Delta(delta.added))
 
 
 def without_compare_and_swap():
-    return mock.patch.object(commits, "require_unmoved", lambda table, cursor: None)
+    return mock.patch.object(commits, "require_head_unchanged", lambda table, cursor: None)
 
 
 @pytest.mark.parametrize("damage", [without_deletes, without_netting, without_compare_and_swap])
 def test_the_machine_notices_a_broken_library(spark, catalog, damage):
     machine = Histories(spark, catalog)
     formats = {} if damage is without_netting else MERGE_ON_READ
-    machine.start(("sums", "append"), formats, {}, by_day=False, is_large=False)
+    machine.start(("sums", "append"), formats, {}, by_day=False, features=set())
     with damage(), pytest.raises(AssertionError, match=r"differs|catch up|refreshed"):
         if damage is without_compare_and_swap:
             machine.append([(4, DAYS[0], 1, 1)])

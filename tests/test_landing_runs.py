@@ -11,8 +11,9 @@ from pyspark.sql import functions as F
 
 from dagster_ips import IPSError
 from dagster_ips.errors import CheckpointError
-from dagster_ips.landing import epochs, run as landing_run
+from dagster_ips.landing import epochs
 from dagster_ips.landing.secrets import scrub
+from tests import faults
 from tests.inbox import bury_history, rows_reported, wait_until
 
 
@@ -48,16 +49,14 @@ def test_a_rollback_or_replacement_under_a_landing_run_fails_it_and_later_ones(l
     assert (inbox.land()["rows_landed"], inbox.ids()) == (0, [2, 3] if is_replaced else [0, 2, 3])
 
 
-def test_of_two_runs_that_start_together_the_first_to_claim_the_table_keeps_it(lake, inbox, monkeypatch):
-    def follow(*arguments):
-        monkeypatch.setattr(landing_run._Run, "_follow", original)
+def test_of_two_runs_that_start_together_the_first_to_claim_the_table_keeps_it(lake, inbox):
+    def other_run():
         inbox.land()
         inbox.send()
 
     inbox.send()
-    original = landing_run._Run._follow
-    monkeypatch.setattr(landing_run._Run, "_follow", follow)
-    assert (inbox.land()["rows_landed"], inbox.ids()) == (0, [0])
+    with faults.at("landing checked", other_run):
+        assert (inbox.land()["rows_landed"], inbox.ids()) == (0, [0])
     assert (inbox.land()["rows_landed"], inbox.ids()) == (1, [0, 1])
 
 

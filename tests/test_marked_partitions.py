@@ -8,7 +8,7 @@ import pytest
 
 from dagster_ips import AppendRows
 from dagster_ips.assets.partitions import changed_keys
-from dagster_ips.spark.partitions import Touched
+from dagster_ips.spark.partitions import PartitionValues
 
 START, END = dt.datetime(2025, 3, 3), dt.datetime(2025, 3, 13)
 days = functools.partial(dg.TimeWindowPartitionsDefinition, start=START, end=END, fmt="%Y-%m-%d")
@@ -29,8 +29,8 @@ def test_a_moment_marks_the_window_that_holds_it(definition):
     moments = [(first + hours * 3600) * 10**6 + off for hours in range(13 * 24) for off in (-1, 0, 1)]
     for moment in moments:
         expected = [key for key, (start, end) in spans.items() if start <= moment < end]
-        assert changed_keys(definition, Touched("timestamptz", (moment,))) == expected
-    assert changed_keys(definition, Touched("timestamptz", tuple(moments))) == list(windows)
+        assert changed_keys(definition, PartitionValues("timestamptz", (moment,))) == expected
+    assert changed_keys(definition, PartitionValues("timestamptz", tuple(moments))) == list(windows)
 
 
 def test_a_row_on_an_excluded_day_marks_nothing(lake):
@@ -45,5 +45,5 @@ def test_a_row_on_an_excluded_day_marks_nothing(lake):
 
 def test_a_day_that_is_written_as_a_key_marks_the_month_that_holds_it():
     months = dg.MonthlyPartitionsDefinition("20250101", "20250601", fmt="%Y%m%d")
-    touched = Touched("string", ("20250105", "20250131", "20250301", "soon"))
-    assert changed_keys(months, touched) == ["20250101", "20250301"]
+    changed = PartitionValues("string", ("20250105", "20250131", "20250301", "soon"))
+    assert changed_keys(months, changed) == ["20250101", "20250301"]

@@ -5,10 +5,10 @@ from unittest import mock
 
 import pytest
 
-from dagster_ips import ExternalWrite, IcebergCatalog, Source
+from dagster_ips import IcebergCatalog, Source
 from dagster_ips.batch import pins
 from dagster_ips.batch.definition import Definition
-from dagster_ips.batch.plan import Request
+from dagster_ips.batch.pending import Request
 from dagster_ips.batch.run import run
 from dagster_ips.errors import DefinitionError
 from dagster_ips.iceberg import lake as access, refs
@@ -45,12 +45,13 @@ def commits(feed):
 def reader(feed, names=("rows",), linger_seconds=0, **options):
     source = Source(feed.name, table=feed.name, **options).to_definition()
     sources = dict.fromkeys(names, source)
-    return Definition("reader", "own.cursors", sources, ExternalWrite(), linger_seconds=linger_seconds)
+    return Definition(
+        "reader", "own.cursors", sources, takes_changes=frozenset(names), linger_seconds=linger_seconds
+    )
 
 
 def consume(env, definition, function=lambda tables: None):
-    with mock.patch("dagster_ips.batch.work.Computation.invoke", lambda work, tables: function(tables)):
-        return [outcome.plan.mode for outcome, _ in run(env, definition, function, Request())]
+    return [outcome.plan.mode.value for outcome, _ in run(env, definition, function, Request())]
 
 
 def days_later(days):
@@ -80,8 +81,7 @@ def test_a_lingering_run_pins_at_its_start_and_its_end(feed, env, commits):
         if len(heads) < 6:
             heads.append(feed.add(1))
 
-    with mock.patch("dagster_ips.batch.run._LINGER_PIN_SECONDS", 3600, create=True):
-        modes = consume(env, reader(feed, linger_seconds=0.01), add_more)
+    modes = consume(env, reader(feed, linger_seconds=0.01), add_more)
     assert (modes.count("incremental"), len(commits), feed.pinned()) == (5, 2, {heads[-1]})
 
 
@@ -89,9 +89,9 @@ def test_a_pin_leaves_the_tag_of_a_run_that_is_about_to_publish(feed, env):
     cursor = feed.add(1)
     consume(env, reader(feed))
     rival = feed.add(2)
-    pins.pin(env, env.plan(reader(feed)))
+    pins.pin(env, reader(feed), env.plan(reader(feed)).sources)
     head = feed.add(3)
-    pins.pin(env, env.plan(reader(feed)))
+    pins.pin(env, reader(feed), env.plan(reader(feed)).sources)
     assert feed.pinned() == {cursor, rival, head}
 
 
@@ -99,11 +99,11 @@ def test_a_lazy_pin_is_made_only_near_expiry_and_dropped_once_passed(feed, env, 
     lazy, head = reader(feed, pin="lazy"), feed.add(1)
     consume(env, lazy)
     with days_later(3):
-        pins.pin_if_due(env, env.plan(lazy))
+        pins.pin_cursor(env, env.plan(lazy), is_sensor=True)
     assert commits == []
     with days_later(4):
         for _ in range(2):
-            pins.pin_if_due(env, env.plan(lazy))
+            pins.pin_cursor(env, env.plan(lazy), is_sensor=True)
     assert (len(commits), feed.pinned()) == (1, {head})
     with days_later(4):
         for row in range(3):
@@ -131,7 +131,7 @@ def test_a_due_pin_that_only_spark_could_make_is_a_warning(feed, env, commits):
         mock.patch.object(access.Lake, "can_commit", return_value=False),
         mock.patch.object(env.log, "warning") as warning,
     ):
-        pins.pin_if_due(env, env.plan(reader(feed, pin="lazy")))
+        pins.pin_cursor(env, env.plan(reader(feed, pin="lazy")), is_sensor=True)
     assert commits == [] and "only Spark can commit" in warning.call_args.args[0]
 
 
@@ -139,7 +139,7 @@ def test_the_sensor_leaves_alone_a_source_that_runs_could_not_pin(feed, env, com
     feed.add(1)
     consume(env, reader(feed, pin=False))
     with days_later(4):
-        pins.pin_if_due(env, env.plan(reader(feed)))
+        pins.pin_cursor(env, env.plan(reader(feed)), is_sensor=True)
     assert commits == []
 
 

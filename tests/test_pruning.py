@@ -12,6 +12,7 @@ from dagster_ips.iceberg.manifests import Manifests
 from dagster_ips.query.pushdown import without_pushdown
 from dagster_ips.spark.keys import profile, select_keys
 from dagster_ips.spark.time_zone import exact_date_filters
+from dagster_ips.spark.tuning import Tuning
 
 
 def strings(*encoded):
@@ -98,10 +99,9 @@ def test_pruning_keeps_every_row_that_spark_matches(lake, kind):
             chosen = chance.sample(range(len(values)), chance.randint(1, min(len(values), 6)))
             every = without_pushdown(lake.frame("src"))
             wanted = select_keys(every.where(f"n IN ({', '.join(map(str, chosen))})"), [expression])
-            keys = profile(wanted, is_small=number % 3 > 0)
-            scan = keys.filter_for(table, [expression])
+            keys = profile(wanted, Tuning(), is_small=number % 3 > 0)
             expected = every.join(wanted, F.expr(f"{expression} <=> _ips_key_0"), "left_semi")
-            found = keys.keep(stored.where(scan.where), [expression])
+            found, scan = keys.restrict(stored, table, [expression])
             numbers = [sorted(row.n for row in frame.select("n").collect()) for frame in (found, expected)]
             assert numbers[0] == numbers[1], (expression, zone, [values[n] for n in chosen])
             assert volume(Manifests(table), table.head, scan.bounds).rows >= len(numbers[1])

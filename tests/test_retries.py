@@ -2,13 +2,12 @@
 
 from unittest import mock
 
+import dagster as dg
 import pytest
 from pyiceberg import exceptions as iceberg
 from pyspark.errors.exceptions.connect import UnknownException
 
 from dagster_ips import AppendRows, IPSError, MergeRows
-from dagster_ips.batch import run as batches
-from dagster_ips.batch.plan import Request
 from dagster_ips.errors import CatalogError
 from dagster_ips.iceberg.lake import Lake
 from dagster_ips.query import java_errors
@@ -31,24 +30,6 @@ def test_an_outage_is_retried(error):
         Lake("lake", mock.Mock()).with_retries("raw.plays", mock.Mock(side_effect=[error, "answer"]))
         == "answer"
     )
-
-
-def test_a_batch_that_is_published_just_before_a_backfill_is_reported():
-    def plan(mode):
-        return mock.Mock(mode=mode, is_cut=False, sources=(), found=mock.Mock(outside_writes=()))
-
-    def apply(env, plan, function, partitions):
-        return mock.Mock(plan=plan, partitions=partitions)
-
-    env = mock.MagicMock(**{"plan.side_effect": map(plan, ["noop", "incremental", "noop"])})
-    env.translating_errors.return_value.__exit__.return_value = False
-    definition = mock.Mock(ignores_deletes=False, linger_seconds=0)
-    with mock.patch.object(batches, "_apply", apply):
-        reported = list(batches.run(env, definition, print, Request(), "a day"))
-    assert [(outcome.partitions, is_last) for outcome, is_last in reported] == [
-        (None, False),
-        ("a day", True),
-    ]
 
 
 def test_over_spark_connect_an_error_is_known_by_the_classes_of_its_causes():
@@ -96,3 +77,16 @@ def test_a_batch_whose_checkpointed_rows_are_lost_is_tried_again(lake, source):
         run = lake.run(asset)
     assert lake.rows("out") == [(1,)]
     assert any("an executor was lost" in line for line in lake.logs(run))
+
+
+def test_a_batch_that_is_published_just_before_a_backfill_is_reported(lake, source):
+    options = {"partitions_def": dg.StaticPartitionsDefinition(["1", "2", "3"]), "partition_expr": "id"}
+    asset = lake.asset("out", AppendRows(), lambda rows: rows, {"rows": "src"}, **options)
+    lake.run(asset, partition_key="1")
+    before = lake.head("out")
+    lake.insert("src", "(2)")
+    # Rolling the target back makes the batch pending again when the backfill is planned.
+    with faults.at("published", lambda: lake.rollback("out", before)):
+        run = lake.run(asset, partition_key="3")
+    reasons = [event.metadata["dagster_ips/reason"].value for event in run.events]
+    assert reasons == ["new snapshots", "new snapshots", "backfill of 1 partition"]

@@ -15,6 +15,7 @@ from dagster._core.loader import LoadingContextForTest
 
 from benchmarks.synthetic import SCHEMA, append_commits
 from dagster_ips import AppendRows, Audit, Changes, ExternalWrite
+from tests import faults
 from tests.deployment import Deployment
 
 
@@ -80,12 +81,12 @@ def test_a_lingering_run_publishes_each_commit_so_that_the_next_stage_need_not_w
 
 
 def test_a_lingering_run_ends_when_it_is_cancelled(lake):
-    def cancel(_):
+    def cancel():
         os.kill(os.getpid(), signal.SIGINT)
 
     land(lake, 1)
     asset = lake.asset("out", ExternalWrite(), lambda rows: None, {"rows": "src"}, linger_seconds=10**9)
-    with mock.patch("dagster_ips.batch.run.time", sleep=cancel, monotonic=time.monotonic):
+    with faults.at("polled", cancel):
         run = lake.run(asset, raise_on_error=False)
 
     (failure,) = run.result.get_step_failure_events()

@@ -8,11 +8,10 @@ import pytest
 from pyspark.sql import functions as F
 
 from dagster_ips import Changes, ExternalWrite, MergeAggregates, MergeRows, RecomputeKeys, RecomputeRange
-from dagster_ips.iceberg.deletes import EXACT
-from dagster_ips.spark import staging
+from dagster_ips.iceberg.deletes import ONLY_LIVE_ROWS
 from dagster_ips.spark.keys import KeySet
 from dagster_ips.strategies.key_resolver import KeyResolver
-from tests.lake import MERGE_ON_READ, as_if_large, ordered
+from tests.lake import AS_IF_LARGE, MERGE_ON_READ, ordered
 
 JAN = {day: f"DATE '2026-01-{day:02}'" for day in range(1, 32)}
 
@@ -22,7 +21,7 @@ def same(rows):
 
 
 def removed_by_position(lake, table):
-    return sum(EXACT.items() <= s.summary.items() for s in lake.state(table).snapshots.values())
+    return sum(ONLY_LIVE_ROWS.items() <= s.summary.items() for s in lake.state(table).snapshots.values())
 
 
 @pytest.mark.parametrize(
@@ -83,8 +82,9 @@ def test_many_rows_and_rows_under_an_old_partition_spec_are_left_to_spark(lake):
     copy = lake.asset("out", RecomputeKeys(["id"]), same, {"rows": "src"})
     lake.run(copy)
     lake.sql("UPDATE @src SET v = 1 WHERE id < 3")
-    with mock.patch.object(staging, "_MAX_LOCATED_ROWS", 1):
-        lake.run(copy)
+    lake.tune(max_position_deletes=1)
+    lake.run(copy)
+    lake.tune()
     lake.sql("ALTER TABLE @out ADD PARTITION FIELD id")
     lake.sql("UPDATE @src SET v = 2 WHERE id > 1")
     lake.run(copy)
@@ -130,12 +130,12 @@ def test_keys_of_a_day_that_the_target_lacks_are_not_looked_for(lake, strategy):
             rows if isinstance(strategy, MergeRows) else rows.groupBy("day", "id").agg(F.max("v").alias("v"))
         )
 
-    def among(keys, extents):
+    def within(keys, extents):
         kept = original(keys, extents)
         looked_for.append(Counter(row[0] and row[0].day for row in kept.rows.collect()))
         return kept
 
-    looked_for, original = [], KeySet.among
+    looked_for, original = [], KeySet.within
     lake.create("src", "day date, id int, v int")
     lake.insert("src", f"({JAN[1]}, 1, 0), ({JAN[2]}, 1, 0), (NULL, 1, 0)")
     asset = lake.asset("out", strategy, greatest, {"rows": "src"}, partition_by=["day"])
@@ -143,7 +143,8 @@ def test_keys_of_a_day_that_the_target_lacks_are_not_looked_for(lake, strategy):
     lake.insert(
         "src", f"({JAN[2]}, 1, 1), ({JAN[3]}, 1, 0), ({JAN[3]}, 2, 0), ({JAN[3]}, 2, 1), (NULL, 1, 1)"
     )
-    with as_if_large(), mock.patch.object(KeySet, "among", among):
+    lake.tune(**AS_IF_LARGE)
+    with mock.patch.object(KeySet, "within", within):
         lake.run(asset)
     assert looked_for == [{2: 1, None: 1}]
     assert lake.rows("out") == lake.query("SELECT day, id, max(v) FROM @src GROUP BY ALL")
@@ -160,12 +161,12 @@ def test_stored_versions_are_not_read_when_statistics_show_that_every_new_row_is
         ("(1, NULL, 'z')", False),
     ):
         lake.insert("src", rows)
-        with (
-            as_if_large(),
-            mock.patch.object(KeyResolver, "marks", autospec=True, side_effect=KeyResolver.marks) as marks,
-        ):
+        lake.tune(**AS_IF_LARGE)
+        with mock.patch.object(
+            KeyResolver, "versions", autospec=True, side_effect=KeyResolver.versions
+        ) as read:
             lake.run(latest)
-        assert marks.call_args.kwargs == {"is_outdated": is_proven}
+        assert read.call_args.kwargs["is_outdated"] == is_proven
         assert lake.rows("out") == [(1, 6, "y"), (2, 7, "y")]
 
 

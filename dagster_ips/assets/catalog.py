@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import unquote
 
 import dagster as dg
@@ -16,10 +16,8 @@ from pyiceberg.catalog import Catalog, load_catalog
 from pyiceberg.utils.config import Config
 from sqlalchemy.engine import URL, make_url
 
-from dagster_ips.errors import IPSError
+from dagster_ips.arguments import resolve
 from dagster_ips.spark.config.settings import SECRET_NAMES, spark_settings
-
-T = TypeVar("T")
 
 # PyIceberg takes these two as nested mappings, and every other property as a string.
 _NESTED = ("auth.", "ssl.")
@@ -163,18 +161,6 @@ class IcebergCatalog(dg.ConfigurableResource["IcebergCatalog"]):
     def _resolve(self, properties: Mapping[str, str]) -> dict[str, str]:
         owner = f"Catalog {self.resolved_name()}"
         return {key: resolve(owner, f"the property {key}", given) for key, given in properties.items()}
-
-
-def resolve(owner: str, setting: str, given: T) -> T | str:
-    """An `EnvVar`'s value, and anything else as it is. Dagster resolves one only in a run or a tick."""
-    if not isinstance(given, dg.EnvVar):
-        return given
-    if (value := given.get_value()) is None:
-        raise IPSError(
-            f"{owner}: {setting} comes from the environment variable {given.env_var_name}, which is not "
-            "set. Set it wherever Dagster loads or runs this code."
-        )
-    return value
 
 
 def _value(given: str) -> str | None:

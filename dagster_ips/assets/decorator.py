@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import dagster as dg
 
+from dagster_ips.arguments import check_flag, check_number, check_table_name
 from dagster_ips.assets import partitions
 from dagster_ips.assets.incremental import DEFINITION, Incremental
 from dagster_ips.assets.io_manager import INCREMENTAL_OP
@@ -20,8 +21,6 @@ from dagster_ips.assets.op_builder import (
     as_properties,
     asset_key,
     check_arguments,
-    check_flag,
-    check_number,
     named_parameters,
     op_name,
     parameter_hints,
@@ -30,10 +29,11 @@ from dagster_ips.assets.op_builder import (
 from dagster_ips.assets.source import AssetLike, Source, table_metadata
 from dagster_ips.assets.step import run_step
 from dagster_ips.batch.changes import Changes
-from dagster_ips.batch.definition import Definition, SourceDefinition, check_table_name
+from dagster_ips.batch.definition import Definition, Output, SourceDefinition
 from dagster_ips.errors import DefinitionError
 from dagster_ips.spark.audits import Audit
 from dagster_ips.strategies.base import Strategy
+from dagster_ips.strategies.external_write import ExternalWrite
 
 
 def incremental_asset(
@@ -79,6 +79,20 @@ def incremental_asset(
     partitions.check_partitions(table, partitions_def, partition_expr)
     followed, looked_up = _as_sources(sources), _as_sources(lookups or {})
     key = asset_key(table, asset_arguments)
+    output = Output(
+        strategy=strategy,
+        partition_by=(partition_by,) if isinstance(partition_by, str) else tuple(partition_by),
+        table_properties=as_properties(table, table_properties),
+        partition_expr=partition_expr,
+        is_partitioned_by_time=isinstance(partitions_def, dg.TimeWindowPartitionsDefinition),
+        audits=tuple(audits),
+    )
+    is_external = isinstance(strategy, ExternalWrite)
+    if is_external and (audits or partition_expr or partition_by or table_properties):
+        raise DefinitionError(
+            f"{table}: under ExternalWrite the function does the writing, so audits, partitions, "
+            "partition_by and table_properties would do nothing. Remove them."
+        )
 
     def decorate(function: Callable[..., Any]) -> dg.AssetsDefinition:
         hints = parameter_hints(function)
@@ -86,14 +100,9 @@ def incremental_asset(
             owner=key.to_user_string(),
             table=table,
             sources={name: source.to_definition() for name, source in followed.items()},
-            strategy=strategy,
+            output=None if is_external else output,
             lookups={name: _lookup(table, name, source) for name, source in looked_up.items()},
             takes_changes=frozenset(name for name, hint in hints.items() if hint is Changes),
-            partition_by=(partition_by,) if isinstance(partition_by, str) else tuple(partition_by),
-            table_properties=as_properties(table, table_properties),
-            partition_expr=partition_expr,
-            is_partitioned_by_time=isinstance(partitions_def, dg.TimeWindowPartitionsDefinition),
-            audits=tuple(audits),
             fallback=fallback,
             linger_seconds=linger_seconds,
         )
@@ -117,7 +126,7 @@ def incremental_asset(
             **(given.get("metadata") or {}),
             DEFINITION: incremental,
         }
-        kinds = {"iceberg"} if definition.is_external else {"iceberg", "spark"}
+        kinds = {"iceberg"} if is_external else {"iceberg", "spark"}
         spec = dg.AssetSpec(key, **{"description": inspect.getdoc(function), "kinds": kinds, **given})
         for_op = {name: value for name, value in asset_arguments.items() if name in OP_ARGUMENTS}
         for_op["op_tags"] = {**(for_op.get("op_tags") or {}), INCREMENTAL_OP: "true"}
@@ -180,7 +189,9 @@ def _check_parameters(
         raise DefinitionError(
             f"{table}: {others} is annotated Changes, but is not in sources. Only sources change."
         )
-    named = f"{definition.strategy.describe()} {definition.partition_expr or ''}".lower()
+    named = (
+        f"{definition.strategy.describe()} {definition.output and definition.output.partition_expr}".lower()
+    )
     for name, source in sources.items():
         # No refusal: `columns` is part of the stored definition, so removing an entry costs a rebuild.
         if unused := [column for column in source.columns if column.lower() not in named]:

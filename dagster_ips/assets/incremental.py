@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import dagster as dg
 
 from dagster_ips.batch.definition import Definition
-from dagster_ips.batch.work import Function
+from dagster_ips.batch.inputs import Function
 from dagster_ips.errors import IPSError
 
 DEFINITION = "dagster_ips/definition"
@@ -43,7 +43,7 @@ class Incremental:
         """The function, with its context, config and resources filled in."""
         others = {name: given[name] for name in self.other_parameters}
         # An external write has no partitions to filter by, and Dagster Pipes asks the context about them.
-        if "context" in others and not self.definition.is_external:
+        if "context" in others and self.definition.output:
             others["context"] = _WithoutPartitions(others["context"], self.definition.table)
         return lambda tables: self.function(**tables, **others)
 

@@ -1,29 +1,27 @@
 """The IO manager: the catalog, Spark and run config for incremental assets, and tables for the rest."""
 
 import logging
-import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
 from typing import Any
 
 import dagster as dg
 from dagster_pyspark import LazyPySparkResource, PySparkResource
-from pydantic import PrivateAttr
+from pydantic import Field, PrivateAttr
 from pyspark.sql import DataFrame, SparkSession
 
-from dagster_ips.assets.catalog import IcebergCatalog, resolve
+from dagster_ips.arguments import resolve
+from dagster_ips.assets.catalog import IcebergCatalog
 from dagster_ips.assets.metadata import table_facts
 from dagster_ips.assets.source import TABLE
 from dagster_ips.assets.whole_table import read_whole, write_whole
-from dagster_ips.batch.environment import Environment
+from dagster_ips.batch.environment import LOG, Environment
 from dagster_ips.errors import IPSError
-from dagster_ips.iceberg.lake import Lake
-from dagster_ips.spark.session import Sessions
-from dagster_ips.spark.time_zone import TIME_ZONE
+from dagster_ips.spark.session import launch_settings
+from dagster_ips.spark.tuning import check_overrides
 
 INCREMENTAL_OP = "dagster_ips/incremental"
-LOG = logging.getLogger("dagster_ips")
 
 
 @dataclass(frozen=True)
@@ -53,12 +51,18 @@ class IPSIOManager(dg.ConfigurableIOManager):
         pyspark: A dagster-pyspark resource. By default a session is started with `catalog.spark_config()`
             when one is first needed. A session that is active already is used, and never stopped.
         icdc_namespace: Where ICDC tables are made.
+        tuning: Size thresholds to override, by name. They change a batch's cost, and never its result.
     """
 
     catalog: IcebergCatalog
     pyspark: dg.ResourceDependency[LazyPySparkResource | PySparkResource | None] = None  # type: ignore[assignment]
     icdc_namespace: str = "ips_icdc"
+    tuning: dict[str, int] = Field(default={})
     _clean_ups: list[Callable[[], None]] = PrivateAttr(default_factory=list)
+
+    def __init__(self, **data: Any) -> None:
+        check_overrides(data.get("tuning") or {})
+        super().__init__(**data)
 
     @classmethod
     def input_config_schema(cls) -> dict[str, dg.Field]:
@@ -79,21 +83,15 @@ class IPSIOManager(dg.ConfigurableIOManager):
         self, log: logging.Logger = LOG, run_id: str | None = None, *, retry_timeout_seconds: float = 30
     ) -> Iterator[Environment]:
         """A connection to the catalog, and Spark on demand."""
-        catalog, name = self.catalog, self.catalog.resolved_name()
-        lake = Lake(
-            name, catalog.load, secrets=catalog.secrets(), retry_timeout_seconds=retry_timeout_seconds
+        env = Environment.connect(
+            self.catalog,
+            self.icdc_namespace,
+            retry_timeout_seconds=retry_timeout_seconds,
+            spark_config=self._spark_config(),
+            start_spark=self._start_spark,
         )
-        configured = {**catalog.spark_properties, **self._spark_config()}
-        if TIME_ZONE in configured:
-            configured[TIME_ZONE] = resolve(name, TIME_ZONE, configured[TIME_ZONE])
-        sessions = Sessions(name, catalog.spark_config, self._start_spark, configured=configured)
-        try:
-            yield Environment(
-                lake, sessions, resolve(name, "icdc_namespace", self.icdc_namespace), log, run_id
-            )
-        finally:
-            sessions.close()
-            lake.close()
+        with closing(env):
+            yield replace(env, log=log, run_id=run_id, tuning_overrides=self.tuning)
 
     def _at_teardown(self, clean_up: Callable[[], None]) -> None:
         self._clean_ups.append(clean_up)
@@ -115,15 +113,8 @@ class IPSIOManager(dg.ConfigurableIOManager):
         if resource is None or type(resource) is LazyPySparkResource:
             own = {key: resolve(name, key, value) for key, value in self._spark_config().items()}
             is_complete = "spark.sql.extensions" in own or "spark.remote" in own
-            settings = {} if is_complete else self.catalog.spark_config()
-            # The catalog's own settings follow once Spark is up: until then they would be on a command line.
-            static = {
-                key: value for key, value in settings.items() if not key.startswith("spark.sql.catalog.")
-            }
-            if "jdbc:sqlite:" in settings.get(f"spark.sql.catalog.{name}.uri", ""):
-                # A SQLite catalog means one machine, where Spark's 200 shuffle partitions only cost time.
-                static.setdefault("spark.sql.shuffle.partitions", str(2 * (os.cpu_count() or 1)))
-            resource = LazyPySparkResource(spark_config={**static, **own})
+            settings = {} if is_complete else launch_settings(name, self.catalog.spark_config())
+            resource = LazyPySparkResource(spark_config={**settings, **own})
         session: SparkSession = resource.spark_session
         return session
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import dagster as dg
 
+from dagster_ips.batch.decision import Mode, Plan
 from dagster_ips.batch.outcome import Outcome, Reading
-from dagster_ips.batch.plan import Plan
 from dagster_ips.iceberg.ranges import ChangeRange, to_python
 from dagster_ips.iceberg.schema import columns
 from dagster_ips.iceberg.table import TableState
@@ -72,16 +72,20 @@ def lag_seconds(plan: Plan) -> float:
 
 def batch_metadata(outcome: Outcome, changed_partitions: int | None = None, shown: int = 0) -> dict[str, Any]:
     plan = outcome.plan
-    own: dict[str, Any] = {"mode": plan.mode, "reason": plan.reason, "rows_written": outcome.rows_written}
+    own: dict[str, Any] = {
+        "mode": plan.mode.value,
+        "reason": plan.reason.text,
+        "rows_written": outcome.rows_written,
+    }
     lines = [
-        f"**{plan.mode}**: {plan.reason}. Wrote {outcome.rows_written:,} rows.",
+        f"**{plan.mode.value}**: {plan.reason.text}. Wrote {outcome.rows_written:,} rows.",
         "",
         "| Source | Snapshots | Ranges | Files read | Rows read | Share |",
         "|---|---|---|---|---|---|",
     ]
     for source in plan.sources:
         reading = outcome.readings[source.name]
-        start = source.to_snapshot if plan.mode == "noop" else source.from_snapshot
+        start = source.to_snapshot if plan.mode is Mode.NOOP else source.from_snapshot
         facts = {
             "from_snapshot": snapshot_text(start),
             "to_snapshot": snapshot_text(source.to_snapshot),
@@ -100,7 +104,7 @@ def batch_metadata(outcome: Outcome, changed_partitions: int | None = None, show
             f"| {reading.read.files:,} of {reading.whole.files:,} | {reading.read.rows:,} of "
             f"{reading.whole.rows:,} | {_share(reading):.1%} |"
         )
-    own["lag_seconds"] = lag_seconds(plan) if plan.mode == "incremental" else 0.0
+    own["lag_seconds"] = lag_seconds(plan) if plan.mode is Mode.INCREMENTAL else 0.0
     if outcome.cursor and (watermark := to_python(outcome.cursor.watermark, "timestamptz")):
         own["watermark"] = watermark.isoformat()
         own["watermark_lag_seconds"] = round(time.time() - watermark.timestamp(), 3)
@@ -110,7 +114,7 @@ def batch_metadata(outcome: Outcome, changed_partitions: int | None = None, show
             lines += ["", f"{changed_partitions:,} partitions changed; only the last {shown} are marked."]
     own["summary"] = dg.MetadataValue.md("\n".join(lines))
     standard = table_facts(outcome.target, outcome.snapshot) if outcome.target else {}
-    if plan.definition.is_external:
+    if plan.definition.output is None:
         standard = {"dagster/table_name": plan.definition.table}
     return {**standard, **{f"dagster_ips/{key}": value for key, value in own.items()}}
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import math
 import re
 import typing
 from collections.abc import Callable, Iterable, Mapping, Set
@@ -76,17 +75,6 @@ def check_arguments(table: str, decorator: str, given: Mapping[str, Any], known:
             raise DefinitionError(
                 f"{table}: {misplaced[0]} is a run tag, and does nothing in {argument}. Set it on a run."
             )
-
-
-def check_number(owner: str, name: str, value: object, *, minimum: int = 0) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | float) or math.isnan(value) or value < minimum:
-        raise DefinitionError(f"{owner}: {name} is {value!r}. Give a number, {minimum} or more.")
-
-
-def check_flag(owner: str, name: str, value: object) -> None:
-    """Python takes the text "false" for true."""
-    if value not in (True, False, None):
-        raise DefinitionError(f"{owner}: {name} is {value!r}. Give True or False.")
 
 
 def asset_key(table: str, arguments: Mapping[str, Any]) -> dg.AssetKey:

@@ -14,7 +14,7 @@ import dagster as dg
 
 from dagster_ips.errors import DefinitionError
 from dagster_ips.iceberg.ranges import to_python
-from dagster_ips.spark.partitions import Partitions, Touched
+from dagster_ips.spark.partitions import Partitions, PartitionValues
 
 PartitionsDefinition = dg.PartitionsDefinition[str]
 
@@ -52,18 +52,18 @@ def selected(partitions_def: PartitionsDefinition, keys: Sequence[str]) -> Parti
     return Partitions(keys, [(window.start, window.end) for window in windows], partitions_def.fmt)
 
 
-def changed_keys(partitions_def: PartitionsDefinition, touched: Touched | None) -> list[str]:
+def changed_keys(partitions_def: PartitionsDefinition, changed: PartitionValues | None) -> list[str]:
     """The partitions that hold these values, in order. Values outside the definition are left out."""
-    if touched is None or not touched.values:
+    if changed is None or not changed.values:
         return []
     if not isinstance(partitions_def, dg.TimeWindowPartitionsDefinition):
-        values = set(touched.values)
+        values = set(changed.values)
         return [key for key in partitions_def.get_partition_keys() if key in values]
     first, last = partitions_def.get_first_partition_window(), partitions_def.get_last_partition_window()
     zone = ZoneInfo(partitions_def.timezone)
     times = (
-        _parsed(value, partitions_def.fmt) if isinstance(value, str) else to_python(value, touched.kind)
-        for value in touched.values
+        _parsed(value, partitions_def.fmt) if isinstance(value, str) else to_python(value, changed.kind)
+        for value in changed.values
     )
     moments = (_moment(time, zone) for time in times)
     keys, window_end = [], -math.inf

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 import dagster as dg
 
-from dagster_ips.batch.plan import FULL_REFRESH_TAG
+from dagster_ips.batch.decision import FULL_REFRESH_TAG
 from dagster_ips.errors import IPSError
 
 BATCH_TAG = "ips/batch"

@@ -9,18 +9,19 @@ from typing import Any
 
 import dagster as dg
 
+from dagster_ips.arguments import check_number
 from dagster_ips.assets.code_digest import code_digest
 from dagster_ips.assets.incremental import Incremental, incremental_assets
 from dagster_ips.assets.metadata import lag_seconds, ranges_json, snapshot_text, table_facts
-from dagster_ips.assets.op_builder import check_number
 from dagster_ips.assets.run_tags import ATTEMPT_TAG, BATCH_TAG, SERIES_TAG
 from dagster_ips.assets.source import TABLE
+from dagster_ips.batch.decision import Mode, Plan, decide
 from dagster_ips.batch.environment import Environment
-from dagster_ips.batch.pins import pin_if_due
-from dagster_ips.batch.plan import Plan, Request, make_plan
+from dagster_ips.batch.pending import Request, find_pending_work
+from dagster_ips.batch.pins import pin_cursor
 from dagster_ips.errors import IPSError, MissingTableError
 from dagster_ips.iceberg import cursor as cursors, icdc
-from dagster_ips.iceberg.extent import quick_ranges
+from dagster_ips.iceberg.extent import estimate_ranges
 from dagster_ips.iceberg.schema import digest
 from dagster_ips.iceberg.table import TableState
 
@@ -174,11 +175,11 @@ class _Tick:
             ]:
                 skip = f"waiting for the first run that builds {', '.join(unbuilt)}"
             else:
-                zone = self.env.sessions.time_zone()
-                plan = make_plan(definition, Request(), load=self._load, find=self._find, time_zone=zone)
-                pin_if_due(self.env, plan)
+                work = find_pending_work(definition, Request(), load=self._load, find=self._find)
+                plan = decide(work, self.env.sessions.time_zone())
+                pin_cursor(self.env, plan, is_sensor=True)
                 skip = f"run {busy_run} is in flight" if busy_run else self._request(asset, incremental, plan)
-                if skip and plan.mode != "noop":
+                if skip and plan.mode is not Mode.NOOP:
                     self._observe_lag(asset.key, plan)
         except Exception as error:
             skip = str(error) if isinstance(error, IPSError) else self.env.describe(error)
@@ -196,7 +197,7 @@ class _Tick:
 
     def _request(self, asset: dg.AssetsDefinition, incremental: Incremental, plan: Plan) -> str | None:
         """Ask for a run, or say why not."""
-        if plan.mode == "noop":
+        if plan.mode is Mode.NOOP:
             return "up to date"
         if asset.key not in self.code_digests:
             self.code_digests[asset.key] = code_digest(incremental)
@@ -209,16 +210,16 @@ class _Tick:
             return "its partitions_def has no partition yet, and Dagster needs one for a run"
         inputs = {}
         for source in plan.sources:
-            has_time = plan.mode != "refused" and time.monotonic() - self.started < _SECONDS_FOR_RANGES
-            columns = plan.range_columns(source) if has_time else []
-            stem = icdc.name_stem(self.env.icdc_namespace, plan.definition.owner, source.name)
+            has_time = plan.mode is not Mode.REFUSED and time.monotonic() - self.started < _SECONDS_FOR_RANGES
+            columns = plan.definition.range_columns(source.name, source.table.fields) if has_time else []
+            stem = icdc.name_prefix(self.env.icdc_namespace, plan.definition.owner, source.name)
             if incremental.inputs[source.name] == source.name:
                 inputs[source.name] = {
                     "from_snapshot": snapshot_text(source.from_snapshot),
                     "to_snapshot": snapshot_text(source.goal),
                     "icdc_table": f"{self.env.lake.name}.{stem}",
                     "ranges": ranges_json(
-                        quick_ranges(source.table, source.from_snapshot, source.goal, columns)
+                        estimate_ranges(source.table, source.from_snapshot, source.goal, columns)
                     ),
                 }
         self.requests.append(
@@ -276,8 +277,8 @@ class _Tick:
 def _series_name(plan: Plan, code: str) -> str:
     """The same until the cursor moves or the code changes. The snapshot log shows a rollback."""
     log = (plan.target.metadata.get("snapshot-log") if plan.target else None) or []
-    became_head = [entry for entry in log if entry["snapshot-id"] == plan.found.snapshot]
-    return digest([plan.definition.owner, code, plan.found.snapshot, became_head[-1:]])
+    became_head = [entry for entry in log if entry["snapshot-id"] == plan.stored.snapshot]
+    return digest([plan.definition.owner, code, plan.stored.snapshot, became_head[-1:]])
 
 
 def _batch_name(plan: Plan) -> str:
@@ -288,4 +289,6 @@ def _batch_name(plan: Plan) -> str:
     heads = [
         (s.name, s.table.uuid, s.goal, s.table.schema_digest, s.definition.event_time) for s in plan.sources
     ]
-    return digest([plan.definition.owner, plan.definition.fingerprint(None), heads, (log or [])[-1:]])
+    return digest(
+        [plan.definition.owner, plan.definition.fingerprint(None).model_dump(), heads, (log or [])[-1:]]
+    )

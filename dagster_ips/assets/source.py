@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import datetime as dt
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, fields
 from typing import Any, Literal
 
 import dagster as dg
 
-from dagster_ips.batch.definition import SourceDefinition, check_table_name
+from dagster_ips.arguments import check_table_name
+from dagster_ips.batch.definition import SourceDefinition
 from dagster_ips.errors import DefinitionError
-from dagster_ips.iceberg.history import Limits
 
 TABLE = "dagster_ips/table"
 AssetLike = dg.AssetSpec | dg.AssetsDefinition | dg.SourceAsset | dg.AssetKey | str | Sequence[str]
@@ -100,16 +100,5 @@ class Source:
                 f"{self.key.to_user_string()}: this asset does not say which Iceberg table it is. Name it, "
                 "with Source(asset, table='namespace.table')."
             )
-        return SourceDefinition(
-            table=table,
-            columns=dict(self.columns),
-            range_columns=(self.range_columns,)
-            if isinstance(self.range_columns, str)
-            else tuple(self.range_columns),
-            start=self.start,
-            deletes=self.deletes,
-            branch=self.branch,
-            limits=Limits(self.max_snapshots, self.max_files, self.max_rows),
-            event_time=self.event_time,
-            pin=self.pin,
-        )
+        options = {f.name: getattr(self, f.name) for f in fields(SourceDefinition) if f.name != "table"}
+        return SourceDefinition(table, **options)

@@ -14,16 +14,17 @@ from dagster_ips.assets.incremental import Incremental
 from dagster_ips.assets.io_manager import IPSIOManager, Published, SourceConfig
 from dagster_ips.assets.metadata import batch_metadata, check_result
 from dagster_ips.assets.whole_table import read_whole
+from dagster_ips.batch.decision import FULL_REFRESH_TAG, Mode, Plan
 from dagster_ips.batch.definition import Definition
 from dagster_ips.batch.environment import Environment
 from dagster_ips.batch.outcome import Outcome
-from dagster_ips.batch.plan import FULL_REFRESH_TAG, Plan, Request
+from dagster_ips.batch.pending import Request
 from dagster_ips.batch.run import run
 from dagster_ips.errors import IPSError
 from dagster_ips.spark.audits import AuditError, AuditResult, run_audit
 
 # An event costs about 13 ms.
-_MAX_EVENTS = {"full": 100, "incremental": 400, "noop": 0}
+_MAX_EVENTS = {Mode.FULL: 100, Mode.INCREMENTAL: 400, Mode.NOOP: 0}
 
 
 def run_step(
@@ -60,7 +61,9 @@ def run_step(
         configs = {name: given[input_name] for name, input_name in incremental.inputs.items()}
         # A stem outside the ICDC namespace would hide the table from `clean`.
         stems = {n: c.icdc_table.rpartition(".")[2] for n, c in configs.items() if c.icdc_table}
-        env = replace(env, icdc_stems={name: f"{env.icdc_namespace}.{stem}" for name, stem in stems.items()})
+        env = replace(
+            env, icdc_prefixes={name: f"{env.icdc_namespace}.{stem}" for name, stem in stems.items()}
+        )
         request = Request(
             full_refresh=full_refresh,
             up_to={name: c.to_snapshot for name, c in configs.items() if c.to_snapshot is not None},
@@ -118,7 +121,9 @@ def _report(
     is_last: bool,
 ) -> Iterator[Any]:
     version = str(outcome.snapshot)
-    changed = partitions.changed_keys(spec.partitions_def, outcome.touched) if spec.partitions_def else None
+    changed = (
+        partitions.changed_keys(spec.partitions_def, outcome.changed_values) if spec.partitions_def else None
+    )
     marked = changed[-_MAX_EVENTS[outcome.plan.mode] :] if changed else []
     metadata = batch_metadata(outcome, None if changed is None else len(changed), len(marked))
     carried = set(keys) if is_last else set()
@@ -148,4 +153,5 @@ def _audit_published(
     wanted = {key.name for key in context.selected_asset_check_keys}
     with env.translating_errors(definition.table):
         rows = read_whole(env, definition.table)
-        return [run_audit(audit, rows) for audit in definition.audits if audit.name in wanted]
+        audits = definition.output.audits if definition.output else ()
+        return [run_audit(audit, rows) for audit in audits if audit.name in wanted]

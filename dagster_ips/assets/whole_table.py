@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import cast
 
 from pyspark.sql import DataFrame, functions as F, types as T
 
-from dagster_ips.batch.definition import check_table_name
+from dagster_ips.arguments import check_table_name
 from dagster_ips.batch.environment import Environment
 from dagster_ips.errors import IPSError
 from dagster_ips.iceberg import cursor
 from dagster_ips.iceberg.schema import widens
 from dagster_ips.iceberg.table import TableState
-from dagster_ips.spark import layout, sql
+from dagster_ips.spark import sql
+from dagster_ips.spark.partition_spec import partition_fields
+from dagster_ips.spark.schema_change import output_fields, plan_schema_change
 from dagster_ips.spark.types import as_spark_sees
 
 
@@ -29,24 +32,24 @@ def write_whole(env: Environment, table: str, value: object) -> TableState:
         raise IPSError(f"{table}: the asset returned {type(value).__name__}. Return a Spark DataFrame.")
     rows = cast(DataFrame, value)
     spark, name = env.sessions.get(table), sql.table(env.lake.name, check_table_name(table))
-    state = env.lake.find(table) or layout.create(spark, env.lake, table, rows.schema, (), {})
+    state = env.lake.find(table) or plan_schema_change(table, None, rows.schema).apply(spark, env.lake)
     if (owned := cursor.upstream_cursor(state, state.head)) and owned.layout:
         raise IPSError(
             f"{table}: an incremental asset owns this table, so it was left alone. Write to another."
         )
     spark.catalog.refreshTable(name)
     stored = {path: as_spark_sees(field.type) for path, field in state.fields.items()}
-    fields = layout.output_fields(table, rows.schema)
+    fields = output_fields(table, rows.schema)
     if all(
         path in fields and (kind == fields[path].type or widens(kind, fields[path].type))
         for path, kind in stored.items()
     ):
-        clauses = layout.column_changes(state, rows.schema)[0]
-        for clause in [*clauses, *(_column_order(rows.columns, state) if clauses else ())]:
-            spark.sql(f"ALTER TABLE {name} {clause}")
+        change = plan_schema_change(table, state, rows.schema)
+        reorder = _column_order(rows.columns, state) if change.clauses else []
+        replace(change, clauses=[*change.clauses, *reorder]).apply(spark, env.lake)
         rows.writeTo(name).overwrite(F.lit(True))
     else:
-        kept = [part.ddl(table, fields) for part in layout.partition_fields(state) if part.fits(fields)]
+        kept = [part.ddl(table, fields) for part in partition_fields(state) if part.fits(fields)]
         partitioned = f"PARTITIONED BY ({', '.join(kept)})" if kept else ""
         statement = f"REPLACE TABLE {name} USING iceberg {partitioned}".replace("{", "{{").replace("}", "}}")
         spark.sql(f"{statement} AS SELECT * FROM {{rows}}", rows=rows)

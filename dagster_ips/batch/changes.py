@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from pyspark.sql import DataFrame
 
+from dagster_ips.batch.output_columns import mark_added
 from dagster_ips.batch.reading import SourceInput
 from dagster_ips.iceberg.ranges import ChangeRange
-from dagster_ips.spark.layout import mark_added
 
 
 class Changes:
@@ -17,17 +17,17 @@ class Changes:
         source: SourceInput,
         rows: DataFrame | None = None,
         *,
-        is_probe: bool = False,
+        is_empty: bool = False,
         are_rows_added: bool = False,
     ) -> None:
         self._source = source
         self._rows = rows
-        self._is_probe = is_probe
+        self._is_empty = is_empty
         # A strategy that calls the function on removed or older rows presents those as the added ones.
         self._stand_in = rows if are_rows_added else None
 
     def _shown(self, rows: DataFrame) -> DataFrame:
-        return mark_added(rows.limit(0) if self._is_probe else rows, self._source.plan.evolution)
+        return mark_added(rows.limit(0) if self._is_empty else rows, self._source.span.evolution)
 
     @property
     def rows(self) -> DataFrame:
@@ -37,20 +37,19 @@ class Changes:
     @property
     def added(self) -> DataFrame:
         """The rows added, exactly, net over the whole batch."""
-        return self._shown(self._source.changed.added if self._stand_in is None else self._stand_in)
+        return self._shown(self._source.changed_rows.net.added if self._stand_in is None else self._stand_in)
 
     @property
     def removed(self) -> DataFrame:
         """The rows removed, exactly, net over the whole batch."""
-        return self._shown(
-            self._source.changed.removed if self._stand_in is None else self._stand_in.limit(0)
-        )
+        removed = self._source.changed_rows.net.removed if self._stand_in is None else None
+        return self.added.limit(0) if removed is None else self._shown(removed)
 
     @property
     def current(self) -> DataFrame:
         """The whole source at `to_snapshot`."""
         self._source.note_scan({})
-        return self._shown(self._source.current)
+        return self._shown(self._source.new)
 
     @property
     def table(self) -> str:
@@ -65,12 +64,12 @@ class Changes:
     @property
     def from_snapshot(self) -> int | None:
         """Exclusive. `None` when the batch starts from nothing."""
-        return self._source.plan.from_snapshot
+        return self._source.span.from_snapshot
 
     @property
     def to_snapshot(self) -> int | None:
         """Inclusive. `None` when the source has no snapshot."""
-        return self._source.plan.to_snapshot
+        return self._source.span.to_snapshot
 
     @property
     def is_full(self) -> bool:
@@ -80,7 +79,7 @@ class Changes:
     @property
     def is_append_only(self) -> bool:
         """Whether metadata proves that no row was removed. `table` is then exactly `added`."""
-        return self._source.change.is_append_only
+        return self._source.files.is_append_only
 
     @property
     def batch_id(self) -> str:

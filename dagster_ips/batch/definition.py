@@ -1,88 +1,104 @@
-"""What an incremental asset is, in plain values."""
+"""What an incremental asset or a consumer is, in plain values: what it follows, and what it writes."""
 
 from __future__ import annotations
 
 import datetime as dt
-import json
-import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Literal
 
+from dagster_ips.arguments import check_table_name
 from dagster_ips.errors import DefinitionError
-from dagster_ips.iceberg.history import Limits
+from dagster_ips.iceberg import schema
+from dagster_ips.iceberg.fingerprint import Fingerprint, SourceFingerprint
+from dagster_ips.iceberg.schema import Fields
 from dagster_ips.spark.audits import Audit
-from dagster_ips.spark.layout import PartitionField
+from dagster_ips.spark.partition_spec import PartitionField
+from dagster_ips.spark.pruning import base_column
 from dagster_ips.strategies.base import Strategy
+from dagster_ips.strategies.columns import mapping_for
 from dagster_ips.strategies.external_write import ExternalWrite
 
 
-def check_table_name(table: object) -> str:
-    if not isinstance(table, str) or "." not in table or not all(part.strip() for part in table.split(".")):
-        raise DefinitionError(f"{table!r} is not a table's name. Write namespace.table, without the catalog.")
-    if found := re.search(r"[#?\t\r\n\0]", table):
-        raise DefinitionError(
-            f"{table!r}: a table's name cannot contain {found[0]!r}, as the name becomes part of its files' "
-            "URLs. Choose another name."
-        )
-    return table
+def _check(table: str, rules: Mapping[str, object]) -> None:
+    """Raise with the first message whose condition holds."""
+    for message, is_broken in rules.items():
+        if is_broken:
+            raise DefinitionError(f"{table}: {message}")
 
 
 @dataclass(frozen=True)
 class SourceDefinition:
+    """A followed table, with the options that `Source` documents."""
+
     table: str
+    _: KW_ONLY
     columns: Mapping[str, str] = field(default_factory=dict)
     range_columns: Sequence[str] = ()
     start: str | int | dt.datetime = "full"
     deletes: str = "propagate"
     branch: str = "main"
-    limits: Limits = field(default_factory=Limits)
+    max_snapshots: int | None = None
+    max_files: int | None = None
+    max_rows: int | None = None
     event_time: str | None = None
     pin: bool | Literal["lazy"] = True
 
     def __post_init__(self) -> None:
         check_table_name(self.table)
-        sizes = (self.limits.snapshots, self.limits.files, self.limits.rows)
-        problem = None
-        if (
-            self.start not in ("full", "latest")
-            and type(self.start) is not int
-            and not isinstance(self.start, dt.datetime)
-        ):
-            problem = f"start is {self.start!r}. Use 'full', 'latest', a snapshot id or a datetime."
-        elif self.deletes not in ("propagate", "ignore"):
-            problem = f"deletes is {self.deletes!r}. Use 'propagate' or 'ignore'."
-        elif type(self.pin) is not bool and self.pin != "lazy":
-            problem = f"pin is {self.pin!r}. Use True, False or 'lazy'."
-        elif not all(size is None or (type(size) is int and size > 0) for size in sizes):
-            problem = "max_snapshots, max_files and max_rows are sizes. Give a positive integer, or None."
-        elif not all(
-            isinstance(text, str) and text.strip() for pair in self.columns.items() for text in pair
-        ):
-            problem = f"columns is {self.columns!r}. Map each target column's name to a SQL expression."
-        if problem:
-            raise DefinitionError(f"{self.table}: {problem}")
+        names = (self.range_columns,) if isinstance(self.range_columns, str) else self.range_columns
+        object.__setattr__(self, "range_columns", tuple(names))
+        object.__setattr__(self, "columns", dict(self.columns))
+        is_point = type(self.start) is int or isinstance(self.start, dt.datetime)
+        limits = [size for size in (self.max_snapshots, self.max_files, self.max_rows) if size is not None]
+        rules = {
+            f"start is {self.start!r}. Use 'full', 'latest', a snapshot id or a datetime.": (
+                self.start not in ("full", "latest") and not is_point
+            ),
+            f"deletes is {self.deletes!r}. Use 'propagate' or 'ignore'.": (
+                self.deletes not in ("propagate", "ignore")
+            ),
+            f"pin is {self.pin!r}. Use True, False or 'lazy'.": type(self.pin) is not bool
+            and self.pin != "lazy",
+            "max_snapshots, max_files and max_rows are sizes. Give a positive integer, or None.": any(
+                type(size) is not int or size < 1 for size in limits
+            ),
+            f"columns is {self.columns!r}. Map each target column's name to a SQL expression.": not all(
+                isinstance(text, str) and text.strip() for pair in self.columns.items() for text in pair
+            ),
+        }
+        _check(self.table, rules)
 
     @property
     def ignores_deletes(self) -> bool:
         return self.deletes == "ignore"
 
 
-@dataclass(frozen=True)
-class Definition:
-    """`owner` names the cursor: an asset's key, or a consumer's name."""
+@dataclass(frozen=True, kw_only=True)
+class Output:
+    """How the function's result is written to the target."""
 
-    owner: str
-    table: str
-    sources: Mapping[str, SourceDefinition]
     strategy: Strategy
-    lookups: Mapping[str, SourceDefinition] = field(default_factory=dict)
-    takes_changes: frozenset[str] = frozenset()
     partition_by: Sequence[str] = ()
     table_properties: Mapping[str, str] = field(default_factory=dict)
     partition_expr: str | None = None
     is_partitioned_by_time: bool = False
     audits: Sequence[Audit] = ()
+
+
+@dataclass(frozen=True)
+class Definition:
+    owner: str
+    """Names the cursor: an asset's key, or a consumer's name."""
+    table: str
+    """Holds the cursor and, with an `output`, the rows."""
+    sources: Mapping[str, SourceDefinition]
+    _: KW_ONLY
+    output: Output | None = None
+    """`None` for a consumer and under `ExternalWrite`, where only the cursor is written."""
+    lookups: Mapping[str, SourceDefinition] = field(default_factory=dict)
+    takes_changes: frozenset[str] = frozenset()
+    """The sources that the function takes as `Changes`."""
     fallback: str = "full_refresh"
     code_version: str | None = None
     linger_seconds: float = 0
@@ -90,49 +106,34 @@ class Definition:
 
     def __post_init__(self) -> None:
         check_table_name(self.table)
-        for text in self.partition_by:
-            PartitionField.parse(self.table, text)
-        if problem := self._problem():
-            raise DefinitionError(f"{self.table}: {problem}")
-
-    def _problem(self) -> str | None:
         strategy, kind = self.strategy, type(self.strategy).__name__
         if not isinstance(strategy, Strategy):
-            return f"strategy is {strategy!r}. Give an instance, such as MergeRows(['id'])."
+            raise DefinitionError(
+                f"{self.table}: strategy is {strategy!r}. Give an instance, such as MergeRows(['id'])."
+            )
+        for text in self.output.partition_by if self.output else ():
+            PartitionField.parse(self.table, text)
         tables = [source.table for source in (*self.sources.values(), *self.lookups.values())]
-        audit_names = [audit.name for audit in self.audits]
-        writes = self.audits or self.partition_expr or self.partition_by or self.table_properties
-        rules = [
-            (not self.sources, "sources is empty. Name at least one."),
-            (
-                strategy.takes_one_source and len(self.sources) > 1,
-                f"{kind} takes exactly one source, as a join would miss changes on the other side. Move the "
-                "others to lookups, or use RecomputeKeys on the join key.",
+        audits = [audit.name for audit in self.output.audits] if self.output else []
+        rules = {
+            "sources is empty. Name at least one.": not self.sources,
+            f"{kind} takes exactly one source, as a join would miss changes on the other side. Move the "
+            "others to lookups, or use RecomputeKeys on the join key.": (
+                strategy.takes_one_source and len(self.sources) > 1
             ),
-            (self.table in tables, "it reads its own target. Write to another table."),
-            (
-                bool(self.sources.keys() & self.lookups.keys()),
-                "a source and a lookup have the same name. Rename one.",
-            ),
-            (
-                strategy.recomputes and self.ignores_deletes,
-                f"{kind} would replace history with what is left of it, so deletes='ignore' cannot hold. Use "
-                "MergeAggregates, MergeRows or AppendRows.",
-            ),
-            (self.fallback not in ("full_refresh", "fail"), "fallback must be 'full_refresh' or 'fail'."),
-            (len(set(audit_names)) < len(audit_names), "two audits have the same name. Rename one."),
-            (self.linger_seconds < 0, "linger_seconds is negative. Use 0 not to linger."),
-            (
-                self.is_external and bool(writes),
-                "under ExternalWrite the function does the writing, so audits, partitions, partition_by and "
-                "table_properties would do nothing. Remove them.",
-            ),
-        ]
-        return next((message for is_broken, message in rules if is_broken), None)
+            "it reads its own target. Write to another table.": self.table in tables,
+            "a source and a lookup have the same name. Rename one.": self.sources.keys()
+            & self.lookups.keys(),
+            f"{kind} would replace history with what is left of it, so deletes='ignore' cannot hold. Use "
+            "MergeAggregates, MergeRows or AppendRows.": strategy.recomputes and self.ignores_deletes,
+            "fallback must be 'full_refresh' or 'fail'.": self.fallback not in ("full_refresh", "fail"),
+            "two audits have the same name. Rename one.": len(set(audits)) < len(audits),
+        }
+        _check(self.table, rules)
 
     @property
-    def is_external(self) -> bool:
-        return isinstance(self.strategy, ExternalWrite)
+    def strategy(self) -> Strategy:
+        return self.output.strategy if self.output else ExternalWrite()
 
     @property
     def ignores_deletes(self) -> bool:
@@ -144,20 +145,29 @@ class Definition:
 
     @property
     def is_partial(self) -> bool:
-        """The target may hold more than its sources can rebuild."""
+        """Whether the target may hold more than its sources can rebuild."""
         return self.starts_late or self.ignores_deletes
 
-    def fingerprint(self, time_zone: str | None) -> dict[str, str | None]:
-        """All that decides the target's rows, apart from the data. Keys are as messages name them."""
-        sources = sorted(self.sources.items())
-        return {
-            "strategy": self.strategy.describe(),
-            "sources": ", ".join(
-                f"{n}={s.table}@{s.branch}{' ignoring deletes' * s.ignores_deletes}" for n, s in sources
-            ),
-            "columns": json.dumps(
-                {name: dict(s.columns) for name, s in sources if s.columns}, sort_keys=True
-            ),
-            "code_version": self.code_version,
-            "session time zone": None if self.is_external else time_zone,
-        }
+    def range_columns(self, name: str, fields: Fields) -> list[str]:
+        """A source's columns to report ranges for: those asked for, and the one behind the strategy's."""
+        source, needed = self.sources[name], self.strategy.range_column
+        names = list(source.range_columns)
+        if needed:
+            mapped = mapping_for(source.columns, needed)
+            if path := base_column(fields, mapped) if mapped else schema.find(fields, needed):
+                names.append(".".join(path))
+        return list(dict.fromkeys(names))
+
+    def fingerprint(self, time_zone: str | None) -> Fingerprint:
+        return Fingerprint(
+            strategy=type(self.strategy).__name__,
+            arguments=self.strategy.arguments(),
+            sources={
+                name: SourceFingerprint(
+                    table=s.table, branch=s.branch, ignores_deletes=s.ignores_deletes, columns=dict(s.columns)
+                )
+                for name, s in sorted(self.sources.items())
+            },
+            code_version=self.code_version or "",
+            time_zone=time_zone if self.output else None,
+        )

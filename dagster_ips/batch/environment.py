@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Protocol
 
-from pyspark.sql.types import StructType
+from pyspark.sql import SparkSession
 
+from dagster_ips.arguments import resolve
+from dagster_ips.batch.decision import Plan, decide
 from dagster_ips.batch.definition import Definition
-from dagster_ips.batch.plan import Plan, Request, make_plan
+from dagster_ips.batch.pending import Request, find_pending_work
 from dagster_ips.errors import IPSError
 from dagster_ips.iceberg.commits import CatalogCommitter, Committer
 from dagster_ips.iceberg.lake import Lake
@@ -18,7 +22,23 @@ from dagster_ips.iceberg.table import TableState
 from dagster_ips.query import java_errors
 from dagster_ips.spark import session
 from dagster_ips.spark.committer import SparkCommitter
+from dagster_ips.spark.partitions import Partitions
 from dagster_ips.spark.session import Sessions
+from dagster_ips.spark.time_zone import TIME_ZONE
+from dagster_ips.spark.tuning import Tuning
+
+LOG = logging.getLogger("dagster_ips")
+
+
+class CatalogConfig(Protocol):
+    """What is needed of `IcebergCatalog`, which is a Dagster resource."""
+
+    spark_properties: dict[str, str]
+
+    def resolved_name(self) -> str: ...
+    def load(self) -> Any: ...
+    def secrets(self) -> list[str]: ...
+    def spark_config(self) -> dict[str, str]: ...
 
 
 @dataclass(frozen=True)
@@ -26,23 +46,57 @@ class Environment:
     lake: Lake
     sessions: Sessions
     icdc_namespace: str
-    log: logging.Logger
+    log: logging.Logger = LOG
     run_id: str | None = None
-    icdc_stems: Mapping[str, str] = field(default_factory=dict)
-    lookups: dict[str, TableState] = field(default_factory=dict)
-    """Each lookup as the run first saw it."""
-    schemas: dict[tuple[str, str], StructType] = field(default_factory=dict)
-    """Tables as Spark sees them, by UUID and schema digest, which spares each further batch a load."""
+    tuning_overrides: Mapping[str, int] = field(default_factory=dict)
+    icdc_prefixes: Mapping[str, str] = field(default_factory=dict)
+    """By source, the start of its ICDC tables' names, if the run config gives one."""
     pin_interval_seconds: float = 0
     """The least time between two pins on one source, unless a snapshot nears expiry."""
     pinned_at: dict[str, float] = field(default_factory=dict)
     _warned: set[str] = field(default_factory=set)
 
-    def plan(self, definition: Definition, request: Request | None = None) -> Plan:
-        zone = self.sessions.time_zone()
-        return make_plan(
-            definition, request or Request(), load=self.lake.load, find=self.lake.find, time_zone=zone
+    @classmethod
+    def connect(
+        cls,
+        catalog: CatalogConfig,
+        icdc_namespace: str,
+        *,
+        retry_timeout_seconds: float = 30,
+        spark_config: Mapping[str, Any] | None = None,
+        start_spark: Callable[[], SparkSession] | None = None,
+    ) -> Environment:
+        """The catalog and Spark are reached on first use, also after `close`."""
+        name = catalog.resolved_name()
+
+        def start_default() -> SparkSession:
+            settings: dict[str, Any] = session.launch_settings(name, catalog.spark_config())
+            return SparkSession.builder.config(map=settings).getOrCreate()
+
+        configured = {**catalog.spark_properties, **(spark_config or {})}
+        if TIME_ZONE in configured:
+            configured[TIME_ZONE] = resolve(name, TIME_ZONE, configured[TIME_ZONE])
+        return cls(
+            Lake(name, catalog.load, secrets=catalog.secrets(), retry_timeout_seconds=retry_timeout_seconds),
+            Sessions(name, catalog.spark_config, start_spark or start_default, configured=configured),
+            resolve(name, "icdc_namespace", icdc_namespace),
         )
+
+    def close(self) -> None:
+        self.sessions.close()
+        self.lake.close()
+
+    @cached_property
+    def tuning(self) -> Tuning:
+        """Starts Spark, to learn the size of the cluster."""
+        return Tuning.for_cores(session.core_count(self.sessions.get(self.lake.name)), self.tuning_overrides)
+
+    def plan(
+        self, definition: Definition, request: Request | None = None, backfill: Partitions | None = None
+    ) -> Plan:
+        """The next batch, as far as metadata tells. It changes nothing and starts no JVM."""
+        work = find_pending_work(definition, request or Request(), load=self.lake.load, find=self.lake.find)
+        return decide(work, self.sessions.time_zone(), backfill=backfill)
 
     def committer(self, table: TableState, *, changes_schema: bool = False) -> Committer:
         if self.lake.can_commit(table, changes_schema=changes_schema):

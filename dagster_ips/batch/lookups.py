@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from functools import partial
 
-from dagster_ips.batch.plan import Plan
+from dagster_ips.batch.decision import Mode, Plan
 from dagster_ips.iceberg.capture import capture
 from dagster_ips.iceberg.cursor import LookupPosition
 from dagster_ips.iceberg.lake import Lake
@@ -19,7 +19,7 @@ def lookup_positions(lake: Lake, plan: Plan, tables: Mapping[str, TableState]) -
     for name, table in tables.items():
         head = table.branch_head(plan.definition.lookups[name].branch)
         has_changed = False
-        if plan.cursor and plan.mode != "full":
+        if plan.cursor and plan.mode is not Mode.FULL:
             has_changed = lake.with_retries(
                 table.name, partial(_has_changed, table, plan.cursor.lookups.get(name), head)
             )

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from dagster_ips.batch.plan import Plan
+from dagster_ips.batch.decision import Plan
 from dagster_ips.batch.reading import SourceInput
 from dagster_ips.iceberg.cursor import Cursor
 from dagster_ips.iceberg.extent import Volume
 from dagster_ips.iceberg.ranges import ChangeRange
 from dagster_ips.iceberg.table import TableState
 from dagster_ips.spark.audits import AuditResult
-from dagster_ips.spark.partitions import Touched
+from dagster_ips.spark.partitions import PartitionValues
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,8 @@ class Outcome:
     cursor: Cursor | None
     readings: Mapping[str, Reading]
     rows_written: int = 0
-    touched: Touched | None = None
+    changed_values: PartitionValues | None = None
+    """The values of `partition_expr` in the rows that were added or removed."""
     audits: tuple[AuditResult, ...] = ()
 
     @classmethod
@@ -48,4 +49,4 @@ class Outcome:
             return Volume(table.total(snapshot, "total-data-files"), table.total(snapshot, "total-records"))
 
         readings = {s.name: Reading(whole=whole(s.table, s.to_snapshot)) for s in plan.sources}
-        return cls(plan, plan.target, plan.found.snapshot, plan.cursor, readings)
+        return cls(plan, plan.target, plan.stored.snapshot, plan.cursor, readings)

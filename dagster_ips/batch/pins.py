@@ -7,11 +7,12 @@ and drops those that the cursor has passed. The tag of the cursor before the bat
 from __future__ import annotations
 
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 
+from dagster_ips.batch.definition import Definition
 from dagster_ips.batch.environment import Environment
-from dagster_ips.batch.plan import Plan, SourcePlan
+from dagster_ips.batch.pending import PendingWork, SourceSpan
 from dagster_ips.errors import CatalogError, IPSError
 from dagster_ips.iceberg import cursor as cursors
 from dagster_ips.iceberg.refs import Pin, pins
@@ -35,35 +36,29 @@ def is_throttled(env: Environment, table: TableState) -> bool:
     return time.monotonic() < env.pinned_at.get(table.name, float("-inf")) + env.pin_interval_seconds
 
 
-def pin(env: Environment, plan: Plan) -> None:
+def pin(env: Environment, definition: Definition, sources: Sequence[SourceSpan]) -> None:
     """Pin where the batch ends. This comes before publishing, so that the new cursor is never unpinned."""
-    _pin(env, plan, {source.name: source.to_snapshot for source in plan.sources})
+    _pin(env, definition, sources, {source.name: source.to_snapshot for source in sources})
 
 
-def pin_cursor(env: Environment, plan: Plan) -> None:
-    """Pin the published cursor, whose pin a lingering run may have put off. Never raises."""
-    _pin_published(env, plan, is_sensor=False)
+def pin_cursor(env: Environment, work: PendingWork, *, is_sensor: bool = False) -> None:
+    """Make a pin that was put off for a published cursor. Warns instead of raising.
 
-
-def pin_if_due(env: Environment, plan: Plan) -> None:
-    """Pin each published cursor whose snapshot nears expiry. Uses no JVM, and warns instead of raising."""
-    _pin_published(env, plan, is_sensor=True)
-
-
-def _pin_published(env: Environment, plan: Plan, *, is_sensor: bool) -> None:
+    The sensor uses no JVM, and pins only a snapshot that nears expiry.
+    """
     try:
-        _pin(env, plan, {source.name: _cursor(source) for source in plan.sources}, is_sensor=is_sensor)
+        snapshots = {source.name: _cursor(source) for source in work.sources}
+        _pin(env, work.definition, work.sources, snapshots, is_sensor=is_sensor)
     except Exception as error:
-        env.log.warning(f"{plan.definition.table}: its cursor could not be pinned ({env.describe(error)}).")
+        env.log.warning(f"{work.definition.table}: its cursor could not be pinned ({env.describe(error)}).")
 
 
-def _cursor(source: SourcePlan) -> int | None:
-    at, table = source.position, source.table
-    return at.snapshot if at and at.uuid == table.uuid and at.snapshot in table.snapshots else None
+def _cursor(source: SourceSpan) -> int | None:
+    return source.position.snapshot if source.position and not source.lost_position else None
 
 
-def _own(plan: Plan, table: TableState) -> list[Pin]:
-    return [p for p in pins(table) if (p.target, p.owner) == (plan.definition.table, plan.definition.owner)]
+def _own(definition: Definition, table: TableState) -> list[Pin]:
+    return [tag for tag in pins(table) if (tag.target, tag.owner) == (definition.table, definition.owner)]
 
 
 def _is_passed(table: TableState, tag: Pin, cursor: int | None) -> bool:
@@ -78,26 +73,35 @@ def _is_passed(table: TableState, tag: Pin, cursor: int | None) -> bool:
 
 
 def _pin(
-    env: Environment, plan: Plan, snapshots: Mapping[str, int | None], *, is_sensor: bool = False
+    env: Environment,
+    definition: Definition,
+    spans: Sequence[SourceSpan],
+    snapshots: Mapping[str, int | None],
+    *,
+    is_sensor: bool = False,
 ) -> None:
-    for name, table in {source.table.name: source.table for source in plan.sources}.items():
-        sources = {s.name: s for s in plan.sources if s.table.name == name and s.definition.pin}
-        if is_sensor and not _own(plan, table) and all(s.definition.pin is True for s in sources.values()):
+    for name, table in {source.table.name: source.table for source in spans}.items():
+        sources = {s.name: s for s in spans if s.table.name == name and s.definition.pin}
+        if (
+            is_sensor
+            and not _own(definition, table)
+            and all(s.definition.pin is True for s in sources.values())
+        ):
             continue  # Runs could not pin it, so each tick would fail too.
-        is_early = is_throttled(env, table)
+        is_too_soon = is_throttled(env, table)
         wanted = [
-            Pin(plan.definition.table, plan.definition.owner, source.name, snapshot)
+            Pin(definition.table, definition.owner, source.name, snapshot)
             for source in sources.values()
             if (snapshot := snapshots[source.name]) is not None
             and (
-                (source.definition.pin is True and not is_sensor and not is_early)
+                (source.definition.pin is True and not is_sensor and not is_too_soon)
                 or nears_expiry(table, snapshot, source.definition.branch)
             )
         ]
         add = [tag for tag in wanted if tag.name not in table.refs]
         drop = [
             tag
-            for tag in _own(plan, table)
+            for tag in _own(definition, table)
             if tag.source not in sources
             or (
                 tag.snapshot != snapshots[tag.source] and _is_passed(table, tag, _cursor(sources[tag.source]))
@@ -107,16 +111,18 @@ def _pin(
         has_next_pin = all(
             tag.source in sources and sources[tag.source].definition.pin is True for tag in drop
         )
-        if add or not (has_next_pin or is_sensor or is_early):
+        if add or not (has_next_pin or is_sensor or is_too_soon):
             env.pinned_at[name] = time.monotonic()
             update(env, table, add, drop, may_use_spark=not is_sensor)
 
 
-def unpin_others(env: Environment, plan: Plan) -> None:
-    """After a reset, drop each tag that the plan saw and the new cursor is not at."""
-    keep = {(source.name, source.to_snapshot) for source in plan.sources if source.definition.pin}
-    for table in {source.table.name: source.table for source in plan.sources}.values():
-        update(env, table, (), [tag for tag in _own(plan, table) if (tag.source, tag.snapshot) not in keep])
+def unpin_others(env: Environment, definition: Definition, spans: Sequence[SourceSpan]) -> None:
+    """After a reset, drop each tag that was there before and that the new cursor is not at."""
+    keep = {(source.name, source.to_snapshot) for source in spans if source.definition.pin}
+    for table in {source.table.name: source.table for source in spans}.values():
+        update(
+            env, table, (), [tag for tag in _own(definition, table) if (tag.source, tag.snapshot) not in keep]
+        )
 
 
 def unpin_passed(env: Environment, table: TableState) -> None:

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
-from pyspark.sql import DataFrame, SparkSession, types as T
+from pyspark.sql import DataFrame, SparkSession
 
 from dagster_ips.batch.environment import Environment
-from dagster_ips.batch.plan import Plan, SourcePlan
+from dagster_ips.batch.pending import SourceSpan
 from dagster_ips.errors import IPSError
+from dagster_ips.fault_points import FaultPoint, reach
 from dagster_ips.iceberg import icdc
 from dagster_ips.iceberg.bounds import Bounds
-from dagster_ips.iceberg.capture import ChangeSet, capture, capture_whole
+from dagster_ips.iceberg.capture import ChangeSet, capture, capture_snapshot
 from dagster_ips.iceberg.extent import Volume, change_ranges, range_fields, volume
 from dagster_ips.iceberg.icdc import ICDCTable
 from dagster_ips.iceberg.manifests import Manifests
@@ -21,9 +22,8 @@ from dagster_ips.iceberg.ranges import ChangeRange
 from dagster_ips.iceberg.table import TableState
 from dagster_ips.spark import sql
 from dagster_ips.spark.changed_rows import ChangedRows, read_snapshot
+from dagster_ips.spark.delta import Delta
 from dagster_ips.spark.session import refresh
-
-_TINY_ROWS, _TINY_FILES = 2000, 8
 
 
 class Reader:
@@ -33,7 +33,7 @@ class Reader:
         self, env: Environment, owner: str, table: str, properties: Mapping[str, str] | None = None
     ) -> None:
         self.env = env
-        self._made: list[tuple[str, icdc.Written | None]] = []
+        self._made: list[tuple[str, icdc.MetadataFiles | None]] = []
         self._owner = owner
         self._table = table
         self._properties = {icdc.OWNER: owner, icdc.RUN_ID: env.run_id or "", **(properties or {})}
@@ -53,27 +53,24 @@ class Reader:
     def spark(self) -> SparkSession:
         return self.env.sessions.get(self._table)
 
-    def icdc_table(self, change: ChangeSet, name: str) -> ICDCTable:
+    def icdc_table(self, change: ChangeSet, name: str, batch_id: str | None = None) -> ICDCTable:
         env = self.env
-        stem = env.icdc_stems.get(name) or icdc.name_stem(env.icdc_namespace, self._owner, name)
-        table, written = icdc.create(env.lake, change, stem, self._properties)
+        stem = env.icdc_prefixes.get(name) or icdc.name_prefix(env.icdc_namespace, self._owner, name)
+        properties = {**self._properties, icdc.BATCH_ID: batch_id} if batch_id else self._properties
+        table, written = icdc.create(env.lake, change, stem, properties)
         self._made.append((table.name, written))
+        reach(FaultPoint.CAPTURED)
         return table
 
     def at(self, table: TableState, snapshot: int | None, *more: str) -> DataFrame:
         """A table's rows at a snapshot, with today's schema, and then any `more` expressions."""
         if snapshot is None or table.snapshots[snapshot].schema_id == table.schema_id:
             return self.snapshot(table.name, snapshot, *more)
-        whole = self.icdc_table(capture_whole(Manifests(table), snapshot), f"whole_{table.name}")
+        whole = self.icdc_table(capture_snapshot(Manifests(table), snapshot), f"whole_{table.name}")
         return self.snapshot(whole.name, whole.main, *more)
 
-    def schema_of(self, table: TableState) -> T.StructType:
-        key = table.uuid, table.schema_digest
-        if key not in self.env.schemas:
-            self.env.schemas[key] = self.snapshot(table.name, None).schema
-        return self.env.schemas[key]
-
     def snapshot(self, table: str, snapshot: int | None, *more: str) -> DataFrame:
+        """A table's rows at a snapshot, with the schema that the table had then."""
         spark, name = self.spark, sql.table(self.env.lake.name, table)
         try:
             refresh(spark, self.env.lake.name, table)
@@ -90,62 +87,96 @@ class Reader:
 
 
 class SourceInput:
-    """One source in one batch. Each part is made when it is first used."""
+    """One source in one batch: its old rows, its new rows and the change. Each is read when first used."""
 
-    def __init__(self, reader: Reader, plan: Plan, source: SourcePlan) -> None:
-        self.reader = reader
-        self.plan = source
-        self.name = source.name
-        self.table = source.table
-        self.columns = source.definition.columns
-        self.ignores_deletes = source.definition.ignores_deletes
-        self.is_full = plan.mode == "full"
-        self.batch_id = plan.batch_id
-        self.manifests = Manifests(source.table)
-        self._range_columns = plan.range_columns(source)
-        range_fields(source.table, self._range_columns)
-        self.change = reader.env.lake.with_retries(
-            source.table.name, lambda: capture(self.manifests, source.from_snapshot, source.to_snapshot)
-        )
-        self.changed_size = sum(side.rows for side in self.change.sides)
+    def __init__(
+        self,
+        reader: Reader,
+        span: SourceSpan,
+        *,
+        is_full: bool = False,
+        batch_id: str = "",
+        range_columns: Sequence[str] = (),
+        manifests: Manifests | None = None,
+    ) -> None:
+        self.reader, self.span, self.is_full, self.batch_id = reader, span, is_full, batch_id
+        self.name, self.table, self.columns = span.name, span.table, span.definition.columns
+        self.manifests = manifests or Manifests(span.table)
+        self._range_columns = range_columns
         self._scans: list[Bounds] = []
-        self._batch = plan
+        range_fields(span.table, range_columns)  # Raises for a misspelt column before anything is written.
+        self.files = reader.env.lake.with_retries(
+            span.table.name, lambda: capture(self.manifests, span.from_snapshot, span.to_snapshot)
+        )
+        self.changed_size = sum(side.rows for side in self.files.sides)
+
+    def as_full(self, span: SourceSpan, batch_id: str) -> SourceInput:
+        """The source in a full refresh. No manifest that was read already is read again."""
+        return SourceInput(
+            self.reader,
+            replace(span, from_snapshot=None),
+            is_full=True,
+            batch_id=batch_id,
+            range_columns=self._range_columns,
+            manifests=self.manifests,
+        )
 
     @cached_property
     def whole(self) -> SourceInput:
         """The source as a full refresh to the same snapshot would see it."""
         if self.is_full:
             return self
-        whole = SourceInput(self.reader, self._batch.as_full(""), replace(self.plan, from_snapshot=None))
+        whole = self.as_full(self.span, self.batch_id)
         whole._scans = self._scans
         return whole
 
     @cached_property
     def icdc(self) -> ICDCTable:
-        return self.reader.icdc_table(self.change, self.name)
+        return self.reader.icdc_table(self.files, self.name, self.batch_id)
 
     @property
     def icdc_name(self) -> str | None:
-        """With the catalog's name; `None` if none was needed."""
+        """With the catalog's name; `None` if no ICDC table was needed."""
         return f"{self.reader.env.lake.name}.{self.icdc.name}" if "icdc" in vars(self) else None
 
     @cached_property
-    def changed(self) -> ChangedRows:
-        main = self.reader.snapshot(self.icdc.name, self.icdc.main)
-        table = sql.table(self.reader.env.lake.name, self.icdc.name)
-        is_tiny = (
-            not self.is_full and self.change.main.rows <= _TINY_ROWS and self.change.main.files <= _TINY_FILES
-        )
-        return ChangedRows(main, table, self.icdc, is_one_step=self.change.is_one_step, is_tiny=is_tiny)
+    def changed_rows(self) -> ChangedRows:
+        main, env = self.reader.snapshot(self.icdc.name, self.icdc.main), self.reader.env
+        files, tuning = self.files.main, env.tuning
+        if (
+            not self.is_full
+            and files.rows <= tuning.small_batch_rows
+            and files.files <= tuning.small_batch_files
+        ):
+            main = main.coalesce(1)  # Spark groups rows with no shuffle if it knows them to be in one task.
+        table = sql.table(env.lake.name, self.icdc.name)
+        return ChangedRows(main, table, self.icdc, is_one_step=self.files.is_one_step)
 
     @cached_property
-    def current(self) -> DataFrame:
-        return self.changed.main if self.is_full else self.reader.at(self.table, self.plan.to_snapshot)
+    def old(self) -> DataFrame:
+        return self.reader.at(self.table, self.span.from_snapshot)
+
+    @cached_property
+    def new(self) -> DataFrame:
+        return self.changed_rows.main if self.is_full else self.reader.at(self.table, self.span.to_snapshot)
+
+    @property
+    def change(self) -> Delta:
+        net = self.changed_rows.net
+        return Delta(net.added) if self.span.definition.ignores_deletes else net
+
+    @property
+    def unnetted_change(self) -> Delta:
+        return self.change if self.span.definition.ignores_deletes else self.changed_rows.unnetted
+
+    @property
+    def is_append_only(self) -> bool:
+        return self.changed_rows.is_append_only
 
     @cached_property
     def ranges(self) -> dict[str, ChangeRange]:
         return self.reader.env.lake.with_retries(
-            self.table.name, lambda: change_ranges(self.change, self._range_columns)
+            self.table.name, lambda: change_ranges(self.files, self._range_columns)
         )
 
     def note_scan(self, bounds: Bounds) -> None:
@@ -153,8 +184,8 @@ class SourceInput:
 
     def volumes(self) -> tuple[Volume, Volume]:
         """(read, whole). A file counts once for the change, and once for each scan that cannot skip it."""
-        whole = volume(self.manifests, self.plan.to_snapshot)
+        whole = volume(self.manifests, self.span.to_snapshot)
         if self.is_full:
             return whole, whole
-        change = sum((Volume(side.files, side.rows) for side in self.change.sides), Volume())
-        return sum((volume(self.manifests, self.plan.to_snapshot, b) for b in self._scans), change), whole
+        change = sum((Volume(side.files, side.rows) for side in self.files.sides), Volume())
+        return sum((volume(self.manifests, self.span.to_snapshot, b) for b in self._scans), change), whole

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 
 from dagster_ips.batch import pins
-from dagster_ips.batch.attempt import attempt
+from dagster_ips.batch.analysis import analyze
+from dagster_ips.batch.decision import Mode, Plan, decide
 from dagster_ips.batch.definition import Definition
 from dagster_ips.batch.environment import Environment
-from dagster_ips.batch.external import attempt_external
+from dagster_ips.batch.execution import execute, execute_external
+from dagster_ips.batch.inputs import Function, Inputs
 from dagster_ips.batch.outcome import Outcome
-from dagster_ips.batch.plan import Plan, Request, SourcePlan
-from dagster_ips.batch.work import Function
+from dagster_ips.batch.pending import Request
+from dagster_ips.batch.reading import Reader
 from dagster_ips.errors import (
     ConflictError,
     DefinitionError,
@@ -23,19 +25,21 @@ from dagster_ips.errors import (
     LostExecutorError,
     StrategyError,
 )
+from dagster_ips.fault_points import FaultPoint, reach
 from dagster_ips.iceberg import history, retries
+from dagster_ips.iceberg.table import TableState
+from dagster_ips.reasons import Cause, Reason
 from dagster_ips.spark.audits import AuditError
 from dagster_ips.spark.partitions import Partitions
-from dagster_ips.strategies.base import NeedsFallback
 
 # Each conflict means that another writer got through, so this is also how many can race and all finish.
-_MAX_REDOS = 50
+_MAX_CONFLICT_RETRIES = 50
 _MAX_LOST_EXECUTOR_RETRIES = 3
 _LINGER_PIN_SECONDS = 60
 _POLL_SECONDS = (0.02, 0.25)
 # A pause is this share of the wait so far: frequent commits are seen at once, and a quiet catalog is spared.
 _POLL_SHARE = 0.02
-_LASTING = (DefinitionError, FallbackError, StrategyError)
+_PERMANENT_ERRORS = (DefinitionError, FallbackError, StrategyError)
 
 
 def run(
@@ -53,162 +57,146 @@ def run(
         )
         partitions = None
     lingers = definition.linger_seconds > 0
-    for outcome in _catch_up(env, definition, function, request):
-        if outcome.plan.mode == "full":
+    while True:
+        outcome = _run_batch(env, definition, function, request)
+        if outcome.plan.mode is Mode.FULL:
             partitions = None
-        is_last = not (outcome.plan.is_cut or partitions or lingers)
-        if is_last or outcome.plan.mode != "noop":
+        is_last = not (outcome.plan.is_capped or partitions or lingers)
+        if is_last or outcome.plan.mode is not Mode.NOOP:
             yield outcome, is_last
+        request = Request(up_to={source.name: source.goal for source in outcome.plan.sources})
+        if not outcome.plan.is_capped:
+            break
+        left = sum(len(history.between(s.table, s.to_snapshot, s.goal) or ()) for s in outcome.plan.sources)
+        env.log.info(f"{definition.table}: published a batch; {left} snapshots to go.")
     while partitions:
-        outcome, is_backfill = _batch(env, definition, function, _staying_at(outcome), partitions)
-        if is_backfill or outcome.plan.mode == "full":
+        outcome = _run_batch(env, definition, function, request, partitions)
+        if outcome.plan.backfill or outcome.plan.mode is Mode.FULL:
             partitions = None
         yield outcome, not (partitions or lingers)
     if lingers:
-        lingering = replace(env, pin_interval_seconds=_LINGER_PIN_SECONDS)
-        try:
-            while _wait_for_work(lingering, definition):
-                for outcome in _catch_up(lingering, definition, function, Request()):
-                    if outcome.plan.mode != "noop":
-                        yield outcome, False
-        finally:
-            with suppress(IPSError):
-                pins.pin_cursor(env, env.plan(definition))
-        done = replace(outcome.plan, mode="noop", reason="nothing more arrived while the run lingered")
-        yield (
-            replace(
-                Outcome.of_nothing(done),
-                target=outcome.target,
-                snapshot=outcome.snapshot,
-                cursor=outcome.cursor,
-            ),
-            True,
-        )
+        yield from _linger(env, definition, function)
 
 
-def _staying_at(outcome: Outcome) -> Request:
-    return Request(up_to={source.name: source.goal for source in outcome.plan.sources})
+def _linger(env: Environment, definition: Definition, function: Function) -> Iterator[tuple[Outcome, bool]]:
+    """Run each batch that arrives, until none has for `linger_seconds`."""
+    lingering = replace(env, pin_interval_seconds=_LINGER_PIN_SECONDS)
+    idle_since, (shortest, longest) = time.monotonic(), _POLL_SECONDS
+    try:
+        while True:
+            plan = lingering.plan(definition)
+            if plan.mode is not Mode.NOOP:
+                outcome = _run_batch(lingering, definition, function, Request())
+                if outcome.plan.mode is not Mode.NOOP:
+                    yield outcome, False
+                idle_since = time.monotonic()
+                continue
+            if not any(pins.is_throttled(lingering, source.table) for source in plan.sources):
+                pins.pin_cursor(lingering, plan)
+            reach(FaultPoint.POLLED)
+            if (waited := time.monotonic() - idle_since) >= definition.linger_seconds:
+                break
+            time.sleep(min(max(waited * _POLL_SHARE, shortest), longest))
+    finally:
+        with suppress(IPSError):
+            pins.pin_cursor(env, env.plan(definition))
+    reason = Reason(Cause.NOTHING_PENDING, "nothing more arrived while the run lingered")
+    yield Outcome.of_nothing(replace(plan, reason=reason)), True
 
 
-def _catch_up(
-    env: Environment, definition: Definition, function: Function, request: Request
-) -> Iterator[Outcome]:
-    while True:
-        outcome, _ = _batch(env, definition, function, request)
-        yield outcome
-        if not outcome.plan.is_cut:
-            return
-        left = sum(len(history.between(s.table, s.to_snapshot, s.goal) or ()) for s in outcome.plan.sources)
-        env.log.info(f"{definition.table}: published a batch; {left} snapshots to go.")
-        request = _staying_at(outcome)
-
-
-def _wait_for_work(env: Environment, definition: Definition) -> bool:
-    start, (shortest, longest) = time.monotonic(), _POLL_SECONDS
-    while (plan := env.plan(definition)).mode == "noop":
-        if not any(pins.is_throttled(env, source.table) for source in plan.sources):
-            pins.pin_cursor(env, plan)
-        waited = time.monotonic() - start
-        if waited >= definition.linger_seconds:
-            return False
-        time.sleep(min(max(waited * _POLL_SHARE, shortest), longest))
-    return True
-
-
-def _batch(
+def _run_batch(
     env: Environment,
     definition: Definition,
     function: Function,
     request: Request,
     partitions: Partitions | None = None,
-) -> tuple[Outcome, bool]:
-    """Plan and apply one batch, and redo it whenever the world moved under it.
-
-    Also returns whether it recomputed `partitions`. Work that is pending comes first, as a batch of its own.
-    """
+) -> Outcome:
+    """Plan and apply one batch, and retry it if a table or the cluster changed under it."""
     plan: Plan | None = None
+    lookups: dict[str, TableState] = {}
     lost_executors = 0
 
-    def once() -> tuple[Outcome, bool]:
+    def attempt() -> Outcome:
         nonlocal plan
-        plan = None
-        plan = env.plan(definition, request)
-        if plan.found.outside_writes and not definition.is_external:
+        plan = None  # A failure to plan is not retried.
+        plan = env.plan(definition, request, partitions)
+        if plan.stored.outside_writes and definition.output:
             env.warn_once(
                 "outside",
-                f"{definition.table}: snapshots {list(plan.found.outside_writes)} changed its rows from "
+                f"{definition.table}: snapshots {list(plan.stored.outside_writes)} changed its rows from "
                 "outside. They are left alone; `dagster-ips verify` shows how the table now differs.",
             )
-        selected = partitions if plan.mode == "noop" else None
-        with env.translating_errors(definition.table):
-            return _apply(env, plan, function, selected), selected is not None
+        if plan.mode is Mode.NOOP:
+            pins.pin(env, definition, plan.sources)
+            return Outcome.of_nothing(plan)
+        with (
+            env.translating_errors(definition.table),
+            Reader(env, definition.owner, definition.table) as reader,
+        ):
+            inputs = Inputs(reader, _accepted(env, plan))
+            lookups.update(inputs.lookup_tables)
+            return _apply(inputs, function)
 
     def should_retry(error: BaseException) -> bool:
         nonlocal request, lost_executors
-        if plan is None:
+        cause = None
+        if plan is None or isinstance(error, _PERMANENT_ERRORS):
             return False
         if isinstance(error, AuditError):
-            if request.uncut or not plan.is_cut:
-                return False
-            env.log.warning(
-                f"{definition.table}: a cut batch failed its audit; a later snapshot may mend it."
-            )
-            request = replace(request, uncut=True)
-            return True
-        cause = None
-        if isinstance(error, ConflictError):
+            if plan.is_capped and not request.ignore_limits:
+                request = replace(request, ignore_limits=True)
+                cause = "a batch capped by a limit failed its audit, and a later commit may fix its rows"
+        elif isinstance(error, ConflictError):
             cause = "another writer came first"
         elif isinstance(error, LostExecutorError):
             lost_executors += 1
             cause = "an executor was lost" if lost_executors <= _MAX_LOST_EXECUTOR_RETRIES else None
-        elif isinstance(error, IPSError | FileNotFoundError) and not isinstance(error, _LASTING):
-            cause = _overtaken(env, plan)
+        elif isinstance(error, IPSError | FileNotFoundError):
+            cause = _concurrent_change(env, plan, lookups)
         if cause:
-            env.log.info(f"{definition.table}: {cause}, so the batch is planned again.")
+            log = env.log.warning if isinstance(error, AuditError) else env.log.info
+            log(f"{definition.table}: {cause}, so the batch is planned again.")
         return cause is not None
 
-    return retries.for_conflict(should_retry, _MAX_REDOS + 1)(once)
+    return retries.for_conflict(should_retry, _MAX_CONFLICT_RETRIES + 1)(attempt)
 
 
-def _apply(env: Environment, plan: Plan, function: Function, partitions: Partitions | None) -> Outcome:
-    if plan.mode == "refused":
-        raise FallbackError(plan.reason)
-    if plan.mode == "noop" and partitions is None:
-        pins.pin(env, plan)
-        return Outcome.of_nothing(plan)
-    if partitions:
-        count = len(partitions.keys)
-        plan = replace(plan, mode="incremental", reason=f"backfill of {count} partition{'s' * (count > 1)}")
-    if plan.mode == "full":
-        env.log.info(f"{plan.definition.table}: full refresh, because: {plan.reason}.")
-    if plan.definition.is_external:
-        return attempt_external(env, plan, function)
+def _apply(inputs: Inputs, function: Function) -> Outcome:
+    """Analyse, decide and execute."""
+    env, output = inputs.env, inputs.plan.definition.output
+    if output is None:
+        return execute_external(inputs, function)
+    analysis = analyze(inputs, output, function)
+    if analysis.obstacle:
+        plan = decide(inputs.plan, env.sessions.time_zone(), obstacle=analysis.obstacle)
+        inputs = Inputs(inputs.reader, _accepted(env, plan), earlier=inputs)
+        analysis = analyze(inputs, output, function)
+    return execute(inputs, output, analysis)
+
+
+def _accepted(env: Environment, plan: Plan) -> Plan:
+    """Raise if the plan is a refusal, and log a full refresh."""
+    if plan.mode is Mode.REFUSED:
+        raise FallbackError(plan.explanation)
+    if plan.mode is Mode.FULL:
+        env.log.info(f"{plan.definition.table}: full refresh, because: {plan.reason.text}.")
+    return plan
+
+
+def _concurrent_change(env: Environment, plan: Plan, lookups: Mapping[str, TableState]) -> str | None:
+    """A change to the batch's tables that explains its failure, if there was one."""
+    read = [(table, set(table.refs.values())) for table in lookups.values()]
+    for source in plan.sources:
+        steps = history.between(source.table, source.from_snapshot, source.to_snapshot) or ()
+        ends = (end for end in (source.from_snapshot, source.to_snapshot) if end is not None)
+        read.append((source.table, {*ends, *(step.id for step in steps)}))
     try:
-        return attempt(env, plan, function, partitions)
-    except NeedsFallback as needed:
-        cause = str(needed)
-    return _apply(env, plan.fall_back(cause), function, None)
-
-
-def _snapshots_read(source: SourcePlan) -> set[int]:
-    steps = history.between(source.table, source.from_snapshot, source.to_snapshot) or ()
-    return {
-        s for s in (source.from_snapshot, source.to_snapshot, *(step.id for step in steps)) if s is not None
-    }
-
-
-def _overtaken(env: Environment, plan: Plan) -> str | None:
-    """Why a failed attempt deserves another: what it relied on is no longer there."""
-    try:
-        read = [(s.name, s.table, _snapshots_read(s)) for s in plan.sources]
-        read += [(name, table, set(table.refs.values())) for name, table in env.lookups.items()]
-        for name, before, needed in read:
+        for before, needed in read:
             if not needed & before.snapshots.keys() <= env.lake.load(before.name).snapshots.keys():
-                env.lookups.pop(name, None)
                 return f"snapshots of {before.name} expired while they were read"
         target = env.lake.find(plan.definition.table)
     except IPSError:
         return None
-    if target and not plan.definition.is_external and target.head != (plan.target and plan.target.head):
+    if target and plan.definition.output and target.head != (plan.target and plan.target.head):
         return "the target moved"
     return None

@@ -84,6 +84,8 @@ class IPSComponent(YamlComponent):
     sensor: SensorAttributes | bool = True
     """The sensor's options, or `false` for none."""
     icdc_namespace: str = "ips_icdc"
+    tuning: dict[str, int] = Field(default={})
+    """Size thresholds to override, by name. They change a batch's cost, and never its result."""
     io_manager_key: str = "ips"
 
     def definitions(self, context: dg.ComponentLoadContext) -> dg.Definitions:
@@ -91,7 +93,9 @@ class IPSComponent(YamlComponent):
         sensor = SensorAttributes() if self.sensor is True else self.sensor
         return dg.Definitions(
             resources={
-                self.io_manager_key: IPSIOManager(catalog=catalog, icdc_namespace=self.icdc_namespace)
+                self.io_manager_key: IPSIOManager(
+                    catalog=catalog, icdc_namespace=self.icdc_namespace, tuning=self.tuning
+                )
             },
             sensors=[sensor.build(self.io_manager_key)] if sensor else [],
         )

@@ -16,7 +16,7 @@ from pyspark.sql import DataFrame, types as T
 from dagster_ips.batch.changes import Changes
 from dagster_ips.components.sql_text import SqlText, sql_error
 from dagster_ips.errors import DefinitionError, IPSError
-from dagster_ips.iceberg.ranges import ANYTHING, EPOCH, micros
+from dagster_ips.iceberg.ranges import EPOCH, UNBOUNDED, micros
 from dagster_ips.spark import session, sql
 from dagster_ips.strategies.base import Strategy
 from dagster_ips.strategies.external_write import ExternalWrite
@@ -130,11 +130,11 @@ def _used_parameters(
 def _bind(parameter: _Parameter, given: Changes | DataFrame, rows: DataFrame, strategy: Strategy) -> Binding:
     if parameter.part in _BATCH_PARTS:
         return "?", getattr(given, parameter.part)
-    values = ANYTHING
+    values = UNBOUNDED
     # A backfill has no change, and a merge that lost rows rereads older ones: neither lies in the range.
     if isinstance(given, Changes) and (given.is_append_only or not strategy.takes_one_source):
         changed = given.ranges[parameter.column]
-        values = ANYTHING if changed.is_empty else changed
+        values = UNBOUNDED if changed.is_empty else changed
     value = getattr(values, parameter.part)
     if parameter.part == "has_nulls":
         return "?", value

@@ -5,8 +5,8 @@ from typing import Any
 import dagster as dg
 from pydantic import Field
 
+from dagster_ips.arguments import check_table_name
 from dagster_ips.assets.source import iceberg_source
-from dagster_ips.batch.definition import check_table_name
 from dagster_ips.components.attributes import PartitionsAttributes
 from dagster_ips.components.base import Scalar, YamlComponent, as_text
 from dagster_ips.components.scaffolding import SourceScaffolder

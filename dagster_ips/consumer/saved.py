@@ -6,18 +6,20 @@ import json
 from contextlib import suppress
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict
 
 from dagster_ips.batch import pins
+from dagster_ips.batch.definition import Definition, SourceDefinition
 from dagster_ips.batch.environment import Environment
-from dagster_ips.batch.external import commit_cursor
+from dagster_ips.batch.pending import SourceSpan
+from dagster_ips.batch.publishing import advance_shared_cursor
 from dagster_ips.errors import ConflictError, CursorError, IPSError
 from dagster_ips.iceberg import cursor as cursors, icdc, refs
 from dagster_ips.iceberg.cursor import Cursor, Position
 from dagster_ips.iceberg.icdc import ICDCTable
 from dagster_ips.iceberg.table import TableState
 
-VERSION = 1
+VERSION = 2
 SOURCE = "source"
 """The name of a consumer's one source, in its cursor and pins."""
 
@@ -59,40 +61,40 @@ class SavedCapture(BaseModel):
 
     @classmethod
     def parse(cls, text: str | bytes) -> SavedCapture:
-        with suppress(ValueError, KeyError, TypeError):
+        with suppress(*cursors.MALFORMED):
             fields = json.loads(text.lstrip("\ufeff") if isinstance(text, str) else text)
             if fields["version"] > VERSION:
                 raise IPSError(
                     f"{fields.get('cursor_table')}: the capture has format version {fields['version']}, and "
                     f"this release reads up to {VERSION}. Upgrade dagster-ips."
                 )
-            with suppress(ValidationError):
-                saved = cls.model_validate_json(json.dumps(fields))
-                if SOURCE in saved.cursor.sources:
-                    return saved
+            fields |= {"version": VERSION, "cursor": cursors.migrate(fields["cursor"])}
+            saved = cls.model_validate_json(json.dumps(fields))
+            if SOURCE in saved.cursor.sources:
+                return saved
         raise IPSError("This text is not a saved capture. Pass what Capture.to_json() returned, unchanged.")
 
 
 def commit(env: Environment, saved: SavedCapture) -> None:
-    if saved.mode == "noop" or _has_landed(env, saved):
+    if saved.mode == "noop" or _is_committed(env, saved):
         return
-    source, wanted = env.lake.find(saved.position.table), saved.wanted_pin
-    is_unpinned = source and wanted and wanted.name not in source.refs and wanted.snapshot in source.snapshots
-    if (
-        source
-        and wanted
-        and is_unpinned
-        and (saved.pin is True or pins.nears_expiry(source, wanted.snapshot))
-    ):
-        pins.update(env, source, [wanted], ())
+    followed = SourceDefinition(saved.position.table, pin=saved.pin)
+    definition = Definition(saved.consumer, saved.cursor_table, {SOURCE: followed}, is_asset=False)
+    source, snapshot = env.lake.find(followed.table), saved.position.snapshot
+    # The capture made its pin, so this commits to the source only if the pin is gone or has become due.
+    spans = (
+        [SourceSpan(SOURCE, followed, source, to_snapshot=snapshot)]
+        if source and snapshot in source.snapshots
+        else []
+    )
     try:
-        commit_cursor(env, saved.cursor_table, saved.consumer, saved.cursor, saved.cursor_snapshot)
+        advance_shared_cursor(env, definition, spans, saved.cursor, saved.cursor_snapshot)
     except ConflictError:
-        if not _has_landed(env, saved):
+        if not _is_committed(env, saved):
             raise
 
 
-def _has_landed(env: Environment, saved: SavedCapture) -> bool:
+def _is_committed(env: Environment, saved: SavedCapture) -> bool:
     table = env.lake.find(saved.cursor_table)
     if table is None:
         return False
@@ -123,7 +125,7 @@ def release(env: Environment, saved: SavedCapture) -> None:
 
 
 def _is_shared(env: Environment, saved: SavedCapture) -> bool:
-    stem = icdc.name_stem(saved.icdc_namespace, saved.consumer, SOURCE)
+    stem = icdc.name_prefix(saved.icdc_namespace, saved.consumer, SOURCE)
     others = (env.lake.find(name) for name in env.lake.tables(saved.icdc_namespace) if name.startswith(stem))
     alike = {
         icdc.OWNER: saved.consumer,

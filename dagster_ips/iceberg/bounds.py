@@ -12,7 +12,7 @@ from typing import Any
 from pyiceberg.manifest import DataFile, ManifestFile
 
 from dagster_ips.iceberg.manifests import partition_of
-from dagster_ips.iceberg.ranges import ANYTHING, MICROS_PER_DAY, ChangeRange, grain_start
+from dagster_ips.iceberg.ranges import MICROS_PER_DAY, UNBOUNDED, ChangeRange, grain_start
 from dagster_ips.iceberg.schema import Field
 from dagster_ips.iceberg.table import TableState
 
@@ -81,7 +81,7 @@ def manifest_range(table: TableState, manifest: ManifestFile, field: Field) -> C
                 continue
             if span := _invert_transform(part["transform"], lower, upper, field.type):
                 return ChangeRange((span,), summary.contains_null)
-    return ANYTHING
+    return UNBOUNDED
 
 
 def may_hold_partition(manifest: ManifestFile, partition: tuple[Any, ...]) -> bool:

@@ -82,7 +82,7 @@ class ChangeSet:
         return [side for pair in self.pairs for side in (pair.before, pair.after) if pair.must_read(side)]
 
 
-def capture_whole(manifests: Manifests, snapshot: int | None) -> ChangeSet:
+def capture_snapshot(manifests: Manifests, snapshot: int | None) -> ChangeSet:
     """A whole snapshot as a change that adds every row."""
     whole = FileSet((*manifests.of(snapshot, DATA).values(), *manifests.of(snapshot, DELETES).values()))
     return ChangeSet(manifests, None, snapshot, (Pair(FileSet(), whole),) if whole.files else (), whole)
@@ -91,7 +91,7 @@ def capture_whole(manifests: Manifests, snapshot: int | None) -> ChangeSet:
 def capture(manifests: Manifests, start_exclusive: int | None, end_inclusive: int | None) -> ChangeSet:
     """The change between two snapshots, leaving out compactions where the lineage allows."""
     if start_exclusive is None:
-        return capture_whole(manifests, end_inclusive)
+        return capture_snapshot(manifests, end_inclusive)
     spans = segments(manifests.table, start_exclusive, end_inclusive, partial(_may_keep_rows, manifests))
     steps = [step for a, b in spans if (step := _diff(manifests, a, b))[0]]
     ends = manifests, start_exclusive, end_inclusive

@@ -53,11 +53,11 @@ class Committer(Protocol):
         """Publish a cursor with no change of data. Returns the new snapshot."""
 
 
-def has_landed(table: TableState, snapshot: int) -> bool:
+def is_published(table: TableState, snapshot: int) -> bool:
     return any(ancestor.id == snapshot for ancestor in table.ancestors(table.head))
 
 
-def require_unmoved(table: TableState, cursor: Cursor) -> None:
+def require_head_unchanged(table: TableState, cursor: Cursor) -> None:
     if table.uuid != cursor.target_uuid or table.head != cursor.base:
         raise ConflictError(
             f"{table.name}: another writer committed while the batch was staged, so nothing was published. "
@@ -139,12 +139,12 @@ class CatalogCommitter:
             same_schema = {"type": "assert-current-schema-id", "current-schema-id": schema_id}
             return [*requirements, same_schema], [*updates, *schema_updates]
 
-        self._commit(table, build, lambda latest: has_landed(latest, p.snapshot))
+        self._commit(table, build, lambda latest: is_published(latest, p.snapshot))
 
     def commit_cursor_only(
         self, table: TableState, owner: str, cursor: Cursor, drop_branches: Collection[str]
     ) -> int:
-        require_unmoved(table, cursor)
+        require_head_unchanged(table, cursor)
         snapshot = NewSnapshot(table, cursor.base)
         location = self._copy_manifest_list(table)
         summary = {**snapshot.summary("append", {}), **cursor.summary(owner)}
@@ -153,7 +153,7 @@ class CatalogCommitter:
             requirements, updates = _move_main(latest, owner, cursor, snapshot.id, drop_branches)
             return requirements, [snapshot.update(latest, location, summary), *updates]
 
-        self._commit(table, build, lambda latest: has_landed(latest, snapshot.id))
+        self._commit(table, build, lambda latest: is_published(latest, snapshot.id))
         return snapshot.id
 
     def append_empty(self, table: TableState, summary: Mapping[str, str]) -> None:
@@ -253,7 +253,7 @@ class CatalogCommitter:
 
 def _move_main(table: TableState, owner: str, cursor: Cursor, snapshot: int, drop: Collection[str]) -> Commit:
     """The compare-and-swap of `main`, which also stores the cursor and drops branches."""
-    require_unmoved(table, cursor)
+    require_head_unchanged(table, cursor)
     requirement, update = _set_main(table, snapshot)
     copy = {"action": "set-properties", "updates": cursor.copy_for_properties(owner, snapshot)}
     return [requirement], [update, copy, *_drop_refs(table, drop)]

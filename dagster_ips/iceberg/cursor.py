@@ -6,23 +6,23 @@ import json
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import Any
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import Field
 
 from dagster_ips.errors import CursorError
+from dagster_ips.iceberg.fingerprint import Fingerprint, Stored, from_version_1
 from dagster_ips.iceberg.history import COMPACTION
 from dagster_ips.iceberg.table import Snapshot, TableState, index_snapshots, read_metadata
 
-VERSION = 1
+VERSION = 2
 PREFIX = "dagster-ips.cursor."
+MALFORMED = (ValueError, KeyError, TypeError, AttributeError, SyntaxError)
+"""What reading JSON of the wrong shape can raise."""
 _CHANGE_COUNTS = ("added-data-files", "deleted-data-files", "added-delete-files", "removed-delete-files")
 
 
-class _Stored(BaseModel):
-    model_config = ConfigDict(frozen=True, strict=True)
-
-
-class Position(_Stored):
+class Position(Stored):
     """How far one source has been read."""
 
     table: str
@@ -36,7 +36,7 @@ class Position(_Stored):
     """Microseconds. `None` with `has_watermark` means that no event time has been seen yet."""
 
 
-class LookupPosition(_Stored):
+class LookupPosition(Stored):
     """A lookup as the last batch read it."""
 
     uuid: str
@@ -55,7 +55,7 @@ def least_watermark(positions: Iterable[Position]) -> int | None:
     return least([position.watermark for position in positions if position.has_watermark])
 
 
-class Layout(_Stored):
+class Layout(Stored):
     """The target's shape when the batch was published."""
 
     schema_digest: str
@@ -64,7 +64,7 @@ class Layout(_Stored):
     partition_by: tuple[str, ...]
 
 
-class Cursor(_Stored):
+class Cursor(Stored):
     """All that one asset, or one named consumer, needs to carry on. No sources means forgotten."""
 
     version: int = VERSION
@@ -72,8 +72,8 @@ class Cursor(_Stored):
     base: int | None
     """The target's snapshot before the batch. Those between it and the cursor's own are half a batch."""
     sources: dict[str, Position]
-    definition: dict[str, str | None]
-    lookups: dict[str, LookupPosition] = {}
+    definition: Fingerprint
+    lookups: dict[str, LookupPosition] = Field(default_factory=dict)
     layout: Layout | None = None
     is_partial: bool = False
     """The target may hold more than its sources can rebuild."""
@@ -97,7 +97,7 @@ class Cursor(_Stored):
 
 @dataclass(frozen=True)
 class CursorLookup:
-    """What a table says about one owner's progress."""
+    """The result of looking for one owner's cursor in a table."""
 
     cursor: Cursor | None = None
     snapshot: int | None = None
@@ -106,17 +106,24 @@ class CursorLookup:
     outside_writes: tuple[int, ...] = ()
 
 
+def migrate(fields: dict[str, Any]) -> dict[str, Any]:
+    """A cursor's JSON fields in the current format, from any earlier one."""
+    if fields["version"] == 1:
+        tables = {name: position["table"] for name, position in fields["sources"].items()}
+        fields = {**fields, "version": 2, "definition": from_version_1(fields["definition"], tables)}
+    return fields
+
+
 def parse(table: str, owner: str, text: str) -> Cursor:
-    with suppress(ValueError, KeyError, TypeError):
-        version = json.loads(text)["version"]
-        if type(version) is int and version > VERSION:
+    with suppress(*MALFORMED):
+        fields = migrate(json.loads(text))
+        if fields["version"] == VERSION:
+            return Cursor.model_validate_json(json.dumps(fields))
+        if fields["version"] > VERSION:
             raise CursorError(
-                f"{table}: the cursor of {owner} has format version {version}, and this release reads up to "
-                f"{VERSION}. Upgrade dagster-ips."
+                f"{table}: the cursor of {owner} has format version {fields['version']}, and this release "
+                f"reads up to {VERSION}. Upgrade dagster-ips."
             )
-        with suppress(ValidationError):
-            if version == VERSION:
-                return Cursor.model_validate_json(text)
     raise CursorError(
         f"{table}: the cursor of {owner} is corrupt. Roll the table back to a good snapshot, or forget the "
         f"cursor with `dagster-ips reset {owner} --forget` and rebuild.",

@@ -20,14 +20,14 @@ from dagster_ips.iceberg.table import TableState, read_bytes
 
 _MAX_FILES_TO_OPEN, _MAX_POSITIONS_TO_READ = 200, 1_000_000
 
-EXACT = {"dagster-ips.deletes-only-live-rows": "true"}
+ONLY_LIVE_ROWS = {"dagster-ips.deletes-only-live-rows": "true"}
 """The summary entry that marks a snapshot whose delete files name only rows that were live."""
 
 
 def are_exact(table: TableState, start: int | None, end: int | None, deletes: Sequence[Entry]) -> bool:
     """Whether these delete files, all added between the two snapshots, name only rows that were live."""
     steps = between(table, start, end) or []
-    marked = {step.sequence_number for step in steps if EXACT.items() <= step.summary.items()}
+    marked = {step.sequence_number for step in steps if ONLY_LIVE_ROWS.items() <= step.summary.items()}
     others = {step.operation for step in steps if step.sequence_number not in marked}
     return others <= {"append"} and all(delete.sequence_number in marked for delete in deletes)
 

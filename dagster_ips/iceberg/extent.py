@@ -13,7 +13,7 @@ from dagster_ips.iceberg.bounds import Bounds, file_range, manifest_range
 from dagster_ips.iceberg.capture import ChangeSet, FileSet, capture
 from dagster_ips.iceberg.history import segments
 from dagster_ips.iceberg.manifests import DATA, DELETES, Manifests, live_files, live_rows
-from dagster_ips.iceberg.ranges import ANYTHING, ChangeRange, to_python, union
+from dagster_ips.iceberg.ranges import UNBOUNDED, ChangeRange, to_python, union
 from dagster_ips.iceberg.schema import Field
 from dagster_ips.iceberg.table import TableState
 
@@ -78,7 +78,7 @@ def change_ranges(change: ChangeSet, names: Iterable[str]) -> dict[str, ChangeRa
     return _to_python_ranges(fields, stored_ranges(change.manifests, change.sides, fields.values()))
 
 
-def quick_ranges(
+def estimate_ranges(
     table: TableState, start: int | None, end: int | None, names: Iterable[str]
 ) -> dict[str, ChangeRange]:
     """Ranges at a bounded cost, however large the backlog. They may be wider than `change_ranges`."""
@@ -121,13 +121,13 @@ def file_extent(manifests: Manifests, snapshot: int | None, field: Field, bounds
     """A range that covers a column's values in the rows that match a filter."""
     files = _matching_files(manifests, _matching_manifests(manifests, snapshot, bounds), bounds)
     if files is None:
-        return ANYTHING
+        return UNBOUNDED
     return union(file_range(manifests.table, spec_id, file, field) for spec_id, file in files)
 
 
 def volume(manifests: Manifests, snapshot: int | None, bounds: Bounds | None = None) -> Volume:
     """The files of a snapshot that Iceberg's statistics cannot rule out under a filter."""
-    bounds = {field: wanted for field, wanted in (bounds or {}).items() if wanted != ANYTHING}
+    bounds = {field: wanted for field, wanted in (bounds or {}).items() if wanted != UNBOUNDED}
     candidates = _matching_manifests(manifests, snapshot, bounds)
     files = _matching_files(manifests, candidates, bounds) if bounds else None
     if files is None:

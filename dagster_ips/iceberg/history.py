@@ -92,7 +92,7 @@ class Limits:
     """Keeps a row from being added and removed within one batch, where the two would cancel."""
 
 
-def cut(steps: Sequence[Snapshot], limits: Limits, heads: Collection[int]) -> int:
+def batch_end(steps: Sequence[Snapshot], limits: Limits, heads: Collection[int]) -> int:
     """The last of `steps` that is in `heads` and within the limits. An oversized commit is taken whole."""
     end, files, rows = None, 0, 0
     for count, snapshot in enumerate(steps, start=1):

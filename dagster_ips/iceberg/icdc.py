@@ -25,7 +25,7 @@ from dagster_ips.iceberg import unregistered
 from dagster_ips.iceberg.access import check_data_access, check_metadata_access
 from dagster_ips.iceberg.capture import ChangeSet, FileSet
 from dagster_ips.iceberg.lake import Lake
-from dagster_ips.iceberg.locator import UNPARSED
+from dagster_ips.iceberg.locator import PARSE_ERRORS
 from dagster_ips.iceberg.manifests import Entry, in_parallel, read_list, split_by_row_ids, write_list
 from dagster_ips.iceberg.metadata_file import logged_files
 from dagster_ips.iceberg.new_snapshot import empty_row_lineage
@@ -62,7 +62,7 @@ class ICDCTable:
 
 
 @dataclass(frozen=True)
-class Written:
+class MetadataFiles:
     """The metadata files of a registered table, kept so that a drop need not read them."""
 
     io: FileIO
@@ -70,20 +70,20 @@ class Written:
     files: tuple[str, ...]
 
 
-def name_stem(namespace: str, owner: str, source: str) -> str:
+def name_prefix(namespace: str, owner: str, source: str) -> str:
     return f"{namespace}.{re.sub(r'[^a-z0-9]+', '_', f'{owner}_{source}'.lower())[-80:].strip('_')}"
 
 
 def create(
     lake: Lake, change: ChangeSet, stem: str, properties: Mapping[str, str]
-) -> tuple[ICDCTable, Written | None]:
+) -> tuple[ICDCTable, MetadataFiles | None]:
     """Register the change as a new table. No data file is read, copied or moved."""
     return lake.with_retries(change.source.name, lambda: _create(lake, change, stem, properties))
 
 
 def _create(
     lake: Lake, change: ChangeSet, stem: str, properties: Mapping[str, str]
-) -> tuple[ICDCTable, Written | None]:
+) -> tuple[ICDCTable, MetadataFiles | None]:
     source, name = change.source, f"{stem}_{uuid.uuid4().hex[:12]}"
     staged = _stage(lake, name, source)
     written: list[str] = []
@@ -112,7 +112,7 @@ def _create(
         after = refs[f"after_{i}"] if pair.must_read(pair.after) else None
         pairs.append((before, after, pair.same_files))
     # Without register, the catalog wrote a metadata file of its own, so the list of files is incomplete.
-    files = Written(staged.io, staged.location, tuple(written)) if is_registered else None
+    files = MetadataFiles(staged.io, staged.location, tuple(written)) if is_registered else None
     return ICDCTable(name, refs[MAIN], tuple(pairs)), files
 
 
@@ -141,7 +141,7 @@ def _register(lake: Lake, name: str, location: str, *, is_retry: bool = False) -
     """Register a metadata file as a table. Returns False if the service does not allow that."""
     try:
         lake.catalog.register_table(name, location)
-    except UNPARSED:
+    except PARSE_ERRORS:
         lake.load(name)  # Registered, and then PyIceberg could not model the schema.
     except (iceberg.ServerError, iceberg.ServiceUnavailableError, iceberg.CommitStateUnknownException):
         raise
@@ -266,7 +266,7 @@ def is_icdc(table: TableState) -> bool:
     return SOURCE in table.properties and table.properties.get("gc.enabled") == "false"
 
 
-def drop(lake: Lake, name: str, written: Written | None = None) -> None:
+def drop(lake: Lake, name: str, written: MetadataFiles | None = None) -> None:
     """Drop the table and delete its own metadata. Never a purge: that deletes the source's data files."""
     if found := written or _list_metadata_files(lake, name):
         with suppress(MissingTableError):
@@ -274,7 +274,7 @@ def drop(lake: Lake, name: str, written: Written | None = None) -> None:
         lake.with_retries(name, lambda: _delete_metadata(found.io, found.location, found.files))
 
 
-def _list_metadata_files(lake: Lake, name: str) -> Written | None:
+def _list_metadata_files(lake: Lake, name: str) -> MetadataFiles | None:
     table = lake.find(name)
     if table is None:
         return None
@@ -285,7 +285,7 @@ def _list_metadata_files(lake: Lake, name: str) -> Written | None:
         with suppress(FileNotFoundError):
             files += [row.manifest_path for row in read_list(table.io, snapshot.manifest_list or "")]
             files.append(snapshot.manifest_list or "")
-    return Written(table.io, table.location, tuple(files))
+    return MetadataFiles(table.io, table.location, tuple(files))
 
 
 def _delete_metadata(io: FileIO, location: str, files: Sequence[str]) -> None:

@@ -14,9 +14,10 @@ from pyiceberg.catalog.rest import RestCatalog
 from pyiceberg.table import Table
 from pyiceberg.table.update import TableRequirement, TableUpdate
 
+from dagster_ips import fault_points
 from dagster_ips.errors import CatalogError, CommitUnknownError, ConflictError, IPSError, MissingTableError
 from dagster_ips.iceberg import metadata_file, pointers, retries
-from dagster_ips.iceberg.locator import UNPARSED, load_state
+from dagster_ips.iceberg.locator import PARSE_ERRORS, load_state
 from dagster_ips.iceberg.metadata_file import Update
 from dagster_ips.iceberg.table import TableState
 
@@ -70,7 +71,7 @@ class Lake:
         """Make an idempotent call, and retry with backoff while the catalog or its storage is down."""
         try:
             return retries.for_outage(self._retry_timeout_seconds)(call)
-        except (IPSError, *retries.BUGS):
+        except (IPSError, *retries.PROGRAMMING_ERRORS):
             raise
         except _MISSING:
             raise MissingTableError(
@@ -132,6 +133,7 @@ class Lake:
         A REST service checks the requirements. Elsewhere the table must still be exactly as given.
         """
         try:
+            fault_points.reach(fault_points.FaultPoint.COMMIT_PREPARED)
             if self.is_rest or not table.metadata_location:
                 name, location = Catalog.identifier_to_tuple(table.name), table.metadata_location
                 handle = Table(name, cast(Any, None), location, table.io, self.catalog, dict(table.config))
@@ -140,13 +142,14 @@ class Lake:
                 )
             else:
                 self._swap_metadata(table, updates)
-        except (IPSError, *retries.BUGS):
+            fault_points.reach(fault_points.FaultPoint.COMMIT_APPLIED)
+        except (IPSError, *retries.PROGRAMMING_ERRORS):
             raise
         except iceberg.CommitFailedException as error:
             raise ConflictError(f"{table.name}: another commit came first ({error}). Run again.") from None
         except Exception as error:
             cause = self.describe(error)
-            if not retries.is_transient(error) and not isinstance(error, UNPARSED):
+            if not retries.is_transient(error) and not isinstance(error, PARSE_ERRORS):
                 raise CatalogError(
                     f"{table.name}: the catalog refused a commit ({cause}). Check its permissions."
                 ) from None

@@ -16,7 +16,7 @@ from pyiceberg.io import PY_IO_IMPL, FileIO, load_file_io
 from dagster_ips.iceberg.pyiceberg_internals import load_rest_response, table_from_rest_response
 from dagster_ips.iceberg.table import TableState, read_metadata
 
-UNPARSED = (ValidationError, ModelError)
+PARSE_ERRORS = (ValidationError, ModelError)
 """What PyIceberg raises for metadata that it cannot model."""
 
 # By catalog and table, the location and content of the last metadata file read.
@@ -71,7 +71,7 @@ def _load_from_rest(catalog: RestCatalog, name: str) -> TableState:
     try:
         table = catalog.load_table(name)
         metadata = table.metadata.model_dump(mode="json", by_alias=True, exclude_none=True)
-    except UNPARSED:
+    except PARSE_ERRORS:
         body = load_rest_response(catalog, name)
         metadata = body["metadata"]
         parsable = {**_without_variants(metadata), "statistics": []}

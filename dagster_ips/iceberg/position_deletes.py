@@ -23,7 +23,7 @@ from pyiceberg.table.locations import load_location_provider
 from pyiceberg.typedef import Record
 
 from dagster_ips.iceberg.commits import CatalogCommitter
-from dagster_ips.iceberg.deletes import EXACT
+from dagster_ips.iceberg.deletes import ONLY_LIVE_ROWS
 from dagster_ips.iceberg.lake import Lake
 from dagster_ips.iceberg.manifests import (
     DATA,
@@ -112,7 +112,11 @@ def stage(
         "position-deletes": sum(file.record_count for file in written),
         "files-size": sum(file.file_size_in_bytes for file in written),
     }
-    summary = {**snapshot.summary("delete", added), "added-position-delete-files": str(len(written)), **EXACT}
+    summary = {
+        **snapshot.summary("delete", added),
+        "added-position-delete-files": str(len(written)),
+        **ONLY_LIVE_ROWS,
+    }
     CatalogCommitter(lake).start_branch(table, branch, snapshot, summary, write_manifest_list)
     return snapshot.id
 

@@ -130,7 +130,7 @@ def _touches(end: Any, start: Any) -> bool:
     return type(end) is int and start - end == 1
 
 
-ANYTHING = ChangeRange(((None, None),), has_nulls=True)
+UNBOUNDED = ChangeRange(((None, None),), has_nulls=True)
 
 
 def to_python(value: Any, kind: str) -> Any:

@@ -11,7 +11,15 @@ from tenacity import Retrying
 
 from dagster_ips.iceberg.table import TableState
 
-BUGS = (LookupError, TypeError, AttributeError, NameError, ArithmeticError, AssertionError, RecursionError)
+PROGRAMMING_ERRORS = (
+    LookupError,
+    TypeError,
+    AttributeError,
+    NameError,
+    ArithmeticError,
+    AssertionError,
+    RecursionError,
+)
 """Errors that come from code, and say nothing about the catalog."""
 
 # By package and class name, as most of these packages are optional.

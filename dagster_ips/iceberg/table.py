@@ -157,7 +157,7 @@ class TableState:
     def schema_digest(self) -> str:
         return schema_digest(self.fields)
 
-    def past_fields(self, digest: str) -> dict[Path, Field] | None:
+    def fields_for_digest(self, digest: str) -> dict[Path, Field] | None:
         """The fields of the schema with this digest, or `None` if the metadata no longer has that schema."""
         if digest == self.schema_digest:
             return self.fields

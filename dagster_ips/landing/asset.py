@@ -18,7 +18,7 @@ from dagster_ips.assets.io_manager import IPSIOManager, Published
 from dagster_ips.assets.metadata import snapshot_text, table_facts
 from dagster_ips.assets.run_tags import ADOPT_TAG
 from dagster_ips.assets.source import table_metadata
-from dagster_ips.batch.plan import FULL_REFRESH_TAG
+from dagster_ips.batch.decision import FULL_REFRESH_TAG
 from dagster_ips.errors import DefinitionError, IPSError
 from dagster_ips.landing.definition import Landing
 from dagster_ips.landing.run import Landed, land

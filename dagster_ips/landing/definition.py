@@ -7,9 +7,9 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from dagster_ips.batch.definition import check_table_name
+from dagster_ips.arguments import check_table_name
 from dagster_ips.errors import DefinitionError
-from dagster_ips.spark.layout import PartitionField
+from dagster_ips.spark.partition_spec import PartitionField
 
 
 @dataclass(frozen=True)

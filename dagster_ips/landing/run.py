@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 import uuid
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import cast
@@ -13,6 +13,7 @@ from pyspark.sql import DataFrame, SparkSession
 
 from dagster_ips.batch.environment import Environment
 from dagster_ips.errors import CheckpointError, IPSError
+from dagster_ips.fault_points import FaultPoint, reach
 from dagster_ips.iceberg import cursor
 from dagster_ips.iceberg.commits import CatalogCommitter
 from dagster_ips.iceberg.table import TableState
@@ -22,7 +23,8 @@ from dagster_ips.landing.checkpoint import Checkpoint, read_checkpoint
 from dagster_ips.landing.definition import Landing
 from dagster_ips.landing.epochs import Binding, LastLandedEpoch, epoch_of
 from dagster_ips.landing.secrets import scrub, without_secrets
-from dagster_ips.spark import layout, sql
+from dagster_ips.spark import sql
+from dagster_ips.spark.schema_change import plan_schema_change
 
 POLL_SECONDS = 1.0
 # The sink checks an epoch and commits it in two steps, so two queries that overlap could both land it.
@@ -153,15 +155,21 @@ class _Run:
     def _claim(self, rows: DataFrame, start: _Start) -> Binding:
         """Make the table fit the stream, and bind it to the checkpoint and to this run."""
         landing, held = self.landing, start.held
-        table = start.table or layout.create(
-            self.spark,
-            self.env.lake,
+        change = plan_schema_change(
             landing.table,
+            start.table,
             rows.schema,
-            landing.partition_fields,
-            landing.table_properties,
+            partition_by=landing.partition_by,
+            former_partition_by=start.binding.partition_by if start.binding else (),
+            properties=landing.table_properties,
         )
-        self._follow(table, rows, start.binding.partition_by if start.binding else ())
+        if change.replaced:
+            raise IPSError(
+                f"{landing.table}: the stream's columns {list(change.replaced)} no longer fit the table's "
+                "types, and landed rows cannot be rebuilt. Cast them to the table's types, or rename them."
+            )
+        table = change.apply(self.spark, self.env.lake)
+        reach(FaultPoint.LANDING_CHECKED)
         if start.adopted_despite:
             cause = start.adopted_despite.split(". ")[0]
             self.env.log.warning(f"{landing.table}: adopting the checkpoint, although {cause}.")
@@ -188,27 +196,10 @@ class _Run:
             )
         return table
 
-    def _follow(self, table: TableState, rows: DataFrame, recorded: Sequence[str]) -> None:
-        fields = layout.output_fields(table.name, rows.schema)
-        clauses, retyped = layout.column_changes(table, rows.schema)
-        if retyped:
-            raise IPSError(
-                f"{table.name}: the stream's columns {list(retyped)} no longer fit the table's types, and "
-                "landed rows cannot be rebuilt. Cast them to the table's types, or give them new names."
-            )
-        before = [layout.PartitionField.parse(table.name, text) for text in recorded]
-        clauses += layout.partition_changes(table, fields, self.landing.partition_fields, before)
-        self._alter([*clauses, *layout.property_changes(table, self.landing.table_properties)])
-
-    def _alter(self, clauses: Sequence[str]) -> None:
-        self.spark.catalog.refreshTable(self.name)
-        for clause in clauses:
-            self.spark.sql(f"ALTER TABLE {self.name} {clause}")
-
     def _record(self, binding: Binding) -> None:
-        self._alter(
-            [f"SET TBLPROPERTIES ({sql.text(epochs.BINDING)} = {sql.text(binding.model_dump_json())})"]
-        )
+        self.spark.catalog.refreshTable(self.name)
+        properties = sql.table_properties({epochs.BINDING: binding.model_dump_json()})
+        self.spark.sql(f"ALTER TABLE {self.name} SET {properties}")
 
     def _is_ours(self, table: TableState) -> bool:
         binding = epochs.read_binding(table)

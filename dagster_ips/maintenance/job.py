@@ -7,10 +7,10 @@ from typing import Any
 
 import dagster as dg
 
+from dagster_ips.arguments import check_table_name
 from dagster_ips.assets.incremental import incremental_assets
 from dagster_ips.assets.op_builder import op_name
 from dagster_ips.assets.source import TABLE
-from dagster_ips.batch.definition import check_table_name
 from dagster_ips.errors import DefinitionError
 from dagster_ips.landing.asset import LANDING
 from dagster_ips.maintenance.compact_and_expire import maintain
@@ -71,7 +71,8 @@ def build_maintenance_job(
     steps: dict[str, dg.OpDefinition] = {}
     for table, key in tables.items():
         called = op_name(dg.AssetKey([name, *table.split(".")]))
-        called += f"_{len(steps)}" * (called in steps)
+        if called in steps:
+            called += f"_{len(steps)}"
         steps[called] = step(table, key, called)
 
     @dg.job(name=name, **{"description": "Compacts targets and expires their snapshots.", **job_arguments})
@@ -90,7 +91,7 @@ def _table(job: str, target: dg.AssetsDefinition | str) -> tuple[str, dg.AssetKe
             return spec.metadata[TABLE], spec.key
     found = incremental_assets([target]) if isinstance(target, dg.AssetsDefinition) else {}
     for key, (_, incremental) in found.items():
-        if not incremental.definition.is_external:
+        if incremental.definition.output:
             return incremental.definition.table, key
     shown = getattr(target, "key", target)
     raise DefinitionError(

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from dagster_ips.batch.decision import Mode, Plan
 from dagster_ips.batch.environment import Environment
-from dagster_ips.batch.plan import Plan, Request, SourcePlan
+from dagster_ips.batch.pending import Request, SourceSpan
 from dagster_ips.iceberg.capture import capture
-from dagster_ips.iceberg.extent import quick_ranges
+from dagster_ips.iceberg.extent import estimate_ranges
 from dagster_ips.iceberg.manifests import Manifests
 from dagster_ips.iceberg.ranges import ChangeRange
 from dagster_ips.operations.project import Asset, Defs, Key, Project
@@ -65,16 +66,16 @@ def _plan(project: Project, asset: Asset, request: Request) -> AssetPlan:
     try:
         env = project.environment(asset)
         batch = env.plan(asset.definition, request)
-        changes = tuple(_change(env, batch, s) for s in batch.sources if batch.mode != "refused")
+        changes = tuple(_change(env, batch, s) for s in batch.sources if batch.mode is not Mode.REFUSED)
     except Exception as error:
         return AssetPlan(*names, "error", project.describe(asset, error))
-    return AssetPlan(*names, batch.mode, batch.reason, changes, tuple(_notes(batch, changes)))
+    return AssetPlan(*names, batch.mode.value, batch.explanation, changes, tuple(_notes(batch, changes)))
 
 
-def _change(env: Environment, batch: Plan, source: SourcePlan) -> PlannedChange:
+def _change(env: Environment, batch: Plan, source: SourceSpan) -> PlannedChange:
     table, start, end = source.table, source.from_snapshot, source.to_snapshot
     change = env.lake.with_retries(table.name, lambda: capture(Manifests(table), start, end))
-    columns = batch.range_columns(source) if change.sides else []
+    columns = batch.definition.range_columns(source.name, table.fields) if change.sides else []
     return PlannedChange(
         name=source.name,
         table=table.name,
@@ -86,16 +87,16 @@ def _change(env: Environment, batch: Plan, source: SourcePlan) -> PlannedChange:
         files_total=table.total(end, "total-data-files"),
         rows_total=table.total(end, "total-records"),
         is_append_only=change.is_append_only,
-        ranges=env.lake.with_retries(table.name, lambda: quick_ranges(table, start, end, columns)),
+        ranges=env.lake.with_retries(table.name, lambda: estimate_ranges(table, start, end, columns)),
     )
 
 
 def _notes(batch: Plan, changes: tuple[PlannedChange, ...]) -> Iterator[str]:
     definition = batch.definition
-    if changes and batch.is_cut:
+    if changes and batch.is_capped:
         yield "This batch stops short of the head. The same run goes on with more batches."
     may_remove = not all(change.is_append_only for change in changes) and not definition.ignores_deletes
     if may_remove and isinstance(definition.strategy, AppendRows):
         yield "Files were removed or rewritten. If rows went with them, AppendRows takes the fallback."
-    if batch.found.outside_writes and not definition.is_external:
-        yield f"Snapshots {list(batch.found.outside_writes)} changed the target from outside, and stay."
+    if batch.stored.outside_writes and definition.output:
+        yield f"Snapshots {list(batch.stored.outside_writes)} changed the target from outside, and stay."

@@ -10,9 +10,7 @@ from typing import Literal
 from pyspark.sql import DataFrame, functions as F
 
 from dagster_ips.errors import DefinitionError, IPSError
-from dagster_ips.spark import sql
-
-Sample = tuple[dict[str, str | None], ...]
+from dagster_ips.spark.rows import Sample, sample
 
 
 @dataclass(frozen=True)
@@ -70,16 +68,11 @@ class AuditError(IPSError):
         failed = ", ".join(f"{r.audit.name} ({r.violations} rows)" for r in results if r.blocks)
         super().__init__(
             f"{table}: the batch failed the audit {failed}, so nothing was published. Inspect it with "
-            f"SELECT * FROM {catalog}.{table} VERSION AS OF '{branch}', mend the source or the function, "
+            f"SELECT * FROM {catalog}.{table} VERSION AS OF '{branch}', fix the source or the function, "
             "and run again."
         )
         self.branch = branch
         self.results = results
-
-
-def sample(rows: DataFrame, size: int = 10) -> Sample:
-    shown = (F.substring(sql.column(name).cast("string"), 1, 200).alias(name) for name in rows.columns)
-    return tuple(row.asDict() for row in rows.select(*shown).limit(size).collect())
 
 
 def run_audit(audit: Audit, rows: DataFrame) -> AuditResult:

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 
 from pyspark.sql import SparkSession
 
 from dagster_ips.errors import CommitUnknownError
-from dagster_ips.iceberg.commits import REF_AGE_DAYS, Publication, has_landed, require_unmoved
+from dagster_ips.iceberg.commits import REF_AGE_DAYS, Publication, is_published, require_head_unchanged
 from dagster_ips.iceberg.cursor import Cursor
 from dagster_ips.iceberg.lake import Lake
 from dagster_ips.iceberg.refs import new_branch
@@ -17,6 +16,7 @@ from dagster_ips.iceberg.table import TableState
 from dagster_ips.spark import sql
 from dagster_ips.spark.edit import Edit
 from dagster_ips.spark.staging import Stage
+from dagster_ips.spark.tuning import Tuning
 
 
 @dataclass(frozen=True)
@@ -46,14 +46,14 @@ class SparkCommitter:
     def publish(self, table: TableState, publication: Publication) -> None:
         p = publication
         # fast_forward refuses a main that moved on, but not one that was rolled back.
-        require_unmoved(self.lake.load(table.name), p.cursor)
+        require_head_unchanged(self.lake.load(table.name), p.cursor)
         arguments = (sql.text(sql.table(self.lake.name, table.name)), "'main'", sql.text(p.branch))
         try:
             self.spark.sql(f"CALL {sql.quote(self.lake.name)}.system.fast_forward({', '.join(arguments)})")
         except Exception:
             now = self.lake.load(table.name)
-            if not has_landed(now, p.snapshot):
-                require_unmoved(now, p.cursor)
+            if not is_published(now, p.snapshot):
+                require_head_unchanged(now, p.cursor)
                 raise CommitUnknownError(
                     f"{table.name}: the catalog did not confirm a commit. It landed whole or not at all; "
                     "run again when the catalog is up."
@@ -62,19 +62,17 @@ class SparkCommitter:
             self._alter(table, f"DROP COLUMNS ({', '.join(map(sql.quote, p.drop_columns))})")
         for old, new in p.rename_columns.items():
             self._alter(table, f"RENAME COLUMN {sql.quote(old)} TO {sql.quote(new)}")
-        ((key, value),) = p.cursor.copy_for_properties(p.owner, p.snapshot).items()
-        self._alter(table, f"SET TBLPROPERTIES ({sql.text(key)} = {sql.text(value)})")
+        self._alter(table, f"SET {sql.table_properties(p.cursor.copy_for_properties(p.owner, p.snapshot))}")
         self.drop_refs(table, [p.branch, *p.drop_branches])
 
     def commit_cursor_only(
         self, table: TableState, owner: str, cursor: Cursor, drop_branches: Collection[str]
     ) -> int:
-        stage = Stage(self.lake, self.spark, self, table, new_branch(owner, cursor.run_id))
+        stage = Stage(self.lake, self.spark, self, table, new_branch(owner, cursor.run_id), Tuning())
         try:
             staged, snapshot = stage.write(Edit(), owner, cursor)
             self.publish(staged, Publication(owner, cursor, stage.branch, snapshot, drop_branches, (), {}))
         except Exception:
-            with suppress(Exception):
-                stage.discard()
+            stage.discard()
             raise
         return snapshot

@@ -7,100 +7,97 @@ from dataclasses import dataclass
 
 from pyspark.sql import DataFrame
 
-from dagster_ips.spark import netting
-from dagster_ips.spark.keys import KeySet, key_names, select_keys
-from dagster_ips.spark.netting import NEW, OLD
+from dagster_ips.spark.delta import ADDED_COPIES, WEIGHT, Delta, differing, repeat
+from dagster_ips.spark.keys import KeySet, select_keys
+from dagster_ips.spark.rows import materialize, union
 
 FILE, POSITION = "_ips_file", "_ips_pos"
-LOCATION = (f"_file AS {FILE}", f"_pos AS {POSITION}")
 
 
-def plain(rows: DataFrame) -> DataFrame:
-    """Stored rows without their location."""
+def without_location(rows: DataFrame) -> DataFrame:
+    """Stored rows without their file and position."""
     return rows.drop(FILE, POSITION)
 
 
 @dataclass(frozen=True)
 class Removal:
-    """The stored rows that meet `where` and, given `keys`, have one of those in `columns`."""
+    """The stored rows that meet `where` and, given `keys`, have one of those keys in `columns`."""
 
     where: str
     keys: KeySet | None = None
     columns: Sequence[str] = ()
     located: DataFrame | None = None
-    """Just those rows, with `FILE` and `POSITION`, where the strategy has read them already."""
+    """Exactly those rows, with `FILE` and `POSITION`, if the strategy has read them already."""
     count: int = 0
-    """At least as many rows as `located` has."""
+    """An upper bound on the rows in `located`."""
 
     @classmethod
     def of(cls, rows: DataFrame, count: int, where: str, keys: KeySet, columns: Sequence[str]) -> Removal:
-        return cls(where, keys, columns, rows if FILE in rows.columns else None, count)
+        return cls(where, keys, columns, located=rows if FILE in rows.columns else None, count=count)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Edit:
-    """No DataFrame here reads the staging branch, so each means the same before and after the write."""
+    """A strategy's output. No DataFrame here reads the staging branch, so writing changes none of them."""
 
     add: DataFrame | None = None
     add_count: int | None = None
-    """About how many rows `add` has, where that is known."""
+    """About how many rows `add` has, if that is known."""
     remove: Removal | None = None
     changed: DataFrame | None = None
-    """The rows that come or go, where those are not just `add`."""
-    is_computed: bool = True
-    """`add` was computed already, so reading it again is cheap and gives the same rows."""
+    """The rows that are added or removed, if those are not just `add`."""
+    is_materialized: bool = True
+    """Whether reading `add` again is cheap and gives the same rows."""
     replaces_all: bool = False
 
     @property
     def is_empty(self) -> bool:
         return self.add is None and self.remove is None
 
+    @property
+    def changed_rows(self) -> DataFrame | None:
+        return self.add if self.changed is None else self.changed
 
-def replace_keys(
-    old: DataFrame, new: DataFrame, keys: KeySet, columns: Sequence[str], where: str = "true"
-) -> Edit:
+
+def replace_keys(old: DataFrame, new: DataFrame, keys: KeySet, columns: Sequence[str], where: str) -> Edit:
     """Turn `old` into `new`, touching only the keys that differ. `keys` covers both; `where` covers `old`."""
-    tallied = netting.materialize(netting.tally([plain(old)], [new]))
-    sums = (f"count_if({OLD} > {NEW})", f"count_if({NEW} > {OLD})", f"sum({OLD})", f"sum({NEW})")
-    lost, gained, old_size, size = tallied.selectExpr(*sums).collect()[0]
+    rows = materialize(Delta(added=new, removed=without_location(old)).consolidated())
+    sums = f"count_if({WEIGHT} < 0)", f"count_if({WEIGHT} > 0)", f"sum({ADDED_COPIES})", f"sum({WEIGHT})"
+    lost, gained, new_size, growth = rows.selectExpr(*sums).collect()[0]
     if not lost:
-        return Edit(add=netting.surplus(tallied), add_count=gained) if gained else Edit()
-    changed = tallied.where(f"{OLD} != {NEW}").drop(OLD, NEW)
-    stale = keys.narrowed(select_keys(tallied.where(f"{OLD} > {NEW}"), columns), lost)
+        return Edit(add=repeat(rows, WEIGHT), add_count=gained) if gained else Edit()
+    old_size = new_size - growth
+    stale = keys.subset(select_keys(rows.where(f"{WEIGHT} < 0"), columns), lost)
     if lost == old_size:  # No stored row stays, which is usual for an aggregate.
-        add, gone = netting.repeated(tallied, NEW), old
+        add, removed = repeat(rows, ADDED_COPIES), old
     else:
-        rewritten = netting.repeated(stale.keep(tallied, columns), NEW)
-        add = rewritten.unionByName(netting.surplus(stale.discard(tallied, columns)))
-        gone = stale.keep(old, columns)
-    return Edit(add if size else None, size, Removal.of(gone, old_size, where, stale, columns), changed)
+        rewritten = repeat(stale.semi_join(rows, columns), ADDED_COPIES)
+        add = rewritten.unionByName(repeat(stale.anti_join(rows, columns), WEIGHT))
+        removed = stale.semi_join(old, columns)
+    removal = Removal.of(removed, old_size, where, stale, columns)
+    return Edit(add=add if new_size else None, add_count=new_size, remove=removal, changed=differing(rows))
 
 
 def combine(first: Edit, second: Edit) -> Edit:
     """Two edits of different keys, under the same key columns and bounds, as one."""
     if first.is_empty or second.is_empty:
         return second if first.is_empty else first
-    edits = (first, second)
+    edits, remove = (first, second), first.remove or second.remove
+    if first.remove and second.remove:
+        remove = _combine_removals(first.remove, second.remove)
     adds = [edit.add for edit in edits if edit.add is not None]
-    changed = [
-        rows for edit in edits if (rows := edit.add if edit.changed is None else edit.changed) is not None
-    ]
-    add, count = netting.union(adds) if adds else None, sum(edit.add_count or 0 for edit in edits)
-    remove = (
-        _both(first.remove, second.remove)
-        if first.remove and second.remove
-        else first.remove or second.remove
+    return Edit(
+        add=union(adds) if adds else None,
+        add_count=sum(edit.add_count or 0 for edit in edits),
+        remove=remove,
+        changed=union(edit.changed_rows for edit in edits if edit.changed_rows is not None),
     )
-    return Edit(add, count, remove, netting.union(changed) if remove else None)
 
 
-def _both(a: Removal, b: Removal) -> Removal:
+def _combine_removals(a: Removal, b: Removal) -> Removal:
     assert a.keys is not None and b.keys is not None
-    names = key_names(len(a.columns))
-    rows = a.keys.rows.select(*names).union(b.keys.rows.select(*names))
     located = None
     if a.located is not None and b.located is not None:
-        located = a.located.select(FILE, POSITION).union(b.located.select(FILE, POSITION))
-    return Removal(
-        a.where, a.keys.narrowed(rows, a.keys.count + b.keys.count), a.columns, located, a.count + b.count
-    )
+        located = union(rows.select(FILE, POSITION) for rows in (a.located, b.located))
+    keys = a.keys.subset(a.keys.rows.union(b.keys.rows), a.keys.count + b.keys.count)
+    return Removal(a.where, keys, a.columns, located, a.count + b.count)

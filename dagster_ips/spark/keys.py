@@ -8,15 +8,13 @@ from dataclasses import dataclass, replace
 from pyspark.sql import DataFrame, Row, functions as F
 
 from dagster_ips.iceberg.bounds import INTEGERS, TEMPORAL, can_prune
-from dagster_ips.iceberg.ranges import ANYTHING, MICROS_PER_DAY, ChangeRange, Interval, ascii_interval, union
+from dagster_ips.iceberg.ranges import MICROS_PER_DAY, UNBOUNDED, ChangeRange, Interval, ascii_interval, union
 from dagster_ips.iceberg.table import TableState
 from dagster_ips.spark import sql
-from dagster_ips.spark.pruning import Filter, filter_for
+from dagster_ips.spark.pruning import NO_FILTER, Filter, filter_for
+from dagster_ips.spark.tuning import Tuning
 from dagster_ips.spark.types import kind_of
 
-_MAX_BOXES = 2000
-_MAX_LISTED = 8
-_MAX_BROADCAST_BYTES = 48 << 20
 # What a broadcast's hash table takes for each key, beside 8 bytes for each column.
 _BYTES_PER_ENTRY = 32
 _MAX_BOUND_BYTES = 128
@@ -32,8 +30,8 @@ def select_keys(rows: DataFrame, expressions: Sequence[str], *more: str) -> Data
 
 
 @dataclass(frozen=True)
-class Box:
-    """Some keys, by their number and a range for each column."""
+class KeyGroup:
+    """The number of keys in a group, and the range of each key column."""
 
     count: int
     ranges: tuple[ChangeRange, ...]
@@ -41,63 +39,69 @@ class Box:
 
 @dataclass(frozen=True)
 class KeySet:
-    """`rows` has the columns `key_names` gives, and may repeat a key. The rest covers at least its keys."""
+    """Keys, with statistics that cover at least those keys."""
 
     rows: DataFrame
+    """Has the columns that `key_names` gives, and may repeat a key."""
     count: int
     kinds: tuple[str, ...]
     ranges: tuple[ChangeRange, ...]
-    boxes: tuple[Box, ...] = ()
-    """Groups of the keys, where they were counted."""
-    width: int = 0
+    groups: tuple[KeyGroup, ...]
+    """Empty where the keys were not counted in groups."""
+    width: int
     """The most bytes that the strings, binaries and nested values of one key take."""
+    tuning: Tuning
 
     @classmethod
-    def of(cls, rows: DataFrame, kinds: tuple[str, ...], boxes: Sequence[Box], width: int) -> KeySet:
-        ranges = tuple(union(box.ranges[i] for box in boxes) for i in range(len(kinds)))
-        return cls(rows, sum(box.count for box in boxes), kinds, ranges, tuple(boxes), width)
+    def of(cls, rows: DataFrame, groups: Sequence[KeyGroup], width: int, tuning: Tuning) -> KeySet:
+        kinds = tuple(kind_of(field.dataType) for field in rows.schema.fields)
+        ranges = tuple(union(group.ranges[i] for group in groups) for i in range(len(kinds)))
+        return cls(rows, sum(group.count for group in groups), kinds, ranges, tuple(groups), width, tuning)
 
     @property
     def is_distinct(self) -> bool:
         """Whether the counts prove that no key repeats."""
-        return len(self.boxes) == self.count
+        return len(self.groups) == self.count
 
     @property
-    def _is_spelt_out(self) -> bool:
-        """Whether each box is one key that literals can spell. A string may stand for a UUID."""
+    def _are_literals(self) -> bool:
+        """Whether each group is one key that can be written as literals. A string may stand for a UUID."""
         return set(self.kinds) <= INTEGERS and all(
             (values.has_nulls and not values.intervals)
             or (not values.has_nulls and values.lower == values.upper and sql.literal(values.lower, kind))
-            for box in self.boxes
-            for kind, values in zip(self.kinds, box.ranges, strict=True)
+            for group in self.groups
+            for kind, values in zip(self.kinds, group.ranges, strict=True)
         )
 
-    def narrowed(self, rows: DataFrame, count: int) -> KeySet:
-        return replace(self, rows=select_keys(rows, key_names(len(self.kinds))), count=count, boxes=())
+    def subset(self, rows: DataFrame, count: int) -> KeySet:
+        """Some of these keys, at most `count`, under the same ranges."""
+        return replace(self, rows=select_keys(rows, key_names(len(self.kinds))), count=count, groups=())
 
-    def among(self, extents: Sequence[ChangeRange]) -> KeySet:
-        """Without the boxes that lie outside these ranges, one for each column."""
+    def within(self, extents: Sequence[ChangeRange]) -> KeySet:
+        """Without the groups that lie outside these ranges, one for each column."""
         names = key_names(len(self.kinds))
         limits = {
             i: extent.at_most(sql.MAX_INTERVALS)
             for i, extent in enumerate(extents)
-            if extent != ANYTHING and can_prune(self.kinds[i])
+            if extent != UNBOUNDED and can_prune(self.kinds[i])
         }
-        inside = [box for box in self.boxes if all(box.ranges[i].overlaps(e) for i, e in limits.items())]
-        if len(inside) == len(self.boxes):
+        inside = [
+            group for group in self.groups if all(group.ranges[i].overlaps(e) for i, e in limits.items())
+        ]
+        if len(inside) == len(self.groups):
             return self
         where = sql.all_of(sql.exactly_within(names[i], self.kinds[i], e) for i, e in limits.items())
-        return KeySet.of(self.rows.where(where), self.kinds, inside, self.width)
+        return KeySet.of(self.rows.where(where), inside, self.width, self.tuning)
 
     def deduplicated(self) -> KeySet:
         return self if self.is_distinct else replace(self, rows=self.rows.distinct())
 
     @property
-    def hinted(self) -> DataFrame:
-        """Broadcast only below a fixed size, so that nothing on the driver grows with the data."""
+    def with_join_hint(self) -> DataFrame:
+        """The keys, broadcast only below a fixed size, so that the driver's memory is bounded."""
         size = self.count * (_BYTES_PER_ENTRY + 8 * len(self.kinds) + self.width)
         is_off = str(self.rows.sparkSession.conf.get("spark.sql.autoBroadcastJoinThreshold")).startswith("-")
-        return self.rows.hint("merge" if is_off or size > _MAX_BROADCAST_BYTES else "broadcast")
+        return self.rows.hint("merge" if is_off or size > self.tuning.max_broadcast_bytes else "broadcast")
 
     def equals(self, expressions: Sequence[str]) -> str:
         # Plain equality where no key is NULL: Spark joins faster on it.
@@ -108,30 +112,39 @@ class KeySet:
             )
         )
 
-    def _listed(self, expressions: Sequence[str]) -> str | None:
-        """A condition for just these keys, where they are few and known. It spares a broadcast."""
-        if not 0 < len(self.boxes) <= _MAX_LISTED or not self._is_spelt_out:
+    def _as_condition(self, expressions: Sequence[str]) -> str | None:
+        """A condition for just these keys, where they are few and known. This saves a broadcast."""
+        if not 0 < len(self.groups) <= self.tuning.max_literal_keys or not self._are_literals:
             return None
-        tests = (zip(expressions, self.kinds, box.ranges, strict=True) for box in self.boxes)
+        tests = (zip(expressions, self.kinds, group.ranges, strict=True) for group in self.groups)
         return sql.any_of(sql.all_of(sql.exactly_within(*test) for test in each) for each in tests)
 
-    def keep(self, rows: DataFrame, expressions: Sequence[str]) -> DataFrame:
-        if listed := self._listed(expressions):
-            return rows.where(listed)
-        return rows.join(self.hinted, F.expr(self.equals(expressions)), "left_semi")
+    def semi_join(self, rows: DataFrame, expressions: Sequence[str]) -> DataFrame:
+        """The rows in which the expressions give one of these keys. To read a table, use `restrict`."""
+        if condition := self._as_condition(expressions):
+            return rows.where(condition)
+        return rows.join(self.with_join_hint, F.expr(self.equals(expressions)), "left_semi")
 
-    def keep_keys(self, rows: DataFrame) -> DataFrame:
-        """Like `keep`, for rows whose key columns have the same names as these."""
-        renamed = {name: f"{name}_kept" for name in key_names(len(self.kinds))}
-        return self.keep(rows.withColumnsRenamed(renamed), list(renamed.values()))
+    def anti_join(self, rows: DataFrame, expressions: Sequence[str]) -> DataFrame:
+        if condition := self._as_condition(expressions):
+            return rows.where(f"NOT coalesce({condition}, false)")
+        return rows.join(self.with_join_hint, F.expr(self.equals(expressions)), "left_anti")
 
-    def discard(self, rows: DataFrame, expressions: Sequence[str]) -> DataFrame:
-        if listed := self._listed(expressions):
-            return rows.where(f"NOT coalesce({listed}, false)")
-        return rows.join(self.hinted, F.expr(self.equals(expressions)), "left_anti")
+    def restrict(
+        self,
+        rows: DataFrame,
+        table: TableState | None,
+        expressions: Sequence[str],
+        prune_by: Sequence[str | None] | None = None,
+    ) -> tuple[DataFrame, Filter]:
+        """A table's rows that have these keys, and the filter by which their scan skips files."""
+        scan = self.filter_for(table, expressions if prune_by is None else prune_by)
+        return self.semi_join(rows.where(scan.where), [f"({each})" for each in expressions]), scan
 
-    def filter_for(self, table: TableState, expressions: Sequence[str | None]) -> Filter:
+    def filter_for(self, table: TableState | None, expressions: Sequence[str | None]) -> Filter:
         """A filter on the table that covers these keys. An expression of `None` leaves that column out."""
+        if table is None:
+            return NO_FILTER
         return Filter.all_of(
             filter_for(self.rows.sparkSession, table, expression, kind, values)
             for expression, kind, values in zip(expressions, self.kinds, self.ranges, strict=True)
@@ -139,7 +152,9 @@ class KeySet:
         )
 
 
-def profile(keys: DataFrame, *, exact: Collection[int] = (), is_small: bool = False) -> KeySet:
+def profile(
+    keys: DataFrame, tuning: Tuning, *, exact: Collection[int] = (), is_small: bool = False
+) -> KeySet:
     """Count keys and find their ranges, in one job whose result has a fixed greatest size.
 
     Times are grouped by day, and the `exact` columns by value, so that one late row adds one day.
@@ -165,21 +180,21 @@ def profile(keys: DataFrame, *, exact: Collection[int] = (), is_small: bool = Fa
         for i in values
         for end in ("min", "max")
     ]
-    for groups in ([list(values.values())] if is_small else []) + [coarse, []]:
-        grouped = keys.groupBy(*(F.expr(group).alias(f"g{i}") for i, group in enumerate(groups)))
+    for grouping in ([list(values.values())] if is_small else []) + [coarse, []]:
+        grouped = keys.groupBy(*(F.expr(group).alias(f"g{i}") for i, group in enumerate(grouping)))
         measured = grouped.agg(*map(F.expr, measures)).selectExpr(*collected)
-        found = measured.coalesce(1).limit(_MAX_BOXES + 1).collect()
-        if len(found) <= _MAX_BOXES:
+        found = measured.coalesce(1).limit(tuning.max_key_groups + 1).collect()
+        if len(found) <= tuning.max_key_groups:
             break
 
-    def span(box: Row, i: int) -> ChangeRange:
-        if not box[f"n{i}"]:
+    def span(group: Row, i: int) -> ChangeRange:
+        if not group[f"n{i}"]:
             return ChangeRange(has_nulls=True)
-        ends = (box[f"min{i}"], box[f"max{i}"]) if i in values else (None, None)
-        return ChangeRange((_decoded(*ends) if kinds[i] == "string" else ends,), box[f"n{i}"] < box["n"])
+        ends = (group[f"min{i}"], group[f"max{i}"]) if i in values else (None, None)
+        return ChangeRange((_decoded(*ends) if kinds[i] == "string" else ends,), group[f"n{i}"] < group["n"])
 
-    boxes = [Box(row["n"], tuple(span(row, i) for i in range(len(kinds)))) for row in found if row["n"]]
-    return KeySet.of(keys, kinds, boxes, max((row["width"] or 0 for row in found), default=0))
+    groups = [KeyGroup(row["n"], tuple(span(row, i) for i in range(len(kinds)))) for row in found if row["n"]]
+    return KeySet.of(keys, groups, max((row["width"] or 0 for row in found), default=0), tuning)
 
 
 def _size(column: str, kind: str) -> str:

@@ -1,4 +1,4 @@
-"""Dagster's partitions as conditions on the target's rows, with no Dagster in sight."""
+"""Dagster's partitions as conditions on the target's rows."""
 
 from __future__ import annotations
 
@@ -15,8 +15,6 @@ from dagster_ips.iceberg.bounds import TEMPORAL
 from dagster_ips.iceberg.ranges import EPOCH, MICROS_PER_HOUR, ChangeRange, micros
 from dagster_ips.spark import sql
 from dagster_ips.spark.types import kind_of, type_of
-
-_MAX_VALUES = 200_000
 
 
 @dataclass(frozen=True)
@@ -56,7 +54,7 @@ class Partitions:
         kind = kind_of(type_of(rows, expression))
         if not self.windows or kind in TEMPORAL:
             return
-        for where in (self.condition(expression, kind), f"{expression} IS NOT NULL"):
+        for where in (self.condition(rows, expression), f"{expression} IS NOT NULL"):
             for (value,) in rows.where(where).selectExpr(f"CAST({expression} AS STRING)").take(1):
                 with suppress(ValueError):
                     if len(value) >= len(
@@ -69,7 +67,9 @@ class Partitions:
                     "with to_date, or give the partitions a fmt that matches."
                 )
 
-    def condition(self, expression: str, kind: str) -> str:
+    def condition(self, rows: DataFrame, expression: str) -> str:
+        """SQL that holds for exactly the rows in these partitions."""
+        kind = kind_of(type_of(rows, expression))
         values = self.values(kind)
         if values is not None:
             return sql.exactly_within(expression, kind, values)
@@ -86,14 +86,14 @@ def _span(start: dt.datetime, end: dt.datetime, kind: str) -> tuple[int, int]:
 
 
 @dataclass(frozen=True)
-class Touched:
+class PartitionValues:
     """Values of the partition expression in the rows that a batch changed: times in Iceberg's units."""
 
     kind: str
     values: tuple[int | str, ...]
 
 
-def touched(rows: DataFrame, expression: str, *, by_time: bool) -> Touched:
+def partition_values(rows: DataFrame, expression: str, *, by_time: bool, limit: int) -> PartitionValues:
     kind = kind_of(type_of(rows, expression))
     is_time = by_time and kind in TEMPORAL
     value = sql.stored_value(expression, kind) if is_time else f"CAST({expression} AS STRING)"
@@ -101,5 +101,7 @@ def touched(rows: DataFrame, expression: str, *, by_time: bool) -> Touched:
     group = sql.floor_divide("v", MICROS_PER_HOUR) if is_time and kind != "date" else "v"
     values = rows.selectExpr(f"{value} AS v").where("v IS NOT NULL")
     ends = values.groupBy(F.expr(group).alias("g")).agg(F.min("v"), F.max("v"))
-    found = ends.orderBy(F.desc("g")).limit(_MAX_VALUES).collect()
-    return Touched(kind if is_time else "string", tuple(sorted({v for row in found for v in row[1:]})))
+    found = ends.orderBy(F.desc("g")).limit(limit).collect()
+    return PartitionValues(
+        kind if is_time else "string", tuple(sorted({v for row in found for v in row[1:]}))
+    )

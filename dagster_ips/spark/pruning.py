@@ -11,9 +11,9 @@ from pyspark.sql import SparkSession
 from dagster_ips.iceberg import schema
 from dagster_ips.iceberg.bounds import TEMPORAL, Bounds, can_prune
 from dagster_ips.iceberg.ranges import (
-    ANYTHING,
     MICROS_PER_DAY,
     MICROS_PER_HOUR,
+    UNBOUNDED,
     ChangeRange,
     ascii_interval,
     grain_of,
@@ -98,7 +98,7 @@ def filter_for(
     """A filter that keeps each row of the table in which the expression, of type `kind`, is in `values`."""
     path, unit = _parse(table.fields, expression)
     field = table.fields[path] if path else None
-    if not can_prune(kind) or values == ANYTHING:
+    if not can_prune(kind) or values == UNBOUNDED:
         return NO_FILTER
     candidates = [field] if field else table.fields.values()
     if kind == "string" and any(candidate.type == "uuid" for candidate in candidates):

@@ -44,6 +44,21 @@ def explain(error: BaseException) -> str:
     return " / ".join(line.removeprefix(": ")[:800] for line in told) or type(error).__name__
 
 
+def launch_settings(catalog: str, settings: Mapping[str, str]) -> dict[str, str]:
+    """What a new JVM needs. The catalog's own settings follow later, to keep them off its command line."""
+    static = {key: value for key, value in settings.items() if not key.startswith("spark.sql.catalog.")}
+    if "jdbc:sqlite:" in settings.get(f"spark.sql.catalog.{catalog}.uri", ""):
+        # A SQLite catalog means one machine, where Spark's 200 shuffle partitions only cost time.
+        static.setdefault("spark.sql.shuffle.partitions", str(2 * (os.cpu_count() or 1)))
+    return static
+
+
+def core_count(spark: SparkSession) -> int:
+    if ".connect." in type(spark).__module__:  # Spark Connect does not tell, unless the server sets this.
+        return int(spark.conf.get("spark.default.parallelism", None) or 2)
+    return spark.sparkContext.defaultParallelism
+
+
 class Sessions:
     """Starts Spark when it is first needed, and never stops it."""
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from typing import Any
 
@@ -11,11 +11,15 @@ from pyspark.sql import Column, functions as F, types as T
 from dagster_ips.iceberg.ranges import ChangeRange, to_python
 
 MAX_INTERVALS = 32
-_MAX_VALUES = 200  # Iceberg stops pruning by a longer IN list.
+_MAX_IN_LIST = 200  # Iceberg stops pruning by a longer IN list.
 
 
 def quote(*parts: str) -> str:
     return ".".join("`" + part.replace("`", "``") + "`" for part in parts)
+
+
+def quoted(columns: Iterable[str]) -> list[str]:
+    return [quote(name) for name in columns]
 
 
 def column(name: str) -> Column:
@@ -29,6 +33,10 @@ def table(catalog: str, name: str) -> str:
 def text(value: str) -> str:
     """A string literal for DDL, which takes no expressions or parameters."""
     return "'" + value.replace("\\", "\\\\").replace("'", "\\'").replace("$", "\\u0024") + "'"
+
+
+def table_properties(properties: Mapping[str, str]) -> str:
+    return f"TBLPROPERTIES ({', '.join(f'{text(key)} = {text(value)}' for key, value in properties.items())})"
 
 
 def literal(value: Any, kind: str) -> str | None:
@@ -63,7 +71,7 @@ def within(expression: str, kind: str, values: ChangeRange) -> str:
     """A condition that holds for every value in the range, and maybe for more: it is kept short."""
     terms = [f"{expression} IS NULL"] if values.has_nulls else []
     points = [literal(a, kind) for a, b in values.intervals if a == b]
-    if MAX_INTERVALS < len(points) == len(values.intervals) <= _MAX_VALUES and None not in points:
+    if MAX_INTERVALS < len(points) == len(values.intervals) <= _MAX_IN_LIST and None not in points:
         return any_of([*terms, f"{expression} IN ({', '.join(map(str, points))})"])
     return exactly_within(expression, kind, values.at_most(MAX_INTERVALS))
 

@@ -4,34 +4,34 @@ from __future__ import annotations
 
 import uuid
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from pyspark.sql import DataFrame, SparkSession, functions as F
 
 from dagster_ips.errors import ConflictError, IPSError
+from dagster_ips.fault_points import FaultPoint, reach
 from dagster_ips.iceberg import position_deletes, schema
-from dagster_ips.iceberg.commits import Committer, require_unmoved
+from dagster_ips.iceberg.commits import Committer, require_head_unchanged
 from dagster_ips.iceberg.cursor import Cursor
 from dagster_ips.iceberg.lake import Lake
 from dagster_ips.iceberg.table import TableState
 from dagster_ips.spark import sql
 from dagster_ips.spark.edit import FILE, POSITION, Edit, Removal
 from dagster_ips.spark.session import refresh
-
-_ROWS_PER_TASK = 1_000_000
-# Without a shuffle each task writes a file to each partition that it meets, so only few tasks go without.
-_MAX_TASKS_UNSHUFFLED = 8
-# Positions pass through the driver, so only a fixed number do.
-_MAX_LOCATED_ROWS, _MAX_LOCATED_FILES = 250_000, 2000
+from dagster_ips.spark.tuning import Tuning
 
 
 @dataclass(frozen=True)
 class Stage:
+    """One batch's staging branch."""
+
     lake: Lake
     spark: SparkSession
     committer: Committer
     target: TableState
     branch: str
+    tuning: Tuning
     stored_as: Mapping[str, str] = field(default_factory=dict)
     """Output columns that are written under another name until the batch is published."""
 
@@ -50,11 +50,11 @@ class Stage:
         without a session setting that would stamp other writes too.
         """
         self._refuse_wap()
-        require_unmoved(self.target, cursor)
+        require_head_unchanged(self.target, cursor)
         tip, remove = cursor.base, edit.remove
         if tip is None:
             self.spark.sql(f"ALTER TABLE {self._table} CREATE BRANCH {sql.quote(self.branch)}")
-            tip = self._advance(None, cursor)[1]
+            tip = self._branch_head(None, cursor)[1]
         elif remove and (removed := self._remove_located(remove, tip)):
             tip, remove = removed, None
         else:
@@ -63,12 +63,13 @@ class Stage:
         try:
             if remove:
                 self._remove(remove)
-                tip = self._advance(tip, cursor)[1]
+                tip = self._branch_head(tip, cursor)[1]
+            reach(FaultPoint.ROWS_REMOVED)
             self._add(edit, cursor.summary(owner))
         except Exception:
-            self._advance(tip, cursor)  # A conflict explains the failure, and deserves another try.
+            self._branch_head(tip, cursor)  # A conflict explains the failure, and deserves another try.
             raise
-        state, staged = self._advance(tip, cursor)
+        state, staged = self._branch_head(tip, cursor)
         if not cursor.summary(owner).items() <= state.snapshots[staged].summary.items():
             raise IPSError(
                 f"{state.name}: Spark's write did not reach the staging branch with its cursor, so nothing "
@@ -78,7 +79,10 @@ class Stage:
         return state, staged
 
     def discard(self) -> None:
-        self.committer.drop_refs(self.lake.load(self.target.name), [self.branch])
+        """Drop the branch after a failure. If this fails too, the next batch or `clean` drops it."""
+        with suppress(Exception):
+            reach(FaultPoint.FAILED)
+            self.committer.drop_refs(self.lake.load(self.target.name), [self.branch])
 
     def _refuse_wap(self) -> None:
         if self.target.properties.get("write.wap.enabled", "").lower() == "true":
@@ -89,10 +93,10 @@ class Stage:
                         "Unset it: batches are staged on a branch of their own."
                     )
 
-    def _advance(self, tip: int | None, cursor: Cursor) -> tuple[TableState, int]:
+    def _branch_head(self, tip: int | None, cursor: Cursor) -> tuple[TableState, int]:
         """The branch's head, which must be `tip` or its child: Spark recreates a dropped branch from main."""
         state = self.lake.load(self.target.name)
-        require_unmoved(state, cursor)
+        require_head_unchanged(state, cursor)
         head = state.refs.get(self.branch)
         if head is None or tip not in (head, state.snapshots[head].parent):
             raise ConflictError(f"{state.name}: the staging branch was dropped or moved in use. Run again.")
@@ -100,11 +104,14 @@ class Stage:
 
     def _remove_located(self, remove: Removal, base: int) -> int | None:
         """Returns the branch's first snapshot, or `None` if Spark must do the removing."""
-        if remove.located is None or remove.count > _MAX_LOCATED_ROWS:
+        if remove.located is None or remove.count > self.tuning.max_position_deletes:
             return None
+        if not position_deletes.can_write(self.lake, self.target):  # The schema change may have ruled it out.
+            return None
+        max_files = self.tuning.max_position_delete_files
         by_file = remove.located.coalesce(1).groupBy(FILE).agg(F.collect_list(POSITION))
-        positions = {row[0]: row[1] for row in by_file.limit(_MAX_LOCATED_FILES + 1).collect()}
-        if not 0 < len(positions) <= _MAX_LOCATED_FILES:
+        positions = {row[0]: row[1] for row in by_file.limit(max_files + 1).collect()}
+        if not 0 < len(positions) <= max_files:
             return None
         return position_deletes.stage(self.lake, self.target, base, self.branch, positions)
 
@@ -114,7 +121,7 @@ class Stage:
             return
         view = f"ips_keys_{uuid.uuid4().hex}"
         # A MERGE joins each stored row to every copy of its key.
-        remove.keys.deduplicated().hinted.createTempView(view)
+        remove.keys.deduplicated().with_join_hint.createTempView(view)
         try:
             on = sql.all_of([remove.where, remove.keys.equals(remove.columns)])
             self.spark.sql(f"MERGE INTO {self._branch} USING {view} ON {on} WHEN MATCHED THEN DELETE")
@@ -124,12 +131,12 @@ class Stage:
     def _add(self, edit: Edit, summary: Mapping[str, str]) -> None:
         rows = self.spark.table(self._table).limit(0) if edit.add is None else self._in_stored_shape(edit.add)
         options = {f"snapshot-property.{key}": value for key, value in summary.items()}
-        tasks = None if edit.add_count is None else edit.add_count // _ROWS_PER_TASK + 1
+        tasks = None if edit.add_count is None else edit.add_count // self.tuning.rows_per_write_task + 1
         is_ordered = self.target.metadata.get("default-sort-order-id", 0) != 0
-        if tasks and tasks <= _MAX_TASKS_UNSHUFFLED and not is_ordered:
+        if tasks and tasks <= self.tuning.max_unshuffled_tasks and not is_ordered:
             if "write.distribution-mode" not in self.target.properties:
                 options |= {"distribution-mode": "none", "fanout-enabled": "false"}
-            rows = rows.coalesce(tasks if edit.is_computed else _MAX_TASKS_UNSHUFFLED)
+            rows = rows.coalesce(tasks if edit.is_materialized else self.tuning.max_unshuffled_tasks)
         writer = rows.writeTo(self._branch).options(**options)
         if edit.replaces_all:
             writer.overwrite(F.lit(True))

@@ -5,9 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar
 
+from dagster_ips.reasons import Cause, NeedsFallback
 from dagster_ips.spark.edit import Edit
-from dagster_ips.strategies.base import NeedsFallback, Strategy
-from dagster_ips.strategies.inputs import Work
+from dagster_ips.strategies.base import Strategy
+from dagster_ips.strategies.batch import Batch
 
 
 @dataclass(frozen=True)
@@ -19,14 +20,12 @@ class AppendRows(Strategy):
 
     takes_one_source: ClassVar[bool] = True
 
-    def increment(self, work: Work) -> Edit:
-        (source,) = work.inputs
-        changed = source.changed
-        if not changed.is_append_only:
-            if not source.ignores_deletes and not changed.removed.isEmpty():
-                raise NeedsFallback(
-                    f"rows were removed from {source.table.name}, which AppendRows cannot undo"
-                )
-            if changed.added.isEmpty():
-                return Edit()
-        return Edit(work.call({source.name: changed.added}), source.changed_size, is_computed=False)
+    def increment(self, batch: Batch) -> Edit:
+        (source,) = batch.sources
+        change = source.change
+        if change.removed is not None and not change.removed.isEmpty():
+            text = f"rows were removed from {source.table.name}, which AppendRows cannot undo"
+            raise NeedsFallback(Cause.ROWS_REMOVED, text)
+        if not source.is_append_only and change.added.isEmpty():
+            return Edit()
+        return Edit(add=batch.query({}), add_count=source.changed_size, is_materialized=False)

@@ -9,14 +9,15 @@ from pyspark.sql import DataFrame, types as T
 from dagster_ips.errors import DefinitionError, StrategyError
 from dagster_ips.iceberg import schema
 from dagster_ips.spark import sql
-from dagster_ips.spark.audits import sample
 from dagster_ips.spark.keys import select_keys
+from dagster_ips.spark.rows import sample
 from dagster_ips.spark.types import can_be_key, is_collated, kind_of, type_of
-from dagster_ips.strategies.inputs import Batch, Input
+from dagster_ips.strategies.batch import Input
 
 
-def names(strategy: object, argument: str, value: str | Iterable[str], *, may_be_empty: bool = False) -> None:
+def store_names(strategy: object, argument: str, *, may_be_empty: bool = False) -> None:
     """Store an argument as a tuple of distinct column names."""
+    value = getattr(strategy, argument)
     given = (value,) if isinstance(value, str) else tuple(value)
     are_names = all(isinstance(name, str) and name.strip() for name in given)
     if not are_names or len(set(given)) < len(given) or not (given or may_be_empty):
@@ -26,24 +27,20 @@ def names(strategy: object, argument: str, value: str | Iterable[str], *, may_be
     object.__setattr__(strategy, argument, given)
 
 
-def quoted(columns: Iterable[str]) -> list[str]:
-    return [sql.quote(name) for name in columns]
-
-
-def require_columns(work: Batch, output: DataFrame, columns: Iterable[str], role: str) -> None:
+def require_columns(table: str, output: DataFrame, columns: Iterable[str], role: str) -> None:
     types = {field.name.lower(): field.dataType for field in output.schema.fields}
     for name in columns:
         if name.lower() not in types:
             raise StrategyError(
-                f"{work.table}: the {role} {name!r} is not among the function's columns {output.columns}. "
+                f"{table}: the {role} {name!r} is not among the function's columns {output.columns}. "
                 "Return it, or correct the strategy."
             )
         if not can_be_key(types[name.lower()]):
             raise StrategyError(
-                f"{work.table}: the {role} {name!r} holds a map or a variant, which Spark cannot compare. "
+                f"{table}: the {role} {name!r} holds a map or a variant, which Spark cannot compare. "
                 "Use another column."
             )
-        _refuse_collation(work.table, f"the {role} {name!r}", types[name.lower()])
+        _refuse_collation(table, f"the {role} {name!r}", types[name.lower()])
 
 
 def _refuse_collation(table: str, what: str, spark_type: T.DataType) -> None:
@@ -60,7 +57,7 @@ def mapping_for(columns: Mapping[str, str], column: str) -> str | None:
 
 
 def expression_for(source: Input, column: str) -> str | None:
-    """How to get a target column from a source."""
+    """SQL that computes a target column from a source, if any is known."""
     mapped = mapping_for(source.columns, column)
     path = schema.find(source.table.fields, column)
     return mapped or (sql.quote(*path) if path and len(path) == 1 else None)
@@ -77,16 +74,16 @@ def required_expression(source: Input, column: str) -> str:
     return expression
 
 
-def require_alike(work: Batch, output: DataFrame, column: str) -> None:
-    """A key that changes type on its way through the function would miss its stored rows."""
+def require_same_type(table: str, sources: Sequence[Input], output: DataFrame, column: str) -> None:
+    """Raise if a key changes type on its way through the function, as it would miss its stored rows."""
     kind = kind_of(type_of(output, sql.quote(column)))
-    for source in work.inputs:
-        spark_type = type_of(source.current, required_expression(source, column))
-        _refuse_collation(work.table, f"the expression for {column!r}", spark_type)
+    for source in sources:
+        spark_type = type_of(source.new, required_expression(source, column))
+        _refuse_collation(table, f"the expression for {column!r}", spark_type)
         given = kind_of(spark_type)
         if given != kind and not {given, kind} <= {"int", "long"}:
             raise StrategyError(
-                f"{work.table}: {column!r} is a {kind} in the output but a {given} in {source.table.name}. "
+                f"{table}: {column!r} is a {kind} in the output but a {given} in {source.table.name}. "
                 f"Say how to compute it, with Source(columns={{{column!r}: '<SQL>'}})."
             )
 

@@ -7,40 +7,39 @@ from dataclasses import dataclass
 
 from pyspark.sql import DataFrame, functions as F
 
-from dagster_ips.spark import netting, sql
+from dagster_ips.spark import sql
+from dagster_ips.spark.delta import WEIGHT
 from dagster_ips.spark.edit import FILE, POSITION
 from dagster_ips.spark.keys import KeySet, key_names, select_keys
-from dagster_ips.strategies.columns import quoted
+from dagster_ips.spark.rows import coalesce_if_small, materialize
 
-NEW, GONE, STORED = range(3)
-
-# What becomes of a key that is stored already, was removed, or came more than once.
+# The actions for a key that is stored already, was removed, or came more than once.
 KEEP = "keep"  # The stored row wins.
-INSERT = "insert"  # Nothing is stored, and the best new row goes in.
-UPDATE = "update"  # The only new row wins outright.
-REPLACE = "replace"  # The best of several new rows wins outright.
-COMPARE = "compare"  # It takes the stored row's content to tell.
-RECOMPUTE = "recompute"  # It takes the source to tell.
-CLASH = "clash"
+INSERT = "insert"  # Nothing is stored, and the latest new row goes in.
+UPDATE = "update"  # The only new row wins.
+REPLACE = "replace"  # The latest of several new rows wins.
+COMPARE = "compare"  # The versions tie, so the rows' content decides.
+RECOMPUTE = "recompute"  # The stored row may be gone, so the source decides.
+DUPLICATE = "duplicate"  # Two live rows have the key, and there is no version.
 
 
 @dataclass(frozen=True)
 class KeyActions:
     keys: KeySet
-    """All the batch's keys. One with a single new row and nothing else gets no verdict."""
+    """All the batch's keys. One with a single new row and nothing else has no action, and is appended."""
     rows: DataFrame
     counts: Mapping[str, tuple[int, int]]
-    """For each verdict that was given, its keys and their stored rows."""
+    """For each action that occurs, the number of its keys and of their stored rows."""
 
-    def any(self, *wanted: str) -> bool:
-        return not self.counts.keys().isdisjoint(wanted)
+    def any(self, *actions: str) -> bool:
+        return not self.counts.keys().isdisjoint(actions)
 
-    def having(self, *wanted: str) -> KeySet:
-        count = sum(keys for verdict, (keys, _) in self.counts.items() if verdict in wanted)
-        return self.keys.narrowed(self.rows.where(F.col("verdict").isin(*wanted)), count)
+    def having(self, *actions: str) -> KeySet:
+        count = sum(keys for action, (keys, _) in self.counts.items() if action in actions)
+        return self.keys.subset(self.rows.where(F.col("action").isin(*actions)), count)
 
-    def stored_rows(self, *wanted: str) -> int:
-        return sum(rows for verdict, (_, rows) in self.counts.items() if verdict in wanted)
+    def stored_rows(self, *actions: str) -> int:
+        return sum(rows for action, (_, rows) in self.counts.items() if action in actions)
 
 
 @dataclass(frozen=True)
@@ -50,42 +49,48 @@ class KeyResolver:
     is_partial: bool
     has_changed_lookup: bool
 
-    def marks(self, rows: DataFrame, side: int, *, is_outdated: bool = False) -> DataFrame:
+    def versions(self, rows: DataFrame, weight: int, *, is_outdated: bool = False) -> DataFrame:
         """Each row's key, version and any location. Rows known to lose get NULL, which reads no column."""
-        latest = quoted(self.latest_by)
+        latest = sql.quoted(self.latest_by)
         version = sql.struct(latest) if len(latest) > 1 else latest[0] if latest else "0"
-        location = [name for name in (FILE, POSITION) if side == STORED and name in rows.columns]
-        marks = f"{side} AS side", f"IF({is_outdated}, NULL, {version}) AS version"
-        return select_keys(rows, quoted(self.keys), *marks, *location)
+        location = [name for name in (FILE, POSITION) if name in rows.columns]
+        more = f"{weight} AS {WEIGHT}", f"IF({is_outdated}, NULL, {version}) AS version"
+        return select_keys(rows, sql.quoted(self.keys), *more, *location)
 
-    def decide(self, keys: KeySet, marks: DataFrame) -> KeyActions:
-        sides = {"new": NEW, "gone": GONE, "stored": STORED}
-        sums = [f"count_if(side = {side}) AS n_{name}" for name, side in sides.items()]
-        sums += [f"max(IF(side = {side}, version, NULL)) AS {name}" for name, side in sides.items()]
+    def resolve(self, keys: KeySet, versions: DataFrame) -> KeyActions:
+        measures = []
+        for side, weight in {"added": 1, "removed": -1, "stored": 0}.items():
+            measures.append(f"count_if({WEIGHT} = {weight}) AS n_{side}")
+            measures.append(f"max(IF({WEIGHT} = {weight}, version, NULL)) AS {side}")
         names = key_names(len(self.keys))
-        per_key = netting.gathered(marks, keys.count).groupBy(*names).agg(*map(F.expr, sums))
-        contested = per_key.where("n_new + n_stored > 1 OR n_gone > 0")
-        rows = netting.materialize(contested.selectExpr(*names, f"{self._verdict} AS verdict", "n_stored"))
-        totals = netting.gathered(rows, keys.count).groupBy("verdict").agg(F.count("*"), F.sum("n_stored"))
-        return KeyActions(keys, rows, {verdict: (n, stored) for verdict, n, stored in totals.collect()})
+        grouped = coalesce_if_small(versions, keys.count, keys.tuning).groupBy(*names)
+        contested = grouped.agg(*map(F.expr, measures)).where("n_added + n_stored > 1 OR n_removed > 0")
+        rows = materialize(contested.selectExpr(*names, f"{self._action} AS action", "n_stored"))
+        by_action = coalesce_if_small(rows, keys.count, keys.tuning).groupBy("action")
+        totals = by_action.agg(F.count("*"), F.sum("n_stored")).collect()
+        return KeyActions(keys, rows, {action: (count, stored) for action, count, stored in totals})
 
     @property
-    def _verdict(self) -> str:
+    def _action(self) -> str:
         def beats(a: str, b: str) -> str:
             return f"coalesce({a} > {b}, {a} IS NOT NULL)"
 
         if self.latest_by:
             cases = [
-                (f"n_stored > 0 AND n_new = 1 AND {beats('new', 'stored')}", UPDATE),
-                (f"n_stored > 0 AND {beats('new', 'stored')}", REPLACE),
-                (f"n_gone > 0 AND NOT {beats('stored', 'gone')}", RECOMPUTE),
+                (f"n_stored > 0 AND n_added = 1 AND {beats('added', 'stored')}", UPDATE),
+                (f"n_stored > 0 AND {beats('added', 'stored')}", REPLACE),
+                (f"n_removed > 0 AND NOT {beats('stored', 'removed')}", RECOMPUTE),
                 ("n_stored = 0", INSERT),
-                (f"n_new = 0 OR {beats('stored', 'new')}", KEEP),
+                (f"n_added = 0 OR {beats('stored', 'added')}", KEEP),
             ]
         else:
-            # A partial target holds rows that the source does not, so only the source can show a clash.
-            cases = [("n_new > 1", CLASH), ("n_gone = 0", RECOMPUTE if self.is_partial else CLASH)]
+            # A partial target holds rows that the source does not, so only the source can show a duplicate.
+            cases = [
+                ("n_added > 1", DUPLICATE),
+                ("n_removed = 0", RECOMPUTE if self.is_partial else DUPLICATE),
+            ]
         if self.has_changed_lookup:
             # A removed row may now give another key or version than it did when it was stored.
-            cases.insert(0, ("n_gone > 0", RECOMPUTE))
-        return f"CASE {' '.join(f'WHEN {test} THEN {sql.text(v)}' for test, v in cases)} ELSE '{COMPARE}' END"
+            cases.insert(0, ("n_removed > 0", RECOMPUTE))
+        whens = " ".join(f"WHEN {test} THEN {sql.text(action)}" for test, action in cases)
+        return f"CASE {whens} ELSE '{COMPARE}' END"

@@ -3,30 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import ClassVar
 
 from pyspark.sql import DataFrame, functions as F, types as T
 
 from dagster_ips.errors import DefinitionError, StrategyError
-from dagster_ips.spark import netting, sql
-from dagster_ips.spark.edit import Edit, Removal, combine, plain, replace_keys
+from dagster_ips.spark import sql
+from dagster_ips.spark.delta import WEIGHT, with_weight
+from dagster_ips.spark.edit import Edit, Removal, combine, replace_keys, without_location
 from dagster_ips.spark.keys import select_keys
+from dagster_ips.spark.rows import coalesce_if_small, materialize
 from dagster_ips.spark.types import kind_of
 from dagster_ips.strategies.base import MERGE_ON_READ, Strategy
+from dagster_ips.strategies.batch import Batch, Input
 from dagster_ips.strategies.columns import (
-    names,
-    quoted,
     require_columns,
+    store_names,
 )
-from dagster_ips.strategies.inputs import Batch, Work
-from dagster_ips.strategies.slices import (
-    look_up,
-    profile_keys,
-    recompute,
-)
+from dagster_ips.strategies.slices import profile_keys, recompute
 
-_STORED, _ADDED, _REMOVED = 0, 1, 2
+# Weights.
+_STORED, _ADDED, _REMOVED = 0, 1, -1
 
 
 @dataclass(frozen=True)
@@ -50,9 +48,9 @@ class MergeAggregates(Strategy):
     table_properties: ClassVar[Mapping[str, str]] = MERGE_ON_READ
 
     def __post_init__(self) -> None:
-        names(self, "keys", self.keys)
+        store_names(self, "keys")
         for argument in ("sum", "min", "max"):
-            names(self, argument, getattr(self, argument), may_be_empty=True)
+            store_names(self, argument, may_be_empty=True)
         if len({name.lower() for name in self._columns}) < len(self._columns):
             raise DefinitionError(
                 f"MergeAggregates: {self._columns} names a column twice. Give each one role."
@@ -66,8 +64,8 @@ class MergeAggregates(Strategy):
     def row_keys(self) -> Sequence[str]:
         return self.keys
 
-    def check(self, work: Batch, output: DataFrame) -> None:
-        require_columns(work, output, self._columns, "column")
+    def check(self, table: str, sources: Sequence[Input], output: DataFrame) -> None:
+        require_columns(table, output, self._columns, "column")
         kinds = _kinds(output)
         others = [name for name in kinds if name not in map(str.lower, self._columns)]
         others += [
@@ -75,28 +73,23 @@ class MergeAggregates(Strategy):
         ]
         if others:
             raise StrategyError(
-                f"{work.table}: MergeAggregates cannot combine the columns {others}. List sums and counts "
+                f"{table}: MergeAggregates cannot combine the columns {others}. List sums and counts "
                 "under sum, minima under min and maxima under max. Anything else, such as an average or a "
                 "distinct count, needs RecomputeKeys."
             )
 
-    def increment(self, work: Work) -> Edit:
-        (source,) = work.inputs
-        added, removed = (source.changed.added, None) if source.ignores_deletes else source.changed.rough
-        sides = [
-            work.call({source.name: rows}).withColumn("_ips_side", F.lit(side))
-            for side, rows in ((_ADDED, added), (_REMOVED, removed))
-            if rows is not None
-        ]
-        delta, columns = netting.materialize(netting.union(sides)), quoted(self.keys)
-        keys = profile_keys(work, select_keys(delta, columns), self.keys, [work.target])
+    def increment(self, batch: Batch) -> Edit:
+        (source,) = batch.sources
+        change = source.unnetted_change.map(lambda rows: batch.query({source.name: rows}))
+        partials, columns = materialize(change.weighted()), sql.quoted(self.keys)
+        keys = profile_keys(batch, select_keys(partials, columns), self.keys, [batch.target.state])
         if not keys.count:
             return Edit()
-        located, scan = look_up(work, keys, self.keys)
-        located, where = netting.materialize(located, now=True), scan.where
-        stored = plain(located)
-        rows = netting.gathered(delta.unionByName(stored.withColumn("_ips_side", F.lit(_STORED))), keys.count)
-        merged = netting.materialize(self._merged(work, stored.schema, rows))
+        located, scan = batch.target.look_up(keys, self.keys, like=partials.drop(WEIGHT))
+        located = materialize(located, eager=True)
+        stored = without_location(located)
+        rows = coalesce_if_small(partials.unionByName(with_weight(stored, _STORED)), keys.count, batch.tuning)
+        merged = materialize(self._merged(batch, stored.schema, rows))
         is_written = "_ips_is_exact AND _ips_differs"
         sums = (
             "count_if(NOT _ips_is_exact)",
@@ -104,62 +97,62 @@ class MergeAggregates(Strategy):
             f"sum(IF({is_written}, _ips_stored, 0))",
             "sum(_ips_stored)",
         )
-        inexact, written, replaced, found = (
-            netting.gathered(merged, keys.count).selectExpr(*sums).collect()[0]
-        )
+        totals = coalesce_if_small(merged, keys.count, batch.tuning).selectExpr(*sums)
+        inexact, written, replaced, found = totals.collect()[0]
 
-        edit = Edit()
-        if written:
-            add = merged.where(is_written).selectExpr(*quoted(stored.columns))
-            edit = Edit(add, written)
-            if replaced:
-                stale = keys.narrowed(
-                    select_keys(merged.where(f"{is_written} AND _ips_stored > 0"), columns), replaced
-                )
-                gone = located if replaced == found else stale.keep(located, columns)
-                removal = Removal.of(gone, replaced, where, stale, columns)
-                edit = Edit(add, written, removal, add.unionByName(plain(gone)))
+        add = merged.where(is_written).selectExpr(*sql.quoted(stored.columns))
+        edit = Edit(add=add, add_count=written) if written else Edit()
+        if replaced:
+            stale = keys.subset(
+                select_keys(merged.where(f"{is_written} AND _ips_stored > 0"), columns), replaced
+            )
+            removed = located if replaced == found else stale.semi_join(located, columns)
+            removal = Removal.of(removed, replaced, scan.where, stale, columns)
+            edit = replace(edit, remove=removal, changed=add.unionByName(without_location(removed)))
         if not inexact:
             return edit
-        unsure = keys.narrowed(select_keys(merged.where("NOT _ips_is_exact"), columns), inexact)
-        fresh = recompute(work, unsure.rows, self.keys)
-        return combine(edit, replace_keys(unsure.keep(located, columns), fresh, keys, columns, where))
+        unsure = keys.subset(select_keys(merged.where("NOT _ips_is_exact"), columns), inexact)
+        fresh = recompute(batch, unsure.rows, self.keys)
+        return combine(
+            edit, replace_keys(unsure.semi_join(located, columns), fresh, keys, columns, scan.where)
+        )
 
-    def _merged(self, work: Work, schema: T.StructType, rows: DataFrame) -> DataFrame:
+    def _merged(self, batch: Batch, schema: T.StructType, rows: DataFrame) -> DataFrame:
         """One row for each key: its new values, and whether combining gave them for certain."""
         types = {field.name.lower(): field for field in schema.fields}
 
         def on(side: int, name: str) -> str:
-            return f"max(IF(_ips_side = {side}, {sql.quote(name)}, NULL))"
+            return f"max(IF({WEIGHT} = {side}, {sql.quote(name)}, NULL))"
 
         def has(side: int) -> str:
-            return f"bool_or(_ips_side = {side})"
+            return f"bool_or({WEIGHT} = {side})"
 
-        can_subtract = not (work.is_partial or work.has_changed_lookup)
+        can_subtract = not (batch.is_partial or batch.has_changed_lookup)
         is_ansi = rows.sparkSession.conf.get("spark.sql.ansi.enabled") == "true"
         values, exact, survives, fits = {}, [has(_STORED), str(can_subtract)], [has(_ADDED)], []
         for name in self.sum:
             q, kind = sql.quote(name), types[name.lower()].dataType
             untouched = f"{on(_REMOVED, name)} IS NULL"
-            if kind_of(kind) in ("float", "double") or work.is_partial:
-                values[name] = f"CAST(sum(IF(_ips_side = {_REMOVED}, NULL, {q})) AS {sql.type_ddl(kind)})"
+            if kind_of(kind) in ("float", "double") or batch.is_partial:
+                values[name] = f"CAST(sum(IF({WEIGHT} = {_REMOVED}, NULL, {q})) AS {sql.type_ddl(kind)})"
                 exact.append(untouched)
                 continue
-            signed = f"IF(_ips_side = {_REMOVED}, {_negated(q, kind)}, {q})"
+            signed = f"IF({WEIGHT} = {_REMOVED}, {_negated(q, kind)}, {q})"
             total = values[name] = f"try_cast(try_sum({signed}) AS {sql.type_ddl(kind)})"
             # The source decides what an overflow gives. Without ANSI, an earlier one has left a NULL.
             may_hide_overflow = not is_ansi and isinstance(kind, T.DecimalType) and kind.precision == 38
             fits += [f"{total} IS NOT NULL OR count({q}) = 0", f"count({signed}) = count({q})"]
-            fits += [f"count({q}) IN (0, count(1))"] * may_hide_overflow
+            if may_hide_overflow:
+                fits.append(f"count({q}) IN (0, count(1))")
             # A total of 0 may be what is left of nothing, which is NULL. Any other total proves a row.
             exact.append(sql.any_of([untouched, f"{total} != 0", f"{on(_ADDED, name)} IS NOT NULL"]))
             survives.append(f"{total} != 0")
         for function, better, extremes in (("min", "<", self.min), ("max", ">", self.max)):
             for name in extremes:
-                values[name] = f"{function}(IF(_ips_side = {_REMOVED}, NULL, {sql.quote(name)}))"
-                outdone = f"{values[name]} {better} {on(_REMOVED, name)}"
-                exact.append(sql.any_of([f"{on(_REMOVED, name)} IS NULL", outdone]))
-                survives.append(outdone)
+                values[name] = f"{function}(IF({WEIGHT} = {_REMOVED}, NULL, {sql.quote(name)}))"
+                is_beaten = f"{values[name]} {better} {on(_REMOVED, name)}"
+                exact.append(sql.any_of([f"{on(_REMOVED, name)} IS NULL", is_beaten]))
+                survives.append(is_beaten)
         same = sql.all_of(
             [has(_STORED), *(f"{value} <=> {on(_STORED, name)}" for name, value in values.items())]
         )
@@ -167,10 +160,10 @@ class MergeAggregates(Strategy):
         flags = {
             "_ips_is_exact": sql.all_of([is_exact, *fits]),
             "_ips_differs": f"NOT {same}",
-            "_ips_stored": f"count_if(_ips_side = {_STORED})",
+            "_ips_stored": f"count_if({WEIGHT} = {_STORED})",
         }
         measures = {**{f"_ips_{i}": value for i, value in enumerate(values.values())}, **flags}
-        keys = quoted(self.keys)
+        keys = sql.quoted(self.keys)
         grouped = rows.groupBy(*keys).agg(*(F.expr(f"{value} AS {name}") for name, value in measures.items()))
         renamed = (f"_ips_{i} AS {sql.quote(types[name.lower()].name)}" for i, name in enumerate(values))
         return grouped.selectExpr(*keys, *renamed, *flags)

@@ -9,23 +9,20 @@ from typing import ClassVar
 from pyspark.sql import DataFrame
 
 from dagster_ips.errors import StrategyError
-from dagster_ips.spark import netting
+from dagster_ips.spark import sql
 from dagster_ips.spark.edit import Edit, replace_keys
 from dagster_ips.spark.keys import select_keys
+from dagster_ips.spark.rows import materialize, union
 from dagster_ips.strategies.base import MERGE_ON_READ, Strategy
+from dagster_ips.strategies.batch import Batch, Input
 from dagster_ips.strategies.columns import (
-    names,
-    quoted,
-    require_alike,
     require_columns,
+    require_same_type,
     required_expression,
     show_keys,
+    store_names,
 )
-from dagster_ips.strategies.inputs import Batch, Work
-from dagster_ips.strategies.slices import (
-    look_up,
-    profile_keys,
-)
+from dagster_ips.strategies.slices import profile_keys
 
 
 @dataclass(frozen=True)
@@ -42,38 +39,36 @@ class RecomputeKeys(Strategy):
     table_properties: ClassVar[Mapping[str, str]] = MERGE_ON_READ
 
     def __post_init__(self) -> None:
-        names(self, "keys", self.keys)
+        store_names(self, "keys")
 
-    def check(self, work: Batch, output: DataFrame) -> None:
-        require_columns(work, output, self.keys, "key")
+    def check(self, table: str, sources: Sequence[Input], output: DataFrame) -> None:
+        require_columns(table, output, self.keys, "key")
         for key in self.keys:
-            require_alike(work, output, key)
+            require_same_type(table, sources, output, key)
 
-    def increment(self, work: Work) -> Edit:
-        expressions = {s.name: [required_expression(s, key) for key in self.keys] for s in work.inputs}
-        changed = [
+    def increment(self, batch: Batch) -> Edit:
+        expressions = {s.name: [required_expression(s, key) for key in self.keys] for s in batch.sources}
+        changed = union(
             select_keys(rows, expressions[source.name])
-            for source in work.inputs
+            for source in batch.sources
             if source.changed_size
-            for rows in source.changed.rough
-            if rows is not None
-        ]
-        distinct = netting.materialize(netting.union(changed).distinct())
-        keys = profile_keys(work, distinct, self.keys, (source.table for source in work.inputs))
+            for rows in source.unnetted_change.sides
+        )
+        keys = profile_keys(
+            batch, materialize(changed.distinct()), self.keys, (s.table for s in batch.sources)
+        )
         if not keys.count:
             return Edit()
         slices = {}
-        for source in work.inputs:
-            mine = [f"({expression})" for expression in expressions[source.name]]
-            scan = keys.filter_for(source.table, expressions[source.name])
+        for source in batch.sources:
+            slices[source.name], scan = keys.restrict(source.new, source.table, expressions[source.name])
             source.note_scan(scan.bounds)
-            slices[source.name] = keys.keep(source.current.where(scan.where), mine)
-        output, columns = netting.materialize(work.call(slices)), quoted(self.keys)
-        if stray := show_keys(select_keys(keys.discard(output, columns), columns), self.keys):
+        output, columns = materialize(batch.query(slices)), sql.quoted(self.keys)
+        if stray := show_keys(select_keys(keys.anti_join(output, columns), columns), self.keys):
             raise StrategyError(
-                f"{work.table}: the function returned keys that it was not given, such as {stray}. Under "
+                f"{batch.table}: the function returned keys that it was not given, such as {stray}. Under "
                 "RecomputeKeys it must keep the keys of its input; if it derives one, say how in "
                 "Source(columns=)."
             )
-        old, scan = look_up(work, keys, self.keys)
-        return replace_keys(netting.materialize(old), output, keys, columns, scan.where)
+        old, scan = batch.target.look_up(keys, self.keys, like=output)
+        return replace_keys(materialize(old), output, keys, columns, scan.where)

@@ -1,7 +1,8 @@
-"""Recompute the stretches of time, or of numbers, that a change can affect."""
+"""Recompute the ranges of time, or of numbers, that a change can affect."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import ClassVar
 
@@ -10,31 +11,31 @@ from pyspark.sql import DataFrame, functions as F
 from dagster_ips.errors import DefinitionError, StrategyError
 from dagster_ips.iceberg.bounds import TEMPORAL
 from dagster_ips.iceberg.ranges import (
-    ANYTHING,
     MICROS_PER_DAY,
     MICROS_PER_HOUR,
+    UNBOUNDED,
     ChangeRange,
     grain_of,
     grain_start,
     union,
 )
 from dagster_ips.query.pushdown import without_pushdown
-from dagster_ips.spark import netting, sql
+from dagster_ips.query.query import Scope
+from dagster_ips.spark import sql
+from dagster_ips.spark.delta import Delta, differing
 from dagster_ips.spark.edit import Edit, Removal
 from dagster_ips.spark.partitions import Partitions
 from dagster_ips.spark.pruning import bare_name, filter_for
+from dagster_ips.spark.rows import materialize, union as union_rows
 from dagster_ips.spark.time_zone import is_utc
 from dagster_ips.spark.types import kind_of, type_of
 from dagster_ips.strategies.base import Strategy
+from dagster_ips.strategies.batch import Batch, Input
 from dagster_ips.strategies.columns import (
-    require_alike,
     require_columns,
+    require_same_type,
     required_expression,
 )
-from dagster_ips.strategies.inputs import Batch, Input, Work
-
-_MAX_GRAINS = 5000
-_MAX_INTERVALS = 200
 
 
 @dataclass(frozen=True)
@@ -81,10 +82,10 @@ class RecomputeRange(Strategy):
     def needs_watermark(self) -> bool:
         return self.complete_only
 
-    def check(self, work: Batch, output: DataFrame) -> None:
-        require_columns(work, output, [self.column], "range column")
-        self._require_fit(work.table, kind_of(type_of(output, sql.quote(self.column))))
-        require_alike(work, output, self.column)
+    def check(self, table: str, sources: Sequence[Input], output: DataFrame) -> None:
+        require_columns(table, output, [self.column], "range column")
+        self._require_fit(table, kind_of(type_of(output, sql.quote(self.column))))
+        require_same_type(table, sources, output, self.column)
 
     def _require_fit(self, table: str, kind: str) -> None:
         fits = {"int", "long"} if isinstance(self.grain, int) else TEMPORAL
@@ -95,88 +96,86 @@ class RecomputeRange(Strategy):
                 "grain."
             )
 
-    def increment(self, work: Work) -> Edit:
+    def increment(self, batch: Batch) -> Edit:
+        max_grains, max_intervals = batch.tuning.max_grains, batch.tuning.max_range_intervals
         indexes = [
             rows.selectExpr(f"{self._index(*self._in_source(source))} AS g")
-            for source in work.inputs
+            for source in batch.sources
             if source.changed_size
-            for rows in source.changed.rough
-            if rows is not None
+            for rows in source.unnetted_change.sides
         ]
-        changed = _all_grains(netting.union(indexes)) if indexes else ChangeRange()
-        preceding, following = self._margins(work)
+        changed = _all_grains(union_rows(indexes), max_grains) if indexes else ChangeRange()
+        preceding, following = self._margins(batch)
         due = _widened(changed, following, preceding)
         if preceding is None and not changed.is_empty:
             # A running total may sort NULL first or last, so NULL can come before and after any grain.
-            due = ANYTHING if changed.has_nulls else due | ChangeRange(has_nulls=True)
+            due = UNBOUNDED if changed.has_nulls else due | ChangeRange(has_nulls=True)
         if self.complete_only:
-            before, now = map(self._last_complete, work.watermarks)
+            before, now = map(self._last_complete, batch.watermarks)
             if now is not None and (before is None or before < now):
                 due |= ChangeRange(((None if before is None else before + 1, now),))
             due = _until(due, now)
         if due.is_empty:
             return Edit()
-        due = due.at_most(_MAX_INTERVALS)
-        new = netting.materialize(self._compute(work, due))
+        due = due.at_most(max_intervals)
+        new = materialize(self._compute(batch, due))
         name, kind = self._in_output(new)
-        old, index = work.stored.where(self._where(name, kind, due)), self._index(name, kind)
+        old, index = batch.target.rows(like=new).where(self._where(name, kind, due)), self._index(name, kind)
 
         # A checksum that differs proves a change. Only the other grains are compared row by row.
-        sums = netting.checksums(old, new, index)
-        by_sum, size = _grains(sums if isinstance(self.grain, int) else sums.coalesce(1))
+        sums = Delta(added=new, removed=old).checksums(index)
+        by_sum, size = _grains(sums if isinstance(self.grain, int) else sums.coalesce(1), max_grains)
         stale = by_sum[True]
         if not by_sum[False].is_empty:
-            alike = self._where(name, kind, by_sum[False].at_most(_MAX_INTERVALS))
-            stale |= _all_grains(
-                netting.differing(old.where(alike), new.where(alike)).selectExpr(f"{index} AS g")
-            )
+            alike = self._where(name, kind, by_sum[False].at_most(max_intervals))
+            rows = Delta(added=new.where(alike), removed=old.where(alike)).consolidated()
+            stale |= _all_grains(differing(rows).selectExpr(f"{index} AS g"), max_grains)
         if stale.is_empty:
             return Edit()
-        where = sql.all_of(self._where(name, kind, each) for each in (stale.at_most(_MAX_INTERVALS), due))
-        return Edit(new.where(where), size, Removal(where), netting.differing(old, new))
+        where = sql.all_of(self._where(name, kind, each) for each in (stale.at_most(max_intervals), due))
+        changed_rows = differing(Delta(added=new, removed=old).consolidated())
+        return Edit(add=new.where(where), add_count=size, remove=Removal(where), changed=changed_rows)
 
-    def finish(self, work: Batch, output: DataFrame) -> DataFrame:
+    def finish(self, batch: Batch, output: DataFrame) -> DataFrame:
         if not self.complete_only:
             return output
-        complete = _until(ANYTHING, self._last_complete(work.watermarks[1]))
+        complete = _until(UNBOUNDED, self._last_complete(batch.watermarks[1]))
         return without_pushdown(output).where(self._where(*self._in_output(output), complete))
 
-    def within(self, work: Work, expression: str, partitions: Partitions) -> DataFrame:
+    def within(self, batch: Batch, expression: str, partitions: Partitions) -> DataFrame:
         """A window function hides the condition from Spark's scans, so the input is cut here."""
-        kind = self._in_source(work.inputs[0])[1]
+        kind = self._in_source(batch.sources[0])[1]
         values = partitions.values(kind)
         if values is None or (bare_name(expression) or "").lower() != self.column.lower():
-            return super().within(work, expression, partitions)
+            return super().within(batch, expression, partitions)
         grains = ChangeRange(
             tuple((self._index_of(a, kind), self._index_of(b, kind)) for a, b in values.intervals)
         )
-        result = self.finish(work, self._compute(work, grains, is_whole=True))
-        return result.where(partitions.condition(expression, kind))
+        result = self.finish(batch, self._compute(batch, grains, Scope.WHOLE))
+        return result.where(partitions.condition(result, expression))
 
-    def _margins(self, work: Work) -> tuple[int | None, int]:
+    def _margins(self, batch: Batch) -> tuple[int | None, int]:
         """(preceding, following) in grains of UTC. The next local day or month may be two of those away."""
-        source = work.inputs[0]
-        extra = self._in_source(source)[1] == "timestamptz" and not is_utc(source.current.sparkSession)
+        source = batch.sources[0]
+        extra = self._in_source(source)[1] == "timestamptz" and not is_utc(source.new.sparkSession)
         return self.preceding and self.preceding + extra, self.following and self.following + extra
 
-    def _compute(self, work: Work, grains: ChangeRange, *, is_whole: bool = False) -> DataFrame:
-        needed, slices = _widened(grains, *self._margins(work)), {}
+    def _compute(self, batch: Batch, grains: ChangeRange, scope: Scope = Scope.CHANGE) -> DataFrame:
+        needed, slices = _widened(grains, *self._margins(batch)), {}
         if self.preceding is None:
-            needed = ANYTHING if grains.has_nulls else needed | ChangeRange(has_nulls=True)
-        for source in work.inputs:
+            needed = UNBOUNDED if grains.has_nulls else needed | ChangeRange(has_nulls=True)
+        for source in batch.sources:
             expression, kind = self._in_source(source)
-            spark = source.current.sparkSession
+            spark = source.new.sparkSession
             scan = filter_for(spark, source.table, expression[1:-1], kind, self._values(kind, needed))
             source.note_scan(scan.bounds)
-            slices[source.name] = source.current.where(scan.where).where(
-                self._where(expression, kind, needed)
-            )
-        output = without_pushdown(work.call(slices, is_whole=is_whole))
+            slices[source.name] = source.new.where(scan.where).where(self._where(expression, kind, needed))
+        output = without_pushdown(batch.query(slices, scope))
         return output.where(self._where(*self._in_output(output), grains))
 
     def _in_source(self, source: Input) -> tuple[str, str]:
         expression = f"({required_expression(source, self.column)})"
-        kind = kind_of(type_of(source.current, expression))
+        kind = kind_of(type_of(source.new, expression))
         self._require_fit(source.table.name, kind)
         return expression, kind
 
@@ -222,17 +221,17 @@ class RecomputeRange(Strategy):
         return sql.exactly_within(self._index(expression, kind), "long", grains)
 
 
-def _all_grains(indexes: DataFrame) -> ChangeRange:
-    return _grains(indexes.selectExpr("g", "true AS differs", "0 AS n"))[0][True]
+def _all_grains(indexes: DataFrame, max_grains: int) -> ChangeRange:
+    return _grains(indexes.selectExpr("g", "true AS differs", "0 AS n"), max_grains)[0][True]
 
 
-def _grains(rows: DataFrame) -> tuple[dict[bool, ChangeRange], int]:
+def _grains(rows: DataFrame, max_grains: int) -> tuple[dict[bool, ChangeRange], int]:
     """The values of `g` by `differs`, in coarser groups where there are too many, and the sum of `n`."""
     width = 1
     while True:
         groups = rows.groupBy(F.expr(sql.floor_divide("g", width)), "differs")
-        found = groups.agg(F.min("g"), F.max("g"), F.sum("n")).coalesce(1).limit(_MAX_GRAINS + 1).collect()
-        if len(found) <= _MAX_GRAINS:
+        found = groups.agg(F.min("g"), F.max("g"), F.sum("n")).coalesce(1).limit(max_grains + 1).collect()
+        if len(found) <= max_grains:
             break
         width *= 1000
     spans = [

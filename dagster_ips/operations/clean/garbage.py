@@ -1,4 +1,4 @@
-"""Judge which ICDC tables, staging branches and pins nothing needs any more."""
+"""Find which ICDC tables, staging branches and pins nothing needs any more."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from dagster_ips.iceberg.table import TableState, read_metadata
 
 ICDC_TABLE, STAGING_BRANCH, PIN = "ICDC table", "staging branch", "pin"
 
-Verdict = tuple[bool, str]
-"""Whether an object may go, and why."""
+Decision = tuple[bool, str]
+"""Whether an object can be dropped, and why."""
 
 
 @dataclass(frozen=True)
@@ -62,22 +62,22 @@ class Survey:
         for table in filter(icdc.is_icdc, [*own, *states]):
             owner = table.properties.get(icdc.OWNER, "")
             if rules.owner in (None, owner):
-                may_go, reason = self._judge_icdc(table, owner)
-                if not may_go:
+                can_drop, reason = self._check_icdc(table, owner)
+                if not can_drop:
                     self._busy[owner] = f"{owner} still has the ICDC table {table.name}"
                 # One in another namespace is another deployment's, or a copy of an ICDC table's properties.
                 if table in own:
-                    self._note(ICDC_TABLE, table, None, (may_go, reason))
+                    self._note(ICDC_TABLE, table, None, (can_drop, reason))
         for table in states:
             for branch in refs.staging_branches(table):
                 if rules.owner is None or branch.belongs_to(rules.owner):
                     self._note(
-                        STAGING_BRANCH, table, branch.name, self._judge_run(branch.run_id, branch.created_ms)
+                        STAGING_BRANCH, table, branch.name, self._check_run(branch.run_id, branch.created_ms)
                     )
         for table, found in pinned:
             for pin in found:
                 if rules.owner in (None, pin.owner):
-                    self._note(PIN, table, pin.name, self._judge_pin(table, pin))
+                    self._note(PIN, table, pin.name, self._check_pin(table, pin))
 
     def _load(self, names: Iterable[str]) -> Iterator[TableState]:
         for name in names:
@@ -87,13 +87,13 @@ class Survey:
             except IPSError as error:
                 self.unreadable.append(str(error))
 
-    def _note(self, kind: str, table: TableState, ref: str | None, verdict: Verdict) -> None:
-        may_go, reason = verdict
-        (self.to_drop if may_go else self.kept).append(
+    def _note(self, kind: str, table: TableState, ref: str | None, decision: Decision) -> None:
+        can_drop, reason = decision
+        (self.to_drop if can_drop else self.kept).append(
             Leftover(self._lake.name, kind, table.name, ref, reason)
         )
 
-    def _judge_run(self, run_id: str | None, created_ms: int) -> Verdict:
+    def _check_run(self, run_id: str | None, created_ms: int) -> Decision:
         is_finished = self._rules.is_finished(run_id) if run_id else None
         if is_finished is not None:
             return is_finished, f"run {run_id} {'has ended' if is_finished else 'is in flight'}"
@@ -101,7 +101,7 @@ class Survey:
             return True, "its run is unknown, and it is old"
         return False, "its run is unknown, and may be live"
 
-    def _judge_icdc(self, table: TableState, owner: str) -> Verdict:
+    def _check_icdc(self, table: TableState, owner: str) -> Decision:
         properties = table.properties
         if properties.get(icdc.SAVED) == "true" and not self._rules.drop_saved:
             try:
@@ -111,13 +111,13 @@ class Survey:
             if now is None or str(now) == properties.get(icdc.CURSOR_SNAPSHOT):
                 return False, f"a saved capture that {owner} has not committed"
         created = properties.get(icdc.CREATED_MS) or table.metadata["last-updated-ms"]
-        return self._judge_run(properties.get(icdc.RUN_ID), int(created))
+        return self._check_run(properties.get(icdc.RUN_ID), int(created))
 
     def _cursor(self, table: str, owner: str) -> tuple[TableState | None, CursorLookup]:
         target = self._lake.find(table)
         return target, cursors.find(target, owner) if target else CursorLookup()
 
-    def _judge_pin(self, source: TableState, pin: Pin) -> Verdict:
+    def _check_pin(self, source: TableState, pin: Pin) -> Decision:
         rules, owner = self._rules, pin.owner
         is_running = rules.is_running(owner)
         try:
@@ -132,7 +132,7 @@ class Survey:
         if owner in self._busy:
             return False, self._busy[owner]
         branches = [b for b in refs.staging_branches(target) if b.belongs_to(owner)] if target else []
-        if is_running or not all(self._judge_run(b.run_id, b.created_ms)[0] for b in branches):
+        if is_running or not all(self._check_run(b.run_id, b.created_ms)[0] for b in branches):
             return False, f"a run of {owner} may be about to publish"
         if not is_wanted and target is None:
             return True, f"{owner} is not defined, and {pin.target} is gone"

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
+from dagster_ips.batch.decision import FULL_REFRESH_TAG, changed_definition
 from dagster_ips.batch.definition import Definition
-from dagster_ips.batch.plan import FULL_REFRESH_TAG, SourcePlan, changed_definition
+from dagster_ips.batch.pending import SourceSpan
 from dagster_ips.errors import IPSError
 from dagster_ips.iceberg import history
 from dagster_ips.operations.project import Defs, Key, Project
@@ -14,9 +15,8 @@ from dagster_ips.operations.reset.new_cursor import (
     CursorChange,
     Point,
     commit,
-    forgetting,
-    is_readable,
-    moving,
+    plan_forget,
+    plan_move,
 )
 
 _ON_NEW_SCHEMA = (
@@ -74,14 +74,14 @@ def reset(
             )
         definition, env = assets[0].definition, project.environment(assets[0])
         if to is None:
-            change = forgetting(env, definition)
+            change = plan_forget(env, definition)
         else:
-            change = moving(
+            change = plan_move(
                 env, definition, to if isinstance(to, Mapping) else dict.fromkeys(definition.sources, to)
             )
-        moves = tuple(_move(source, forget) for source in change.plan.sources)
+        moves = tuple(_move(source, forget) for source in change.sources)
         warnings = [_on_forgetting(definition)] if forget else [*_on_moving(change, moves)]
-        if not forget and any(source.has_new_schema for source in change.plan.sources):
+        if not forget and any(source.has_new_schema for source in change.sources):
             warnings.insert(0, _ON_NEW_SCHEMA)
         result = Reset(definition.owner, definition.table, moves, tuple(warnings))
         if confirm and not confirm(result):
@@ -90,10 +90,10 @@ def reset(
         return replace(result, is_applied=True)
 
 
-def _move(source: SourcePlan, forget: bool) -> CursorMove:
+def _move(source: SourceSpan, forget: bool) -> CursorMove:
     old, new = source.position.snapshot if source.position else None, source.to_snapshot
     move = CursorMove(source.name, source.table.name, old, new, "forgotten" if forget else "jumps")
-    if forget or not is_readable(source):
+    if forget or source.lost_position:
         return move
     if old == new:
         return replace(move, effect="stays")
@@ -128,10 +128,10 @@ def _on_moving(change: CursorChange, moves: tuple[CursorMove, ...]) -> Iterator[
     moved = [move for move in moves if move.effect in consequences]
     for move in moved:
         yield f"{move.table}: {consequences[move.effect]}."
-    if cause := changed_definition(change.plan, change.cursor.definition["session time zone"]):
-        yield f"The stored rows are kept as they are, though {cause}."
-    if moved or cause:
+    if reason := changed_definition(change.definition, change.old, change.new.definition.time_zone):
+        yield f"The stored rows are kept as they are, though {reason.text}."
+    if moved or reason:
         yield (
             "Skipped or replayed rows are your choice, and no run will repair them by itself. "
-            "`dagster-ips verify` shows the difference; a backfill or a full refresh mends it."
+            "`dagster-ips verify` shows the difference; a backfill or a full refresh fixes it."
         )

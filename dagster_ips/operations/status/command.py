@@ -6,15 +6,21 @@ import datetime as dt
 import time
 from dataclasses import dataclass
 
+from dagster_ips.batch.decision import Mode, Plan
 from dagster_ips.batch.environment import Environment
 from dagster_ips.batch.lookups import lookup_positions
-from dagster_ips.batch.plan import Plan, SourcePlan
+from dagster_ips.batch.pending import SourceSpan
 from dagster_ips.iceberg.ranges import to_python
 from dagster_ips.iceberg.refs import Pin
 from dagster_ips.operations.project import Asset, Defs, Key, Project
 from dagster_ips.operations.status.lag import lag
 
-_STATES = {"noop": "up to date", "incremental": "behind", "full": "needs full refresh", "refused": "refused"}
+_STATES = {
+    Mode.NOOP: "up to date",
+    Mode.INCREMENTAL: "behind",
+    Mode.FULL: "needs full refresh",
+    Mode.REFUSED: "refused",
+}
 
 
 @dataclass(frozen=True)
@@ -71,17 +77,17 @@ def _status(project: Project, asset: Asset) -> AssetStatus:
         return AssetStatus(asset.key, table, "error", project.describe(asset, error))
     cursor = plan.cursor
     if cursor is None or plan.target is None:
-        is_first = plan.mode != "refused" and not plan.found.lost
+        is_first = plan.mode is not Mode.REFUSED and not plan.stored.lost
         return AssetStatus(
-            asset.key, table, "never run" if is_first else _STATES[plan.mode], plan.reason, sources
+            asset.key, table, "never run" if is_first else _STATES[plan.mode], plan.explanation, sources
         )
-    published = plan.target.snapshots.get(plan.found.snapshot or 0)
+    published = plan.target.snapshots.get(plan.stored.snapshot or 0)
     marks = {name: p.watermark for name, p in cursor.sources.items() if p.has_watermark}
     return AssetStatus(
         asset.key,
         table,
         _STATES[plan.mode],
-        plan.reason,
+        plan.explanation,
         sources,
         published_at=to_python(published.timestamp_ms * 1000, "timestamptz") if published else None,
         run_id=cursor.run_id,
@@ -91,7 +97,7 @@ def _status(project: Project, asset: Asset) -> AssetStatus:
     )
 
 
-def _source(env: Environment, plan: Plan, source: SourcePlan) -> SourceStatus:
+def _source(env: Environment, plan: Plan, source: SourceSpan) -> SourceStatus:
     table, position = source.table, source.position
     at = position.snapshot if position else None
     start = at if at in table.snapshots else source.from_snapshot

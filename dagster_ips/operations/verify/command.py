@@ -12,12 +12,12 @@ import dagster as dg
 from dagster_ips.assets.op_builder import parameter_hints
 from dagster_ips.assets.partitions import selected
 from dagster_ips.batch.environment import Environment
-from dagster_ips.batch.work import Function
+from dagster_ips.batch.inputs import Function
 from dagster_ips.errors import IPSError
 from dagster_ips.operations.project import Asset, Defs, Key, Project, explain
 from dagster_ips.operations.verify import recompute as verification
-from dagster_ips.spark.audits import Sample
 from dagster_ips.spark.partitions import Partitions
+from dagster_ips.spark.rows import Sample
 
 _RANGE = "..."
 
@@ -114,7 +114,7 @@ class _Check:
 
     def run(self, env: Environment, config: Mapping[str, Any] | None) -> Verification:
         incremental = self.asset.incremental
-        if incremental.definition.is_external:
+        if incremental.definition.output is None:
             return replace(self.blank, reason="under ExternalWrite the function writes by itself")
         if not incremental.other_parameters:
             return self._compare(env, incremental.bind({}))
@@ -123,9 +123,9 @@ class _Check:
     def _compare(self, env: Environment, function: Function) -> Verification:
         self._tell("reading cursors")
         plan = env.plan(self.asset.definition)
-        if plan.found.lost:
+        if plan.stored.lost:
             raise IPSError(
-                f"{self.blank.table}: it cannot be verified, as {plan.found.lost}. Run the asset first."
+                f"{self.blank.table}: it cannot be verified, as {plan.stored.lost}. Run the asset first."
             )
         if plan.cursor is None or plan.target is None:
             return replace(self.blank, reason="it has no cursor yet")

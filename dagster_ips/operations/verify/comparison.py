@@ -7,15 +7,15 @@ from dataclasses import dataclass
 
 from pyspark.sql import Column, DataFrame, Window, functions as F, types as T
 
-from dagster_ips.spark import netting, sql
-from dagster_ips.spark.audits import Sample, sample
-from dagster_ips.spark.netting import NEW, OLD
+from dagster_ips.spark import sql
+from dagster_ips.spark.delta import ADDED_COPIES, WEIGHT, Delta
+from dagster_ips.spark.rows import Sample, materialize, sample
 from dagster_ips.spark.types import comparable, parts
 
 # A floating sum depends on the order of its terms, in about these last digits.
 _RELATIVE_ERROR = {"double": 1e-12, "float": 1e-6}
-_IS_MISSING, _VALUES, _REST, _NUMBERS, _RANK, _IS_CLOSE = (
-    f"_ips_{name}" for name in ("missing", "values", "rest", "numbers", "rank", "close")
+_VALUES, _REST, _NUMBERS, _RANK, _IS_CLOSE = (
+    f"_ips_{name}" for name in ("values", "rest", "numbers", "rank", "close")
 )
 
 
@@ -33,22 +33,25 @@ class Difference:
 
 def compare(stored: DataFrame, expected: DataFrame, *, summed: Collection[str], samples: int) -> Difference:
     """Floating numbers in the columns `summed` may differ in their last digits. All else is exact."""
-    tallied = netting.materialize(netting.tally([stored], [expected]))
-    sums = (NEW, OLD, f"greatest({NEW} - {OLD}, 0)", f"greatest({OLD} - {NEW}, 0)")
-    wanted, held, lacking, spare = tallied.selectExpr(*(f"coalesce(sum({s}), 0)" for s in sums)).collect()[0]
-    missing, extra = netting.surplus(tallied), netting.shortfall(tallied)
+    rows = materialize(Delta(added=expected, removed=stored).consolidated())
+    sums = (ADDED_COPIES, f"greatest({WEIGHT}, 0)", f"greatest(-{WEIGHT}, 0)")
+    expected_rows, missing_rows, extra_rows = rows.selectExpr(
+        *(f"coalesce(sum({s}), 0)" for s in sums)
+    ).collect()[0]
+    stored_rows = expected_rows - missing_rows + extra_rows
+    missing, extra = Delta.from_consolidated(rows).sides
     inexact = [f.name for f in missing.schema.fields if f.name in summed and _has_floats(f.dataType)]
-    if lacking and spare and inexact:
+    if missing_rows and extra_rows and inexact:
         missing, extra = _without_near_pairs(missing, extra, inexact)
-        pairs = lacking - missing.count()
-        lacking, spare = lacking - pairs, spare - pairs
+        pairs = missing_rows - missing.count()
+        missing_rows, extra_rows = missing_rows - pairs, extra_rows - pairs
     return Difference(
-        wanted,
-        held,
-        lacking,
-        spare,
-        sample(missing, samples) if lacking else (),
-        sample(extra, samples) if spare else (),
+        expected_rows,
+        stored_rows,
+        missing_rows,
+        extra_rows,
+        sample(missing, samples) if missing_rows else (),
+        sample(extra, samples) if extra_rows else (),
     )
 
 
@@ -61,9 +64,7 @@ def _without_near_pairs(
 ) -> tuple[DataFrame, DataFrame]:
     """Among rows that agree in all else, pair the two sides in order. Rounding would split close values."""
     fields = missing.schema.fields
-    rows = missing.withColumn(_IS_MISSING, F.lit(True)).unionByName(
-        extra.withColumn(_IS_MISSING, F.lit(False))
-    )
+    rows = Delta(added=missing, removed=extra).weighted()
     values = {
         f.name: F.expr(comparable(sql.quote(f.name), f.dataType)).alias(f"f{i}") for i, f in enumerate(fields)
     }
@@ -72,19 +73,17 @@ def _without_near_pairs(
     exact = [value for name, value in values.items() if name not in inexact]
     rows = rows.withColumn(_REST, F.struct(*exact, _blanked(F.col(_VALUES), kind).alias("shape")))
     rows = rows.withColumn(_NUMBERS, _numbers(F.col(_VALUES), kind))
-    rows = rows.withColumn(
-        _RANK, F.row_number().over(Window.partitionBy(_REST, _IS_MISSING).orderBy(_NUMBERS))
-    )
+    rows = rows.withColumn(_RANK, F.row_number().over(Window.partitionBy(_REST, WEIGHT).orderBy(_NUMBERS)))
     pair = Window.partitionBy(_REST, _RANK)
     rows = rows.select(
         *(sql.column(f.name) for f in fields),
-        _IS_MISSING,
+        WEIGHT,
         F.collect_list(_NUMBERS).over(pair).alias(_NUMBERS),
     )
     near = F.zip_with(F.get(_NUMBERS, 0), F.get(_NUMBERS, 1), _is_near)
     rows = rows.withColumn(_IS_CLOSE, F.coalesce(F.forall(near, lambda is_near: is_near), F.lit(False)))
-    left = netting.materialize(rows.where(~F.col(_IS_CLOSE)).drop(_NUMBERS, _IS_CLOSE))
-    return left.where(_IS_MISSING).drop(_IS_MISSING), left.where(~F.col(_IS_MISSING)).drop(_IS_MISSING)
+    left = materialize(rows.where(~F.col(_IS_CLOSE)).drop(_NUMBERS, _IS_CLOSE))
+    return left.where(f"{WEIGHT} > 0").drop(WEIGHT), left.where(f"{WEIGHT} < 0").drop(WEIGHT)
 
 
 def _is_near(a: Column, b: Column) -> Column:

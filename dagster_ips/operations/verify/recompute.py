@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 from pyspark.sql import DataFrame, types as T
 
+from dagster_ips.batch.analysis import make_batch
+from dagster_ips.batch.decision import Plan, changed_definition
 from dagster_ips.batch.environment import Environment
-from dagster_ips.batch.plan import Plan, SourcePlan, changed_definition
+from dagster_ips.batch.inputs import Function, Inputs
+from dagster_ips.batch.pending import SourceSpan, owned_fields
 from dagster_ips.batch.reading import Reader
-from dagster_ips.batch.work import Computation, Function
 from dagster_ips.errors import IPSError
-from dagster_ips.iceberg import cursor as cursors
+from dagster_ips.iceberg import cursor as cursors, schema
 from dagster_ips.iceberg.history import COMPACTION
 from dagster_ips.operations.verify.comparison import Difference, compare
 from dagster_ips.query.pushdown import safe_to_filter
 from dagster_ips.spark import sql
 from dagster_ips.spark.partitions import Partitions
-from dagster_ips.spark.types import kind_of, type_of
 from dagster_ips.strategies.merge_aggregates import MergeAggregates
 from dagster_ips.strategies.recompute_range import RecomputeRange
 
@@ -33,32 +33,6 @@ class Comparison:
     """Published by the asset, and no longer in the function's output."""
 
 
-class _Whole(Computation):
-    """The work of a full refresh at the cursors, with nothing staged."""
-
-    columns: tuple[str, ...] = ()
-    """All that the function gave."""
-
-    @property
-    def watermarks(self) -> tuple[int | None, int | None]:
-        mark = self.plan.cursor.watermark if self.plan.cursor else None
-        return mark, mark
-
-    @cached_property
-    def stored(self) -> DataFrame:
-        assert self.plan.target is not None
-        return self.reader.at(self.plan.target, self.plan.target.head)
-
-    def call(self, slices: Mapping[str, DataFrame], *, is_whole: bool = False) -> DataFrame:
-        output = self.output(slices, is_whole=is_whole)
-        self.definition.strategy.check(self, output)
-        self.columns = tuple(output.columns)
-        types = {field.name.lower(): field.dataType for field in self.stored.schema.fields}
-        fields = [T.StructField(f.name, types.get(f.name.lower(), f.dataType)) for f in output.schema.fields]
-        wanted = T.StructType(fields)
-        return output if wanted.simpleString() == output.schema.simpleString() else output.to(wanted)
-
-
 def verify(
     env: Environment,
     plan: Plan,
@@ -69,21 +43,33 @@ def verify(
     progress: Callable[[str], None],
 ) -> Comparison:
     """`plan` holds one reading of the target, so its rows and its cursors belong together."""
-    definition = plan.definition
-    at_cursors = replace(plan, mode="incremental", sources=tuple(_at_cursor(plan, s) for s in plan.sources))
-    with env.translating_errors(definition.table), Reader(env, definition.owner, definition.table) as reader:
+    definition, target, table = plan.definition, plan.target, plan.definition.table
+    assert target and plan.cursor and definition.output
+    at_cursors = replace(plan, sources=tuple(_at_cursor(table, source) for source in plan.sources))
+    with env.translating_errors(table), Reader(env, definition.owner, table) as reader:
         progress("starting Spark")
-        env.sessions.get(definition.table)
+        stored = reader.at(target, target.head)
+        types = {field.name.lower(): field.dataType for field in stored.schema.fields}
+
+        def in_stored_types(output: DataFrame) -> T.StructType:
+            definition.strategy.check(table, inputs.sources, output)
+            fields = output.schema.fields
+            return T.StructType(
+                [T.StructField(f.name, types.get(f.name.lower(), f.dataType)) for f in fields]
+            )
+
         progress("calling the function on the whole sources")
-        work = _Whole(reader, at_cursors, function)
-        expected, stored = definition.strategy.whole(work), work.stored
+        inputs = Inputs(reader, at_cursors)
+        batch = replace(
+            make_batch(inputs, function, in_stored_types), watermarks=(plan.cursor.watermark,) * 2
+        )
+        expected = definition.strategy.whole(batch)
         if partitions:
-            expression = f"({definition.partition_expr})"
-            where = partitions.condition(expression, kind_of(type_of(expected, expression)))
-            partitions.check_values(definition.table, stored, expression)
+            expression = f"({definition.output.partition_expr})"
+            where = partitions.condition(expected, expression)
+            partitions.check_values(table, stored, expression)
             expected, stored = safe_to_filter(expected).where(where), stored.where(where)
-        held, given = ({name.lower() for name in names} for names in (stored.columns, work.columns))
-        shared = [name for name in work.columns if name.lower() in held]
+        shared = [name for name in expected.columns if name.lower() in types]
         columns = [sql.column(name).alias(name) for name in shared]
         progress("comparing rows")
         difference = compare(
@@ -91,24 +77,19 @@ def verify(
         )
     if any(source.has_new_schema for source in plan.sources):
         return Comparison(difference, (), ())
-    owned = [path[0] for path in plan.owned_fields() or () if len(path) == 1]
+    owned = schema.columns(owned_fields(target, plan.layout) or {})
     return Comparison(
         difference,
-        tuple(name for name in work.columns if name not in shared),
-        tuple(name for name in owned if name.lower() not in given),
+        missing_columns=tuple(name for name in expected.columns if name not in shared),
+        extra_columns=tuple(name for name in owned if name.lower() not in map(str.lower, expected.columns)),
     )
 
 
-def _at_cursor(plan: Plan, source: SourcePlan) -> SourcePlan:
-    position, table = source.position, source.table
-    if position is None or position.uuid != table.uuid:
-        cause = f"its cursor is not on the table that is now {table.name}"
-    elif position.snapshot is not None and position.snapshot not in table.snapshots:
-        cause = f"snapshot {position.snapshot} of {table.name}, its cursor, has expired"
-    else:
-        at = position.snapshot
-        return replace(source, from_snapshot=at, to_snapshot=at, goal=at)
-    raise IPSError(f"{plan.definition.table}: it cannot be verified, as {cause}. Run the asset first.")
+def _at_cursor(table: str, source: SourceSpan) -> SourceSpan:
+    if source.position is None or source.lost_position:
+        raise IPSError(f"{table}: it cannot be verified, as {source.lost_position}. Run the asset first.")
+    at = source.position.snapshot
+    return replace(source, from_snapshot=at, to_snapshot=at, goal=at)
 
 
 def _summed(plan: Plan, columns: list[str]) -> list[str]:
@@ -133,8 +114,8 @@ def exceptions(plan: Plan, time_zone: str | None) -> Iterator[str]:
         yield "complete_only holds back grains that the watermark has not passed, so they are not expected."
     if outside := _outside_writes(plan):
         yield f"Snapshots {outside} changed the target's rows from outside."
-    if cause := changed_definition(plan, time_zone):
-        yield f"Since the last run {cause}."
+    if reason := changed_definition(definition, plan.cursor, time_zone):
+        yield f"Since the last run {reason.text}."
     for source_plan in plan.sources:
         if source_plan.has_new_schema:
             yield f"{source_plan.table.name} has a new schema, so only shared columns are compared."
@@ -146,9 +127,9 @@ def _outside_writes(plan: Plan) -> list[int]:
     if target is None:
         return []
     inside = cursors.half_batches(target)
-    found = [snapshot for snapshot in plan.found.outside_writes if snapshot not in inside]
+    found = [snapshot for snapshot in plan.stored.outside_writes if snapshot not in inside]
     since: list[int] = []
-    for snapshot in target.ancestors(plan.found.snapshot):
+    for snapshot in target.ancestors(plan.stored.snapshot):
         if key in snapshot.summary:
             found, since = [*found, *since], []
             if snapshot.count("total-records") == snapshot.count("added-records"):

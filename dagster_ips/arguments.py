@@ -1,0 +1,46 @@
+"""Validate the arguments that users pass in."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+from typing import TypeVar
+
+from dagster_ips.errors import DefinitionError, IPSError
+
+T = TypeVar("T")
+
+
+def check_table_name(table: object) -> str:
+    if not isinstance(table, str) or "." not in table or not all(part.strip() for part in table.split(".")):
+        raise DefinitionError(f"{table!r} is not a table's name. Write namespace.table, without the catalog.")
+    if found := re.search(r"[#?\t\r\n\0]", table):
+        raise DefinitionError(
+            f"{table!r}: a table's name cannot contain {found[0]!r}, as the name becomes part of its files' "
+            "URLs. Choose another name."
+        )
+    return table
+
+
+def check_number(owner: str, name: str, value: object, *, minimum: int = 0) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | float) or math.isnan(value) or value < minimum:
+        raise DefinitionError(f"{owner}: {name} is {value!r}. Give a number, {minimum} or more.")
+
+
+def check_flag(owner: str, name: str, value: object) -> None:
+    """Python takes the text "false" for true."""
+    if value not in (True, False, None):
+        raise DefinitionError(f"{owner}: {name} is {value!r}. Give True or False.")
+
+
+def resolve(owner: str, setting: str, given: T) -> T | str:
+    """The value of a Dagster `EnvVar`, which Dagster resolves only in a run. Other values pass unchanged."""
+    if (variable := getattr(given, "env_var_name", None)) is None:
+        return given
+    if variable not in os.environ:
+        raise IPSError(
+            f"{owner}: {setting} comes from the environment variable {variable}, which is not set. Set it "
+            "wherever Dagster loads or runs this code."
+        )
+    return os.environ[variable]

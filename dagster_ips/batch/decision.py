@@ -1,0 +1,165 @@
+"""Decide whether pending work is applied incrementally, in full or not at all. Needs no JVM."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from enum import Enum
+
+from dagster_ips.batch.definition import Definition
+from dagster_ips.batch.pending import PendingWork, batch_id, owned_fields
+from dagster_ips.iceberg.cursor import Cursor
+from dagster_ips.reasons import Cause, Reason
+from dagster_ips.spark.partitions import Partitions
+
+FULL_REFRESH_TAG = "ips/full_refresh"
+
+
+class Mode(Enum):
+    """The values are what metadata and commands show."""
+
+    NOOP = "noop"
+    INCREMENTAL = "incremental"
+    FULL = "full"
+    REFUSED = "refused"
+
+
+@dataclass(frozen=True)
+class Plan(PendingWork):
+    """Pending work, and the decision on it. In a full refresh the sources' spans start from nothing."""
+
+    mode: Mode
+    reason: Reason
+    backfill: Partitions | None = None
+
+    @property
+    def batch_id(self) -> str:
+        is_full = self.mode is Mode.FULL
+        return batch_id(self.definition.owner, self.sources, is_full=is_full, replaces=self.stored.snapshot)
+
+    @property
+    def explanation(self) -> str:
+        """The reason and, for a refusal, its remedy."""
+        if self.mode is not Mode.REFUSED:
+            return self.reason.text
+        return (
+            f"{self.definition.table}: {self.reason.text}. Rebuild with the run tag {FULL_REFRESH_TAG}=true, "
+            "or move the cursor with `dagster-ips reset`."
+        )
+
+
+def decide(
+    work: PendingWork,
+    time_zone: str | None,
+    *,
+    obstacle: Reason | None = None,
+    backfill: Partitions | None = None,
+) -> Plan:
+    """The one place where a batch gets its mode.
+
+    Args:
+        work: What is pending.
+        time_zone: The Spark session's, if it is known.
+        obstacle: Why the analysis found that the batch cannot be incremental.
+        backfill: Partitions to recompute. They wait for a batch in which nothing is pending.
+    """
+    mode, reason = _fall_back(work, obstacle) if obstacle else _choose(work, time_zone)
+    if backfill and mode is Mode.NOOP:
+        count = len(backfill.keys)
+        text = f"backfill of {count} {'partition' if count == 1 else 'partitions'}"
+        mode, reason = Mode.INCREMENTAL, Reason(Cause.BACKFILL, text)
+    else:
+        backfill = None
+    sources = work.sources
+    if mode is Mode.FULL:
+        sources = tuple(replace(source, from_snapshot=None, to_snapshot=source.goal) for source in sources)
+    return Plan(work.definition, work.request, work.target, work.stored, sources, mode, reason, backfill)
+
+
+def _choose(work: PendingWork, time_zone: str | None) -> tuple[Mode, Reason]:
+    definition, cursor = work.definition, work.cursor
+    if work.request.full_refresh:
+        return Mode.FULL, Reason(Cause.REFRESH_REQUESTED, f"the run has the tag {FULL_REFRESH_TAG}")
+    if work.stored.lost:
+        return _fall_back(work, Reason(Cause.CURSOR_LOST, f"the cursor is gone: {work.stored.lost}"))
+    if cursor is None:
+        return _first_run(work)
+    if (
+        obstacle := changed_definition(definition, cursor, time_zone)
+        or _lost_source(work)
+        or _altered_target(work)
+    ):
+        return _fall_back(work, obstacle)
+    if any(source.from_snapshot != source.to_snapshot for source in work.sources):
+        return Mode.INCREMENTAL, Reason(Cause.NEW_SNAPSHOTS, "new snapshots")
+    if any(source.has_new_schema or source.has_new_event_time for source in work.sources):
+        return Mode.INCREMENTAL, Reason(Cause.NEW_SOURCE_SCHEMA, "a source's schema or event time changed")
+    if cursor.definition.code_version != (definition.code_version or ""):
+        text = "the new code_version is only recorded, as the target cannot be rebuilt"
+        return Mode.INCREMENTAL, Reason(Cause.NEW_CODE_VERSION, text)
+    return Mode.NOOP, Reason(Cause.NOTHING_PENDING, "nothing is pending")
+
+
+def _fall_back(work: PendingWork, obstacle: Reason) -> tuple[Mode, Reason]:
+    if work.definition.is_partial or (work.stored.cursor and work.stored.cursor.is_partial):
+        why = "the target may hold more than its sources can rebuild"
+    elif work.definition.fallback == "fail":
+        why = "fallback is 'fail'"
+    else:
+        return Mode.FULL, obstacle
+    text = f"{obstacle.text}. That needs a full refresh, but {why}, so nothing was changed"
+    return Mode.REFUSED, Reason(obstacle.cause, text)
+
+
+def _first_run(work: PendingWork) -> tuple[Mode, Reason]:
+    definition, target = work.definition, work.target
+    if definition.starts_late:
+        return Mode.INCREMENTAL, Reason(Cause.FIRST_RUN, "first run, from the given start")
+    head = target.snapshots[target.head] if target and target.head is not None else None
+    if definition.output and head and head.summary.get("total-data-files") != "0":
+        if work.stored.cursor is None:
+            text = (
+                f"it has rows, and {definition.owner} never published to it. To keep them, adopt the table "
+                "with Source(start='latest')"
+            )
+            return Mode.REFUSED, Reason(Cause.TARGET_HAS_OTHER_ROWS, text)
+        if definition.is_partial:
+            return _fall_back(work, Reason(Cause.CURSOR_LOST, "the cursor was forgotten"))
+    return Mode.FULL, Reason(Cause.FIRST_RUN, "first run")
+
+
+def changed_definition(definition: Definition, cursor: Cursor | None, time_zone: str | None) -> Reason | None:
+    """How the definition differs from the one that the cursor records, if the stored rows depend on that."""
+    if cursor is None:
+        return None
+    for part, difference in cursor.definition.differences(definition.fingerprint(time_zone)):
+        if part != "code_version" or not definition.is_partial:
+            return Reason(Cause.DEFINITION_CHANGED, f"the definition changed: {difference}")
+    if cursor.is_partial and not definition.is_partial:
+        return Reason(Cause.DEFINITION_CHANGED, "the definition changed: start is now 'full'")
+    return None
+
+
+def _lost_source(work: PendingWork) -> Reason | None:
+    for source in work.sources:
+        table, text = source.table, source.lost_position
+        if not text and source.position and table.fields_for_digest(source.position.schema_digest) is None:
+            text = f"the schema that {table.name} had at the cursor has expired"
+        if not text and (redefined := source.evolution.redefined):
+            text = f"the column {'.'.join(redefined[0])} of {table.name} now means another field"
+        if text:
+            return Reason(Cause.SOURCE_HISTORY_LOST, text)
+    return None
+
+
+def _altered_target(work: PendingWork) -> Reason | None:
+    if work.target is None or work.layout is None:
+        return None
+    owned = owned_fields(work.target, work.layout)
+    if owned is None:
+        return Reason(Cause.TARGET_ALTERED, "the target does not have the columns that its cursor records")
+    for path, was in owned.items():
+        now = work.target.fields.get(path)
+        if now is None or now.id != was.id:
+            text = f"the target's column {'.'.join(path)} was dropped, renamed or replaced"
+            return Reason(Cause.TARGET_ALTERED, text)
+    return None

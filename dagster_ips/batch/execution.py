@@ -1,0 +1,130 @@
+"""Carry out a batch: alter the target, stage the edit, audit it and publish it."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import replace
+
+from pyspark.sql import DataFrame
+
+from dagster_ips.batch.analysis import Analysis
+from dagster_ips.batch.decision import Mode
+from dagster_ips.batch.definition import Output
+from dagster_ips.batch.inputs import Function, Inputs
+from dagster_ips.batch.outcome import Outcome, Reading
+from dagster_ips.batch.publishing import advance_cursor, advance_shared_cursor
+from dagster_ips.errors import ConflictError, StrategyError
+from dagster_ips.fault_points import FaultPoint, reach
+from dagster_ips.iceberg import refs
+from dagster_ips.iceberg.commits import Publication
+from dagster_ips.query.query import Scope
+from dagster_ips.spark import sql
+from dagster_ips.spark.audits import AuditError, AuditResult, run_audit
+from dagster_ips.spark.edit import Edit
+from dagster_ips.spark.partitions import PartitionValues, partition_values
+from dagster_ips.spark.schema_change import SchemaChange
+from dagster_ips.spark.staging import Stage
+from dagster_ips.spark.target import Target
+
+
+def execute(inputs: Inputs, output: Output, analysis: Analysis) -> Outcome:
+    env, plan, edit, change = inputs.env, inputs.plan, analysis.edit, analysis.target_change
+    definition, owner = plan.definition, plan.definition.owner
+    target = change.schema_change.apply(inputs.reader.spark, env.lake) if change else plan.target
+    if target is None or (plan.target is None and target.head is not None):
+        raise ConflictError(f"{definition.table}: another run filled it first. Run again.")
+    readings = {source.name: Reading.of(source) for source in inputs.sources}
+    if edit.is_empty and plan.backfill:
+        return replace(Outcome.of_nothing(plan), readings=readings)
+    layout = change.layout(target) if change else plan.layout
+    cursor = inputs.next_cursor(target, layout)
+    # A branch that exists already belongs to a run that will lose to this one, or failed its audit.
+    stale = [branch.name for branch in refs.staging_branches(target) if branch.belongs_to(owner)]
+    reach(FaultPoint.COMPUTED)
+    if change is None or edit.is_empty:
+        snapshot = advance_cursor(env, definition, plan.sources, target, cursor, drop_branches=stale)
+        return _reloaded(inputs, Outcome(plan, target, snapshot, cursor, readings))
+
+    branch, committer = (
+        refs.new_branch(owner, env.run_id),
+        env.committer(target, changes_schema=bool(change.drop_columns)),
+    )
+    stage = Stage(
+        env.lake, inputs.reader.spark, committer, target, branch, env.tuning, change.schema_change.replaced
+    )
+    try:
+        staged, snapshot = stage.write(edit, owner, cursor)
+        outcome = Outcome(plan, staged, snapshot, cursor, readings, staged.total(snapshot, "added-records"))
+        if output.audits or output.partition_expr:
+            rows = _output_columns(inputs.reader.snapshot(staged.name, snapshot), change.schema_change)
+            outcome = replace(
+                outcome,
+                audits=_audit(inputs, output, edit, rows, branch),
+                changed_values=_changed_values(inputs, output, edit, rows, change.schema_change),
+            )
+        publication = Publication(
+            owner, cursor, branch, snapshot, stale, change.drop_columns, change.rename_columns
+        )
+        advance_cursor(env, definition, plan.sources, staged, cursor, publication)
+    except AuditError:
+        raise  # The branch stays, for the user to inspect.
+    except BaseException:
+        stage.discard()
+        raise
+    return _reloaded(inputs, outcome) if change.drop_columns else outcome
+
+
+def execute_external(inputs: Inputs, function: Function) -> Outcome:
+    """Hand the batch to a function that writes by itself, and commit the cursor afterwards."""
+    plan = inputs.plan
+    # Made before the function runs, as it can fail: a misspelt event time must not follow a write.
+    cursor = inputs.next_cursor()
+    has_work = plan.mode is Mode.FULL or inputs.has_changed_rows
+    if has_work and (result := function(inputs.arguments({}, Scope.CHANGE))) is not None:
+        raise StrategyError(
+            f"{plan.definition.table}: under ExternalWrite the function writes by itself, but it returned "
+            f"{type(result).__name__}. The cursor did not move. Return None, or choose another strategy."
+        )
+    readings = {source.name: Reading.of(source) for source in inputs.sources}
+    target, snapshot = advance_shared_cursor(
+        inputs.env, plan.definition, plan.sources, cursor, plan.stored.snapshot
+    )
+    return Outcome(plan, target, snapshot, cursor, readings)
+
+
+def _reloaded(inputs: Inputs, outcome: Outcome) -> Outcome:
+    """With the target as published. The batch has landed, so a failure here must not fail it."""
+    with suppress(Exception):
+        return replace(outcome, target=inputs.env.lake.load(inputs.plan.definition.table))
+    return outcome
+
+
+def _output_columns(rows: DataFrame, change: SchemaChange) -> DataFrame:
+    names = change.output.names
+    return rows.selectExpr(*(f"{sql.quote(change.replaced.get(n, n))} AS {sql.quote(n)}" for n in names))
+
+
+def _audit(
+    inputs: Inputs, output: Output, edit: Edit, staged: DataFrame, branch: str
+) -> tuple[AuditResult, ...]:
+    written = staged if edit.replaces_all else staged.limit(0) if edit.add is None else edit.add
+    results = tuple(
+        run_audit(audit, written if audit.scope == "batch" else staged) for audit in output.audits
+    )
+    if any(result.blocks for result in results):
+        raise AuditError(inputs.env.lake.name, inputs.plan.definition.table, branch, results)
+    return results
+
+
+def _changed_values(
+    inputs: Inputs, output: Output, edit: Edit, staged: DataFrame, change: SchemaChange
+) -> PartitionValues | None:
+    rows = staged if edit.replaces_all else edit.changed_rows
+    if output.partition_expr is None or rows is None:
+        return None
+    if edit.replaces_all and not change.replaced:
+        rows = rows.unionByName(Target(inputs.env.lake, inputs.plan.target, inputs.reader.at).rows(like=rows))
+    limit = inputs.env.tuning.max_partition_values
+    return partition_values(
+        rows, f"({output.partition_expr})", by_time=output.is_partitioned_by_time, limit=limit
+    )

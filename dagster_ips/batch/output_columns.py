@@ -1,0 +1,49 @@
+"""Tell whether the output's columns changed only by following a source, so that stored rows stay right."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from pyspark.sql import DataFrame, types as T
+
+from dagster_ips.iceberg.schema import Evolution, Fields, lowered, widens
+from dagster_ips.spark import sql
+from dagster_ips.spark.types import as_spark_sees, kind_of, parts
+
+_FROM_SOURCE = "dagster_ips.added"
+
+
+def mark_added(rows: DataFrame, evolution: Evolution) -> DataFrame:
+    """Mark a source's new columns. Spark keeps the mark only while a column is passed on untouched."""
+    added = {path[0] for path in evolution.added}
+    if not added:
+        return rows
+    marks = ({_FROM_SOURCE: name.lower()} if name.lower() in added else {} for name in rows.columns)
+    return rows.select(
+        *(sql.column(n).alias(n, metadata=m) for n, m in zip(rows.columns, marks, strict=True))
+    )
+
+
+def unexplained_change(output: T.StructType, recorded: Fields, sources: Sequence[Evolution]) -> str | None:
+    """How the output differs from the recorded columns, other than by following a source."""
+    before = {lowered(path): as_spark_sees(field.type) for path, field in recorded.items()}
+    now = {lowered(path): kind_of(kind) for path, kind in parts(output)}
+    untouched = {
+        field.name.lower()
+        for field in output.fields
+        if field.metadata.get(_FROM_SOURCE) == field.name.lower()
+    }
+    if lost := [path for path in before if path not in now]:
+        return f"lost the column {'.'.join(lost[0])}"
+    for path, kind in now.items():
+        if path not in before:
+            is_followed = any(as_spark_sees(source.added.get(path, "")) == kind for source in sources)
+            # A column that was computed, even by fillna, could have a value in the old rows too.
+            if not is_followed or path[0] not in untouched:
+                return f"gained the column {'.'.join(path)}"
+        elif kind != before[path]:
+            # What was computed from a float would come out differently from a double.
+            is_followed = any(path in s.widened if kind == "double" else s.widened for s in sources)
+            if not (is_followed and widens(before[path], kind)):
+                return f"retyped the column {'.'.join(path)} from {before[path]} to {kind}"
+    return None

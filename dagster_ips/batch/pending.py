@@ -1,0 +1,202 @@
+"""Find the work that is pending: the cursor, and each source's snapshots after it. Needs no JVM."""
+
+from __future__ import annotations
+
+import datetime as dt
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from dagster_ips.batch.definition import Definition, SourceDefinition
+from dagster_ips.errors import CursorError, IPSError
+from dagster_ips.iceberg import cursor as cursors, history, schema
+from dagster_ips.iceberg.cursor import Cursor, CursorLookup, Layout, Position
+from dagster_ips.iceberg.schema import Evolution, Fields
+from dagster_ips.iceberg.table import TableState
+from dagster_ips.spark.schema_change import REPLACEMENT_PREFIX
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a run asks of its next batch."""
+
+    full_refresh: bool = False
+    up_to: Mapping[str, int | None] = field(default_factory=dict)
+    """For some sources, a snapshot to stop at. It counts only between the cursor and the head."""
+    ignore_limits: bool = False
+
+
+@dataclass(frozen=True)
+class SourceSpan:
+    """The snapshots of one source that a batch takes."""
+
+    name: str
+    definition: SourceDefinition
+    table: TableState
+    position: Position | None = None
+    """Where the stored cursor is."""
+    from_snapshot: int | None = None
+    """Exclusive."""
+    to_snapshot: int | None = None
+    """Inclusive."""
+    goal: int | None = None
+    """Where the run stops. Limits can end a batch before it."""
+
+    @property
+    def has_new_schema(self) -> bool:
+        return self.position is not None and self.position.schema_digest != self.table.schema_digest
+
+    @property
+    def has_new_event_time(self) -> bool:
+        return self.position is not None and self.position.event_time != self.definition.event_time
+
+    @property
+    def evolution(self) -> Evolution:
+        """How the schema has changed since the cursor."""
+        seen = self.table.fields_for_digest(self.position.schema_digest) if self.position else None
+        if seen and self.has_new_schema:
+            return schema.evolution(seen, self.table.fields)
+        return Evolution({}, frozenset(), ())
+
+    @property
+    def lost_position(self) -> str | None:
+        """Why the source can no longer be read at the cursor, if it cannot."""
+        if self.position is None or self.position.uuid != self.table.uuid:
+            return f"the source {self.table.name} was dropped and recreated"
+        if self.position.snapshot is not None and self.position.snapshot not in self.table.snapshots:
+            return f"snapshot {self.position.snapshot} of {self.table.name}, the cursor, has expired"
+        return None
+
+    @property
+    def pending_since_ms(self) -> int | None:
+        """When the oldest snapshot that this batch takes was committed."""
+        steps = history.between(self.table, self.from_snapshot, self.to_snapshot)
+        if steps is None and self.to_snapshot is not None:
+            return self.table.snapshots[self.to_snapshot].timestamp_ms
+        return steps[0].timestamp_ms if steps else None
+
+
+@dataclass(frozen=True)
+class PendingWork:
+    """One reading of a target and its sources."""
+
+    definition: Definition
+    request: Request
+    target: TableState | None
+    stored: CursorLookup
+    sources: tuple[SourceSpan, ...]
+
+    @property
+    def cursor(self) -> Cursor | None:
+        """`None` also for a cursor that was forgotten."""
+        return self.stored.cursor if self.stored.cursor and self.stored.cursor.sources else None
+
+    @property
+    def is_capped(self) -> bool:
+        """Whether a limit leaves snapshots for a further batch."""
+        return any(source.to_snapshot != source.goal for source in self.sources)
+
+    @property
+    def layout(self) -> Layout | None:
+        return self.cursor.layout if self.cursor else None
+
+
+def owned_fields(target: TableState | None, layout: Layout | None) -> Fields | None:
+    """The target's columns that the function gave, as last published."""
+    fields = target.fields_for_digest(layout.schema_digest) if target and layout else None
+    if fields is None or layout is None:
+        return None
+    return {
+        path: each
+        for path, each in fields.items()
+        if path[0] not in layout.foreign_columns and not path[0].startswith(REPLACEMENT_PREFIX)
+    }
+
+
+def batch_id(owner: str, sources: Sequence[SourceSpan], *, is_full: bool, replaces: int | None = None) -> str:
+    """The same for every attempt at the same change. `replaces` is the snapshot that a refresh replaces."""
+    spans = sorted((s.name, s.table.uuid, s.from_snapshot, s.to_snapshot) for s in sources)
+    return schema.digest([owner, is_full, replaces if is_full else None, spans])
+
+
+def find_pending_work(
+    definition: Definition,
+    request: Request,
+    *,
+    load: Callable[[str], TableState],
+    find: Callable[[str], TableState | None],
+) -> PendingWork:
+    # The target comes first: a source read before it could be older than its cursor, and look rolled back.
+    target, stored = find(definition.table), CursorLookup()
+    try:
+        stored = cursors.find(target, definition.owner) if target else stored
+    except CursorError as error:
+        if not (request.full_refresh and error.is_corrupt):
+            raise
+    positions = stored.cursor.sources if stored.cursor else {}
+    tables = {name: load(name) for name in dict.fromkeys(s.table for s in definition.sources.values())}
+    is_first = not positions and not stored.lost and not request.full_refresh
+    sources = tuple(
+        _span(name, source, tables[source.table], positions.get(name), request, is_first=is_first)
+        for name, source in definition.sources.items()
+    )
+    return PendingWork(definition, request, target, stored, sources)
+
+
+def _span(
+    name: str,
+    source: SourceDefinition,
+    table: TableState,
+    position: Position | None,
+    request: Request,
+    *,
+    is_first: bool,
+) -> SourceSpan:
+    goal = head = table.branch_head(source.branch)
+    start = position.snapshot if position else _start(source, table, head) if is_first else None
+    if (bound := request.up_to.get(name)) is not None:
+        is_after_cursor = start is None or history.between(table, start, bound) is not None
+        if is_after_cursor and history.between(table, bound, head) is not None:
+            goal = bound
+    sizes = (
+        (None, None, None)
+        if request.ignore_limits
+        else (source.max_snapshots, source.max_files, source.max_rows)
+    )
+    limits = history.Limits(*sizes, stop_before_removals=source.ignores_deletes)
+    end = goal
+    if limits != history.Limits() and (steps := history.between(table, start, goal)):
+        end = history.batch_end(steps, limits, _former_heads(table, is_main=head == table.head))
+    return SourceSpan(name, source, table, position, from_snapshot=start, to_snapshot=end, goal=goal)
+
+
+def _former_heads(table: TableState, *, is_main: bool) -> dict[int, int]:
+    inner = cursors.half_batches(table)
+    return {
+        at: since for at, since in history.former_heads(table, is_main=is_main).items() if at not in inner
+    }
+
+
+def _start(source: SourceDefinition, table: TableState, head: int | None) -> int | None:
+    if isinstance(source.start, str):
+        return head if source.start == "latest" else None
+    return snapshot_at(table, head, source.start)
+
+
+def snapshot_at(table: TableState, head: int | None, point: int | dt.datetime) -> int | None:
+    """The snapshot that an id or a time means. A naive time is UTC."""
+    if isinstance(point, int):
+        if point in table.snapshots:
+            return point
+        raise IPSError(
+            f"{table.name}: there is no snapshot {point}; it may have expired. Choose a later one."
+        )
+    moment = point if point.tzinfo else point.replace(tzinfo=dt.timezone.utc)
+    ancestors = list(table.ancestors(head))
+    heads = _former_heads(table, is_main=head == table.head)
+    for snapshot in ancestors:
+        if snapshot.id in heads and heads[snapshot.id] <= moment.timestamp() * 1000:
+            return snapshot.id
+    oldest = ancestors[-1:]
+    if oldest and (oldest[0].parent is not None or oldest[0].sequence_number > 1):
+        raise IPSError(f"{table.name}: its history at {moment.isoformat()} has expired. Choose a later time.")
+    return None

@@ -1,0 +1,138 @@
+"""One captured change, until it is committed or released."""
+
+from __future__ import annotations
+
+from contextlib import closing
+from typing import TYPE_CHECKING
+
+from dagster_ips.batch.changes import Changes
+from dagster_ips.batch.definition import SourceDefinition
+from dagster_ips.batch.environment import Environment
+from dagster_ips.batch.pending import SourceSpan
+from dagster_ips.batch.reading import Reader, SourceInput
+from dagster_ips.consumer import saved as saving
+from dagster_ips.consumer.saved import SOURCE, SavedCapture
+from dagster_ips.errors import ConflictError, IPSError
+
+if TYPE_CHECKING:
+    from dagster_ips.assets.catalog import IcebergCatalog
+
+
+class Capture:
+    """A consumer's pending change. As a context manager it commits, or after an exception releases."""
+
+    def __init__(self, env: Environment, saved: SavedCapture, source: SourceInput | None = None) -> None:
+        self._env = env
+        self._saved = saved
+        self._source = source
+        self._is_released = False
+
+    @property
+    def changes(self) -> Changes:
+        """Readable until the capture is committed or released."""
+        return Changes(self._input())
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether there is nothing to apply. Commit all the same: the cursor may pass a compaction."""
+        return self._saved.is_empty
+
+    @property
+    def has_more(self) -> bool:
+        """Whether a limit such as `max_snapshots` left part of the backlog for the next capture."""
+        return self._saved.has_more
+
+    @property
+    def reason(self) -> str:
+        """Why the capture is full, incremental or empty."""
+        return self._saved.reason
+
+    def commit(self) -> None:
+        """Move the cursor past this change, and release it. A second commit does nothing.
+
+        Raises `ConflictError`, and releases, if anything else has moved the cursor since the capture.
+        """
+        try:
+            saving.commit(self._env, self._saved)
+        except ConflictError:
+            self._release_quietly()
+            raise
+        self._release_quietly()
+
+    def release(self) -> None:
+        """Drop the ICDC table, and leave the cursor where it is."""
+        self._is_released = True
+        with closing(self._env):
+            saving.release(self._env, self._with_table())
+
+    def to_json(self) -> str:
+        """For `from_json`, in any process. It holds no catalog property, and so no secret."""
+        if self._source and not self._is_released:
+            self._source.icdc  # noqa: B018  The table is made when it is first asked for.
+        return self._with_table().model_dump_json()
+
+    @classmethod
+    def from_json(cls, catalog: IcebergCatalog, text: str | bytes) -> Capture:
+        saved = SavedCapture.parse(text)
+        if saved.catalog != (name := catalog.resolved_name()):
+            raise IPSError(
+                f"{saved.position.table}: it was captured in catalog {saved.catalog!r}, not {name!r}."
+                " Pass that catalog."
+            )
+        return cls(Environment.connect(catalog, saved.icdc_namespace), saved)
+
+    def __enter__(self) -> Capture:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None and not self._is_released:
+            self.commit()
+        else:
+            self._release_quietly()
+
+    def __repr__(self) -> str:
+        saved, position = self._saved, self._saved.position
+        return f"Capture({saved.consumer}: {position.table}, {saved.from_snapshot} -> {position.snapshot})"
+
+    def _release_quietly(self) -> None:
+        """Release, without hiding how the commit or the user's own code ended."""
+        try:
+            self.release()
+        except IPSError as error:
+            self._env.log.warning(f"{error} Drop this capture's ICDC table later with `dagster-ips clean`.")
+
+    def _with_table(self) -> SavedCapture:
+        if self._source and self._source.icdc_name:
+            return self._saved.model_copy(update={"icdc": self._source.icdc})
+        return self._saved
+
+    def _input(self) -> SourceInput:
+        env, saved, position = self._env, self._saved, self._saved.position
+        if self._source and not self._is_released:
+            return self._source
+        if self._is_released or saved.icdc is None or env.lake.find(saved.icdc.name) is None:
+            raise IPSError(
+                f"{position.table}: this capture by {saved.consumer} was committed, released or cleaned up, "
+                "so its changes can no longer be read. Capture again."
+            )
+        table = env.lake.load(position.table)
+        if not {saved.from_snapshot, position.snapshot} <= {None, *table.snapshots}:
+            raise IPSError(f"{table.name}: a snapshot of this capture has expired. Capture again.")
+        span = SourceSpan(
+            SOURCE,
+            SourceDefinition(table.name),
+            table,
+            None,
+            saved.from_snapshot,
+            position.snapshot,
+            position.snapshot,
+        )
+        self._source = SourceInput(
+            Reader(env, saved.consumer, table.name),
+            span,
+            is_full=saved.mode == "full",
+            batch_id=saved.batch_id,
+            range_columns=saved.range_columns,
+        )
+        self._source.icdc = saved.icdc
+        return self._source

@@ -1,0 +1,88 @@
+"""What decides a target's rows apart from the data, as a cursor stores it."""
+
+from __future__ import annotations
+
+import ast
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, field_validator
+
+_COLUMN_SETS = ("keys", "sum", "min", "max")
+
+
+class Stored(BaseModel):
+    """Part of a stored format. Unknown fields are ignored, so an optional one can be added later."""
+
+    model_config = ConfigDict(frozen=True, strict=True)
+
+
+class SourceFingerprint(Stored):
+    table: str
+    branch: str = "main"
+    ignores_deletes: bool = False
+    columns: dict[str, str] = Field(default_factory=dict)
+
+
+class Fingerprint(Stored):
+    """A part that is `None` is unknown, and equals anything. Parts added later default to it."""
+
+    strategy: str | None = None
+    arguments: dict[str, JsonValue] | None = None
+    """The strategy's arguments that differ from their defaults."""
+    sources: dict[str, SourceFingerprint] | None = None
+    code_version: str | None = None
+    """Empty if the asset has none."""
+    time_zone: str | None = None
+
+    @field_validator("arguments")
+    @classmethod
+    def _sort_column_sets(cls, arguments: dict[str, Any] | None) -> dict[str, Any] | None:
+        """The order and letter case of these names change no row."""
+        return arguments and {
+            name: sorted(map(str.lower, value)) if name in _COLUMN_SETS else value
+            for name, value in sorted(arguments.items())
+        }
+
+    def differences(self, now: Fingerprint) -> Iterator[tuple[str, str]]:
+        """Each part that is known on both sides and differs: its field, and the difference in words."""
+        for part in type(self).model_fields:
+            values = getattr(self, part), getattr(now, part)
+            if None not in values and values[0] != values[1]:
+                name = {"arguments": "strategy", "time_zone": "session time zone"}.get(part, part)
+                yield part, f"{name} was {self._describe(part)}, and is now {now._describe(part)}"
+
+    def _describe(self, part: str) -> str:
+        if part in ("strategy", "arguments"):
+            return f"{self.strategy}({', '.join(f'{k}={v!r}' for k, v in (self.arguments or {}).items())})"
+        if part == "sources":
+            return json.dumps(self.model_dump(exclude_defaults=True)[part], ensure_ascii=False)
+        return str(getattr(self, part) or None)
+
+
+def from_version_1(texts: Mapping[str, Any], tables: Mapping[str, str]) -> dict[str, Any]:
+    """The fields of a fingerprint, from the display texts of format version 1 and each source's table."""
+    if not texts:  # The cursor was forgotten.
+        return {}
+    call = ast.parse(texts["strategy"], mode="eval").body
+    if not isinstance(call, ast.Call):
+        raise ValueError(texts["strategy"])
+    # The text is `name=table@branch[ ignoring deletes], ...` by name. Names may hold those signs too.
+    sources, rest, columns = {}, f", {texts.get('sources')}", json.loads(texts.get("columns", "{}"))
+    for name, table in sorted(tables.items(), reverse=True):
+        rest, _, tail = rest.rpartition(f", {name}={table}@")
+        branch = tail.removesuffix(" ignoring deletes")
+        sources[name] = {
+            "table": table,
+            "branch": branch,
+            "ignores_deletes": branch != tail,
+            "columns": columns.get(name, {}),
+        }
+    return {
+        "strategy": ast.unparse(call.func),
+        "arguments": {argument.arg: ast.literal_eval(argument.value) for argument in call.keywords},
+        "sources": sources if "sources" in texts else None,
+        "code_version": texts.get("code_version") or "",
+        "time_zone": texts.get("session time zone"),
+    }

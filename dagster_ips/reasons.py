@@ -1,0 +1,40 @@
+"""Why a batch is incremental, full, refused or not needed."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+
+class Cause(Enum):
+    NOTHING_PENDING = auto()
+    NEW_SNAPSHOTS = auto()
+    NEW_SOURCE_SCHEMA = auto()
+    NEW_CODE_VERSION = auto()
+    BACKFILL = auto()
+    FIRST_RUN = auto()
+    REFRESH_REQUESTED = auto()
+    TARGET_HAS_OTHER_ROWS = auto()
+    # The rest rule out an incremental batch, and lead to the fallback.
+    CURSOR_LOST = auto()
+    DEFINITION_CHANGED = auto()
+    SOURCE_HISTORY_LOST = auto()
+    TARGET_ALTERED = auto()
+    OUTPUT_CHANGED = auto()
+    ROWS_REMOVED = auto()
+
+
+@dataclass(frozen=True)
+class Reason:
+    """A cause for code to test, and its details for the user to read."""
+
+    cause: Cause
+    text: str
+
+
+class NeedsFallback(Exception):
+    """Raised during analysis when the batch cannot be applied incrementally."""
+
+    def __init__(self, cause: Cause, text: str) -> None:
+        super().__init__(text)
+        self.reason = Reason(cause, text)

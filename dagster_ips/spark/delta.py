@@ -1,0 +1,99 @@
+"""The one type for a change to a bag of rows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from pyspark.sql import DataFrame, functions as F
+
+from dagster_ips.spark import sql
+from dagster_ips.spark.rows import materialize, union
+from dagster_ips.spark.types import can_be_key, comparable, is_float, is_negative_zero, is_nested
+
+WEIGHT = "_ips_weight"
+"""The one encoding of a row's sign: copies added less copies removed. A stored row has the weight 0."""
+ADDED_COPIES = "_ips_added"
+_SIGNS = "_ips_signs"
+
+
+def with_weight(rows: DataFrame, weight: int) -> DataFrame:
+    return rows.selectExpr("*", f"{weight:d} AS {WEIGHT}")
+
+
+@dataclass(frozen=True)
+class Delta:
+    """Rows added and rows removed. `removed` is `None` where it is known without a job that none were."""
+
+    added: DataFrame
+    removed: DataFrame | None = None
+
+    @classmethod
+    def from_consolidated(cls, rows: DataFrame) -> Delta:
+        """The net change, from the result of `consolidated`."""
+        return cls(added=repeat(rows, WEIGHT), removed=repeat(rows, f"-{WEIGHT}"))
+
+    @property
+    def sides(self) -> list[DataFrame]:
+        return [self.added] if self.removed is None else [self.added, self.removed]
+
+    def map(self, function: Callable[[DataFrame], DataFrame]) -> Delta:
+        """Apply the function to each side."""
+        return Delta(*map(function, self.sides))
+
+    def weighted(self) -> DataFrame:
+        """Both sides as one DataFrame, with a `WEIGHT` of 1 or -1."""
+        return union(map(with_weight, self.sides, (1, -1)))
+
+    def consolidated(self) -> DataFrame:
+        """Each distinct row once, with its total `WEIGHT` and its number of `ADDED_COPIES`."""
+        groups, firsts, restored = [], [], []
+        signs: list[str] = []
+        for i, field in enumerate(self.added.schema.fields):
+            name, kind = sql.quote(field.name), field.dataType
+            if is_nested(kind):
+                groups.append(f"{comparable(name, kind)} AS _ips_{i}")
+                firsts.append(f"first({name}) AS {name}")
+            else:
+                groups.append(name)
+            if is_float(kind):  # Grouping turns -0.0 into 0.0, so the sign is grouped beside it.
+                zero = f"CAST('-0.0' AS {kind.typeName()})"
+                restored.append(f"IF({_SIGNS}[{len(signs)}], {zero}, {name}) AS {name}")
+                signs.append(is_negative_zero(name))
+            else:
+                restored.append(name)
+        if signs:
+            groups.append(f"array({', '.join(signs)}) AS {_SIGNS}")
+        measures = [f"sum({WEIGHT}) AS {WEIGHT}", f"count_if({WEIGHT} > 0) AS {ADDED_COPIES}", *firsts]
+        grouped = self.weighted().groupBy(*map(F.expr, groups)).agg(*map(F.expr, measures))
+        return grouped.selectExpr(*restored, WEIGHT, ADDED_COPIES)
+
+    def net(self) -> Delta:
+        """The same change, without the rows that are both added and removed."""
+        return Delta.from_consolidated(materialize(self.consolidated().where(f"{WEIGHT} != 0")))
+
+    def checksums(self, group: str) -> DataFrame:
+        """For each value `g` of an expression, its `n` added rows and whether it `differs` for certain."""
+        content = (
+            sql.quote(f.name) if can_be_key(f.dataType) else comparable(sql.quote(f.name), f.dataType)
+            for f in self.added.schema.fields
+        )
+        hashed = f"{group} AS g", f"xxhash64({', '.join(content)}) AS h"
+        measures = f"bit_xor(h) != 0 OR sum({WEIGHT}) != 0 AS differs", f"count_if({WEIGHT} > 0) AS n"
+        return (
+            self.map(lambda rows: rows.selectExpr(*hashed))
+            .weighted()
+            .groupBy("g")
+            .agg(*map(F.expr, measures))
+        )
+
+
+def differing(consolidated: DataFrame) -> DataFrame:
+    """Each row that the change adds or removes, once."""
+    return consolidated.where(f"{WEIGHT} != 0").drop(WEIGHT, ADDED_COPIES)
+
+
+def repeat(consolidated: DataFrame, times: str) -> DataFrame:
+    """Each row as often as the expression says, and not at all where that is under 1."""
+    copies = F.expr(f"explode(sequence(1L, {times}))").alias("_ips_copy")
+    return consolidated.where(f"{times} > 0").select("*", copies).drop(WEIGHT, ADDED_COPIES, "_ips_copy")

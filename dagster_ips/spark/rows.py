@@ -1,0 +1,52 @@
+"""Small operations on DataFrames that every strategy needs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import reduce
+
+from pyspark.sql import DataFrame, functions as F, types as T
+
+from dagster_ips.spark import sql
+from dagster_ips.spark.tuning import Tuning
+
+Sample = tuple[dict[str, str | None], ...]
+
+_CONSTRAINTS = "spark.sql.constraintPropagation.enabled"
+_MAX_COLUMNS_WITH_CONSTRAINTS = 50
+
+
+def union(frames: Iterable[DataFrame]) -> DataFrame:
+    return reduce(DataFrame.unionByName, frames)
+
+
+def materialize(rows: DataFrame, *, eager: bool = False) -> DataFrame:
+    """Compute once. Unlike a cached plan, it can never be recomputed to other values, only lost."""
+    settings = rows.sparkSession.conf
+    if len(rows.columns) <= _MAX_COLUMNS_WITH_CONSTRAINTS or settings.get(_CONSTRAINTS) != "true":
+        return rows.localCheckpoint(eager=eager)
+    # A checkpoint derives the plan's constraints, which takes time quadratic in its computed columns.
+    settings.set(_CONSTRAINTS, "false")
+    try:
+        return rows.localCheckpoint(eager=eager)
+    finally:
+        settings.set(_CONSTRAINTS, "true")
+
+
+def coalesce_if_small(rows: DataFrame, count: int, tuning: Tuning) -> DataFrame:
+    """Put materialized rows in one task if they are few, so that grouping them needs no shuffle."""
+    return rows.coalesce(1) if count <= tuning.single_task_rows else rows
+
+
+def conform(rows: DataFrame, schema: T.StructType) -> DataFrame:
+    """The rows with the schema's columns and types, matched by name. A missing column is NULL."""
+    have, want = ({f.name: f.dataType.simpleString() for f in each.fields} for each in (rows.schema, schema))
+    if not want.items() <= have.items():
+        return rows.to(schema)
+    return rows if rows.columns == list(want) else rows.selectExpr(*map(sql.quote, want))
+
+
+def sample(rows: DataFrame, size: int = 10) -> Sample:
+    """A few rows as text, for a message."""
+    shown = (F.substring(sql.column(name).cast("string"), 1, 200).alias(name) for name in rows.columns)
+    return tuple(row.asDict() for row in rows.select(*shown).limit(size).collect())

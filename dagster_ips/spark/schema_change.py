@@ -1,0 +1,172 @@
+"""Plan and apply the DDL that makes a table fit a DataFrame. Planning is pure, and needs no JVM."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from pyspark.sql import SparkSession, types as T
+
+from dagster_ips.errors import ConflictError, IPSError
+from dagster_ips.iceberg import schema
+from dagster_ips.iceberg.lake import Lake
+from dagster_ips.iceberg.schema import Fields, Path, lowered, widens
+from dagster_ips.iceberg.table import TableState
+from dagster_ips.spark import sql
+from dagster_ips.spark.partition_spec import PartitionField
+from dagster_ips.spark.types import as_spark_sees, is_storable, kind_of, parts
+
+REPLACEMENT_PREFIX = "_ips_next_"
+"""A column whose type cannot change in place is written under this prefix, and renamed when published."""
+
+
+@dataclass(frozen=True)
+class SchemaChange:
+    """The DDL for one table. It loses no data: columns are dropped only by the commit that publishes."""
+
+    table: str
+    before: TableState | None
+    output: T.StructType
+    clauses: Sequence[str]
+    """What follows the name in each `ALTER TABLE` or, with no table before, in the one `CREATE TABLE`."""
+    replaced: Mapping[str, str] = field(default_factory=dict)
+    """For each output column that cannot be stored in place, the name of its replacement."""
+
+    @property
+    def stored_schema(self) -> T.StructType:
+        """The output's columns in the types that they have after the change."""
+        replaced = {name.lower() for name in self.replaced}
+        fields = self.before.fields if self.before else {}
+        return stored_schema(self.output, {p: f for p, f in fields.items() if p[0].lower() not in replaced})
+
+    def apply(self, spark: SparkSession, lake: Lake) -> TableState:
+        """Run the DDL, and return the table as it then is."""
+        name, before = sql.table(lake.name, self.table), self.before
+        if before and not self.clauses:
+            return before
+        if before is None:
+            lake.ensure_namespace(self.table)
+        for clause in self.clauses:
+            try:
+                if before:
+                    spark.catalog.refreshTable(name)
+                spark.sql(f"{'ALTER TABLE' if before else 'CREATE TABLE IF NOT EXISTS'} {name} {clause}")
+            except Exception:
+                now = lake.find(self.table)
+                if now is None or (before and (now.schema_id, now.spec) == (before.schema_id, before.spec)):
+                    raise
+                if before:
+                    raise ConflictError(f"{self.table}: another run altered it first. Run again.") from None
+        after = lake.load(self.table)
+        if before is None and _column_changes(after, self.output)[0]:
+            raise ConflictError(f"{self.table}: another run created it with other columns. Run again.")
+        return after
+
+
+def plan_schema_change(
+    table: str,
+    before: TableState | None,
+    output: T.StructType,
+    *,
+    partition_by: Sequence[str] = (),
+    former_partition_by: Sequence[str] = (),
+    properties: Mapping[str, str] | None = None,
+) -> SchemaChange:
+    """Of the partitioning, only what differs from `former_partition_by` changes, so others' edits stay."""
+    fields, properties = output_fields(table, output), properties or {}
+    wanted, former = (
+        [PartitionField.parse(table, t) for t in by] for by in (partition_by, former_partition_by)
+    )
+    wanted_ddl = [part.ddl(table, fields) for part in wanted]
+    if before is None:
+        columns = ", ".join(f"{sql.quote(f.name)} {sql.type_ddl(f.dataType)}" for f in output.fields)
+        partitioned = f"PARTITIONED BY ({', '.join(wanted_ddl)})" if wanted else ""
+        version = "3" if any(each.type == "variant" for each in fields.values()) else "2"
+        given = sql.table_properties({"format-version": version, **properties})
+        return SchemaChange(table, None, output, [f"({columns}) USING iceberg {partitioned} {given}"])
+    clauses, replaced = _column_changes(before, output)
+    for part in former:
+        if part not in wanted and part.is_in(before):
+            clauses.append(f"DROP PARTITION FIELD {part.ddl(table, before.fields)}")
+    for part, ddl in zip(wanted, wanted_ddl, strict=True):
+        if part not in former and not part.is_in(before):
+            clauses.append(f"ADD PARTITION FIELD {ddl}")
+    current = {**before.properties, "format-version": str(before.format_version)}
+    if differing := {key: value for key, value in properties.items() if current.get(key) != value}:
+        clauses.append(f"SET {sql.table_properties(differing)}")
+    return SchemaChange(table, before, output, clauses, replaced)
+
+
+def stored_schema(output: T.StructType, existing: Fields) -> T.StructType:
+    """The output's columns as they are stored: nullable, with no collation, and as wide as existing ones."""
+    stored = {lowered(path): each.type for path, each in existing.items()}
+
+    def convert(kind: T.DataType, *path: str) -> T.DataType:
+        if isinstance(kind, T.StructType):
+            return struct(kind, *path)
+        if isinstance(kind, T.ArrayType):
+            return T.ArrayType(convert(kind.elementType, *path, "element"))
+        if isinstance(kind, T.MapType):
+            return T.MapType(convert(kind.keyType, *path, "key"), convert(kind.valueType, *path, "value"))
+        name, wider = kind_of(kind), stored.get(lowered(path), "")
+        name = wider if widens(name, wider) else name
+        if name.startswith("decimal"):
+            return T.DecimalType(*map(int, name[len("decimal(") : -1].split(",")))
+        plain = {"int": T.IntegerType, "long": T.LongType, "double": T.DoubleType, "string": T.StringType}
+        return plain[name]() if name in plain else kind
+
+    def struct(kind: T.StructType, *path: str) -> T.StructType:
+        return T.StructType([T.StructField(f.name, convert(f.dataType, *path, f.name)) for f in kind.fields])
+
+    return struct(output)
+
+
+def output_fields(table: str, output: T.StructType) -> dict[Path, schema.Field]:
+    """The output's fields in Iceberg's terms. Raises if Iceberg cannot store them."""
+    fields = {}
+    for path, kind in parts(output):
+        if not is_storable(kind):
+            raise IPSError(
+                f"{table}: the output column {'.'.join(path)} has type {kind.simpleString()}, which Iceberg "
+                "cannot store. Cast it."
+            )
+        fields[path] = schema.Field(0, kind_of(kind))
+    if len({name.lower() for name in output.names}) < len(output.names):
+        raise IPSError(f"{table}: the output has two columns of one name ({output.names}). Rename one.")
+    return fields
+
+
+def _column_changes(target: TableState, output: T.StructType) -> tuple[list[str], dict[str, str]]:
+    """ALTER clauses that lose nothing, and the output columns that can only be stored by replacing one."""
+    stored: dict[str, dict[Path, str]] = defaultdict(dict)
+    for path, each in target.fields.items():
+        stored[path[0].lower()][lowered(path)] = as_spark_sees(each.type)
+    clauses, replaced = [], {}
+    for column in output.fields:
+        in_place = _in_place(stored[column.name.lower()], column.name, column.dataType)
+        if in_place is None:
+            name = replaced[column.name] = REPLACEMENT_PREFIX + column.name
+            in_place = _in_place(stored[name.lower()], name, column.dataType)
+            if in_place is None:
+                add = f"ADD COLUMN {sql.quote(name)} {sql.type_ddl(column.dataType)}"
+                in_place = [f"DROP COLUMN {sql.quote(name)}", add]
+        clauses += in_place
+    return clauses, replaced
+
+
+def _in_place(stored: Mapping[Path, str], name: str, spark_type: T.DataType) -> list[str] | None:
+    wanted = dict(parts(T.StructType([T.StructField(name, spark_type)])))
+    if not stored.keys() <= set(map(lowered, wanted)):
+        return None
+    clauses = []
+    for path, kind in wanted.items():
+        have, want = stored.get(lowered(path)), kind_of(kind)
+        if have is None:
+            if len(path) == 1 or lowered(path[:-1]) in stored:
+                clauses.append(f"ADD COLUMN {sql.quote(*path)} {sql.type_ddl(kind)}")
+        elif widens(have, want):
+            clauses.append(f"ALTER COLUMN {sql.quote(*path)} TYPE {sql.type_ddl(kind)}")
+        elif have != want and not widens(want, have):
+            return None
+    return clauses

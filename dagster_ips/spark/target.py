@@ -1,0 +1,99 @@
+"""Read the rows that a target held when the batch began."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from pyspark.sql import DataFrame, types as T
+
+from dagster_ips.iceberg import position_deletes, schema
+from dagster_ips.iceberg.bounds import Bounds
+from dagster_ips.iceberg.extent import file_extent, partition_extent
+from dagster_ips.iceberg.lake import Lake
+from dagster_ips.iceberg.manifests import Manifests
+from dagster_ips.iceberg.ranges import UNBOUNDED, ChangeRange
+from dagster_ips.iceberg.table import TableState
+from dagster_ips.spark import sql
+from dagster_ips.spark.edit import FILE, POSITION, without_location
+from dagster_ips.spark.keys import KeySet
+from dagster_ips.spark.pruning import Filter
+from dagster_ips.spark.rows import conform
+from dagster_ips.spark.schema_change import stored_schema
+
+_NEARLY_ALL = 0.98
+
+
+@dataclass(frozen=True)
+class Target:
+    """A read-only view of the target. The table may not exist yet, or may lack some of the output's columns.
+
+    Rows are given the columns of `like`, an output of the query, so nothing here waits for DDL.
+    """
+
+    lake: Lake
+    state: TableState | None
+    read: Callable[..., DataFrame]
+    """Takes a table, a snapshot and any further expressions to select."""
+
+    @property
+    def row_count(self) -> int:
+        return self.state.total(self.state.head, "total-records") if self.state else 0
+
+    def rows(self, like: DataFrame) -> DataFrame:
+        return without_location(self.located(like))
+
+    def located(self, like: DataFrame) -> DataFrame:
+        """The rows with `FILE` and `POSITION`, if the table's rows can be deleted by position."""
+        if self._rows is None:
+            return like.limit(0)
+        fields = stored_schema(like.schema, {}).fields
+        location = [field for field in self._rows.schema.fields if field.name in (FILE, POSITION)]
+        return conform(self._rows, T.StructType([*fields, *location]))
+
+    def look_up(self, keys: KeySet, columns: Sequence[str], like: DataFrame) -> tuple[DataFrame, Filter]:
+        """The located rows of some keys, and a filter that covers them.
+
+        Keys in a partition that the target does not have yet, as most of a new day's are, are not looked for.
+        """
+        prune_by = None
+        if keys.count > keys.tuning.small_batch_rows:
+            keys = keys.within([self.extent(column) for column in columns])
+            prune_by = self._selective_columns(keys, columns)
+        return keys.restrict(self.located(like), self.state, sql.quoted(columns), prune_by)
+
+    def extent(self, column: str, within: Bounds | None = None) -> ChangeRange:
+        """Covers the column's stored values: by partitions or, given a filter, by the files that meet it."""
+        path = self.state and schema.find(self.state.fields, column)
+        if not (self.state and self._manifests and path):
+            return UNBOUNDED
+        where = self._manifests, self.state.head, self.state.fields[path]
+        return self.lake.with_retries(
+            self.state.name,
+            lambda: partition_extent(*where) if within is None else file_extent(*where, within),
+        )
+
+    @cached_property
+    def _manifests(self) -> Manifests | None:
+        return Manifests(self.state) if self.state else None
+
+    @cached_property
+    def _rows(self) -> DataFrame | None:
+        if self.state is None or self.state.head is None:
+            return None
+        location = f"_file AS {FILE}", f"_pos AS {POSITION}"
+        can_locate = position_deletes.can_write(self.lake, self.state)
+        return self.read(self.state, self.state.head, *(location if can_locate else ()))
+
+    def _selective_columns(self, keys: KeySet, columns: Sequence[str]) -> list[str | None]:
+        """Leaves out random ids. Their bounds skip nothing, and make Spark compile each batch's scan."""
+        names: list[str | None] = [*sql.quoted(columns)]
+        for i, (column, kind, values) in enumerate(zip(columns, keys.kinds, keys.ranges, strict=True)):
+            if kind in ("int", "long") and len(values.intervals) == 1:
+                others = [None if j == i else name for j, name in enumerate(names)]
+                stored = self.extent(column, keys.filter_for(self.state, others).bounds)
+                if None not in (stored.lower, stored.upper):
+                    overlap = min(stored.upper, values.upper) - max(stored.lower, values.lower)
+                    names = others if overlap > _NEARLY_ALL * (stored.upper - stored.lower) else names
+        return names

@@ -1,0 +1,65 @@
+"""The size thresholds at which a batch changes its method. They change its cost, and never its result."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+
+from dagster_ips.errors import DefinitionError
+
+_MIN_ROWS_PER_TASK = 125_000
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """The defaults are for two cores. `for_cores` scales them."""
+
+    small_batch_rows: int = 2000
+    """A change of up to this many rows is read in one task, and its keys are listed one by one."""
+    small_batch_files: int = 8
+    """The most files that such a change may have to be read in one task."""
+    large_target_rows: int = 500_000
+    """From this size, `MergeRows` spends a job on proving that it need not read the stored versions."""
+    max_literal_keys: int = 8
+    """Up to this many integer keys become a filter, not a join."""
+    max_key_groups: int = 2000
+    """The most groups of keys, each with its own bounds, that are collected on the driver."""
+    max_broadcast_bytes: int = 48 << 20
+    """Larger sets of keys are joined by sorting."""
+    max_grains: int = 5000
+    """The most grains that `RecomputeRange` collects before it merges neighbours."""
+    max_range_intervals: int = 200
+    """The most intervals in a filter of `RecomputeRange`."""
+    max_partition_values: int = 200_000
+    """The most values of `partition_expr` that are collected to mark Dagster's partitions."""
+    max_position_deletes: int = 250_000
+    """Up to this many rows are deleted by position through the driver. More take a `MERGE`."""
+    max_position_delete_files: int = 2000
+    """The most data files that those rows may lie in."""
+    single_task_rows: int = 1_500_000
+    """Up to this many computed rows are grouped in one task, with no shuffle. Less on a larger cluster."""
+    rows_per_write_task: int = 1_000_000
+    """The rows in each task of a write with no shuffle. Less on a larger cluster."""
+    max_unshuffled_tasks: int = 8
+    """A write that needs more tasks is shuffled, as each task writes a file to every partition it meets."""
+
+    @classmethod
+    def for_cores(cls, cores: int, overrides: Mapping[str, int]) -> Tuning:
+        """The defaults for a cluster of this size, with the user's overrides."""
+        scaled = {
+            name: max(_MIN_ROWS_PER_TASK, getattr(cls, name) * 2 // max(cores, 2))
+            for name in ("single_task_rows", "rows_per_write_task")
+        }
+        return replace(cls(), **{**scaled, **overrides})
+
+
+def check_overrides(overrides: Mapping[str, int]) -> None:
+    """Raise `DefinitionError` for a name that is no threshold, or a value that is out of range."""
+    names = [field.name for field in fields(Tuning)]
+    for name, value in overrides.items():
+        if name not in names:
+            raise DefinitionError(f"tuning has no setting {name!r}. Use one of {names}.")
+        minimum = 1 if name in ("max_key_groups", "max_range_intervals", "rows_per_write_task") else 0
+        minimum = 16 if name == "max_grains" else minimum
+        if type(value) is not int or value < minimum:
+            raise DefinitionError(f"tuning: {name} is {value!r}. Give an integer, {minimum} or more.")

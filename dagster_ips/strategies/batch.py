@@ -1,0 +1,63 @@
+"""What a strategy is given. Nothing here can write to a table."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from pyspark.sql import DataFrame
+
+from dagster_ips.iceberg.bounds import Bounds
+from dagster_ips.iceberg.table import TableState
+from dagster_ips.query.query import Query
+from dagster_ips.spark.delta import Delta
+from dagster_ips.spark.target import Target
+from dagster_ips.spark.tuning import Tuning
+
+
+class Input(Protocol):
+    """One source in one batch: its `old` rows, its `new` rows, and the `change` between them."""
+
+    name: str
+    table: TableState
+    columns: Mapping[str, str]
+    """From `Source(columns=)`."""
+    changed_size: int
+    """The number of rows in the files that changed."""
+
+    @property
+    def old(self) -> DataFrame: ...
+
+    @property
+    def new(self) -> DataFrame: ...
+
+    @property
+    def change(self) -> Delta:
+        """Exactly the rows added and removed. Under `deletes="ignore"` none count as removed."""
+
+    @property
+    def unnetted_change(self) -> Delta:
+        """Cheaper than `change`, as a row that was written again unchanged may be on both sides."""
+
+    @property
+    def is_append_only(self) -> bool:
+        """Whether the metadata proves that no row was removed or rewritten."""
+
+    def note_scan(self, bounds: Bounds) -> None:
+        """Count a read of `new`, under this filter, in the batch's metadata."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Batch:
+    table: str
+    sources: Sequence[Input]
+    query: Query
+    target: Target
+    tuning: Tuning
+    watermarks: tuple[int | None, int | None]
+    """Before and after the batch."""
+    is_partial: bool
+    """The target may hold rows that no live source row gives."""
+    has_changed_lookup: bool
+    """The stored rows may have been computed from other contents of a lookup."""
