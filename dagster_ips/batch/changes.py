@@ -10,7 +10,26 @@ from dagster_ips.iceberg.ranges import ChangeRange
 
 
 class Changes:
-    """One source's change in one batch. The DataFrames are lazy, and the rest needs no JVM."""
+    """One source's change in one batch. The DataFrames are lazy, and the rest needs no JVM.
+
+    The library builds it: annotate a source's parameter with `Changes` to get one in place of a DataFrame.
+
+    Raises:
+        DefinitionError: If the annotated parameter is not in `sources`.
+
+    Example:
+        ```python
+        import dagster_ips as ips
+
+        @ips.incremental_asset(
+            "reports.changed_days",
+            sources={"plays": ips.Source(ips.iceberg_source("raw.plays"), range_columns=["day"])},
+            strategy=ips.ExternalWrite(),
+        )
+        def changed_days(plays: ips.Changes) -> None:
+            print(f"Snapshot {plays.to_snapshot} changed the days {plays.ranges['day']}")
+        ```
+    """
 
     def __init__(
         self,

@@ -54,9 +54,11 @@ class ChangeRange:
 
     @property
     def is_empty(self) -> bool:
+        """Whether the range has no interval and no NULL."""
         return not self.intervals and not self.has_nulls
 
     def __or__(self, other: ChangeRange) -> ChangeRange:
+        """The union of two ranges."""
         return union((self, other))
 
     def overlaps(self, other: ChangeRange) -> bool:

@@ -23,6 +23,27 @@ class Audit:
         violations: In place of `expect`, a function from the rows to those that offend.
         blocking: Whether a failure stops the batch from being published. Otherwise it warns.
         scope: `"batch"` sees the rows that the batch wrote, and `"table"` the whole staged table.
+
+    Raises:
+        DefinitionError: If an argument is invalid, or not exactly one of `expect` and `violations` is given.
+        IPSError: In a run, if a blocking audit fails. Nothing is published, and the message names the
+            branch that holds the batch.
+
+    Example:
+        ```python
+        from pyspark.sql import DataFrame
+
+        import dagster_ips as ips
+
+        @ips.incremental_asset(
+            "analytics.checked_plays",
+            sources={"plays": ips.iceberg_source("raw.plays")},
+            strategy=ips.AppendRows(),
+            audits=[ips.Audit("is_not_negative", expect="seconds >= 0")],
+        )
+        def checked_plays(plays: DataFrame) -> DataFrame:
+            return plays
+        ```
     """
 
     name: str

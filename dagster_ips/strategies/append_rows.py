@@ -16,6 +16,21 @@ class AppendRows(Strategy):
     """For a function that maps each row of one source to output rows on its own.
 
     A batch with removed rows needs the fallback, unless the source has `deletes="ignore"`.
+
+    Example:
+        ```python
+        from pyspark.sql import DataFrame
+
+        import dagster_ips as ips
+
+        @ips.incremental_asset(
+            "analytics.long_plays",
+            sources={"plays": ips.iceberg_source("raw.plays")},
+            strategy=ips.AppendRows(),
+        )
+        def long_plays(plays: DataFrame) -> DataFrame:
+            return plays.where("seconds >= 30")
+        ```
     """
 
     takes_one_source: ClassVar[bool] = True

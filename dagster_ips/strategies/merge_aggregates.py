@@ -36,6 +36,28 @@ class MergeAggregates(Strategy):
         sum: Output columns that are sums or counts.
         min: Output columns that are minima.
         max: Output columns that are maxima.
+
+    Raises:
+        DefinitionError: If `keys` is empty, or a column is named twice.
+        StrategyError: In a run, if the output lacks a named column or has one that is not named, or if a
+            column under `sum` is not a number.
+
+    Example:
+        ```python
+        from pyspark.sql import DataFrame, functions as F
+
+        import dagster_ips as ips
+
+        @ips.incremental_asset(
+            "analytics.totals",
+            sources={"plays": ips.iceberg_source("raw.plays")},
+            strategy=ips.MergeAggregates(["account"], sum=["seconds"], max=["last_day"]),
+        )
+        def totals(plays: DataFrame) -> DataFrame:
+            return plays.groupBy("account").agg(
+                F.sum("seconds").alias("seconds"), F.max("day").alias("last_day")
+            )
+        ```
     """
 
     keys: Sequence[str]

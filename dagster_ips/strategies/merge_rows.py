@@ -46,6 +46,26 @@ class MergeRows(Strategy):
         keys: Columns of the function's output. NULL equals NULL.
         latest_by: A column or a list. The greatest wins whatever the arrival order, NULL loses, and ties go
             by row content. Without it, two live rows for a key are an error.
+
+    Raises:
+        DefinitionError: If `keys` or `latest_by` is empty or repeats a column.
+        StrategyError: In a run, if the output lacks one of these columns, or if two live rows have the
+            same key and there is no `latest_by`.
+
+    Example:
+        ```python
+        from pyspark.sql import DataFrame
+
+        import dagster_ips as ips
+
+        @ips.incremental_asset(
+            "analytics.last_play",
+            sources={"plays": ips.iceberg_source("raw.plays")},
+            strategy=ips.MergeRows(["account"], latest_by="day"),
+        )
+        def last_play(plays: DataFrame) -> DataFrame:
+            return plays.select("account", "day", "seconds")
+        ```
     """
 
     keys: Sequence[str]

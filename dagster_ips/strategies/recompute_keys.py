@@ -31,6 +31,26 @@ class RecomputeKeys(Strategy):
 
     Args:
         keys: Target columns. Each source has them, or says how to compute them in `Source(columns=)`.
+
+    Raises:
+        DefinitionError: If `keys` is empty or repeats a column.
+        StrategyError: In a run, if the output or a source lacks a key column, if its type differs between
+            them, or if the function returns keys that it was not given.
+
+    Example:
+        ```python
+        from pyspark.sql import DataFrame, functions as F
+
+        import dagster_ips as ips
+
+        @ips.incremental_asset(
+            "analytics.audience",
+            sources={"plays": ips.iceberg_source("raw.plays")},
+            strategy=ips.RecomputeKeys(["day"]),
+        )
+        def audience(plays: DataFrame) -> DataFrame:
+            return plays.groupBy("day").agg(F.count_distinct("account").alias("accounts"))
+        ```
     """
 
     keys: Sequence[str]

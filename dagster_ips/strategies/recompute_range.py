@@ -48,6 +48,27 @@ class RecomputeRange(Strategy):
         preceding: How many grains back the function looks. `None` is a running total.
         following: How many grains ahead it looks.
         complete_only: Hold a grain back until the watermark has passed its end.
+
+    Raises:
+        DefinitionError: If `grain` is unknown, `preceding` or `following` is negative, or `complete_only`
+            is given with a width.
+        StrategyError: In a run, if the output or a source lacks `column`, or its type has no such grain.
+
+    Example:
+        ```python
+        from pyspark.sql import DataFrame
+
+        import dagster_ips as ips
+
+        @ips.incremental_asset(
+            "analytics.rolling_week",
+            sources={"plays": ips.iceberg_source("raw.plays")},
+            strategy=ips.RecomputeRange("day", grain="day", preceding=6),
+        )
+        def rolling_week(plays: DataFrame) -> DataFrame:
+            week = "PARTITION BY account ORDER BY day RANGE BETWEEN 6 PRECEDING AND CURRENT ROW"
+            return plays.selectExpr("account", "day", f"sum(seconds) OVER ({week}) AS seconds").distinct()
+        ```
     """
 
     column: str
