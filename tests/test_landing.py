@@ -101,7 +101,7 @@ def test_the_function_gets_its_context_config_and_resources_and_must_return_a_st
         ({"partition_by": []}, None, "names no column"),
         ({"partition_by": ["weeks(ts)"]}, None, "no Iceberg transform"),
         ({"partition_by": ["days(ts)", "day(ts)"]}, None, "one field twice"),
-        ({"checkpoint": ""}, None, "checkpoint is no path"),
+        ({"checkpoint": ""}, None, "checkpoint is not a path"),
         ({"checkpoint": dg.EnvVar("CHECKPOINT")}, None, "get_value"),
         ({"run_seconds": 0}, None, "run_seconds is 0"),
         ({"run_seconds": dt.timedelta(1)}, None, "run_seconds is"),

@@ -126,7 +126,7 @@ def test_a_table_that_no_incremental_asset_writes_is_refused(lake, latest):
 
     external = lake.asset("out", ExternalWrite(), lambda rows: None, {"rows": "src"})
     for target in (iceberg_source("raw.plays"), external, dg.asset(name="plain")(lambda: None)):
-        with pytest.raises(IPSError, match="no incremental or landing asset that writes"):
+        with pytest.raises(IPSError, match="not an incremental or landing asset that writes"):
             build_maintenance_job([target])
 
 

@@ -28,7 +28,7 @@ def _parts(value: object, seen: dict[int, object]) -> Iterator[str]:
     elif isinstance(value, set | frozenset):
         yield from sorted(part for item in value for part in _parts(item, seen))
     elif id(value) not in seen:
-        seen[id(value)] = value  # LastLandedEpoch, so that no later object gets its id.
+        seen[id(value)] = value  # Keeps the object alive, so that no later one reuses its id.
         for child in _children(value):
             yield from _parts(child, seen)
 

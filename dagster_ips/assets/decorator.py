@@ -4,29 +4,19 @@ from __future__ import annotations
 
 import inspect
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
+from functools import partial
+from typing import Any, Literal, NoReturn
 
 import dagster as dg
 
 from dagster_ips.arguments import check_flag, check_number, check_table_name
-from dagster_ips.assets import partitions
+from dagster_ips.assets import op_builder, partitions
+from dagster_ips.assets.dagster_internals import CallableAsset
 from dagster_ips.assets.incremental import DEFINITION, Incremental
 from dagster_ips.assets.io_manager import INCREMENTAL_OP
-from dagster_ips.assets.op_builder import (
-    OP_ARGUMENTS,
-    OTHER_ARGUMENTS,
-    SPEC_ARGUMENTS,
-    CallableAsset,
-    as_properties,
-    asset_key,
-    check_arguments,
-    named_parameters,
-    op_name,
-    parameter_hints,
-    sign,
-)
-from dagster_ips.assets.source import AssetLike, Source, table_metadata
+from dagster_ips.assets.op_builder import KINDS
+from dagster_ips.assets.source import AssetLike, CoercibleToAssetKey, Source, table_spec
 from dagster_ips.assets.step import run_step
 from dagster_ips.batch.changes import Changes
 from dagster_ips.batch.definition import Definition, Output, SourceDefinition
@@ -34,6 +24,8 @@ from dagster_ips.errors import DefinitionError
 from dagster_ips.spark.audits import Audit
 from dagster_ips.strategies.base import Strategy
 from dagster_ips.strategies.external_write import ExternalWrite
+
+_SINGLE_RUN = dg.BackfillPolicy.single_run()
 
 
 def incremental_asset(
@@ -49,9 +41,34 @@ def incremental_asset(
     fallback: Literal["full_refresh", "fail"] = "full_refresh",
     linger_seconds: float = 0,
     io_manager_key: str = "ips",
-    **asset_arguments: Any,
+    partitions_def: dg.PartitionsDefinition[str] | None = None,
+    backfill_policy: dg.BackfillPolicy | None = _SINGLE_RUN,
+    key: CoercibleToAssetKey | None = None,
+    name: str | None = None,
+    key_prefix: str | Sequence[str] | None = None,
+    description: str | None = None,
+    group_name: str | None = None,
+    owners: Sequence[str] | None = None,
+    kinds: Set[str] | None = KINDS,
+    tags: Mapping[str, str] | None = None,
+    metadata: Mapping[str, Any] | None = None,
+    deps: Iterable[AssetLike | dg.AssetDep] | None = None,
+    code_version: str | None = None,
+    automation_condition: dg.AutomationCondition[Any] | None = None,
+    freshness_policy: dg.FreshnessPolicy | None = None,
+    retry_policy: dg.RetryPolicy | None = None,
+    op_tags: Mapping[str, Any] | None = None,
+    pool: str | None = None,
+    hooks: Set[dg.HookDefinition] | None = None,
+    config_schema: Any = None,
+    resource_defs: Mapping[str, object] | None = None,
+    required_resource_keys: Iterable[str] | None = None,
+    **unknown: NoReturn,
 ) -> Callable[[Callable[..., Any]], dg.AssetsDefinition]:
     """Keep an Iceberg table equal to a plain function of other tables, at a cost that follows their change.
+
+    The function has a parameter for each source and lookup, and maybe `context`, `config` and resources. It
+    returns a DataFrame. The arguments from `partitions_def` on are those of Dagster's `@asset`.
 
     Args:
         table: The target, as `namespace.table`. Split at its dots, it is also the default key.
@@ -65,24 +82,69 @@ def incremental_asset(
         fallback: What to do when a batch cannot be applied incrementally.
         linger_seconds: How long a run that has caught up waits for more.
         io_manager_key: The resource key of the `IPSIOManager`.
-        asset_arguments: Dagster's own, such as `partitions_def`, `code_version` and `retry_policy`.
+        partitions_def: Time-window or static partitions, to mark those that change and to backfill them.
+        backfill_policy: With `partitions_def`, how a backfill is split into runs. By default it is one run.
+        key: The asset's key, in place of the default.
+        name: The last part of the key, in place of the whole default.
+        key_prefix: Parts to put before the key.
+        description: Shown in the UI. By default the function's docstring.
+        group_name: The asset's group.
+        owners: Email addresses, or teams as `team:name`.
+        kinds: The icons that the UI shows.
+        tags: The asset's tags. Run tags such as `ips/full_refresh` do not belong here.
+        metadata: The asset's definition metadata.
+        deps: Further upstream assets, which the function is not given.
+        code_version: A change to it rebuilds the target.
+        automation_condition: When Dagster's declarative automation runs the asset.
+        freshness_policy: How recently the asset must have been materialized.
+        retry_policy: How Dagster retries a failed step.
+        op_tags: Tags for the asset's op.
+        pool: The concurrency pool of the asset's op.
+        hooks: Dagster hooks to run after the step.
+        config_schema: The schema of `context.op_config`, for a function with no `config` parameter.
+        resource_defs: Resources for this asset alone.
+        required_resource_keys: Resources that the function reads from `context.resources`.
+        **unknown: Any other keyword is an error.
+
+    Returns:
+        A decorator that makes the asset. Calling the asset directly calls the plain function.
+
+    Raises:
+        DefinitionError: If an argument is invalid, or the function's parameters do not match the sources
+            and lookups.
+        FallbackError: In a run, if a batch needs a full refresh that the asset may not do by itself.
+        StrategyError: In a run, if the function's output does not fit the strategy.
+
+    Example:
+        ```python
+        from pyspark.sql import DataFrame, functions as F
+
+        import dagster_ips as ips
+
+        @ips.incremental_asset(
+            "analytics.daily",
+            sources={"plays": ips.iceberg_source("raw.plays")},
+            strategy=ips.RecomputeKeys(["day"]),
+            partition_by=["day"],
+            group_name="playback",
+        )
+        def daily(plays: DataFrame) -> DataFrame:
+            return plays.groupBy("day").agg(F.sum("seconds").alias("seconds"))
+        ```
     """
     check_table_name(table)
-    check_arguments(
-        table, "incremental_asset", asset_arguments, SPEC_ARGUMENTS | OP_ARGUMENTS | OTHER_ARGUMENTS
-    )
+    op_builder.check_arguments(table, "incremental_asset", unknown, tags=tags, op_tags=op_tags)
     check_number(table, "linger_seconds", linger_seconds)
     check_flag(table, "complete_only", getattr(strategy, "complete_only", False))
     if not isinstance(audits, Collection) or not all(isinstance(audit, Audit) for audit in audits):
         raise DefinitionError(f"{table}: audits is {audits!r}. Give a list of Audit.")
-    partitions_def = asset_arguments.get("partitions_def")
     partitions.check_partitions(table, partitions_def, partition_expr)
     followed, looked_up = _as_sources(sources), _as_sources(lookups or {})
-    key = asset_key(table, asset_arguments)
+    asset_key = op_builder.asset_key(table, key, name, key_prefix)
     output = Output(
         strategy=strategy,
         partition_by=(partition_by,) if isinstance(partition_by, str) else tuple(partition_by),
-        table_properties=as_properties(table, table_properties),
+        table_properties=op_builder.as_properties(table, table_properties),
         partition_expr=partition_expr,
         is_partitioned_by_time=isinstance(partitions_def, dg.TimeWindowPartitionsDefinition),
         audits=tuple(audits),
@@ -95,9 +157,9 @@ def incremental_asset(
         )
 
     def decorate(function: Callable[..., Any]) -> dg.AssetsDefinition:
-        hints = parameter_hints(function)
+        hints = op_builder.parameter_hints(function)
         definition = Definition(
-            owner=key.to_user_string(),
+            owner=asset_key.to_user_string(),
             table=table,
             sources={name: source.to_definition() for name, source in followed.items()},
             output=None if is_external else output,
@@ -112,50 +174,60 @@ def incremental_asset(
             definition, function, io_manager_key, {n: first_name[s.key] for n, s in followed.items()}
         )
         ins = {name: dg.AssetIn(k, input_manager_key=io_manager_key) for k, name in first_name.items()}
-        given = {name: value for name, value in asset_arguments.items() if name in SPEC_ARGUMENTS}
-        deps = {
-            s.key: partitions.mapping(partitions_def, s.spec)
+        upstream = {
+            s.key: dg.AssetDep(s.key, partition_mapping=partitions.mapping(partitions_def, s.spec))
             for s in (*looked_up.values(), *followed.values())
         }
-        given["deps"] = [
-            *(dg.AssetDep(k, partition_mapping=m) for k, m in deps.items()),
-            *(given.get("deps") or ()),
-        ]
-        given["metadata"] = {
-            **table_metadata(table),
-            **(given.get("metadata") or {}),
-            DEFINITION: incremental,
-        }
-        kinds = {"iceberg"} if is_external else {"iceberg", "spark"}
-        spec = dg.AssetSpec(key, **{"description": inspect.getdoc(function), "kinds": kinds, **given})
-        for_op = {name: value for name, value in asset_arguments.items() if name in OP_ARGUMENTS}
-        for_op["op_tags"] = {**(for_op.get("op_tags") or {}), INCREMENTAL_OP: "true"}
-        if partitions_def:
-            for_op.setdefault("backfill_policy", dg.BackfillPolicy.single_run())
-        required = asset_arguments.get("required_resource_keys") or ()
+        spec = table_spec(
+            table,
+            io_manager_key,
+            key=asset_key,
+            description=inspect.getdoc(function) if description is None else description,
+            kinds={"iceberg"} if is_external and kinds is KINDS else kinds,
+            metadata={**(metadata or {}), DEFINITION: incremental},
+            deps=[*upstream.values(), *(deps or ())],
+            partitions_def=partitions_def,
+            group_name=group_name,
+            owners=owners,
+            tags=tags,
+            code_version=code_version,
+            automation_condition=automation_condition,
+            freshness_policy=freshness_policy,
+        )
         build = dg.multi_asset(
-            name=op_name(key),
-            specs=[spec.with_io_manager_key(io_manager_key)],
+            name=op_builder.op_name(asset_key),
+            specs=[spec],
             ins=ins,
             check_specs=[
-                dg.AssetCheckSpec(a.name, asset=key, blocking=a.blocking, description=a.expect)
+                dg.AssetCheckSpec(a.name, asset=asset_key, blocking=a.blocking, description=a.expect)
                 for a in audits
             ],
             can_subset=bool(audits),
-            **for_op,
+            op_tags={**(op_tags or {}), INCREMENTAL_OP: "true"},
+            backfill_policy=backfill_policy if partitions_def or backfill_policy is not _SINGLE_RUN else None,
+            retry_policy=retry_policy,
+            pool=pool,
+            hooks=hooks,
+            config_schema=config_schema,
+            resource_defs=resource_defs,
+        )
+        body = op_builder.op_function(
+            partial(run_step, incremental),
+            {name: hints[name] for name in incremental.other_parameters},
+            inputs=ins,
+            resources=[*(required_resource_keys or ()), *(resource_defs or ()), io_manager_key],
         )
         try:
-            asset = build(_body(incremental, hints, required))
+            return CallableAsset.of(build(body))
         except dg.DagsterInvalidDefinitionError as error:
             # Dagster takes any parameter that is no resource or config for another input.
-            strangers = [name for name in incremental.other_parameters if f"['{name}']" in str(error)]
-            if not strangers:
+            unbound = [name for name in incremental.other_parameters if f"['{name}']" in str(error)]
+            if not unbound:
                 raise
             raise DefinitionError(
-                f"{table}: the function's parameters {strangers} are not in sources or lookups, and are not "
+                f"{table}: the function's parameters {unbound} are not in sources or lookups, and are not "
                 "annotated as resources. Add them there, or correct their names."
             ) from None
-        return CallableAsset.of(asset)
 
     return decorate
 
@@ -176,7 +248,7 @@ def _lookup(table: str, name: str, source: Source) -> SourceDefinition:
 def _check_parameters(
     definition: Definition, function: Callable[..., Any], sources: Mapping[str, Source], io_manager_key: str
 ) -> None:
-    table, parameters = definition.table, named_parameters(definition.table, function)
+    table, parameters = definition.table, op_builder.named_parameters(definition.table, function)
     names = [*definition.sources, *definition.lookups]
     if missing := [name for name in names if name not in parameters]:
         raise DefinitionError(
@@ -193,7 +265,7 @@ def _check_parameters(
         f"{definition.strategy.describe()} {definition.output and definition.output.partition_expr}".lower()
     )
     for name, source in sources.items():
-        # No refusal: `columns` is part of the stored definition, so removing an entry costs a rebuild.
+        # Only a warning: `columns` is part of the stored definition, so removing an entry costs a rebuild.
         if unused := [column for column in source.columns if column.lower() not in named]:
             warnings.warn(
                 f"{table}: the source {name!r} maps the columns {unused}, which neither the strategy nor "
@@ -206,11 +278,3 @@ def _check_parameters(
                 f"{table}: complete_only waits for a watermark, and the source {name!r} has none. Give it "
                 "Source(event_time=...)."
             )
-
-
-def _body(incremental: Incremental, hints: Mapping[str, Any], required: Sequence[str]) -> Callable[..., Any]:
-    def body(context: dg.AssetExecutionContext, **given: Any) -> Iterator[Any]:
-        yield from run_step(context, incremental, given)
-
-    others = {name: hints[name] for name in incremental.other_parameters}
-    return sign(body, incremental.inputs.values(), [*required, incremental.io_manager_key], others)

@@ -5,10 +5,11 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn
+from typing import Any
 
 import dagster as dg
 
+from dagster_ips.assets.dagster_internals import specs
 from dagster_ips.batch.definition import Definition
 from dagster_ips.batch.inputs import Function
 from dagster_ips.errors import IPSError
@@ -18,7 +19,7 @@ DEFINITION = "dagster_ips/definition"
 
 @dataclass(frozen=True, repr=False)
 class Incremental:
-    """Kept in the asset's metadata, which outlives Dagster's copies of the asset."""
+    """An incremental asset's definition and function. Kept in metadata, which survives Dagster's copies."""
 
     definition: Definition
     function: Callable[..., Any]
@@ -29,8 +30,8 @@ class Incremental:
     def __repr__(self) -> str:
         return self.definition.strategy.describe()
 
-    def under(self, spec: dg.AssetSpec) -> Incremental:
-        """Dagster can give an asset another key or code version after it is defined."""
+    def with_spec(self, spec: dg.AssetSpec) -> Incremental:
+        """A copy with the spec's key and code version, which Dagster can change after decoration."""
         owner, version = spec.key.to_user_string(), spec.code_version
         return replace(self, definition=replace(self.definition, owner=owner, code_version=version))
 
@@ -50,19 +51,19 @@ class Incremental:
 
 def find_incremental(spec: dg.AssetSpec) -> Incremental | None:
     found = spec.metadata.get(DEFINITION)
-    return found.under(spec) if isinstance(found, Incremental) else None
+    return found.with_spec(spec) if isinstance(found, Incremental) else None
 
 
 def incremental_assets(
     assets: Iterable[dg.AssetsDefinition],
 ) -> dict[dg.AssetKey, tuple[dg.AssetsDefinition, Incremental]]:
-    found = ((asset, spec, find_incremental(spec)) for asset in assets for spec in asset.specs)
-    pairs = {spec.key: (asset, incremental) for asset, spec, incremental in found if incremental}
+    """The incremental assets among these, by key and in its order."""
+    pairs = {spec.key: (a, found) for a in assets for spec in specs(a) if (found := find_incremental(spec))}
     return dict(sorted(pairs.items(), key=lambda item: item[0].to_user_string()))
 
 
 class _WithoutPartitions:
-    """The run's context, less its partitions."""
+    """A proxy for the run's context that refuses every question about partitions."""
 
     def __init__(self, context: object, table: str) -> None:
         self._context = context
@@ -74,13 +75,10 @@ class _WithoutPartitions:
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith(("partition_", "asset_partition", "has_partition", "multi_partition")):
-            self._refuse(name)
+            raise IPSError(
+                f"{self._table}: context.{name} is not available in an incremental asset. The function is "
+                "given the changed rows, whatever partitions they are in, so filtering by the run's would "
+                "lose some. Remove the filter; partition_expr does that work."
+            )
         value = getattr(self._context, name)
         return _WithoutPartitions(value, self._table) if name == "op_execution_context" else value
-
-    def _refuse(self, name: str) -> NoReturn:
-        raise IPSError(
-            f"{self._table}: context.{name} is not available in an incremental asset. The function is given "
-            "the changed rows, whatever partitions they are in, so filtering by the run's would lose some. "
-            "Remove the filter; partition_expr does that work."
-        )

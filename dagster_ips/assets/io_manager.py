@@ -13,7 +13,7 @@ from pyspark.sql import DataFrame, SparkSession
 
 from dagster_ips.arguments import resolve
 from dagster_ips.assets.catalog import IcebergCatalog
-from dagster_ips.assets.metadata import table_facts
+from dagster_ips.assets.metadata import table_metadata
 from dagster_ips.assets.source import TABLE
 from dagster_ips.assets.whole_table import read_whole, write_whole
 from dagster_ips.batch.environment import LOG, Environment
@@ -52,13 +52,35 @@ class IPSIOManager(dg.ConfigurableIOManager):
             when one is first needed. A session that is active already is used, and never stopped.
         icdc_namespace: Where ICDC tables are made.
         tuning: Size thresholds to override, by name. They change a batch's cost, and never its result.
+
+    Raises:
+        DefinitionError: If `tuning` has an unknown name, or a value that is out of range.
+        IPSError: In a run, if an ordinary asset is partitioned, returns no DataFrame, or would replace an
+            incremental asset's table.
+
+    Example:
+        ```python
+        import dagster as dg
+        from pyspark.sql import DataFrame
+
+        import dagster_ips as ips
+
+        plays = ips.iceberg_source("raw.plays")
+
+        @dg.asset(key_prefix="analytics", ins={"plays": dg.AssetIn(plays.key)}, io_manager_key="ips")
+        def accounts(plays: DataFrame) -> DataFrame:
+            return plays.select("account").distinct()
+
+        manager = ips.IPSIOManager(catalog=ips.IcebergCatalog.local("warehouse"))
+        defs = dg.Definitions(assets=[plays, accounts], resources={"ips": manager})
+        ```
     """
 
     catalog: IcebergCatalog
     pyspark: dg.ResourceDependency[LazyPySparkResource | PySparkResource | None] = None  # type: ignore[assignment]
     icdc_namespace: str = "ips_icdc"
     tuning: dict[str, int] = Field(default={})
-    _clean_ups: list[Callable[[], None]] = PrivateAttr(default_factory=list)
+    _teardown_callbacks: list[Callable[[], None]] = PrivateAttr(default_factory=list)
 
     def __init__(self, **data: Any) -> None:
         check_overrides(data.get("tuning") or {})
@@ -71,11 +93,11 @@ class IPSIOManager(dg.ConfigurableIOManager):
 
         return {
             "from_snapshot": optional(
-                dg.Any, "The cursor when the run was asked for. The committed one counts."
+                dg.Any, "The cursor when the run was requested. The committed one counts."
             ),
             "to_snapshot": optional(dg.Any, "Bounds the run, if it lies between the cursor and the head."),
             "icdc_table": optional(str, "The stem of the ICDC table's name."),
-            "ranges": optional(dict, "The change ranges when the run was asked for."),
+            "ranges": optional(dict, "The change ranges when the run was requested."),
         }
 
     @contextmanager
@@ -93,12 +115,13 @@ class IPSIOManager(dg.ConfigurableIOManager):
         with closing(env):
             yield replace(env, log=log, run_id=run_id, tuning_overrides=self.tuning)
 
-    def _at_teardown(self, clean_up: Callable[[], None]) -> None:
-        self._clean_ups.append(clean_up)
+    def on_teardown(self, callback: Callable[[], None]) -> None:
+        """Call `callback` when Dagster tears this resource down."""
+        self._teardown_callbacks.append(callback)
 
     def teardown_after_execution(self, context: dg.InitResourceContext) -> None:
-        while self._clean_ups:
-            self._clean_ups.pop()()
+        while self._teardown_callbacks:
+            self._teardown_callbacks.pop()()
 
     def _spark_config(self) -> dict[str, Any]:
         """Dagster resolves no EnvVar there: in a run it arrives as `{"env": name}`."""
@@ -142,7 +165,7 @@ class IPSIOManager(dg.ConfigurableIOManager):
             )
         with self.environment() as env, env.translating_errors(table):
             state = write_whole(env, table, obj)
-            context.add_output_metadata(table_facts(state, state.head))
+            context.add_output_metadata(table_metadata(state, state.head))
 
 
 def _table(key: dg.AssetKey, metadata: Mapping[str, Any]) -> str:

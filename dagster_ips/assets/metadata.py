@@ -17,20 +17,28 @@ from dagster_ips.spark.audits import AuditResult
 
 
 def snapshot_text(snapshot: int | None) -> str | None:
-    """Snapshot ids overflow JavaScript's numbers."""
+    """A snapshot id as text, as ids overflow JavaScript's numbers."""
     return None if snapshot is None else str(snapshot)
 
 
-def table_facts(table: TableState, snapshot: int | None) -> dict[str, Any]:
+def materialization(
+    key: dg.AssetKey, snapshot: int | None, metadata: Mapping[str, Any], partition: str | None = None
+) -> dg.AssetMaterialization:
+    """A materialization whose data version is the table's snapshot."""
+    return dg.AssetMaterialization(
+        key, partition=partition, metadata=metadata, tags={"dagster/data_version": str(snapshot)}
+    )
+
+
+def table_metadata(table: TableState, snapshot: int | None) -> dict[str, Any]:
+    """Dagster's standard metadata for a table at a snapshot: name, location, columns and row count."""
     shown = [dg.TableColumn(name, table.fields[name,].type) for name in columns(table.fields)]
     facts: dict[str, Any] = {
         "dagster/table_name": table.name,
         "dagster/uri": table.location,
         "dagster/column_schema": dg.TableSchema(shown),
     }
-    summary = (
-        table.snapshots[snapshot].summary if snapshot in table.snapshots and snapshot is not None else {}
-    )
+    summary = table.snapshots[snapshot].summary if snapshot in table.snapshots else {}
     # Equality deletes do not say how many rows they remove.
     if "total-records" in summary and summary.get("total-equality-deletes", "0") == "0":
         facts["dagster/row_count"] = max(
@@ -41,13 +49,9 @@ def table_facts(table: TableState, snapshot: int | None) -> dict[str, Any]:
 
 def ranges_json(ranges: Mapping[str, ChangeRange]) -> dict[str, Any]:
     def plain(value: Any) -> Any:
-        return (
-            value
-            if value is None or isinstance(value, str)
-            else value.hex()
-            if isinstance(value, bytes)
-            else str(value)
-        )
+        if isinstance(value, bytes):
+            return value.hex()
+        return None if value is None else str(value)
 
     return {
         name: {
@@ -113,7 +117,7 @@ def batch_metadata(outcome: Outcome, changed_partitions: int | None = None, show
         if shown < changed_partitions:
             lines += ["", f"{changed_partitions:,} partitions changed; only the last {shown} are marked."]
     own["summary"] = dg.MetadataValue.md("\n".join(lines))
-    standard = table_facts(outcome.target, outcome.snapshot) if outcome.target else {}
+    standard = table_metadata(outcome.target, outcome.snapshot) if outcome.target else {}
     if plan.definition.output is None:
         standard = {"dagster/table_name": plan.definition.table}
     return {**standard, **{f"dagster_ips/{key}": value for key, value in own.items()}}
@@ -124,7 +128,7 @@ def _cell(value: object) -> str:
 
 
 def check_result(key: dg.AssetKey, result: AuditResult, branch: str | None) -> dg.AssetCheckResult:
-    """One audit's verdict on all the batches of a run."""
+    """One audit's result over all the batches of a run."""
     audit, count = result.audit, result.violations
     metadata: dict[str, Any] = {"dagster_ips/violations": count}
     if sample := result.sample:

@@ -12,6 +12,7 @@ from zoneinfo import ZoneInfo
 
 import dagster as dg
 
+from dagster_ips.assets.dagster_internals import partition_key_at, time_span
 from dagster_ips.errors import DefinitionError
 from dagster_ips.iceberg.ranges import to_python
 from dagster_ips.spark.partitions import Partitions, PartitionValues
@@ -35,7 +36,7 @@ def check_partitions(table: str, partitions_def: PartitionsDefinition | None, ex
 
 
 def mapping(own: PartitionsDefinition | None, upstream: dg.AssetSpec | None) -> dg.PartitionMapping | None:
-    """A source is read by snapshot, so its partitions must never stop a run."""
+    """The partition mapping to a source. It is read by snapshot, so its partitions must never stop a run."""
     theirs = upstream.partitions_def if upstream else None
     if own is None or (upstream and theirs in (None, own)):
         return None
@@ -59,26 +60,25 @@ def changed_keys(partitions_def: PartitionsDefinition, changed: PartitionValues 
     if not isinstance(partitions_def, dg.TimeWindowPartitionsDefinition):
         values = set(changed.values)
         return [key for key in partitions_def.get_partition_keys() if key in values]
-    first, last = partitions_def.get_first_partition_window(), partitions_def.get_last_partition_window()
+    start, end = time_span(partitions_def)
     zone = ZoneInfo(partitions_def.timezone)
     times = (
-        _parsed(value, partitions_def.fmt) if isinstance(value, str) else to_python(value, changed.kind)
+        _parse(value, partitions_def.fmt) if isinstance(value, str) else to_python(value, changed.kind)
         for value in changed.values
     )
-    moments = (_moment(time, zone) for time in times)
+    moments = (_unix_time(time, zone) for time in times)
     keys, window_end = [], -math.inf
     for moment in sorted(m for m in moments if m is not None):
-        if first and last and max(first.start.timestamp(), window_end) <= moment < last.end.timestamp():
-            # For a moment in an excluded window, Dagster gives the key of the window before.
-            key = partitions_def.get_partition_key_for_timestamp(moment)
+        if max(start, window_end) <= moment < end:
+            key = partition_key_at(partitions_def, moment)
             window_end = partitions_def.time_window_for_partition_key(key).end.timestamp()
-            if moment < window_end:
+            if moment < window_end:  # Otherwise the moment is in an excluded window.
                 keys.append(key)
     return keys
 
 
-def _parsed(text: str, key_format: str) -> dt.date | None:
-    """The time or day that is written as a partition key is."""
+def _parse(text: str, key_format: str) -> dt.date | None:
+    """Parse a value in the format of the partition keys, as a time or a date."""
     for form in (key_format, f"{key_format}%z"):  # Dagster adds the offset to an hour that occurs twice.
         with suppress(ValueError):
             moment = dt.datetime.strptime(text, form)
@@ -86,7 +86,7 @@ def _parsed(text: str, key_format: str) -> dt.date | None:
     return None
 
 
-def _moment(value: Any, zone: ZoneInfo) -> float | None:
+def _unix_time(value: Any, zone: ZoneInfo) -> float | None:
     """Dates and times with no zone are in the partitions' own. A date means the window starting on it."""
     if value is None:
         return None

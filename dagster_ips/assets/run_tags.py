@@ -23,7 +23,7 @@ _TRUE, _FALSE = ("true", "yes", "y", "on", "1"), ("false", "no", "n", "off", "0"
 
 
 def check(context: dg.AssetExecutionContext, table: str) -> None:
-    """Refuses a likely misspelling of a tag. Any other unknown tag under `ips/` may be the user's own."""
+    """Refuse a likely misspelling of a tag. Any other unknown tag under `ips/` may be the user's own."""
     for tag in sorted(context.run.tags.keys() - {*USER_TAGS, BATCH_TAG, SERIES_TAG, ATTEMPT_TAG}):
         folded = tag.strip().lower().removeprefix("dagster_").removeprefix("dagster-")
         if folded[:4] not in ("ips/", "ips.", "ips_", "ips-"):

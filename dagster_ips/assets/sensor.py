@@ -2,7 +2,7 @@
 
 import time
 import uuid
-from collections.abc import Iterable
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
@@ -10,9 +10,16 @@ from typing import Any
 import dagster as dg
 
 from dagster_ips.arguments import check_number
+from dagster_ips.assets import dagster_internals
 from dagster_ips.assets.code_digest import code_digest
 from dagster_ips.assets.incremental import Incremental, incremental_assets
-from dagster_ips.assets.metadata import lag_seconds, ranges_json, snapshot_text, table_facts
+from dagster_ips.assets.metadata import (
+    lag_seconds,
+    materialization,
+    ranges_json,
+    snapshot_text,
+    table_metadata,
+)
 from dagster_ips.assets.run_tags import ATTEMPT_TAG, BATCH_TAG, SERIES_TAG
 from dagster_ips.assets.source import TABLE
 from dagster_ips.batch.decision import Mode, Plan, decide
@@ -36,15 +43,19 @@ MAX_BACKOFF_SECONDS = 3600
 
 
 def build_ips_sensor(
-    selection: Any = None,
+    selection: dg.AssetSelection | str | Sequence[Any] | None = None,
     *,
     name: str = "ips_sensor",
     io_manager_key: str = "ips",
     max_attempts: int = 5,
     backoff_seconds: float = 30,
+    minimum_interval_seconds: int | None = None,
+    default_status: dg.DefaultSensorStatus = dg.DefaultSensorStatus.STOPPED,
+    description: str | None = "Runs incremental assets whose Iceberg sources have changed.",
+    tags: Mapping[str, str] | None = None,
     **sensor_arguments: Any,
 ) -> dg.SensorDefinition:
-    """A sensor that launches a run for each incremental asset whose sources are ahead of its cursors.
+    """Build a sensor that launches a run for each incremental asset whose sources are ahead of its cursors.
 
     Args:
         selection: The assets to serve, as anything that Dagster takes for a selection. By default all the
@@ -55,7 +66,30 @@ def build_ips_sensor(
             an hour, and none for a batch that has failed this many times.
         backoff_seconds: The wait after the first failure. It doubles with each further one, up to an hour.
             A success, or a change to the asset's definition or code, starts the count again.
-        sensor_arguments: Dagster's own, such as `minimum_interval_seconds` and `default_status`.
+        minimum_interval_seconds: The least time between two ticks. Dagster's default is 30.
+        default_status: Whether the sensor runs before someone turns it on.
+        description: Shown in the UI.
+        tags: The sensor's own tags. Its runs do not get them.
+        **sensor_arguments: Any other argument of Dagster's `@sensor`, such as `metadata` and `owners`.
+
+    Returns:
+        The sensor, to list in `Definitions`.
+
+    Raises:
+        DefinitionError: If `max_attempts` is less than 1, or `backoff_seconds` is negative.
+
+    Example:
+        ```python
+        import dagster as dg
+        import my_project
+
+        import dagster_ips as ips
+
+        sensor = ips.build_ips_sensor(
+            minimum_interval_seconds=10, default_status=dg.DefaultSensorStatus.RUNNING
+        )
+        defs = dg.Definitions.merge(my_project.defs, dg.Definitions(sensors=[sensor]))
+        ```
     """
     check_number(name, "max_attempts", max_attempts, minimum=1)
     check_number(name, "backoff_seconds", backoff_seconds)
@@ -67,14 +101,13 @@ def build_ips_sensor(
             raise IPSError(
                 f"{name}: the context has no definitions. Use build_sensor_context(definitions=...)."
             )
-        everything = repository.assets_defs_by_key
-        assets = incremental_assets(everything.values())
-        chosen = sensor.asset_selection.resolve(repository.asset_graph) if sensor.asset_selection else assets
+        assets = incremental_assets(repository.assets_defs_by_key.values())
+        chosen = dagster_internals.sensor_selection(sensor, repository)
         manager = getattr(context.resources, io_manager_key)
         with manager.environment(context.log, retry_timeout_seconds=1) as env:
             targets = {found.definition.table for _, found in assets.values()}
             tick = _Tick(context, env, max_attempts, backoff_seconds, targets, code_digests)
-            busy = _in_flight(context, assets)
+            busy = _in_flight(context, repository)
             # Starting somewhere else each minute keeps a slow catalog from starving the same assets.
             keys = [
                 k
@@ -85,7 +118,7 @@ def build_ips_sensor(
             for key in keys[turn:] + keys[:turn]:
                 asset, incremental = assets[key]
                 tick.serve(asset, incremental, busy.get(key))
-            specs = [asset.specs_by_key[key] for key, asset in everything.items() if not asset.is_executable]
+            specs = dagster_internals.external_specs(repository)
             events = tick.source_events([spec for spec in specs if spec.metadata.get(TABLE) in tick.seen])
         for skip in tick.skips:
             context.log.info(skip)
@@ -98,33 +131,37 @@ def build_ips_sensor(
         name=name,
         asset_selection=dg.AssetSelection.all() if selection is None else selection,
         required_resource_keys={io_manager_key, *sensor_arguments.pop("required_resource_keys", ())},
-        **{"description": "Runs incremental assets whose Iceberg sources have changed.", **sensor_arguments},
+        minimum_interval_seconds=minimum_interval_seconds,
+        default_status=default_status,
+        description=description,
+        tags=tags,
+        **sensor_arguments,
     )(evaluate)
     return sensor
 
 
-def _in_flight(context: dg.SensorEvaluationContext, keys: Iterable[dg.AssetKey]) -> dict[dg.AssetKey, str]:
-    repository = context.repository_def
+def _in_flight(
+    context: dg.SensorEvaluationContext, repository: dg.RepositoryDefinition
+) -> dict[dg.AssetKey, str]:
+    """For each asset that a queued or started run includes, that run's id."""
     busy: dict[dg.AssetKey, str] = {}
     for record in context.instance.get_run_records(dg.RunsFilter(statuses=_IN_FLIGHT)):
         run = record.dagster_run
-        selected: Iterable[dg.AssetKey] | None = run.asset_selection
-        if selected is None and repository and repository.has_job(run.job_name):
-            origin = run.remote_job_origin
-            is_elsewhere = (
-                origin
-                and context.code_location_origin
-                and origin.location_name != context.code_location_origin.location_name
-            )
-            selected = (
-                () if is_elsewhere else repository.get_job(run.job_name).asset_layer.executable_asset_keys
-            )
-        busy |= dict.fromkeys(set(selected or ()) & set(keys), run.run_id)
+        keys = dagster_internals.run_selection(run)
+        if (
+            keys is None
+            and repository.has_job(run.job_name)
+            and not dagster_internals.is_from_another_location(run, context)
+        ):
+            keys = [spec.key for spec in dagster_internals.job_specs(repository.get_job(run.job_name))]
+        busy |= dict.fromkeys(keys or (), run.run_id)
     return busy
 
 
 @dataclass
 class _Tick:
+    """One evaluation of the sensor, which reads each table once and collects requests, skips and events."""
+
     context: dg.SensorEvaluationContext
     env: Environment
     max_attempts: int
@@ -140,7 +177,7 @@ class _Tick:
 
     def __post_init__(self) -> None:
         # The run plans for itself, so a reading that is a moment old can at worst launch a no-op.
-        self._ask = cache(self._read)
+        self._cached = cache(self._read)
 
     def _read(self, table: str) -> TableState | IPSError:
         try:
@@ -150,16 +187,16 @@ class _Tick:
         return self.seen[table]
 
     def _load(self, table: str) -> TableState:
-        answer = self._ask(table)
+        answer = self._cached(table)
         if isinstance(answer, IPSError):
             raise answer
         return answer
 
     def _find(self, table: str) -> TableState | None:
-        return None if isinstance(self._ask(table), MissingTableError) else self._load(table)
+        return None if isinstance(self._cached(table), MissingTableError) else self._load(table)
 
     def _is_built(self, table: str) -> bool:
-        """A first run creates its target before it publishes to it."""
+        """Whether a table has a snapshot. A first run creates its target before it publishes to it."""
         found = self._find(table)
         return found is not None and found.head is not None
 
@@ -188,7 +225,7 @@ class _Tick:
             self.skips.append(f"{definition.owner}: {skip}")
 
     def _observe_lag(self, key: dg.AssetKey, plan: Plan) -> None:
-        """An asset that is stuck has no materialization to show its lag on."""
+        """Report lag as an observation, because a stuck asset has no materialization to show it on."""
         seconds = lag_seconds(plan)
         if seconds >= _SECONDS_BETWEEN_LAGS:
             last = self.context.instance.fetch_observations(key, limit=1).records
@@ -196,7 +233,7 @@ class _Tick:
                 self.lags.append(dg.AssetObservation(key, metadata={"dagster_ips/lag_seconds": seconds}))
 
     def _request(self, asset: dg.AssetsDefinition, incremental: Incremental, plan: Plan) -> str | None:
-        """Ask for a run, or say why not."""
+        """Add a run request, or return the reason to skip the asset."""
         if plan.mode is Mode.NOOP:
             return "up to date"
         if asset.key not in self.code_digests:
@@ -205,8 +242,9 @@ class _Tick:
         failures, skip = self._backoff(series, batch)
         if skip:
             return skip
-        partition = asset.partitions_def.get_last_partition_key() if asset.partitions_def else None
-        if asset.partitions_def and partition is None:
+        partitions_def = asset.partitions_def
+        partition = dagster_internals.last_partition_key(partitions_def) if partitions_def else None
+        if partitions_def and partition is None:
             return "its partitions_def has no partition yet, and Dagster needs one for a run"
         inputs = {}
         for source in plan.sources:
@@ -259,32 +297,31 @@ class _Tick:
         return failures, skip if wait > 0 else None
 
     def source_events(self, specs: list[dg.AssetSpec]) -> list[dg.AssetMaterialization]:
-        """A materialization for each outside table whose head Dagster has not heard of."""
-        latest = self.context.instance.get_latest_materialization_events([spec.key for spec in specs])
+        """A materialization for each external table whose head is not yet recorded in Dagster."""
+        latest = dagster_internals.latest_materializations(
+            self.context.instance, [spec.key for spec in specs]
+        )
         events = []
         for spec in specs:
             table, event = self.seen[spec.metadata[TABLE]], latest.get(spec.key)
-            known = event.asset_materialization.tags if event and event.asset_materialization else None
-            version = {"dagster/data_version": str(table.head)}
+            is_known = event is not None and (event.tags or {}).get("dagster/data_version") == str(table.head)
             # An incremental asset in another code location reports its own batches.
             is_reported = cursors.PREFIX + spec.key.to_user_string() in table.properties
-            if table.head is not None and not is_reported and not version.items() <= (known or {}).items():
-                metadata = {**table_facts(table, table.head), "dagster_ips/snapshot": str(table.head)}
-                events.append(dg.AssetMaterialization(spec.key, metadata=metadata, tags=version))
+            if table.head is not None and not is_reported and not is_known:
+                metadata = {**table_metadata(table, table.head), "dagster_ips/snapshot": str(table.head)}
+                events.append(materialization(spec.key, table.head, metadata))
         return events
 
 
 def _series_name(plan: Plan, code: str) -> str:
-    """The same until the cursor moves or the code changes. The snapshot log shows a rollback."""
+    """An id that lasts until the cursor moves or the code changes. A rollback, seen in the log, is a move."""
     log = (plan.target.metadata.get("snapshot-log") if plan.target else None) or []
     became_head = [entry for entry in log if entry["snapshot-id"] == plan.stored.snapshot]
     return digest([plan.definition.owner, code, plan.stored.snapshot, became_head[-1:]])
 
 
 def _batch_name(plan: Plan) -> str:
-    """The same for as long as the same work is pending. The snapshot log tells a rollback from its first
-    time.
-    """
+    """An id that lasts while the same work is pending. The snapshot log makes it differ after a rollback."""
     log = plan.target.metadata.get("snapshot-log") if plan.target else None
     heads = [
         (s.name, s.table.uuid, s.goal, s.table.schema_digest, s.definition.event_time) for s in plan.sources

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import datetime as dt
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import KW_ONLY, dataclass, field, fields
 from typing import Any, Literal
 
@@ -14,24 +14,67 @@ from dagster_ips.batch.definition import SourceDefinition
 from dagster_ips.errors import DefinitionError
 
 TABLE = "dagster_ips/table"
-AssetLike = dg.AssetSpec | dg.AssetsDefinition | dg.SourceAsset | dg.AssetKey | str | Sequence[str]
+CoercibleToAssetKey = dg.AssetKey | str | Sequence[str]
+AssetLike = dg.AssetSpec | dg.AssetsDefinition | dg.SourceAsset | CoercibleToAssetKey
 
 
-def table_metadata(table: str) -> dict[str, str]:
-    return {TABLE: table, "dagster/table_name": table}
+def table_spec(
+    table: str, io_manager_key: str, *, metadata: Mapping[str, Any] | None, **spec_arguments: Any
+) -> dg.AssetSpec:
+    """An `AssetSpec` whose metadata names its Iceberg table."""
+    metadata = {TABLE: table, "dagster/table_name": table, **(metadata or {})}
+    return dg.AssetSpec(metadata=metadata, **spec_arguments).with_io_manager_key(io_manager_key)
 
 
-def iceberg_source(table: str, *, io_manager_key: str = "ips", **spec_arguments: Any) -> dg.AssetSpec:
-    """An Iceberg table that something outside Dagster writes.
+def iceberg_source(
+    table: str,
+    *,
+    io_manager_key: str = "ips",
+    key: CoercibleToAssetKey | None = None,
+    description: str | None = None,
+    group_name: str | None = None,
+    kinds: Set[str] | None = frozenset({"iceberg"}),
+    metadata: Mapping[str, Any] | None = None,
+    **spec_arguments: Any,
+) -> dg.AssetSpec:
+    """Declare an Iceberg table that something outside Dagster writes.
 
     Args:
         table: `namespace.table`. Split at its dots, it is also the default key.
         io_manager_key: The `IPSIOManager` that loads the table for ordinary assets.
-        spec_arguments: Passed on to `AssetSpec`.
+        key: The asset's key, in place of the default.
+        description: Shown in the UI.
+        group_name: The asset's group.
+        kinds: The icons that the UI shows.
+        metadata: The asset's definition metadata.
+        **spec_arguments: Any other argument of `AssetSpec`, such as `owners` and `partitions_def`.
+
+    Returns:
+        An external asset, to list in `Definitions` and to name in an incremental asset's `sources`.
+
+    Raises:
+        DefinitionError: If `table` is not `namespace.table`.
+
+    Example:
+        ```python
+        import dagster as dg
+
+        import dagster_ips as ips
+
+        plays = ips.iceberg_source("raw.plays", description="Written by the ingestion service.")
+        assert plays.key == dg.AssetKey(["raw", "plays"])
+        ```
     """
-    arguments = {"key": check_table_name(table).split("."), "kinds": {"iceberg"}, **spec_arguments}
-    arguments["metadata"] = {**table_metadata(table), **(arguments.get("metadata") or {})}
-    return dg.AssetSpec(**arguments).with_io_manager_key(io_manager_key)
+    return table_spec(
+        check_table_name(table),
+        io_manager_key,
+        key=table.split(".") if key is None else key,
+        description=description,
+        group_name=group_name,
+        kinds=kinds,
+        metadata=metadata,
+        **spec_arguments,
+    )
 
 
 @dataclass(frozen=True)
@@ -52,6 +95,23 @@ class Source:
         event_time: The column whose greatest value is the source's watermark.
         pin: Keep a tag on the source at the cursor, so that it cannot expire. `"lazy"` writes the tag only
             once the cursor's snapshot nears the table's expiry age, and `False` writes nothing.
+
+    Raises:
+        DefinitionError: If an argument is invalid, or neither the asset nor `table` names the table.
+
+    Example:
+        ```python
+        from pyspark.sql import DataFrame
+
+        import dagster_ips as ips
+
+        # The source keeps 30 days, and the archive keeps everything.
+        source = ips.Source(ips.iceberg_source("raw.plays"), deletes="ignore", max_rows=10_000_000)
+
+        @ips.incremental_asset("archive.plays", sources={"plays": source}, strategy=ips.AppendRows())
+        def archive(plays: DataFrame) -> DataFrame:
+            return plays
+        ```
     """
 
     asset: AssetLike
@@ -87,10 +147,10 @@ class Source:
     def key(self) -> dg.AssetKey:
         if isinstance(self.asset, str):
             return dg.AssetKey.from_user_string(self.asset)
-        if isinstance(self.asset, Sequence) and not isinstance(self.asset, dg.AssetKey | dg.AssetSpec):
-            return dg.AssetKey(self.asset)
         if isinstance(self.asset, dg.AssetKey):
             return self.asset
+        if isinstance(self.asset, Sequence) and not isinstance(self.asset, dg.AssetSpec):
+            return dg.AssetKey(self.asset)
         return (self.spec or self.asset).key
 
     def to_definition(self) -> SourceDefinition:

@@ -1,4 +1,4 @@
-"""The body of an incremental asset's step: run its batches, and tell Dagster of each."""
+"""The body of an incremental asset's step: run its batches, and report each to Dagster."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ from typing import Any
 
 import dagster as dg
 
-from dagster_ips.assets import partitions, run_tags
+from dagster_ips.assets import dagster_internals, partitions, run_tags
 from dagster_ips.assets.incremental import Incremental
 from dagster_ips.assets.io_manager import IPSIOManager, Published, SourceConfig
-from dagster_ips.assets.metadata import batch_metadata, check_result
+from dagster_ips.assets.metadata import batch_metadata, check_result, materialization
 from dagster_ips.assets.whole_table import read_whole
 from dagster_ips.batch.decision import FULL_REFRESH_TAG, Mode, Plan
 from dagster_ips.batch.definition import Definition
@@ -28,21 +28,18 @@ _MAX_EVENTS = {Mode.FULL: 100, Mode.INCREMENTAL: 400, Mode.NOOP: 0}
 
 
 def run_step(
-    context: dg.AssetExecutionContext, declared: Incremental, given: Mapping[str, Any]
+    declared: Incremental, context: dg.AssetExecutionContext, given: Mapping[str, Any]
 ) -> Iterator[Any]:
-    spec = next(iter(context.assets_def.specs))
-    incremental = declared.under(spec)
-    definition, manager = incremental.definition, given[incremental.io_manager_key]
-    if not isinstance(manager, IPSIOManager):
-        raise IPSError(
-            f"{definition.table}: the resource {incremental.io_manager_key!r} is a {type(manager).__name__}. "
-            "Make it an IPSIOManager."
-        )
+    """Run an asset's batches, or only its audits if only checks are selected, and yield Dagster's events."""
+    (spec,) = dagster_internals.specs(context.assets_def)
+    incremental = declared.with_spec(spec)
+    definition = incremental.definition
+    manager = io_manager(definition.table, incremental.io_manager_key, given)
     run_tags.check(context, definition.table)
     full_refresh = run_tags.wants_full_refresh(definition.table, context.run.tags)
     audits: dict[str, AuditResult] = {}
 
-    def note(results: Iterable[AuditResult]) -> None:
+    def record(results: Iterable[AuditResult]) -> None:
         for result in results:
             earlier = audits.get(result.audit.name)
             audits[result.audit.name] = earlier + result if earlier else result
@@ -55,7 +52,7 @@ def run_step(
         if spec.key not in context.selected_asset_keys:
             if full_refresh:
                 context.log.warning(f"{definition.table}: {FULL_REFRESH_TAG} does not apply to checks alone.")
-            note(_audit_published(env, definition, context))
+            record(_audit_published(env, definition, context))
             yield from checks()
             return
         configs = {name: given[input_name] for name, input_name in incremental.inputs.items()}
@@ -68,32 +65,53 @@ def run_step(
             full_refresh=full_refresh,
             up_to={name: c.to_snapshot for name, c in configs.items() if c.to_snapshot is not None},
         )
-        has_keys = spec.partitions_def and (context.has_partition_key or context.has_partition_key_range)
+        partitions_def = spec.partitions_def
+        has_keys = partitions_def and (context.has_partition_key or context.has_partition_key_range)
         keys = context.partition_keys if has_keys else []
-        is_by_hand = run_tags.BATCH_TAG not in context.run.tags
-        is_backfill = keys and is_by_hand
+        is_manual = run_tags.BATCH_TAG not in context.run.tags
         backfill = (
-            partitions.selected(spec.partitions_def, keys) if is_backfill and spec.partitions_def else None
+            partitions.selected(partitions_def, keys) if partitions_def and keys and is_manual else None
         )
         try:
-            for outcome, is_last in run(
-                env, definition, incremental.bind({**given, "context": context}), request, backfill
-            ):
-                if is_by_hand:
+            for outcome, is_last in run(env, definition, incremental.bind(given), request, backfill):
+                if is_manual:
                     _warn_of_unused_config(env, outcome.plan, configs)
                     configs = {}  # The config describes the first batch only.
-                note(outcome.audits)
+                record(outcome.audits)
                 yield from _report(context, spec, outcome, keys, is_last=is_last)
         except AuditError as failure:
-            note(failure.results)
+            record(failure.results)
             yield from checks(failure.branch)
             raise
         # After the Output, or Dagster would attach them to the previous materialization.
         yield from checks()
 
 
+def io_manager(table: str, key: str, given: Mapping[str, Any]) -> IPSIOManager:
+    """The resource of this key among an op's arguments, which must be an `IPSIOManager`."""
+    if not isinstance(manager := given[key], IPSIOManager):
+        raise IPSError(
+            f"{table}: the resource {key!r} is a {type(manager).__name__}. Make it an IPSIOManager."
+        )
+    return manager
+
+
+def step_output(
+    context: dg.AssetExecutionContext, table: str, snapshot: int | None, metadata: Mapping[str, Any]
+) -> dg.Output[Published]:
+    """The event that ends a step, and materializes the run's own partitions."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", dg.BetaWarning)  # For data_version.
+        return dg.Output(
+            Published(table),
+            output_name=context.op_execution_context.output_for_asset_key(context.asset_key),
+            metadata=metadata,
+            data_version=dg.DataVersion(str(snapshot)),
+        )
+
+
 def _warn_of_unused_config(env: Environment, plan: Plan, configs: Mapping[str, SourceConfig]) -> None:
-    """No refusal, as a re-execution replays config that has gone stale, and must succeed."""
+    """Only a warning, because a re-execution replays stale config and must still succeed."""
     for source in (source for source in plan.sources if source.name in configs):
         config, unused = configs[source.name], []
         if config.to_snapshot not in (None, source.goal):
@@ -120,36 +138,26 @@ def _report(
     *,
     is_last: bool,
 ) -> Iterator[Any]:
-    version = str(outcome.snapshot)
+    """Yield a materialization for each changed partition, and after the last batch the step's output."""
     changed = (
         partitions.changed_keys(spec.partitions_def, outcome.changed_values) if spec.partitions_def else None
     )
     marked = changed[-_MAX_EVENTS[outcome.plan.mode] :] if changed else []
     metadata = batch_metadata(outcome, None if changed is None else len(changed), len(marked))
-    carried = set(keys) if is_last else set()
-    others: list[str | None] = [key for key in marked if key not in carried]
+    in_output = set(keys) if is_last else set()
+    others: list[str | None] = [key for key in marked if key not in in_output]
     if not is_last and not others:
         others = [keys[-1] if keys else None]
     for key in others:
-        yield dg.AssetMaterialization(
-            spec.key, partition=key, metadata=metadata, tags={"dagster/data_version": version}
-        )
+        yield materialization(spec.key, outcome.snapshot, metadata, partition=key)
     if is_last:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", dg.BetaWarning)  # For data_version.
-            output = dg.Output(
-                Published(outcome.plan.definition.table),
-                output_name=context.op_execution_context.output_for_asset_key(spec.key),
-                metadata=metadata,
-                data_version=dg.DataVersion(version),
-            )
-        yield output
+        yield step_output(context, outcome.plan.definition.table, outcome.snapshot, metadata)
 
 
 def _audit_published(
     env: Environment, definition: Definition, context: dg.AssetExecutionContext
 ) -> list[AuditResult]:
-    """With only checks selected there is no batch, so they see the table as it stands."""
+    """With only checks selected there is no batch, so the audits read the whole published table."""
     wanted = {key.name for key in context.selected_asset_check_keys}
     with env.translating_errors(definition.table):
         rows = read_whole(env, definition.table)

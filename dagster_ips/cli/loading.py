@@ -17,8 +17,9 @@ from typing import Any
 import dagster as dg
 import yaml
 
+from dagster_ips.assets.dagster_internals import LazyDefinitions
 from dagster_ips.errors import IPSError
-from dagster_ips.operations.project import explain
+from dagster_ips.operations.project import error_text
 
 Loaded = dg.Definitions | dg.RepositoryDefinition
 
@@ -30,8 +31,6 @@ _NAME_FIELDS = {
     AUTOLOAD: "module_name",
 }
 _OTHER_FIELDS = ("attribute", "working_directory", "location_name", "executable_path")
-# Dagster does not export the class of a function under @dg.definitions.
-_LAZY_DEFINITIONS: type[Any] = type(dg.definitions(lambda: dg.Definitions()))
 
 
 @dataclass(frozen=True)
@@ -49,7 +48,7 @@ def read_workspace(path: Path) -> list[CodeLocation]:
         return [_parse_entry(path.resolve().parent, *item) for entry in entries for item in entry.items()]
     except (OSError, yaml.YAMLError, KeyError, TypeError, AttributeError) as error:
         raise IPSError(
-            f"{path}: this cannot be read as a workspace ({type(error).__name__}: {explain(error)}). It "
+            f"{path}: this cannot be read as a workspace ({type(error).__name__}: {error_text(error)}). It "
             f"needs load_from, with entries of the kinds {', '.join(_NAME_FIELDS)}."
         ) from None
 
@@ -85,7 +84,7 @@ def load(location: CodeLocation) -> list[Loaded]:
             return found
     except Exception as error:
         raise IPSError(
-            f"{location.name}: its definitions did not load ({type(error).__name__}: {explain(error)}). "
+            f"{location.name}: its definitions did not load ({type(error).__name__}: {error_text(error)}). "
             "Run this command in the Python environment, and with the variables, that Dagster uses."
         ) from error
 
@@ -112,12 +111,12 @@ def _find_definitions(module: ModuleType, attribute: str | None) -> list[Loaded]
     """Find a module's definitions, in Dagster's own order of preference."""
     candidates = [getattr(module, attribute)] if attribute else vars(module).values()
     values = list({id(value): value for value in candidates}.values())
-    for kind in (_LAZY_DEFINITIONS, dg.Definitions, dg.RepositoryDefinition):
+    for kind in (LazyDefinitions, dg.Definitions, dg.RepositoryDefinition):
         found: list[Any] = [value for value in values if isinstance(value, kind)]
         if len(found) > 1 and kind is not dg.RepositoryDefinition:
             raise LookupError("it has several Definitions; choose one with --attribute")
         if found:
-            return [value() if kind is _LAZY_DEFINITIONS else value for value in found]
+            return [value() if kind is LazyDefinitions else value for value in found]
     if attribute and callable(values[0]) and isinstance(defs := values[0](), Loaded):
         return [defs]
     raise LookupError("it has no Definitions, and no function under @dg.definitions")

@@ -109,7 +109,7 @@ class IncrementalAssetComponent(TableComponent):
             linger_seconds=self.linger_seconds,
             code_version=text.version if self.code_version is None else str(self.code_version),
             automation_condition=self.template_value("automation_condition", dg.AutomationCondition),
-            retry_policy=self.retry_policy and self.retry_policy.build(),
+            retry_policy=self.retry_policy.build() if self.retry_policy else None,
             op_tags=self.op_tags,
             pool=self.pool,
             **arguments,

@@ -1,4 +1,4 @@
-"""The `landing_asset` decorator, and the step that tells Dagster what has landed."""
+"""The `landing_asset` decorator, and the step that reports to Dagster what has landed."""
 
 from __future__ import annotations
 
@@ -6,18 +6,21 @@ import inspect
 import os
 import re
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 
 import dagster as dg
 
 from dagster_ips.assets import op_builder, run_tags
-from dagster_ips.assets.io_manager import IPSIOManager, Published
-from dagster_ips.assets.metadata import snapshot_text, table_facts
+from dagster_ips.assets.dagster_internals import CallableAsset, job_specs
+from dagster_ips.assets.metadata import materialization, snapshot_text, table_metadata
+from dagster_ips.assets.op_builder import KINDS
 from dagster_ips.assets.run_tags import ADOPT_TAG
-from dagster_ips.assets.source import table_metadata
+from dagster_ips.assets.source import AssetLike, CoercibleToAssetKey, table_spec
+from dagster_ips.assets.step import io_manager, step_output
 from dagster_ips.batch.decision import FULL_REFRESH_TAG
 from dagster_ips.errors import DefinitionError, IPSError
 from dagster_ips.landing.definition import Landing
@@ -25,16 +28,11 @@ from dagster_ips.landing.run import Landed, land
 
 LANDING = "dagster_ips/landing"
 _TRIGGER_SECONDS = 10
-# A stream has one position, so there is nothing for a partition's run to land.
-_ARGUMENTS = (op_builder.SPEC_ARGUMENTS | op_builder.OP_ARGUMENTS | op_builder.OTHER_ARGUMENTS) - {
-    "partitions_def",
-    "backfill_policy",
-}
 
 
 @dataclass(frozen=True, repr=False)
 class _Declared:
-    """Kept in the asset's metadata, which outlives Dagster's copies of the asset."""
+    """A landing asset's definition and function. Kept in metadata, which survives Dagster's copies."""
 
     landing: Landing
     function: Callable[..., Any]
@@ -57,11 +55,33 @@ def landing_asset(
     trigger_seconds: float = _TRIGGER_SECONDS,
     table_properties: Mapping[str, str] | None = None,
     io_manager_key: str = "ips",
-    **asset_arguments: Any,
+    key: CoercibleToAssetKey | None = None,
+    name: str | None = None,
+    key_prefix: str | Sequence[str] | None = None,
+    description: str | None = None,
+    group_name: str | None = None,
+    owners: Sequence[str] | None = None,
+    kinds: Set[str] | None = KINDS,
+    tags: Mapping[str, str] | None = None,
+    metadata: Mapping[str, Any] | None = None,
+    deps: Iterable[AssetLike | dg.AssetDep] | None = None,
+    code_version: str | None = None,
+    automation_condition: dg.AutomationCondition[Any] | None = None,
+    freshness_policy: dg.FreshnessPolicy | None = None,
+    retry_policy: dg.RetryPolicy | None = None,
+    op_tags: Mapping[str, Any] | None = None,
+    pool: str | None = None,
+    hooks: Set[dg.HookDefinition] | None = None,
+    config_schema: Any = None,
+    resource_defs: Mapping[str, object] | None = None,
+    required_resource_keys: Iterable[str] | None = None,
+    **unknown: NoReturn,
 ) -> Callable[[Callable[..., Any]], dg.AssetsDefinition]:
     """Land a stream in an Iceberg table that is partitioned by event time, exactly once.
 
     The function takes `spark`, and maybe `context`, `config` and resources. It returns a streaming DataFrame.
+    The arguments from `key` on are those of Dagster's `@asset`. There is no `partitions_def`, because a
+    stream has one position, and so a partition's run would have nothing of its own to land.
 
     Args:
         table: `namespace.table`. Split at its dots, it is also the default key.
@@ -72,7 +92,46 @@ def landing_asset(
         trigger_seconds: With `run_seconds`, the time from one micro-batch to the next.
         table_properties: Iceberg properties for the table.
         io_manager_key: The resource key of the `IPSIOManager`.
-        asset_arguments: Dagster's own, such as `group_name` and `retry_policy`.
+        key: The asset's key, in place of the default.
+        name: The last part of the key, in place of the whole default.
+        key_prefix: Parts to put before the key.
+        description: Shown in the UI. By default the function's docstring.
+        group_name: The asset's group.
+        owners: Email addresses, or teams as `team:name`.
+        kinds: The icons that the UI shows.
+        tags: The asset's tags. Run tags such as `ips/full_refresh` do not belong here.
+        metadata: The asset's definition metadata.
+        deps: Further upstream assets, which the function is not given.
+        code_version: The version of the function, as Dagster shows it.
+        automation_condition: When Dagster's declarative automation runs the asset.
+        freshness_policy: How recently the asset must have been materialized.
+        retry_policy: How Dagster retries a failed step.
+        op_tags: Tags for the asset's op.
+        pool: The concurrency pool of the asset's op.
+        hooks: Dagster hooks to run after the step.
+        config_schema: The schema of `context.op_config`, for a function with no `config` parameter.
+        resource_defs: Resources for this asset alone.
+        required_resource_keys: Resources that the function reads from `context.resources`.
+        **unknown: Any other keyword is an error.
+
+    Returns:
+        A decorator that makes the asset. Calling the asset directly calls the plain function.
+
+    Raises:
+        DefinitionError: If an argument is invalid, or the function has no parameter `spark`.
+        CheckpointError: In a run, if the checkpoint does not match the table.
+
+    Example:
+        ```python
+        from pyspark.sql import DataFrame, SparkSession
+
+        import dagster_ips as ips
+
+        @ips.landing_asset("raw.clicks", partition_by=["days(ts)"], checkpoint="checkpoints/clicks")
+        def clicks(spark: SparkSession) -> DataFrame:
+            rows = spark.readStream.format("rate-micro-batch").option("rowsPerBatch", 10).load()
+            return rows.selectExpr("timestamp AS ts", "value AS click_id")
+        ```
     """
     landing = Landing(
         table=table,
@@ -82,34 +141,57 @@ def landing_asset(
         run_seconds=run_seconds,
         trigger_seconds=trigger_seconds,
     )
-    op_builder.check_arguments(table, "landing_asset", asset_arguments, _ARGUMENTS)
+    op_builder.check_arguments(table, "landing_asset", unknown, tags=tags, op_tags=op_tags)
     if run_seconds is None and trigger_seconds != _TRIGGER_SECONDS:
         warnings.warn(f"{table}: trigger_seconds does nothing without run_seconds. Give both.", stacklevel=2)
-    key = op_builder.asset_key(table, asset_arguments)
+    asset_key = op_builder.asset_key(table, key, name, key_prefix)
 
     def decorate(function: Callable[..., Any]) -> dg.AssetsDefinition:
         _check_parameters(table, function)
         declared = _Declared(landing, function, io_manager_key)
-        given = {name: value for name, value in asset_arguments.items() if name in op_builder.SPEC_ARGUMENTS}
-        given["metadata"] = {**table_metadata(table), **(given.get("metadata") or {}), LANDING: declared}
-        defaults: dict[str, Any] = {"description": inspect.getdoc(function), "kinds": {"iceberg", "spark"}}
-        asset = dg.multi_asset(
-            name=op_builder.op_name(key),
-            specs=[dg.AssetSpec(key, **(defaults | given)).with_io_manager_key(io_manager_key)],
-            **{name: value for name, value in asset_arguments.items() if name in op_builder.OP_ARGUMENTS},
+        spec = table_spec(
+            table,
+            io_manager_key,
+            key=asset_key,
+            description=inspect.getdoc(function) if description is None else description,
+            kinds=kinds,
+            metadata={**(metadata or {}), LANDING: declared},
+            deps=deps,
+            group_name=group_name,
+            owners=owners,
+            tags=tags,
+            code_version=code_version,
+            automation_condition=automation_condition,
+            freshness_policy=freshness_policy,
+        )
+        build = dg.multi_asset(
+            name=op_builder.op_name(asset_key),
+            specs=[spec],
+            op_tags=op_tags,
+            retry_policy=retry_policy,
+            pool=pool,
+            hooks=hooks,
+            config_schema=config_schema,
+            resource_defs=resource_defs,
+        )
+        hints = op_builder.parameter_hints(function)
+        body = op_builder.op_function(
+            partial(_run_step, declared),
+            {name: hints[name] for name in declared.other_parameters},
+            resources=[*(required_resource_keys or ()), *(resource_defs or ()), io_manager_key],
         )
         try:
-            built = asset(_body(declared, asset_arguments.get("required_resource_keys") or ()))
-            strangers = [name for name in declared.other_parameters if name in built.op.ins]
+            built = build(body)
+            unbound = [name for name in declared.other_parameters if name in built.op.ins]
         except dg.DagsterInvalidDefinitionError as error:
-            if not (strangers := [name for name in declared.other_parameters if f"'{name}'" in str(error)]):
+            if not (unbound := [name for name in declared.other_parameters if f"'{name}'" in str(error)]):
                 raise
-        if strangers:
+        if unbound:
             raise DefinitionError(
-                f"{table}: the function's parameters {strangers} are not annotated as resources. A landing "
+                f"{table}: the function's parameters {unbound} are not annotated as resources. A landing "
                 "asset has no inputs: annotate them, or remove them."
             )
-        return op_builder.CallableAsset.of(built)
+        return CallableAsset.of(built)
 
     return decorate
 
@@ -118,7 +200,7 @@ def _location(table: str, checkpoint: object) -> str:
     text = os.fspath(checkpoint) if isinstance(checkpoint, os.PathLike) else checkpoint
     if not isinstance(text, str) or not text.strip(" /") or isinstance(text, dg.EnvVar):
         raise DefinitionError(
-            f"{table}: checkpoint is no path. Give a folder or a URI; for an EnvVar, its get_value()."
+            f"{table}: checkpoint is not a path. Give a folder or a URI; for an EnvVar, its get_value()."
         )
     # Spark would resolve a relative path against its own folder, wherever that is.
     return text.rstrip("/") if re.match(r"[A-Za-z][\w+.-]+:/", text) else os.path.abspath(text)
@@ -132,24 +214,11 @@ def _check_parameters(table: str, function: Callable[..., Any]) -> None:
         )
 
 
-def _body(declared: _Declared, required: Sequence[str]) -> Callable[..., Any]:
-    def body(context: dg.AssetExecutionContext, **given: Any) -> Iterator[Any]:
-        yield from _run_step(context, declared, {**given, "context": context})
-
-    hints = op_builder.parameter_hints(declared.function)
-    others = {name: hints[name] for name in declared.other_parameters}
-    return op_builder.sign(body, (), [*required, declared.io_manager_key], others)
-
-
 def _run_step(
-    context: dg.AssetExecutionContext, declared: _Declared, given: Mapping[str, Any]
+    declared: _Declared, context: dg.AssetExecutionContext, given: Mapping[str, Any]
 ) -> Iterator[Any]:
-    landing, manager = declared.landing, given[declared.io_manager_key]
-    if not isinstance(manager, IPSIOManager):
-        raise IPSError(
-            f"{landing.table}: the resource {declared.io_manager_key!r} is a {type(manager).__name__}. "
-            "Make it an IPSIOManager."
-        )
+    landing = declared.landing
+    manager = io_manager(landing.table, declared.io_manager_key, given)
     others = {name: given[name] for name in declared.other_parameters}
     run_tags.check(context, landing.table)
     if run_tags.wants_full_refresh(landing.table, context.run.tags):
@@ -162,40 +231,26 @@ def _run_step(
         ) as run,
     ):
         # Dagster drops this generator unclosed if a cancellation comes while it records an event.
-        manager._at_teardown(run.close)
+        manager.on_teardown(run.close)
         for landed in run:
-            yield _event(context, landed)
+            if landed.is_last:
+                yield step_output(context, landing.table, landed.snapshot, _metadata(landed))
+            else:
+                yield materialization(context.asset_key, landed.snapshot, _metadata(landed))
 
 
 def _adopts(context: dg.AssetExecutionContext, table: str) -> bool:
-    """The tag names its table, so that a run of several landings adopts only one checkpoint."""
+    """Whether the run adopts this table's checkpoint. The tag names a table, as a run may land several."""
     given = context.run.tags.get(ADOPT_TAG)
     if given is None or given.strip().lower() == "false":
         return False
-    layer = context.job_def.asset_layer
-    found = (layer.get(key).metadata.get(LANDING) for key in layer.executable_asset_keys)
+    found = (spec.metadata.get(LANDING) for spec in job_specs(context.job_def))
     if given.strip() not in {table, *(declared.landing.table for declared in found if declared)}:
         raise IPSError(
-            f"{table}: the run tag {ADOPT_TAG} is {given!r}, which is no table that this run lands. Write "
+            f"{table}: the run tag {ADOPT_TAG} is {given!r}, which is not a table that this run lands. Write "
             f"{ADOPT_TAG}={table}, or remove the tag."
         )
     return given.strip() == table
-
-
-def _event(
-    context: dg.AssetExecutionContext, landed: Landed
-) -> dg.AssetMaterialization | dg.Output[Published]:
-    key, version, metadata = context.asset_key, str(landed.snapshot), _metadata(landed)
-    if not landed.is_last:
-        return dg.AssetMaterialization(key, metadata=metadata, tags={"dagster/data_version": version})
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", dg.BetaWarning)  # For data_version.
-        return dg.Output(
-            Published(landed.table.name),
-            output_name=context.op_execution_context.output_for_asset_key(key),
-            metadata=metadata,
-            data_version=dg.DataVersion(version),
-        )
 
 
 def _metadata(landed: Landed) -> dict[str, Any]:
@@ -216,4 +271,4 @@ def _metadata(landed: Landed) -> dict[str, Any]:
             "lateness_max_seconds": arrivals.most_seconds_late,
         }
     shown = {f"dagster_ips/{name}": value for name, value in own.items() if value is not None}
-    return {**table_facts(landed.table, landed.snapshot), **shown}
+    return {**table_metadata(landed.table, landed.snapshot), **shown}

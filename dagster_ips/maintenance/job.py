@@ -1,13 +1,14 @@
 """A Dagster job that compacts targets and expires their snapshots."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
 import dagster as dg
 
 from dagster_ips.arguments import check_table_name
+from dagster_ips.assets.dagster_internals import specs
 from dagster_ips.assets.incremental import incremental_assets
 from dagster_ips.assets.op_builder import op_name
 from dagster_ips.assets.source import TABLE
@@ -23,9 +24,12 @@ def build_maintenance_job(
     io_manager_key: str = "ips",
     keep_snapshots_days: float = 7,
     small_file_mb: float = 16,
+    description: str | None = "Compacts targets and expires their snapshots.",
+    tags: Mapping[str, str] | None = None,
+    executor_def: dg.ExecutorDefinition | None = None,
     **job_arguments: Any,
 ) -> dg.JobDefinition:
-    """A job with one step for each target. It is safe beside runs and pins, and changes no row.
+    """Build a job that compacts each target and expires its snapshots, beside runs and with no row changed.
 
     Args:
         targets: Incremental or landing assets, or the names of their tables.
@@ -33,7 +37,27 @@ def build_maintenance_job(
         io_manager_key: The resource key of the `IPSIOManager`.
         keep_snapshots_days: How far back a target can still be read or rolled back.
         small_file_mb: Smaller files are merged, once a partition has five.
-        job_arguments: Dagster's own, such as `tags` and `executor_def`.
+        description: Shown in the UI.
+        tags: Tags for the job and its runs.
+        executor_def: How the steps are executed.
+        **job_arguments: Any other argument of Dagster's `@job`, such as `op_retry_policy` and `hooks`.
+
+    Returns:
+        A job with one step for each target, to list in `Definitions` or to schedule.
+
+    Raises:
+        DefinitionError: If a number is out of range, or a target is not a table that the library writes.
+        MissingTableError: In a run, if a target given by its name does not exist.
+
+    Example:
+        ```python
+        import dagster as dg
+
+        import dagster_ips as ips
+
+        maintenance = ips.build_maintenance_job(["analytics.totals"], keep_snapshots_days=14)
+        weekly = dg.ScheduleDefinition(job=maintenance, cron_schedule="0 3 * * 0")
+        ```
     """
     if not (0 <= keep_snapshots_days < math.inf and 0 < small_file_mb < math.inf):
         raise DefinitionError(
@@ -41,13 +65,10 @@ def build_maintenance_job(
         )
     if isinstance(targets, str | dg.AssetsDefinition) or not targets:
         raise DefinitionError(f"{name}: targets is {targets!r}. Give a list of incremental assets.")
-    tables = {}
-    for target in targets:
-        table, key = _table(name, target)
-        tables[table] = key
+    tables = dict(_table(name, target) for target in targets)
 
-    def step(table: str, key: dg.AssetKey | None, called: str) -> dg.OpDefinition:
-        @dg.op(name=called, description=f"Maintains {table}.", required_resource_keys={io_manager_key})
+    def step(table: str, key: dg.AssetKey | None, step_name: str) -> dg.OpDefinition:
+        @dg.op(name=step_name, description=f"Maintains {table}.", required_resource_keys={io_manager_key})
         def maintain_target(context: dg.OpExecutionContext) -> None:
             manager = getattr(context.resources, io_manager_key)
             with manager.environment(context.log, context.run_id) as env:
@@ -59,8 +80,8 @@ def build_maintenance_job(
                     keep_ms=int(keep_snapshots_days * 86_400_000),
                 )
             counts = asdict(done)
-            told = ", ".join(f"{count} {what.replace('_', ' ')}" for what, count in counts.items())
-            context.log.info(f"{table}: {told}.")
+            summary = ", ".join(f"{count} {what.replace('_', ' ')}" for what, count in counts.items())
+            context.log.info(f"{table}: {summary}.")
             if key:
                 context.log_event(
                     dg.AssetObservation(key, metadata={f"dagster_ips/{k}": n for k, n in counts.items()})
@@ -70,12 +91,12 @@ def build_maintenance_job(
 
     steps: dict[str, dg.OpDefinition] = {}
     for table, key in tables.items():
-        called = op_name(dg.AssetKey([name, *table.split(".")]))
-        if called in steps:
-            called += f"_{len(steps)}"
-        steps[called] = step(table, key, called)
+        step_name = op_name(dg.AssetKey([name, *table.split(".")]))
+        if step_name in steps:
+            step_name += f"_{len(steps)}"
+        steps[step_name] = step(table, key, step_name)
 
-    @dg.job(name=name, **{"description": "Compacts targets and expires their snapshots.", **job_arguments})
+    @dg.job(name=name, description=description, tags=tags, executor_def=executor_def, **job_arguments)
     def maintenance() -> None:
         for each in steps.values():
             each()
@@ -86,15 +107,15 @@ def build_maintenance_job(
 def _table(job: str, target: dg.AssetsDefinition | str) -> tuple[str, dg.AssetKey | None]:
     if isinstance(target, str):
         return check_table_name(target), None
-    for spec in target.specs if isinstance(target, dg.AssetsDefinition) else ():
-        if LANDING in spec.metadata:
-            return spec.metadata[TABLE], spec.key
-    found = incremental_assets([target]) if isinstance(target, dg.AssetsDefinition) else {}
-    for key, (_, incremental) in found.items():
-        if incremental.definition.output:
-            return incremental.definition.table, key
+    if isinstance(target, dg.AssetsDefinition):
+        for spec in specs(target):
+            if LANDING in spec.metadata:
+                return spec.metadata[TABLE], spec.key
+        for key, (_, incremental) in incremental_assets([target]).items():
+            if incremental.definition.output:
+                return incremental.definition.table, key
     shown = getattr(target, "key", target)
     raise DefinitionError(
-        f"{job}: {shown} is no incremental or landing asset that writes its own table. Maintain that "
+        f"{job}: {shown} is not an incremental or landing asset that writes its own table. Maintain that "
         "table where it is written."
     )

@@ -36,6 +36,8 @@ class PlannedChange:
 
 @dataclass(frozen=True)
 class AssetPlan:
+    """What one asset's next batch would do, and why."""
+
     asset_key: str
     table: str
     strategy: str
@@ -47,14 +49,30 @@ class AssetPlan:
 
 
 def plan(defs: Defs, asset_key: Key | None = None, *, full_refresh: bool = False) -> tuple[AssetPlan, ...]:
-    """The next batch of one incremental asset, or of each. It changes nothing and starts no JVM.
+    """Work out the next batch of incremental assets. It changes nothing and starts no JVM.
 
     A cause of fallback that lies in the function's output shows only in a run.
 
     Args:
         defs: The definitions, or a list of several code locations'.
-        asset_key: Such as `"analytics/playback_daily"`.
+        asset_key: Such as `"analytics/playback_daily"`. By default every incremental asset.
         full_refresh: Plan as if the run had the tag `ips/full_refresh=true`.
+
+    Returns:
+        A plan for each asset. One that cannot be planned has the mode `error`, and hides no other.
+
+    Raises:
+        IPSError: If no incremental asset has the key.
+
+    Example:
+        ```python
+        from my_project import defs
+
+        import dagster_ips as ips
+
+        (totals,) = ips.plan(defs, "analytics/totals")
+        print(totals.mode, totals.reason, [source.rows for source in totals.sources])
+        ```
     """
     with Project(defs) as project:
         request = Request(full_refresh=full_refresh)

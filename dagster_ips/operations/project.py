@@ -12,6 +12,7 @@ from dagster_pyspark import LazyPySparkResource, PySparkResource
 
 from dagster_ips.assets.incremental import Incremental, incremental_assets
 from dagster_ips.assets.io_manager import IPSIOManager
+from dagster_ips.assets.source import CoercibleToAssetKey
 from dagster_ips.batch.definition import Definition
 from dagster_ips.batch.environment import Environment
 from dagster_ips.errors import IPSError
@@ -19,7 +20,7 @@ from dagster_ips.errors import IPSError
 Location = dg.Definitions | dg.RepositoryDefinition | Callable[..., dg.Definitions]
 Defs = Location | Sequence[Location]
 """One code location's definitions, lazy or not, or several."""
-Key = dg.AssetKey | str | Sequence[str]
+Key = CoercibleToAssetKey
 
 # A person is waiting, so an outage is reported sooner than in a run.
 _RETRY_TIMEOUT_SECONDS = 3
@@ -115,10 +116,10 @@ class Project:
         return opened
 
 
-def explain(error: BaseException) -> str:
+def error_text(error: BaseException) -> str:
     """Dagster's own message, and the exception that it wraps."""
-    told = (e for e in (error, error.__cause__) if e is not None)
-    return " ".join(" ".join(str(e).split()) for e in told)[:1000]
+    chain = (e for e in (error, error.__cause__) if e is not None)
+    return " ".join(" ".join(str(e).split()) for e in chain)[:1000]
 
 
 @contextmanager
@@ -127,14 +128,17 @@ def _connect(resource: object) -> Iterator[Environment]:
         # That resource starts a JVM as soon as it is set up.
         lazy = LazyPySparkResource(spark_config=resource.pyspark.spark_config)
         resource = IPSIOManager(
-            catalog=resource.catalog, icdc_namespace=resource.icdc_namespace, pyspark=lazy
+            catalog=resource.catalog,
+            icdc_namespace=resource.icdc_namespace,
+            tuning=resource.tuning,
+            pyspark=lazy,
         )
     with ExitStack() as stack:
         try:
             manager = stack.enter_context(dg.build_resources({"ips": resource})).ips
         except dg.DagsterError as error:
             raise IPSError(
-                f"The IO manager could not be set up: {explain(error)} Give this command the environment "
+                f"The IO manager could not be set up: {error_text(error)} Give this command the environment "
                 "variables that runs have."
             ) from None
         if not isinstance(manager, IPSIOManager):

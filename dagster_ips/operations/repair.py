@@ -23,7 +23,12 @@ def repair_timestamps(catalog: IcebergCatalog, table: str) -> bool:
         CatalogError: The catalog is down, or only Spark can commit to the table.
 
     Example:
-        `repair_timestamps(IcebergCatalog.local("warehouse"), "raw.plays")`
+        ```python
+        import dagster_ips as ips
+
+        if ips.repair_timestamps(ips.IcebergCatalog.local("warehouse"), "raw.plays"):
+            print("Spark can load the table again.")
+        ```
     """
-    with closing(Lake(catalog.name, catalog.load, secrets=catalog.secrets())) as lake:
+    with closing(Lake(catalog.resolved_name(), catalog.load, secrets=catalog.secrets())) as lake:
         return CatalogCommitter(lake).repair_timestamps(lake.load(table))

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 import dagster as dg
 
+from dagster_ips.assets.dagster_internals import run_selection
 from dagster_ips.batch.environment import Environment
 from dagster_ips.errors import IPSError
 from dagster_ips.iceberg import icdc
@@ -20,11 +21,13 @@ _EXECUTING = [dg.DagsterRunStatus.STARTING, dg.DagsterRunStatus.STARTED, dg.Dags
 
 @dataclass(frozen=True)
 class Cleanup:
+    """The objects that `clean` drops, and those that it keeps."""
+
     dropped: tuple[Leftover, ...]
-    """What went or, until `is_applied`, what would go."""
+    """What was dropped or, until `is_applied`, would be."""
     kept: tuple[Leftover, ...]
     unreadable: tuple[str, ...] = ()
-    """Why some tables of the catalog could not be looked at."""
+    """Why some tables of the catalog could not be read."""
     errors: tuple[str, ...] = ()
     """Why some objects could not be dropped."""
     is_applied: bool = False
@@ -48,7 +51,26 @@ def clean(
         older_than: How long a run that the instance does not know counts as live, and how long an asset that
             is not defined keeps its pins after it last published.
         saved: Judge saved captures like any other ICDC table, though they are not committed.
-        confirm: Is shown what would go, if anything would, and says whether to go on.
+        confirm: Called with the proposal, if it drops anything. Nothing is dropped unless it returns `True`.
+
+    Returns:
+        What was dropped and what was kept, each with its reason.
+
+    Raises:
+        IPSError: If the definitions have no `IPSIOManager`, the key is unknown, or `older_than` is negative.
+        CatalogError: If the catalog cannot be listed.
+
+    Example:
+        ```python
+        import datetime as dt
+
+        from my_project import defs
+
+        import dagster_ips as ips
+
+        for item in ips.clean(defs, older_than=dt.timedelta(days=3)).dropped:
+            print(item.kind, item.table, item.reason)
+        ```
     """
     if not isinstance(older_than, dt.timedelta) or older_than < dt.timedelta(0):
         raise IPSError(f"older_than is {older_than!r}. Give a datetime.timedelta of 0 or more.")
@@ -64,21 +86,21 @@ def clean(
         environments = project.environments()
         if not environments:
             raise IPSError("The definitions have no IPSIOManager, so there is no catalog to clean. Add one.")
-        found, homes = _survey(environments, rules)
+        found, env_of = _survey(environments, rules)
         is_known = rules.owner in (None, *(asset.key for asset in project.assets))
         if not (is_known or found.dropped or found.kept):
             project.select(asset_key)  # Raises, with the keys that exist.
         if confirm and found.dropped:
             if not confirm(found):
                 return found
-            # A run may have begun during the question. Only what was shown, and may still go, goes.
+            # A run may have begun during the question. Drop only what was confirmed and is still unused.
             shown = found.dropped
-            found, homes = _survey(environments, rules)
+            found, env_of = _survey(environments, rules)
             found = replace(found, dropped=tuple(item for item in found.dropped if item in shown))
         dropped, errors = [], []
         for item in found.dropped:
             try:
-                _drop(homes[item], item)
+                _drop(env_of[item], item)
                 dropped.append(item)
             except IPSError as error:
                 errors.append(str(error))
@@ -91,9 +113,9 @@ def _survey(environments: list[Environment], rules: Rules) -> tuple[Cleanup, dic
         (env, Survey(env.lake, env.icdc_namespace, rules, env.lake.all_tables())) for env in environments
     ]
     kept = dict.fromkeys(item for _, survey in surveys for item in survey.kept)
-    homes = {item: env for env, survey in surveys for item in survey.to_drop if item not in kept}
+    env_of = {item: env for env, survey in surveys for item in survey.to_drop if item not in kept}
     unreadable = dict.fromkeys(message for _, survey in surveys for message in survey.unreadable)
-    return Cleanup(tuple(homes), tuple(kept), tuple(unreadable)), homes
+    return Cleanup(tuple(env_of), tuple(kept), tuple(unreadable)), env_of
 
 
 def _drop(env: Environment, item: Leftover) -> None:
@@ -111,6 +133,6 @@ def _is_finished(instance: dg.DagsterInstance | None, run_id: str) -> bool | Non
 
 def _is_running(instance: dg.DagsterInstance | None, owner: str) -> bool:
     """A run with no selection is of a whole job, which may hold the asset."""
-    runs = instance.get_runs(dg.RunsFilter(statuses=_EXECUTING)) if instance else ()
-    key = dg.AssetKey.from_user_string(owner)
-    return any(run.asset_selection is None or key in run.asset_selection for run in runs)
+    records = instance.get_run_records(dg.RunsFilter(statuses=_EXECUTING)) if instance else ()
+    selections = (run_selection(record.dagster_run) for record in records)
+    return any(keys is None or dg.AssetKey.from_user_string(owner) in keys for keys in selections)

@@ -21,6 +21,8 @@ Decision = tuple[bool, str]
 
 @dataclass(frozen=True)
 class Leftover:
+    """An object that the library made in a catalog, and the reason to drop or keep it."""
+
     catalog: str
     kind: str
     """`ICDC table`, `staging branch` or `pin`."""
@@ -32,19 +34,19 @@ class Leftover:
 @dataclass(frozen=True)
 class Rules:
     cutoff_ms: int
-    """With no word from a run, what was made after this counts as live."""
+    """An object of an unknown run counts as live if it was made after this time."""
     defined: Collection[tuple[str, str]]
     """The target and key of each defined asset."""
     is_finished: Callable[[str], bool | None]
-    """Of a run's id; `None` if the run is unknown."""
+    """Takes a run's id. Returns `None` if the run is unknown."""
     is_running: Callable[[str], bool]
-    """Of an asset's key: whether a run that may include it is in flight."""
+    """Takes an asset's key. Returns whether a run that may include the asset is in flight."""
     owner: str | None = None
     drop_saved: bool = False
 
 
 class Survey:
-    """One look at a catalog.
+    """One scan of a catalog, which sorts the library's objects into `to_drop` and `kept`.
 
     Pins are read first, then ICDC tables, then targets. A run makes its pin while it has its ICDC tables,
     and drops those only after publishing, so in this order it cannot slip between two readings.
@@ -67,17 +69,17 @@ class Survey:
                     self._busy[owner] = f"{owner} still has the ICDC table {table.name}"
                 # One in another namespace is another deployment's, or a copy of an ICDC table's properties.
                 if table in own:
-                    self._note(ICDC_TABLE, table, None, (can_drop, reason))
+                    self._record(ICDC_TABLE, table, None, (can_drop, reason))
         for table in states:
             for branch in refs.staging_branches(table):
                 if rules.owner is None or branch.belongs_to(rules.owner):
-                    self._note(
+                    self._record(
                         STAGING_BRANCH, table, branch.name, self._check_run(branch.run_id, branch.created_ms)
                     )
         for table, found in pinned:
             for pin in found:
                 if rules.owner in (None, pin.owner):
-                    self._note(PIN, table, pin.name, self._check_pin(table, pin))
+                    self._record(PIN, table, pin.name, self._check_pin(table, pin))
 
     def _load(self, names: Iterable[str]) -> Iterator[TableState]:
         for name in names:
@@ -87,7 +89,7 @@ class Survey:
             except IPSError as error:
                 self.unreadable.append(str(error))
 
-    def _note(self, kind: str, table: TableState, ref: str | None, decision: Decision) -> None:
+    def _record(self, kind: str, table: TableState, ref: str | None, decision: Decision) -> None:
         can_drop, reason = decision
         (self.to_drop if can_drop else self.kept).append(
             Leftover(self._lake.name, kind, table.name, ref, reason)

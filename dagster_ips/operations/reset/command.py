@@ -27,6 +27,8 @@ _ON_NEW_SCHEMA = (
 
 @dataclass(frozen=True)
 class CursorMove:
+    """What a reset does to the cursor on one source."""
+
     name: str
     table: str
     from_snapshot: int | None
@@ -39,6 +41,8 @@ class CursorMove:
 
 @dataclass(frozen=True)
 class Reset:
+    """What a reset did or, until `is_applied`, would do."""
+
     asset_key: str
     table: str
     sources: tuple[CursorMove, ...]
@@ -62,7 +66,26 @@ def reset(
         to: The last snapshot that counts as consumed: an id, a `datetime` (UTC if naive), `"latest"` or
             `"current"`. A mapping gives one for each named source, and the others stay.
         forget: Make the next run a first run. This works on a cursor that cannot be read, too.
-        confirm: Is shown what would happen, and says whether to go on.
+        confirm: Called with the proposed reset. Nothing changes unless it returns `True`.
+
+    Returns:
+        Each cursor's move, with warnings of rows that will be skipped or applied twice.
+
+    Raises:
+        IPSError: If not exactly one of `to` and `forget` is given, the key selects no asset or several, the
+            target does not exist, or `to` is not in a source's history.
+        ConflictError: If the target moved during the reset. Nothing was changed.
+
+    Example:
+        ```python
+        from my_project import defs
+
+        import dagster_ips as ips
+
+        # Skip the backlog. Its rows reach the target only in a backfill or a full refresh.
+        result = ips.reset(defs, "analytics/totals", to="latest")
+        assert result.is_applied
+        ```
     """
     if forget == (to is not None):
         raise IPSError("reset either moves a cursor or forgets it. Give exactly one of --to and --forget.")

@@ -119,7 +119,7 @@ def _snapshot(definition: Definition, source: SourceSpan, point: Point) -> int |
         )
     if isinstance(point, str | bool) or not isinstance(point, int | dt.datetime):
         raise IPSError(
-            f"{definition.table}: {point!r} is no place for a cursor. Give a snapshot id, a time, "
+            f"{definition.table}: {point!r} is not a position for a cursor. Give a snapshot id, a time, "
             "'latest' or 'current'."
         )
     return snapshot_at(source.table, head, point)

@@ -25,6 +25,8 @@ _STATES = {
 
 @dataclass(frozen=True)
 class SourceStatus:
+    """An asset's cursor on one source, and its lag."""
+
     name: str
     table: str
     cursor_snapshot: int | None
@@ -41,6 +43,8 @@ class SourceStatus:
 
 @dataclass(frozen=True)
 class AssetStatus:
+    """Whether one asset is up to date, and why."""
+
     asset_key: str
     table: str
     state: str
@@ -57,9 +61,27 @@ class AssetStatus:
 
 
 def status(defs: Defs, asset_key: Key | None = None) -> tuple[AssetStatus, ...]:
-    """The cursors and lag of one incremental asset, or of all. It starts no JVM.
+    """Report the cursors and lag of incremental assets. It changes nothing and starts no JVM.
 
-    An asset that cannot be read has the state `error`, and hides no other.
+    Args:
+        defs: The definitions, or a list of several code locations'.
+        asset_key: Such as `"analytics/playback_daily"`. By default every incremental asset.
+
+    Returns:
+        A status for each asset. One that cannot be read has the state `error`, and hides no other.
+
+    Raises:
+        IPSError: If no incremental asset has the key.
+
+    Example:
+        ```python
+        from my_project import defs
+
+        import dagster_ips as ips
+
+        for asset in ips.status(defs):
+            print(asset.asset_key, asset.state, [source.lag_rows for source in asset.sources])
+        ```
     """
     with Project(defs) as project:
         return tuple(_status(project, asset) for asset in project.select(asset_key))

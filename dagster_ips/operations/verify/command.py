@@ -1,21 +1,21 @@
-"""Check the promise: the target equals the function over the sources at the cursors."""
+"""Check that a target equals the function over the sources at the cursors."""
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
 
 import dagster as dg
 
-from dagster_ips.assets.op_builder import parameter_hints
+from dagster_ips.assets.dagster_internals import config_field
+from dagster_ips.assets.op_builder import op_function, parameter_hints
 from dagster_ips.assets.partitions import selected
 from dagster_ips.batch.environment import Environment
-from dagster_ips.batch.inputs import Function
 from dagster_ips.errors import IPSError
-from dagster_ips.operations.project import Asset, Defs, Key, Project, explain
-from dagster_ips.operations.verify import recompute as verification
+from dagster_ips.operations.project import Asset, Defs, Key, Project, error_text
+from dagster_ips.operations.verify import recompute
 from dagster_ips.spark.partitions import Partitions
 from dagster_ips.spark.rows import Sample
 
@@ -24,6 +24,8 @@ _RANGE = "..."
 
 @dataclass(frozen=True)
 class Verification:
+    """How one target compares with its function's result over the whole sources."""
+
     asset_key: str
     table: str
     result: str
@@ -64,22 +66,45 @@ def verify(
         config: The function's config, as in a run's `ops.<op>.config`.
         samples: How many missing rows, and how many extra ones, to return.
         progress: Called with an asset's key and what is being done for it.
+
+    Returns:
+        A result for each asset. One that cannot be compared has the result `error`, and hides no other.
+
+    Raises:
+        IPSError: If no incremental asset has the key, or `samples` is negative.
+
+    Example:
+        ```python
+        from my_project import defs
+
+        import dagster_ips as ips
+
+        (totals,) = ips.verify(defs, "analytics/totals")
+        assert totals.result == "equal", (totals.missing_sample, totals.extra_sample)
+        ```
     """
     keys = [partitions] if isinstance(partitions, str) else list(partitions)
     if samples < 0:
         raise IPSError(f"samples is {samples}. Give 0 or more.")
+    report = progress or (lambda key, step: None)
     results = []
     with Project(defs) as project:
         for asset in project.select(asset_key):
-            blank = Verification(asset.key, asset.definition.table, "skipped")
+            result = partial(Verification, asset.key, asset.definition.table)
             try:
                 if keys and asset_key is None and asset.assets_def.partitions_def is None:
-                    results.append(replace(blank, reason="it is not partitioned"))
+                    results.append(result("skipped", "it is not partitioned"))
+                    continue
+                chosen, env = _partitions(asset, keys), project.environment(asset)
+                compare = partial(_compare, env, asset, chosen, samples, partial(report, asset.key))
+                if asset.definition.output is None:
+                    results.append(result("skipped", "under ExternalWrite the function writes by itself"))
+                elif asset.incremental.other_parameters:
+                    results.append(_as_in_a_run(asset, config, compare))
                 else:
-                    check = _Check(asset, blank, _partitions(asset, keys), samples, progress)
-                    results.append(check.run(project.environment(asset), config))
+                    results.append(compare({}))
             except Exception as error:
-                results.append(replace(blank, result="error", reason=project.describe(asset, error)))
+                results.append(result("error", project.describe(asset, error)))
     return tuple(results)
 
 
@@ -100,86 +125,64 @@ def _partitions(asset: Asset, given: Sequence[str]) -> Partitions | None:
     return selected(partitions_def, list(dict.fromkeys(keys)))
 
 
-@dataclass(frozen=True)
-class _Check:
-    asset: Asset
-    blank: Verification
-    partitions: Partitions | None
-    samples: int
-    progress: Callable[[str, str], None] | None
-
-    def _tell(self, step: str) -> None:
-        if self.progress:
-            self.progress(self.asset.key, step)
-
-    def run(self, env: Environment, config: Mapping[str, Any] | None) -> Verification:
-        incremental = self.asset.incremental
-        if incremental.definition.output is None:
-            return replace(self.blank, reason="under ExternalWrite the function writes by itself")
-        if not incremental.other_parameters:
-            return self._compare(env, incremental.bind({}))
-        return _as_in_a_run(self.asset, config, lambda given: self._compare(env, incremental.bind(given)))
-
-    def _compare(self, env: Environment, function: Function) -> Verification:
-        self._tell("reading cursors")
-        plan = env.plan(self.asset.definition)
-        if plan.stored.lost:
-            raise IPSError(
-                f"{self.blank.table}: it cannot be verified, as {plan.stored.lost}. Run the asset first."
-            )
-        if plan.cursor is None or plan.target is None:
-            return replace(self.blank, reason="it has no cursor yet")
-        found = verification.verify(
-            env, plan, function, self.partitions, samples=self.samples, progress=self._tell
-        )
-        rows = found.difference
-        differs = rows.missing_rows or rows.extra_rows or found.missing_columns or found.extra_columns
-        return replace(
-            self.blank,
-            result="different" if differs else "equal",
-            target_snapshot=plan.target.head,
-            partitions=tuple(self.partitions.keys) if self.partitions else (),
-            missing_columns=found.missing_columns,
-            extra_columns=found.extra_columns,
-            exceptions=tuple(verification.exceptions(plan, env.sessions.time_zone())),
-            **asdict(rows),
-        )
+def _compare(
+    env: Environment,
+    asset: Asset,
+    partitions: Partitions | None,
+    samples: int,
+    progress: Callable[[str], None],
+    given: Mapping[str, Any],
+) -> Verification:
+    """Verify one asset. `given` holds the function's context, config and resources."""
+    progress("reading cursors")
+    plan, table = env.plan(asset.definition), asset.definition.table
+    if plan.stored.lost:
+        raise IPSError(f"{table}: it cannot be verified, as {plan.stored.lost}. Run the asset first.")
+    if plan.cursor is None or plan.target is None:
+        return Verification(asset.key, table, "skipped", "it has no cursor yet")
+    function = asset.incremental.bind(given)
+    found = recompute.compare_with_target(env, plan, function, partitions, samples=samples, progress=progress)
+    differs = found.missing_rows or found.extra_rows or found.missing_columns or found.extra_columns
+    return Verification(
+        asset.key,
+        table,
+        "different" if differs else "equal",
+        target_snapshot=plan.target.head,
+        partitions=tuple(partitions.keys) if partitions else (),
+        exceptions=tuple(recompute.exceptions(plan, env.sessions.time_zone())),
+        **asdict(found),
+    )
 
 
 def _as_in_a_run(
     asset: Asset, config: Mapping[str, Any] | None, use: Callable[[Mapping[str, Any]], Verification]
 ) -> Verification:
-    """Dagster makes a context, config and resources only for a run, so one is held on a scratch instance."""
+    """Call `use` in a run on an ephemeral instance, as only a run gets a context, config and resources."""
     op, names = asset.assets_def.op, asset.incremental.other_parameters
-    spec = next(iter(asset.assets_def.specs))
+    spec = asset.assets_def.get_asset_spec()
     ended: list[Verification | Exception] = []
 
-    def body(context: dg.AssetExecutionContext, **given: Any) -> Iterator[dg.MaterializeResult[None]]:
+    def step(context: dg.AssetExecutionContext, given: Mapping[str, Any]) -> Iterator[Any]:
         resources = {
             name: getattr(context.resources, name) for name in names if name in op.required_resource_keys
         }
         try:
-            ended.append(use({**resources, **given, "context": context}))
+            ended.append(use({**resources, **given}))
         except Exception as error:
             ended.append(error)
         yield dg.MaterializeResult()
 
-    hints: dict[str, Any] = {"context": dg.AssetExecutionContext}
-    if "config" in names:
-        hints["config"] = parameter_hints(asset.incremental.function)["config"]
-    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
-    parameters = [inspect.Parameter(name, kind, annotation=hint) for name, hint in hints.items()]
-    body.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    body.__annotations__ = hints
-    schema: Any = None if "config" in names else op.config_schema.as_field()
+    hints = {
+        name: hint for name, hint in parameter_hints(asset.incremental.function).items() if name == "config"
+    }
     stand_in = dg.multi_asset(
         name=op.name,
         specs=[
             dg.AssetSpec(spec.key, metadata=spec.metadata, code_version=spec.code_version, tags=spec.tags)
         ],
         required_resource_keys=set(op.required_resource_keys),
-        config_schema=schema,
-    )(body)
+        config_schema=None if hints else config_field(op),
+    )(op_function(step, hints))
     run_config: dict[str, Any] = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
     if config is not None:
         run_config["ops"] = {op.name: {"config": dict(config)}}
@@ -188,7 +191,7 @@ def _as_in_a_run(
     except dg.DagsterError as error:
         raise IPSError(
             f"{asset.definition.table}: the function's config or resources could not be set up: "
-            f"{explain(error)} Give verify the config and the environment variables that runs have."
+            f"{error_text(error)} Give verify the config and the environment variables that runs have."
         ) from None
     if isinstance(ended[0], Exception):
         raise ended[0]

@@ -21,7 +21,7 @@ _VALUES, _REST, _NUMBERS, _RANK, _IS_CLOSE = (
 
 @dataclass(frozen=True)
 class Difference:
-    """Both sides are bags: a row that is stored twice and expected once is one extra row."""
+    """How two multisets of rows differ. A row that is stored twice and expected once is one extra row."""
 
     expected_rows: int
     stored_rows: int
@@ -29,6 +29,10 @@ class Difference:
     extra_rows: int
     missing_sample: Sample = ()
     extra_sample: Sample = ()
+    missing_columns: tuple[str, ...] = ()
+    """In the function's output, and not in the target. Rows are compared without them."""
+    extra_columns: tuple[str, ...] = ()
+    """Published by the asset, and no longer in the function's output."""
 
 
 def compare(stored: DataFrame, expected: DataFrame, *, summed: Collection[str], samples: int) -> Difference:

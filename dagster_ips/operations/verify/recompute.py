@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from pyspark.sql import DataFrame, types as T
 
@@ -24,16 +24,7 @@ from dagster_ips.strategies.merge_aggregates import MergeAggregates
 from dagster_ips.strategies.recompute_range import RecomputeRange
 
 
-@dataclass(frozen=True)
-class Comparison:
-    difference: Difference
-    missing_columns: tuple[str, ...]
-    """In the function's output, and not in the target. Rows are compared without them."""
-    extra_columns: tuple[str, ...]
-    """Published by the asset, and no longer in the function's output."""
-
-
-def verify(
+def compare_with_target(
     env: Environment,
     plan: Plan,
     function: Function,
@@ -41,8 +32,8 @@ def verify(
     *,
     samples: int,
     progress: Callable[[str], None],
-) -> Comparison:
-    """`plan` holds one reading of the target, so its rows and its cursors belong together."""
+) -> Difference:
+    """Recompute and compare. The rows and the cursors both come from `plan.target`, so they match."""
     definition, target, table = plan.definition, plan.target, plan.definition.table
     assert target and plan.cursor and definition.output
     at_cursors = replace(plan, sources=tuple(_at_cursor(table, source) for source in plan.sources))
@@ -76,9 +67,9 @@ def verify(
             stored.select(*columns), expected.select(*columns), summed=_summed(plan, shared), samples=samples
         )
     if any(source.has_new_schema for source in plan.sources):
-        return Comparison(difference, (), ())
+        return difference
     owned = schema.columns(owned_fields(target, plan.layout) or {})
-    return Comparison(
+    return replace(
         difference,
         missing_columns=tuple(name for name in expected.columns if name not in shared),
         extra_columns=tuple(name for name in owned if name.lower() not in map(str.lower, expected.columns)),
