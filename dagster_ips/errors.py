@@ -2,7 +2,19 @@
 
 
 class IPSError(Exception):
-    """The root of every error raised by dagster-ips."""
+    """The root of every error raised by dagster-ips. Its subclasses are in `dagster_ips.errors`.
+
+    Example:
+        ```python
+        import dagster_ips as ips
+
+        catalog = ips.IcebergCatalog.local("warehouse")
+        try:
+            ips.Consumer(catalog, "mailer", table="ops.cursors").capture("raw.misspelt")
+        except ips.IPSError as error:
+            print(error)  # Names the table, the cause and the remedy.
+        ```
+    """
 
 
 class DefinitionError(IPSError):

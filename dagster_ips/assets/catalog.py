@@ -30,32 +30,48 @@ _SHORTEST_SECRET = 4
 class IcebergCatalog(dg.ConfigurableResource["IcebergCatalog"]):
     """An Iceberg catalog, described by PyIceberg's properties and translated for Spark.
 
+    Args:
+        name: The catalog's name, in PyIceberg and in Spark.
+        properties: PyIceberg's catalog properties. They override its config file and environment.
+        spark_properties: Overrides of the translation: catalog properties under their Java names, and whole
+            Spark settings, which start with `spark.`.
+        pyiceberg_only: Properties to keep from Spark.
+        jars: Paths or URLs of Iceberg's runtime and the drivers, in place of a download from Maven Central.
+            An empty list says that Spark already has them.
+        secret_properties: More properties whose values are masked in messages. Those named like a secret or
+            given by an `EnvVar` always are.
+
+    Raises:
+        IPSError: On use, if an `EnvVar` is not set, or a property cannot be translated for Spark.
+
     Example:
-        .. code-block:: python
+        ```python
+        import dagster as dg
 
-            import dagster as dg
-            from dagster_ips import IcebergCatalog
+        import dagster_ips as ips
 
-            catalog = IcebergCatalog(
-                name="lake",
-                properties={
-                    "uri": "https://catalog.example.com",
-                    "warehouse": "s3://lake/warehouse",
-                    "token": dg.EnvVar("CATALOG_TOKEN"),
-                },
-            )
+        catalog = ips.IcebergCatalog(
+            name="lake",
+            properties={
+                "uri": "https://catalog.example.com",
+                "warehouse": "s3://lake/warehouse",
+                "token": dg.EnvVar("CATALOG_TOKEN"),
+            },
+        )
+        manager = ips.IPSIOManager(catalog=catalog)
+        ```
     """
 
     name: str = Field(description="The catalog's name, in PyIceberg and in Spark.")
     properties: dict[str, str] = Field(
         default={},
         repr=False,
-        description="PyIceberg's catalog properties, laid over its config file and environment.",
+        description="PyIceberg's catalog properties. They override its config file and environment.",
     )
     spark_properties: dict[str, str] = Field(
         default={},
         repr=False,
-        description="Spark's side by hand, laid over the translation: catalog properties under their Java "
+        description="Overrides of the translation: catalog properties under their Java "
         "names, and whole Spark settings, which start with `spark.`.",
     )
     pyiceberg_only: list[str] = Field(default=[], description="Properties to keep from Spark.")
@@ -71,7 +87,7 @@ class IcebergCatalog(dg.ConfigurableResource["IcebergCatalog"]):
     )
 
     def __init__(self, **data: Any) -> None:
-        # A run gets a copy with plain strings, so which values came from an EnvVar is noted while it shows.
+        # A run gets a copy with plain strings, so record now which values came from an EnvVar.
         from_environment = [
             key
             for field in ("properties", "spark_properties")
@@ -84,7 +100,15 @@ class IcebergCatalog(dg.ConfigurableResource["IcebergCatalog"]):
 
     @classmethod
     def local(cls, path: str | os.PathLike[str], *, name: str = "lake") -> "IcebergCatalog":
-        """A catalog in a SQLite file with its tables in the same folder, both made on first use."""
+        """A catalog in a SQLite file with its tables in the same folder, both made on first use.
+
+        Args:
+            path: The folder.
+            name: The catalog's name, in PyIceberg and in Spark.
+
+        Returns:
+            A catalog for one machine, as in development and tests.
+        """
         folder = Path(resolve("local", "path", path)).expanduser().resolve()
         uri = URL.create("sqlite", database=str(folder / "catalog.db"), query={"timeout": "60"})
         return cls(
@@ -106,7 +130,7 @@ class IcebergCatalog(dg.ConfigurableResource["IcebergCatalog"]):
         return _nest(properties)
 
     def load(self) -> Catalog:
-        """The PyIceberg catalog."""
+        """Connect, and return the PyIceberg catalog."""
         return load_catalog(self.resolved_name(), **self.resolved_properties())
 
     def spark_config(self) -> dict[str, str]:
@@ -199,9 +223,9 @@ def _create_sqlite_catalog(name: str, uri: str) -> None:
         return
     path = Path(database)
     path.parent.mkdir(parents=True, exist_ok=True)
-    # Built aside and linked into place, as processes that start together would race to create its tables.
-    with tempfile.TemporaryDirectory(dir=path.parent) as aside:
-        draft = Path(aside, path.name)
+    # Built elsewhere and linked into place, as processes starting together would race to create its tables.
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        draft = Path(folder, path.name)
         load_catalog(
             name, type="sql", uri=URL.create("sqlite", database=str(draft)).render_as_string()
         ).close()

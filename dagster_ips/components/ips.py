@@ -78,7 +78,21 @@ class SensorAttributes(Attributes):
 
 @dg.scaffold_with(IPSScaffolder)
 class IPSComponent(YamlComponent):
-    """The Iceberg catalog, IO manager and sensor that a project's incremental assets share."""
+    """The Iceberg catalog, IO manager and sensor that a project's incremental assets share.
+
+    The YAML form of `IPSIOManager` and `build_ips_sensor`. Only `catalog` is required.
+
+    Raises:
+        DefinitionError: At load, if an attribute is invalid. The message names the file and line.
+
+    Example:
+        ```yaml
+        type: dagster_ips.IPSComponent
+        attributes:
+          catalog: {local: warehouse}
+          sensor: {minimum_interval_seconds: 10}
+        ```
+    """
 
     catalog: CatalogAttributes
     sensor: SensorAttributes | bool = True

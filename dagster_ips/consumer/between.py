@@ -29,7 +29,7 @@ def changes_between(
     range_columns: Sequence[str] = (),
     icdc_namespace: str = "ips_icdc",
 ) -> Iterator[Changes]:
-    """The change between any two snapshots of a table, readable inside the `with` block. No cursor is kept.
+    """Read the change between any two snapshots of a table, inside a `with` block. No cursor is kept.
 
     Args:
         catalog: Holds the table.
@@ -38,6 +38,23 @@ def changes_between(
         to_snapshot: Inclusive: an id, a time, or `None` for the table's head.
         range_columns: The columns to report ranges for.
         icdc_namespace: Where the ICDC table is made.
+
+    Yields:
+        The change. Its ICDC table is dropped when the block ends.
+
+    Raises:
+        MissingTableError: If the table does not exist.
+        IPSError: If a snapshot or time is not in the table's history, or a range column does not exist.
+
+    Example:
+        ```python
+        import dagster_ips as ips
+
+        catalog = ips.IcebergCatalog.local("warehouse")
+        first = catalog.load().load_table("raw.plays").snapshots()[0].snapshot_id
+        with ips.changes_between(catalog, "raw.plays", from_snapshot=first, range_columns=["day"]) as changes:
+            print(f"{changes.added.count()} rows were added, on the days {changes.ranges['day']}")
+        ```
     """
     env, table = Environment.connect(catalog, icdc_namespace), resolve("changes_between", "table", table)
     with closing(env), Reader(env, "changes_between", check_table_name(table)) as reader:

@@ -19,7 +19,26 @@ if TYPE_CHECKING:
 
 
 class Capture:
-    """A consumer's pending change. As a context manager it commits, or after an exception releases."""
+    """A consumer's pending change. As a context manager it commits, or after an exception releases.
+
+    The library builds it: get one from `Consumer.capture` or `Capture.from_json`.
+
+    Raises:
+        ConflictError: On commit, if anything else has moved the cursor since the capture.
+        IPSError: If `changes` is read after the capture was committed, released or cleaned up.
+
+    Example:
+        ```python
+        import dagster_ips as ips
+
+        catalog = ips.IcebergCatalog.local("warehouse")
+        saved = ips.Consumer(catalog, "exporter", table="ops.cursors").capture("raw.plays").to_json()
+
+        # Later, in any process:
+        with ips.Capture.from_json(catalog, saved) as capture:
+            print(capture.reason, capture.changes.table)
+        ```
+    """
 
     def __init__(self, env: Environment, saved: SavedCapture, source: SourceInput | None = None) -> None:
         self._env = env
@@ -34,7 +53,7 @@ class Capture:
 
     @property
     def is_empty(self) -> bool:
-        """Whether there is nothing to apply. Commit all the same: the cursor may pass a compaction."""
+        """Whether there is nothing to apply. Commit anyway: the cursor may pass a compaction."""
         return self._saved.is_empty
 
     @property
@@ -50,7 +69,8 @@ class Capture:
     def commit(self) -> None:
         """Move the cursor past this change, and release it. A second commit does nothing.
 
-        Raises `ConflictError`, and releases, if anything else has moved the cursor since the capture.
+        Raises:
+            ConflictError: If anything else has moved the cursor since the capture, which is then released.
         """
         try:
             saving.commit(self._env, self._saved)
@@ -66,13 +86,25 @@ class Capture:
             saving.release(self._env, self._with_table())
 
     def to_json(self) -> str:
-        """For `from_json`, in any process. It holds no catalog property, and so no secret."""
+        """Save the capture for `from_json` in any process. The text holds no catalog property or secret."""
         if self._source and not self._is_released:
             self._source.icdc  # noqa: B018  The table is made when it is first asked for.
         return self._with_table().model_dump_json()
 
     @classmethod
     def from_json(cls, catalog: IcebergCatalog, text: str | bytes) -> Capture:
+        """Restore a capture that `to_json` saved.
+
+        Args:
+            catalog: The catalog in which the capture was made.
+            text: What `to_json` returned.
+
+        Returns:
+            The capture, to read and then to commit or release.
+
+        Raises:
+            IPSError: If the text is not a saved capture, or comes from another catalog or a newer release.
+        """
         saved = SavedCapture.parse(text)
         if saved.catalog != (name := catalog.resolved_name()):
             raise IPSError(

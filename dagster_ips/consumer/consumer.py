@@ -30,6 +30,21 @@ class Consumer:
         name: Names the cursor.
         table: Keeps the cursor, and is made empty if missing. Many consumers can share one.
         icdc_namespace: Where ICDC tables are made.
+
+    Raises:
+        DefinitionError: If `name` is blank, or `table` is not `namespace.table`.
+
+    Example:
+        ```python
+        import dagster_ips as ips
+
+        catalog = ips.IcebergCatalog.local("warehouse")
+        mailer = ips.Consumer(catalog, "mailer", table="ops.cursors")
+        with mailer.capture("raw.plays") as capture:  # Commits the cursor unless the block raises.
+            capture.changes.added.show()
+        with mailer.capture("raw.plays") as capture:
+            assert capture.is_empty
+        ```
     """
 
     def __init__(
@@ -51,13 +66,21 @@ class Consumer:
         fallback: Literal["full_refresh", "fail"] = "full_refresh",
         **options: Any,
     ) -> Capture:
-        """All that is pending in a table. The cursor stays where it is until the capture is committed.
+        """Capture a table's pending change. The cursor does not move until the capture is committed.
 
         Args:
             source: `namespace.table`.
             full_refresh: Capture the whole table, wherever the cursor is.
             fallback: What to do when the change since the cursor cannot be known.
-            options: Those of `Source`, such as `range_columns`, `start` and `max_snapshots`.
+            **options: Those of `Source`, such as `range_columns`, `start` and `max_snapshots`.
+
+        Returns:
+            The capture, to commit or release.
+
+        Raises:
+            DefinitionError: If an option is invalid, or this consumer's name follows another table.
+            FallbackError: If the change since the cursor cannot be known, and a full capture is not allowed.
+            MissingTableError: If the source does not exist.
         """
         check_flag(self.table, "full_refresh", full_refresh)
         if options.get("columns"):

@@ -25,7 +25,7 @@ SOURCE = "source"
 
 
 class SavedCapture(BaseModel):
-    """Names and snapshot ids only: nothing here says how to reach the catalog."""
+    """The stored form of a capture. It holds names and snapshot ids, and no catalog property."""
 
     model_config = ConfigDict(frozen=True, strict=True)
 
@@ -76,6 +76,7 @@ class SavedCapture(BaseModel):
 
 
 def commit(env: Environment, saved: SavedCapture) -> None:
+    """Advance the consumer's cursor to the capture's, unless that was done already."""
     if saved.mode == "noop" or _is_committed(env, saved):
         return
     followed = SourceDefinition(saved.position.table, pin=saved.pin)
@@ -99,24 +100,24 @@ def _is_committed(env: Environment, saved: SavedCapture) -> bool:
     if table is None:
         return False
     key = cursors.PREFIX + saved.consumer
-    stored = _stored(table, saved.consumer)
+    stored = _stored_cursor(table, saved.consumer)
     if stored and stored.run_id == saved.cursor.run_id:
         return True
     return any(f'"{saved.cursor.run_id}"' in s.summary.get(key, "") for s in table.ancestors(table.head))
 
 
-def _stored(table: TableState | None, consumer: str) -> Cursor | None:
+def _stored_cursor(table: TableState | None, consumer: str) -> Cursor | None:
     with suppress(CursorError):
         return cursors.find(table, consumer).cursor if table else None
     return None
 
 
 def release(env: Environment, saved: SavedCapture) -> None:
-    """Drop the ICDC table, and the pin unless the cursor or another capture rests on it."""
+    """Drop the ICDC table, and the pin unless the cursor or another capture needs it."""
     if saved.icdc:
         icdc.drop(env.lake, saved.icdc.name)
     wanted = saved.wanted_pin
-    stored = _stored(env.lake.find(saved.cursor_table), saved.consumer)
+    stored = _stored_cursor(env.lake.find(saved.cursor_table), saved.consumer)
     if wanted is None or (stored and any(p.snapshot == wanted.snapshot for p in stored.sources.values())):
         return
     source = env.lake.find(saved.position.table)
@@ -125,11 +126,12 @@ def release(env: Environment, saved: SavedCapture) -> None:
 
 
 def _is_shared(env: Environment, saved: SavedCapture) -> bool:
+    """Whether another capture of this consumer ends at the same snapshot, and so needs the same pin."""
     stem = icdc.name_prefix(saved.icdc_namespace, saved.consumer, SOURCE)
     others = (env.lake.find(name) for name in env.lake.tables(saved.icdc_namespace) if name.startswith(stem))
-    alike = {
+    expected = {
         icdc.OWNER: saved.consumer,
         icdc.CURSOR_TABLE: saved.cursor_table,
         "dagster-ips.to-snapshot": str(saved.position.snapshot),
     }
-    return any(other and alike.items() <= other.properties.items() for other in others)
+    return any(other and expected.items() <= other.properties.items() for other in others)

@@ -55,7 +55,7 @@ def build_maintenance_job(
 
         import dagster_ips as ips
 
-        maintenance = ips.build_maintenance_job(["analytics.totals"], keep_snapshots_days=14)
+        maintenance = ips.build_maintenance_job(["playback.totals"], keep_snapshots_days=14)
         weekly = dg.ScheduleDefinition(job=maintenance, cron_schedule="0 3 * * 0")
         ```
     """

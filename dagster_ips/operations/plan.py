@@ -70,7 +70,7 @@ def plan(defs: Defs, asset_key: Key | None = None, *, full_refresh: bool = False
 
         import dagster_ips as ips
 
-        (totals,) = ips.plan(defs, "analytics/totals")
+        (totals,) = ips.plan(defs, "playback/totals")
         print(totals.mode, totals.reason, [source.rows for source in totals.sources])
         ```
     """

@@ -83,7 +83,7 @@ def reset(
         import dagster_ips as ips
 
         # Skip the backlog. Its rows reach the target only in a backfill or a full refresh.
-        result = ips.reset(defs, "analytics/totals", to="latest")
+        result = ips.reset(defs, "playback/totals", to="latest")
         assert result.is_applied
         ```
     """

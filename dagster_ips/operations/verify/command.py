@@ -79,7 +79,7 @@ def verify(
 
         import dagster_ips as ips
 
-        (totals,) = ips.verify(defs, "analytics/totals")
+        (totals,) = ips.verify(defs, "playback/totals")
         assert totals.result == "equal", (totals.missing_sample, totals.extra_sample)
         ```
     """
