@@ -12,6 +12,7 @@ from click.testing import CliRunner
 
 import dagster_ips as ips
 from dagster_ips.cli import main
+from dagster_ips.spark.tuning import Tuning
 from tests.without_java import CHECKOUT, examples
 
 
@@ -75,6 +76,21 @@ def test_the_repair_example_leaves_a_sound_table_alone(tmp_path, monkeypatch):
     (script,) = examples("source-writes.md")
     exec(script, {})
     assert tables.load_table("raw.plays").metadata_location == before
+
+
+def test_the_tuning_page_has_a_valid_example_and_every_threshold_with_its_default():
+    (script,) = examples("tuning.md")
+    exec(script, {})
+    rows = re.findall(
+        r"^\| `(\w+)` \| ([\d,]+) \|", (CHECKOUT / "docs" / "tuning.md").read_text(), re.MULTILINE
+    )
+    assert {name: int(default.replace(",", "")) for name, default in rows} == dataclasses.asdict(Tuning())
+
+
+def test_the_architecture_page_names_only_files_that_exist():
+    paths = re.findall(r"`(\w+/[\w/.]*)`", (CHECKOUT / "docs" / "architecture.md").read_text())
+    roots = (CHECKOUT, CHECKOUT / "dagster_ips")
+    assert paths and [path for path in paths if not any((root / path).exists() for root in roots)] == []
 
 
 def test_a_test_reads_the_examples_of_every_page():
