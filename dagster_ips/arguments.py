@@ -29,7 +29,7 @@ def check_number(owner: str, name: str, value: object, *, minimum: int = 0) -> N
 
 
 def check_flag(owner: str, name: str, value: object) -> None:
-    """Python takes the text "false" for true."""
+    """Refuse anything but a boolean, as Python takes the text "false" for true."""
     if value not in (True, False, None):
         raise DefinitionError(f"{owner}: {name} is {value!r}. Give True or False.")
 

@@ -113,7 +113,7 @@ def test_a_saved_capture_gives_the_same_change_after_the_source_has_moved_on(lak
     loaded.commit()
     assert feed.take() == [8]
 
-    with pytest.raises(IPSError, match="format version 2"):
+    with pytest.raises(IPSError, match="format version 3"):
         Capture.from_json(lake.catalog, json.dumps({**json.loads(text), "version": 3}))
     with pytest.raises(IPSError, match="captured in catalog 'lake', not 'other'"):
         Capture.from_json(IcebergCatalog(name="other"), text)

@@ -88,7 +88,7 @@ def test_the_function_gets_its_context_config_and_resources_and_must_return_a_st
         seen.append((context and context.asset_key, config.rows, topic))
         return spark.range(config.rows)
 
-    with pytest.raises(IPSError, match="no streaming DataFrame"):
+    with pytest.raises(IPSError, match="not a streaming DataFrame"):
         lake.run(events, config={"ops": {"events": {"config": {"rows": 3}}}}, resources={"topic": "plays"})
     assert seen == [(dg.AssetKey("events"), 3, "plays")]
     assert events(None, lake.spark, Limit(rows=2), "plays").count() == 2

@@ -12,7 +12,7 @@ from pyspark.sql import functions as F
 from dagster_ips import IPSError
 from dagster_ips.errors import CheckpointError
 from dagster_ips.landing import epochs
-from dagster_ips.landing.secrets import scrub
+from dagster_ips.landing.secrets import redact_secrets
 from tests import faults
 from tests.inbox import bury_history, rows_reported, wait_until
 
@@ -114,7 +114,8 @@ def test_a_failed_batch_names_its_cause_without_a_password_and_lands_once_mended
 
 
 def test_secrets_are_known_by_their_form():
-    assert scrub("key 'hunter2' in JAAS config") == "key '***' in JAAS config"
+    assert redact_secrets("key 'hunter2' in JAAS config") == "key '***' in JAAS config"
     assert (
-        scrub("s3a://id:hunter2@bucket, ssl.key.password -> x") == "s3a://***@bucket, ssl.key.password -> ***"
+        redact_secrets("s3a://id:hunter2@bucket, ssl.key.password -> x")
+        == "s3a://***@bucket, ssl.key.password -> ***"
     )

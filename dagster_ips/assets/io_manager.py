@@ -96,7 +96,7 @@ class IPSIOManager(dg.ConfigurableIOManager):
                 dg.Any, "The cursor when the run was requested. The committed one counts."
             ),
             "to_snapshot": optional(dg.Any, "Bounds the run, if it lies between the cursor and the head."),
-            "icdc_table": optional(str, "The stem of the ICDC table's name."),
+            "icdc_table": optional(str, "The prefix of the ICDC table's name."),
             "ranges": optional(dict, "The change ranges when the run was requested."),
         }
 

@@ -49,7 +49,7 @@ def op_name(key: dg.AssetKey) -> str:
 
 
 def parameter_hints(function: Callable[..., Any]) -> dict[str, Any]:
-    """Each parameter's annotation on its own, so that one name imported only for typing spoils no other."""
+    """Resolve each parameter's annotation alone, so that a name imported only for typing affects no other."""
     hints = {}
     for name, parameter in inspect.signature(function).parameters.items():
         hint = hints[name] = parameter.annotation

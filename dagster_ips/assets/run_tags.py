@@ -33,7 +33,9 @@ def check(context: dg.AssetExecutionContext, table: str) -> None:
         ):
             raise IPSError(f"{table}: there is no run tag {tag!r}. Write {meant[0]}, or remove the tag.")
         if folded[3] == "/":
-            context.log.warning(f"{table}: the run tag {tag} does nothing. Ours are {', '.join(USER_TAGS)}.")
+            context.log.warning(
+                f"{table}: the run tag {tag} does nothing. The library's are {', '.join(USER_TAGS)}."
+            )
 
 
 def wants_full_refresh(table: str, tags: Mapping[str, str]) -> bool:

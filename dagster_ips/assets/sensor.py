@@ -58,7 +58,7 @@ def build_ips_sensor(
     """Build a sensor that launches a run for each incremental asset whose sources are ahead of its cursors.
 
     Args:
-        selection: The assets to serve, as anything that Dagster takes for a selection. By default all the
+        selection: The assets to run, as anything that Dagster takes for a selection. By default all the
             incremental assets that use this IO manager.
         name: The sensor's name.
         io_manager_key: The resource key of the `IPSIOManager`.
@@ -109,15 +109,10 @@ def build_ips_sensor(
             tick = _Tick(context, env, max_attempts, backoff_seconds, targets, code_digests)
             busy = _in_flight(context, repository)
             # Starting somewhere else each minute keeps a slow catalog from starving the same assets.
-            keys = [
-                k
-                for k, (_, found) in assets.items()
-                if k in chosen and found.io_manager_key == io_manager_key
-            ]
-            turn = int(time.time() // 60 * 37) % len(keys) if len(keys) > 100 else 0
-            for key in keys[turn:] + keys[:turn]:
-                asset, incremental = assets[key]
-                tick.serve(asset, incremental, busy.get(key))
+            keys = [k for k in assets if k in chosen and assets[k][1].io_manager_key == io_manager_key]
+            offset = int(time.time() // 60 * 37) % len(keys) if len(keys) > 100 else 0
+            for key in keys[offset:] + keys[:offset]:
+                tick.evaluate(*assets[key], busy.get(key))
             specs = dagster_internals.external_specs(repository)
             events = tick.source_events([spec for spec in specs if spec.metadata.get(TABLE) in tick.seen])
         for skip in tick.skips:
@@ -200,7 +195,7 @@ class _Tick:
         found = self._find(table)
         return found is not None and found.head is not None
 
-    def serve(self, asset: dg.AssetsDefinition, incremental: Incremental, busy_run: str | None) -> None:
+    def evaluate(self, asset: dg.AssetsDefinition, incremental: Incremental, busy_run: str | None) -> None:
         definition = incremental.definition
         try:
             if time.monotonic() - self.started > _SECONDS_FOR_PLANS:
@@ -250,15 +245,14 @@ class _Tick:
         for source in plan.sources:
             has_time = plan.mode is not Mode.REFUSED and time.monotonic() - self.started < _SECONDS_FOR_RANGES
             columns = plan.definition.range_columns(source.name, source.table.fields) if has_time else []
-            stem = icdc.name_prefix(self.env.icdc_namespace, plan.definition.owner, source.name)
+            prefix = icdc.name_prefix(self.env.icdc_namespace, plan.definition.owner, source.name)
             if incremental.inputs[source.name] == source.name:
+                ranges = estimate_ranges(source.table, source.from_snapshot, source.goal, columns)
                 inputs[source.name] = {
                     "from_snapshot": snapshot_text(source.from_snapshot),
                     "to_snapshot": snapshot_text(source.goal),
-                    "icdc_table": f"{self.env.lake.name}.{stem}",
-                    "ranges": ranges_json(
-                        estimate_ranges(source.table, source.from_snapshot, source.goal, columns)
-                    ),
+                    "icdc_table": f"{self.env.lake.name}.{prefix}",
+                    "ranges": ranges_json(ranges),
                 }
         self.requests.append(
             dg.RunRequest(
@@ -315,17 +309,15 @@ class _Tick:
 
 def _series_name(plan: Plan, code: str) -> str:
     """An id that lasts until the cursor moves or the code changes. A rollback, seen in the log, is a move."""
-    log = (plan.target.metadata.get("snapshot-log") if plan.target else None) or []
+    log = plan.target.snapshot_log if plan.target else []
     became_head = [entry for entry in log if entry["snapshot-id"] == plan.stored.snapshot]
     return digest([plan.definition.owner, code, plan.stored.snapshot, became_head[-1:]])
 
 
 def _batch_name(plan: Plan) -> str:
     """An id that lasts while the same work is pending. The snapshot log makes it differ after a rollback."""
-    log = plan.target.metadata.get("snapshot-log") if plan.target else None
+    log = plan.target.snapshot_log if plan.target else []
     heads = [
         (s.name, s.table.uuid, s.goal, s.table.schema_digest, s.definition.event_time) for s in plan.sources
     ]
-    return digest(
-        [plan.definition.owner, plan.definition.fingerprint(None).model_dump(), heads, (log or [])[-1:]]
-    )
+    return digest([plan.definition.owner, plan.definition.fingerprint(None).model_dump(), heads, log[-1:]])

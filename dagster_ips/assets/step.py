@@ -56,10 +56,10 @@ def run_step(
             yield from checks()
             return
         configs = {name: given[input_name] for name, input_name in incremental.inputs.items()}
-        # A stem outside the ICDC namespace would hide the table from `clean`.
-        stems = {n: c.icdc_table.rpartition(".")[2] for n, c in configs.items() if c.icdc_table}
+        # A prefix outside the ICDC namespace would hide the table from `clean`.
+        prefixes = {n: c.icdc_table.rpartition(".")[2] for n, c in configs.items() if c.icdc_table}
         env = replace(
-            env, icdc_prefixes={name: f"{env.icdc_namespace}.{stem}" for name, stem in stems.items()}
+            env, icdc_prefixes={name: f"{env.icdc_namespace}.{prefix}" for name, prefix in prefixes.items()}
         )
         request = Request(
             full_refresh=full_refresh,
@@ -120,11 +120,8 @@ def _warn_of_unused_config(env: Environment, plan: Plan, configs: Mapping[str, S
             unused.append("from_snapshot moves no cursor, as `dagster-ips reset` does")
         if config.has_ranges:
             unused.append("ranges are always worked out from the change")
-        if (config.icdc_table or "").rpartition(".")[0] not in (
-            "",
-            env.icdc_namespace,
-            f"{env.lake.name}.{env.icdc_namespace}",
-        ):
+        namespace = (config.icdc_table or "").rpartition(".")[0]
+        if namespace not in ("", env.icdc_namespace, f"{env.lake.name}.{env.icdc_namespace}"):
             unused.append(f"icdc_table cannot leave the namespace {env.icdc_namespace}")
         for cause in unused:
             env.log.warning(f"{plan.definition.table}: run config for {source.name} is not used: {cause}.")

@@ -148,17 +148,10 @@ class Capture:
                 "so its changes can no longer be read. Capture again."
             )
         table = env.lake.load(position.table)
-        if not {saved.from_snapshot, position.snapshot} <= {None, *table.snapshots}:
+        start, end = saved.from_snapshot, position.snapshot
+        if not {start, end} <= {None, *table.snapshots}:
             raise IPSError(f"{table.name}: a snapshot of this capture has expired. Capture again.")
-        span = SourceSpan(
-            SOURCE,
-            SourceDefinition(table.name),
-            table,
-            None,
-            saved.from_snapshot,
-            position.snapshot,
-            position.snapshot,
-        )
+        span = SourceSpan(SOURCE, SourceDefinition(table.name), table, None, start, end, end)
         self._source = SourceInput(
             Reader(env, saved.consumer, table.name),
             span,

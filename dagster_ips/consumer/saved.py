@@ -6,8 +6,6 @@ import json
 from contextlib import suppress
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict
-
 from dagster_ips.batch import pins
 from dagster_ips.batch.definition import Definition, SourceDefinition
 from dagster_ips.batch.environment import Environment
@@ -16,6 +14,7 @@ from dagster_ips.batch.publishing import advance_shared_cursor
 from dagster_ips.errors import ConflictError, CursorError, IPSError
 from dagster_ips.iceberg import cursor as cursors, icdc, refs
 from dagster_ips.iceberg.cursor import Cursor, Position
+from dagster_ips.iceberg.fingerprint import Stored
 from dagster_ips.iceberg.icdc import ICDCTable
 from dagster_ips.iceberg.table import TableState
 
@@ -24,10 +23,8 @@ SOURCE = "source"
 """The name of a consumer's one source, in its cursor and pins."""
 
 
-class SavedCapture(BaseModel):
+class SavedCapture(Stored):
     """The stored form of a capture. It holds names and snapshot ids, and no catalog property."""
-
-    model_config = ConfigDict(frozen=True, strict=True)
 
     version: int = VERSION
     catalog: str
@@ -83,11 +80,9 @@ def commit(env: Environment, saved: SavedCapture) -> None:
     definition = Definition(saved.consumer, saved.cursor_table, {SOURCE: followed}, is_asset=False)
     source, snapshot = env.lake.find(followed.table), saved.position.snapshot
     # The capture made its pin, so this commits to the source only if the pin is gone or has become due.
-    spans = (
-        [SourceSpan(SOURCE, followed, source, to_snapshot=snapshot)]
-        if source and snapshot in source.snapshots
-        else []
-    )
+    spans = []
+    if source and snapshot in source.snapshots:
+        spans.append(SourceSpan(SOURCE, followed, source, to_snapshot=snapshot))
     try:
         advance_shared_cursor(env, definition, spans, saved.cursor, saved.cursor_snapshot)
     except ConflictError:
@@ -127,11 +122,13 @@ def release(env: Environment, saved: SavedCapture) -> None:
 
 def _is_shared(env: Environment, saved: SavedCapture) -> bool:
     """Whether another capture of this consumer ends at the same snapshot, and so needs the same pin."""
-    stem = icdc.name_prefix(saved.icdc_namespace, saved.consumer, SOURCE)
-    others = (env.lake.find(name) for name in env.lake.tables(saved.icdc_namespace) if name.startswith(stem))
+    prefix = icdc.name_prefix(saved.icdc_namespace, saved.consumer, SOURCE)
+    others = (
+        env.lake.find(name) for name in env.lake.tables(saved.icdc_namespace) if name.startswith(prefix)
+    )
     expected = {
         icdc.OWNER: saved.consumer,
         icdc.CURSOR_TABLE: saved.cursor_table,
-        "dagster-ips.to-snapshot": str(saved.position.snapshot),
+        icdc.TO_SNAPSHOT: str(saved.position.snapshot),
     }
     return any(other and expected.items() <= other.properties.items() for other in others)

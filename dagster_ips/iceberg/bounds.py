@@ -19,7 +19,7 @@ from dagster_ips.iceberg.table import TableState
 TEMPORAL = frozenset({"date", "timestamp", "timestamptz"})
 INTEGERS = TEMPORAL | {"int", "long"}
 _FLOATS = frozenset({"float", "double"})
-_GRAINS = frozenset({"hour", "day", "month", "year"})
+GRAINS = frozenset({"hour", "day", "month", "year"})
 _ONLY_NULLS = ChangeRange(has_nulls=True)
 
 Bounds = Mapping[Field, ChangeRange]
@@ -75,7 +75,7 @@ def manifest_range(table: TableState, manifest: ManifestFile, field: Field) -> C
     spec = table.specs[manifest.partition_spec_id]
     for part, summary in zip(spec, manifest.partitions or (), strict=False):
         if part.get("source-id") == field.id:
-            kind = "int" if part["transform"] in _GRAINS else field.type
+            kind = "int" if part["transform"] in GRAINS else field.type
             lower, upper = _decode(summary.lower_bound, kind), _decode(summary.upper_bound, kind)
             if lower is None or upper is None:
                 continue
@@ -97,7 +97,7 @@ def _invert_transform(transform: str, lower: Any, upper: Any, kind: str) -> tupl
     """The column values that give partition values from `lower` to `upper`."""
     if transform == "identity" and can_prune(kind):
         return lower, upper
-    if transform in _GRAINS and kind in TEMPORAL:
+    if transform in GRAINS and kind in TEMPORAL:
         # Early Iceberg writers put some times before 1970 one partition too late.
         start = grain_start(lower - 1 if lower < 0 else lower, transform)
         end = grain_start(upper + 1, transform) - 1

@@ -47,7 +47,7 @@ class LookupPosition(Stored):
 
 
 def least(marks: Sequence[int | None]) -> int | None:
-    """A watermark that has seen no event time yet holds all the others back."""
+    """The minimum watermark. One that has seen no event time yet holds all the others back."""
     return None if not marks or None in marks else min(mark for mark in marks if mark is not None)
 
 
@@ -65,7 +65,7 @@ class Layout(Stored):
 
 
 class Cursor(Stored):
-    """All that one asset, or one named consumer, needs to carry on. No sources means forgotten."""
+    """The progress of one asset or named consumer. A cursor with no sources has been forgotten."""
 
     version: int = VERSION
     target_uuid: str
@@ -144,10 +144,10 @@ def find(table: TableState, owner: str, at: int | None = None) -> CursorLookup:
     for snapshot in lineage(table, head, key, through_log=copy is not None):
         if key in snapshot.summary:
             is_rolled_back = head == table.head and copy_at not in (None, snapshot.id)
-            return _checked(table, owner, snapshot.summary[key], snapshot.id, passed, is_rolled_back)
+            return _validated_lookup(table, owner, snapshot.summary[key], snapshot.id, passed, is_rolled_back)
         passed.append(snapshot)
         if copy and copy_at is not None and snapshot.parent == copy_at and copy_at not in table.snapshots:
-            return _checked(table, owner, copy, copy_at, passed)
+            return _validated_lookup(table, owner, copy, copy_at, passed)
     if copy is None:
         return CursorLookup()
     parse(table.name, owner, copy)
@@ -158,7 +158,7 @@ def changes_files(snapshot: Snapshot) -> bool:
     return any(map(snapshot.count, _CHANGE_COUNTS))
 
 
-def _checked(
+def _validated_lookup(
     table: TableState,
     owner: str,
     text: str,
@@ -166,6 +166,7 @@ def _checked(
     passed: list[Snapshot],
     is_rolled_back: bool = False,
 ) -> CursorLookup:
+    """Parse a cursor, which is lost if the later snapshots in `passed` may end in the middle of a batch."""
     cursor = parse(table.name, owner, text)
     outside = tuple(s.id for s in passed if s.operation != COMPACTION and changes_files(s))
     completed = {s.parent for s in passed if any(key.startswith(PREFIX) for key in s.summary)}
@@ -184,9 +185,7 @@ def lineage(table: TableState, head: int | None, key: str, through_log: bool) ->
     Sequence numbers could not tell an expired ancestor from a snapshot that was rolled back.
     """
     known = dict(table.snapshots)
-    log = (
-        [entry["metadata-file"] for entry in table.metadata.get("metadata-log") or ()] if through_log else []
-    )
+    log = [entry["metadata-file"] for entry in table.metadata_log] if through_log else []
 
     def read_older() -> None:
         with suppress(FileNotFoundError):
@@ -221,16 +220,14 @@ def half_batches(table: TableState) -> set[int]:
 
 
 def _former_heads(table: TableState) -> set[int | None]:
-    """Snapshots that are shown to be no half batch: committed straight to `main`, or built on by a batch."""
-    log = {
-        (entry["snapshot-id"], entry["timestamp-ms"]) for entry in table.metadata.get("snapshot-log") or ()
-    }
+    """Snapshots that cannot be half a batch: committed straight to `main`, or built on by a batch."""
+    log = {(entry["snapshot-id"], entry["timestamp-ms"]) for entry in table.snapshot_log}
     direct = {s.id for s in table.snapshots.values() if (s.id, s.timestamp_ms) in log}
     return direct | {base for _, base in _batches(table)}
 
 
 def owners(table: TableState) -> list[str]:
-    """Who has published a cursor here."""
+    """The assets and consumers that have published a cursor to this table."""
     return [key.removeprefix(PREFIX) for key in table.properties if key.startswith(PREFIX)]
 
 

@@ -1,4 +1,4 @@
-"""What decides a target's rows apart from the data, as a cursor stores it."""
+"""The stored fingerprint: the parts of an asset's definition that decide its target's rows."""
 
 from __future__ import annotations
 
@@ -68,7 +68,7 @@ def from_version_1(texts: Mapping[str, Any], tables: Mapping[str, str]) -> dict[
     call = ast.parse(texts["strategy"], mode="eval").body
     if not isinstance(call, ast.Call):
         raise ValueError(texts["strategy"])
-    # The text is `name=table@branch[ ignoring deletes], ...` by name. Names may hold those signs too.
+    # The text is `name=table@branch[ ignoring deletes], ...` by name. Names may hold those characters too.
     sources, rest, columns = {}, f", {texts.get('sources')}", json.loads(texts.get("columns", "{}"))
     for name, table in sorted(tables.items(), reverse=True):
         rest, _, tail = rest.rpartition(f", {name}={table}@")

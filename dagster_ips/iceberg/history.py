@@ -53,8 +53,8 @@ def former_heads(table: TableState, *, is_main: bool) -> dict[int, int]:
     the snapshot log. PyIceberg logs them all, but no metadata file was written between them.
     Only `main` has a log.
     """
-    log = (table.metadata.get("snapshot-log") or []) if is_main else []
-    commits = sorted(entry["timestamp-ms"] for entry in table.metadata.get("metadata-log") or ())
+    log = table.snapshot_log if is_main else []
+    commits = sorted(entry["timestamp-ms"] for entry in table.metadata_log)
     heads: dict[int, int] = {}
     for entry, successor in zip(log, [*log[1:], None], strict=False):
         snapshot, since = table.snapshots.get(entry["snapshot-id"]), entry["timestamp-ms"]

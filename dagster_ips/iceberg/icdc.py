@@ -38,6 +38,7 @@ RUN_ID = "dagster-ips.run-id"
 BATCH_ID = "dagster-ips.batch-id"
 CREATED_MS = "dagster-ips.created-ms"
 SAVED = "dagster-ips.saved"
+TO_SNAPSHOT = "dagster-ips.to-snapshot"
 CURSOR_TABLE = "dagster-ips.cursor-table"
 CURSOR_SNAPSHOT = "dagster-ips.cursor-snapshot"
 
@@ -75,16 +76,16 @@ def name_prefix(namespace: str, owner: str, source: str) -> str:
 
 
 def create(
-    lake: Lake, change: ChangeSet, stem: str, properties: Mapping[str, str]
+    lake: Lake, change: ChangeSet, prefix: str, properties: Mapping[str, str]
 ) -> tuple[ICDCTable, MetadataFiles | None]:
     """Register the change as a new table. No data file is read, copied or moved."""
-    return lake.with_retries(change.source.name, lambda: _create(lake, change, stem, properties))
+    return lake.with_retries(change.source.name, lambda: _create(lake, change, prefix, properties))
 
 
 def _create(
-    lake: Lake, change: ChangeSet, stem: str, properties: Mapping[str, str]
+    lake: Lake, change: ChangeSet, prefix: str, properties: Mapping[str, str]
 ) -> tuple[ICDCTable, MetadataFiles | None]:
-    source, name = change.source, f"{stem}_{uuid.uuid4().hex[:12]}"
+    source, name = change.source, f"{prefix}_{uuid.uuid4().hex[:12]}"
     staged = _stage(lake, name, source)
     written: list[str] = []
     try:
@@ -238,7 +239,7 @@ def _properties(change: ChangeSet, now: int) -> dict[str, str]:
         SOURCE: change.source.name,
         CREATED_MS: str(now),
         "dagster-ips.from-snapshot": str(change.from_snapshot or ""),
-        "dagster-ips.to-snapshot": str(change.to_snapshot or ""),
+        TO_SNAPSHOT: str(change.to_snapshot or ""),
         "dagster-ips.append-only": str(change.is_append_only).lower(),
         "dagster-ips.pairs": str(len(change.pairs)),
     }

@@ -23,23 +23,23 @@ Update = Mapping[str, Any]
 
 # Java refuses to load metadata whose timestamps go back by more than this.
 _MAX_SKEW_MS = 60_000
-_LOGS = ("snapshot-log", "metadata-log")
 
 
-def _timestamps(table: TableState, log: str) -> list[int]:
-    return [entry["timestamp-ms"] for entry in table.metadata.get(log) or ()]
+def _log_timestamps(table: TableState) -> list[list[int]]:
+    """The times in each of the two logs, followed by that of the last commit."""
+    logs, last = (table.snapshot_log, table.metadata_log), table.metadata["last-updated-ms"]
+    return [[*(entry["timestamp-ms"] for entry in log), last] for log in logs]
 
 
 def next_timestamp_ms(table: TableState) -> int:
     """The current time or, if another writer's clock is ahead, the moment after its commit."""
-    latest = max(table.metadata["last-updated-ms"], 0, *(t for log in _LOGS for t in _timestamps(table, log)))
+    latest = max(0, *map(max, _log_timestamps(table)))
     return max(int(time.time() * 1000), int(latest) + 1)
 
 
 def has_ordered_timestamps(table: TableState) -> bool:
     """Whether the timestamps pass the checks that Java makes when it loads a table."""
-    series = ([*_timestamps(table, log), table.metadata["last-updated-ms"]] for log in _LOGS)
-    return all(b >= a - _MAX_SKEW_MS for times in series for a, b in pairwise(times))
+    return all(b >= a - _MAX_SKEW_MS for times in _log_timestamps(table) for a, b in pairwise(times))
 
 
 def apply_updates(table: TableState, updates: Sequence[Update]) -> dict[str, Any]:
@@ -88,7 +88,7 @@ def apply_updates(table: TableState, updates: Sequence[Update]) -> dict[str, Any
     append("metadata-log", previous)
     keep = max(1, table.int_property("write.metadata.previous-versions-max", 100))
     new["metadata-log"] = new["metadata-log"][-keep:]
-    return new | {log: _in_order(new[log]) for log in _LOGS if new.get(log)}
+    return new | {log: _in_order(new[log]) for log in ("snapshot-log", "metadata-log") if new.get(log)}
 
 
 def _in_order(log: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:

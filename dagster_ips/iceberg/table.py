@@ -128,6 +128,16 @@ class TableState:
             )
         return self.refs.get(branch)
 
+    @property
+    def snapshot_log(self) -> list[dict[str, Any]]:
+        """When each snapshot became the head of `main`, oldest first."""
+        return self.metadata.get("snapshot-log") or []
+
+    @property
+    def metadata_log(self) -> list[dict[str, Any]]:
+        """The earlier metadata files, oldest first."""
+        return self.metadata.get("metadata-log") or []
+
     def ancestors(self, snapshot: int | None) -> Iterator[Snapshot]:
         """The lineage from `snapshot` back to the first snapshot, or to a gap that expiry left."""
         while snapshot is not None and (found := self.snapshots.get(snapshot)):

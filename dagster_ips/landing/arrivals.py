@@ -5,19 +5,18 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, field
 
-from dagster_ips.iceberg.bounds import TEMPORAL, file_range
+from dagster_ips.iceberg.bounds import GRAINS, TEMPORAL, file_range
 from dagster_ips.iceberg.manifests import DATA, Entry, Manifests
 from dagster_ips.iceberg.ranges import MICROS_PER_DAY, MICROS_PER_HOUR, grain_of, grain_start
 from dagster_ips.iceberg.schema import Field
 from dagster_ips.iceberg.table import Snapshot, TableState
 
-_GRAINS = ("hour", "day", "month", "year")
 _MAX_HOURS = 2**31 - 1
 
 
 @dataclass
 class Arrivals:
-    """A running count. Lateness is the time of the commit less the event time."""
+    """Running totals of landed batches. Lateness is the commit time minus the event time."""
 
     batches: int = 0
     rows: int = 0
@@ -25,11 +24,11 @@ class Arrivals:
     partitions: set[tuple[int, str]] = field(default_factory=set)
     has_event_time: bool = False
     rows_late: int = 0
-    """In a partition whose period had ended."""
+    """Rows in a partition whose period had ended."""
     rows_without_time: int = 0
     rows_overflowing: int = 0
-    """So far from 1970 that Iceberg's number for their hour overflows."""
-    most_seconds_late: float | None = None
+    """Rows so far from 1970 that Iceberg's number for their hour overflows."""
+    max_seconds_late: float | None = None
     _rows_by_seconds_late: Counter[float] = field(default_factory=Counter)
 
     def add(self, table: TableState, snapshot: Snapshot) -> None:
@@ -43,13 +42,13 @@ class Arrivals:
                 self.partitions.add(entry.scope)
                 self._add_lateness(table, entry, snapshot.timestamp_ms * 1000)
 
-    def seconds_late(self, share: float) -> float | None:
+    def seconds_late(self, quantile: float) -> float | None:
         """A quantile over rows, each counted as late as the newest row in its file."""
-        wanted, seen = share * self._rows_by_seconds_late.total(), 0
+        wanted, seen = quantile * self._rows_by_seconds_late.total(), 0
         for seconds, rows in sorted(self._rows_by_seconds_late.items()):
             seen += rows
             if seen >= wanted:
-                return min(seconds, self.most_seconds_late or seconds)
+                return min(seconds, self.max_seconds_late or seconds)
         return None
 
     def _add_lateness(self, table: TableState, entry: Entry, committed: int) -> None:
@@ -68,19 +67,19 @@ class Arrivals:
         oldest, newest = times.lower * unit, (times.upper + 1) * unit - 1
         if transform == "hour" and max(newest, -oldest) // MICROS_PER_HOUR > _MAX_HOURS:
             self.rows_overflowing += entry.rows
-        end = grain_start(grain_of(newest, transform) + 1, transform) if transform in _GRAINS else newest
+        end = grain_start(grain_of(newest, transform) + 1, transform) if transform in GRAINS else newest
         if end <= committed:
             self.rows_late += entry.rows
-        most, least = (max(0.0, (committed - moment) / 1e6) for moment in (oldest, newest))
-        self.most_seconds_late = max(self.most_seconds_late or 0.0, most)
-        # Three digits keep the count small, however many files there are.
-        self._rows_by_seconds_late[float(f"{least:.3g}")] += entry.rows
+        max_late, min_late = (max(0.0, (committed - moment) / 1e6) for moment in (oldest, newest))
+        self.max_seconds_late = max(self.max_seconds_late or 0.0, max_late)
+        # Three digits keep the histogram small, however many files there are.
+        self._rows_by_seconds_late[float(f"{min_late:.3g}")] += entry.rows
 
 
 def _time_partition(table: TableState, spec_id: int) -> tuple[int, str, Field] | None:
     """The first partition field that is a time: its position, transform and column."""
     columns = {column.id: column for column in table.fields.values() if column.type in TEMPORAL}
     for position, part in enumerate(table.specs[spec_id]):
-        if part.get("source-id") in columns and part["transform"] in (*_GRAINS, "identity"):
+        if part.get("source-id") in columns and part["transform"] in (*GRAINS, "identity"):
             return position, part["transform"], columns[part["source-id"]]
     return None

@@ -268,7 +268,7 @@ def _metadata(landed: Landed) -> dict[str, Any]:
             "rows_without_event_time": arrivals.rows_without_time,
             "lateness_median_seconds": arrivals.seconds_late(0.5),
             "lateness_p99_seconds": arrivals.seconds_late(0.99),
-            "lateness_max_seconds": arrivals.most_seconds_late,
+            "lateness_max_seconds": arrivals.max_seconds_late,
         }
     shown = {f"dagster_ips/{name}": value for name, value in own.items() if value is not None}
     return {**table_metadata(landed.table, landed.snapshot), **shown}

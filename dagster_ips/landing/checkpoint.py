@@ -1,4 +1,4 @@
-"""Read a Structured Streaming checkpoint through Spark, which may be alone in reaching its storage."""
+"""Read a Structured Streaming checkpoint through Spark, as only Spark may have access to its storage."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ from dagster_ips.landing.epochs import NO_EPOCH
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A checkpoint's query id and epochs. The defaults describe a missing checkpoint."""
+
     query: str | None = None
     planned: int = NO_EPOCH
     """The last epoch whose input is fixed. Spark runs it again unless it is also the committed one."""

@@ -1,4 +1,4 @@
-"""Say why a checkpoint cannot carry on into a table. Spark and Iceberg would repeat or skip rows silently."""
+"""Check that a checkpoint matches its table. Spark and Iceberg would repeat or skip rows silently."""
 
 from __future__ import annotations
 
@@ -14,59 +14,59 @@ def mismatch(
     landing: Landing,
     table: TableState | None,
     binding: Binding | None,
-    held: LastLandedEpoch | None,
+    landed: LastLandedEpoch | None,
     checkpoint: Checkpoint,
 ) -> str | None:
     """The cause and the remedy, or `None` if the checkpoint's next epoch is the table's."""
-    it, adopt = f"the checkpoint {landing.shown_checkpoint}", _adopt(landing.table)
+    shown, adopt = f"the checkpoint {landing.shown_checkpoint}", _adopt(landing.table)
     if binding and binding.fault:
         return binding.fault
-    if held is None:
+    if landed is None:
         return (
-            f"its history no longer shows which batches of {it} it holds: it was replaced, or its snapshots "
-            f"expired after a run was killed. Drop the table and delete the checkpoint to land anew, or "
-            f"{adopt} to carry on from the checkpoint, whose unfinished batch may then land twice."
+            f"its history no longer shows which batches of {shown} it holds: it was replaced, or its "
+            "snapshots expired after a run was killed. Drop the table and delete the checkpoint to land "
+            f"anew, or {adopt} to carry on from the checkpoint, whose unfinished batch may then land twice."
         )
-    is_bound = held.epoch > NO_EPOCH or (binding is not None and checkpoint.query is not None)
+    is_bound = landed.epoch > NO_EPOCH or (binding is not None and checkpoint.query is not None)
     if checkpoint.query is None and (is_bound or checkpoint.planned > NO_EPOCH):
         return (
-            f"{it} is lost or damaged, and a new one would land the same rows again. Restore it, or correct "
-            f"its path. Or empty its folder, make the stream start after the landed rows (by its offsets, or "
-            f"by moving the landed files away), and {adopt}."
+            f"{shown} is lost or damaged, and a new one would land the same rows again. Restore it, or "
+            "correct its path. Or empty its folder, make the stream start after the landed rows (by its "
+            f"offsets, or by moving the landed files away), and {adopt}."
         )
-    is_unused = checkpoint.planned == NO_EPOCH and held.epoch == NO_EPOCH
-    if table and is_unused:
-        if binding is None and table.head is not None and _has_files(table):
+    is_unused = checkpoint.planned == NO_EPOCH and landed.epoch == NO_EPOCH
+    if is_unused:
+        if table and binding is None and _has_files(table):
             return (
                 "it has rows from another writer, which the stream may hold too. Land in a new table, or "
                 f"make the stream start after those rows and {adopt}."
             )
         return None
-    if table is None or not is_bound or held.query not in (None, checkpoint.query):
-        if is_unused:
-            return None
+    if table is None or not is_bound or landed.query not in (None, checkpoint.query):
         return (
-            f"{it} belongs to another table, or to one of this name that was dropped. Give the table its own "
-            f"checkpoint (an empty folder, if the table is new), or {adopt} to land only what this one has "
-            "not read."
+            f"{shown} belongs to another table, or to one of this name that was dropped. Give the table its "
+            f"own checkpoint (an empty folder, if the table is new), or {adopt} to land only what this one "
+            "has not read."
         )
-    if held.epoch > checkpoint.planned:
-        kept = [s.id for s in epochs.snapshots_of(table, held.query) if epoch_of(s) == checkpoint.committed]
+    if landed.epoch > checkpoint.planned:
+        kept = [s.id for s in epochs.snapshots_of(table, landed.query) if epoch_of(s) == checkpoint.committed]
         rollback = f", or roll the table back to snapshot {kept[0]} to land the rest again" if kept else ""
         return (
-            f"{it} is stale: it ends at batch {checkpoint.planned}, and the table holds batch {held.epoch}. "
-            f"Restore the newest checkpoint{rollback}. Or {adopt}, which lands the batches between twice."
+            f"{shown} is stale: it ends at batch {checkpoint.planned}, and the table holds batch "
+            f"{landed.epoch}. Restore the newest checkpoint{rollback}. Or {adopt}, which lands the batches "
+            "between twice."
         )
-    if held.epoch < checkpoint.committed:
+    if landed.epoch < checkpoint.committed:
         return (
-            f"it was rolled back, or {it} has been used for another table: the checkpoint has finished batch "
-            f"{checkpoint.committed}, and the table lacks those from {held.epoch + 1} on. Set the table to "
-            f"its newest snapshot, or {adopt} to carry on without their rows."
+            f"it was rolled back, or {shown} has been used for another table: the checkpoint has finished "
+            f"batch {checkpoint.committed}, and the table lacks those from {landed.epoch + 1} on. Set the "
+            f"table to its newest snapshot, or {adopt} to carry on without their rows."
         )
-    return disorder(table, held.query)
+    return epochs_out_of_order(table, landed.query)
 
 
-def disorder(table: TableState, query: str | None) -> str | None:
+def epochs_out_of_order(table: TableState, query: str | None) -> str | None:
+    """The cause and the remedy, if the table skips or repeats an epoch."""
     if (found := epochs.out_of_order(table, query)) is None:
         return None
     new, old = found
@@ -83,7 +83,7 @@ def disorder(table: TableState, query: str | None) -> str | None:
 
 
 def break_in_history(table: TableState, query: str | None, last_seen: int | None) -> str | None:
-    """Whether the newest batch was landed on a table that had lost an earlier one, at `last_seen`."""
+    """The cause and the remedy, if the newest batch landed on a table that had lost snapshot `last_seen`."""
     newest = next(iter(epochs.snapshots_of(table, query)), None)
     if newest is None or last_seen not in table.snapshots:
         return None
@@ -104,4 +104,4 @@ def _adopt(table: str) -> str:
 
 
 def _has_files(table: TableState) -> bool:
-    return next(table.ancestors(table.head)).summary.get("total-data-files") != "0"
+    return table.head is not None and table.snapshots[table.head].summary.get("total-data-files") != "0"

@@ -14,6 +14,8 @@ from dagster_ips.spark.partition_spec import PartitionField
 
 @dataclass(frozen=True)
 class Landing:
+    """The validated arguments of `landing_asset`."""
+
     table: str
     partition_by: tuple[str, ...]
     checkpoint: str
@@ -41,7 +43,7 @@ class Landing:
 
     @property
     def shown_checkpoint(self) -> str:
-        """Without a key and secret in the URI."""
+        """The checkpoint for messages, with any credentials in its URI redacted."""
         return re.sub(r"(?<=://)[^/@:]*:[^@]*@", "***@", self.checkpoint)
 
 

@@ -1,4 +1,4 @@
-"""What a table says of the stream that lands in it: which query, and up to which epoch.
+"""Find which streaming query lands in a table, and up to which epoch.
 
 An epoch is Spark's number for a micro-batch. Iceberg's sink commits one snapshot for each, even if empty.
 """
@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import ValidationError
 
 from dagster_ips.errors import CheckpointError
 from dagster_ips.iceberg.cursor import lineage
+from dagster_ips.iceberg.fingerprint import Stored
 from dagster_ips.iceberg.table import Snapshot, TableState
 
 QUERY, EPOCH = "spark.sql.streaming.queryId", "spark.sql.streaming.epochId"
@@ -23,10 +24,8 @@ MARKER = f"{BINDING}.marker"
 NO_EPOCH = -1
 
 
-class Binding(BaseModel):
+class Binding(Stored):
     """A table property, which outlives expiry: at `snapshot`, the table held `query` up to `epoch`."""
-
-    model_config = ConfigDict(frozen=True, strict=True)
 
     version: Literal[1] = 1
     table_uuid: str
@@ -39,7 +38,7 @@ class Binding(BaseModel):
     run: str | None
     """The run that is landing, or was killed while it did."""
     fault: str | None = None
-    """Why a run found rows missing or doubled. It stands until the checkpoint is adopted."""
+    """Why a run found rows missing or doubled. It is kept until the checkpoint is adopted."""
 
 
 @dataclass(frozen=True)
@@ -69,11 +68,13 @@ def read_binding(table: TableState) -> Binding | None:
     return binding if binding.table_uuid == table.uuid else None
 
 
-def bind(table: TableState, held: LastLandedEpoch, partition_by: tuple[str, ...], run: str | None) -> Binding:
+def bind(
+    table: TableState, landed: LastLandedEpoch, partition_by: tuple[str, ...], run: str | None
+) -> Binding:
     return Binding(
         table_uuid=table.uuid,
-        query=held.query,
-        epoch=held.epoch,
+        query=landed.query,
+        epoch=landed.epoch,
         snapshot=table.head,
         sequence_number=0 if table.head is None else table.snapshots[table.head].sequence_number,
         partition_by=partition_by,
@@ -86,7 +87,7 @@ def epoch_of(snapshot: Snapshot) -> int:
 
 
 def last_landed_epoch(table: TableState, binding: Binding | None) -> LastLandedEpoch | None:
-    """`None` where history no longer tells."""
+    """The table's last epoch, or `None` if its history no longer shows it."""
     recorded = LastLandedEpoch(binding.query, binding.epoch) if binding else LastLandedEpoch()
     oldest = None
     for oldest in lineage(table, table.head, QUERY, through_log=binding is not None):
@@ -100,7 +101,7 @@ def last_landed_epoch(table: TableState, binding: Binding | None) -> LastLandedE
     if binding is None or oldest is None or (oldest.parent is None and oldest.sequence_number <= 1):
         return LastLandedEpoch(recorded.query)
     has_only_expired = oldest.parent is not None and oldest.sequence_number > binding.sequence_number
-    # A run that ended recorded its last epoch, and any later run would have said that it began.
+    # A run that ended recorded its last epoch, and any later run would have recorded its start.
     return recorded if has_only_expired and binding.run is None else None
 
 

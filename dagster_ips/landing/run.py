@@ -22,7 +22,7 @@ from dagster_ips.landing.arrivals import Arrivals
 from dagster_ips.landing.checkpoint import Checkpoint, read_checkpoint
 from dagster_ips.landing.definition import Landing
 from dagster_ips.landing.epochs import Binding, LastLandedEpoch, epoch_of
-from dagster_ips.landing.secrets import scrub, without_secrets
+from dagster_ips.landing.secrets import redact_secrets, without_secrets
 from dagster_ips.spark import sql
 from dagster_ips.spark.schema_change import plan_schema_change
 
@@ -43,29 +43,34 @@ class Landed:
 
 @dataclass(frozen=True)
 class _Start:
+    """The table and the checkpoint as a run found them, and the epoch after which the run lands."""
+
     table: TableState | None
     binding: Binding | None
     checkpoint: Checkpoint
-    held: LastLandedEpoch
-    adopted_despite: str | None = None
+    landed: LastLandedEpoch
+    adopted_mismatch: str | None = None
+    """The mismatch that the user's adoption overrides."""
 
 
 def land(
     env: Environment, landing: Landing, function: Callable[[SparkSession], object], *, adopt: bool
 ) -> Generator[Landed, None, None]:
-    """Reports each micro-batch if the run keeps landing, and in any case once at the end."""
+    """Land the function's stream. Yields once at the end and, with `run_seconds`, after each micro-batch."""
     with without_secrets(env, landing.table):
         spark = env.sessions.get(landing.table)
         rows = function(spark)
         if getattr(rows, "isStreaming", None) is not True:
             raise IPSError(
-                f"{landing.table}: the function returned a {type(rows).__name__} that is no streaming "
+                f"{landing.table}: the function returned a {type(rows).__name__} that is not a streaming "
                 "DataFrame. Return one from spark.readStream, and do not start it."
             )
         yield from _Run(env, landing, spark, adopt).land(cast(DataFrame, rows))
 
 
 class _Run:
+    """One run's state. The run owns the table while the binding holds its token."""
+
     def __init__(self, env: Environment, landing: Landing, spark: SparkSession, adopt: bool) -> None:
         self.env, self.landing, self.spark, self.adopt = env, landing, spark, adopt
         self.name = sql.table(env.lake.name, landing.table)
@@ -96,15 +101,15 @@ class _Run:
         return self.env.lake.load(self.landing.table)
 
     def _check(self) -> _Start:
-        """Where the run starts, or a refusal. Nothing is written."""
+        """Find where the run starts, or raise if the checkpoint does not match. Nothing is written."""
         name = self.landing.table
         after = self.env.lake.find(name)
         for _ in range(5):
             table = after
             checkpoint = read_checkpoint(self.spark, self.landing.checkpoint)
             binding = epochs.read_binding(table) if table else None
-            held = epochs.last_landed_epoch(table, binding) if table else LastLandedEpoch()
-            cause = checkpoint_checks.mismatch(self.landing, table, binding, held, checkpoint)
+            landed = epochs.last_landed_epoch(table, binding) if table else LastLandedEpoch()
+            cause = checkpoint_checks.mismatch(self.landing, table, binding, landed, checkpoint)
             # Another run may have claimed the table, or moved both, between their readings.
             after = self.env.lake.find(name)
             is_same_claim = binding == (epochs.read_binding(after) if after else None)
@@ -114,12 +119,12 @@ class _Run:
             raise IPSError(f"{name}: an incremental asset owns this table. Land in another.")
         if cause and not self.adopt:
             raise CheckpointError(f"{name}: {cause}")
-        has_planned = held == LastLandedEpoch(checkpoint.query, checkpoint.planned)
+        has_planned = landed == LastLandedEpoch(checkpoint.query, checkpoint.planned)
         epoch = checkpoint.planned if has_planned else checkpoint.committed
         return _Start(table, binding, checkpoint, LastLandedEpoch(checkpoint.query, epoch), cause)
 
     def _stream(self, rows: DataFrame, start: _Start) -> Iterator[Landed]:
-        landing, query = self.landing, start.held.query
+        query = start.landed.query
         claim = self._claim(rows, start)
         table = self._load()
         if not self._is_ours(table):
@@ -129,14 +134,7 @@ class _Run:
             self.last_seen = claim.snapshot
         try:
             with sink.stream_into(
-                self.spark,
-                rows,
-                self.name,
-                properties=table.properties,
-                checkpoint=landing.checkpoint,
-                run=self.token,
-                run_seconds=landing.run_seconds,
-                trigger_seconds=landing.trigger_seconds,
+                self.spark, rows, self.name, self.landing, table.properties, self.token
             ) as stream:
                 query, has_ended = stream.id, False
                 while not has_ended:
@@ -154,7 +152,7 @@ class _Run:
 
     def _claim(self, rows: DataFrame, start: _Start) -> Binding:
         """Make the table fit the stream, and bind it to the checkpoint and to this run."""
-        landing, held = self.landing, start.held
+        landing, landed = self.landing, start.landed
         change = plan_schema_change(
             landing.table,
             start.table,
@@ -170,26 +168,26 @@ class _Run:
             )
         table = change.apply(self.spark, self.env.lake)
         reach(FaultPoint.LANDING_CHECKED)
-        if start.adopted_despite:
-            cause = start.adopted_despite.split(". ")[0]
+        if start.adopted_mismatch:
+            cause = start.adopted_mismatch.split(". ")[0]
             self.env.log.warning(f"{landing.table}: adopting the checkpoint, although {cause}.")
         # The sink skips an epoch only if it finds its snapshot, which may have expired.
-        is_hidden = held.epoch > start.checkpoint.committed and not epochs.snapshots_of(table, held.query)
-        if held.query and (start.adopted_despite or is_hidden):
-            table = self._mark(table, held)
-        claim = epochs.bind(table, held, landing.partition_by, self.token)
+        is_hidden = landed.epoch > start.checkpoint.committed and not epochs.snapshots_of(table, landed.query)
+        if landed.query and (start.adopted_mismatch or is_hidden):
+            table = self._mark(table, landed)
+        claim = epochs.bind(table, landed, landing.partition_by, self.token)
         # A run that has claimed the table since the check keeps it: that one was given no time to stop.
         if epochs.read_binding(self._load()) == start.binding:
             self._record(claim)
         return claim
 
-    def _mark(self, table: TableState, held: LastLandedEpoch) -> TableState:
+    def _mark(self, table: TableState, landed: LastLandedEpoch) -> TableState:
         if table.format_version < 3 and self.env.lake.can_commit(table):
-            CatalogCommitter(self.env.lake).append_empty(table, held.marker)
+            CatalogCommitter(self.env.lake).append_empty(table, landed.marker)
         else:
-            sink.mark(self.spark, self.name, held)
+            sink.mark(self.spark, self.name, landed)
         table = self._load()
-        if [epoch_of(snapshot) for snapshot in epochs.snapshots_of(table, held.query)] != [held.epoch]:
+        if [epoch_of(snapshot) for snapshot in epochs.snapshots_of(table, landed.query)] != [landed.epoch]:
             raise CheckpointError(
                 f"{table.name}: this Spark cannot record the checkpoint's batch in a table of this format, "
                 "so nothing was landed. Run once with Spark 4."
@@ -213,7 +211,8 @@ class _Run:
         return binding.run == self.token
 
     def _fault(self, table: TableState, query: str | None) -> str | None:
-        return checkpoint_checks.disorder(table, query) or checkpoint_checks.break_in_history(
+        """The cause and the remedy, if rows have gone missing or landed twice during the run."""
+        return checkpoint_checks.epochs_out_of_order(table, query) or checkpoint_checks.break_in_history(
             table, query, self.last_seen
         )
 
@@ -240,15 +239,15 @@ class _Run:
                 yield Landed(table, snapshot.id, arrivals, is_last=False)
 
     def _release(self, claim: Binding) -> None:
-        """Without this the next run is right all the same, so a failure here must not hide another."""
+        """Record the end of the run. The next run is correct without it, so a failure here is only logged."""
         try:
             table = self._load()
             binding = epochs.read_binding(table)
-            if binding and binding.run == self.token and (held := epochs.last_landed_epoch(table, claim)):
-                ended = epochs.bind(table, held, claim.partition_by, None)
+            if binding and binding.run == self.token and (landed := epochs.last_landed_epoch(table, claim)):
+                ended = epochs.bind(table, landed, claim.partition_by, None)
                 self._record(ended.model_copy(update={"fault": self._fault(table, claim.query)}))
         except Exception as error:
-            cause = scrub(self.env.describe(error))
+            cause = redact_secrets(self.env.describe(error))
             self.env.log.warning(
                 f"{self.landing.table}: the end of the run was not recorded ({cause}). "
                 f"The next run will wait {TAKEOVER_SECONDS:g} s before it starts."

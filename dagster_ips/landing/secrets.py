@@ -1,4 +1,4 @@
-"""Keep a stream's passwords out of its errors. Spark hides a source's options, so this goes by form."""
+"""Keep a stream's passwords out of its errors. Spark hides a source's options, so patterns are matched."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _SECRETS = (
 )
 
 
-def scrub(text: str) -> str:
+def redact_secrets(text: str) -> str:
     for pattern in _SECRETS:
         text = re.sub(pattern, r"\1***", text)
     return text
@@ -29,5 +29,5 @@ def without_secrets(env: Environment, table: str) -> Iterator[None]:
         with env.translating_errors(table):
             yield
     except IPSError as error:
-        error.args = (scrub(str(error)),)
+        error.args = (redact_secrets(str(error)),)
         raise

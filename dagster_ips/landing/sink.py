@@ -12,13 +12,14 @@ from contextlib import contextmanager
 from pyspark.sql import DataFrame, SparkSession, functions as F
 from pyspark.sql.streaming.query import StreamingQuery
 
+from dagster_ips.landing.definition import Landing
 from dagster_ips.landing.epochs import RUN, LastLandedEpoch
 
 _WATCH_SECONDS = 0.1
 
 
 class Stream:
-    """A running query. A thread watches it, so that a cancellation never cuts a call to Spark in two."""
+    """A running query. A thread watches it, so that a cancellation never interrupts a call to Spark."""
 
     def __init__(self, query: StreamingQuery, run_seconds: float | None) -> None:
         self.id = str(query.id)
@@ -36,7 +37,7 @@ class Stream:
         try:
             while self._query.isActive and time.monotonic() < self._deadline:
                 time.sleep(_WATCH_SECONDS)
-            # Cutting the batch under way would never land one that takes longer than the set time.
+            # Let the current batch finish, or a batch that takes longer than run_seconds would never land.
             last = self._last_batch()
             while self._query.isActive and self._last_batch() == last and not self._is_idle():
                 time.sleep(_WATCH_SECONDS)
@@ -58,20 +59,12 @@ class Stream:
 
 @contextmanager
 def stream_into(
-    spark: SparkSession,
-    rows: DataFrame,
-    name: str,
-    *,
-    properties: Mapping[str, str],
-    checkpoint: str,
-    run: str,
-    run_seconds: float | None,
-    trigger_seconds: float,
+    spark: SparkSession, rows: DataFrame, name: str, landing: Landing, properties: Mapping[str, str], run: str
 ) -> Iterator[Stream]:
     """Land what is available, or keep landing for `run_seconds`. The query never outlives the block."""
     query_name = f"dagster_ips_{run}"
     options = {
-        "checkpointLocation": checkpoint,
+        "checkpointLocation": landing.checkpoint,
         f"snapshot-property.{RUN}": run,
         # Each partition goes to one task, which sorts its rows and so has one file open at a time.
         "distribution-mode": properties.get("write.distribution-mode", "hash"),
@@ -79,10 +72,10 @@ def stream_into(
     }
     # Unlike a batch write, a streaming one neither casts columns nor matches them by name.
     writer = rows.to(spark.table(name).schema).writeStream.format("iceberg").outputMode("append")
-    if run_seconds is None:
+    if landing.run_seconds is None:
         writer = writer.trigger(availableNow=True)
     else:
-        writer = writer.trigger(processingTime=f"{round(trigger_seconds * 1000)} milliseconds")
+        writer = writer.trigger(processingTime=f"{round(landing.trigger_seconds * 1000)} milliseconds")
 
     def stop() -> None:
         # By name, as a cancellation can come before the start has returned.
@@ -93,16 +86,16 @@ def stream_into(
     # A Spark Connect server would carry on after a process that exits with this generator suspended.
     atexit.register(stop)
     try:
-        yield Stream(writer.options(**options).queryName(query_name).toTable(name), run_seconds)
+        yield Stream(writer.options(**options).queryName(query_name).toTable(name), landing.run_seconds)
     finally:
         atexit.unregister(stop)
         stop()
 
 
-def mark(spark: SparkSession, name: str, held: LastLandedEpoch) -> None:
+def mark(spark: SparkSession, name: str, landed: LastLandedEpoch) -> None:
     """Commit a marker to a table that PyIceberg cannot write. Spark 3.5 ignores these settings."""
     # Write options would do, but Spark puts their keys in lower case.
-    settings = {f"spark.sql.iceberg.snapshot-property.{key}": value for key, value in held.marker.items()}
+    settings = {f"spark.sql.iceberg.snapshot-property.{key}": value for key, value in landed.marker.items()}
     try:
         for key, value in settings.items():
             spark.conf.set(key, value)

@@ -1,4 +1,4 @@
-"""Keep a target healthy: merge its small files, and expire the snapshots that no cursor needs."""
+"""Compact a target's small files, and expire the snapshots that no cursor needs."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from dagster_ips.landing import epochs
 from dagster_ips.maintenance.procedures import Procedures
 from dagster_ips.query import java_errors
 
-_TRIES = 3
+_MAX_ATTEMPTS = 3
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class MaintenanceResult:
 def maintain(
     env: Environment, name: str, *, must_exist: bool, small_file_bytes: int, keep_ms: int
 ) -> MaintenanceResult:
-    """Each step is a commit of Iceberg's own, so a run that it overtakes only plans its batch again."""
+    """Compact and expire one table. A run that conflicts with one of these commits plans its batch again."""
     table = env.lake.load(name) if must_exist else env.lake.find(name)
     if table is None or table.head is None:
         env.log.info(f"{name}: nothing has been published to it yet.")
@@ -43,60 +43,57 @@ def maintain(
         )
     with env.translating_errors(name):
         procedures = Procedures(env.sessions.get(name), env.lake.name)
-        data = _unless_overtaken(env, name, lambda now: procedures.compact_data(now, small_file_bytes))
-        deletes = _unless_overtaken(env, name, procedures.compact_deletes)
+        data = _retrying_conflicts(env, name, lambda now: procedures.compact_data(now, small_file_bytes))
+        deletes = _retrying_conflicts(env, name, procedures.compact_deletes)
         pins.unpin_passed(env, env.lake.load(name))
         return MaintenanceResult(data, deletes, _expire(env, procedures, env.lake.load(name), keep_ms))
 
 
-def _unless_overtaken(env: Environment, name: str, compact: Callable[[TableState], int]) -> int:
-    """Iceberg refuses a compaction if a batch removed rows from its files meanwhile."""
+def _retrying_conflicts(env: Environment, name: str, compact: Callable[[TableState], int]) -> int:
+    """Run a compaction, and retry if Iceberg refuses it because a batch removed rows from its files."""
     tried: list[TableState] = []
 
-    def once() -> int:
+    def attempt() -> int:
         tried.append(env.lake.load(name))
         return compact(tried[-1])
 
-    def is_overtaken(error: BaseException) -> bool:
+    def is_conflict(error: BaseException) -> bool:
         is_refused = java_errors.classes(error) & {java_errors.COMMIT_FAILED, java_errors.VALIDATION}
         return bool(is_refused) and env.lake.load(name).metadata_location != tried[-1].metadata_location
 
     try:
-        return retries.for_conflict(is_overtaken, _TRIES)(once)
+        return retries.for_conflict(is_conflict, _MAX_ATTEMPTS)(attempt)
     except Exception as error:
-        if not is_overtaken(error):
+        if not is_conflict(error):
             raise
-    env.log.warning(f"{name}: batches overtook its compaction {_TRIES} times, so that is left for next time.")
+    env.log.warning(f"{name}: its compaction conflicted with a batch {_MAX_ATTEMPTS} times, and was skipped.")
     return 0
 
 
 def _expire(env: Environment, procedures: Procedures, table: TableState, keep_ms: int) -> int:
-    """Spares the table's own cursors, a stream's last batch, and all that follows a pin.
+    """Expire old snapshots, except the table's own cursors, a stream's last batch, and all from a pin on.
 
-    A pin alone keeps its consumer right. The snapshots after it let that consumer skip compactions, and see
+    A pin alone keeps its consumer correct. The snapshots after it let that consumer skip compactions, and see
     rows that came and went.
     """
 
-    def moment(snapshot: int | None) -> list[int]:
-        return [table.snapshots[snapshot].timestamp_ms] if snapshot and snapshot in table.snapshots else []
-
-    wanted = int(time.time() * 1000) - keep_ms
-    own = [at for owner in cursors.owners(table) for at in moment(cursors.find(table, owner).snapshot)]
+    times: dict[int | None, int] = {id_: s.timestamp_ms for id_, s in table.snapshots.items()}
+    own = [
+        times[at] for owner in cursors.owners(table) if (at := cursors.find(table, owner).snapshot) in times
+    ]
     landed = [s.timestamp_ms for s in table.ancestors(table.head) if epochs.QUERY in s.summary][:1]
     if binding := epochs.read_binding(table):
         # Two batches out of order are why its runs are refused, until the user adopts the checkpoint.
         landed += [s.timestamp_ms for s in epochs.out_of_order(table, binding.query) or ()]
-    before = min([wanted, *own, *landed])
-    for pinned, owner in sorted((at, pin.owner) for pin in refs.pins(table) for at in moment(pin.snapshot))[
-        :1
-    ]:
-        if pinned < before:
-            before = pinned
-            env.log.info(
-                f"{table.name}: snapshots that {owner} has not read are kept. If that asset is gone, drop "
-                "its pin with `dagster-ips clean`."
-            )
-    if not any(snapshot.timestamp_ms < before for snapshot in table.snapshots.values()):
+    before = min([int(time.time() * 1000) - keep_ms, *own, *landed])
+    pinned = [(times[pin.snapshot], pin.owner) for pin in refs.pins(table) if pin.snapshot in times]
+    if pinned and min(pinned)[0] < before:
+        before, owner = min(pinned)
+        env.log.info(
+            f"{table.name}: snapshots that {owner} has not read are kept. If that asset is gone, drop its "
+            "pin with `dagster-ips clean`."
+        )
+    if not any(timestamp < before for timestamp in times.values()):
         return 0
     procedures.expire(table, before)
     return len(table.snapshots.keys() - env.lake.load(table.name).snapshots.keys())

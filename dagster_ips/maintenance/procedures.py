@@ -16,6 +16,8 @@ _MAX_DELETED_SHARE = 0.3
 
 @dataclass(frozen=True)
 class Procedures:
+    """Calls the Spark procedures of one catalog."""
+
     spark: SparkSession
     catalog: str
 
@@ -28,11 +30,11 @@ class Procedures:
     def compact_data(self, table: TableState, small_file_bytes: int) -> int:
         """Returns how many files were replaced.
 
-        Iceberg's own idea of small is 384 MB, which would rewrite a whole day for each few late rows.
+        Iceberg's default threshold is 384 MB, which would rewrite a whole day for each few late rows.
         """
         target = int(table.properties.get("write.target-file-size-bytes", _TARGET_FILE_BYTES))
         options = {"min-file-size-bytes": min(small_file_bytes, target * 3 // 4)}
-        if _is_much_deleted(table):
+        if _has_many_deletes(table):
             # Iceberg's own ratio overlooks delete files that serve a whole partition.
             options["delete-file-threshold"] = 1
         return int(self._call("rewrite_data_files", table, _options(options))["rewritten_data_files_count"])
@@ -41,8 +43,8 @@ class Procedures:
         """Returns how many files were replaced. Version 3 keeps one deletion vector for a file by itself."""
         if table.format_version != 2 or not table.total(table.head, "total-delete-files"):
             return 0
-        # Deletes of rows that compaction has dropped would otherwise count towards that share for good.
-        options = [_options({"rewrite-all": "true"})] if _is_much_deleted(table) else []
+        # Deletes of rows that compaction has dropped would otherwise count towards that share forever.
+        options = [_options({"rewrite-all": "true"})] if _has_many_deletes(table) else []
         done = self._call("rewrite_position_delete_files", table, *options)
         return int(done["rewritten_delete_files_count"])
 
@@ -52,7 +54,7 @@ class Procedures:
         )
 
 
-def _is_much_deleted(table: TableState) -> bool:
+def _has_many_deletes(table: TableState) -> bool:
     deleted, rows = (table.total(table.head, f"total-{key}") for key in ("position-deletes", "records"))
     return deleted > rows * _MAX_DELETED_SHARE
 

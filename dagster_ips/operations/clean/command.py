@@ -132,7 +132,7 @@ def _is_finished(instance: dg.DagsterInstance | None, run_id: str) -> bool | Non
 
 
 def _is_running(instance: dg.DagsterInstance | None, owner: str) -> bool:
-    """A run with no selection is of a whole job, which may hold the asset."""
+    """Whether a run may be executing the asset. One with no selection runs a whole job, so it counts."""
     records = instance.get_run_records(dg.RunsFilter(statuses=_EXECUTING)) if instance else ()
     selections = (run_selection(record.dagster_run) for record in records)
     return any(keys is None or dg.AssetKey.from_user_string(owner) in keys for keys in selections)

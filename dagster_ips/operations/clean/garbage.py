@@ -158,14 +158,10 @@ def _published_by_ms(target: TableState, snapshot: int) -> int:
 
 
 def _had_ref(table: TableState, name: str, moment_ms: int) -> bool:
-    """A tag has no time of its own, but an earlier metadata file can show that it was there."""
+    """Whether a ref existed at a moment. A ref has no timestamp, so an earlier metadata file is read."""
     if table.metadata["last-updated-ms"] <= moment_ms:
         return True
-    earlier = [
-        entry for entry in table.metadata.get("metadata-log") or () if entry["timestamp-ms"] <= moment_ms
-    ]
+    earlier = [entry["metadata-file"] for entry in table.metadata_log if entry["timestamp-ms"] <= moment_ms]
     with suppress(OSError):
-        return bool(earlier) and name in (
-            read_metadata(table.io, earlier[-1]["metadata-file"]).get("refs") or {}
-        )
+        return bool(earlier) and name in (read_metadata(table.io, earlier[-1]).get("refs") or {})
     return False

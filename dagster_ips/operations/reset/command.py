@@ -11,13 +11,7 @@ from dagster_ips.batch.pending import SourceSpan
 from dagster_ips.errors import IPSError
 from dagster_ips.iceberg import history
 from dagster_ips.operations.project import Defs, Key, Project
-from dagster_ips.operations.reset.new_cursor import (
-    CursorChange,
-    Point,
-    commit,
-    plan_forget,
-    plan_move,
-)
+from dagster_ips.operations.reset.new_cursor import CursorChange, Point, commit, plan_forget, plan_move
 
 _ON_NEW_SCHEMA = (
     "A source's columns have changed, and stored rows are not recomputed: a new or renamed output column "

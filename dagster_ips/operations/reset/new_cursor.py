@@ -51,7 +51,7 @@ def plan_forget(env: Environment, definition: Definition) -> CursorChange:
 
 
 def plan_move(env: Environment, definition: Definition, to: Mapping[str, Point]) -> CursorChange:
-    """The new cursor records today's definition and tables, so that the next run accepts it."""
+    """The new cursor records the current definition and tables, so that the next run accepts it."""
     if unknown := sorted(to.keys() - definition.sources.keys()):
         raise IPSError(
             f"{definition.table}: it has no source {unknown}. Use one of {list(definition.sources)}."
@@ -146,7 +146,7 @@ def _position(reader: Reader, definition: Definition, source: SourceSpan) -> Pos
 
 
 def _layout(old: Layout | None, target: TableState) -> Layout | None:
-    """With none, the next batch takes the target's columns as they are, as on adopting a table.
+    """The layout to store. With `None`, the next batch accepts the target's columns as they are.
 
     Only the layout knows the columns that others added, which a full refresh must keep.
     """

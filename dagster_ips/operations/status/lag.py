@@ -34,7 +34,7 @@ def lag(table: TableState, cursor: int | None, head: int | None) -> Lag:
 def _since(table: TableState, cursor: int | None) -> int | None:
     """When the cursor's snapshot last stopped being the head, as far as the snapshot log still tells."""
     since = None
-    for entry in reversed(table.metadata.get("snapshot-log") or ()):
+    for entry in reversed(table.snapshot_log):
         if entry["snapshot-id"] == cursor:
             break
         since = entry["timestamp-ms"]

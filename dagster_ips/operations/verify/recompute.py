@@ -113,7 +113,7 @@ def exceptions(plan: Plan, time_zone: str | None) -> Iterator[str]:
 
 
 def _outside_writes(plan: Plan) -> list[int]:
-    """Also those that later batches were published on top of, as far as history is kept."""
+    """The snapshots by which others changed the target since its last full refresh, unless expired."""
     target, key = plan.target, cursors.PREFIX + plan.definition.owner
     if target is None:
         return []
