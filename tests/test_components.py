@@ -314,7 +314,7 @@ def test_yaml_reaches_the_decorators_other_arguments(monkeypatch):
     made = find_incremental(first.get_asset_spec()).definition
     assert (made.table, made.owner, made.code_version) == ("test.out", "my/key", "3")
     assert made.strategy == RecomputeRange("day", preceding=None, grain=10)
-    assert made.table_properties == {"format-version": "2", "a": "true"}
+    assert made.output.table_properties == {"format-version": "2", "a": "true"}
     plays = made.sources["plays"]
     assert (plays.start, plays.columns) == (dt.datetime(2025, 1, 1, tzinfo=UTC), {"day": "'a'"})
     assert first.op.retry_policy == dg.RetryPolicy(2, 1, dg.Backoff.LINEAR)
