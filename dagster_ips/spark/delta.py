@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from pyspark.sql import DataFrame, functions as F
+from pyspark.sql import DataFrame, functions as F, types as T
 
 from dagster_ips.spark import sql
-from dagster_ips.spark.rows import materialize, union
+from dagster_ips.spark.packing import Packing
+from dagster_ips.spark.rows import MAX_NARROW_COLUMNS, materialize, union
 from dagster_ips.spark.types import can_be_key, comparable, is_float, is_negative_zero, is_nested
 
 WEIGHT = "_ips_weight"
@@ -45,32 +46,23 @@ class Delta:
         """Both sides as one DataFrame, with a `WEIGHT` of 1 or -1."""
         return union(map(with_weight, self.sides, (1, -1)))
 
-    def consolidated(self) -> DataFrame:
-        """Each distinct row once, with its total `WEIGHT` and its number of `ADDED_COPIES`."""
-        groups, firsts, restored = [], [], []
-        signs: list[str] = []
-        for i, field in enumerate(self.added.schema.fields):
-            name, kind = sql.quote(field.name), field.dataType
-            if is_nested(kind):
-                groups.append(f"{comparable(name, kind)} AS _ips_{i}")
-                firsts.append(f"first({name}) AS {name}")
-            else:
-                groups.append(name)
-            if is_float(kind):  # Grouping turns -0.0 into 0.0, so the sign is grouped beside it.
-                zero = f"CAST('-0.0' AS {kind.typeName()})"
-                restored.append(f"IF({_SIGNS}[{len(signs)}], {zero}, {name}) AS {name}")
-                signs.append(is_negative_zero(name))
-            else:
-                restored.append(name)
-        if signs:
-            groups.append(f"array({', '.join(signs)}) AS {_SIGNS}")
-        measures = [f"sum({WEIGHT}) AS {WEIGHT}", f"count_if({WEIGHT} > 0) AS {ADDED_COPIES}", *firsts]
-        grouped = self.weighted().groupBy(*map(F.expr, groups)).agg(*map(F.expr, measures))
-        return grouped.selectExpr(*restored, WEIGHT, ADDED_COPIES)
+    def consolidated(self, *, where: str = "true", is_materialized: bool = False) -> DataFrame:
+        """Each distinct row once, with its total `WEIGHT` and its number of `ADDED_COPIES`.
+
+        `where` is a condition on those two. Wide rows are materialized while packed, so that a job which
+        reads few of their columns compiles no code for the others.
+        """
+        rows = self.weighted()
+        labels = {field.name: field.dataType.json() for field in rows.schema.fields if field.name != WEIGHT}
+        packing = Packing.by_label(labels) if len(labels) > MAX_NARROW_COLUMNS else None
+        rows = _consolidate(packing.pack(rows, WEIGHT) if packing else rows).where(where)
+        if is_materialized:
+            rows = materialize(rows, is_packed=packing is not None)
+        return packing.unpack(rows, [*labels, WEIGHT, ADDED_COPIES]) if packing else rows
 
     def net(self) -> Delta:
         """The same change, without the rows that are both added and removed."""
-        return Delta.from_consolidated(materialize(self.consolidated().where(f"{WEIGHT} != 0")))
+        return Delta.from_consolidated(self.consolidated(where=f"{WEIGHT} != 0", is_materialized=True))
 
     def checksums(self, group: str) -> DataFrame:
         """For each value `g` of an expression, its `n` added rows and whether it `differs` for certain."""
@@ -86,6 +78,38 @@ class Delta:
             .groupBy("g")
             .agg(*map(F.expr, measures))
         )
+
+
+def _consolidate(weighted: DataFrame) -> DataFrame:
+    groups, firsts, restored = [], [], []
+    signs: list[str] = []
+    for i, field in enumerate(field for field in weighted.schema.fields if field.name != WEIGHT):
+        name, kind = sql.quote(field.name), field.dataType
+        if is_nested(kind):
+            groups.append(f"{_group_key(name, kind)} AS _ips_{i}")
+            firsts.append(f"first({name}) AS {name}")
+        else:
+            groups.append(name)
+        if is_float(kind):  # Grouping turns -0.0 into 0.0, so the sign is grouped beside it.
+            zero = f"CAST('-0.0' AS {kind.typeName()})"
+            restored.append(f"IF({_SIGNS}[{len(signs)}], {zero}, {name}) AS {name}")
+            signs.append(is_negative_zero(name))
+        else:
+            restored.append(name)
+    if signs:
+        groups.append(f"array({', '.join(signs)}) AS {_SIGNS}")
+    measures = [f"sum({WEIGHT}) AS {WEIGHT}", f"count_if({WEIGHT} > 0) AS {ADDED_COPIES}", *firsts]
+    grouped = weighted.groupBy(*map(F.expr, groups)).agg(*map(F.expr, measures))
+    return grouped.selectExpr(*restored, WEIGHT, ADDED_COPIES)
+
+
+def _group_key(value: str, kind: T.DataType) -> str:
+    """Like `comparable`, but cheaper for a long array, as it need not sort in any particular order."""
+    if not isinstance(kind, T.ArrayType) or is_nested(kind.elementType):
+        return comparable(value, kind)
+    if is_float(kind.elementType):
+        return sql.struct([value, f"transform({value}, _ips_item -> {is_negative_zero('_ips_item')})"])
+    return value
 
 
 def differing(consolidated: DataFrame) -> DataFrame:

@@ -13,17 +13,22 @@ from dagster_ips.spark.tuning import Tuning
 Sample = tuple[dict[str, str | None], ...]
 
 _CONSTRAINTS = "spark.sql.constraintPropagation.enabled"
-_MAX_COLUMNS_WITH_CONSTRAINTS = 50
+MAX_NARROW_COLUMNS = 50
+"""With more columns than this, planning can take longer than running."""
 
 
 def union(frames: Iterable[DataFrame]) -> DataFrame:
     return reduce(DataFrame.unionByName, frames)
 
 
-def materialize(rows: DataFrame, *, eager: bool = False) -> DataFrame:
-    """Compute once. Unlike a cached plan, it can never be recomputed to other values, only lost."""
+def materialize(rows: DataFrame, *, eager: bool = False, is_packed: bool = False) -> DataFrame:
+    """Compute once. Unlike a cached plan, it can never be recomputed to other values, only lost.
+
+    `is_packed` says that the rows have few columns, but are computed from many.
+    """
     settings = rows.sparkSession.conf
-    if len(rows.columns) <= _MAX_COLUMNS_WITH_CONSTRAINTS or settings.get(_CONSTRAINTS) != "true":
+    is_wide = is_packed or len(rows.columns) > MAX_NARROW_COLUMNS
+    if not is_wide or settings.get(_CONSTRAINTS) != "true":
         return rows.localCheckpoint(eager=eager)
     # A checkpoint derives the plan's constraints, which takes time quadratic in its computed columns.
     settings.set(_CONSTRAINTS, "false")
