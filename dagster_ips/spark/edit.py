@@ -9,7 +9,7 @@ from pyspark.sql import DataFrame
 
 from dagster_ips.spark.delta import ADDED_COPIES, WEIGHT, Delta, differing, repeat
 from dagster_ips.spark.keys import KeySet, select_keys
-from dagster_ips.spark.rows import materialize, union
+from dagster_ips.spark.rows import union
 
 FILE, POSITION = "_ips_file", "_ips_pos"
 
@@ -36,6 +36,9 @@ class Removal:
         return cls(where, keys, columns, located=rows if FILE in rows.columns else None, count=count)
 
 
+EVERY_ROW = Removal("true")
+
+
 @dataclass(frozen=True, kw_only=True)
 class Edit:
     """A strategy's output. No DataFrame here reads the staging branch, so writing changes none of them."""
@@ -59,9 +62,14 @@ class Edit:
         return self.add if self.changed is None else self.changed
 
 
+def overwrite(rows: DataFrame, changed: DataFrame) -> Edit:
+    """Write the whole target again, with no comparison. `changed` covers the rows that differ."""
+    return Edit(add=rows, remove=EVERY_ROW, changed=changed, is_materialized=False)
+
+
 def replace_keys(old: DataFrame, new: DataFrame, keys: KeySet, columns: Sequence[str], where: str) -> Edit:
     """Turn `old` into `new`, touching only the keys that differ. `keys` covers both; `where` covers `old`."""
-    rows = materialize(Delta(added=new, removed=without_location(old)).consolidated())
+    rows = Delta(added=new, removed=without_location(old)).consolidated(is_materialized=True)
     sums = f"count_if({WEIGHT} < 0)", f"count_if({WEIGHT} > 0)", f"sum({ADDED_COPIES})", f"sum({WEIGHT})"
     lost, gained, new_size, growth = rows.selectExpr(*sums).collect()[0]
     if not lost:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import uuid
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from pyspark.sql import DataFrame, SparkSession, functions as F
 
@@ -17,7 +17,7 @@ from dagster_ips.iceberg.cursor import Cursor
 from dagster_ips.iceberg.lake import Lake
 from dagster_ips.iceberg.table import TableState
 from dagster_ips.spark import sql
-from dagster_ips.spark.edit import FILE, POSITION, Edit, Removal
+from dagster_ips.spark.edit import EVERY_ROW, FILE, POSITION, Edit, Removal
 from dagster_ips.spark.session import refresh
 from dagster_ips.spark.tuning import Tuning
 
@@ -51,6 +51,8 @@ class Stage:
         """
         self._refuse_wap()
         require_head_unchanged(self.target, cursor)
+        if edit.remove is EVERY_ROW:
+            edit = replace(edit, remove=None, replaces_all=True)
         tip, remove = cursor.base, edit.remove
         if tip is None:
             self.spark.sql(f"ALTER TABLE {self._table} CREATE BRANCH {sql.quote(self.branch)}")

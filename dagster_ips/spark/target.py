@@ -21,8 +21,10 @@ from dagster_ips.spark.keys import KeySet
 from dagster_ips.spark.pruning import Filter
 from dagster_ips.spark.rows import conform
 from dagster_ips.spark.schema_change import stored_schema
+from dagster_ips.spark.tuning import Tuning
 
 _NEARLY_ALL = 0.98
+_OVERWRITE_SHARE = 0.25
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,18 @@ class Target:
     @property
     def row_count(self) -> int:
         return self.state.total(self.state.head, "total-records") if self.state else 0
+
+    def is_worth_overwriting(self, replaced: int, like: DataFrame, tuning: Tuning) -> bool:
+        """Whether writing every row again is cheaper than comparing and removing this many.
+
+        Never where another writer has added a column, whose values that would erase.
+        """
+        if self.state is None or replaced <= tuning.max_position_deletes:
+            return False
+        stored, written = (
+            {*map(str.lower, each)} for each in (schema.columns(self.state.fields), like.columns)
+        )
+        return replaced >= _OVERWRITE_SHARE * self.row_count and stored <= written
 
     def rows(self, like: DataFrame) -> DataFrame:
         return without_location(self.located(like))

@@ -33,7 +33,7 @@ class Tuning:
     max_partition_values: int = 200_000
     """The most values of `partition_expr` that are collected to mark Dagster's partitions."""
     max_position_deletes: int = 250_000
-    """Up to this many rows are deleted by position through the driver. More take a `MERGE`."""
+    """Up to this many rows are deleted by position on the driver. More take a `MERGE` or overwrite."""
     max_position_delete_files: int = 2000
     """The most data files that those rows may lie in."""
     single_task_rows: int = 1_500_000

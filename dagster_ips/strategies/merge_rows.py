@@ -12,7 +12,8 @@ from dagster_ips.errors import StrategyError
 from dagster_ips.iceberg.bounds import Bounds, can_prune
 from dagster_ips.query.query import Scope
 from dagster_ips.spark import sql
-from dagster_ips.spark.edit import Edit, Removal, combine, replace_keys, without_location
+from dagster_ips.spark.delta import WEIGHT, with_weight
+from dagster_ips.spark.edit import Edit, Removal, combine, overwrite, replace_keys, without_location
 from dagster_ips.spark.keys import key_names, select_keys
 from dagster_ips.spark.partitions import Partitions
 from dagster_ips.spark.pruning import bare_name
@@ -114,6 +115,8 @@ class MergeRows(Strategy):
         if removed is None and not source.is_append_only and source.change.added.isEmpty():
             return Edit()
         new = materialize(batch.query({}))
+        if removed is None and self.latest_by and self._replaces_much(batch, new):
+            return self._overwrite(new, batch.target.rows(like=new))
         resolver = KeyResolver(self.keys, self.latest_by or (), batch.is_partial, batch.has_changed_lookup)
         versions = resolver.versions(new, weight=1)
         if removed is not None:
@@ -146,6 +149,27 @@ class MergeRows(Strategy):
         if self.latest_by or actions.any(RECOMPUTE):
             winners = self.finish(batch, winners)
         return combine(edit, replace_keys(old, winners, keys, columns, scan.where))
+
+    def _replaces_much(self, batch: Batch, new: DataFrame) -> bool:
+        """Estimates, with no shuffle, how many rows would lose to another of their key."""
+        if not batch.target.is_worth_overwriting(batch.sources[0].changed_size, new, batch.tuning):
+            return False
+        key = f"xxhash64({', '.join(sql.quoted(self.keys))}) AS key"
+        keys = union(rows.selectExpr(key) for rows in (new, batch.target.rows(like=new)))
+        (losers,) = keys.selectExpr("count(1) - approx_count_distinct(key, 0.02)").collect()[0]
+        return batch.target.is_worth_overwriting(losers, new, batch.tuning)
+
+    def _overwrite(self, new: DataFrame, stored: DataFrame) -> Edit:
+        """Choose all the winners in one sort. A key with no new row keeps every stored row."""
+        window = self._window(new)
+        whole = f"{window} ROWS BETWEEN UNBOUNDED PRECEDING AND UNBOUNDED FOLLOWING"
+        marks = f"row_number() OVER ({window}) AS _ips_rank", f"max({WEIGHT}) OVER ({whole}) AS _ips_has_new"
+        rows = union(map(with_weight, (new, stored), (1, 0))).selectExpr("*", *marks)
+        columns = sql.quoted(new.columns)
+        return overwrite(
+            rows.where("_ips_rank = 1 OR _ips_has_new = 0").selectExpr(*columns),
+            changed=rows.where("_ips_has_new = 1").selectExpr(*columns),
+        )
 
     def _is_all_newer(self, batch: Batch, new: DataFrame, within: Bounds) -> bool:
         """Whether the target's statistics prove that each new row is later than any stored one."""
@@ -183,10 +207,13 @@ class MergeRows(Strategy):
 
     def _latest(self, rows: DataFrame) -> DataFrame:
         """The winning row of each key."""
-        order = [*sql.quoted(self.latest_by or ()), *content_order(rows.schema)]
-        window = f"PARTITION BY {', '.join(sql.quoted(self.keys))} ORDER BY {' DESC, '.join(order)} DESC"
-        ranked = rows.selectExpr("*", f"row_number() OVER ({window}) AS _ips_rank")
+        ranked = rows.selectExpr("*", f"row_number() OVER ({self._window(rows)}) AS _ips_rank")
         return ranked.where("_ips_rank = 1").drop("_ips_rank")
+
+    def _window(self, rows: DataFrame) -> str:
+        """Each key's rows, with the winner first."""
+        order = [*sql.quoted(self.latest_by or ()), *content_order(rows.schema)]
+        return f"PARTITION BY {', '.join(sql.quoted(self.keys))} ORDER BY {' DESC, '.join(order)} DESC"
 
     def _refuse_duplicates(self, batch: Batch, keys: DataFrame) -> None:
         if shown := show_keys(keys, self.keys):

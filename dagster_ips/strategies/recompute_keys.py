@@ -10,7 +10,7 @@ from pyspark.sql import DataFrame
 
 from dagster_ips.errors import StrategyError
 from dagster_ips.spark import sql
-from dagster_ips.spark.edit import Edit, replace_keys
+from dagster_ips.spark.edit import Edit, overwrite, replace_keys, without_location
 from dagster_ips.spark.keys import select_keys
 from dagster_ips.spark.rows import materialize, union
 from dagster_ips.strategies.base import MERGE_ON_READ, Strategy
@@ -91,4 +91,20 @@ class RecomputeKeys(Strategy):
                 "Source(columns=)."
             )
         old, scan = batch.target.look_up(keys, self.keys, like=output)
+        if _replaces_much(batch, old, output):
+            kept = keys.anti_join(batch.target.rows(like=output), columns)
+            return overwrite(output.unionByName(kept), changed=output.unionByName(without_location(old)))
         return replace_keys(materialize(old), output, keys, columns, scan.where)
+
+
+def _replaces_much(batch: Batch, old: DataFrame, output: DataFrame) -> bool:
+    """Counting `old` scans the target, so cheaper numbers must first show that it may be large."""
+
+    def is_much(rows: int) -> bool:
+        return batch.target.is_worth_overwriting(rows, output, batch.tuning)
+
+    return (
+        is_much(batch.target.row_count)
+        and is_much(output.count() + sum(source.changed_size for source in batch.sources))
+        and is_much(old.count())
+    )
