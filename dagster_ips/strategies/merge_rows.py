@@ -93,8 +93,7 @@ class MergeRows(Strategy):
         if self.latest_by:
             return self._latest(output)
         output = materialize(output)
-        keys = select_keys(output, sql.quoted(self.keys))
-        self._refuse_duplicates(batch, keys.groupBy(*keys.columns).count().where("count > 1"))
+        self._refuse_duplicates(batch, self._repeated_keys(output))
         return output
 
     def within(self, batch: Batch, expression: str, partitions: Partitions) -> DataFrame:
@@ -147,7 +146,9 @@ class MergeRows(Strategy):
             candidates.append(recompute(batch, actions.having(RECOMPUTE).rows, self.keys))
         winners = union(candidates)
         if self.latest_by or actions.any(RECOMPUTE):
-            winners = self.finish(batch, winners)
+            winners = materialize(winners)
+            if not self._repeated_keys(winners).isEmpty():  # Sorting wide rows is dear even if they are few.
+                winners = self.finish(batch, winners)
         return combine(edit, replace_keys(old, winners, keys, columns, scan.where))
 
     def _replaces_much(self, batch: Batch, new: DataFrame) -> bool:
@@ -214,6 +215,10 @@ class MergeRows(Strategy):
         """Each key's rows, with the winner first."""
         order = [*sql.quoted(self.latest_by or ()), *content_order(rows.schema)]
         return f"PARTITION BY {', '.join(sql.quoted(self.keys))} ORDER BY {' DESC, '.join(order)} DESC"
+
+    def _repeated_keys(self, rows: DataFrame) -> DataFrame:
+        keys = select_keys(rows, sql.quoted(self.keys))
+        return keys.groupBy(*keys.columns).count().where("count > 1")
 
     def _refuse_duplicates(self, batch: Batch, keys: DataFrame) -> None:
         if shown := show_keys(keys, self.keys):
