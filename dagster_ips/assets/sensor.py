@@ -11,7 +11,6 @@ import dagster as dg
 
 from dagster_ips.arguments import check_number
 from dagster_ips.assets import dagster_internals
-from dagster_ips.assets.code_digest import code_digest
 from dagster_ips.assets.incremental import Incremental, incremental_assets
 from dagster_ips.assets.metadata import (
     lag_seconds,
@@ -31,6 +30,7 @@ from dagster_ips.iceberg import cursor as cursors, icdc
 from dagster_ips.iceberg.extent import estimate_ranges
 from dagster_ips.iceberg.schema import digest
 from dagster_ips.iceberg.table import TableState
+from dagster_ips.query.code_digest import code_digest
 
 _IN_FLIGHT = [
     getattr(dg.DagsterRunStatus, name)
