@@ -14,6 +14,8 @@ class FaultPoint(Enum):
     """An ICDC table was created."""
     COMPUTED = auto()
     """The edit is known and the target has its columns. Nothing is staged."""
+    STATE_WRITTEN = auto()
+    """A state table has its new rows, which count only once the target is published."""
     ROWS_REMOVED = auto()
     """The staging branch holds the removals, and not yet the new rows."""
     STAGED = auto()

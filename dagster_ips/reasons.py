@@ -11,6 +11,7 @@ class Cause(Enum):
     NEW_SNAPSHOTS = auto()
     NEW_SOURCE_SCHEMA = auto()
     NEW_CODE_VERSION = auto()
+    NEW_CODE = auto()
     BACKFILL = auto()
     FIRST_RUN = auto()
     REFRESH_REQUESTED = auto()
@@ -22,6 +23,10 @@ class Cause(Enum):
     TARGET_ALTERED = auto()
     OUTPUT_CHANGED = auto()
     ROWS_REMOVED = auto()
+    QUERY_NOT_INCREMENTAL = auto()
+    STATE_LOST = auto()
+    LOOKUP_CHANGED = auto()
+    FULL_IS_CHEAPER = auto()
 
 
 @dataclass(frozen=True)
@@ -38,3 +43,10 @@ class NeedsFallback(Exception):
     def __init__(self, cause: Cause, text: str) -> None:
         super().__init__(text)
         self.reason = Reason(cause, text)
+
+
+class NotIncremental(NeedsFallback):
+    """No incremental plan can be proved right for the query. `why` speaks of the query as "it"."""
+
+    def __init__(self, why: str) -> None:
+        super().__init__(Cause.QUERY_NOT_INCREMENTAL, f"the query is not incremental, as {why}")

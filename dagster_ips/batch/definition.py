@@ -15,6 +15,7 @@ from dagster_ips.iceberg.schema import Fields
 from dagster_ips.spark.audits import Audit
 from dagster_ips.spark.partition_spec import PartitionField
 from dagster_ips.spark.pruning import base_column
+from dagster_ips.strategies.auto import Auto
 from dagster_ips.strategies.base import Strategy
 from dagster_ips.strategies.columns import mapping_for
 from dagster_ips.strategies.external_write import ExternalWrite
@@ -101,6 +102,8 @@ class Definition:
     """The sources that the function takes as `Changes`."""
     fallback: str = "full_refresh"
     code_version: str | None = None
+    code_digest: str | None = None
+    """Under `Auto`, a change to it has the next run compare the query with the recorded one."""
     linger_seconds: float = 0
     is_asset: bool = True
 
@@ -126,6 +129,8 @@ class Definition:
             & self.lookups.keys(),
             f"{kind} would replace history with what is left of it, so deletes='ignore' cannot hold. Use "
             "MergeAggregates, MergeRows or AppendRows.": strategy.recomputes and self.ignores_deletes,
+            f"{sorted(self.takes_changes)} is annotated Changes, but Auto works out the change by itself. Take a "
+            "DataFrame, or declare a strategy.": isinstance(strategy, Auto) and self.takes_changes,
             "fallback must be 'full_refresh' or 'fail'.": self.fallback not in ("full_refresh", "fail"),
             "two audits have the same name. Rename one.": len(set(audits)) < len(audits),
         }

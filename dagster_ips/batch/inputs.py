@@ -63,14 +63,14 @@ class Inputs:
         return lookup_positions(self.env.lake, self.plan, self.lookup_tables)
 
     @cached_property
-    def _lookups(self) -> dict[str, DataFrame]:
+    def lookups(self) -> dict[str, DataFrame]:
         at = self.lookup_positions
         return {name: self.reader.at(table, at[name].snapshot) for name, table in self.lookup_tables.items()}
 
     def arguments(self, slices: Mapping[str, DataFrame], scope: Scope) -> dict[str, DataFrame | Changes]:
         """The function's tables. A source with no slice gets its added rows, which only then need Spark."""
         definition = self.plan.definition
-        arguments: dict[str, DataFrame | Changes] = {**self._lookups}
+        arguments: dict[str, DataFrame | Changes] = {**self.lookups}
         for source in self.sources:
             takes_changes = source.name in definition.takes_changes
             changes = Changes(
@@ -94,6 +94,8 @@ class Inputs:
             sources={name: after for name, (_, after) in self.positions.items()},
             definition=plan.definition.fingerprint(time_zone),
             lookups=self.lookup_positions,
+            query=plan.cursor.query if plan.cursor and plan.mode is not Mode.FULL else None,
+            states=plan.cursor.states if plan.cursor and plan.mode is not Mode.FULL else {},
             layout=layout,
             is_partial=plan.definition.is_partial,
             is_asset=plan.definition.is_asset,

@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import Field
 
 from dagster_ips.errors import CursorError
-from dagster_ips.iceberg.fingerprint import Fingerprint, Stored, from_version_1
+from dagster_ips.iceberg.fingerprint import Fingerprint, QueryFingerprint, Stored, from_version_1
 from dagster_ips.iceberg.history import COMPACTION
 from dagster_ips.iceberg.table import Snapshot, TableState, index_snapshots, read_metadata
 
@@ -46,6 +46,14 @@ class LookupPosition(Stored):
     """Its rows have changed since the last full refresh, so stored rows may come from older ones."""
 
 
+class StatePosition(Stored):
+    """The snapshot of a state table from which the target's rows come."""
+
+    uuid: str
+    snapshot: int
+    schema_digest: str
+
+
 def least(marks: Sequence[int | None]) -> int | None:
     """The minimum watermark. One that has seen no event time yet holds all the others back."""
     return None if not marks or None in marks else min(mark for mark in marks if mark is not None)
@@ -74,6 +82,9 @@ class Cursor(Stored):
     sources: dict[str, Position]
     definition: Fingerprint
     lookups: dict[str, LookupPosition] = Field(default_factory=dict)
+    query: QueryFingerprint | None = None
+    states: dict[str, StatePosition] = Field(default_factory=dict)
+    """By the state table's name."""
     layout: Layout | None = None
     is_partial: bool = False
     """The target may hold more than its sources can rebuild."""

@@ -86,3 +86,20 @@ def from_version_1(texts: Mapping[str, Any], tables: Mapping[str, str]) -> dict[
         "code_version": texts.get("code_version") or "",
         "time_zone": texts.get("session time zone"),
     }
+
+
+class QueryFingerprint(Stored):
+    """The query of an asset under `Auto`, by which an edit is noticed."""
+
+    code: str
+    """The Python version, a colon, and the digest of the function's code. It is known without a JVM."""
+    engine: str
+    """The versions under which `plan` was made."""
+    plan: str | None = None
+    """The digest of the query's plan, if that could be read."""
+
+    def differs_from(self, now: QueryFingerprint) -> bool:
+        """An upgrade can change either digest by itself, and is no edit."""
+        if self.plan and now.plan and (self.plan == now.plan or self.engine == now.engine):
+            return self.plan != now.plan
+        return self.code != now.code and self.code.partition(":")[0] == now.code.partition(":")[0]

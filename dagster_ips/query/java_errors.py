@@ -6,15 +6,27 @@ import re
 from contextlib import suppress
 from typing import Any
 
+from pyspark.errors import PythonException
+
 from dagster_ips.errors import ConflictError, IPSError, LostExecutorError
 from dagster_ips.iceberg.lake import redact
-from dagster_ips.spark.session import explain
+from dagster_ips.spark.session import explain, is_from_spark
 
 COMMIT_FAILED = "org.apache.iceberg.exceptions.CommitFailedException"
 VALIDATION = "org.apache.iceberg.exceptions.ValidationException"
 LOST_CHECKPOINT = "org.apache.spark.rdd.LocalCheckpointRDD"
 """It throws a plain SparkException, and only ever because a block is lost."""
 
+_FROM_DATA = (
+    "java.lang.ArithmeticException",
+    "java.lang.IndexOutOfBoundsException",
+    "java.lang.NumberFormatException",
+    "java.time.DateTimeException",
+    "org.apache.spark.SparkIllegalArgumentException",
+    "org.apache.spark.SparkRuntimeException",
+    "org.apache.spark.api.python.PythonException",
+    "org.apache.spark.sql.AnalysisException",
+)
 _MAX_CAUSES, _TOP_FRAMES = 20, 3
 _CONNECT_CAUSE = re.compile(
     r"(?:\A|^Caused by: )([\w.$]+).*(?:\n(?!\tat |Caused by: ).*)*((?:\n\tat .*){0,3})", re.M
@@ -59,3 +71,8 @@ def translate(table: str, error: BaseException, secrets: tuple[str, ...]) -> IPS
     else:
         remedy = "Nothing was left half published; fix the cause and run again."
     return kind(f"{table}: Spark failed: {cause.rstrip('.;')}. {remedy}")
+
+
+def is_from_data(error: BaseException) -> bool:
+    """Whether an expression failed on a value, or Spark refused a plan. An outage or a lost file is neither."""
+    return is_from_spark(error) and (isinstance(error, PythonException) or not classes(error).isdisjoint(_FROM_DATA))

@@ -22,6 +22,15 @@ class Scope(Enum):
     """No rows. The call only finds the output's schema."""
 
 
+def require_frame(table: str, result: object) -> DataFrame:
+    if not isinstance(getattr(result, "schema", None), T.StructType):
+        raise StrategyError(
+            f"{table}: the function returned {type(result).__name__}, not a Spark DataFrame. "
+            "Return one, or use ExternalWrite if it writes by itself."
+        )
+    return cast(DataFrame, result)
+
+
 class Query:
     """Calls the function on slices of its sources. A source with no slice gets its added rows.
 
@@ -41,13 +50,11 @@ class Query:
         self._schema: T.StructType | None = None
 
     def __call__(self, slices: Mapping[str, DataFrame], scope: Scope = Scope.CHANGE) -> DataFrame:
-        result = self._function(slices, scope)
-        if not isinstance(getattr(result, "schema", None), T.StructType):
-            raise StrategyError(
-                f"{self._table}: the function returned {type(result).__name__}, not a Spark DataFrame. "
-                "Return one, or use ExternalWrite if it writes by itself."
-            )
-        output = cast(DataFrame, result)
+        return self.conformed(self._function(slices, scope))
+
+    def conformed(self, result: object) -> DataFrame:
+        """An output of the function, however it was computed, in the types in which it is stored."""
+        output = require_frame(self._table, result)
         if self._schema is None:
             self._schema = self._analyze(output)
         return conform(output, self._schema)

@@ -29,7 +29,7 @@ class ChangedRows:
     @cached_property
     def net(self) -> Delta:
         """Exactly the rows added and removed."""
-        return Delta(self.main) if self.is_append_only else self._read_pairs().net()
+        return Delta(self.main) if self.is_append_only else self.raw.net()
 
     @cached_property
     def unnetted(self) -> Delta:
@@ -38,12 +38,17 @@ class ChangedRows:
         Every added row is live at the end, and every removed row was live at the start. This saves a
         shuffle of all the new rows where only delete files removed any.
         """
-        has_rewrites = any(before is not None and not same_files for before, _, same_files in self._pairs)
-        return (
-            self.net if self.is_append_only or has_rewrites or not self._is_one_step else self._read_pairs()
-        )
+        return self.net if self.is_append_only or self.needs_netting else self.raw
 
-    def _read_pairs(self) -> Delta:
+    @property
+    def needs_netting(self) -> bool:
+        """Whether `raw` may hold rows that were only copied, or that came and went within the batch."""
+        has_rewrites = any(before is not None and not same_files for before, _, same_files in self._pairs)
+        return has_rewrites or not self._is_one_step
+
+    @cached_property
+    def raw(self) -> Delta:
+        """All the rows of the changed files, each on the side that its file is on."""
         spark, added, removed = self.main.sparkSession, [], []
         for before, after, same_files in self._pairs:
             if same_files:

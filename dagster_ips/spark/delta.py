@@ -64,6 +64,21 @@ class Delta:
         """The same change, without the rows that are both added and removed."""
         return Delta.from_consolidated(self.consolidated(where=f"{WEIGHT} != 0", is_materialized=True))
 
+    def net_or_none(self) -> tuple[Delta | None, int, int]:
+        """The net change, or `None` if there is none, and its numbers of added and removed rows."""
+        rows = self.consolidated(where=f"{WEIGHT} != 0", is_materialized=True)
+        sums = (f"coalesce(sum(greatest({sign}{WEIGHT}, 0)), 0)" for sign in "+-")
+        added, removed = rows.selectExpr(*sums).collect()[0]
+        net = Delta.from_consolidated(rows)
+        return (net if removed else Delta(net.added) if added else None), added, removed
+
+    def materialized(self) -> Delta:
+        """The same change, with both sides computed once and together."""
+        if self.removed is None:
+            return self.map(materialize)
+        rows = materialize(self.weighted())
+        return Delta(*(rows.where(f"{WEIGHT} {sign} 0").drop(WEIGHT) for sign in "><"))
+
     def checksums(self, group: str) -> DataFrame:
         """For each value `g` of an expression, its `n` added rows and whether it `differs` for certain."""
         content = (

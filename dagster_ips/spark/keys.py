@@ -77,6 +77,19 @@ class KeySet:
         """Some of these keys, at most `count`, under the same ranges."""
         return replace(self, rows=select_keys(rows, key_names(len(self.kinds))), count=count, groups=())
 
+    def columns(self, positions: Sequence[int]) -> KeySet:
+        """The keys in some of their columns alone. It runs no job, and a key may then repeat."""
+        if list(positions) == list(range(len(self.kinds))):
+            return self
+        names = key_names(len(self.kinds))
+        return replace(
+            self,
+            rows=select_keys(self.rows, [names[i] for i in positions]),
+            kinds=tuple(self.kinds[i] for i in positions),
+            ranges=tuple(self.ranges[i] for i in positions),
+            groups=tuple(KeyGroup(g.count, tuple(g.ranges[i] for i in positions)) for g in self.groups),
+        )
+
     def within(self, extents: Sequence[ChangeRange]) -> KeySet:
         """Without the groups that lie outside these ranges, one for each column."""
         names = key_names(len(self.kinds))

@@ -53,8 +53,12 @@ def launch_settings(catalog: str, settings: Mapping[str, str]) -> dict[str, str]
     return static
 
 
+def is_connect(spark: SparkSession) -> bool:
+    return ".connect." in type(spark).__module__
+
+
 def core_count(spark: SparkSession) -> int:
-    if ".connect." in type(spark).__module__:  # Spark Connect does not tell, unless the server sets this.
+    if is_connect(spark):  # Spark Connect does not tell, unless the server sets this.
         return int(spark.conf.get("spark.default.parallelism", None) or 2)
     return spark.sparkContext.defaultParallelism
 

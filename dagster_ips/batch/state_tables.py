@@ -1,0 +1,129 @@
+"""Name, find, write and drop the state tables of a derived plan.
+
+The target's cursor records a snapshot of each, and only that snapshot counts. So publishing the target
+commits its state too, and a state table that ran ahead, as before a crash or a rollback, is set back.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from pyspark.sql import SparkSession, types as T
+
+from dagster_ips.batch.definition import Definition
+from dagster_ips.batch.environment import Environment
+from dagster_ips.errors import CursorError, IPSError
+from dagster_ips.fault_points import FaultPoint, reach
+from dagster_ips.iceberg import cursor as cursors, refs, schema
+from dagster_ips.iceberg.commits import Publication
+from dagster_ips.iceberg.cursor import Cursor, StatePosition
+from dagster_ips.iceberg.lake import Lake
+from dagster_ips.iceberg.table import TableState
+from dagster_ips.spark import sql
+from dagster_ips.spark.edit import Edit
+from dagster_ips.spark.schema_change import plan_schema_change
+from dagster_ips.spark.staging import Stage
+from dagster_ips.strategies.base import MERGE_ON_READ
+
+STATE_OF = "dagster-ips.state-of"
+"""The property that marks a state table. Its value is the target's name."""
+OWNER = "dagster-ips.state-owner"
+
+
+@dataclass(frozen=True)
+class StateEdit:
+    table: str
+    columns: T.StructType
+    edit: Edit
+    base: TableState | None
+    """The table as the edit found it, or `None` if the edit replaces all its rows."""
+
+
+def namespace(env: Environment) -> str:
+    return f"{env.icdc_namespace}_state"
+
+
+def table_name(env: Environment, definition: Definition, stage: str) -> str:
+    """Another query for the stage gives another table, so a table's columns never change."""
+    readable = re.sub(r"[^a-z0-9]+", "_", definition.table.lower()).strip("_")[:60]
+    return f"{namespace(env)}.{readable}_{schema.digest([definition.table, definition.owner, stage])[:12]}"
+
+
+def at_position(lake: Lake, owner: str, name: str, position: StatePosition | None) -> TableState | None:
+    """The table with the recorded rows as its head, or `None` if those are lost."""
+    table = lake.find(name) if position else None
+    if position is None or table is None or (table.uuid, table.schema_digest) != (position.uuid, position.schema_digest):
+        return None
+    with suppress(CursorError):
+        found = cursors.find(table, owner)
+        if found.snapshot == position.snapshot and not found.outside_writes:
+            return table  # At most compacted since.
+    if position.snapshot not in table.snapshots:
+        return None
+    return replace(table, metadata={**table.metadata, "current-snapshot-id": position.snapshot})
+
+
+def write(
+    env: Environment, definition: Definition, state: StateEdit, cursor: Cursor, recorded: StatePosition | None
+) -> StatePosition:
+    """Publish the edit to the state table. `cursor` is the target's next one."""
+    lake, spark, owner = env.lake, env.sessions.get(state.table), definition.owner
+    table = lake.find(state.table)
+    if state.base is None:
+        table = _ensure_table(spark, lake, definition, state, table)
+    elif table is None or table.head != state.base.head:
+        table = _set_back(spark, lake, state.base)
+    if state.edit.is_empty and recorded:
+        return recorded
+    own = cursor.model_copy(update={"target_uuid": table.uuid, "base": table.head, "is_asset": False, "layout": None})
+    stale = [branch.name for branch in refs.staging_branches(table) if branch.belongs_to(owner)]
+    branch, committer = refs.new_branch(owner, env.run_id), env.committer(table)
+    stage = Stage(lake, spark, committer, table, branch, env.tuning)
+    try:
+        staged, snapshot = stage.write(state.edit, owner, own)
+        committer.publish(staged, Publication(owner, own, branch, snapshot, stale, (), {}))
+    except BaseException:
+        stage.discard()
+        raise
+    reach(FaultPoint.STATE_WRITTEN)
+    return StatePosition(uuid=table.uuid, snapshot=snapshot, schema_digest=table.schema_digest)
+
+
+def _ensure_table(
+    spark: SparkSession, lake: Lake, definition: Definition, state: StateEdit, table: TableState | None
+) -> TableState:
+    properties = {**MERGE_ON_READ, STATE_OF: definition.table, OWNER: definition.owner}
+    if table and table.properties.get(STATE_OF) != definition.table:
+        raise IPSError(f"{state.table}: this is not a state table of {definition.table}, which needs its name. Rename it.")
+    change = plan_schema_change(state.table, table, state.columns, properties=properties)
+    if table and (change.clauses or schema.columns(table.fields) != state.columns.names):
+        _purge(spark, lake, table.name)  # It was altered from outside.
+        change = plan_schema_change(state.table, None, state.columns, properties=properties)
+    return change.apply(spark, lake)
+
+
+def _set_back(spark: SparkSession, lake: Lake, base: TableState) -> TableState:
+    """The result keeps the base as its head, so staging notices if another run moves the table meanwhile."""
+    name = sql.table(lake.name, base.name)
+    spark.catalog.refreshTable(name)
+    spark.sql(f"CALL {sql.quote(lake.name)}.system.set_current_snapshot({sql.text(name)}, {base.head:d}L)").collect()
+    table = lake.load(base.name)
+    return replace(table, metadata={**table.metadata, "current-snapshot-id": base.head})
+
+
+def drop(env: Environment, target: str, names: Iterable[str]) -> None:
+    """Drop these state tables of the target, with their files. Any other table is left alone."""
+    for name in names:
+        if (table := env.lake.find(name)) and table.properties.get(STATE_OF) == target:
+            _purge(env.sessions.get(name), env.lake, name)
+
+
+def _purge(spark: SparkSession, lake: Lake, name: str) -> None:
+    spark.sql(f"DROP TABLE IF EXISTS {sql.table(lake.name, name)} PURGE")
+
+
+def lost(lake: Lake, owner: str, positions: Mapping[str, StatePosition]) -> list[str]:
+    return [name for name, position in positions.items() if at_position(lake, owner, name, position) is None]

@@ -1,0 +1,207 @@
+"""Build Catalyst's plans and expressions through py4j, and move between them and DataFrames."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property, lru_cache
+from typing import Any
+
+from pyspark.sql import DataFrame, SparkSession, types as T
+
+from dagster_ips.spark.types import is_collated
+
+Java = Any
+"""An object in the JVM."""
+
+_CATALYST = "org.apache.spark.sql.catalyst"
+
+
+def items(seq: Java) -> list[Java]:
+    return [seq.apply(i) for i in range(seq.size())]
+
+
+def references_of(tree: Java) -> frozenset[int]:
+    """The ids of the columns that an expression or a plan node uses."""
+    return frozenset(each.exprId().id() for each in items(tree.references().toSeq()))
+
+
+def column_names(count: int, prefix: str = "c") -> list[str]:
+    """Names for the columns of a DataFrame that are matched by position."""
+    return [f"{prefix}{i}" for i in range(count)]
+
+
+class Expression:
+    """One of Catalyst's expressions. Each fact costs a call to the JVM, so it is asked for once."""
+
+    def __init__(self, java: Java) -> None:
+        self.java = java
+
+    @cached_property
+    def kind(self) -> str:
+        """The name of its class."""
+        return str(self.java.nodeName())
+
+    @cached_property
+    def id(self) -> int | None:
+        """The id of the column that it is, if it is nothing more."""
+        return int(self.java.exprId().id()) if self.kind == "AttributeReference" else None
+
+    @cached_property
+    def references(self) -> frozenset[int]:
+        return references_of(self.java) if self.id is None else frozenset({self.id})
+
+    @cached_property
+    def children(self) -> list[Expression]:
+        return [Expression(child) for child in items(self.java.children())]
+
+    def is_same(self, other: Expression) -> bool:
+        if self.id is not None or other.id is not None:
+            return self.id == other.id
+        return bool(self.java.semanticEquals(other.java))
+
+
+class Column(Expression):
+    """An attribute in an operator's output."""
+
+    id: int
+
+    def __init__(self, java: Java, field: T.StructField) -> None:
+        super().__init__(java)
+        self.java_id = java.exprId()
+        self.kind, self.id, self.type = "AttributeReference", self.java_id.id(), field.dataType
+        self.name, self.metadata = field.name, field.metadata
+
+
+class Catalyst:
+    """One session's JVM."""
+
+    def __init__(self, spark: SparkSession) -> None:
+        self.spark = spark
+        self.session: Java = spark._jsparkSession
+        self._classes: dict[str, Java] = {}
+        self._python_utils = self.java_class("org.apache.spark.api.python.PythonUtils")
+        self._to_seq = self._python_utils.toSeq
+        self._option = self.java_class("scala.Option").apply
+        self.none, self.nil = self._option(None), self._to_seq([])
+        self._new_id = self.expression_class("NamedExpression").newExprId
+        package = "org.apache.spark.sql" if spark.version.startswith("3.") else "org.apache.spark.sql.classic"
+        self._dataset_of = self.java_class(f"{package}.Dataset").ofRows
+        self._set_active = self.java_class(f"{package}.SparkSession").setActiveSession
+
+    @staticmethod
+    @lru_cache(maxsize=2)
+    def of(spark: SparkSession) -> Catalyst:
+        return Catalyst(spark)
+
+    def activate(self) -> None:
+        """Catalyst reads its settings from the session that is active in the calling thread."""
+        self._set_active(self.session)
+
+    def java_class(self, name: str) -> Java:
+        if name not in self._classes:
+            self._classes[name] = getattr(self.spark._jvm, name)
+        return self._classes[name]
+
+    def expression_class(self, name: str) -> Java:
+        return self.java_class(f"{_CATALYST}.expressions.{name}")
+
+    def plan_class(self, name: str) -> Java:
+        return self.java_class(f"{_CATALYST}.plans.logical.{name}")
+
+    def seq(self, elements: Iterable[Java]) -> Java:
+        return self._to_seq(list(elements))
+
+    def option(self, value: Java | None) -> Java:
+        return self._option(value)
+
+    def rule(self, replacements: Mapping[Java, Java]) -> Java:
+        """A Scala map is a partial function, so Catalyst's `transform` methods take it as a rule."""
+        return self._python_utils.toScalaMap(dict(replacements))
+
+    def contains(self, tree: Java, pattern: str) -> bool:
+        """Whether a plan or an expression has a node of one of Catalyst's `TreePattern`s."""
+        key = f"TreePattern.{pattern}"
+        if key not in self._classes:
+            self._classes[key] = getattr(self.java_class(f"{_CATALYST}.trees.TreePattern"), pattern)()
+        return bool(tree.containsPattern(self._classes[key]))
+
+    def is_volatile(self, expression: Expression) -> bool:
+        """Whether it depends on time or chance."""
+        java = expression.java
+        return expression.id is None and (not java.deterministic() or self.contains(java, "CURRENT_LIKE"))
+
+    def literal(self, value: object) -> Java:
+        return self.expression_class("Literal").apply(value)
+
+    def cast(self, expression: Java, data_type: Java) -> Java:
+        zone = self.option(self.spark.conf.get("spark.sql.session.timeZone"))
+        return self.expression_class("Cast")(expression, data_type, zone)
+
+    def alias(self, expression: Java, name: str, java_id: Java | None = None, metadata: Java = None) -> Java:
+        given = self.none if metadata is None else self.option(metadata)
+        alias = self.expression_class("Alias")
+        return alias(expression, name, java_id or self._new_id(), self.nil, given, self.nil)
+
+    def substitute(self, expression: Expression, by_id: Mapping[int, Expression]) -> Expression:
+        """The expression with each of these columns replaced."""
+        if expression.id is not None:
+            return by_id.get(expression.id, expression)
+        if expression.references.isdisjoint(by_id):
+            return expression
+        leaves = map(Expression, items(expression.java.collectLeaves()))
+        replacements = {leaf.java: by_id[leaf.id].java for leaf in leaves if leaf.id in by_id}
+        return Expression(expression.java.transformUp(self.rule(replacements)))
+
+    def project(self, named: Iterable[Java], child: Java) -> Java:
+        return self.plan_class("Project")(self.seq(named), child)
+
+    def aggregate(self, groups: Iterable[Java], named: Iterable[Java], child: Java) -> Java:
+        hint = [] if self.spark.version.startswith("3.") else [self.none]
+        return self.plan_class("Aggregate")(self.seq(groups), self.seq(named), child, *hint)
+
+    def join_all(self, left: Java, right: Java, how: str) -> Java:
+        """A join with no condition."""
+        join_type = self.java_class(f"{_CATALYST}.plans.JoinType").apply(how)
+        return self.plan_class("Join")(left, right, join_type, self.none, self.plan_class("JoinHint").NONE())
+
+    def emptied(self, plan: Java) -> Java:
+        return self.plan_class("Filter")(self.literal(False), plan)
+
+    def type_of(self, expression: Expression) -> T.DataType:
+        if isinstance(expression, Column):
+            return expression.type
+        # A collation is in the JSON of a field, and not in that of its type.
+        plan = self.project([self.alias(expression.java, "value")], self.plan_class("OneRowRelation")())
+        return self.output_of(plan)[0].type
+
+    def output_of(self, plan: Java) -> tuple[Column, ...]:
+        fields = T.StructType.fromJson(json.loads(plan.schema().json())).fields
+        return tuple(map(Column, items(plan.output()), fields))
+
+    def to_frame(self, plan: Java, expressions: Sequence[Expression]) -> DataFrame:
+        """The expressions over the plan's rows, under `column_names`.
+
+        A collation is taken off, so that comparing two of these rows compares their bytes.
+        """
+        named = []
+        for expression, name in zip(expressions, column_names(len(expressions)), strict=True):
+            java = expression.java
+            if isinstance(expression, Column) and is_collated(expression.type):
+                java = self.cast(java, self._without_collation(java.dataType()))
+            named.append(self.alias(java, name))
+        return DataFrame(self._dataset_of(self.session, self.project(named, plan)), self.spark)
+
+    def to_plan(self, rows: DataFrame, output: Sequence[Column]) -> Java:
+        """The rows as a plan with these attributes, so that it can stand for the operator that has them."""
+        plan, named = rows._jdf.queryExecution().analyzed(), []
+        for column, java, field in zip(output, items(plan.output()), rows.schema.fields, strict=True):
+            if field.dataType.simpleString() != column.type.simpleString():
+                java = self.cast(java, column.java.dataType().asNullable())
+            metadata = column.java.metadata() if column.metadata else None
+            named.append(self.alias(java, column.name, column.java_id, metadata))
+        return self.project(named, plan)
+
+    def _without_collation(self, data_type: Java) -> Java:
+        utilities = self.java_class("org.apache.spark.sql.util.SchemaUtils")
+        return utilities.replaceCollatedStringWithString(data_type)

@@ -1,0 +1,22 @@
+"""Follow an expression down a plan, to the columns whose files a filter on it can skip."""
+
+from __future__ import annotations
+
+from dagster_ips.query.catalyst import Expression
+from dagster_ips.query.operators import Join, Operator, Scan
+from dagster_ips.query.restriction import pruning_text
+
+
+def scanned_columns(node: Operator, expression: Expression) -> list[tuple[str, str]]:
+    """Each table that a filter on the expression reaches as a predicate, with the SQL that is filtered."""
+    if isinstance(node, Scan):
+        names = {column.id: name for column, name in zip(node.output, node.columns, strict=True)}
+        text = pruning_text(expression, names)
+        return [(node.table, text)] if text else []
+    found = []
+    for i, child in enumerate(node.children):
+        if pushed := node.push_down(expression, i):
+            found += scanned_columns(child, pushed)
+            for key, other in zip(node.keys[i], node.keys[1 - i], strict=True) if isinstance(node, Join) else ():
+                found += scanned_columns(node.children[1 - i], other) if key.is_same(pushed) else []
+    return found

@@ -1,0 +1,205 @@
+"""Cut a query into stages, each of which keeps one table up to date: the state tables, then the target."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+
+from dagster_ips.query import builder
+from dagster_ips.query.catalyst import Expression, column_names
+from dagster_ips.query.digest import query_digest
+from dagster_ips.query.operators import Aggregate, Frame, Grouped, Operator, RowWise, Scan, Union
+from dagster_ips.query.partials import Measure, measures_of, split
+from dagster_ips.reasons import NotIncremental
+from dagster_ips.spark.types import is_storable, parts
+
+STATE_PREFIX = "state "
+"""Starts the name of a state table in a query. No parameter of a function can be named so."""
+
+
+class Method(Enum):
+    APPLY = auto()
+    """Add and remove the rows of the query's own change."""
+    MERGE = auto()
+    """Combine the aggregate of the change with the stored one."""
+    RECOMPUTE = auto()
+    """Recompute the groups that changed."""
+    FINISH = auto()
+    """Run the whole stage again. It reads only state tables."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stage:
+    root: Operator
+    method: Method
+    input: Operator
+    """The operator whose change the method starts from. Only unary operators lie between it and the root."""
+    keys: Mapping[int, Expression] = field(default_factory=dict)
+    """By position in the output, each key as an expression over `input`."""
+    measures: Mapping[int, Measure] = field(default_factory=dict)
+    """By position in the output."""
+    frame: Frame | None = None
+    """If it is given, the last key is the window's order, and is recomputed in ranges."""
+    purpose: str = ""
+    """Why a state table is needed."""
+
+    @property
+    def name(self) -> str:
+        return STATE_PREFIX + query_digest(self.root)
+
+
+def cut_into_stages(root: Operator) -> list[Stage]:
+    """Each stage reads only the tables of those before it. The last one is the target's."""
+    states: dict[str, Stage] = {}
+
+    def store(node: Operator, purpose: str) -> Operator:
+        """Make the operator's rows a state table, and return the scan that stands for it."""
+        types = [kind for c in node.output for kind in (c.type, *(member for _, member in parts(c.type)))]
+        if unfit := [kind.simpleString() for kind in types if not is_storable(kind)]:
+            raise NotIncremental(f"{purpose} needs a state table, and Iceberg cannot store a {unfit[0]}")
+        if not node.output:
+            node = builder.project([node.catalyst.alias(node.catalyst.literal(True), "row")], node)
+            return builder.project([], store(node, purpose))
+        stage = replace(plan_stage(node), purpose=purpose)
+        states.setdefault(stage.name, stage)
+        columns = tuple(column_names(len(node.output)))
+        return Scan(
+            catalyst=node.catalyst,
+            name="Scan",
+            java=node.java,
+            output=node.output,
+            text=stage.name,
+            table=stage.name,
+            columns=columns,
+        )
+
+    def plan_stage(node: Operator) -> Stage:
+        top = _below(node, RowWise)
+        if (measures := measures_of(top)) is not None:
+            if stage := _merging(node, top, measures):
+                return _with_input(stage, exact(stage.input))
+        if not measures and (stage := _recomputing(node)):
+            return _with_input(stage, exact(stage.input))
+        if not measures and isinstance(top, Grouped) and top.has_one_group:
+            node = _replace_below(node, top, over_stored_inputs(top))
+            return Stage(root=node, method=Method.FINISH, input=node)
+        node = exact(node)
+        is_one_row = isinstance(top, Aggregate) and not top.groups
+        return Stage(root=node, method=Method.FINISH if is_one_row else Method.APPLY, input=node)
+
+    def exact(node: Operator) -> Operator:
+        """The same rows, from operators whose change can be derived exactly."""
+        top = node
+        while top.name == "Filter":  # Only the rows that pass need storing.
+            (top,) = top.children
+        measures = measures_of(top)
+        if measures and top is node and isinstance(node, Aggregate):
+            return split(node, measures, lambda partial: store(partial, "an aggregate's partial results"))
+        if isinstance(top, Grouped) and top.instability and not measures:
+            return store(node, f"the result of {top.instability}, which may differ if it is computed again")
+        if isinstance(node, Grouped) and node.has_one_group:
+            return over_stored_inputs(node)
+        return replace(node, children=tuple(map(exact, node.children)))
+
+    def over_stored_inputs(node: Operator) -> Operator:
+        """An operator that needs all of its input, with that input in state tables."""
+        children = []
+        for child in node.children:
+            if _keeps_order(child):
+                child = over_stored_inputs(child)
+            elif not _reads_only_states(prepared := exact(child)):
+                child = store(child, f"the input of {_label(node)}")
+            else:
+                child = prepared
+            children.append(child)
+        return replace(node, children=tuple(children))
+
+    target = plan_stage(root)
+    needed, stages = set(target.root.tables), [target]
+    for name, stage in reversed(states.items()):
+        if name in needed:
+            needed |= stage.root.tables
+            stages.insert(0, stage)
+    return stages
+
+
+def _label(node: Operator) -> str:
+    if node.name in (*builder.LIMITS, *builder.ORDERING, "Project", "Filter"):
+        return "a limit or an ordered step"
+    return {"Window": "a window with no partition", "Aggregate": "an aggregate with no keys"}.get(
+        node.name, "a step with no keys"
+    )
+
+
+def _below(node: Operator, kind: type[Operator]) -> Operator:
+    """The first operator on the way down that is not of this kind."""
+    while isinstance(node, kind):
+        (node,) = node.children
+    return node
+
+
+def _keeps_order(node: Operator) -> bool:
+    """Whether a sort or a limit gives these rows an order, which a table would lose."""
+    while isinstance(node, RowWise) and node.name not in builder.ORDERING:
+        (node,) = node.children
+    return node.name in (*builder.ORDERING, *builder.LIMITS)
+
+
+def _reads_only_states(node: Operator) -> bool:
+    is_cheap = all(isinstance(each, RowWise | Scan | Union) or not each.children for each in node.walk())
+    return is_cheap and all(name.startswith(STATE_PREFIX) for name in node.tables)
+
+
+def _replace_below(root: Operator, old: Operator, new: Operator) -> Operator:
+    return new if root is old else replace(root, children=(_replace_below(root.children[0], old, new),))
+
+
+def _with_input(stage: Stage, new: Operator) -> Stage:
+    return replace(stage, root=_replace_below(stage.root, stage.input, new), input=new)
+
+
+def _push(node: Operator, expressions: Mapping[int, Expression]) -> dict[int, Expression]:
+    pushed = {i: node.push_down(expression, 0) for i, expression in expressions.items()}
+    return {i: expression for i, expression in pushed.items() if expression is not None}
+
+
+def _merging(root: Operator, top: Operator, measures: Mapping[int, Measure]) -> Stage | None:
+    """A merge, if the output is an aggregate's keys and combinable measures, and nothing more."""
+    assert isinstance(top, Aggregate)
+    node, columns = root, dict(enumerate[Expression](root.output))
+    while node is not top:
+        if node.name != "Project":
+            return None
+        node, columns = node.children[0], _push(node, columns)
+    ids = {i: column.id for i, column in columns.items() if column.id is not None}
+    keys = {i: columns[i] for i, column in ids.items() if column not in measures}
+    used = {i: measures[column] for i, column in ids.items() if column in measures}
+    if len(ids) < len(root.output) or any(measure.role == "average" for measure in used.values()):
+        return None
+    if not keys or {key.id for key in keys.values()} != {column.id for column in top.groups}:
+        return None
+    return Stage(root=root, method=Method.MERGE, input=top.children[0], keys=keys, measures=used)
+
+
+def _recomputing(root: Operator) -> Stage | None:
+    """Recomputing by the output columns that the groups at the top of the query do not straddle."""
+    node, stage = root, None
+    keys: dict[int, Expression] = {i: c for i, c in enumerate(root.output) if builder.is_key_type(c)}
+    while len(node.children) == 1:
+        pushed = _push(node, keys)
+        if stage and (len(pushed) < len(keys) or measures_of(node)):
+            break
+        if isinstance(node, Grouped):
+            pushed = {i: key for i, key in pushed.items() if key.references}
+            order = [i for i, key in keys.items() if node.frame and key.id == node.frame.order.id]
+            if not stage and node.frame:
+                if not order:
+                    return None
+                pushed = {**{i: k for i, k in pushed.items() if i != order[0]}, order[0]: node.frame.order}
+                return Stage(root=root, method=Method.RECOMPUTE, input=node.children[0], keys=pushed, frame=node.frame)
+            if not pushed:
+                break
+            stage = Stage(root=root, method=Method.RECOMPUTE, input=node.children[0], keys=pushed)
+        node, keys = node.children[0], pushed
+    return stage

@@ -1,0 +1,57 @@
+"""The strategy that is derived from the query."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+from dagster_ips.errors import DefinitionError
+from dagster_ips.strategies.base import MERGE_ON_READ, Strategy
+
+
+@dataclass(frozen=True)
+class Auto(Strategy):
+    """Reads the function's query, and derives how to maintain it. This is the default strategy.
+
+    A query that cannot be proved incremental gets a full refresh, with the reason. `explain` shows the plan.
+
+    Args:
+        refresh: With `"cheapest"`, each batch is incremental or full, whichever is estimated to cost less.
+            With `"incremental"` it is never full for its cost. Changing this rebuilds nothing.
+
+    Raises:
+        DefinitionError: If `refresh` is neither, or the function takes a source as `Changes`.
+        StrategyError: In a run, if the target may hold more than its sources can rebuild, and the query
+            would need to read their old rows.
+
+    Example:
+        ```python
+        from pyspark.sql import DataFrame, functions as F
+
+        import dagster_ips as ips
+
+        @ips.incremental_asset(
+            "analytics.mean_seconds",
+            sources={"plays": ips.iceberg_source("raw.plays")},
+            strategy=ips.Auto(refresh="incremental"),
+        )
+        def mean_seconds(plays: DataFrame) -> DataFrame:
+            return plays.groupBy("account").agg(F.avg("seconds").alias("seconds"))
+        ```
+    """
+
+    refresh: Literal["cheapest", "incremental"] = "cheapest"
+
+    table_properties: ClassVar[Mapping[str, str]] = MERGE_ON_READ
+
+    def __post_init__(self) -> None:
+        if self.refresh not in ("cheapest", "incremental"):
+            raise DefinitionError(f"Auto: refresh is {self.refresh!r}. Use 'cheapest' or 'incremental'.")
+
+    def arguments(self) -> dict[str, Any]:
+        """None: `refresh` changes a batch's cost, and no row."""
+        return {}
+
+    def describe(self) -> str:
+        return "Auto()" if self.refresh == "cheapest" else f"Auto(refresh={self.refresh!r})"

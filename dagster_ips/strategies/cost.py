@@ -1,0 +1,42 @@
+"""Estimate what a batch costs, incrementally and in full, in units of one row scanned and filtered out."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from dagster_ips.reasons import Cause, NeedsFallback
+
+COMPUTE, WRITE = 3, 6
+"""For a row that goes through the query, and for one that is written."""
+_CHANGE_FACTOR = 3
+"""A changed row is computed before and after, and its stored result is found, deleted and written again."""
+
+
+@dataclass
+class Estimate:
+    """Grows as the batch learns what it must read, and stops the batch once a full refresh costs less."""
+
+    source_rows: int
+    stored_rows: int
+    may_choose_full: bool
+    slack: int
+    """A difference too small to matter. An incremental batch then wins, as it leaves less work downstream."""
+    incremental: float = 0
+
+    @property
+    def full(self) -> int:
+        return COMPUTE * self.source_rows + WRITE * self.stored_rows
+
+    @property
+    def text(self) -> str:
+        return f"an incremental batch is estimated at {self.incremental / max(self.full, 1):.0%} of the cost of a full refresh"
+
+    def scan(self, rows: float) -> None:
+        self.incremental += rows
+        if self.may_choose_full and self.incremental > self.full + self.slack:
+            raise NeedsFallback(Cause.FULL_IS_CHEAPER, self.text.replace(" at ", " at over "))
+
+    def change(self, added: int, removed: int, table_rows: int) -> None:
+        """A new row costs its share of all the rows. A removed one may reach its table's share of the result."""
+        appended = max(added - removed, 0) / max(self.source_rows, 1)
+        self.scan(self.full * (appended + _CHANGE_FACTOR * min(removed / max(table_rows, 1), 1)))

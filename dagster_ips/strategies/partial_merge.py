@@ -1,0 +1,209 @@
+"""Combine stored sums, counts, minima and maxima with those of the added and removed rows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from pyspark.sql import DataFrame, functions as F, types as T
+
+from dagster_ips.spark import sql
+from dagster_ips.spark.delta import WEIGHT, Delta, with_weight
+from dagster_ips.spark.edit import Edit, Removal, combine, replace_keys, without_location
+from dagster_ips.spark.keys import KeySet, select_keys
+from dagster_ips.spark.packing import Packing
+from dagster_ips.spark.rows import MAX_NARROW_COLUMNS, coalesce_if_small, materialize
+from dagster_ips.spark.types import is_float
+from dagster_ips.strategies.batch import Batch
+from dagster_ips.strategies.slices import profile_keys
+
+# Weights.
+_STORED, _ADDED, _REMOVED = 0, 1, -1
+# What combining shows about some of a key's measures, and the function that extends it to all of them.
+_FACTS = {
+    "_ips_has_removed": "bool_or",
+    "_ips_subtracts": "bool_and",
+    "_ips_survives": "bool_or",
+    "_ips_fits": "bool_and",
+    "_ips_is_gone": "bool_or",
+    "_ips_differs": "bool_or",
+    "_ips_stored": "max",
+}
+_VERDICTS = (
+    "_ips_is_gone OR _ips_fits AND (NOT _ips_has_removed OR _ips_subtracts AND _ips_survives) "
+    "AS _ips_is_exact",
+    "_ips_is_gone",
+    "_ips_differs",
+    "_ips_stored",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PartialMerge:
+    """The role of each column of an aggregate. What is known of its counts spares recomputing groups."""
+
+    keys: Sequence[str]
+    sum: Sequence[str]
+    min: Sequence[str]
+    max: Sequence[str]
+    counts: Collection[str] = ()
+    """The columns of `sum` that are counts, and so never NULL."""
+    row_count: str | None = None
+    """The one of them that counts all rows, and so is 0 for a group that is gone."""
+    value_counts: Mapping[str, str] = field(default_factory=dict)
+    """For a sum, the column that counts its values, and so is 0 where the sum is NULL."""
+
+    def edit(self, batch: Batch, change: Delta, recompute: Callable[[KeySet], DataFrame]) -> Edit:
+        """`change` has the aggregates of the added and the removed rows. `recompute` gives whole groups."""
+        partials, columns = materialize(change.weighted()), sql.quoted(self.keys)
+        keys = profile_keys(batch, select_keys(partials, columns), self.keys, [batch.target.state])
+        if not keys.count:
+            return Edit()
+        located, scan = batch.target.look_up(keys, self.keys, like=partials.drop(WEIGHT))
+        located = materialize(located, eager=True)
+        stored = without_location(located)
+        rows = partials.unionByName(with_weight(stored, _STORED))
+        merged = materialize(self._merged(batch, rows, keys.count))
+        is_written = "_ips_is_exact AND _ips_differs"
+        sums = (
+            "count_if(NOT _ips_is_exact)",
+            f"count_if({is_written})",
+            f"sum(IF({is_written}, _ips_stored, 0))",
+            "sum(_ips_stored)",
+            "count_if(_ips_is_gone)",
+        )
+        totals = coalesce_if_small(merged, keys.count, batch.tuning).selectExpr(*sums)
+        inexact, written, replaced, found, gone = totals.collect()[0]
+
+        add = merged.where(f"{is_written} AND NOT _ips_is_gone").selectExpr(*sql.quoted(stored.columns))
+        edit = Edit(add=add, add_count=written - gone) if written > gone else Edit()
+        if replaced:
+            stale = keys.subset(
+                select_keys(merged.where(f"{is_written} AND _ips_stored > 0"), columns), replaced
+            )
+            removed = located if replaced == found else stale.semi_join(located, columns)
+            removal = Removal.of(removed, replaced, scan.where, stale, columns)
+            edit = replace(edit, remove=removal, changed=add.unionByName(without_location(removed)))
+        if not inexact:
+            return edit
+        unsure = keys.subset(select_keys(merged.where("NOT _ips_is_exact"), columns), inexact)
+        fresh = recompute(unsure)
+        return combine(
+            edit, replace_keys(unsure.semi_join(located, columns), fresh, keys, columns, scan.where)
+        )
+
+    def _merged(self, batch: Batch, rows: DataFrame, key_count: int) -> DataFrame:
+        """One row for each key: its new values, and whether combining gave them for certain."""
+        roles = {name.lower(): role for role in ("sum", "min", "max") for name in getattr(self, role)}
+        roles |= {name.lower(): "rows" if name == self.row_count else "count" for name in self.counts}
+        measures = {
+            field.name: _Measure(roles[field.name.lower()], field.dataType)
+            for field in rows.schema.fields
+            if field.name.lower() in roles
+        }
+        keys = sql.quoted(self.keys)
+        if len(measures) <= MAX_NARROW_COLUMNS:
+            rows = coalesce_if_small(rows, key_count, batch.tuning)
+            combined = _combined(batch, rows, keys, measures, self.value_counts)
+            return combined.selectExpr(*keys, *sql.quoted(measures), *_VERDICTS)
+        # Each measure takes several aggregates. So like measures become rows of one column, and then go back.
+        packing = Packing.by_label(measures)
+        arrays = {array: measures[names[0]] for array, names in packing.arrays.items()}
+        packed = coalesce_if_small(packing.pack(rows, *keys, WEIGHT), key_count * len(measures), batch.tuning)
+        cells = packed.selectExpr(
+            *keys, WEIGHT, f"posexplode(arrays_zip({', '.join(arrays)})) AS (_ips_index, _ips_cell)"
+        ).selectExpr(*keys, WEIGHT, "_ips_index", "_ips_cell.*")
+        in_order = f"sort_array(collect_list(struct(_ips_index, {', '.join(arrays)})))"
+        gathered = (
+            _combined(batch, cells, [*keys, "_ips_index"], arrays, {})
+            .groupBy(*keys)
+            .agg(
+                *(F.expr(f"{in_order}.{array} AS {array}") for array in arrays),
+                *(F.expr(f"{function}({fact}) AS {fact}") for fact, function in _FACTS.items()),
+            )
+            .selectExpr(*keys, *arrays, *_VERDICTS)
+        )
+        return packing.unpack(
+            gathered, [*self.keys, *measures, "_ips_is_exact", "_ips_is_gone", "_ips_differs", "_ips_stored"]
+        )
+
+
+@dataclass(frozen=True)
+class _Measure:
+    role: str
+    """`sum`, `min`, `max`, `count`, or `rows` for the count of all rows."""
+    kind: T.DataType
+
+
+def _combined(
+    batch: Batch, rows: DataFrame, keys: Sequence[str], measures: Mapping[str, _Measure], value_counts: Mapping[str, str]
+) -> DataFrame:
+    """For each key, the measures' new values and the `_FACTS`, which a measure of NULLs does not affect."""
+
+    def on(side: int, column: str) -> str:
+        return f"max(IF({WEIGHT} = {side}, {column}, NULL))"
+
+    def has(side: int) -> str:
+        return f"bool_or({WEIGHT} = {side})"
+
+    can_subtract = not (batch.is_partial or batch.has_changed_lookup)
+    is_ansi = rows.sparkSession.conf.get("spark.sql.ansi.enabled") == "true"
+    values, exact, survives, fits = {}, [has(_STORED), str(can_subtract)], [has(_ADDED)], []
+
+    def is_zero(count: str | None) -> str:
+        if count is None or not can_subtract:
+            return "false"
+        return f"coalesce(sum({sql.quote(count)} * IF({WEIGHT} = {_REMOVED}, -1, 1)) = 0, false)"
+
+    for name, measure in measures.items():
+        q, kind = sql.quote(name), measure.kind
+        untouched, kept = f"{on(_REMOVED, q)} IS NULL", f"IF({WEIGHT} = {_REMOVED}, NULL, {q})"
+        is_null = is_zero(value_counts.get(name))
+        if measure.role in ("min", "max"):
+            values[q] = f"{measure.role}({kept})"
+            is_beaten = f"{values[q]} {'<' if measure.role == 'min' else '>'} {on(_REMOVED, q)}"
+            exact.append(sql.any_of([untouched, is_beaten]))
+            survives.append(is_beaten)
+        elif is_float(kind) or batch.is_partial:
+            values[q] = f"CAST(sum({kept}) AS {sql.type_ddl(kind)})"
+            exact.append(sql.any_of([untouched, is_null]))
+        else:
+            signed = f"IF({WEIGHT} = {_REMOVED}, {_negated(q, kind)}, {q})"
+            total = values[q] = f"try_cast(try_sum({signed}) AS {sql.type_ddl(kind)})"
+            # The source decides what an overflow gives. Without ANSI, an earlier one has left a NULL.
+            may_hide_overflow = not is_ansi and isinstance(kind, T.DecimalType) and kind.precision == 38
+            fits += [f"{total} IS NOT NULL OR count({q}) = 0", f"count({signed}) = count({q})"]
+            if may_hide_overflow:
+                fits.append(f"count({q}) IN (0, count(1))")
+            # A total of 0 may be what is left of nothing, which is NULL. Any other total proves a row.
+            if measure.role == "sum" and name not in value_counts:
+                exact.append(sql.any_of([untouched, f"{total} != 0", f"{on(_ADDED, q)} IS NOT NULL"]))
+            survives.append(f"{total} != 0")
+        if name in value_counts:
+            values[q] = f"IF({is_null}, NULL, {values[q]})"
+    row_count = next((name for name, measure in measures.items() if measure.role == "rows"), None)
+    same = sql.all_of([has(_STORED), *(f"{value} <=> {on(_STORED, q)}" for q, value in values.items())])
+    facts = {
+        "_ips_has_removed": has(_REMOVED),
+        "_ips_subtracts": f"coalesce({sql.all_of(exact)}, false)",
+        "_ips_survives": f"coalesce({sql.any_of(survives)}, false)",
+        "_ips_fits": sql.all_of(fits),
+        "_ips_is_gone": f"{has(_STORED)} AND {is_zero(row_count)}",
+        "_ips_differs": f"NOT {same}",
+        "_ips_stored": f"count_if({WEIGHT} = {_STORED})",
+    }
+    results = {**{f"_ips_{i}": value for i, value in enumerate(values.values())}, **facts}
+    grouped = rows.groupBy(*keys).agg(*(F.expr(f"{value} AS {name}") for name, value in results.items()))
+    return grouped.selectExpr(*keys, *(f"_ips_{i} AS {q}" for i, q in enumerate(values)), *facts)
+
+
+def _negated(value: str, kind: T.DataType) -> str:
+    """Exact, or NULL. Spark's minus overflows on the least long, and rounds a decimal to 34 digits."""
+    if not isinstance(kind, T.DecimalType):
+        return f"try_subtract(0L, {value})"
+    if kind.precision <= 34:
+        return f"-{value}"
+    digits = f"CAST({value} AS STRING)"
+    return f"CAST(IF({value} < 0, substring({digits}, 2), concat('-', {digits})) AS {sql.type_ddl(kind)})"
+
+

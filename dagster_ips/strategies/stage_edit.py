@@ -1,0 +1,158 @@
+"""Work out the edit of one stage's table, by the stage's method."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from pyspark.sql import DataFrame
+
+from dagster_ips.query.builder import is_key_type
+from dagster_ips.query.change_rules import change_of
+from dagster_ips.query.evaluation import Evaluation, Version
+from dagster_ips.query.lineage import scanned_columns
+from dagster_ips.query.operators import has_floats
+from dagster_ips.query.restriction import Restriction
+from dagster_ips.query.stages import Method, Stage
+from dagster_ips.reasons import Cause, NeedsFallback
+from dagster_ips.spark import sql
+from dagster_ips.spark.delta import WEIGHT, Delta, repeat
+from dagster_ips.spark.edit import Edit, replace_keys, without_location
+from dagster_ips.spark.keys import KeySet, profile, select_keys
+from dagster_ips.spark.rows import materialize, union
+from dagster_ips.spark.types import is_nested
+from dagster_ips.strategies.batch import Batch
+from dagster_ips.strategies.partial_merge import PartialMerge
+from dagster_ips.strategies.slices import profile_keys
+
+_MAX_KEY_COLUMNS = 8
+
+
+@dataclass(frozen=True)
+class StageEdit:
+    stage: Stage
+    evaluation: Evaluation
+    batch: Batch
+    """Its `target` is the stage's table."""
+    names: Sequence[str]
+    """The table's columns."""
+    conform: Callable[[DataFrame], DataFrame]
+    """Casts rows with those columns to the types in which they are stored."""
+
+    def whole(self) -> DataFrame:
+        return self._stored_form(self.evaluation.rows(self.stage.root, Version.NEW))
+
+    def increment(self, has_changed_input: bool) -> Edit:
+        stage = self.stage
+        if stage.method is Method.FINISH:
+            return self._replace_all() if has_changed_input else Edit()
+        change = change_of(self.evaluation, stage.input)
+        if change is None:
+            return Edit()
+        if stage.method is Method.MERGE:
+            return self._merge(change)
+        if stage.method is Method.RECOMPUTE:
+            keys = self.evaluation.values(stage.input, change.sides, list(stage.keys.values()))
+            return self._recompute(keys, list(stage.keys))
+        return self._apply(change)
+
+    def _stored_form(self, rows: DataFrame) -> DataFrame:
+        return self.conform(rows.toDF(*self.names))
+
+    def _columns(self, positions: Sequence[int]) -> list[str]:
+        return [self.names[i] for i in positions]
+
+    def _restriction(self, keys: KeySet, positions: Sequence[int]) -> Restriction:
+        return Restriction([self.stage.root.output[i] for i in positions], keys)
+
+    def _profile(self, keys: DataFrame, positions: Sequence[int]) -> KeySet:
+        tables = [self.batch.target.state, *(source.table for source in self.batch.sources)]
+        return profile_keys(self.batch, materialize(keys.distinct()), self._columns(positions), tables)
+
+    def _merge(self, change: Delta) -> Edit:
+        stage, names, positions = self.stage, self.names, list(self.stage.keys)
+
+        def with_role(*roles: str) -> list[str]:
+            return [names[i] for i, measure in stage.measures.items() if measure.role in roles]
+
+        def recompute(unsure: KeySet) -> DataFrame:
+            wanted = self._restriction(self._profile(unsure.rows, positions), positions)
+            return materialize(self._stored_form(self.evaluation.rows(stage.root, Version.NEW, wanted)))
+
+        merge = PartialMerge(
+            keys=self._columns(positions),
+            sum=with_role("sum", "count", "rows"),
+            min=with_role("min"),
+            max=with_role("max"),
+            counts=with_role("count", "rows"),
+            row_count=next(iter(with_role("rows")), None),
+            value_counts={
+                names[i]: names[j]
+                for i, total in stage.measures.items()
+                for j, count in stage.measures.items()
+                if total.role == "sum" and count.counts_values_of(total)
+            },
+        )
+        partials = change.map(lambda rows: self.evaluation.replay_above(stage.root, stage.input, rows))
+        return merge.edit(self.batch, partials.map(self._stored_form), recompute)
+
+    def _recompute(self, changed: DataFrame, positions: Sequence[int]) -> Edit:
+        """Replace the stored rows of these keys. Nothing here needs an old value to be computed again."""
+        keys, target, frame = self._profile(changed, positions), self.batch.target, self.stage.frame
+        if not keys.count:
+            return Edit()
+        wanted, columns = self._restriction(keys, positions), self._columns(positions)
+        if frame:
+            wanted = wanted.widened(frame.above, frame.below)
+        new = materialize(self._stored_form(self.evaluation.rows(self.stage.root, Version.NEW, wanted)))
+        if frame:
+            scan = wanted.keys.filter_for(target.state, sql.quoted(columns))
+            old = wanted.apply(target.located(new).where(scan.where), sql.quoted(columns))
+        else:
+            old, scan = target.look_up(keys, columns, like=new)
+        return replace_keys(materialize(old), new, wanted.keys, sql.quoted(columns), scan.where)
+
+    def _apply(self, change: Delta) -> Edit:
+        if change.removed is None:
+            added = materialize(self._stored_form(change.added))
+            count = added.count()
+            return Edit(add=added, add_count=count) if count else Edit()
+        root, positions = self.stage.root, self._key_positions
+        if self.batch.is_partial and not change.removed.isEmpty():
+            raise NeedsFallback(Cause.ROWS_REMOVED, "rows were removed from a source")
+        if not positions:
+            return self._replace_all()
+        if root.volatile:
+            keys = self.evaluation.values(root, change.sides, [root.output[i] for i in positions])
+            return self._recompute(keys, positions)
+        net, count, removed = change.map(self._stored_form).net_or_none()
+        if net is None or net.removed is None:
+            return Edit(add=net.added, add_count=count) if net else Edit()
+        columns = sql.quoted(self._columns(positions))
+        changed = union(select_keys(rows, columns) for rows in net.sides)
+        keys = self._profile(changed, positions)
+        old, scan = self.batch.target.look_up(keys, self._columns(positions), like=net.added)
+        old = materialize(old)
+        rows = materialize(Delta(without_location(old).unionByName(net.added), net.removed).consolidated())
+        if removed and not rows.where(f"{WEIGHT} < 0").isEmpty():
+            # A removed row is not stored as it was computed now, as when the table was written from outside.
+            return self._recompute(changed, positions)
+        return replace_keys(old, repeat(rows, WEIGHT), keys, columns, scan.where)
+
+    def _replace_all(self) -> Edit:
+        new, positions = materialize(self.whole()), self._key_positions
+        if not positions:
+            return Edit(add=new, replaces_all=True)
+        old, columns = materialize(self.batch.target.located(new)), sql.quoted(self._columns(positions))
+        keys = profile(union(select_keys(rows, columns) for rows in (old, new)), self.batch.tuning)
+        return replace_keys(old, new, keys, columns, "true")
+
+    @cached_property
+    def _key_positions(self) -> list[int]:
+        """Columns to find stored rows by, where the query has no keys. Those read from a table come first."""
+        root = self.stage.root
+        usable = {i: c for i, c in enumerate(root.output) if is_key_type(c) and c.id not in root.volatile}
+        plain = [i for i, column in usable.items() if not has_floats(column.type) and not is_nested(column.type)]
+        scanned = [i for i in plain if scanned_columns(root, usable[i])]
+        return (scanned or plain or list(usable))[:_MAX_KEY_COLUMNS]
