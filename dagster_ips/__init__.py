@@ -22,6 +22,7 @@ from dagster_ips.operations.status.command import status
 from dagster_ips.operations.verify.command import verify
 from dagster_ips.spark.audits import Audit
 from dagster_ips.strategies.append_rows import AppendRows
+from dagster_ips.strategies.auto import Auto
 from dagster_ips.strategies.external_write import ExternalWrite
 from dagster_ips.strategies.merge_aggregates import MergeAggregates
 from dagster_ips.strategies.merge_rows import MergeRows
@@ -33,6 +34,7 @@ __version__ = "0.2.0"
 __all__ = [
     "AppendRows",
     "Audit",
+    "Auto",
     "Capture",
     "ChangeRange",
     "Changes",

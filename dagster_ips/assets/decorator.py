@@ -22,9 +22,11 @@ from dagster_ips.batch.changes import Changes
 from dagster_ips.batch.definition import Definition, Output, SourceDefinition
 from dagster_ips.errors import DefinitionError
 from dagster_ips.spark.audits import Audit
+from dagster_ips.strategies.auto import Auto
 from dagster_ips.strategies.base import Strategy
 from dagster_ips.strategies.external_write import ExternalWrite
 
+_AUTO = Auto()
 _SINGLE_RUN = dg.BackfillPolicy.single_run()
 
 
@@ -32,7 +34,7 @@ def incremental_asset(
     table: str,
     *,
     sources: Mapping[str, Source | AssetLike],
-    strategy: Strategy,
+    strategy: Strategy = _AUTO,
     lookups: Mapping[str, Source | AssetLike] | None = None,
     partition_by: Sequence[str] = (),
     table_properties: Mapping[str, str] | None = None,
@@ -73,7 +75,7 @@ def incremental_asset(
     Args:
         table: The target, as `namespace.table`. Split at its dots, it is also the default key.
         sources: By parameter name, the tables whose changes are followed.
-        strategy: Fixes the slice that the function reads, and how its result is written.
+        strategy: How the result is kept up to date. By default that is derived from the query.
         lookups: By parameter name, tables that are read whole. Their changes rewrite nothing.
         partition_by: The target's Iceberg partitioning, as in Spark DDL: `"days(ts)"`.
         table_properties: Iceberg properties for the target.
@@ -94,7 +96,7 @@ def incremental_asset(
         tags: The asset's tags. Run tags such as `ips/full_refresh` do not belong here.
         metadata: The asset's definition metadata.
         deps: Further upstream assets, which the function is not given.
-        code_version: A change to it rebuilds the target.
+        code_version: A change to it rebuilds the target. Under `Auto` an edited query does so without one.
         automation_condition: When Dagster's declarative automation runs the asset.
         freshness_policy: How recently the asset must have been materialized.
         retry_policy: How Dagster retries a failed step.
@@ -124,7 +126,6 @@ def incremental_asset(
         @ips.incremental_asset(
             "analytics.daily",
             sources={"plays": ips.iceberg_source("raw.plays")},
-            strategy=ips.RecomputeKeys(["day"]),
             partition_by=["day"],
             group_name="playback",
         )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import dagster as dg
@@ -13,6 +14,8 @@ from dagster_ips.assets.dagster_internals import specs
 from dagster_ips.batch.definition import Definition
 from dagster_ips.batch.inputs import Function
 from dagster_ips.errors import IPSError
+from dagster_ips.query.code_digest import PYTHON_VERSION, code_digest
+from dagster_ips.strategies.auto import Auto
 
 DEFINITION = "dagster_ips/definition"
 
@@ -33,7 +36,14 @@ class Incremental:
     def with_spec(self, spec: dg.AssetSpec) -> Incremental:
         """A copy with the spec's key and code version, which Dagster can change after decoration."""
         owner, version = spec.key.to_user_string(), spec.code_version
-        return replace(self, definition=replace(self.definition, owner=owner, code_version=version))
+        code = self._code_digest if isinstance(self.definition.strategy, Auto) else None
+        definition = replace(self.definition, owner=owner, code_version=version, code_digest=code)
+        return replace(self, definition=definition)
+
+    @cached_property
+    def _code_digest(self) -> str:
+        """Not made at decoration, when the helpers below the function are not defined yet."""
+        return f"{PYTHON_VERSION}:{code_digest(self.function, with_closed_over_state=True)}"
 
     @property
     def other_parameters(self) -> list[str]:

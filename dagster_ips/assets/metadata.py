@@ -78,11 +78,11 @@ def batch_metadata(outcome: Outcome, changed_partitions: int | None = None, show
     plan = outcome.plan
     own: dict[str, Any] = {
         "mode": plan.mode.value,
-        "reason": plan.reason.text,
+        "reason": outcome.reason,
         "rows_written": outcome.rows_written,
     }
     lines = [
-        f"**{plan.mode.value}**: {plan.reason.text}. Wrote {outcome.rows_written:,} rows.",
+        f"**{plan.mode.value}**: {outcome.reason}. Wrote {outcome.rows_written:,} rows.",
         "",
         "| Source | Snapshots | Ranges | Files read | Rows read | Share |",
         "|---|---|---|---|---|---|",
@@ -116,6 +116,8 @@ def batch_metadata(outcome: Outcome, changed_partitions: int | None = None, show
         own["partitions_changed"] = changed_partitions
         if shown < changed_partitions:
             lines += ["", f"{changed_partitions:,} partitions changed; only the last {shown} are marked."]
+    if outcome.explanation:
+        own["explain"] = outcome.explanation
     own["summary"] = dg.MetadataValue.md("\n".join(lines))
     standard = table_metadata(outcome.target, outcome.snapshot) if outcome.target else {}
     if plan.definition.output is None:

@@ -16,6 +16,9 @@ SERIES_TAG = "ips/retry_series"
 """Shared by the sensor's runs of one asset from one cursor with the same code."""
 ATTEMPT_TAG = "ips/attempt"
 """A run's number in its series, from 1."""
+CODE_TAG = "ips/code"
+"""Under `Auto`, the digest of the function's code as the sensor saw it."""
+_OWN_TAGS = (BATCH_TAG, SERIES_TAG, ATTEMPT_TAG, CODE_TAG)
 
 ADOPT_TAG = "ips/adopt_checkpoint"
 USER_TAGS = (FULL_REFRESH_TAG, ADOPT_TAG)
@@ -24,7 +27,7 @@ _TRUE, _FALSE = ("true", "yes", "y", "on", "1"), ("false", "no", "n", "off", "0"
 
 def check(context: dg.AssetExecutionContext, table: str) -> None:
     """Refuse a likely misspelling of a tag. Any other unknown tag under `ips/` may be the user's own."""
-    for tag in sorted(context.run.tags.keys() - {*USER_TAGS, BATCH_TAG, SERIES_TAG, ATTEMPT_TAG}):
+    for tag in sorted(context.run.tags.keys() - {*USER_TAGS, *_OWN_TAGS}):
         folded = tag.strip().lower().removeprefix("dagster_").removeprefix("dagster-")
         if folded[:4] not in ("ips/", "ips.", "ips_", "ips-"):
             continue

@@ -19,7 +19,7 @@ from dagster_ips.assets.metadata import (
     snapshot_text,
     table_metadata,
 )
-from dagster_ips.assets.run_tags import ATTEMPT_TAG, BATCH_TAG, SERIES_TAG
+from dagster_ips.assets.run_tags import ATTEMPT_TAG, BATCH_TAG, CODE_TAG, SERIES_TAG
 from dagster_ips.assets.source import TABLE
 from dagster_ips.batch.decision import Mode, Plan, decide
 from dagster_ips.batch.environment import Environment
@@ -31,6 +31,7 @@ from dagster_ips.iceberg.extent import estimate_ranges
 from dagster_ips.iceberg.schema import digest
 from dagster_ips.iceberg.table import TableState
 from dagster_ips.query.code_digest import code_digest
+from dagster_ips.reasons import Cause
 
 _IN_FLIGHT = [
     getattr(dg.DagsterRunStatus, name)
@@ -229,7 +230,7 @@ class _Tick:
 
     def _request(self, asset: dg.AssetsDefinition, incremental: Incremental, plan: Plan) -> str | None:
         """Add a run request, or return the reason to skip the asset."""
-        if plan.mode is Mode.NOOP:
+        if plan.mode is Mode.NOOP or self._has_run_this_code(plan):
             return "up to date"
         if asset.key not in self.code_digests:
             self.code_digests[asset.key] = code_digest(incremental)
@@ -254,6 +255,7 @@ class _Tick:
                     "icdc_table": f"{self.env.lake.name}.{prefix}",
                     "ranges": ranges_json(ranges),
                 }
+        tags = {BATCH_TAG: batch, SERIES_TAG: series, ATTEMPT_TAG: str(failures + 1)}
         self.requests.append(
             dg.RunRequest(
                 # Dagster drops a request whose key a run has, and any count of runs can repeat.
@@ -261,10 +263,17 @@ class _Tick:
                 asset_selection=[asset.key],
                 partition_key=partition,
                 run_config={"ops": {asset.op.name: {"inputs": inputs}}},
-                tags={BATCH_TAG: batch, SERIES_TAG: series, ATTEMPT_TAG: str(failures + 1)},
+                tags={**tags, CODE_TAG: code} if (code := plan.definition.code_digest) else tags,
             )
         )
         return None
+
+    def _has_run_this_code(self, plan: Plan) -> bool:
+        """Code that holds the time of its import has a new digest in each process, and needs one run only."""
+        if plan.reason.cause is not Cause.NEW_CODE or not (plan.cursor and plan.cursor.run_id):
+            return False
+        last = self.context.instance.get_run_by_id(plan.cursor.run_id)
+        return last is not None and last.tags.get(CODE_TAG) == plan.definition.code_digest
 
     def _backoff(self, series: str, batch: str) -> tuple[int, str | None]:
         """The failures since the last success, and the reason to launch no run now, if there is one."""

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from pyspark.sql import DataFrame, types as T
 
+from dagster_ips.batch.automatic import AutomaticBatch
 from dagster_ips.batch.decision import Mode, changed_definition
 from dagster_ips.batch.definition import Output
+from dagster_ips.batch.derivation import Derivation, derive
 from dagster_ips.batch.inputs import Function, Inputs
+from dagster_ips.batch.state_tables import StateEdit
 from dagster_ips.batch.target_change import TargetChange, plan_target_change
 from dagster_ips.errors import StrategyError
 from dagster_ips.query.query import Query, Scope
@@ -19,7 +22,9 @@ from dagster_ips.spark.rows import materialize
 from dagster_ips.spark.schema_change import output_fields
 from dagster_ips.spark.target import Target
 from dagster_ips.spark.types import type_of
+from dagster_ips.strategies.auto import Auto
 from dagster_ips.strategies.backfill import backfill
+from dagster_ips.strategies.base import Strategy
 from dagster_ips.strategies.batch import Batch
 
 
@@ -29,16 +34,22 @@ class Analysis:
     target_change: TargetChange | None = None
     """`None` if the function did not need to be called."""
     obstacle: Reason | None = None
-    """Why the batch cannot be incremental. The rest is then empty."""
+    """Why the batch cannot be incremental. The rest is then empty, but for `derivation`."""
+    derivation: Derivation | None = None
+    """Under `Auto`, what reading the query gave."""
+    state_edits: Sequence[StateEdit] | None = None
+    """One for each state table of the derived plan, or `None` if the cursor's stay as they are."""
+    estimate: str | None = None
 
 
-def analyze(inputs: Inputs, output: Output, function: Function) -> Analysis:
+def analyze(inputs: Inputs, output: Output, function: Function, earlier: Analysis | None = None) -> Analysis:
+    """`earlier` is the incremental attempt that this full refresh replaces."""
     plan, strategy, env = inputs.plan, output.strategy, inputs.env
     before, after = inputs.watermarks
     has_work = inputs.has_changed_rows or (strategy.needs_watermark and before != after)
     needs_schema = plan.layout is None or any(s.has_new_schema for s in plan.sources)
     is_full = plan.mode is Mode.FULL
-    if not (is_full or plan.backfill or has_work or needs_schema):
+    if not (is_full or plan.backfill or has_work or needs_schema or plan.has_new_code):
         return Analysis()
     env.sessions.get(plan.definition.table)  # Only a running session knows its time zone for certain.
     if not is_full and (
@@ -53,22 +64,42 @@ def analyze(inputs: Inputs, output: Output, function: Function) -> Analysis:
         target_change = plan_target_change(plan, output, rows.schema)
         return target_change.schema_change.stored_schema
 
-    batch, edit = make_batch(inputs, function, analyze_output), Edit()
+    batch, found = make_batch(inputs, function, analyze_output), Analysis()
     try:
-        if is_full:
-            edit = Edit(add=strategy.whole(batch), is_materialized=False, replaces_all=True)
-        elif plan.backfill:
-            edit = backfill(batch, strategy, f"({output.partition_expr})", plan.backfill)
-        elif has_work:
-            edit = strategy.increment(batch)
+        if isinstance(strategy, Auto):
+            found = Analysis(derivation=(earlier and earlier.derivation) or derive(inputs, function))
+            found = _automatic(inputs, output, batch, found)
+        else:
+            found = Analysis(_edit(inputs, output, batch, strategy, has_work=has_work))
         if needs_schema and target_change is None:
             batch.query({source.name: source.new.limit(0) for source in inputs.sources}, Scope.EMPTY)
     except NeedsFallback as needed:
-        return Analysis(obstacle=needed.reason)
-    is_read_again = not is_full and (output.audits or output.partition_expr)
+        return Analysis(obstacle=needed.reason, derivation=found.derivation)
+    edit, is_read_again = found.edit, not is_full and (output.audits or output.partition_expr)
     if edit.add is not None and not edit.is_materialized and is_read_again:
         edit = replace(edit, add=materialize(edit.add))
-    return Analysis(edit, target_change)
+    return replace(found, edit=edit, target_change=target_change)
+
+
+def _edit(inputs: Inputs, output: Output, batch: Batch, strategy: Strategy, *, has_work: bool) -> Edit:
+    if inputs.plan.mode is Mode.FULL:
+        return Edit(add=strategy.whole(batch), is_materialized=False, replaces_all=True)
+    if inputs.plan.backfill:
+        return backfill(batch, strategy, f"({output.partition_expr})", inputs.plan.backfill)
+    return strategy.increment(batch) if has_work else Edit()
+
+
+def _automatic(inputs: Inputs, output: Output, batch: Batch, found: Analysis) -> Analysis:
+    derivation = found.derivation
+    assert derivation
+    derivation.require_usable(inputs)
+    if derivation.plan is None:
+        return replace(found, edit=_edit(inputs, output, batch, output.strategy, has_work=False))
+    batch.query.conformed(derivation.plan.output)  # Checks the output before any work is done.
+    stages = AutomaticBatch(inputs, batch, derivation.plan)
+    has_work = inputs.has_changed_rows or inputs.plan.cursor is None
+    edit = _edit(inputs, output, batch, stages.as_strategy(), has_work=has_work)
+    return replace(found, edit=edit, state_edits=stages.state_edits or None, estimate=stages.estimate_text)
 
 
 def make_batch(inputs: Inputs, function: Function, analyze: Callable[[DataFrame], T.StructType]) -> Batch:

@@ -1,65 +1,55 @@
-"""Analyse a batch under `Auto`: derive the plan, then work out each stage's edit. Nothing is written."""
+"""Analyse a batch under `Auto`: work out the edit of each stage of the derived plan. Nothing is written."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 from pyspark.sql import DataFrame, types as T
 
 from dagster_ips.batch import state_tables
-from dagster_ips.batch.inputs import Function, Inputs
+from dagster_ips.batch.decision import Mode
+from dagster_ips.batch.inputs import Inputs
 from dagster_ips.batch.query_tables import EditedTable, SourceTable, UnchangedTable
 from dagster_ips.batch.state_tables import StateEdit
-from dagster_ips.errors import StrategyError
-from dagster_ips.iceberg.fingerprint import QueryFingerprint
 from dagster_ips.iceberg.lake import redact
 from dagster_ips.iceberg.table import TableState
 from dagster_ips.query import java_errors
 from dagster_ips.query.catalyst import column_names
-from dagster_ips.query.derived import DerivedPlan, derive_plan, engine
+from dagster_ips.query.derived import DerivedPlan
 from dagster_ips.query.evaluation import Evaluation, Table
-from dagster_ips.query.explanation import explanation
-from dagster_ips.query.history_needs import needs_old_rows
-from dagster_ips.query.query import require_frame
-from dagster_ips.query.stages import Stage
-from dagster_ips.reasons import Cause, NeedsFallback, NotIncremental
+from dagster_ips.query.stages import Method, Stage
+from dagster_ips.reasons import Cause, NeedsFallback
 from dagster_ips.spark import session
 from dagster_ips.spark.edit import Edit
 from dagster_ips.spark.rows import conform, materialize
 from dagster_ips.spark.schema_change import stored_schema
 from dagster_ips.spark.target import Target
 from dagster_ips.strategies.auto import Auto
+from dagster_ips.strategies.base import Strategy
 from dagster_ips.strategies.batch import Batch
 from dagster_ips.strategies.cost import COMPUTE, Estimate
 from dagster_ips.strategies.stage_edit import StageEdit
 
 
 @dataclass(frozen=True)
-class Derivation:
-    """What reading the query gave: a plan, or why there is none."""
+class _Derived(Strategy):
+    """One batch's stages, as the strategy that a full refresh, a backfill or an increment asks for rows."""
 
-    plan: DerivedPlan | None
-    failure: NotIncremental | None
-    fingerprint: QueryFingerprint
-    text: str
-    """What `explain` prints."""
+    stages: AutomaticBatch
+    keys: Sequence[str]
 
+    @property
+    def row_keys(self) -> Sequence[str]:
+        return self.keys
 
-def derive(inputs: Inputs, function: Function) -> Derivation:
-    definition, spark = inputs.plan.definition, inputs.reader.spark
-    tables = {**{source.name: source.table for source in inputs.sources}, **inputs.lookup_tables}
-    schemas = {name: inputs.reader.snapshot(table.name, None).schema for name, table in tables.items()}
-    fingerprint = QueryFingerprint(code=definition.code_digest or "", engine=engine(spark))
-    try:
-        plan = derive_plan(spark, schemas, lambda given: require_frame(definition.table, function(given)))
-    except NotIncremental as failure:
-        text = f"Each batch is a full refresh: {failure.reason.text}."
-        return Derivation(None, failure, fingerprint, text)
-    states = {stage.name: state_tables.table_name(inputs.env, definition, stage.name) for stage in plan.states}
-    text = explanation(plan, tables, states, lookups=inputs.lookup_tables.keys())
-    return Derivation(plan, None, fingerprint.model_copy(update={"plan": plan.digest}), text)
+    def increment(self, batch: Batch) -> Edit:
+        return self.stages.increment()
+
+    def whole(self, batch: Batch) -> DataFrame:
+        replayed = self.stages.whole()
+        return super().whole(batch) if replayed is None else replayed
 
 
 class AutomaticBatch:
@@ -68,12 +58,15 @@ class AutomaticBatch:
     def __init__(self, inputs: Inputs, batch: Batch, plan: DerivedPlan) -> None:
         self._inputs, self._batch, self._plan = inputs, batch, plan
         self._definition, self._cursor = inputs.plan.definition, inputs.plan.cursor
-        self._names = {s.name: state_tables.table_name(inputs.env, self._definition, s.name) for s in plan.states}
+        self._names = {
+            s.name: state_tables.table_name(inputs.env, self._definition, s.name) for s in plan.states
+        }
         self.state_edits: list[StateEdit] = []
+        self.estimate_text: str | None = None
         self._changed = {source.name for source in inputs.sources if source.changed_size}
 
     @cached_property
-    def estimate(self) -> Estimate:
+    def _estimate(self) -> Estimate:
         inputs, strategy, tuning = self._inputs, self._definition.strategy, self._batch.tuning
         sizes = [s.table.total(s.span.to_snapshot, "total-records") for s in inputs.sources]
         sizes += [table.total(table.head, "total-records") for table in inputs.lookup_tables.values()]
@@ -88,7 +81,7 @@ class AutomaticBatch:
     @cached_property
     def _tables(self) -> dict[str, Table]:
         inputs, tuning = self._inputs, self._batch.tuning
-        tables: dict[str, Table] = {s.name: SourceTable(s, tuning, self.estimate) for s in inputs.sources}
+        tables: dict[str, Table] = {s.name: SourceTable(s, tuning, self._estimate) for s in inputs.sources}
         for name, rows in inputs.lookups.items():
             at = inputs.lookup_positions[name].snapshot
             tables[name] = UnchangedTable(inputs.lookup_tables[name], at, rows, tuning)
@@ -113,75 +106,91 @@ class AutomaticBatch:
             return dict.fromkeys(self._names)
         lake, recorded, found = self._inputs.env.lake, self._cursor.states, {}
         for stage, name in self._names.items():
-            found[stage] = table = state_tables.at_position(lake, self._definition.owner, name, recorded.get(name))
+            found[stage] = table = state_tables.at_position(
+                lake, self._definition.owner, name, recorded.get(name)
+            )
             if table is None:
                 what = "is lost" if name in recorded else "has not been built for this cursor"
                 raise NeedsFallback(Cause.STATE_LOST, f"the state table {name} {what}")
-            self.estimate.stored_rows += table.total(table.head, "total-records")
+            self._estimate.stored_rows += table.total(table.head, "total-records")
         return found
 
     def _add_state(self, stage: Stage, table: TableState | None, edit: Edit) -> None:
         columns, reader = _state_columns(stage), self._inputs.reader
         rows = reader.at(table, table.head) if table else self._evaluation.no_rows(stage.root)
-        stored = table, table and table.head, conform(rows, columns), self._batch.tuning
+        stored = table, table.head if table else None, conform(rows, columns), self._batch.tuning
         self._tables[stage.name] = UnchangedTable(*stored) if edit.is_empty else EditedTable(*stored, edit)
         self._changed |= set() if edit.is_empty else {stage.name}
         if table is None:
             edit = replace(edit, add=stored[2] if edit.add is None else edit.add, replaces_all=True)
         self.state_edits.append(StateEdit(self._names[stage.name], columns, edit, table))
 
-    def rebuild(self) -> DataFrame:
-        """All the target's rows, from state that is computed afresh."""
-        for stage in self._plan.states:
-            # Computed once: the target must come from the very rows that are stored.
-            self._add_state(stage, None, Edit(add=materialize(self._stage_edit(stage).whole())))
-        return self._stage_edit(self._plan.target).whole()
+    def as_strategy(self) -> Strategy:
+        target, names = self._plan.target, self._plan.output.columns
+        return _Derived(self, [names[i] for i in target.keys] if target.method is Method.MERGE else [])
 
-    def from_stored_state(self) -> DataFrame:
-        """All the target's rows, from the state as it is."""
-        self.estimate.may_choose_full = False
-        if self._batch.has_changed_lookup and self._plan.states:
+    def whole(self) -> DataFrame | None:
+        """All the target's rows from the stages, or `None` if the function itself is to give them."""
+        if not self._plan.must_replay:
+            return None
+        self._estimate.may_choose_full = False
+        if self._inputs.plan.mode is not Mode.FULL:
+            return self._from_stored_states()
+        try:
+            for stage in self._plan.states:
+                # Computed once: the target must come from the very rows that are stored.
+                rows = materialize(self._stage_edit(stage).whole(), eager=True)
+                self._add_state(stage, None, Edit(add=rows))
+            return self._stage_edit(self._plan.target).whole()
+        except Exception as error:
+            if not java_errors.is_from_data(error):
+                raise
+        self.state_edits.clear()  # A stage may fail on rows that the query filters out. The function decides.
+        return None
+
+    def _from_stored_states(self) -> DataFrame:
+        if self._plan.states and self._batch.has_changed_lookup:
             raise NeedsFallback(Cause.LOOKUP_CHANGED, "a lookup has changed, so the state tables are stale")
+        if self._plan.states and self._definition.is_partial:
+            raise NeedsFallback(Cause.STATE_LOST, "a backfill cannot add older rows to the state tables")
+        self.state_edits.clear()
         states = self._stored_states()
         for stage in self._plan.states:
             self._add_state(stage, states[stage.name], Edit())
         return self._stage_edit(self._plan.target).whole()
-
-    def require_fit(self) -> None:
-        """Raise if the target may hold more than its sources, and the plan would read their old rows."""
-        definition, target = self._definition, self._inputs.plan.target
-        cause = needs_old_rows(self._plan, definition.sources.keys()) if definition.is_partial else None
-        if definition.starts_late and self._plan.states and not self._cursor and self._batch.target.row_count:
-            cause = cause or f"its state tables would lack the rows that {target and target.name} has already"
-        if cause:
-            raise StrategyError(
-                f"{definition.table}: with start= or deletes='ignore' the sources cannot rebuild the target, "
-                f"but {cause}. Nothing was written. Land the source whole in a table of its own and read "
-                "that, or make the other tables lookups."
-            )
 
     def increment(self) -> Edit:
         sources = self._inputs.sources
         if self._batch.has_changed_lookup and not all(
             s.files.is_append_only or s.span.definition.ignores_deletes for s in sources if s.changed_size
         ):
-            text = "rows were removed after a lookup changed, so their old results are unknown. Make it a source"
+            text = (
+                "rows were removed after a lookup changed, so their old results are unknown. Make it a source"
+            )
             raise NeedsFallback(Cause.LOOKUP_CHANGED, text)
         states = self._stored_states()
         try:
             for stage in self._plan.states:
                 self._add_state(stage, states[stage.name], self._increment(stage, states[stage.name]))
-            return self._increment(self._plan.target)
+            edit = self._increment(self._plan.target)
         except Exception as error:
             if not java_errors.is_from_data(error):
                 raise
             # A key's expression may fail on rows that the query filters out. The full refresh decides.
-            text = f"the incremental plan failed on rows that the query may not meet ({session.explain(error)})"
-            raise NeedsFallback(Cause.QUERY_NOT_INCREMENTAL, redact(text, self._inputs.env.lake.secrets)) from None
+            text = (
+                f"the incremental plan failed on rows that the query may not meet ({session.explain(error)})"
+            )
+            raise NeedsFallback(
+                Cause.QUERY_NOT_INCREMENTAL, redact(text, self._inputs.env.lake.secrets)
+            ) from None
+        self.estimate_text = self._estimate.text
+        return edit
 
     def _increment(self, stage: Stage, table: TableState | None = None) -> Edit:
         is_first = self._cursor is None
-        return self._stage_edit(stage, table).increment(is_first or not stage.root.tables.isdisjoint(self._changed))
+        return self._stage_edit(stage, table).increment(
+            is_first or not stage.root.tables.isdisjoint(self._changed)
+        )
 
 
 def _state_columns(stage: Stage) -> T.StructType:

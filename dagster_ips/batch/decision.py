@@ -96,7 +96,7 @@ def _choose(work: PendingWork, time_zone: str | None) -> tuple[Mode, Reason]:
     if cursor.definition.code_version != (definition.code_version or ""):
         text = "the new code_version is only recorded, as the target cannot be rebuilt"
         return Mode.INCREMENTAL, Reason(Cause.NEW_CODE_VERSION, text)
-    if cursor.query and cursor.query.code != definition.code_digest:
+    if work.has_new_code:
         return Mode.INCREMENTAL, Reason(Cause.NEW_CODE, "the function's code changed, and its query may have")
     return Mode.NOOP, Reason(Cause.NOTHING_PENDING, "nothing is pending")
 

@@ -129,8 +129,8 @@ class Definition:
             & self.lookups.keys(),
             f"{kind} would replace history with what is left of it, so deletes='ignore' cannot hold. Use "
             "MergeAggregates, MergeRows or AppendRows.": strategy.recomputes and self.ignores_deletes,
-            f"{sorted(self.takes_changes)} is annotated Changes, but Auto works out the change by itself. Take a "
-            "DataFrame, or declare a strategy.": isinstance(strategy, Auto) and self.takes_changes,
+            f"{sorted(self.takes_changes)} is annotated Changes, but Auto works out the change by itself. "
+            "Take a DataFrame, or declare a strategy.": isinstance(strategy, Auto) and self.takes_changes,
             "fallback must be 'full_refresh' or 'fail'.": self.fallback not in ("full_refresh", "fail"),
             "two audits have the same name. Rename one.": len(set(audits)) < len(audits),
         }

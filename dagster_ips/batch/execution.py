@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from pyspark.sql import DataFrame
 
+from dagster_ips.batch import state_tables
 from dagster_ips.batch.analysis import Analysis
 from dagster_ips.batch.decision import Mode
 from dagster_ips.batch.definition import Output
@@ -28,6 +29,16 @@ from dagster_ips.spark.target import Target
 
 
 def execute(inputs: Inputs, output: Output, analysis: Analysis) -> Outcome:
+    outcome, plan = _publish(inputs, output, analysis), inputs.plan
+    if outcome.cursor and plan.stored.cursor:
+        unused = plan.stored.cursor.states.keys() - outcome.cursor.states.keys()
+        with suppress(Exception):  # The batch has landed. `clean` drops what is left.
+            state_tables.drop(inputs.env, plan.definition.table, unused)
+    text = analysis.derivation.text if analysis.derivation else None
+    return replace(outcome, explanation=text, estimate=analysis.estimate)
+
+
+def _publish(inputs: Inputs, output: Output, analysis: Analysis) -> Outcome:
     env, plan, edit, change = inputs.env, inputs.plan, analysis.edit, analysis.target_change
     definition, owner = plan.definition, plan.definition.owner
     target = change.schema_change.apply(inputs.reader.spark, env.lake) if change else plan.target
@@ -41,6 +52,11 @@ def execute(inputs: Inputs, output: Output, analysis: Analysis) -> Outcome:
     # A branch that exists already belongs to a run that will lose to this one, or failed its audit.
     stale = [branch.name for branch in refs.staging_branches(target) if branch.belongs_to(owner)]
     reach(FaultPoint.COMPUTED)
+    if analysis.derivation:
+        cursor = cursor.model_copy(update={"query": analysis.derivation.fingerprint})
+    if analysis.state_edits:
+        states = {s.table: state_tables.write(env, definition, s, cursor) for s in analysis.state_edits}
+        cursor = cursor.model_copy(update={"states": states})
     if change is None or edit.is_empty:
         snapshot = advance_cursor(env, definition, plan.sources, target, cursor, drop_branches=stale)
         return _reloaded(inputs, Outcome(plan, target, snapshot, cursor, readings))

@@ -42,6 +42,14 @@ class Outcome:
     changed_values: PartitionValues | None = None
     """The values of `partition_expr` in the rows that were added or removed."""
     audits: tuple[AuditResult, ...] = ()
+    explanation: str | None = None
+    """Under `Auto`, the derived plan in words."""
+    estimate: str | None = None
+    """Under `Auto`, how the cost of an incremental batch compared with that of a full refresh."""
+
+    @property
+    def reason(self) -> str:
+        return "; ".join(filter(None, (self.plan.reason.text, self.estimate)))
 
     @classmethod
     def of_nothing(cls, plan: Plan) -> Outcome:

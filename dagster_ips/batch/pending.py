@@ -96,6 +96,13 @@ class PendingWork:
         return any(source.to_snapshot != source.goal for source in self.sources)
 
     @property
+    def has_new_code(self) -> bool:
+        """Whether the function was edited under `Auto`. Only a run can tell whether its query was too."""
+        return bool(
+            self.cursor and self.cursor.query and self.cursor.query.code != self.definition.code_digest
+        )
+
+    @property
     def layout(self) -> Layout | None:
         return self.cursor.layout if self.cursor else None
 

@@ -170,7 +170,7 @@ def _apply(inputs: Inputs, function: Function) -> Outcome:
     if analysis.obstacle:
         plan = decide(inputs.plan, env.sessions.time_zone(), obstacle=analysis.obstacle)
         inputs = Inputs(inputs.reader, _accepted(env, plan), earlier=inputs)
-        analysis = analyze(inputs, output, function)
+        analysis = analyze(inputs, output, function, earlier=analysis)
     return execute(inputs, output, analysis)
 
 

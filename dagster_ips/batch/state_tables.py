@@ -55,7 +55,11 @@ def table_name(env: Environment, definition: Definition, stage: str) -> str:
 def at_position(lake: Lake, owner: str, name: str, position: StatePosition | None) -> TableState | None:
     """The table with the recorded rows as its head, or `None` if those are lost."""
     table = lake.find(name) if position else None
-    if position is None or table is None or (table.uuid, table.schema_digest) != (position.uuid, position.schema_digest):
+    if (
+        position is None
+        or table is None
+        or (table.uuid, table.schema_digest) != (position.uuid, position.schema_digest)
+    ):
         return None
     with suppress(CursorError):
         found = cursors.find(table, owner)
@@ -66,19 +70,26 @@ def at_position(lake: Lake, owner: str, name: str, position: StatePosition | Non
     return replace(table, metadata={**table.metadata, "current-snapshot-id": position.snapshot})
 
 
-def write(
-    env: Environment, definition: Definition, state: StateEdit, cursor: Cursor, recorded: StatePosition | None
-) -> StatePosition:
-    """Publish the edit to the state table. `cursor` is the target's next one."""
+def write(env: Environment, definition: Definition, state: StateEdit, cursor: Cursor) -> StatePosition:
+    """Publish the edit to the state table. `cursor` is the target's next one, but for its `states`."""
     lake, spark, owner = env.lake, env.sessions.get(state.table), definition.owner
     table = lake.find(state.table)
     if state.base is None:
         table = _ensure_table(spark, lake, definition, state, table)
     elif table is None or table.head != state.base.head:
         table = _set_back(spark, lake, state.base)
-    if state.edit.is_empty and recorded:
+    if state.edit.is_empty and (recorded := cursor.states.get(state.table)):
         return recorded
-    own = cursor.model_copy(update={"target_uuid": table.uuid, "base": table.head, "is_asset": False, "layout": None})
+    own = cursor.model_copy(
+        update={
+            "target_uuid": table.uuid,
+            "base": table.head,
+            "is_asset": False,
+            "layout": None,
+            "query": None,
+            "states": {},
+        }
+    )
     stale = [branch.name for branch in refs.staging_branches(table) if branch.belongs_to(owner)]
     branch, committer = refs.new_branch(owner, env.run_id), env.committer(table)
     stage = Stage(lake, spark, committer, table, branch, env.tuning)
@@ -97,7 +108,9 @@ def _ensure_table(
 ) -> TableState:
     properties = {**MERGE_ON_READ, STATE_OF: definition.table, OWNER: definition.owner}
     if table and table.properties.get(STATE_OF) != definition.table:
-        raise IPSError(f"{state.table}: this is not a state table of {definition.table}, which needs its name. Rename it.")
+        raise IPSError(
+            f"{state.table}: it is no state table, and {definition.table} needs its name. Rename it."
+        )
     change = plan_schema_change(state.table, table, state.columns, properties=properties)
     if table and (change.clauses or schema.columns(table.fields) != state.columns.names):
         _purge(spark, lake, table.name)  # It was altered from outside.
@@ -109,7 +122,9 @@ def _set_back(spark: SparkSession, lake: Lake, base: TableState) -> TableState:
     """The result keeps the base as its head, so staging notices if another run moves the table meanwhile."""
     name = sql.table(lake.name, base.name)
     spark.catalog.refreshTable(name)
-    spark.sql(f"CALL {sql.quote(lake.name)}.system.set_current_snapshot({sql.text(name)}, {base.head:d}L)").collect()
+    spark.sql(
+        f"CALL {sql.quote(lake.name)}.system.set_current_snapshot({sql.text(name)}, {base.head:d}L)"
+    ).collect()
     table = lake.load(base.name)
     return replace(table, metadata={**table.metadata, "current-snapshot-id": base.head})
 

@@ -52,7 +52,9 @@ def build(catalyst: Catalyst, java: Java, *children: Operator) -> Operator:
     kind, details, settings = _classify(catalyst, name, java, children, inputs)
     types = [column.type.simpleString() for column in output if column.id not in {c.id for c in inputs}]
     text = digest([name, settings, types, expressions_text(catalyst, java, inputs)])
-    node = kind(catalyst=catalyst, name=name, java=java, output=output, children=children, text=text, **details)
+    node = kind(
+        catalyst=catalyst, name=name, java=java, output=output, children=children, text=text, **details
+    )
     _require_volatile_only_as_output(node)
     return node
 
@@ -178,7 +180,7 @@ def _conjuncts(condition: Expression) -> Iterator[Expression]:
 
 
 def _require_volatile_only_as_output(node: Operator) -> None:
-    """Time and chance may fill a column. Where they decide which rows there are, no stored row can be kept."""
+    """Time and chance may fill a column. Where they decide which rows exist, no stored row can stay."""
     below = frozenset().union(*(child.volatile for child in node.children))
     is_plain = node.java.deterministic() and not node.catalyst.contains(node.java, "CURRENT_LIKE")
     for expression in () if is_plain else map(Expression, items(node.java.expressions())):
@@ -187,6 +189,6 @@ def _require_volatile_only_as_output(node: Operator) -> None:
             raise NotIncremental(f"it calls {match[1].lower()}(), whose value depends on the other rows")
         if node.name != "Project" and (is_volatile or expression.references & below):
             raise NotIncremental(
-                f"its {node.name} depends on time or chance, in {expression.java.sql()[:100]}. Those can only "
-                "fill an output column"
+                f"its {node.name} depends on time or chance, in {expression.java.sql()[:100]}. Those can "
+                "only fill an output column"
             )

@@ -150,7 +150,9 @@ class Catalyst:
         if expression.references.isdisjoint(by_id):
             return expression
         leaves = map(Expression, items(expression.java.collectLeaves()))
-        replacements = {leaf.java: by_id[leaf.id].java for leaf in leaves if leaf.id in by_id}
+        replacements = {
+            leaf.java: by_id[leaf.id].java for leaf in leaves if leaf.id is not None and leaf.id in by_id
+        }
         return Expression(expression.java.transformUp(self.rule(replacements)))
 
     def project(self, named: Iterable[Java], child: Java) -> Java:

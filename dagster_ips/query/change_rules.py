@@ -98,7 +98,7 @@ def _join_change(batch: Evaluation, join: Join, changes: list[Delta | None]) -> 
         unchanged = batch.plan(join.children[inner], Version.NEW, wanted)
         return Delta(*(joined(rows, unchanged) for rows, _ in pairs))
 
-    parts = []
+    parts: list[Delta | None] = []
     if outer_change:
         wanted = None
         if batch.is_worth_narrowing(join, inner):

@@ -84,7 +84,9 @@ def derive_plan(
         if not placeholders.were_run:
             if isinstance(error, IPSError):
                 raise
-            raise NotIncremental(f"it could not be planned without its data ({session.explain(error)})") from error
+            raise NotIncremental(
+                f"it could not be planned without its data ({session.explain(error)})"
+            ) from error
     raise NotIncremental(
         "the function runs an action on its input, such as collect, count, checkpoint or a pivot without "
         "values, so its plan depends on the data. Use a join or a subquery instead"

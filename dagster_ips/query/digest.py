@@ -47,7 +47,9 @@ def _without_addresses(text: str) -> str:
 def _without_ids(text: str) -> str:
     """The variables of lambda functions, and the results of UDFs, are numbered as they come."""
     seen: dict[str, int] = {}
-    return _NAME_WITH_ID.sub(lambda match: f"#{seen.setdefault(match[1], len(seen))}", _without_addresses(text))
+    return _NAME_WITH_ID.sub(
+        lambda match: f"#{seen.setdefault(match[1], len(seen))}", _without_addresses(text)
+    )
 
 
 def _python_code(catalyst: Catalyst, expression: Expression) -> Iterator[str]:
@@ -55,7 +57,9 @@ def _python_code(catalyst: Catalyst, expression: Expression) -> Iterator[str]:
     if not catalyst.contains(expression.java, "PYTHON_UDF"):
         return
     if expression.kind in ("PythonUDF", "PythonUDAF"):
-        command = expression.java.func().command().toArray(catalyst.java_class("scala.reflect.ClassTag").Byte())
+        command = (
+            expression.java.func().command().toArray(catalyst.java_class("scala.reflect.ClassTag").Byte())
+        )
         yield code_digest(pickle.loads(command), with_closed_over_state=True)
     for child in expression.children:
         yield from _python_code(catalyst, child)

@@ -81,12 +81,16 @@ class Evaluation:
 
         return root.catalyst.to_frame(plan(root), root.output)
 
-    def values(self, node: Operator, sides: Iterable[DataFrame], expressions: Sequence[Expression]) -> DataFrame:
+    def values(
+        self, node: Operator, sides: Iterable[DataFrame], expressions: Sequence[Expression]
+    ) -> DataFrame:
         """The expressions over some of the operator's rows, under the names that a `KeySet` has."""
         rows, names = union(sides), key_names(len(expressions))
         positions = {column.id: name for column, name in zip(node.output, rows.columns, strict=True)}
         if all(each.id is not None for each in expressions):
-            return rows.selectExpr(*(f"{positions[e.id or 0]} AS {n}" for e, n in zip(expressions, names, strict=True)))
+            return rows.selectExpr(
+                *(f"{positions[e.id or 0]} AS {n}" for e, n in zip(expressions, names, strict=True))
+            )
         return node.catalyst.to_frame(node.catalyst.to_plan(rows, node.output), expressions).toDF(*names)
 
     def key_set(self, keys: DataFrame, *, exact: Sequence[int] = ()) -> KeySet:
@@ -100,10 +104,14 @@ class Evaluation:
             return None
         keys = self.values(join.children[1 - side], others, join.keys[1 - side])
         strict = (name for name, matches in zip(keys.columns, join.matches_nulls, strict=True) if not matches)
-        return Restriction(join.keys[side], self.key_set(keys.where(sql.all_of(f"{n} IS NOT NULL" for n in strict))))
+        return Restriction(
+            join.keys[side], self.key_set(keys.where(sql.all_of(f"{n} IS NOT NULL" for n in strict)))
+        )
 
     def is_worth_narrowing(self, join: Join, side: int) -> bool:
-        return bool(join.keys[side]) and not all(self.tables[name].is_small for name in join.children[side].tables)
+        return bool(join.keys[side]) and not all(
+            self.tables[name].is_small for name in join.children[side].tables
+        )
 
     def plan(self, node: Operator, version: Version, wanted: Restriction | None) -> Java:
         """A plan of exactly the wanted rows, with the operator's own attributes."""
@@ -118,7 +126,9 @@ class Evaluation:
             side = max(sides, key=lambda i: (pushed[i][1], self._size(node.children[i])))
             plan, is_exact = self._join(node, version, side, pushed[side][0]), pushed[side][1]
         else:
-            inputs = [self.plan(c, version, below) for c, (below, _) in zip(node.children, pushed, strict=True)]
+            inputs = [
+                self.plan(c, version, below) for c, (below, _) in zip(node.children, pushed, strict=True)
+            ]
             plan, is_exact = node.replay(inputs), all(is_exact for _, is_exact in pushed)
         return plan if is_exact else self._filter(node, plan, wanted)
 

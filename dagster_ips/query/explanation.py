@@ -9,7 +9,17 @@ from dagster_ips.query.builder import LIMITS, ORDERING
 from dagster_ips.query.catalyst import Column, Expression
 from dagster_ips.query.derived import DerivedPlan
 from dagster_ips.query.lineage import scanned_columns
-from dagster_ips.query.operators import Aggregate, FullJoin, Grouped, GroupedMap, Join, Operator, Scan, Union, has_floats
+from dagster_ips.query.operators import (
+    Aggregate,
+    FullJoin,
+    Grouped,
+    GroupedMap,
+    Join,
+    Operator,
+    Scan,
+    Union,
+    has_floats,
+)
 from dagster_ips.query.stages import Method, Stage
 from dagster_ips.spark.pruning import base_column
 
@@ -22,7 +32,8 @@ def explanation(
 ) -> str:
     """`states` has the table of each state stage."""
     names = {**{name: table.name for name, table in tables.items()}, **states}
-    lines, advice = [], []
+    lines: list[str] = []
+    advice: list[str] = []
     for stage in plan.stages:
         is_target = stage is plan.target
         columns = plan.output.columns if is_target else [column.name for column in stage.root.output]
@@ -36,7 +47,10 @@ def explanation(
             reads.append(f"{names[table]}: some changes read all of it, as no key reaches one of its columns")
         elif table in tables and text:
             path = base_column(tables[table].fields, text)
-            column, is_laid_out = ".".join(path or [text]), bool(path) and _is_laid_out_by(tables[table], path or ())
+            column, is_laid_out = (
+                ".".join(path or [text]),
+                bool(path) and _is_laid_out_by(tables[table], path or ()),
+            )
             how = "it is partitioned or sorted by that" if is_laid_out else "where their bounds allow"
             reads.append(f"{names[table]} by {column}: skips files, {'as ' * is_laid_out}{how}")
             if not is_laid_out:
@@ -51,7 +65,9 @@ def explanation(
 
 def _is_laid_out_by(table: TableState, path: tuple[str, ...]) -> bool:
     orders = table.metadata.get("sort-orders") or ()
-    order = next((o["fields"] for o in orders if o["order-id"] == table.metadata.get("default-sort-order-id")), [])
+    order: list[dict[str, object]] = next(
+        (o["fields"] for o in orders if o["order-id"] == table.metadata.get("default-sort-order-id")), []
+    )
     return any(part.get("source-id") == table.fields[path].id for part in (*table.spec, *order[:1]))
 
 
@@ -67,7 +83,10 @@ def _method(stage: Stage, columns: Sequence[str]) -> str:
 
 
 def _shown(expressions: Sequence[Expression]) -> str:
-    return ", ".join(e.name if isinstance(e, Column) else e.java.name() if e.id is not None else e.java.sql()[:60] for e in expressions)
+    return ", ".join(
+        e.name if isinstance(e, Column) else e.java.name() if e.id is not None else e.java.sql()[:60]
+        for e in expressions
+    )
 
 
 def _tree(node: Operator, stage: Stage, names: Mapping[str, str], lookups: Collection[str]) -> Iterator[str]:
@@ -80,7 +99,8 @@ def _tree(node: Operator, stage: Stage, names: Mapping[str, str], lookups: Colle
 
 def _line(node: Operator, stage: Stage, names: Mapping[str, str], lookups: Collection[str]) -> str | None:
     if isinstance(node, Scan):
-        return f"{names[node.table]}: {'a lookup, whose changes are not followed' if node.table in lookups else 'its change'}"
+        what = "a lookup, whose changes are not followed" if node.table in lookups else "its change"
+        return f"{names[node.table]}: {what}"
     if isinstance(node, Join):
         title = _JOINS.get(node.how, f"{node.how.title()} join")
         if not node.keys[0]:
@@ -127,12 +147,12 @@ def _sums_floats(stage: Stage) -> bool:
 def _advice(stage: Stage) -> Iterator[str]:
     roles = {measure.role for measure in stage.measures.values()}
     if _sums_floats(stage):
-        yield "A sum of floats cannot be subtracted from, so a group that loses a row is recomputed. Sum decimals."
+        yield "Sum decimals in place of floats, and a group that loses a row need not be recomputed."
     if stage.method is Method.MERGE and "rows" not in roles:
         yield "Add count(*) to the output, and a group that loses rows is seldom recomputed."
     for node in stage.root.walk():
         if isinstance(node, Join) and not node.keys[0] and all(child.tables for child in node.children):
-            yield "A join or subquery with no equal keys reads one side whole when the other changes. Add a key if there is one."
+            yield "A join with no equal keys reads one side whole when the other changes. Add a key if you can."
         if isinstance(node, Grouped) and node.name == "Window" and node.has_one_group:
             yield "A window with no partition is computed again over all its rows. Partition it if you can."
 
@@ -152,7 +172,10 @@ def fitting_strategy(plan: DerivedPlan, lookups: Collection[str]) -> str | None:
         return "AppendRows(), while no rows are removed"
     if is_row_wise and stage.method is Method.MERGE:
         roles = {"sum": ("sum", "count", "rows"), "min": ("min",), "max": ("max",)}
-        listed = {r: [columns[i] for i, m in stage.measures.items() if m.role in kinds] for r, kinds in roles.items()}
+        listed = {
+            r: [columns[i] for i, m in stage.measures.items() if m.role in kinds]
+            for r, kinds in roles.items()
+        }
         return f"MergeAggregates({', '.join([str(keys), *(f'{r}={c}' for r, c in listed.items() if c)])})"
     passed_on = [
         name

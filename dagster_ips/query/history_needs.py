@@ -21,7 +21,9 @@ def needs_old_rows(plan: DerivedPlan, sources: Collection[str]) -> str | None:
             if isinstance(node, Grouped) and not node.tables.isdisjoint(sources):
                 return f"the query's {node.name} would be recomputed from a source"
             if isinstance(node, Join) and not node.tables.isdisjoint(sources):
-                changing = [i for i, child in enumerate(node.children) if not child.tables.isdisjoint(changeable)]
+                changing = [
+                    i for i, child in enumerate(node.children) if not child.tables.isdisjoint(changeable)
+                ]
                 if len(changing) > 1 or (node.how != "inner" and changing != [node.outer_side]):
                     return "the query's join would read a source's old rows when its other side changes"
     return None

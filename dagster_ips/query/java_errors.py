@@ -74,5 +74,7 @@ def translate(table: str, error: BaseException, secrets: tuple[str, ...]) -> IPS
 
 
 def is_from_data(error: BaseException) -> bool:
-    """Whether an expression failed on a value, or Spark refused a plan. An outage or a lost file is neither."""
-    return is_from_spark(error) and (isinstance(error, PythonException) or not classes(error).isdisjoint(_FROM_DATA))
+    """Whether an expression failed on a value, or Spark refused a plan. An outage is neither."""
+    return is_from_spark(error) and (
+        isinstance(error, PythonException) or not classes(error).isdisjoint(_FROM_DATA)
+    )

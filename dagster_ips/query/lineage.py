@@ -17,6 +17,8 @@ def scanned_columns(node: Operator, expression: Expression) -> list[tuple[str, s
     for i, child in enumerate(node.children):
         if pushed := node.push_down(expression, i):
             found += scanned_columns(child, pushed)
-            for key, other in zip(node.keys[i], node.keys[1 - i], strict=True) if isinstance(node, Join) else ():
+            for key, other in (
+                zip(node.keys[i], node.keys[1 - i], strict=True) if isinstance(node, Join) else ()
+            ):
                 found += scanned_columns(node.children[1 - i], other) if key.is_same(pushed) else []
     return found

@@ -84,7 +84,9 @@ class RowWise(Operator):
 
     def push_down(self, expression: Expression, child: int) -> Expression | None:
         known = (self.children[0].ids | self.definitions.keys()) - self.volatile
-        return self.catalyst.substitute(expression, self.definitions) if expression.references <= known else None
+        return (
+            self.catalyst.substitute(expression, self.definitions) if expression.references <= known else None
+        )
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -175,7 +177,7 @@ class FullJoin(Grouped):
         if expression.kind != "Coalesce" or len(expression.children) != 2:
             return None
         first, second = expression.children
-        for pair in zip(*self.keys, strict=True):
+        for pair in zip(self.keys[0], self.keys[1], strict=True):
             if any(first.is_same(a) and second.is_same(b) for a, b in (pair, pair[::-1])):
                 return pair[child]
         return None

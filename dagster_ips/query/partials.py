@@ -26,7 +26,9 @@ class Measure:
 
     def counts_values_of(self, other: Measure) -> bool:
         """Whether this counts the values in another measure, and so tells when that one is NULL."""
-        is_same_filter = self.filter is other.filter or bool(self.filter and other.filter and self.filter.is_same(other.filter))
+        is_same_filter = self.filter is other.filter or bool(
+            self.filter and other.filter and self.filter.is_same(other.filter)
+        )
         return self.role == "count" and is_same_filter and self.argument.is_same(other.argument)
 
 
@@ -46,13 +48,20 @@ def measures_of(node: Operator) -> dict[int, Measure] | None:
             return None
         role, (argument,) = _ROLES[function.kind], function.children
         condition = Expression(java.filter().get()) if java.filter().isDefined() else None
-        if role == "count" and condition is None and argument.kind == "Literal" and not argument.java.nullable():
+        if (
+            role == "count"
+            and condition is None
+            and argument.kind == "Literal"
+            and not argument.java.nullable()
+        ):
             role = "rows"
         found[column.id] = Measure(role, argument, condition)
     return found
 
 
-def split(node: Aggregate, measures: Mapping[int, Measure], store: Callable[[Operator], Operator]) -> Operator:
+def split(
+    node: Aggregate, measures: Mapping[int, Measure], store: Callable[[Operator], Operator]
+) -> Operator:
     """The same rows, finished from stored partial results. `store` gives the scan of their state table."""
     catalyst, (child,) = node.catalyst, node.children
     new, groups = catalyst.expression_class, [column.java for column in node.groups]
@@ -73,7 +82,7 @@ def split(node: Aggregate, measures: Mapping[int, Measure], store: Callable[[Ope
         return len(groups) + len(partials) - 1
 
     partial("Count", catalyst.literal(1))
-    positions = {}
+    positions: dict[int, tuple[int, ...]] = {}
     for column, measure in measures.items():
         argument, condition = measure.argument.java, measure.filter
         if measure.role == "average":
@@ -86,9 +95,17 @@ def split(node: Aggregate, measures: Mapping[int, Measure], store: Callable[[Ope
     stored = store(builder.aggregate(groups, named, child))
     if not node.groups:  # An aggregate with no keys has one row even when it has no input.
         java = catalyst.plan_class("OneRowRelation")()
-        stored = builder.join_all(Constant(catalyst=catalyst, name="Values", java=java, output=()), stored, "left")
+        stored = builder.join_all(
+            Constant(catalyst=catalyst, name="Values", java=java, output=()), stored, "left"
+        )
     finished = [
-        _finish(catalyst, column, expression, measures[column.id], [stored.output[i] for i in positions[column.id]])
+        _finish(
+            catalyst,
+            column,
+            expression,
+            measures[column.id],
+            [stored.output[i] for i in positions[column.id]],
+        )
         for column, expression in zip(node.output[len(node.groups) :], node.measures, strict=True)
     ]
     return builder.project([*(column.java for column in node.groups), *finished], stored)

@@ -14,7 +14,10 @@ class Placeholders:
 
     def __init__(self, catalyst: Catalyst, schemas: Mapping[str, T.StructType]) -> None:
         self._catalyst = catalyst
-        context, any_type = catalyst.session.sparkContext(), catalyst.java_class("scala.reflect.ClassTag").Any()
+        context, any_type = (
+            catalyst.session.sparkContext(),
+            catalyst.java_class("scala.reflect.ClassTag").Any(),
+        )
         # Spark lists a union's partitions in order, on the driver. The first RDD caches its list, which
         # shows afterwards that a job was tried. The second raises, as it has no slices.
         self._witness = context.emptyRDD(any_type)

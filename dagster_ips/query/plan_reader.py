@@ -36,7 +36,9 @@ def read_plan(catalyst: Catalyst, plan: Java, placeholders: Placeholders) -> Ope
         return split_aggregate(java, children[0]) if name == "Aggregate" else with_subqueries(java, children)
 
     def split_aggregate(java: Java, child: Operator) -> Operator:
-        parts = catalyst.java_class("org.apache.spark.sql.catalyst.planning.PhysicalAggregation").unapply(java)
+        parts = catalyst.java_class("org.apache.spark.sql.catalyst.planning.PhysicalAggregation").unapply(
+            java
+        )
         groups, functions, results = (items(getattr(parts.get(), f"_{i}")()) for i in (1, 2, 3))
         if computed := [each for each in groups if each.nodeName() == "Alias"]:
             widened = catalyst.project([*(column.java for column in child.output), *computed], child.java)
@@ -57,9 +59,14 @@ def read_plan(catalyst: Catalyst, plan: Java, placeholders: Placeholders) -> Ope
             if not is_plain or (java.nodeName() == "Join" and java.joinType().productPrefix() == "FullOuter"):
                 raise NotIncremental(f"it has a subquery in its {java.nodeName()} that is no join")
             value = _one_value(read(subquery.java.plan()))
-            children[side], values[subquery.java] = builder.join_all(children[side], value, "cross"), value.output[0].java
+            children[side], values[subquery.java] = (
+                builder.join_all(children[side], value, "cross"),
+                value.output[0].java,
+            )
         java = java.transformExpressionsUp(catalyst.rule(values))
-        node = builder.build(catalyst, java.withNewChildren(catalyst.seq(c.java for c in children)), *children)
+        node = builder.build(
+            catalyst, java.withNewChildren(catalyst.seq(c.java for c in children)), *children
+        )
         return node if len(node.output) == len(output) else builder.project(output, node)
 
     root = read(plan)
@@ -68,7 +75,9 @@ def read_plan(catalyst: Catalyst, plan: Java, placeholders: Placeholders) -> Ope
     return root
 
 
-def _subqueries(catalyst: Catalyst, expressions: Iterator[Expression] | list[Expression]) -> Iterator[Expression]:
+def _subqueries(
+    catalyst: Catalyst, expressions: Iterator[Expression] | list[Expression]
+) -> Iterator[Expression]:
     for expression in expressions:
         if catalyst.contains(expression.java, "PLAN_EXPRESSION"):
             if expression.kind in ("ScalarSubquery", "Exists", "ListQuery", "LateralSubquery"):
@@ -86,17 +95,29 @@ def _one_value(subquery: Operator) -> Operator:
     if not isinstance(node, Aggregate) or node.groups:
         function = catalyst.expression_class
         count = function("aggregate.Count")(catalyst.seq([catalyst.literal(1)]))
-        measures = [catalyst.alias(f.toAggregateExpression(), "value") for f in (function("aggregate.Max")(value), count)]
+        measures = [
+            catalyst.alias(f.toAggregateExpression(), "value")
+            for f in (function("aggregate.Max")(value), count)
+        ]
         subquery = builder.aggregate([], measures, subquery)
         rows = catalyst.to_frame(subquery.java, subquery.output)
         error = F.raise_error("More than one row returned by a subquery used as an expression.")
-        checked = rows.select(F.when(F.col("c1") > 1, error).otherwise(F.col("c0")))._jdf.queryExecution().analyzed()
-        columns = {given.id: column for given, column in zip(catalyst.output_of(checked.child()), subquery.output, strict=True)}
+        checked = (
+            rows.select(F.when(F.col("c1") > 1, error).otherwise(F.col("c0")))
+            ._jdf.queryExecution()
+            .analyzed()
+        )
+        columns = {
+            given.id: column
+            for given, column in zip(catalyst.output_of(checked.child()), subquery.output, strict=True)
+        }
         value = catalyst.substitute(Expression(checked.projectList().head().child()), columns).java
     return builder.project([catalyst.alias(value, "subquery")], subquery)
 
 
-def _leaf(catalyst: Catalyst, java: Java, placeholders: Placeholders, used: frozenset[int] | None) -> Operator:
+def _leaf(
+    catalyst: Catalyst, java: Java, placeholders: Placeholders, used: frozenset[int] | None
+) -> Operator:
     name, output = java.nodeName(), catalyst.output_of(java)
     if name == "LogicalRDD" and (table := placeholders.name_of(java.rdd())):
         output = tuple(column for column in output if used is None or column.id in used)
@@ -123,8 +144,8 @@ def _leaf(catalyst: Catalyst, java: Java, placeholders: Placeholders, used: froz
             raise NotIncremental(f"it holds over {_MAX_CONSTANT_ROWS:,} rows of its own. Make them a lookup")
     elif name != "OneRowRelation":
         raise NotIncremental(
-            f"it reads {_describe(java)}, which is not one of its arguments, so its changes cannot be followed. "
-            "Make it a source or a lookup"
+            f"it reads {_describe(java)}, which is not one of its arguments, so its changes cannot be "
+            "followed. Make it a source or a lookup"
         )
     text = digest([[column.type.simpleString() for column in output], content])
     return Constant(catalyst=catalyst, name="Values", java=java, output=output, text=text)
@@ -133,7 +154,11 @@ def _leaf(catalyst: Catalyst, java: Java, placeholders: Placeholders, used: froz
 def _is_from_driver(rdd: Java) -> bool:
     """Whether the rows were given to `createDataFrame` as a list."""
     parents = [dependency.rdd() for dependency in items(rdd.dependencies())]
-    return all(map(_is_from_driver, parents)) if parents else rdd.getClass().getSimpleName() == "ParallelCollectionRDD"
+    return (
+        all(map(_is_from_driver, parents))
+        if parents
+        else rdd.getClass().getSimpleName() == "ParallelCollectionRDD"
+    )
 
 
 def _describe(leaf: Java) -> str:

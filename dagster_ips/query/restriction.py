@@ -30,7 +30,9 @@ class Restriction:
     def widened(self, below: int, above: int) -> Restriction:
         """With the last expression as a range that reaches this much further."""
         *others, last = self.keys.ranges
-        spans = tuple((None if a is None else a - below, None if b is None else b + above) for a, b in last.intervals)
+        spans = tuple(
+            (None if a is None else a - below, None if b is None else b + above) for a, b in last.intervals
+        )
         wide = ChangeRange(spans, last.has_nulls).at_most(sql.MAX_INTERVALS)
         return Restriction(self.expressions, replace(self.keys, ranges=(*others, wide)), ends_with_range=True)
 
@@ -46,13 +48,20 @@ class Restriction:
         pushed = {i: e for i, each in enumerate(self.expressions) if (e := node.push_down(each, child))}
         last = len(self.expressions) - 1
         frame = node.frame if isinstance(node, Grouped) else None
-        if frame and self.ends_with_range and last not in pushed and self.expressions[last].id == frame.order.id:
+        if (
+            frame
+            and self.ends_with_range
+            and last not in pushed
+            and self.expressions[last].id == frame.order.id
+        ):
             both = self.only({**pushed, last: frame.order})
             return both and both.widened(frame.below, frame.above), False
         if isinstance(node, Join) and node.how in ("left", "right") and child != node.outer_side:
             # A row that the join fills with NULLs cannot have one of these keys.
             ids, ranges = node.children[child].ids, self.keys.ranges
-            return self.only({i: e for i, e in enumerate(self.expressions) if e.id in ids and not ranges[i].has_nulls}), False
+            return self.only(
+                {i: e for i, e in enumerate(self.expressions) if e.id in ids and not ranges[i].has_nulls}
+            ), False
         return self.only(pushed), len(pushed) == len(self.expressions)
 
     def across(self, join: Join, side: int) -> Restriction | None:
@@ -89,8 +98,14 @@ def _as_time(expression: Expression, values: ChangeRange) -> tuple[Expression, s
     """A count of days or seconds, by which a DataFrame's range frame is ordered, as a range of its time."""
     if expression.kind == "UnixDate":
         return expression.children[0], "date", values
-    if expression.kind == "Cast" and (_type_name(expression.children[0]), _type_name(expression)) == ("timestamp", "long"):
-        spans = ((None if a is None else a * 10**6, None if b is None else (b + 1) * 10**6) for a, b in values.intervals)
+    if expression.kind == "Cast" and (_type_name(expression.children[0]), _type_name(expression)) == (
+        "timestamp",
+        "long",
+    ):
+        spans = (
+            (None if a is None else a * 10**6, None if b is None else (b + 1) * 10**6)
+            for a, b in values.intervals
+        )
         return expression.children[0], "timestamptz", ChangeRange(tuple(spans), values.has_nulls)
     return None
 
@@ -105,7 +120,9 @@ def pruning_text(expression: Expression, names: Mapping[int, str]) -> str | None
         inner = pruning_text(arguments[0], names)
         if given in _INTEGERS and wanted == "long":
             return inner
-        return f"CAST({inner} AS DATE)" if inner and wanted == "date" and given.startswith("timestamp") else None
+        return (
+            f"CAST({inner} AS DATE)" if inner and wanted == "date" and given.startswith("timestamp") else None
+        )
     if kind not in ("Year", "TruncDate", "TruncTimestamp"):
         return None
     time = arguments[-1 if kind == "TruncTimestamp" else 0]

@@ -14,10 +14,11 @@ _EXACT_AGGREGATES = {"Count", "Min", "Max", "Sum", "BitAndAgg", "BitOrAgg", "Bit
 _RANKS = {"Rank", "DenseRank", "PercentRank", "CumeDist"}
 
 
-
 def aggregate_instability(catalyst: Catalyst, measure: Expression) -> str | None:
     """The function's name, unless it is known to be stable."""
-    function = Expression(measure.java.aggregateFunction()) if measure.kind == "AggregateExpression" else measure
+    function = (
+        Expression(measure.java.aggregateFunction()) if measure.kind == "AggregateExpression" else measure
+    )
     types = [catalyst.type_of(argument) for argument in function.children]
     is_exact = not any(has_floats(kind) or is_collated(kind) for kind in types)
     # Spark sums a decimal's average as decimals, and any other as doubles.

@@ -76,9 +76,9 @@ def cut_into_stages(root: Operator) -> list[Stage]:
 
     def plan_stage(node: Operator) -> Stage:
         top = _below(node, RowWise)
-        if (measures := measures_of(top)) is not None:
-            if stage := _merging(node, top, measures):
-                return _with_input(stage, exact(stage.input))
+        measures = measures_of(top)
+        if measures is not None and (stage := _merging(node, top, measures)):
+            return _with_input(stage, exact(stage.input))
         if not measures and (stage := _recomputing(node)):
             return _with_input(stage, exact(stage.input))
         if not measures and isinstance(top, Grouped) and top.has_one_group:
@@ -197,7 +197,9 @@ def _recomputing(root: Operator) -> Stage | None:
                 if not order:
                     return None
                 pushed = {**{i: k for i, k in pushed.items() if i != order[0]}, order[0]: node.frame.order}
-                return Stage(root=root, method=Method.RECOMPUTE, input=node.children[0], keys=pushed, frame=node.frame)
+                return Stage(
+                    root=root, method=Method.RECOMPUTE, input=node.children[0], keys=pushed, frame=node.frame
+                )
             if not pushed:
                 break
             stage = Stage(root=root, method=Method.RECOMPUTE, input=node.children[0], keys=pushed)

@@ -29,7 +29,8 @@ class Estimate:
 
     @property
     def text(self) -> str:
-        return f"an incremental batch is estimated at {self.incremental / max(self.full, 1):.0%} of the cost of a full refresh"
+        share = self.incremental / max(self.full, 1)
+        return f"an incremental batch is estimated at {share:.0%} of the cost of a full refresh"
 
     def scan(self, rows: float) -> None:
         self.incremental += rows
@@ -37,6 +38,6 @@ class Estimate:
             raise NeedsFallback(Cause.FULL_IS_CHEAPER, self.text.replace(" at ", " at over "))
 
     def change(self, added: int, removed: int, table_rows: int) -> None:
-        """A new row costs its share of all the rows. A removed one may reach its table's share of the result."""
+        """A new row costs its share of all rows. A removed one may reach its table's share of the result."""
         appended = max(added - removed, 0) / max(self.source_rows, 1)
         self.scan(self.full * (appended + _CHANGE_FACTOR * min(removed / max(table_rows, 1), 1)))

@@ -3,19 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass
 from typing import ClassVar
 
-from pyspark.sql import DataFrame, functions as F, types as T
+from pyspark.sql import DataFrame
 
 from dagster_ips.errors import DefinitionError, StrategyError
-from dagster_ips.spark import sql
-from dagster_ips.spark.delta import WEIGHT, with_weight
-from dagster_ips.spark.edit import Edit, Removal, combine, replace_keys, without_location
-from dagster_ips.spark.keys import select_keys
-from dagster_ips.spark.packing import Packing
-from dagster_ips.spark.rows import MAX_NARROW_COLUMNS, coalesce_if_small, materialize
-from dagster_ips.spark.types import is_float, kind_of
+from dagster_ips.spark.edit import Edit
+from dagster_ips.spark.types import kind_of
 from dagster_ips.strategies.base import MERGE_ON_READ, Strategy
 from dagster_ips.strategies.batch import Batch, Input
 from dagster_ips.strategies.columns import (
@@ -23,7 +18,7 @@ from dagster_ips.strategies.columns import (
     store_names,
 )
 from dagster_ips.strategies.partial_merge import PartialMerge
-from dagster_ips.strategies.slices import profile_keys, recompute
+from dagster_ips.strategies.slices import recompute
 
 
 @dataclass(frozen=True)

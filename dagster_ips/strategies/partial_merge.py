@@ -136,7 +136,11 @@ class _Measure:
 
 
 def _combined(
-    batch: Batch, rows: DataFrame, keys: Sequence[str], measures: Mapping[str, _Measure], value_counts: Mapping[str, str]
+    batch: Batch,
+    rows: DataFrame,
+    keys: Sequence[str],
+    measures: Mapping[str, _Measure],
+    value_counts: Mapping[str, str],
 ) -> DataFrame:
     """For each key, the measures' new values and the `_FACTS`, which a measure of NULLs does not affect."""
 
@@ -205,5 +209,3 @@ def _negated(value: str, kind: T.DataType) -> str:
         return f"-{value}"
     digits = f"CAST({value} AS STRING)"
     return f"CAST(IF({value} < 0, substring({digits}, 2), concat('-', {digits})) AS {sql.type_ddl(kind)})"
-
-

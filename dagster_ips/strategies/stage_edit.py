@@ -124,8 +124,8 @@ class StageEdit:
         if not positions:
             return self._replace_all()
         if root.volatile:
-            keys = self.evaluation.values(root, change.sides, [root.output[i] for i in positions])
-            return self._recompute(keys, positions)
+            changed = self.evaluation.values(root, change.sides, [root.output[i] for i in positions])
+            return self._recompute(changed, positions)
         net, count, removed = change.map(self._stored_form).net_or_none()
         if net is None or net.removed is None:
             return Edit(add=net.added, add_count=count) if net else Edit()
@@ -153,6 +153,8 @@ class StageEdit:
         """Columns to find stored rows by, where the query has no keys. Those read from a table come first."""
         root = self.stage.root
         usable = {i: c for i, c in enumerate(root.output) if is_key_type(c) and c.id not in root.volatile}
-        plain = [i for i, column in usable.items() if not has_floats(column.type) and not is_nested(column.type)]
+        plain = [
+            i for i, column in usable.items() if not has_floats(column.type) and not is_nested(column.type)
+        ]
         scanned = [i for i in plain if scanned_columns(root, usable[i])]
         return (scanned or plain or list(usable))[:_MAX_KEY_COLUMNS]

@@ -1,0 +1,79 @@
+"""Read an asset's query under `Auto`, and compare it with the one that built the target."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from dagster_ips.batch import state_tables
+from dagster_ips.batch.decision import Mode
+from dagster_ips.batch.inputs import Function, Inputs
+from dagster_ips.errors import StrategyError
+from dagster_ips.iceberg.fingerprint import QueryFingerprint
+from dagster_ips.iceberg.lake import redact
+from dagster_ips.query.derived import DerivedPlan, derive_plan, engine
+from dagster_ips.query.explanation import explanation
+from dagster_ips.query.history_needs import needs_old_rows
+from dagster_ips.query.query import require_frame
+from dagster_ips.reasons import Cause, NeedsFallback, NotIncremental
+
+
+@dataclass(frozen=True)
+class Derivation:
+    """What reading the query gave: a plan, or why there is none."""
+
+    fingerprint: QueryFingerprint
+    text: str
+    """What `explain` prints."""
+    plan: DerivedPlan | None = None
+    failure: str = ""
+
+    def require_usable(self, inputs: Inputs) -> None:
+        """Raise `NeedsFallback` unless this batch can build on the stored rows, or needs none of them."""
+        plan, recorded = inputs.plan, inputs.plan.cursor and inputs.plan.cursor.query
+        if plan.definition.is_partial:
+            self._require_no_old_rows(inputs)
+        if plan.mode is Mode.FULL:
+            return
+        if recorded and recorded.differs_from(self.fingerprint) and not plan.definition.is_partial:
+            raise NeedsFallback(Cause.DEFINITION_CHANGED, self._change_since(recorded, inputs))
+        has_new_schema = any(source.has_new_schema for source in plan.sources)
+        if self.plan is None and (inputs.has_changed_rows or plan.backfill or has_new_schema):
+            raise NeedsFallback(Cause.QUERY_NOT_INCREMENTAL, self.failure)
+
+    def _change_since(self, recorded: QueryFingerprint, inputs: Inputs) -> str:
+        if recorded.code != self.fingerprint.code:
+            return "the query changed"
+        if any(source.has_new_schema for source in inputs.plan.sources):
+            return "the query changed with a source's schema"
+        return (
+            "the query changed though its code did not. It holds a value that differs between runs, such as "
+            "config, a setting or datetime.now(). For the time of loading, use current_timestamp()"
+        )
+
+    def _require_no_old_rows(self, inputs: Inputs) -> None:
+        definition, target = inputs.plan.definition, inputs.plan.target
+        cause = needs_old_rows(self.plan, definition.sources.keys()) if self.plan else self.failure
+        is_adopted = inputs.plan.cursor is None and target and target.total(target.head, "total-records")
+        if not cause and self.plan and self.plan.states and definition.starts_late and is_adopted:
+            cause = "the query's state tables would lack the rows that the target has already"
+        if cause:
+            raise StrategyError(
+                f"{definition.table}: with start= or deletes='ignore' the sources cannot rebuild the target, "
+                f"but {cause}. Nothing was written. Land the source whole in a table of its own and read "
+                "that, or make the other tables lookups."
+            )
+
+
+def derive(inputs: Inputs, function: Function) -> Derivation:
+    definition, spark = inputs.plan.definition, inputs.reader.spark
+    tables = {**{source.name: source.table for source in inputs.sources}, **inputs.lookup_tables}
+    schemas = {name: inputs.reader.snapshot(table.name, None).schema for name, table in tables.items()}
+    fingerprint = QueryFingerprint(code=definition.code_digest or "", engine=engine(spark))
+    try:
+        plan = derive_plan(spark, schemas, lambda given: require_frame(definition.table, function(given)))
+    except NotIncremental as failure:
+        why = redact(failure.reason.text, inputs.env.lake.secrets)
+        return Derivation(fingerprint, f"Each batch is a full refresh: {why}.", failure=why)
+    states = {s.name: state_tables.table_name(inputs.env, definition, s.name) for s in plan.states}
+    text = explanation(plan, tables, states, lookups=inputs.lookup_tables.keys())
+    return Derivation(fingerprint.model_copy(update={"plan": plan.digest}), text, plan)
