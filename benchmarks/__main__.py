@@ -17,6 +17,7 @@ from benchmarks.sensor_path import sensor_latency
 from benchmarks.shapes import shape_cost
 from benchmarks.site import Site, scratch_site
 from benchmarks.strategies import overhead, strategy_cost
+from benchmarks.tpch import tpch
 
 NAMES = (
     "pipeline",
@@ -24,6 +25,7 @@ NAMES = (
     "history",
     "overhead",
     "shapes",
+    "tpch",
     "latency",
     "sensor-latency",
     "endurance",
@@ -47,9 +49,17 @@ _CHART = Path(__file__).parents[1] / "docs" / "images" / "cost.png"
     help="Commits to time. The other streaming benchmarks scale with it.",
 )
 @click.option("--files", default=100_000, show_default=True, help="Files to capture, a multiple of 1,000.")
+@click.option("--scale", default=0.1, show_default=True, help="The scale factor of TPC-H.")
 @click.option("--chart", default=_CHART, type=click.Path(path_type=Path), help="Where to draw the chart.")
 def main(
-    names: tuple[str, ...], rows: int, batches: int, rewrites: int, commits: int, files: int, chart: Path
+    names: tuple[str, ...],
+    rows: int,
+    batches: int,
+    rewrites: int,
+    commits: int,
+    files: int,
+    scale: float,
+    chart: Path,
 ) -> None:
     """Run the benchmarks NAMES, or all, in a temporary folder."""
     os.environ |= {"DAGSTER_DISABLE_TELEMETRY": "1", "SPARK_LOCAL_IP": "127.0.0.1"}
@@ -59,6 +69,7 @@ def main(
         "history": lambda site: history_cost(site, rows // 10, min(batches, 6)),
         "overhead": lambda site: overhead(site, batches),
         "shapes": lambda _: shape_cost(),
+        "tpch": lambda site: tpch(site, scale),
         "latency": lambda site: warm_latency(site, commits),
         "sensor-latency": lambda site: sensor_latency(site, max(commits // 10, 2)),
         "endurance": lambda site: endurance(site, commits * 25 // 2),

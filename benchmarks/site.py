@@ -83,13 +83,14 @@ class Site:
                 f"{asset.key}: the run was not {mode}: {metadata['dagster_ips/reason'].value}"
             )
 
+    def checksum(self, table: str, where: str = "true") -> tuple[Any, ...]:
+        """The count of the rows, and the sum of a hash of each."""
+        rows = self.spark.table(table).where(where)
+        hashed = F.xxhash64(*(f"`{name}`" for name in sorted(rows.columns))).cast("decimal(38,0)")
+        return tuple(rows.agg(F.count("*"), F.sum(hashed)).collect()[0])
+
     def require_equal(self, *tables: str, where: str = "true") -> None:
-        """Compare by the count and the sum of a hash of each row."""
-        columns = sorted(self.spark.table(tables[0]).columns)
-        checksum = F.count("*"), F.sum(F.xxhash64(*columns).cast("decimal(38,0)"))
-        found = {
-            table: tuple(self.spark.table(table).where(where).agg(*checksum).collect()[0]) for table in tables
-        }
+        found = {table: self.checksum(table, where) for table in tables}
         if len(set(found.values())) > 1 or not found[tables[0]][0]:
             raise AssertionError(f"The results differ, or are empty: {found}")
 

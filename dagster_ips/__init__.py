@@ -15,6 +15,7 @@ from dagster_ips.iceberg.ranges import ChangeRange
 from dagster_ips.landing.asset import landing_asset
 from dagster_ips.maintenance.job import build_maintenance_job
 from dagster_ips.operations.clean.command import clean
+from dagster_ips.operations.explain import explain
 from dagster_ips.operations.plan import plan
 from dagster_ips.operations.repair import repair_timestamps
 from dagster_ips.operations.reset.command import reset
@@ -55,6 +56,7 @@ __all__ = [
     "build_maintenance_job",
     "changes_between",
     "clean",
+    "explain",
     "iceberg_source",
     "incremental_asset",
     "landing_asset",

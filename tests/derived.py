@@ -21,7 +21,8 @@ TABLES = {
 # Each list is one batch: appends, then updates and deletes of every table.
 BATCHES = [
     [
-        "INSERT INTO @orders VALUES (7, 4, 'b', DATE'2024-01-03', 70, 7), (8, 5, 'c', DATE'2024-01-02', 5, 1)",
+        "INSERT INTO @orders VALUES (7, 4, 'b', DATE'2024-01-03', 70, 7), "
+        "(8, 5, 'c', DATE'2024-01-02', 5, 1)",
         "INSERT INTO @customers VALUES (5, 'e', DATE'2024-01-01')",
         "INSERT INTO @items VALUES ('c', 3, array('x'))",
     ],

@@ -62,7 +62,10 @@ QUERIES = {
     "range join": ("SELECT id, region FROM {orders} JOIN {customers} ON day < since", 0),
     "two keys": (f"SELECT id, region, price FROM {JOINED} LEFT JOIN {{items}} i ON i.item = o.item", 0),
     "self join": (self_joined, 1),
-    "exists": ("SELECT * FROM {customers} c WHERE EXISTS (SELECT 1 FROM {orders} o WHERE o.customer = c.customer)", 0),
+    "exists": (
+        "SELECT * FROM {customers} c WHERE EXISTS (SELECT 1 FROM {orders} o WHERE o.customer = c.customer)",
+        0,
+    ),
     "in or": ("SELECT id FROM {orders} WHERE n > 4 OR item IN (SELECT item FROM {items} WHERE price < 5)", 0),
     "not in": ("SELECT * FROM {customers} WHERE customer NOT IN (SELECT customer FROM {orders})", 0),
     "distinct": ("SELECT DISTINCT customer, item FROM {orders}", 0),
@@ -72,7 +75,10 @@ QUERIES = {
     "count distinct": ("SELECT item, count(DISTINCT customer) n, median(n) m FROM {orders} GROUP BY item", 0),
     "rollup": ("SELECT item, customer, sum(n) n FROM {orders} GROUP BY ROLLUP (item, customer)", 1),
     "pivot": (pivoted, 1),
-    "aggregate twice": ("SELECT n, count(*) m FROM (SELECT count(*) n FROM {orders} GROUP BY item) GROUP BY n", 1),
+    "aggregate twice": (
+        "SELECT n, count(*) m FROM (SELECT count(*) n FROM {orders} GROUP BY item) GROUP BY n",
+        1,
+    ),
     "no keys": ("SELECT count(*) n, avg(amount) a, max(day) d FROM {orders}", 1),
     "no keys, distinct": ("SELECT count(DISTINCT item) n FROM {orders}", 1),
     "window": ("SELECT id, customer, rank() OVER (PARTITION BY customer ORDER BY amount) r FROM {orders}", 0),
@@ -82,7 +88,8 @@ QUERIES = {
         0,
     ),
     "range frame": (
-        "SELECT id, item, day, sum(n) OVER (PARTITION BY item ORDER BY day RANGE 2 PRECEDING) s FROM {orders}",
+        "SELECT id, item, day, sum(n) OVER (PARTITION BY item ORDER BY day RANGE 2 PRECEDING) s "
+        "FROM {orders}",
         0,
     ),
     "range frame in days": (moving_sum, 0),
@@ -90,7 +97,10 @@ QUERIES = {
     "top": (f"SELECT region, sum(amount) s FROM {JOINED} GROUP BY 1 ORDER BY s DESC, 1 LIMIT 2", 1),
     "scalar subquery": ("SELECT id FROM {orders} WHERE n < (SELECT max(price) FROM {items})", 1),
     "correlated": ("SELECT id, (SELECT count(*) FROM {items} i WHERE i.item = o.item) n FROM {orders} o", 1),
-    "constant rows": ("SELECT id, v FROM {orders} JOIN (VALUES ('a', 1), ('b', 2)) t(item, v) USING (item)", 0),
+    "constant rows": (
+        "SELECT id, v FROM {orders} JOIN (VALUES ('a', 1), ('b', 2)) t(item, v) USING (item)",
+        0,
+    ),
     "applyInPandas": (grouped_in_pandas, 0),
     "cogroup": (cogrouped, 0),
 }

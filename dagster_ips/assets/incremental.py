@@ -18,6 +18,8 @@ from dagster_ips.query.code_digest import PYTHON_VERSION, code_digest
 from dagster_ips.strategies.auto import Auto
 
 DEFINITION = "dagster_ips/definition"
+CODE_DIGEST = "dagster_ips_code_digest"
+"""The attribute in which a function that the library builds from SQL has the digest of that SQL."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -43,7 +45,8 @@ class Incremental:
     @cached_property
     def _code_digest(self) -> str:
         """Not made at decoration, when the helpers below the function are not defined yet."""
-        return f"{PYTHON_VERSION}:{code_digest(self.function, with_closed_over_state=True)}"
+        given: str | None = getattr(self.function, CODE_DIGEST, None)
+        return given or f"{PYTHON_VERSION}:{code_digest(self.function, with_closed_over_state=True)}"
 
     @property
     def other_parameters(self) -> list[str]:

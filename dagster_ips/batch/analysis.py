@@ -67,7 +67,10 @@ def analyze(inputs: Inputs, output: Output, function: Function, earlier: Analysi
     batch, found = make_batch(inputs, function, analyze_output), Analysis()
     try:
         if isinstance(strategy, Auto):
-            found = Analysis(derivation=(earlier and earlier.derivation) or derive(inputs, function))
+            known = earlier and earlier.derivation
+            found = Analysis(
+                derivation=known or derive(inputs.reader, plan.definition, inputs.tables, function)
+            )
             found = _automatic(inputs, output, batch, found)
         else:
             found = Analysis(_edit(inputs, output, batch, strategy, has_work=has_work))

@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NoReturn
+
+from pyspark.sql import DataFrame
 
 from dagster_ips.batch import state_tables
+from dagster_ips.batch.changes import Changes
 from dagster_ips.batch.decision import Mode
+from dagster_ips.batch.definition import Definition
 from dagster_ips.batch.inputs import Function, Inputs
+from dagster_ips.batch.reading import Reader
 from dagster_ips.errors import StrategyError
 from dagster_ips.iceberg.fingerprint import QueryFingerprint
 from dagster_ips.iceberg.lake import redact
+from dagster_ips.iceberg.table import TableState
 from dagster_ips.query.derived import DerivedPlan, derive_plan, engine
 from dagster_ips.query.explanation import explanation
 from dagster_ips.query.history_needs import needs_old_rows
@@ -64,16 +72,37 @@ class Derivation:
             )
 
 
-def derive(inputs: Inputs, function: Function) -> Derivation:
-    definition, spark = inputs.plan.definition, inputs.reader.spark
-    tables = {**{source.name: source.table for source in inputs.sources}, **inputs.lookup_tables}
-    schemas = {name: inputs.reader.snapshot(table.name, None).schema for name, table in tables.items()}
+def derive(
+    reader: Reader, definition: Definition, tables: Mapping[str, TableState], function: Function
+) -> Derivation:
+    """`tables` has each source and lookup by name. Only their schemas are read."""
+    env, spark = reader.env, reader.spark
+    schemas = {name: reader.snapshot(table.name, None).schema for name, table in tables.items()}
     fingerprint = QueryFingerprint(code=definition.code_digest or "", engine=engine(spark))
+
+    def call(frames: Mapping[str, DataFrame]) -> DataFrame:
+        given = {n: _OnlyRows(f) if n in definition.takes_changes else f for n, f in frames.items()}
+        return require_frame(definition.table, function(given))
+
     try:
-        plan = derive_plan(spark, schemas, lambda given: require_frame(definition.table, function(given)))
+        plan = derive_plan(spark, schemas, call)
     except NotIncremental as failure:
-        why = redact(failure.reason.text, inputs.env.lake.secrets)
+        why = redact(failure.reason.text, env.lake.secrets)
         return Derivation(fingerprint, f"Each batch is a full refresh: {why}.", failure=why)
-    states = {s.name: state_tables.table_name(inputs.env, definition, s.name) for s in plan.states}
-    text = explanation(plan, tables, states, lookups=inputs.lookup_tables.keys())
+    states = {stage.name: state_tables.table_name(env, definition, stage.name) for stage in plan.states}
+    text = explanation(plan, tables, states, lookups=definition.lookups.keys())
     return Derivation(fingerprint.model_copy(update={"plan": plan.digest}), text, plan)
+
+
+class _OnlyRows(Changes):
+    """Stands for a source that is taken as `Changes`. A plan that uses more than its rows fits one batch."""
+
+    def __init__(self, rows: DataFrame) -> None:
+        self._placeholder = rows
+
+    @property
+    def rows(self) -> DataFrame:
+        return self._placeholder
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise NotIncremental("the function uses more of `Changes` than its rows")

@@ -14,7 +14,7 @@ from dagster_ips.batch.definition import Output
 from dagster_ips.batch.inputs import Function, Inputs
 from dagster_ips.batch.outcome import Outcome, Reading
 from dagster_ips.batch.publishing import advance_cursor, advance_shared_cursor
-from dagster_ips.errors import ConflictError, StrategyError
+from dagster_ips.errors import ConflictError, IPSError, StrategyError
 from dagster_ips.fault_points import FaultPoint, reach
 from dagster_ips.iceberg import refs
 from dagster_ips.iceberg.commits import Publication
@@ -31,9 +31,9 @@ from dagster_ips.spark.target import Target
 def execute(inputs: Inputs, output: Output, analysis: Analysis) -> Outcome:
     outcome, plan = _publish(inputs, output, analysis), inputs.plan
     if outcome.cursor and plan.stored.cursor:
-        unused = plan.stored.cursor.states.keys() - outcome.cursor.states.keys()
-        with suppress(Exception):  # The batch has landed. `clean` drops what is left.
-            state_tables.drop(inputs.env, plan.definition.table, unused)
+        for unused in plan.stored.cursor.states.keys() - outcome.cursor.states.keys():
+            with suppress(IPSError):  # The batch has landed, and `clean` drops what is left.
+                state_tables.drop(inputs.env, unused)
     text = analysis.derivation.text if analysis.derivation else None
     return replace(outcome, explanation=text, estimate=analysis.estimate)
 

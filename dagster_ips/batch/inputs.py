@@ -44,6 +44,11 @@ class Inputs:
         ]
 
     @property
+    def tables(self) -> dict[str, TableState]:
+        """The sources and the lookups, by name."""
+        return {**{source.name: source.table for source in self.sources}, **self.lookup_tables}
+
+    @property
     def has_changed_rows(self) -> bool:
         return any(source.changed_size for source in self.sources)
 

@@ -7,12 +7,12 @@ commits its state too, and a state table that ran ahead, as before a crash or a 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from pyspark.sql import SparkSession, types as T
 
+from dagster_ips.batch.decision import Mode, Plan, decide
 from dagster_ips.batch.definition import Definition
 from dagster_ips.batch.environment import Environment
 from dagster_ips.errors import CursorError, IPSError
@@ -22,6 +22,7 @@ from dagster_ips.iceberg.commits import Publication
 from dagster_ips.iceberg.cursor import Cursor, StatePosition
 from dagster_ips.iceberg.lake import Lake
 from dagster_ips.iceberg.table import TableState
+from dagster_ips.reasons import Cause, Reason
 from dagster_ips.spark import sql
 from dagster_ips.spark.edit import Edit
 from dagster_ips.spark.schema_change import plan_schema_change
@@ -42,14 +43,15 @@ class StateEdit:
     """The table as the edit found it, or `None` if the edit replaces all its rows."""
 
 
-def namespace(env: Environment) -> str:
-    return f"{env.icdc_namespace}_state"
+def namespace(icdc_namespace: str) -> str:
+    return f"{icdc_namespace}_state"
 
 
 def table_name(env: Environment, definition: Definition, stage: str) -> str:
     """Another query for the stage gives another table, so a table's columns never change."""
     readable = re.sub(r"[^a-z0-9]+", "_", definition.table.lower()).strip("_")[:60]
-    return f"{namespace(env)}.{readable}_{schema.digest([definition.table, definition.owner, stage])[:12]}"
+    unique = schema.digest([definition.table, definition.owner, stage])[:12]
+    return f"{namespace(env.icdc_namespace)}.{readable}_{unique}"
 
 
 def at_position(lake: Lake, owner: str, name: str, position: StatePosition | None) -> TableState | None:
@@ -129,10 +131,10 @@ def _set_back(spark: SparkSession, lake: Lake, base: TableState) -> TableState:
     return replace(table, metadata={**table.metadata, "current-snapshot-id": base.head})
 
 
-def drop(env: Environment, target: str, names: Iterable[str]) -> None:
-    """Drop these state tables of the target, with their files. Any other table is left alone."""
-    for name in names:
-        if (table := env.lake.find(name)) and table.properties.get(STATE_OF) == target:
+def drop(env: Environment, name: str) -> None:
+    """Drop a state table, with its files. Any other table is left alone."""
+    if (table := env.lake.find(name)) and STATE_OF in table.properties:
+        with env.translating_errors(name):
             _purge(env.sessions.get(name), env.lake, name)
 
 
@@ -140,5 +142,15 @@ def _purge(spark: SparkSession, lake: Lake, name: str) -> None:
     spark.sql(f"DROP TABLE IF EXISTS {sql.table(lake.name, name)} PURGE")
 
 
-def lost(lake: Lake, owner: str, positions: Mapping[str, StatePosition]) -> list[str]:
+def lost(lake: Lake, owner: str, cursor: Cursor | None) -> list[str]:
+    """The cursor's state tables that no longer have the rows that it records."""
+    positions = cursor.states if cursor else {}
     return [name for name, position in positions.items() if at_position(lake, owner, name, position) is None]
+
+
+def foreseen(env: Environment, plan: Plan) -> Plan:
+    """The plan as a run would change it on finding a state table lost. Needs no JVM."""
+    if plan.mode is Mode.INCREMENTAL and (names := lost(env.lake, plan.definition.owner, plan.cursor)):
+        reason = Reason(Cause.STATE_LOST, f"the state table {names[0]} is lost")
+        return decide(plan, env.sessions.time_zone(), obstacle=reason)
+    return plan

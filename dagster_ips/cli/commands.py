@@ -1,4 +1,4 @@
-"""The five commands, and their own options."""
+"""The commands, and their own options."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ from dagster_ips.cli import display
 from dagster_ips.cli.invocation import DIFFERENT, FAILED, OK, Invocation, with_definitions
 from dagster_ips.errors import IPSError
 from dagster_ips.operations.clean.command import Cleanup, clean
+from dagster_ips.operations.explain import explain
 from dagster_ips.operations.plan import plan
 from dagster_ips.operations.project import Project
 from dagster_ips.operations.reset.command import Reset, reset
@@ -71,10 +72,32 @@ def _parse_config(
     raise click.BadParameter('Give a JSON object, such as {"rate": 2}.')
 
 
+_config = click.option("--config", callback=_parse_config, help="The function's config, as a JSON object.")
+
+
+def _require_config_parameter(call: Invocation, config: dict[str, Any] | None) -> None:
+    if config:
+        with Project(call.defs) as project:
+            chosen = project.select(call.asset_key)
+        if not any({"config", "context"} & set(asset.incremental.other_parameters) for asset in chosen):
+            raise IPSError(f"No function of {[asset.key for asset in chosen]} takes config. Remove --config.")
+
+
+@main.command("explain")
+@with_definitions
+@_config
+def explain_command(call: Invocation, config: dict[str, Any] | None) -> int:
+    """Show how the query is maintained, and what would make it cheaper."""
+    _require_config_parameter(call, config)
+    results = explain(call.defs, call.asset_key, config=config)
+    _finish_listing(call, results, display.show_explanations)
+    return FAILED if any(each.result == "error" for each in results) else OK
+
+
 @main.command("verify")
 @with_definitions
 @click.option("-p", "--partition", "partitions", multiple=True, help="A partition key, or FIRST...LAST.")
-@click.option("--config", callback=_parse_config, help="The function's config, as a JSON object.")
+@_config
 @click.option(
     "--samples", type=click.IntRange(0), default=10, show_default=True, help="Rows to show of each side."
 )
@@ -82,11 +105,7 @@ def verify_command(
     call: Invocation, partitions: Sequence[str], config: dict[str, Any] | None, samples: int
 ) -> int:
     """Compare the target with the function over the whole sources at the cursors."""
-    if config:
-        with Project(call.defs) as project:
-            chosen = project.select(call.asset_key)
-        if not any({"config", "context"} & set(asset.incremental.other_parameters) for asset in chosen):
-            raise IPSError(f"No function of {[asset.key for asset in chosen]} takes config. Remove --config.")
+    _require_config_parameter(call, config)
     columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
     is_live = call.stderr.is_terminal
     with Progress(*columns, console=call.stderr, transient=True, disable=not is_live) as spinner:
@@ -173,7 +192,7 @@ def _parse_duration(_context: click.Context, _option: click.Parameter, text: str
 @_yes
 @_dry_run
 def clean_command(call: Invocation, older_than: dt.timedelta, saved: bool, yes: bool, dry_run: bool) -> int:
-    """Drop the ICDC tables, staging branches and pins that dead runs and removed assets left."""
+    """Drop the ICDC tables, state tables, staging branches and pins that nothing needs."""
     if call.failed_locations:
         raise IPSError(
             f"The assets of {call.failed_locations} would look removed, so nothing was cleaned. "

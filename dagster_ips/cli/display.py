@@ -15,6 +15,7 @@ from rich.text import Text
 
 from dagster_ips.assets.metadata import ranges_json, snapshot_text
 from dagster_ips.operations.clean.command import Cleanup
+from dagster_ips.operations.explain import Explanation
 from dagster_ips.operations.plan import AssetPlan
 from dagster_ips.operations.reset.command import Reset
 from dagster_ips.operations.status.command import AssetStatus
@@ -87,6 +88,10 @@ def show_status(console: Console, assets: Sequence[AssetStatus]) -> None:
                 steps = "no lineage" if s.lag_snapshots is None else _count(s.lag_snapshots, "snapshot")
                 lag = f"{steps}, {_count(s.lag_rows, 'row')}, {_duration(s.lag_seconds)}"
                 _print(console, f"  lag to {s.head_snapshot}: {lag}")
+        for name in asset.state_tables:
+            is_lost = name in asset.lost_state_tables
+            detail = " is lost; the next batch needs a full refresh" if is_lost else ""
+            _print(console, f"state table {name}{detail}", style="yellow" if is_lost else "")
         stale = "has changed, so older rows may be stale; a full refresh applies it to them"
         _print(console, *(f"the lookup {name} {stale}" for name in asset.changed_lookups), style="yellow")
 
@@ -104,6 +109,12 @@ def show_plans(console: Console, plans: Sequence[AssetPlan]) -> None:
                 _print(console, f"{s.name} ({s.table}): {ends}", f"  {files}, {rows}, {kind}")
                 _print(console, *(f"  {name}: {values}" for name, values in s.ranges.items()))
         _print(console, *plan.notes, style="yellow")
+
+
+def show_explanations(console: Console, results: Sequence[Explanation]) -> None:
+    for result in results:
+        _heading(console, result.asset_key, result.result, result.strategy)
+        _print(console, *result.text.splitlines())
 
 
 def show_verifications(console: Console, results: Sequence[Verification]) -> None:

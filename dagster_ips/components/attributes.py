@@ -15,6 +15,7 @@ from dagster_ips.components.sql_text import SqlText
 from dagster_ips.errors import DefinitionError
 from dagster_ips.spark.audits import Audit
 from dagster_ips.strategies.append_rows import AppendRows
+from dagster_ips.strategies.auto import Auto
 from dagster_ips.strategies.base import Strategy
 from dagster_ips.strategies.external_write import ExternalWrite
 from dagster_ips.strategies.merge_aggregates import MergeAggregates
@@ -25,7 +26,7 @@ from dagster_ips.strategies.recompute_range import RecomputeRange
 Names = str | list[str]
 _STRATEGIES: dict[str, type[Strategy]] = {
     kind.__name__: kind
-    for kind in (AppendRows, MergeRows, RecomputeKeys, RecomputeRange, MergeAggregates, ExternalWrite)
+    for kind in (Auto, AppendRows, MergeRows, RecomputeKeys, RecomputeRange, MergeAggregates, ExternalWrite)
 }
 # Each type's class, and the offsets that the class takes.
 _WINDOWS: dict[str, tuple[Any, list[str]]] = {
@@ -47,8 +48,15 @@ class StrategyAttributes(Attributes):
     """A strategy's name, and its arguments under their Python names."""
 
     type: Literal[
-        "AppendRows", "MergeRows", "RecomputeKeys", "RecomputeRange", "MergeAggregates", "ExternalWrite"
+        "Auto",
+        "AppendRows",
+        "MergeRows",
+        "RecomputeKeys",
+        "RecomputeRange",
+        "MergeAggregates",
+        "ExternalWrite",
     ]
+    refresh: Literal["cheapest", "incremental"] = "cheapest"
     keys: Names | None = None
     latest_by: Names | None = None
     column: str | None = None

@@ -24,14 +24,15 @@ from dagster_ips.components.schedule import SCHEDULED_TAG, ScheduleAttributes
 from dagster_ips.components.sql_text import SqlText
 from dagster_ips.components.tables import TableComponent
 from dagster_ips.errors import DefinitionError
+from dagster_ips.strategies.auto import Auto
 
 
 @dg.scaffold_with(AssetScaffolder)
 class IncrementalAssetComponent(TableComponent):
     """An Iceberg table kept equal to a Spark SQL query, at a cost that follows the change in its sources.
 
-    The YAML form of `incremental_asset`. `table`, `sources`, `strategy` and `query` are required. Each table
-    that the query reads needs a component of its own, or the key of its asset as `asset`.
+    The YAML form of `incremental_asset`. `table`, `sources` and `query` are required. Each table that the
+    query reads needs a component of its own, or the key of its asset as `asset`.
 
     Raises:
         DefinitionError: At load, if an attribute is invalid, no component declares a table, or the SQL is
@@ -48,14 +49,14 @@ class IncrementalAssetComponent(TableComponent):
         attributes:
           table: analytics.totals
           sources: {plays: raw.plays}
-          strategy: {type: RecomputeKeys, keys: [account]}
           query: SELECT account, sum(seconds) AS seconds FROM plays GROUP BY account
         ```
     """
 
     sources: dict[str, str | SourceAttributes]
     """By view name, the tables whose changes are followed: a table's name, or `table` with options."""
-    strategy: StrategyAttributes
+    strategy: StrategyAttributes = Field(default=StrategyAttributes(type="Auto"))
+    """By default it is derived from the query."""
     query: str
     """Spark SQL over the views, or the name of a `.sql` file beside this one."""
     lookups: dict[str, str | LookupAttributes] = Field(default={})
@@ -69,7 +70,7 @@ class IncrementalAssetComponent(TableComponent):
     fallback: Literal["full_refresh", "fail"] = "full_refresh"
     linger_seconds: float = 0
     code_version: str | int | None = None
-    """A change rebuilds the target. By default it follows the query, apart from layout and comments."""
+    """A change rebuilds the target. With none, so does an edit of the query, but not of its comments."""
     schedule: str | ScheduleAttributes | None = None
     """A cron expression, or `cron` with options. The sensor then skips this asset."""
     automation_condition: Any = None
@@ -92,6 +93,7 @@ class IncrementalAssetComponent(TableComponent):
         text = SqlText.load(self.query, context.path, f"{origin} (query)")
         ranges = {name: source.range_columns for name, source in sources.items()}
         arguments = self.asset_arguments()
+        version = None if isinstance(strategy, Auto) else text.version  # Auto compares the query's plan.
         if self.schedule:
             arguments["tags"][SCHEDULED_TAG] = "true"
         if self.backfill_policy:
@@ -107,7 +109,7 @@ class IncrementalAssetComponent(TableComponent):
             audits=[audit.build(self.table, context.path, origin) for audit in self.audits],
             fallback=self.fallback,
             linger_seconds=self.linger_seconds,
-            code_version=text.version if self.code_version is None else str(self.code_version),
+            code_version=version if self.code_version is None else str(self.code_version),
             automation_condition=self.template_value("automation_condition", dg.AutomationCondition),
             retry_policy=self.retry_policy.build() if self.retry_policy else None,
             op_tags=self.op_tags,

@@ -13,11 +13,13 @@ from typing import Any
 from pyspark.errors import AnalysisException
 from pyspark.sql import DataFrame, types as T
 
+from dagster_ips.assets.incremental import CODE_DIGEST
 from dagster_ips.batch.changes import Changes
 from dagster_ips.components.sql_text import SqlText, sql_error
 from dagster_ips.errors import DefinitionError, IPSError
 from dagster_ips.iceberg.ranges import EPOCH, UNBOUNDED, micros
 from dagster_ips.spark import session, sql
+from dagster_ips.strategies.auto import Auto
 from dagster_ips.strategies.base import Strategy
 from dagster_ips.strategies.external_write import ExternalWrite
 
@@ -54,6 +56,12 @@ def asset_function(
     removed = {f"{name}_removed": name for name in sources if writes and text.mentions(f"{name}_removed")}
     _require_distinct([*sources, *lookups, *removed])
     parameters = _used_parameters(text, sources, writes=writes)
+    is_auto = isinstance(strategy, Auto)
+    if is_auto and parameters:
+        raise DefinitionError(
+            f"{text.origin}: the SQL has the parameter :{next(iter(parameters))}, but Auto works out the "
+            "change by itself. Remove that filter, or declare a strategy."
+        )
     for name in sources:
         is_used = any(p.source == name for p in parameters.values()) or name in removed.values()
         if not is_used and not text.mentions(name):
@@ -69,10 +77,11 @@ def asset_function(
         result = _run(table, text, views, values, writes=writes)
         return None if writes else result
 
-    kinds = {**dict.fromkeys(sources, Changes), **dict.fromkeys(lookups, DataFrame)}
+    kinds = {**dict.fromkeys(sources, DataFrame if is_auto else Changes), **dict.fromkeys(lookups, DataFrame)}
     query.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
         [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, annotation=k) for name, k in kinds.items()]
     )
+    setattr(query, CODE_DIGEST, f"SQL:{text.version}")
     return query
 
 

@@ -38,15 +38,8 @@ attributes:
   # Tables that are read whole, and whose changes rewrite nothing.
   # lookups:
   #   countries: raw.countries
-  # Choose the strategy that fits the query:
-  #   AppendRows                             each row on its own
-  #   MergeRows: keys, latest_by             the same, with one row for each key
-  #   RecomputeKeys: keys                    GROUP BY, window or join on the keys
-  #   RecomputeRange: column, preceding      a rolling window in time
-  #   MergeAggregates: keys, sum, min, max   GROUP BY with only sums, counts, minima and maxima
-  #   ExternalWrite                          an INSERT or MERGE of your own, run at least once
-  strategy:
-    type: AppendRows
+  # The incremental plan is derived from the query. To choose a strategy yourself:
+  # strategy: {type: MergeRows, keys: [id], latest_by: updated_at}
   # A file beside this one, or the SQL itself.
   query: $name.sql
   # partition_by: [days(event_ts)]

@@ -92,7 +92,7 @@ class QueryFingerprint(Stored):
     """The query of an asset under `Auto`, by which an edit is noticed."""
 
     code: str
-    """The Python version, a colon, and the digest of the function's code. It is known without a JVM."""
+    """The Python version or `SQL`, a colon, and the digest of the code. It is known without a JVM."""
     engine: str
     """The versions under which `plan` was made."""
     plan: str | None = None

@@ -28,7 +28,7 @@ class MaintenanceResult:
 def maintain(
     env: Environment, name: str, *, must_exist: bool, small_file_bytes: int, keep_ms: int
 ) -> MaintenanceResult:
-    """Compact and expire one table. A run that conflicts with one of these commits plans its batch again."""
+    """Compact and expire a table and its state tables. A run that conflicts with this plans again."""
     table = env.lake.load(name) if must_exist else env.lake.find(name)
     if table is None or table.head is None:
         env.log.info(f"{name}: nothing has been published to it yet.")
@@ -41,12 +41,28 @@ def maintain(
             f"{name}: no incremental or landing asset writes this table, so it was left alone. "
             "Maintain it where it is written."
         )
+    recorded = {
+        state: position.snapshot
+        for each in found
+        for state, position in (each.cursor.states if each.cursor else {}).items()
+        if env.lake.find(state)
+    }
+    counts = [
+        _maintain(env, each, recorded.get(each), small_file_bytes, keep_ms) for each in (name, *recorded)
+    ]
+    return MaintenanceResult(*map(sum, zip(*counts, strict=True)))
+
+
+def _maintain(
+    env: Environment, name: str, needed: int | None, small_file_bytes: int, keep_ms: int
+) -> tuple[int, int, int]:
+    """`needed` is a snapshot to keep: the one of a state table that its target's cursor records."""
     with env.translating_errors(name):
         procedures = Procedures(env.sessions.get(name), env.lake.name)
         data = _retrying_conflicts(env, name, lambda now: procedures.compact_data(now, small_file_bytes))
         deletes = _retrying_conflicts(env, name, procedures.compact_deletes)
         pins.unpin_passed(env, env.lake.load(name))
-        return MaintenanceResult(data, deletes, _expire(env, procedures, env.lake.load(name), keep_ms))
+        return data, deletes, _expire(env, procedures, env.lake.load(name), keep_ms, needed)
 
 
 def _retrying_conflicts(env: Environment, name: str, compact: Callable[[TableState], int]) -> int:
@@ -70,7 +86,9 @@ def _retrying_conflicts(env: Environment, name: str, compact: Callable[[TableSta
     return 0
 
 
-def _expire(env: Environment, procedures: Procedures, table: TableState, keep_ms: int) -> int:
+def _expire(
+    env: Environment, procedures: Procedures, table: TableState, keep_ms: int, needed: int | None
+) -> int:
     """Expire old snapshots, except the table's own cursors, a stream's last batch, and all from a pin on.
 
     A pin alone keeps its consumer correct. The snapshots after it let that consumer skip compactions, and see
@@ -78,9 +96,8 @@ def _expire(env: Environment, procedures: Procedures, table: TableState, keep_ms
     """
 
     times: dict[int | None, int] = {id_: s.timestamp_ms for id_, s in table.snapshots.items()}
-    own = [
-        times[at] for owner in cursors.owners(table) if (at := cursors.find(table, owner).snapshot) in times
-    ]
+    kept = [needed, *(cursors.find(table, owner).snapshot for owner in cursors.owners(table))]
+    own = [times[at] for at in kept if at in times]
     landed = [s.timestamp_ms for s in table.ancestors(table.head) if epochs.QUERY in s.summary][:1]
     if binding := epochs.read_binding(table):
         # Two batches out of order are why its runs are refused, until the user adopts the checkpoint.

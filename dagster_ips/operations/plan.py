@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from dagster_ips.batch import state_tables
 from dagster_ips.batch.decision import Mode, Plan
 from dagster_ips.batch.environment import Environment
 from dagster_ips.batch.pending import Request, SourceSpan
@@ -14,6 +15,7 @@ from dagster_ips.iceberg.manifests import Manifests
 from dagster_ips.iceberg.ranges import ChangeRange
 from dagster_ips.operations.project import Asset, Defs, Key, Project
 from dagster_ips.strategies.append_rows import AppendRows
+from dagster_ips.strategies.auto import Auto
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,7 @@ def _plan(project: Project, asset: Asset, request: Request) -> AssetPlan:
     names = asset.key, asset.definition.table, asset.definition.strategy.describe()
     try:
         env = project.environment(asset)
-        batch = env.plan(asset.definition, request)
+        batch = state_tables.foreseen(env, env.plan(asset.definition, request))
         changes = tuple(_change(env, batch, s) for s in batch.sources if batch.mode is not Mode.REFUSED)
     except Exception as error:
         return AssetPlan(*names, "error", project.describe(asset, error))
@@ -116,5 +118,7 @@ def _notes(batch: Plan, changes: tuple[PlannedChange, ...]) -> Iterator[str]:
     may_remove = not all(change.is_append_only for change in changes) and not definition.ignores_deletes
     if may_remove and isinstance(definition.strategy, AppendRows):
         yield "Files were removed or rewritten. If rows went with them, AppendRows takes the fallback."
+    if batch.mode is Mode.INCREMENTAL and isinstance(definition.strategy, Auto):
+        yield "The run reads the query, and may then choose a full refresh. See `dagster-ips explain`."
     if batch.stored.outside_writes and definition.output:
         yield f"Snapshots {list(batch.stored.outside_writes)} changed the target from outside, and stay."

@@ -132,7 +132,7 @@ class Catalyst:
         return expression.id is None and (not java.deterministic() or self.contains(java, "CURRENT_LIKE"))
 
     def literal(self, value: object) -> Java:
-        return self.expression_class("Literal").apply(value)
+        return getattr(self.expression_class("Literal$"), "MODULE$").apply(value)
 
     def cast(self, expression: Java, data_type: Java) -> Java:
         zone = self.option(self.spark.conf.get("spark.sql.session.timeZone"))

@@ -152,9 +152,9 @@ def _advice(stage: Stage) -> Iterator[str]:
         yield "Add count(*) to the output, and a group that loses rows is seldom recomputed."
     for node in stage.root.walk():
         if isinstance(node, Join) and not node.keys[0] and all(child.tables for child in node.children):
-            yield "A join with no equal keys reads one side whole when the other changes. Add a key if you can."
+            yield "A join with no equal keys reads one side whole when the other changes. Try to add a key."
         if isinstance(node, Grouped) and node.name == "Window" and node.has_one_group:
-            yield "A window with no partition is computed again over all its rows. Partition it if you can."
+            yield "A window with no partition is computed again over all rows. Partition it if you can."
 
 
 def fitting_strategy(plan: DerivedPlan, lookups: Collection[str]) -> str | None:

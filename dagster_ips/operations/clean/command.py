@@ -10,10 +10,11 @@ from dataclasses import dataclass, replace
 import dagster as dg
 
 from dagster_ips.assets.dagster_internals import run_selection
+from dagster_ips.batch import state_tables
 from dagster_ips.batch.environment import Environment
 from dagster_ips.errors import IPSError
 from dagster_ips.iceberg import icdc
-from dagster_ips.operations.clean.garbage import Leftover, Rules, Survey
+from dagster_ips.operations.clean.garbage import STATE_TABLE, Leftover, Rules, Survey
 from dagster_ips.operations.project import Defs, Key, Project, key_text
 
 _EXECUTING = [dg.DagsterRunStatus.STARTING, dg.DagsterRunStatus.STARTED, dg.DagsterRunStatus.CANCELING]
@@ -42,7 +43,9 @@ def clean(
     saved: bool = False,
     confirm: Callable[[Cleanup], bool] | None = None,
 ) -> Cleanup:
-    """Drop the ICDC tables, staging branches and pins that nothing needs. No data file is deleted.
+    """Drop the ICDC tables, state tables, staging branches and pins that nothing needs.
+
+    No data file is deleted, but for those of a state table.
 
     Args:
         defs: The definitions. Give those of every code location that uses the catalog, as a list.
@@ -119,7 +122,9 @@ def _survey(environments: list[Environment], rules: Rules) -> tuple[Cleanup, dic
 
 
 def _drop(env: Environment, item: Leftover) -> None:
-    if item.ref is None:
+    if item.kind == STATE_TABLE:
+        state_tables.drop(env, item.table)
+    elif item.ref is None:
         icdc.drop(env.lake, item.table)
     elif table := env.lake.find(item.table):
         with env.translating_errors(item.table):

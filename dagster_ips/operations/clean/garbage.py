@@ -1,4 +1,4 @@
-"""Find which ICDC tables, staging branches and pins nothing needs any more."""
+"""Find which ICDC tables, state tables, staging branches and pins nothing needs any more."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from dagster_ips.batch import state_tables
 from dagster_ips.errors import IPSError
 from dagster_ips.iceberg import cursor as cursors, history, icdc, refs
 from dagster_ips.iceberg.cursor import CursorLookup
@@ -13,7 +14,7 @@ from dagster_ips.iceberg.lake import Lake
 from dagster_ips.iceberg.refs import Pin
 from dagster_ips.iceberg.table import TableState, read_metadata
 
-ICDC_TABLE, STAGING_BRANCH, PIN = "ICDC table", "staging branch", "pin"
+ICDC_TABLE, STATE_TABLE, STAGING_BRANCH, PIN = "ICDC table", "state table", "staging branch", "pin"
 
 Decision = tuple[bool, str]
 """Whether an object can be dropped, and why."""
@@ -25,7 +26,7 @@ class Leftover:
 
     catalog: str
     kind: str
-    """`ICDC table`, `staging branch` or `pin`."""
+    """`ICDC table`, `state table`, `staging branch` or `pin`."""
     table: str
     ref: str | None
     reason: str = field(compare=False)
@@ -71,6 +72,10 @@ class Survey:
                 if table in own:
                     self._record(ICDC_TABLE, table, None, (can_drop, reason))
         for table in states:
+            owner = table.properties.get(state_tables.OWNER, "")
+            is_ours = table.name.rpartition(".")[0] == state_tables.namespace(icdc_namespace)
+            if owner and is_ours and rules.owner in (None, owner):
+                self._record(STATE_TABLE, table, None, self._check_state(table, owner))
             for branch in refs.staging_branches(table):
                 if rules.owner is None or branch.belongs_to(rules.owner):
                     self._record(
@@ -114,6 +119,19 @@ class Survey:
                 return False, f"a saved capture that {owner} has not committed"
         created = properties.get(icdc.CREATED_MS) or table.metadata["last-updated-ms"]
         return self._check_run(properties.get(icdc.RUN_ID), int(created))
+
+    def _check_state(self, table: TableState, owner: str) -> Decision:
+        try:
+            cursor = self._cursor(table.properties.get(state_tables.STATE_OF, ""), owner)[1].cursor
+            own = cursors.find(table, owner).cursor
+        except IPSError as error:
+            return False, f"its cursor cannot be read: {error}"
+        if cursor and table.name in cursor.states:
+            return False, f"the cursor of {owner} names it"
+        has_ended = self._check_run(own.run_id if own else None, table.metadata["last-updated-ms"])[0]
+        if not has_ended or owner in self._busy or self._rules.is_running(owner):
+            return False, f"a run of {owner} may be about to publish"
+        return True, f"no cursor of {owner} names it"
 
     def _cursor(self, table: str, owner: str) -> tuple[TableState | None, CursorLookup]:
         target = self._lake.find(table)

@@ -147,6 +147,8 @@ def _on_moving(change: CursorChange, moves: tuple[CursorMove, ...]) -> Iterator[
         yield f"{move.table}: {consequences[move.effect]}."
     if reason := changed_definition(change.definition, change.old, change.new.definition.time_zone):
         yield f"The stored rows are kept as they are, though {reason.text}."
+    if moved and change.new.states:
+        yield f"The same holds for its state tables, {', '.join(change.new.states)}."
     if moved or reason:
         yield (
             "Skipped or replayed rows are your choice, and no run will repair them by itself. "

@@ -16,7 +16,7 @@ from dagster_ips.batch.watermarks import positions
 from dagster_ips.errors import CursorError, IPSError
 from dagster_ips.iceberg import cursor as cursors, schema
 from dagster_ips.iceberg.cursor import Cursor, Layout, Position
-from dagster_ips.iceberg.fingerprint import Fingerprint
+from dagster_ips.iceberg.fingerprint import Fingerprint, QueryFingerprint
 from dagster_ips.iceberg.table import TableState
 
 Point = int | dt.datetime | str
@@ -71,6 +71,8 @@ def plan_move(env: Environment, definition: Definition, to: Mapping[str, Point])
         base=target.head,
         sources=placed,
         definition=definition.fingerprint(env.sessions.time_zone()),
+        query=QueryFingerprint(code=code, engine="") if (code := definition.code_digest) else None,
+        states=old.states if old and code else {},
         layout=_layout(old.layout if old else None, target),
         is_partial=definition.is_partial,
         is_asset=definition.is_asset,

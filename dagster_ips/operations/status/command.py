@@ -6,6 +6,7 @@ import datetime as dt
 import time
 from dataclasses import dataclass
 
+from dagster_ips.batch import state_tables
 from dagster_ips.batch.decision import Mode, Plan
 from dagster_ips.batch.environment import Environment
 from dagster_ips.batch.lookups import lookup_positions
@@ -58,6 +59,10 @@ class AssetStatus:
     """The source with the least watermark."""
     changed_lookups: tuple[str, ...] = ()
     """Lookups whose rows have changed since the last full refresh. Rows stored before that may be stale."""
+    state_tables: tuple[str, ...] = ()
+    """Those that `Auto` keeps for the query."""
+    lost_state_tables: tuple[str, ...] = ()
+    """Those of them that were dropped or altered. The next batch then needs a full refresh."""
 
 
 def status(defs: Defs, asset_key: Key | None = None) -> tuple[AssetStatus, ...]:
@@ -91,7 +96,8 @@ def _status(project: Project, asset: Asset) -> AssetStatus:
     table = asset.definition.table
     try:
         env = project.environment(asset)
-        plan = env.plan(asset.definition)
+        plan = state_tables.foreseen(env, env.plan(asset.definition))
+        lost = state_tables.lost(env.lake, asset.key, plan.cursor)
         sources = tuple(_source(env, plan, source) for source in plan.sources)
         tables = {name: env.lake.load(lookup.table) for name, lookup in plan.definition.lookups.items()}
         lookups = lookup_positions(env.lake, plan, tables)
@@ -116,6 +122,8 @@ def _status(project: Project, asset: Asset) -> AssetStatus:
         watermark=to_python(cursor.watermark, "timestamptz"),
         held_back_by=min(marks, key=lambda name: (marks[name] is not None, marks[name] or 0), default=None),
         changed_lookups=tuple(name for name, position in lookups.items() if position.has_changed),
+        state_tables=tuple(cursor.states),
+        lost_state_tables=tuple(lost),
     )
 
 

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
-import dagster as dg
-
-from dagster_ips.assets.dagster_internals import config_field
-from dagster_ips.assets.op_builder import op_function, parameter_hints
 from dagster_ips.assets.partitions import selected
 from dagster_ips.batch.environment import Environment
 from dagster_ips.errors import IPSError
-from dagster_ips.operations.project import Asset, Defs, Key, Project, error_text
+from dagster_ips.operations.project import Asset, Defs, Key, Project
+from dagster_ips.operations.run_context import as_in_a_run
 from dagster_ips.operations.verify import recompute
 from dagster_ips.spark.partitions import Partitions
 from dagster_ips.spark.rows import Sample
@@ -99,10 +96,8 @@ def verify(
                 compare = partial(_compare, env, asset, chosen, samples, partial(report, asset.key))
                 if asset.definition.output is None:
                     results.append(result("skipped", "under ExternalWrite the function writes by itself"))
-                elif asset.incremental.other_parameters:
-                    results.append(_as_in_a_run(asset, config, compare))
                 else:
-                    results.append(compare({}))
+                    results.append(as_in_a_run(asset, config, compare))
             except Exception as error:
                 results.append(result("error", project.describe(asset, error)))
     return tuple(results)
@@ -149,50 +144,6 @@ def _compare(
         "different" if differs else "equal",
         target_snapshot=plan.target.head,
         partitions=tuple(partitions.keys) if partitions else (),
-        exceptions=tuple(recompute.exceptions(plan, env.sessions.time_zone())),
+        exceptions=tuple(recompute.exceptions(env, plan)),
         **asdict(found),
     )
-
-
-def _as_in_a_run(
-    asset: Asset, config: Mapping[str, Any] | None, use: Callable[[Mapping[str, Any]], Verification]
-) -> Verification:
-    """Call `use` in a run on an ephemeral instance, as only a run gets a context, config and resources."""
-    op, names = asset.assets_def.op, asset.incremental.other_parameters
-    spec = asset.assets_def.get_asset_spec()
-    ended: list[Verification | Exception] = []
-
-    def step(context: dg.AssetExecutionContext, given: Mapping[str, Any]) -> Iterator[Any]:
-        resources = {
-            name: getattr(context.resources, name) for name in names if name in op.required_resource_keys
-        }
-        try:
-            ended.append(use({**resources, **given}))
-        except Exception as error:
-            ended.append(error)
-        yield dg.MaterializeResult()
-
-    hints = {
-        name: hint for name, hint in parameter_hints(asset.incremental.function).items() if name == "config"
-    }
-    stand_in = dg.multi_asset(
-        name=op.name,
-        specs=[
-            dg.AssetSpec(spec.key, metadata=spec.metadata, code_version=spec.code_version, tags=spec.tags)
-        ],
-        required_resource_keys=set(op.required_resource_keys),
-        config_schema=None if hints else config_field(op),
-    )(op_function(step, hints))
-    run_config: dict[str, Any] = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
-    if config is not None:
-        run_config["ops"] = {op.name: {"config": dict(config)}}
-    try:
-        dg.materialize([stand_in], resources=asset.resources, run_config=run_config)
-    except dg.DagsterError as error:
-        raise IPSError(
-            f"{asset.definition.table}: the function's config or resources could not be set up: "
-            f"{error_text(error)} Give verify the config and the environment variables that runs have."
-        ) from None
-    if isinstance(ended[0], Exception):
-        raise ended[0]
-    return ended[0]

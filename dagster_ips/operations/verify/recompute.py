@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from pyspark.sql import DataFrame, types as T
 
+from dagster_ips.batch import state_tables
 from dagster_ips.batch.analysis import make_batch
 from dagster_ips.batch.decision import Plan, changed_definition
 from dagster_ips.batch.environment import Environment
@@ -20,6 +21,7 @@ from dagster_ips.operations.verify.comparison import Difference, compare
 from dagster_ips.query.pushdown import safe_to_filter
 from dagster_ips.spark import sql
 from dagster_ips.spark.partitions import Partitions
+from dagster_ips.strategies.auto import Auto
 from dagster_ips.strategies.merge_aggregates import MergeAggregates
 from dagster_ips.strategies.recompute_range import RecomputeRange
 
@@ -88,10 +90,10 @@ def _summed(plan: Plan, columns: list[str]) -> list[str]:
     strategy = plan.definition.strategy
     if isinstance(strategy, MergeAggregates):
         return [name for name in columns if name.lower() in map(str.lower, strategy.sum)]
-    return columns if strategy.recomputes else []
+    return columns if strategy.recomputes or isinstance(strategy, Auto) else []
 
 
-def exceptions(plan: Plan, time_zone: str | None) -> Iterator[str]:
+def exceptions(env: Environment, plan: Plan) -> Iterator[str]:
     """The reasons, other than a fault, for which this target may differ from the whole result."""
     definition, strategy = plan.definition, plan.definition.strategy
     for name, lookup in definition.lookups.items():
@@ -105,8 +107,12 @@ def exceptions(plan: Plan, time_zone: str | None) -> Iterator[str]:
         yield "complete_only holds back grains that the watermark has not passed, so they are not expected."
     if outside := _outside_writes(plan):
         yield f"Snapshots {outside} changed the target's rows from outside."
-    if reason := changed_definition(definition, plan.cursor, time_zone):
+    if reason := changed_definition(definition, plan.cursor, env.sessions.time_zone()):
         yield f"Since the last run {reason.text}."
+    if plan.has_new_code:
+        yield "The function was edited since the last run."
+    for name in state_tables.lost(env.lake, definition.owner, plan.cursor):
+        yield f"The state table {name} is lost, so the next batch needs a full refresh."
     for source_plan in plan.sources:
         if source_plan.has_new_schema:
             yield f"{source_plan.table.name} has a new schema, so only shared columns are compared."

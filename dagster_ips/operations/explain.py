@@ -1,0 +1,90 @@
+"""How each asset's query is maintained."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from dagster_ips.batch.derivation import derive
+from dagster_ips.batch.environment import Environment
+from dagster_ips.batch.reading import Reader
+from dagster_ips.errors import IPSError
+from dagster_ips.operations.project import Asset, Defs, Key, Project
+from dagster_ips.operations.run_context import as_in_a_run
+from dagster_ips.strategies.auto import Auto
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """The plan that is derived from one asset's query."""
+
+    asset_key: str
+    table: str
+    strategy: str
+    result: str
+    """`incremental`, `full` if each batch is a full refresh, `declared` or `error`."""
+    text: str
+
+    def __str__(self) -> str:
+        return f"{self.asset_key}: {self.result}, {self.strategy}\n{self.text}"
+
+
+def explain(
+    defs: Defs, asset_key: Key | None = None, *, config: Mapping[str, Any] | None = None
+) -> tuple[Explanation, ...]:
+    """Describe how each query is maintained, and what would make that cheaper.
+
+    It starts Spark and calls the function on placeholders. It reads no row and writes nothing.
+
+    Args:
+        defs: The definitions, or a list of several code locations'.
+        asset_key: Such as `"analytics/playback_daily"`. By default every incremental asset.
+        config: The function's config, as in a run's `ops.<op>.config`.
+
+    Returns:
+        An explanation for each asset. One that fails has the result `error`, and hides no other.
+
+    Raises:
+        IPSError: If no incremental asset has the key.
+
+    Example:
+        ```python
+        from my_project import defs
+
+        import dagster_ips as ips
+
+        (totals,) = ips.explain(defs, "playback/totals")
+        print(totals.text)
+        ```
+    """
+    results = []
+    with Project(defs) as project:
+        for asset in project.select(asset_key):
+            try:
+                found = as_in_a_run(asset, config, partial(_explain, project.environment(asset), asset))
+            except Exception as error:
+                found = "error", project.describe(asset, error)
+            definition = asset.definition
+            results.append(Explanation(asset.key, definition.table, definition.strategy.describe(), *found))
+    return tuple(results)
+
+
+def _explain(env: Environment, asset: Asset, given: Mapping[str, Any]) -> tuple[str, str]:
+    definition = asset.definition
+    if definition.output is None:
+        return "declared", "The function writes by itself, so it has no query to read."
+    tables = {}
+    for name, source in {**definition.sources, **definition.lookups}.items():
+        if (table := env.lake.find(source.table)) is None:
+            raise IPSError(
+                f"{definition.table}: it reads {source.table}, which does not exist yet, so its columns are "
+                "unknown. Create that table, or run its asset, first."
+            )
+        tables[name] = table
+    with env.translating_errors(definition.table), Reader(env, definition.owner, definition.table) as reader:
+        derivation = derive(reader, definition, tables, asset.incremental.bind(given))
+    if not isinstance(definition.strategy, Auto):
+        return "declared", f"The declared strategy maintains it. Under Auto():\n{derivation.text}"
+    return "incremental" if derivation.plan else "full", derivation.text
