@@ -50,8 +50,8 @@ test-integration: $(INSTALLED) ## Run the tests on real servers and a browser; .
 test-matrix: $(INSTALLED) ## Run the behaviour tests on every other pair of catalog and Spark, 4.0 included
 	"$(BIN)/pytest" -m matrix tests/integration $(ARGS)
 
-soak: $(INSTALLED) ## Run many random source histories against a full recompute
-	"$(BIN)/pytest" -m soak tests/test_histories.py $(ARGS)
+soak: $(INSTALLED) ## Run many random histories, and thousands of random queries, against a full recompute
+	"$(BIN)/pytest" -n 2 -m soak tests/test_histories.py tests/test_random_queries.py $(ARGS)
 
 bench: $(INSTALLED) ## Run the benchmarks, for over an hour; ARGS=pipeline runs one, and ARGS=--help lists them
 	"$(BIN)/python" -m benchmarks $(ARGS)

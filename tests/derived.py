@@ -52,11 +52,12 @@ def sql_function(query, names):
 
 
 def are_close(stored, expected):
-    """Whether two lists of rows are equal, but for the last digits of floats."""
+    """Whether two lists of rows are equal, but for the last digits of floats and the sign of zero."""
 
     def rounded(rows):
         return ordered(
-            [f"{v:.9g}" if isinstance(v, float) and math.isfinite(v) else v for v in row] for row in rows
+            [f"{v + 0.0:.9g}" if isinstance(v, float) and math.isfinite(v) else v for v in row]
+            for row in rows
         )
 
     return repr(rounded(stored)) == repr(rounded(expected))
@@ -81,9 +82,12 @@ class Derived:
     def run(self, mode="incremental", **options):
         run = self.lake.run(self.asset, **options)
         assert run["mode"] == mode, run["reason"]
-        stored, expected = self.lake.rows(self.table), self.expected()
-        assert are_close(stored, expected), f"stored {stored}\nexpected {expected}\n{run['explain']}"
+        self.require_equal()
         return run
+
+    def require_equal(self):
+        stored, expected = self.lake.rows(self.table), self.expected()
+        assert are_close(stored, expected), f"stored {stored}\nexpected {expected}"
 
     def apply(self, statements):
         """Run those of the statements that are about this query's tables."""
