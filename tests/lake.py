@@ -178,6 +178,12 @@ class Lake:
     def refresh(self, *assets):
         return self.run(*assets, tags={"ips/full_refresh": "true"})
 
+    def count_jobs(self, action):
+        scheduler = self.spark.sparkContext._jsc.sc().dagScheduler()
+        before = scheduler.numTotalJobs()
+        action()
+        return scheduler.numTotalJobs() - before
+
     def logs(self, run):
         return [entry.user_message for entry in self.instance.all_logs(run.result.run_id)]
 

@@ -69,7 +69,8 @@ def analyze(inputs: Inputs, output: Output, function: Function, earlier: Analysi
         if isinstance(strategy, Auto):
             known = earlier and earlier.derivation
             found = Analysis(
-                derivation=known or derive(inputs.reader, plan.definition, inputs.tables, function)
+                derivation=known
+                or derive(inputs.reader, plan.definition, inputs.tables, function, plan.cursor)
             )
             found = _automatic(inputs, output, batch, found)
         else:
@@ -99,7 +100,7 @@ def _automatic(inputs: Inputs, output: Output, batch: Batch, found: Analysis) ->
     if derivation.plan is None:
         return replace(found, edit=_edit(inputs, output, batch, output.strategy, has_work=False))
     batch.query.conformed(derivation.plan.output)  # Checks the output before any work is done.
-    stages = AutomaticBatch(inputs, batch, derivation.plan)
+    stages = AutomaticBatch(inputs, batch, derivation.plan, derivation.state_tables)
     has_work = inputs.has_changed_rows or inputs.plan.cursor is None
     edit = _edit(inputs, output, batch, stages.as_strategy(), has_work=has_work)
     return replace(found, edit=edit, state_edits=stages.state_edits or None, estimate=stages.estimate_text)

@@ -55,12 +55,11 @@ class _Derived(Strategy):
 class AutomaticBatch:
     """Runs the stages of a derived plan, in order. A later stage sees the edits of the earlier ones."""
 
-    def __init__(self, inputs: Inputs, batch: Batch, plan: DerivedPlan) -> None:
+    def __init__(self, inputs: Inputs, batch: Batch, plan: DerivedPlan, names: Mapping[str, str]) -> None:
+        """`names` has the table of each state stage."""
         self._inputs, self._batch, self._plan = inputs, batch, plan
         self._definition, self._cursor = inputs.plan.definition, inputs.plan.cursor
-        self._names = {
-            s.name: state_tables.table_name(inputs.env, self._definition, s.name) for s in plan.states
-        }
+        self._names = names
         self.state_edits: list[StateEdit] = []
         self.estimate_text: str | None = None
         self._changed = {source.name for source in inputs.sources if source.changed_size}

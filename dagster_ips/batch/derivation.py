@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NoReturn
 
 from pyspark.sql import DataFrame
@@ -15,6 +15,7 @@ from dagster_ips.batch.definition import Definition
 from dagster_ips.batch.inputs import Function, Inputs
 from dagster_ips.batch.reading import Reader
 from dagster_ips.errors import StrategyError
+from dagster_ips.iceberg.cursor import Cursor
 from dagster_ips.iceberg.fingerprint import QueryFingerprint
 from dagster_ips.iceberg.lake import redact
 from dagster_ips.iceberg.table import TableState
@@ -34,6 +35,12 @@ class Derivation:
     """What `explain` prints."""
     plan: DerivedPlan | None = None
     failure: str = ""
+
+    @property
+    def state_tables(self) -> dict[str, str]:
+        """The table of each state stage."""
+        stages = (stage.name for stage in self.plan.states) if self.plan else ()
+        return dict(zip(stages, self.fingerprint.state_tables, strict=True))
 
     def require_usable(self, inputs: Inputs) -> None:
         """Raise `NeedsFallback` unless this batch can build on the stored rows, or needs none of them."""
@@ -73,7 +80,11 @@ class Derivation:
 
 
 def derive(
-    reader: Reader, definition: Definition, tables: Mapping[str, TableState], function: Function
+    reader: Reader,
+    definition: Definition,
+    tables: Mapping[str, TableState],
+    function: Function,
+    cursor: Cursor | None,
 ) -> Derivation:
     """`tables` has each source and lookup by name. Only their schemas are read."""
     env, spark = reader.env, reader.spark
@@ -89,9 +100,15 @@ def derive(
     except NotIncremental as failure:
         why = redact(failure.reason.text, env.lake.secrets)
         return Derivation(fingerprint, f"Each batch is a full refresh: {why}.", failure=why)
-    states = {stage.name: state_tables.table_name(env, definition, stage.name) for stage in plan.states}
-    text = explanation(plan, tables, states, lookups=definition.lookups.keys())
-    return Derivation(fingerprint.model_copy(update={"plan": plan.digest}), text, plan)
+    fingerprint = fingerprint.model_copy(update={"plan": plan.digest, "shape": plan.shape})
+    recorded = cursor.query if cursor else None
+    # An upgrade may give the same stages other digests. They keep their tables.
+    if recorded and recorded.shape == fingerprint.shape and not recorded.differs_from(fingerprint):
+        names = recorded.state_tables
+    else:
+        names = [state_tables.table_name(env, definition, stage.name) for stage in plan.states]
+    found = Derivation(fingerprint.model_copy(update={"state_tables": names}), "", plan)
+    return replace(found, text=explanation(plan, tables, found.state_tables, definition.lookups.keys()))
 
 
 class _OnlyRows(Changes):

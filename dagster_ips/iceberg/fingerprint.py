@@ -97,6 +97,10 @@ class QueryFingerprint(Stored):
     """The versions under which `plan` was made."""
     plan: str | None = None
     """The digest of the query's plan, if that could be read."""
+    shape: str | None = None
+    """The digest of its stages' operators and columns, without the text of any expression."""
+    state_tables: list[str] = Field(default_factory=list)
+    """In the order of their stages."""
 
     def differs_from(self, now: QueryFingerprint) -> bool:
         """An upgrade can change either digest by itself, and is no edit."""

@@ -11,6 +11,7 @@ from dagster_ips.batch.derivation import derive
 from dagster_ips.batch.environment import Environment
 from dagster_ips.batch.reading import Reader
 from dagster_ips.errors import IPSError
+from dagster_ips.iceberg import cursor as cursors
 from dagster_ips.operations.project import Asset, Defs, Key, Project
 from dagster_ips.operations.run_context import as_in_a_run
 from dagster_ips.strategies.auto import Auto
@@ -83,8 +84,10 @@ def _explain(env: Environment, asset: Asset, given: Mapping[str, Any]) -> tuple[
                 "unknown. Create that table, or run its asset, first."
             )
         tables[name] = table
+    target = env.lake.find(definition.table)
+    cursor = cursors.find(target, definition.owner).cursor if target else None
     with env.translating_errors(definition.table), Reader(env, definition.owner, definition.table) as reader:
-        derivation = derive(reader, definition, tables, asset.incremental.bind(given))
+        derivation = derive(reader, definition, tables, asset.incremental.bind(given), cursor)
     if not isinstance(definition.strategy, Auto):
         return "declared", f"The declared strategy maintains it. Under Auto():\n{derivation.text}"
     return "incremental" if derivation.plan else "full", derivation.text

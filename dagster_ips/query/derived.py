@@ -12,7 +12,7 @@ from dagster_ips.iceberg.schema import digest
 from dagster_ips.query.catalyst import Catalyst
 from dagster_ips.query.code_digest import PYTHON_VERSION
 from dagster_ips.query.digest import query_digest
-from dagster_ips.query.operators import GroupedMap, Operator
+from dagster_ips.query.operators import GroupedMap, Operator, Scan
 from dagster_ips.query.optimizer import optimize, planning_settings
 from dagster_ips.query.placeholders import Placeholders
 from dagster_ips.query.plan_reader import read_plan
@@ -43,6 +43,17 @@ class DerivedPlan:
     @property
     def digest(self) -> str:
         return digest([query_digest(self.root), [name.lower() for name in self.output.columns]])
+
+    @property
+    def shape(self) -> str:
+        """Unlike `digest`, it stays the same when Spark prints an expression in a new way."""
+        order = {stage.name: i for i, stage in enumerate(self.states)}
+
+        def of(node: Operator) -> object:
+            read = order.get(node.table, node.text) if isinstance(node, Scan) else None
+            return [node.name, read, [c.type.simpleString() for c in node.output], *map(of, node.children)]
+
+        return digest([[stage.method.name, of(stage.root)] for stage in self.stages])
 
     @property
     def must_replay(self) -> bool:

@@ -66,13 +66,16 @@ def plan_move(env: Environment, definition: Definition, to: Mapping[str, Point])
         sources.append(replace(unmoved, from_snapshot=at, to_snapshot=at, goal=at))
     with Reader(env, definition.owner, definition.table) as reader:
         placed = {source.name: _position(reader, definition, source) for source in sources}
+    query, code = old.query if old else None, definition.code_digest
+    if query is None or query.code != code:
+        query = QueryFingerprint(code=code, engine="") if code else None
     new = Cursor(
         target_uuid=target.uuid,
         base=target.head,
         sources=placed,
         definition=definition.fingerprint(env.sessions.time_zone()),
-        query=QueryFingerprint(code=code, engine="") if (code := definition.code_digest) else None,
-        states=old.states if old and code else {},
+        query=query,
+        states=old.states if old and query else {},
         layout=_layout(old.layout if old else None, target),
         is_partial=definition.is_partial,
         is_asset=definition.is_asset,

@@ -1,0 +1,108 @@
+"""An edit of the query is noticed with no `code_version`, and nothing else rebuilds the target."""
+
+import subprocess
+import sys
+from unittest import mock
+
+import pytest
+from pyspark.sql import functions as F
+
+from dagster_ips.query.derived import derive_plan
+from tests.deployment import Deployment
+from tests.derived import TABLES, Derived, create_tables, sql_function
+
+QUERY = "SELECT item, sum(n) AS n FROM {orders} WHERE item IN ('a', 'b') AND id > 1 GROUP BY item"
+TYPED_OTHERWISE = """-- Totals.
+    select O.ITEM as item, SUM(o.N) n /* of all days */
+    from (select * from {orders}) as o where ITEM in ('a', "b") and ID > 0 + 1 group by 1"""
+
+
+def with_udf(factor):
+    def scaled(orders):
+        times = F.udf(lambda n: n and n * factor, "int")
+        some = F.transform(F.array("n"), lambda n: n + 1)
+        return orders.select(times("n").alias("n"), some.alias("m"), F.rand().alias("r"))
+
+    return scaled
+
+
+def digest(spark, query):
+    function = sql_function(query, ["orders"]) if isinstance(query, str) else query
+    schemas = {"orders": spark.createDataFrame([], TABLES["orders"][0]).schema}
+    return derive_plan(spark, schemas, lambda frames: function(**frames)).digest
+
+
+def test_layout_comments_letter_case_and_the_sessions_tuning_are_no_part_of_it(lake):
+    expected = digest(lake.spark, QUERY)
+    with lake.setting("spark.sql.optimizer.inSetConversionThreshold", "0"):
+        assert digest(lake.spark, TYPED_OTHERWISE) == expected
+
+
+def test_each_edit_gives_another_digest(spark):
+    edits = [
+        ("", ""),
+        ("'a'", "'A'"),
+        ("> 1", ">= 1"),
+        ("id >", "n >"),
+        ("sum(n)", "sum(DISTINCT n)"),
+        ("sum(n)", "try_sum(n)"),
+        ("sum(n)", "sum(n) FILTER (WHERE n > 1)"),
+        ("AS n", "AS total"),
+        ("BY item", "BY item LIMIT 1"),
+        ("BY item", "BY item LIMIT 2"),
+        ("BY item", "BY item ORDER BY n LIMIT 2"),
+        ("BY item", "BY item ORDER BY n DESC LIMIT 2"),
+    ]
+    queries = [*(QUERY.replace(*edit) for edit in edits), with_udf(2), with_udf(3)]
+    assert len({digest(spark, query) for query in queries}) == len(queries)
+
+
+def test_another_process_finds_the_same_digest(spark, catalog, tmp_path):
+    script = (
+        "from dagster_ips import IcebergCatalog; from tests.lake import start_spark; "
+        "from tests.test_auto_digest import *; "
+        f"spark = start_spark(IcebergCatalog.local({str(tmp_path)!r})); "
+        "print(digest(spark, QUERY), digest(spark, with_udf(2)))"
+    )
+    printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert printed.stdout.split()[-2:] == [digest(spark, QUERY), digest(spark, with_udf(2))]
+
+
+def test_the_sensor_launches_an_edited_function_once_and_only_a_new_query_is_rebuilt(lake):
+    create_tables(lake, ["orders"])
+    Derived(lake, QUERY).run("full")
+    for query, is_rebuilt in ((TYPED_OTHERWISE, False), (QUERY.replace("sum", "max"), True)):
+        derived, before = Derived(lake, query), lake.data_files("out")
+        deployment = Deployment(lake, derived.asset)
+        (request,) = deployment.tick().run_requests
+        assert deployment.launch(request).success
+        assert (lake.data_files("out") != before) == is_rebuilt
+        derived.require_equal()
+        assert deployment.tick().run_requests == []
+
+
+@pytest.mark.parametrize(("query", "mode"), [(QUERY, "incremental"), (QUERY.replace("sum", "max"), "full")])
+def test_an_upgrade_that_changes_every_digest_rebuilds_only_an_edited_function(lake, query, mode):
+    create_tables(lake, ["orders"])
+    with (
+        mock.patch("dagster_ips.batch.derivation.engine", return_value="an older Spark"),
+        mock.patch("dagster_ips.query.builder.expressions_text", return_value=["as it printed them"]),
+    ):
+        Derived(lake, QUERY).run("full")
+    lake.insert("orders", "(9, 1, 'a', NULL, 1, 12)")
+    Derived(lake, query).run(mode)
+
+
+def test_an_upgrade_keeps_the_state_tables(lake):
+    create_tables(lake, ["orders"])
+    derived = Derived(lake, QUERY.replace("sum", "avg"))
+    with (
+        mock.patch("dagster_ips.batch.derivation.engine", return_value="an older Spark"),
+        mock.patch("dagster_ips.query.builder.expressions_text", return_value=["as it printed them"]),
+    ):
+        derived.run("full")
+    states = derived.state_tables()
+    for n in (12, 13):
+        lake.insert("orders", f"(9, 1, 'a', NULL, 1, {n})")
+        derived.run()
+    assert derived.state_tables() == states != []

@@ -1,0 +1,103 @@
+"""`Auto` reads what the change needs: each test takes the other files away. And it weighs each batch."""
+
+import pytest
+
+from dagster_ips import Auto
+from tests.derived import Derived
+from tests.lake import MERGE_ON_READ
+
+STAR = "{sales} JOIN {shops} USING (shop) JOIN {towns} USING (town)"
+
+
+@pytest.fixture
+def star(lake):
+    """Shop i is in town i, and has its sales in files of its own, one for each day."""
+    lake.create("sales", "id int, shop int, day date, n int", "shop, day", MERGE_ON_READ)
+    lake.create("shops", "shop int, town int", "shop", MERGE_ON_READ)
+    lake.create("towns", "town int, name string", "town", MERGE_ON_READ)
+    lake.sql("INSERT INTO @sales SELECT id, id % 3, DATE'2026-01-01' + int(id % 4) * 10, id FROM range(24)")
+    lake.sql("INSERT INTO @shops SELECT id, id FROM range(3)")
+    lake.sql("INSERT INTO @towns SELECT id, string(id) FROM range(3)")
+
+    def built(query, **options):
+        names = [name for name in ("sales", "shops", "towns") if f"{{{name}}}" in query]
+        derived = Derived(lake, query, names, **options)
+        derived.run("full")
+        return derived
+
+    return built
+
+
+def run_without(derived, files):
+    with derived.lake.without(files):
+        run = derived.lake.run(derived.asset)
+    assert run["mode"] == "incremental", run["reason"]
+    derived.require_equal()
+    return run
+
+
+@pytest.mark.parametrize("measures", ["sum(n) s, count(*) m", "avg(n) a", "sum(n) / count(*) r"])
+def test_an_aggregate_over_a_join_reads_no_old_fact_when_only_facts_change(lake, star, measures):
+    derived = star(f"SELECT name, {measures} FROM {STAR} GROUP BY name")
+    old = lake.data_files("sales")
+    lake.insert("sales", "(100, 1, DATE'2026-01-01', 5)")
+    assert run_without(derived, old)["sales/rows_read"] == 1
+    untouched = lake.data_files("sales", "shop != 2 OR day > DATE'2026-01-01'")
+    lake.sql("UPDATE @sales SET n = 0 WHERE id = 8")
+    run_without(derived, untouched)
+
+
+def test_keys_skip_files_across_two_joins_in_both_directions(lake, star):
+    derived = star(f"SELECT shop, id, name FROM {STAR}", partition_by=["shop"])
+    others = [file for table in ("sales", "shops", "out") for file in lake.data_files(table, "shop != 1")]
+    others += lake.data_files("towns", "town != 1")
+    lake.sql("UPDATE @towns SET name = 'new' WHERE town = 1")
+    run_without(derived, others)
+    lake.insert("sales", "(100, 1, DATE'2026-01-01', 5)")
+    run_without(derived, others)
+
+
+def test_a_recomputed_group_reaches_the_facts_through_a_dimension(lake, star):
+    derived = star(f"SELECT town, median(n) m FROM {STAR} GROUP BY town")
+    lake.insert("sales", "(100, 1, DATE'2026-01-01', 500)")
+    run_without(derived, lake.data_files("sales", "shop != 1"))
+
+
+def test_a_range_frame_reads_only_its_margins(lake, star):
+    frame = "PARTITION BY shop ORDER BY day RANGE 10 PRECEDING"
+    derived = star(f"SELECT id, shop, day, sum(n) OVER ({frame}) s FROM {{sales}}")
+    lake.insert("sales", "(100, 1, DATE'2026-01-01', 500)")
+    run_without(derived, lake.data_files("sales", "shop != 1 OR day > DATE'2026-01-11'"))
+
+
+def test_an_unchanged_scalar_subquery_and_an_unused_column_cause_no_work(lake, star):
+    derived = star("SELECT id FROM {sales} WHERE shop < (SELECT max(shop) FROM {shops})")
+    lake.insert("shops", "(0, 7)")
+    lake.sql("UPDATE @shops SET town = 9 WHERE shop = 2")
+    assert run_without(derived, lake.data_files("sales"))["rows_written"] == 0
+
+
+def test_a_top_ten_is_finished_from_its_state(lake, star):
+    derived = star("SELECT shop, sum(n) n FROM {sales} GROUP BY shop ORDER BY n DESC LIMIT 2")
+    old = lake.data_files("sales")
+    lake.insert("sales", "(100, 0, DATE'2026-01-01', 500)")
+    run_without(derived, old)
+
+
+@pytest.mark.parametrize(
+    ("options", "mode"),
+    [
+        ({"strategy": Auto()}, "full"),
+        ({"strategy": Auto("incremental")}, "incremental"),
+        ({"strategy": Auto(), "fallback": "fail"}, "incremental"),
+    ],
+)
+def test_a_batch_that_changes_most_rows_is_full_unless_that_is_ruled_out(lake, options, mode):
+    lake.create("t", "id long, n long")
+    lake.sql("INSERT INTO @t SELECT id, id FROM range(5000)")
+    derived = Derived(lake, "SELECT id, n + 1 AS n FROM {t}", ["t"], **options)
+    derived.run("full")
+    lake.insert("t", "(-1, 0)")
+    assert "estimated at 0% of the cost of a full refresh" in derived.run()["reason"]
+    lake.sql("UPDATE @t SET n = n + 1")
+    assert "of the cost of a full refresh" in derived.run(mode)["reason"]
