@@ -8,6 +8,7 @@ from pathlib import Path
 
 import click
 
+from benchmarks.automatic import against_declared, star_latency
 from benchmarks.cost import history_cost, pipeline_cost
 from benchmarks.endurance import endurance
 from benchmarks.latency import warm_latency
@@ -25,6 +26,8 @@ NAMES = (
     "history",
     "overhead",
     "shapes",
+    "auto",
+    "star",
     "tpch",
     "latency",
     "sensor-latency",
@@ -69,6 +72,8 @@ def main(
         "history": lambda site: history_cost(site, rows // 10, min(batches, 6)),
         "overhead": lambda site: overhead(site, batches),
         "shapes": lambda _: shape_cost(),
+        "auto": lambda site: against_declared(site, rows, min(batches, 4)),
+        "star": lambda site: star_latency(site, rows, min(batches, 5)),
         "tpch": lambda site: tpch(site, scale),
         "latency": lambda site: warm_latency(site, commits),
         "sensor-latency": lambda site: sensor_latency(site, max(commits // 10, 2)),

@@ -3,7 +3,7 @@
 import dagster as dg
 
 from dagster_ips import IcebergCatalog, IPSIOManager, build_ips_sensor
-from example_project.flights import assets as flights
+from example_project.flights import assets as flights, star
 from example_project.late_report.assets import late_events
 from example_project.playback import assets as playback
 from example_project.playback.stream import playback_from
@@ -28,6 +28,10 @@ def build_definitions(catalog: IcebergCatalog, kafka: Kafka | None = None) -> dg
             flights.flights,
             flights.airlines,
             flights.carrier_delays_daily,
+            star.planes,
+            star.airports,
+            star.fleet_delays,
+            star.most_delayed_destinations,
             late_events,
         ],
         schedules=[every_minute] if kafka else [],

@@ -31,8 +31,10 @@ CYCLES = [(30, 362), (1, 1), (1, 1), (1, 2)]
 LOOKBACK_JOBS = {
     "playback_daily": LookbackJob("raw.playback", "event_ts"),
     "playback_daily_agg": LookbackJob("analytics.playback_daily", "event_date"),
-    "playback_rolling_7d": LookbackJob("analytics.playback_daily_agg", "event_date", margin_days=6),
+    "playback_rolling_7d": LookbackJob("analytics.playback_daily_agg", "event_date", days=LOOKBACK_DAYS + 6),
     "carrier_delays_daily": LookbackJob("raw.flights", "flight_date"),
+    "fleet_delays": LookbackJob("raw.flights", "flight_date", days=None),
+    "most_delayed_destinations": LookbackJob("raw.flights", "flight_date", days=None),
 }
 
 console = Console(highlight=False)
@@ -91,7 +93,7 @@ def targets_are_right(spark: SparkSession, catalog: IcebergCatalog) -> bool:
     with console.status("Recomputing"):
         for target in compare_targets(spark, catalog.name):
             verdict = f"[red]{target.differing_rows:,} differ" if target.differing_rows else "[green]equal"
-            console.print(f"{target.table:<32}{target.rows:>9,} rows  {verdict}")
+            console.print(f"{target.table:<36}{target.rows:>9,} rows  {verdict}")
             differing += target.differing_rows
     return differing == 0
 

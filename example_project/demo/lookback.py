@@ -19,16 +19,17 @@ class Read:
 
 @dataclass(frozen=True)
 class LookbackJob:
-    """A job that rewrites the last 14 days of its target from the same days of its source, and a margin."""
+    """A job that rewrites the last 14 days of its target from some days of its source."""
 
     source: str
     time_column: str
-    margin_days: int = 0
+    days: int | None = LOOKBACK_DAYS
+    """`None` for a target with no date, which such a job can only rebuild from all of its source."""
 
     def read(self, catalog: Catalog, today: date) -> Read:
         """What the job would read today, with all the pruning that Iceberg can do."""
         table = catalog.load_table(self.source)
-        first_day = today - timedelta(days=LOOKBACK_DAYS + self.margin_days - 1)
+        first_day = today - timedelta(days=self.days - 1) if self.days else date(1970, 1, 1)
         is_date = isinstance(table.schema().find_type(self.time_column), DateType)
         bound = f"{first_day}" if is_date else f"{first_day}T00:00:00+00:00"
         tasks = list(table.scan(row_filter=f"{self.time_column} >= '{bound}'").plan_files())

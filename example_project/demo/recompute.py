@@ -8,6 +8,7 @@ import dagster as dg
 from pyspark.sql import DataFrame, SparkSession, Window, functions as F
 
 from example_project.flights.assets import carrier_delays_daily
+from example_project.flights.star import fleet_delays, most_delayed_destinations
 from example_project.playback.assets import playback_daily, playback_daily_agg, playback_rolling_7d
 
 
@@ -30,6 +31,7 @@ def compare_targets(spark: SparkSession, catalog_name: str) -> Iterator[Comparis
     newest_first = Window.partitionBy("event_id").orderBy(F.desc("received_at"))
     plays = events.withColumn("rank", F.row_number().over(newest_first)).where("rank = 1").drop("rank")
     totals = _call(playback_daily_agg, plays=plays)
+    arrivals = {"departures": table("raw.flights"), "airports": table("raw.airports")}
     expected = {
         "analytics.playback_daily": plays,
         "analytics.playback_daily_agg": totals,
@@ -37,6 +39,10 @@ def compare_targets(spark: SparkSession, catalog_name: str) -> Iterator[Comparis
         "analytics.carrier_delays_daily": _call(
             carrier_delays_daily, departures=table("raw.flights"), names=table("raw.airlines")
         ),
+        "analytics.fleet_delays": _call(
+            fleet_delays, airlines=table("raw.airlines"), planes=table("raw.planes"), **arrivals
+        ),
+        "analytics.most_delayed_destinations": _call(most_delayed_destinations, **arrivals),
     }
     for name, rows in expected.items():
         yield Comparison(name, table(name).count(), count_differences(table(name), rows))

@@ -6,16 +6,16 @@ import dagster as dg
 from rich import box
 from rich.table import Table
 
-from example_project.demo.lookback import LOOKBACK_DAYS, Read
+from example_project.demo.lookback import Read
 
 
 @dataclass(frozen=True)
 class RunReport:
-    """One run of an asset with one source, as its materialization tells it."""
+    """One run of an asset, as its materialization tells it. `read` is of its first source."""
 
     asset: str
     mode: str
-    days_touched: int
+    days_touched: int | None
     read: Read
 
 
@@ -24,13 +24,13 @@ def report_run(result: dg.ExecuteInProcessResult) -> RunReport:
     materialization = result.get_asset_materialization_events()[-1].materialization
 
     def value(suffix: str) -> str:
-        (found,) = (entry.value for key, entry in materialization.metadata.items() if key.endswith(suffix))
-        return str(found)
+        found = (entry.value for key, entry in materialization.metadata.items() if key.endswith(suffix))
+        return str(next(found))
 
     return RunReport(
         asset=materialization.asset_key.path[-1],
         mode=value("dagster_ips/mode"),
-        days_touched=int(value("dagster_ips/partitions_changed")),
+        days_touched=int(value("dagster_ips/partitions_changed")) if materialization.partition else None,
         read=Read(rows=int(value("/rows_read")), files=int(value("/files_read"))),
     )
 
@@ -38,7 +38,7 @@ def report_run(result: dg.ExecuteInProcessResult) -> RunReport:
 def cycle_table(runs: list[tuple[RunReport, Read]]) -> Table:
     """A row for each run, with what a lookback job would read in its place."""
     table = Table("\nasset", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    lookback = f"{LOOKBACK_DAYS}-day"
+    lookback = "lookback"
     for heading in ("days\ntouched", "rows\nread", f"{lookback}\nrows", "files\nread", f"{lookback}\nfiles"):
         table.add_column(heading, justify="right", style="dim" if lookback in heading else "")
     table.add_column("\nshare", justify="right", style="bold")
@@ -46,7 +46,7 @@ def cycle_table(runs: list[tuple[RunReport, Read]]) -> Table:
         compared = run.mode == "incremental"
         table.add_row(
             run.asset,
-            f"{run.days_touched}",
+            "" if run.days_touched is None else f"{run.days_touched}",
             f"{run.read.rows:,}",
             f"{other.rows:,}" if compared else "",
             f"{run.read.files:,}",

@@ -12,6 +12,7 @@ from polars.testing import assert_frame_equal
 from tests.integration.example_deployment import ExampleDeployment, deploy_example
 from tests.integration.servers.process import HOST
 
+FLIGHT_TARGETS = ["carrier_delays_daily", "fleet_delays", "most_delayed_destinations"]
 STAGES = ["analytics.playback_daily", "analytics.playback_daily_agg", "analytics.playback_rolling_7d"]
 # A run must carry a partition, whatever it changes, and the sensor gives it the last one.
 CARRIED_PARTITION = "2025-02-28"
@@ -22,7 +23,7 @@ PAGE_MILLISECONDS = 180_000
 def example(tmp_path_factory: pytest.TempPathFactory) -> Iterator[ExampleDeployment]:
     """The example, once the sensor has built every target."""
     with deploy_example(tmp_path_factory.mktemp("example"), playback_days=20, flight_days=3) as example:
-        targets = [*STAGES, "analytics.carrier_delays_daily"]
+        targets = [*STAGES, *(f"analytics.{name}" for name in FLIGHT_TARGETS)]
         example.wait_until(lambda: all(example.materializations(target) for target in targets))
         example.wait_until(lambda: example.read(STAGES[-1]).height)
         yield example

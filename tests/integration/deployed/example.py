@@ -43,7 +43,7 @@ def test_every_target_of_the_example_follows_its_sources(kafka, rest, s3, tmp_pa
             assert event.materialization.metadata["dagster_ips/rows_landed"].value == len(sent.events)
             runs = [run.get_asset_materialization_events()[-1] for run in run_until_idle(defs, instance)]
             modes = {(run.asset_key, run.materialization.metadata["dagster_ips/mode"].value) for run in runs}
-            assert [each for _, each in modes] == [mode] * 4
+            assert [each for _, each in modes] == [mode] * 6
 
         spark = SparkSession.active()
         assert spark.conf.get("spark.master") == master

@@ -1,5 +1,7 @@
 """What must hold on every deployment. Each answer comes from plain SQL over the whole source."""
 
+import os
+
 import dagster as dg
 import pytest
 from pyspark.sql import DataFrame, Window, functions as F
@@ -7,6 +9,7 @@ from pyspark.sql import DataFrame, Window, functions as F
 from dagster_ips import (
     AppendRows,
     Audit,
+    Auto,
     Changes,
     ExternalWrite,
     MergeAggregates,
@@ -73,6 +76,34 @@ def test_late_rows_updates_and_deletes_are_applied_incrementally(
     assert site.run(asset) == "noop"
     has_delete_files = site.sql("SELECT count(*) > 0 FROM {plays}.delete_files") == [(True,)]
     assert has_delete_files == bool(properties)
+
+
+AUTOMATIC = {
+    "star": """
+        SELECT account, avg(p.seconds) AS mean, count(o.id) AS others FROM {plays} p
+        LEFT JOIN (SELECT id FROM {plays} WHERE seconds > 15) o ON o.id = p.id + 1
+        GROUP BY account ORDER BY mean DESC, account LIMIT 3
+    """,
+    "window": """
+        SELECT id, account, day, sum(seconds) OVER (PARTITION BY account ORDER BY day RANGE 1 PRECEDING) AS s
+        FROM {plays} WHERE seconds > (SELECT min(seconds) FROM {plays})
+    """,
+}
+
+
+@pytest.mark.parametrize("query", AUTOMATIC.values(), ids=AUTOMATIC)
+def test_a_derived_plan_is_incremental_except_over_spark_connect_which_says_so(site: Site, query):
+    site.create_plays(MERGE_ON_READ)
+    asset = site.asset(lambda plays: plays.sparkSession.sql(query, plays=plays), Auto())
+    site.run(asset)
+    site.insert((6, "ann", 1, 60), (7, "eve", 3, 70))
+    site.sql("UPDATE {plays} SET seconds = 21 WHERE id = 2")
+    site.sql("DELETE FROM {plays} WHERE id = 4")
+
+    is_connect = os.environ["IPS_DEPLOYMENT"].endswith("connect")
+    assert site.run(asset) == ("full" if is_connect else "incremental")
+    assert any("Spark Connect does not show" in entry.user_message for entry in site.logs()) == is_connect
+    site.assert_target_equals(query)
 
 
 def test_an_external_write_reads_the_new_rows_from_the_icdc_table_without_spark(site: Site):

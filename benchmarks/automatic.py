@@ -1,0 +1,131 @@
+"""`Auto` against the declared strategies that fit the same query, and its latency on a star schema."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from statistics import fmean, median
+
+import dagster as dg
+from pyspark.sql import DataFrame, Window, functions as F
+
+from benchmarks import by_hand
+from benchmarks.meter import measure
+from benchmarks.playback import Feed, dated, latest
+from benchmarks.report import Table, progress
+from benchmarks.site import Site
+from benchmarks.strategies import dated_totals
+from dagster_ips import (
+    AppendRows,
+    Auto,
+    MergeAggregates,
+    MergeRows,
+    RecomputeKeys,
+    RecomputeRange,
+    Source,
+    iceberg_source,
+    incremental_asset,
+)
+from dagster_ips.strategies.base import Strategy
+
+Function = Callable[[DataFrame], DataFrame]
+_DAY_AND_ACCOUNT = ["event_date", "account_id"]
+
+
+def _distinct_events(events: DataFrame) -> DataFrame:
+    return dated(events).groupBy(*_DAY_AND_ACCOUNT).agg(F.count_distinct("event_id").alias("events"))
+
+
+def _rolling(events: DataFrame) -> DataFrame:
+    days = Window.partitionBy("account_id").orderBy(F.unix_date("event_date")).rangeBetween(-2, 0)
+    return dated_totals(events).withColumn("seconds", F.sum("seconds").over(days))
+
+
+# Each query, and the declared strategies that give its result, with the function that each takes.
+_QUERIES: dict[str, tuple[Function, Sequence[tuple[Strategy, Function]]]] = {
+    "Each row by itself": (dated, [(AppendRows(), dated)]),
+    "Latest row of each key": (
+        latest,
+        [(MergeRows(["event_date", "event_id"], latest_by="received_at"), dated)],
+    ),
+    "Sums and counts": (
+        dated_totals,
+        [(MergeAggregates(_DAY_AND_ACCOUNT, sum=["plays", "seconds"]), dated_totals)],
+    ),
+    "Distinct count": (_distinct_events, [(RecomputeKeys(_DAY_AND_ACCOUNT), _distinct_events)]),
+    "Rolling sum": (_rolling, [(RecomputeRange("event_date", preceding=2), _rolling)]),
+}
+
+
+def against_declared(site: Site, rows_per_day: int, batches: int, only: str = "") -> Iterator[Table]:
+    feed = Feed(site, "automatic.events", rows_per_day)
+    feed.start()
+    plain = Source(iceberg_source(feed.table))
+    mapped = Source(iceberg_source(feed.table), columns={"event_date": "to_date(event_ts)"})
+    rivals: dict[str, dict[str, dg.AssetsDefinition]] = {}
+    for i, (name, (query, declared)) in enumerate(_QUERIES.items()):
+        for strategy, function in [(Auto(), query), *declared] if only in name else ():
+            table = f"automatic.q{i}_{type(strategy).__name__.lower()}"
+            sources = {"events": plain if isinstance(strategy, Auto) else mapped}
+            decorate = incremental_asset(
+                table, sources=sources, strategy=strategy, partition_by=["event_date"]
+            )
+            rivals.setdefault(name, {})[table] = decorate(function)
+            site.run(rivals[name][table], "full")
+    seconds: dict[str, list[float]] = {table: [] for assets in rivals.values() for table in assets}
+    for number in range(batches + 2):
+        feed.land(rows_per_day)
+        for assets in rivals.values():
+            # They take turns to go first, as the first warms the JVM and the page cache for the other.
+            for table in sorted(assets, reverse=number % 2 == 1):
+                seconds[table].append(measure(partial(site.run, assets[table])).cpu_seconds)
+        progress(f"batch {number + 1} of {batches + 2}: {[round(each[-1], 1) for each in seconds.values()]}")
+    rows = []
+    for name, assets in rivals.items():
+        site.require_equal(*assets)
+        auto, *others = (fmean(seconds[table][2:]) for table in assets)
+        best = type(_QUERIES[name][1][others.index(min(others))][0]).__name__
+        rows.append((name, f"`{best}`", f"{auto / min(others):.2f}", f"{auto:.1f}", f"{min(others):.1f}"))
+    yield Table(("Daily batch", "Declared strategy", "CPU ratio", "`Auto`, s", "Declared, s"), rows)
+
+
+_DIMENSIONS = {"customer": 100_000, "product": 10_000, "shop": 1000, "day": 365}
+
+
+def _star(
+    sale: DataFrame, customer: DataFrame, product: DataFrame, shop: DataFrame, day: DataFrame
+) -> DataFrame:
+    for name, rows in zip(_DIMENSIONS, (customer, product, shop, day), strict=True):
+        sale = sale.join(rows, name)
+    groups = (f"{name}_group" for name in _DIMENSIONS)
+    return sale.groupBy(*groups).agg(F.count("*").alias("sales"), F.avg("amount").alias("mean"))
+
+
+def star_latency(site: Site, facts: int, repeats: int) -> Iterator[Table]:
+    spark = site.spark
+    keys = (f"pmod(xxhash64(id, '{name}'), {size}) AS {name}" for name, size in _DIMENSIONS.items())
+    sales = spark.range(facts).selectExpr("id AS sale", *keys, "id % 100 AS amount")
+    site.create("star.sale", sales, None, by_hand.MERGE_ON_READ)
+    for name, size in _DIMENSIONS.items():
+        rows = spark.range(size).selectExpr(f"id AS {name}", f"id % 10 AS {name}_group")
+        site.create(f"star.{name}", rows, None, by_hand.MERGE_ON_READ)
+    changed = {"sale": "amount", **{name: f"{name}_group" for name in _DIMENSIONS}}
+    sources = {name: iceberg_source(f"star.{name}") for name in changed}
+    asset = incremental_asset("star.mart", sources=sources)(_star)
+    site.run(asset, "full")
+    seconds: dict[str, list[float]] = {name: [] for name in changed}
+    for key in range(repeats + 1):
+        for name, column in changed.items():
+            spark.sql(f"UPDATE star.{name} SET {column} = ({column} + 1) % 10 WHERE {name} = {key}")
+            seconds[name].append(measure(partial(site.run, asset)).wall_seconds)
+        progress(f"round {key + 1} of {repeats + 1}")
+    site.create("star.plain", _star(*(spark.table(f"star.{name}") for name in changed)), None)
+    site.require_equal("star.mart", "star.plain")
+    sizes = {"sale": facts, **_DIMENSIONS}
+    yield Table(
+        ("One row updated in", "Its rows", "Median wall s", "Slowest"),
+        [
+            (name, f"{sizes[name]:,}", f"{median(s[1:]):.1f}", f"{max(s[1:]):.1f}")
+            for name, s in seconds.items()
+        ],
+    )
