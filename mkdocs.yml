@@ -8,7 +8,8 @@ nav:
   - Tutorial: tutorial.md
   - Concepts: concepts.md
   - Tasks:
-      - Choose a strategy: strategies.md
+      - Write the query: queries.md
+      - Declare a strategy: strategies.md
       - Replace a lookback job: from-lookback.md
       - Schedule runs: scheduling.md
       - Partition and backfill: backfills.md

@@ -61,7 +61,8 @@ def append(lake, table, **columns):
 
 
 def test_the_documented_pipeline_runs_on_its_schedule_and_prunes_its_lookup(lake):
-    defs = load({"defs.yaml": examples("yaml.md", "yaml")[0].replace("shop.", f"{lake.namespace}.")})
+    text = "\n---\n".join(examples("yaml.md", "yaml"))
+    defs = load({"defs.yaml": text.replace("shop.", f"{lake.namespace}.")})
     days = [dt.date(2025, 1, day) for day in (1, 2)]
     append(lake, "rates", day=days[:1], rate=[2])
     first_rates = lake.data_files("rates")
@@ -70,8 +71,9 @@ def test_the_documented_pipeline_runs_on_its_schedule_and_prunes_its_lookup(lake
     lake.run(*incremental(defs))
     append(lake, "orders", id=[2], day=days[1:], amount=[10])
     with lake.without(first_rates):
-        assert lake.run(*incremental(defs)).modes == ["incremental"]
-    assert lake.rows("orders_in_euros") == [(1, days[0], 20), (2, days[1], 30)]
+        assert lake.run(*incremental(defs)).modes == ["incremental"] * 2
+    for table in ("orders_in_euros", "orders_at_first_rate"):
+        assert lake.rows(table) == [(1, days[0], 20), (2, days[1], 30)]
 
     assert [schedule.cron_schedule for schedule in defs.schedules] == ["0 * * * *"]
     served = defs.resolve_sensor_def("ips_sensor").asset_selection.resolve(defs.resolve_asset_graph())

@@ -33,6 +33,19 @@ def test_the_tutorial_prints_what_it_shows(spark, tmp_path, monkeypatch, capsys)
         sys.modules.pop("pipeline", None)
 
 
+def test_the_page_on_queries_shows_the_plan_of_its_example(lake):
+    def local(text):
+        return re.sub(r"\b(shop|mart)\.", f"{lake.namespace}.", text)
+
+    names = {}
+    exec(local(examples("queries.md")[0]), names)
+    lake.create("orders", "customer_id int, amount decimal(10, 2)")
+    lake.create("customers", "customer_id int, region string", "bucket(8, customer_id)")
+    shown, printed = local(examples("queries.md", "text")[0]), lake.run(names["revenue"])["explain"]
+    state_table = re.compile(r"\w+_state\.\w+")
+    assert state_table.sub("", shown).strip() in state_table.sub("", printed)
+
+
 def test_the_guide_from_a_lookback_job_ends_with_a_verified_table(spark):
     (script,) = examples("from-lookback.md")
     names = {}
@@ -112,7 +125,7 @@ def test_the_api_page_has_every_public_name_and_every_result_class():
     paths = re.findall(r"^::: (\S+)", (CHECKOUT / "docs" / "api.md").read_text(), re.MULTILINE)
     documented = [*map(pkgutil.resolve_name, paths), *vars(ips.errors).values()]
     public = [getattr(ips, name) for name in ips.__all__]
-    for operation in (ips.status, ips.plan, ips.verify, ips.reset, ips.clean):
+    for operation in (ips.status, ips.plan, ips.explain, ips.verify, ips.reset, ips.clean):
         public += dataclasses_in(typing.get_type_hints(operation)["return"])
     assert [each for each in public if each not in documented] == []
 
