@@ -86,7 +86,7 @@ class Queries:
         if depth == 0:
             return f"SELECT {_columns()} FROM {{{self.pick(TABLES)}}}"
         operators = [self.filter, self.project, self.explode, self.distinct, self.limit, self.set_operation]
-        operators += [self.window, self.subquery] * 2 + [self.join, self.aggregate] * 4
+        operators += [self.window, self.subquery, self.latest] * 2 + [self.join, self.aggregate] * 4
         return self.pick(operators)(f"({self.query(depth - 1)})", depth)
 
     def _other(self, depth):
@@ -126,6 +126,15 @@ class Queries:
         value = self.pick(WINDOWS).format(by=keys and f"PARTITION BY {keys}")
         query = f"SELECT {_columns(v=value)} FROM {rows}"
         return self.pick([query, query, f"SELECT * FROM ({query}) WHERE v <= 1"])
+
+    def latest(self, rows, _):
+        keys = sorted({self.pick("ksd"), *self._keys()})
+        order = ", ".join(f"{name} DESC" for name in "vdks" if name not in keys)
+        rows = rows if "x" in keys else f"(SELECT {_columns(x='1')} FROM {rows})"
+        ranked = (
+            f"SELECT *, row_number() OVER (PARTITION BY {', '.join(keys)} ORDER BY {order}) n FROM {rows}"
+        )
+        return f"SELECT {_columns()} FROM ({ranked}) WHERE n = 1"
 
     def aggregate(self, rows, _):
         keys = sorted(set(self._keys()))

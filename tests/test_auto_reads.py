@@ -77,6 +77,16 @@ def test_an_unchanged_scalar_subquery_and_an_unused_column_cause_no_work(lake, s
     assert run_without(derived, lake.data_files("sales"))["rows_written"] == 0
 
 
+def test_the_latest_row_of_each_key_reads_no_old_row_until_a_key_loses_its_latest(lake, star):
+    ranked = "SELECT *, row_number() OVER (PARTITION BY shop ORDER BY day DESC, id DESC) r FROM {sales}"
+    derived = star(f"SELECT * FROM ({ranked}) WHERE r = 1")
+    old = lake.data_files("sales")
+    lake.insert("sales", "(100, 0, DATE'2026-01-01', 1), (101, 1, DATE'2026-03-01', 1), (102, 7, NULL, 1)")
+    assert "MergeRows(['shop'], latest_by=['day', 'id'])" in run_without(derived, old)["explain"]
+    lake.sql("DELETE FROM @sales WHERE id = 101")
+    run_without(derived, lake.data_files("sales", "shop != 1"))
+
+
 def test_a_top_ten_is_finished_from_its_state(lake, star):
     derived = star("SELECT shop, sum(n) n FROM {sales} GROUP BY shop ORDER BY n DESC LIMIT 2")
     old = lake.data_files("sales")

@@ -88,13 +88,15 @@ class AutomaticBatch:
 
     @cached_property
     def _evaluation(self) -> Evaluation:
-        size, tuning = sum(source.changed_size for source in self._inputs.sources), self._batch.tuning
+        size, tuning = self._batch.changed_size, self._batch.tuning
         return Evaluation(self._tables, tuning, is_small_batch=size <= tuning.small_batch_rows)
 
     def _stage_edit(self, stage: Stage, table: TableState | None = None) -> StageEdit:
         if stage is self._plan.target:
             names = self._plan.output.columns
-            return StageEdit(stage, self._evaluation, self._batch, names, self._batch.query.conformed)
+            return StageEdit(
+                stage, self._evaluation, self._batch, names, self._batch.query.conformed, is_target=True
+            )
         batch = replace(self._batch, target=Target(self._inputs.env.lake, table, self._inputs.reader.at))
         columns = _state_columns(stage)
         return StageEdit(stage, self._evaluation, batch, columns.names, partial(conform, schema=columns))
@@ -116,6 +118,8 @@ class AutomaticBatch:
 
     def _add_state(self, stage: Stage, table: TableState | None, edit: Edit) -> None:
         columns, reader = _state_columns(stage), self._inputs.reader
+        if edit.add is not None and not edit.is_materialized:  # Later stages must see the very rows stored.
+            edit = replace(edit, add=materialize(edit.add), is_materialized=True)
         rows = reader.at(table, table.head) if table else self._evaluation.no_rows(stage.root)
         stored = table, table.head if table else None, conform(rows, columns), self._batch.tuning
         self._tables[stage.name] = UnchangedTable(*stored) if edit.is_empty else EditedTable(*stored, edit)
@@ -126,7 +130,9 @@ class AutomaticBatch:
 
     def as_strategy(self) -> Strategy:
         target, names = self._plan.target, self._plan.output.columns
-        return _Derived(self, [names[i] for i in target.keys] if target.method is Method.MERGE else [])
+        return _Derived(
+            self, [names[i] for i in target.keys] if target.method in (Method.MERGE, Method.LATEST) else []
+        )
 
     def whole(self) -> DataFrame | None:
         """All the target's rows from the stages, or `None` if the function itself is to give them."""

@@ -142,4 +142,4 @@ class EditedTable(UnchangedTable):
         return kept if self.edit.add is None else kept.unionByName(self.edit.add)
 
     def change(self, columns: Sequence[str]) -> Delta | None:
-        return self._change
+        return self._change and _select(self._change, columns)

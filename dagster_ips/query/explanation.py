@@ -75,6 +75,8 @@ def _method(stage: Stage, columns: Sequence[str]) -> str:
     keys = ", ".join(columns[i] for i in stage.keys)
     if stage.method is Method.MERGE:
         return f"Keys: {keys}. The aggregate of the change is combined with the stored one."
+    if stage.method is Method.LATEST:
+        return f"Keys: {keys}. A new row replaces the stored one if it is later."
     if stage.method is Method.RECOMPUTE:
         return f"Keys: {keys}. The changed {'ranges' if stage.frame else 'groups'} are recomputed."
     if stage.method is Method.FINISH:
@@ -113,6 +115,8 @@ def _line(node: Operator, stage: Stage, names: Mapping[str, str], lookups: Colle
             return f"{title} over all rows: computed again from state"
         is_merged = stage.method is Method.MERGE and node.children[0] is stage.input
         how = "the changed ranges, with their margins" if node.frame else "the changed groups"
+        if stage.method is Method.LATEST and node.children[0] is stage.input:
+            how = "a key is read again only if it loses its latest row"
         by = _shown([*node.keys[0], *([node.frame.order] if node.frame else [])])
         return f"{title} by {by}: {'partial results of the change' if is_merged else how}"
     if isinstance(node, Union):
@@ -170,6 +174,9 @@ def fitting_strategy(plan: DerivedPlan, lookups: Collection[str]) -> str | None:
     keys = [columns[i] for i in stage.keys]
     if is_row_wise and stage.method is Method.APPLY:
         return "AppendRows(), while no rows are removed"
+    if is_row_wise and stage.method is Method.LATEST:
+        latest_by = [columns[i] for i in stage.latest_by]
+        return f"MergeRows({keys}, latest_by={latest_by}), for the function without its window"
     if is_row_wise and stage.method is Method.MERGE:
         roles = {"sum": ("sum", "count", "rows"), "min": ("min",), "max": ("max",)}
         listed = {

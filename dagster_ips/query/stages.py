@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
@@ -11,6 +11,7 @@ from dagster_ips.query.catalyst import Expression, column_names
 from dagster_ips.query.digest import query_digest
 from dagster_ips.query.operators import Aggregate, Frame, Grouped, Operator, RowWise, Scan, Union
 from dagster_ips.query.partials import Measure, measures_of, split
+from dagster_ips.query.ranking import descending_row_number, keeps_only_first
 from dagster_ips.reasons import NotIncremental
 from dagster_ips.spark.types import is_storable, parts
 
@@ -23,6 +24,8 @@ class Method(Enum):
     """Add and remove the rows of the query's own change."""
     MERGE = auto()
     """Combine the aggregate of the change with the stored one."""
+    LATEST = auto()
+    """Let the changed rows compete with the stored row of their key."""
     RECOMPUTE = auto()
     """Recompute the groups that changed."""
     FINISH = auto()
@@ -41,12 +44,20 @@ class Stage:
     """By position in the output."""
     frame: Frame | None = None
     """If it is given, the last key is the window's order, and is recomputed in ranges."""
+    latest_by: Sequence[int] = ()
+    """The positions of the columns by which a row of `LATEST` wins."""
+    columns: Sequence[Expression] = ()
+    """Under `LATEST`, the output over `input`."""
     purpose: str = ""
     """Why a state table is needed."""
 
     @property
     def name(self) -> str:
         return STATE_PREFIX + query_digest(self.root)
+
+    @property
+    def is_row_wise(self) -> bool:
+        return all(isinstance(node, RowWise | Scan) for node in self.root.walk())
 
 
 def cut_into_stages(root: Operator) -> list[Stage]:
@@ -79,7 +90,7 @@ def cut_into_stages(root: Operator) -> list[Stage]:
         measures = measures_of(top)
         if measures is not None and (stage := _merging(node, top, measures)):
             return _with_input(stage, exact(stage.input))
-        if not measures and (stage := _recomputing(node)):
+        if not measures and (stage := _latest(node, top) or _recomputing(node)):
             return _with_input(stage, exact(stage.input))
         if not measures and isinstance(top, Grouped) and top.has_one_group:
             node = _replace_below(node, top, over_stored_inputs(top))
@@ -180,6 +191,36 @@ def _merging(root: Operator, top: Operator, measures: Mapping[int, Measure]) -> 
     if not keys or {key.id for key in keys.values()} != {column.id for column in top.groups}:
         return None
     return Stage(root=root, method=Method.MERGE, input=top.children[0], keys=keys, measures=used)
+
+
+def _latest(root: Operator, top: Operator) -> Stage | None:
+    """The shape of `MergeRows`: the first row of each key in a descending order, with its columns plain."""
+    ranking = descending_row_number(top)
+    if ranking is None or root.volatile:
+        return None
+    (number, order), (child,), one = ranking, top.children, Expression(top.catalyst.literal(1))
+    node, columns, is_filtered = root, dict(enumerate[Expression](root.output)), False
+    while node is not top:
+        if node.name == "Filter" and keeps_only_first(Expression(node.java.condition()), number):
+            is_filtered = True
+        elif node.name != "Project":
+            return None
+        node, columns = node.children[0], _push(node, columns)
+    positions = {column.id: i for i, column in columns.items()}
+    assert isinstance(top, Grouped)
+    keys = [key.id for key in top.keys[0]]
+    if not is_filtered or None in positions or len(columns) < len(root.output):
+        return None
+    if not {*keys, *order} <= positions.keys() or not set(keys).isdisjoint(order):
+        return None
+    return Stage(
+        root=root,
+        method=Method.LATEST,
+        input=child,
+        keys={positions[key]: columns[positions[key]] for key in keys},
+        latest_by=[positions[column] for column in order],
+        columns=[one if column.id == number else column for column in columns.values()],
+    )
 
 
 def _recomputing(root: Operator) -> Stage | None:

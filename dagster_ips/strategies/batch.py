@@ -61,3 +61,7 @@ class Batch:
     """The target may hold rows that no live source row gives."""
     has_changed_lookup: bool
     """The stored rows may have been computed from other contents of a lookup."""
+
+    @property
+    def changed_size(self) -> int:
+        return sum(source.changed_size for source in self.sources)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import ClassVar
 
@@ -12,7 +12,7 @@ from dagster_ips.errors import StrategyError
 from dagster_ips.iceberg.bounds import Bounds, can_prune
 from dagster_ips.query.query import Scope
 from dagster_ips.spark import sql
-from dagster_ips.spark.delta import WEIGHT, with_weight
+from dagster_ips.spark.delta import WEIGHT, Delta, with_weight
 from dagster_ips.spark.edit import Edit, Removal, combine, overwrite, replace_keys, without_location
 from dagster_ips.spark.keys import key_names, select_keys
 from dagster_ips.spark.partitions import Partitions
@@ -108,19 +108,23 @@ class MergeRows(Strategy):
 
     def increment(self, batch: Batch) -> Edit:
         (source,) = batch.sources
-        columns, removed = sql.quoted(self.keys), source.change.removed
+        removed = source.change.removed
         if removed is not None and removed.isEmpty():
             removed = None
         if removed is None and not source.is_append_only and source.change.added.isEmpty():
             return Edit()
-        new = materialize(batch.query({}))
+        outputs = Delta(batch.query({}), None if removed is None else batch.query({source.name: removed}))
+        return self.merge(batch, outputs, lambda keys: recompute(batch, keys, self.keys))
+
+    def merge(self, batch: Batch, change: Delta, read_again: Callable[[DataFrame], DataFrame]) -> Edit:
+        """`change` is that of the rows that compete. `read_again` gives the live ones of some keys."""
+        columns, new, removed = sql.quoted(self.keys), materialize(change.added), change.removed
         if removed is None and self.latest_by and self._replaces_much(batch, new):
             return self._overwrite(new, batch.target.rows(like=new))
         resolver = KeyResolver(self.keys, self.latest_by or (), batch.is_partial, batch.has_changed_lookup)
         versions = resolver.versions(new, weight=1)
         if removed is not None:
-            outputs = batch.query({source.name: removed})
-            versions = versions.unionByName(materialize(resolver.versions(outputs, weight=-1)))
+            versions = versions.unionByName(materialize(resolver.versions(removed, weight=-1)))
         keys = profile_keys(batch, versions.select(*key_names(len(columns))), self.keys, [batch.target.state])
         if not keys.count:
             return Edit()
@@ -143,7 +147,7 @@ class MergeRows(Strategy):
         tied = [new, without_location(old)] if self.latest_by else [new]
         candidates = [actions.having(COMPARE).semi_join(rows, columns) for rows in tied]
         if actions.any(RECOMPUTE):
-            candidates.append(recompute(batch, actions.having(RECOMPUTE).rows, self.keys))
+            candidates.append(read_again(actions.having(RECOMPUTE).rows))
         winners = union(candidates)
         if self.latest_by or actions.any(RECOMPUTE):
             winners = materialize(winners)
@@ -153,7 +157,7 @@ class MergeRows(Strategy):
 
     def _replaces_much(self, batch: Batch, new: DataFrame) -> bool:
         """Estimates, with no shuffle, how many rows would lose to another of their key."""
-        if not batch.target.is_worth_overwriting(batch.sources[0].changed_size, new, batch.tuning):
+        if not batch.target.is_worth_overwriting(batch.changed_size, new, batch.tuning):
             return False
         key = f"xxhash64({', '.join(sql.quoted(self.keys))}) AS key"
         keys = union(rows.selectExpr(key) for rows in (new, batch.target.rows(like=new)))

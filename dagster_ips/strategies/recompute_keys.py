@@ -11,7 +11,7 @@ from pyspark.sql import DataFrame
 from dagster_ips.errors import StrategyError
 from dagster_ips.spark import sql
 from dagster_ips.spark.edit import Edit, overwrite, replace_keys, without_location
-from dagster_ips.spark.keys import select_keys
+from dagster_ips.spark.keys import KeySet, select_keys
 from dagster_ips.spark.rows import materialize, union
 from dagster_ips.strategies.base import MERGE_ON_READ, Strategy
 from dagster_ips.strategies.batch import Batch, Input
@@ -90,11 +90,16 @@ class RecomputeKeys(Strategy):
                 "RecomputeKeys it must keep the keys of its input; if it derives one, say how in "
                 "Source(columns=)."
             )
-        old, scan = batch.target.look_up(keys, self.keys, like=output)
-        if _replaces_much(batch, old, output):
-            kept = keys.anti_join(batch.target.rows(like=output), columns)
-            return overwrite(output.unionByName(kept), changed=output.unionByName(without_location(old)))
-        return replace_keys(materialize(old), output, keys, columns, scan.where)
+        return replace_recomputed(batch, keys, self.keys, output)
+
+
+def replace_recomputed(batch: Batch, keys: KeySet, names: Sequence[str], output: DataFrame) -> Edit:
+    """Put the materialized output in place of the stored rows of these keys."""
+    (old, scan), columns = batch.target.look_up(keys, names, like=output), sql.quoted(names)
+    if _replaces_much(batch, old, output):
+        kept = keys.anti_join(batch.target.rows(like=output), columns)
+        return overwrite(output.unionByName(kept), changed=output.unionByName(without_location(old)))
+    return replace_keys(materialize(old), output, keys, columns, scan.where)
 
 
 def _replaces_much(batch: Batch, old: DataFrame, output: DataFrame) -> bool:
@@ -105,6 +110,6 @@ def _replaces_much(batch: Batch, old: DataFrame, output: DataFrame) -> bool:
 
     return (
         is_much(batch.target.row_count)
-        and is_much(output.count() + sum(source.changed_size for source in batch.sources))
+        and is_much(output.count() + batch.changed_size)
         and is_much(old.count())
     )

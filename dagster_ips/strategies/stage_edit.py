@@ -23,7 +23,9 @@ from dagster_ips.spark.keys import KeySet, profile, select_keys
 from dagster_ips.spark.rows import materialize, union
 from dagster_ips.spark.types import is_nested
 from dagster_ips.strategies.batch import Batch
+from dagster_ips.strategies.merge_rows import MergeRows
 from dagster_ips.strategies.partial_merge import PartialMerge
+from dagster_ips.strategies.recompute_keys import replace_recomputed
 from dagster_ips.strategies.slices import profile_keys
 
 _MAX_KEY_COLUMNS = 8
@@ -39,6 +41,7 @@ class StageEdit:
     """The table's columns."""
     conform: Callable[[DataFrame], DataFrame]
     """Casts rows with those columns to the types in which they are stored."""
+    is_target: bool = False
 
     def whole(self) -> DataFrame:
         return self._stored_form(self.evaluation.rows(self.stage.root, Version.NEW))
@@ -52,6 +55,8 @@ class StageEdit:
             return Edit()
         if stage.method is Method.MERGE:
             return self._merge(change)
+        if stage.method is Method.LATEST:
+            return self._latest(change)
         if stage.method is Method.RECOMPUTE:
             keys = self.evaluation.values(stage.input, change.sides, list(stage.keys.values()))
             return self._recompute(keys, list(stage.keys))
@@ -70,15 +75,23 @@ class StageEdit:
         tables = [self.batch.target.state, *(source.table for source in self.batch.sources)]
         return profile_keys(self.batch, materialize(keys.distinct()), self._columns(positions), tables)
 
+    def _rows_of(self, keys: DataFrame) -> DataFrame:
+        """The stage's new rows for some of its keys."""
+        positions = list(self.stage.keys)
+        wanted = self._restriction(self._profile(keys, positions), positions)
+        return materialize(self._stored_form(self.evaluation.rows(self.stage.root, Version.NEW, wanted)))
+
+    def _latest(self, change: Delta) -> Edit:
+        stage = self.stage
+        strategy = MergeRows(self._columns(list(stage.keys)), latest_by=self._columns(stage.latest_by))
+        rivals = change.map(lambda rows: self.evaluation.values(stage.input, [rows], stage.columns))
+        return strategy.merge(self.batch, rivals.map(self._stored_form), self._rows_of)
+
     def _merge(self, change: Delta) -> Edit:
         stage, names, positions = self.stage, self.names, list(self.stage.keys)
 
         def with_role(*roles: str) -> list[str]:
             return [names[i] for i, measure in stage.measures.items() if measure.role in roles]
-
-        def recompute(unsure: KeySet) -> DataFrame:
-            wanted = self._restriction(self._profile(unsure.rows, positions), positions)
-            return materialize(self._stored_form(self.evaluation.rows(stage.root, Version.NEW, wanted)))
 
         merge = PartialMerge(
             keys=self._columns(positions),
@@ -95,7 +108,7 @@ class StageEdit:
             },
         )
         partials = change.map(lambda rows: self.evaluation.replay_above(stage.root, stage.input, rows))
-        return merge.edit(self.batch, partials.map(self._stored_form), recompute)
+        return merge.edit(self.batch, partials.map(self._stored_form), lambda keys: self._rows_of(keys.rows))
 
     def _recompute(self, changed: DataFrame, positions: Sequence[int]) -> Edit:
         """Replace the stored rows of these keys. Nothing here needs an old value to be computed again."""
@@ -106,15 +119,17 @@ class StageEdit:
         if frame:
             wanted = wanted.widened(frame.above, frame.below)
         new = materialize(self._stored_form(self.evaluation.rows(self.stage.root, Version.NEW, wanted)))
-        if frame:
-            scan = wanted.keys.filter_for(target.state, sql.quoted(columns))
-            old = wanted.apply(target.located(new).where(scan.where), sql.quoted(columns))
-        else:
-            old, scan = target.look_up(keys, columns, like=new)
+        if not frame:
+            return replace_recomputed(self.batch, keys, columns, new)
+        scan = wanted.keys.filter_for(target.state, sql.quoted(columns))
+        old = wanted.apply(target.located(new).where(scan.where), sql.quoted(columns))
         return replace_keys(materialize(old), new, wanted.keys, sql.quoted(columns), scan.where)
 
     def _apply(self, change: Delta) -> Edit:
         if change.removed is None:
+            if self.is_target and self.stage.is_row_wise:  # As under `AppendRows`.
+                rows = self._stored_form(change.added)
+                return Edit(add=rows, add_count=self.batch.changed_size, is_materialized=False)
             added = materialize(self._stored_form(change.added))
             count = added.count()
             return Edit(add=added, add_count=count) if count else Edit()
