@@ -69,7 +69,7 @@ def test_rolling_back_the_target_sets_its_state_back(lake):
 
 
 def test_a_failed_audit_publishes_neither_rows_nor_state(lake):
-    derived = built(lake, audits=[ips.Audit("small", "n < 100")])
+    derived = built(lake, audits=[ips.Audit("small", expect="n < 100")])
     lake.insert("orders", LATE_ORDER.replace("12", "1200"))
     with pytest.raises(AuditError):
         lake.run(derived.asset)
@@ -93,7 +93,7 @@ def test_a_late_row_marks_its_partition_and_a_backfill_repairs_one(lake, query):
     lake.insert("orders", LATE_ORDER)
     assert derived.run(**by_sensor).events[0].partition == "2024-01-01"
     lake.sql("DELETE FROM @out WHERE day = DATE'2024-01-02'")
-    derived.run("backfill", partition_key="2024-01-02")
+    derived.run(partition_key="2024-01-02")
     derived.apply(BATCHES[1])
     derived.run(**by_sensor)
 
@@ -137,9 +137,10 @@ def test_an_edit_drops_the_old_state_table_and_clean_drops_one_that_nothing_name
     derived.run("full")
     defs, after = definitions(lake, derived.asset), derived.state_tables()
     assert len(after) == 1 and after != before
-    assert ips.clean(defs, older_than=NOW).dropped == ()
+    ips.clean(defs, derived.asset.key, older_than=NOW)
+    assert derived.state_tables() == after
     lake.sql("DROP TABLE @out")
-    dropped = ips.clean(defs, older_than=NOW).dropped
+    dropped = ips.clean(defs, derived.asset.key, older_than=NOW).dropped
     assert [item.table for item in dropped if item.kind == "state table"] == after
     assert derived.state_tables() == []
 
@@ -213,5 +214,6 @@ attributes: {{table: {lake.name("orders")}}}
     assert lake.rows("out") == [("a", 6.0)]
     assert lake.run(asset(query.replace("'a'", "'A'")))["mode"] == "full"
     assert lake.rows("out") == []
-    with pytest.raises(Exception, match="Auto works out the change"):
+    with pytest.raises(Exception, match="building definitions") as refusal:
         asset(query.replace("'a'", ":orders_item_lower"))
+    assert "Auto works out the change" in str(refusal.value.__cause__)

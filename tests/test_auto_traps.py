@@ -82,7 +82,7 @@ def test_time_and_chance_may_fill_a_column_and_are_not_frozen_while_a_run_linger
 
     create_tables(lake, ["orders"])
     asset = lake.asset("out", Auto("incremental"), stamped, {"orders": "orders"}, linger_seconds=0.2)
-    with faults.at("polled", lambda: lake.sql("UPDATE @orders SET n = 99 WHERE id = 1")):
+    with faults.at("published", lambda: lake.sql("UPDATE @orders SET n = 99 WHERE id = 1")):
         assert lake.run(asset).modes == ["full", "incremental", "noop"]
     rows = {row.id: row for row in lake.frame("out").collect()}
     assert (lake.frame("out").count(), len({row.uuid for row in rows.values()}), rows[1].n) == (6, 6, 99)
@@ -266,6 +266,18 @@ def test_a_partial_target_refuses_a_plan_that_reads_old_rows(lake, query, option
     with pytest.raises(StrategyError, match=r"out: .*cannot rebuild the target.*Nothing was written"):
         lake.run(derived.asset)
     assert lake.access.find(lake.name("out")) is None
+
+
+def test_a_changed_lookup_above_an_aggregate_leaves_no_stale_row(lake):
+    create_tables(lake, ["orders", "items"])
+    query = "SELECT * FROM (SELECT item, sum(n) n FROM {orders} GROUP BY 1) JOIN {items} USING (item)"
+    derived = Derived(lake, query, lookups={"items": lake.source("items")})
+    derived.run("full")
+    lake.insert("orders", "(9, 1, 'a', NULL, 1, 12)")
+    derived.run()
+    lake.sql("UPDATE @items SET price = 7")
+    lake.insert("orders", "(10, 1, 'a', NULL, 1, 12)")
+    assert "Make the lookup a source" in derived.run("full")["reason"]
 
 
 def test_a_function_that_takes_changes_needs_a_declared_strategy(lake):

@@ -15,7 +15,7 @@ from dagster_ips.spark.delta import Delta
 from dagster_ips.spark.keys import KeySet, profile, select_keys
 from dagster_ips.spark.rows import MAX_NARROW_COLUMNS
 from dagster_ips.spark.tuning import Tuning
-from dagster_ips.strategies import merge_aggregates
+from dagster_ips.strategies import partial_merge
 from tests.lake import ordered
 
 WIDE = MAX_NARROW_COLUMNS + 1
@@ -168,7 +168,7 @@ def test_many_aggregates_are_combined_as_a_few_and_without_the_source_where_that
     lake.sql("DELETE FROM @src WHERE id = 2")
     old = lake.data_files("src")
     lake.insert("src", "(7, NULL, 7), (8, 2, NULL), (9, 4, 9)")
-    with lake.without(old), results_of(merge_aggregates, "_combined") as combined:
+    with lake.without(old), results_of(partial_merge, "_combined") as combined:
         assert lake.run(asset)["rows_written"] == 4
     assert len(combined[0].columns) < 15
     assert lake.rows("out") == lake.query(query + "@src GROUP BY k")

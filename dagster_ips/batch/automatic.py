@@ -30,7 +30,7 @@ from dagster_ips.strategies.auto import Auto
 from dagster_ips.strategies.base import Strategy
 from dagster_ips.strategies.batch import Batch
 from dagster_ips.strategies.cost import COMPUTE, Estimate
-from dagster_ips.strategies.stage_edit import StageEdit
+from dagster_ips.strategies.stage_edit import STALE_LOOKUP, StageEdit
 
 
 @dataclass(frozen=True)
@@ -92,12 +92,17 @@ class AutomaticBatch:
         return Evaluation(self._tables, tuning, is_small_batch=size <= tuning.small_batch_rows)
 
     def _stage_edit(self, stage: Stage, table: TableState | None = None) -> StageEdit:
+        # What is computed from state tables alone can always be computed again.
+        read, batch = stage.root.tables, self._batch
+        batch = replace(
+            batch,
+            is_partial=batch.is_partial and not read.isdisjoint(self._definition.sources),
+            has_changed_lookup=batch.has_changed_lookup and not read.isdisjoint(self._definition.lookups),
+        )
         if stage is self._plan.target:
             names = self._plan.output.columns
-            return StageEdit(
-                stage, self._evaluation, self._batch, names, self._batch.query.conformed, is_target=True
-            )
-        batch = replace(self._batch, target=Target(self._inputs.env.lake, table, self._inputs.reader.at))
+            return StageEdit(stage, self._evaluation, batch, names, batch.query.conformed, is_target=True)
+        batch = replace(batch, target=Target(self._inputs.env.lake, table, self._inputs.reader.at))
         columns = _state_columns(stage)
         return StageEdit(stage, self._evaluation, batch, columns.names, partial(conform, schema=columns))
 
@@ -169,10 +174,7 @@ class AutomaticBatch:
         if self._batch.has_changed_lookup and not all(
             s.files.is_append_only or s.span.definition.ignores_deletes for s in sources if s.changed_size
         ):
-            text = (
-                "rows were removed after a lookup changed, so their old results are unknown. Make it a source"
-            )
-            raise NeedsFallback(Cause.LOOKUP_CHANGED, text)
+            raise NeedsFallback(Cause.LOOKUP_CHANGED, STALE_LOOKUP)
         states = self._stored_states()
         try:
             for stage in self._plan.states:

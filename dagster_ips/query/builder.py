@@ -50,7 +50,7 @@ def build(catalyst: Catalyst, java: Java, *children: Operator) -> Operator:
     name, output = java.nodeName(), catalyst.output_of(java)
     inputs = [column for child in children for column in child.output]
     kind, details, settings = _classify(catalyst, name, java, children, inputs)
-    types = [column.type.simpleString() for column in output if column.id not in {c.id for c in inputs}]
+    types = [column.type.simpleString() for column in output]
     text = digest([name, settings, types, expressions_text(catalyst, java, inputs)])
     node = kind(
         catalyst=catalyst, name=name, java=java, output=output, children=children, text=text, **details

@@ -14,6 +14,7 @@ from dagster_ips.query.catalyst import Java, column_names
 from dagster_ips.query.evaluation import Evaluation, Version
 from dagster_ips.query.operators import Grouped, Join, Operator, RowWise, Scan, Union
 from dagster_ips.query.restriction import Restriction
+from dagster_ips.query.stages import STATE_PREFIX
 from dagster_ips.spark.delta import Delta
 from dagster_ips.spark.rows import materialize, union
 
@@ -31,6 +32,8 @@ def change_of(batch: Evaluation, node: Operator) -> Delta | None:
         change = change_of(batch, below)
         return change and change.map(lambda rows: batch.replay_above(node, below, rows))
     changes = [change_of(batch, child) for child in node.children]
+    if isinstance(node, Join):
+        changes = list(map(_netted_if_from_state, node.children, changes))
     if not any(changes):
         return None
     if isinstance(node, Union):
@@ -45,6 +48,12 @@ def _below_row_wise(node: Operator) -> Operator:
     while isinstance(node, RowWise):
         (node,) = node.children
     return node
+
+
+def _netted_if_from_state(node: Operator, change: Delta | None) -> Delta | None:
+    """Partial results often change where the value that is finished from them does not."""
+    is_from_state = all(name.startswith(STATE_PREFIX) for name in node.tables)
+    return change.net_or_none()[0] if is_from_state and change and change.removed is not None else change
 
 
 def _total(changes: Iterable[Delta | None]) -> Delta | None:

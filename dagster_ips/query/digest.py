@@ -13,6 +13,7 @@ from dagster_ips.query.operators import Operator
 
 _BOUND_COLUMN = re.compile(r"input\[(\d+), .*?, (?:true|false)\]")
 _NAME_WITH_ID = re.compile(r"\w*#(\d+)L?")
+_SEED = re.compile(r"-?\d{10,}")
 _ADDRESS = re.compile(r"(org\.apache\.[\w.$]+)@[0-9a-f]+")
 
 
@@ -34,9 +35,10 @@ def expressions_text(catalyst: Catalyst, node: Java, inputs: Sequence[Column]) -
         attributes = attributes or node.allAttributes()
         bound = catalyst.expression_class("BindReferences").bindReference(expression.java, attributes, True)
         # Only `sql` tells a string from a number, and only `toString` shows which column is meant.
-        # That of a random function also shows its seed, which is new in each plan.
-        shown = _without_ids(bound.toString()).lower() if bound.deterministic() else ""
-        texts.append([shown, _without_addresses(bound.sql()), *_python_code(catalyst, expression)])
+        shown, text = _without_ids(bound.toString()).lower(), _without_addresses(bound.sql())
+        if not bound.deterministic():  # A random function gets a new seed in each plan.
+            shown, text = (_SEED.sub("", each) for each in (shown, text))
+        texts.append([shown, text, *_python_code(catalyst, expression)])
     return texts
 
 

@@ -28,6 +28,7 @@ from dagster_ips.strategies.partial_merge import PartialMerge
 from dagster_ips.strategies.recompute_keys import replace_recomputed
 from dagster_ips.strategies.slices import profile_keys
 
+STALE_LOOKUP = "rows changed after a lookup did, so their old results are unknown. Make the lookup a source"
 _MAX_KEY_COLUMNS = 8
 
 
@@ -53,6 +54,8 @@ class StageEdit:
         change = change_of(self.evaluation, stage.input)
         if change is None:
             return Edit()
+        if self.batch.has_changed_lookup and change.removed is not None:
+            raise NeedsFallback(Cause.LOOKUP_CHANGED, STALE_LOOKUP)
         if stage.method is Method.MERGE:
             return self._merge(change)
         if stage.method is Method.LATEST:
