@@ -69,7 +69,7 @@ def test_rolling_back_the_target_sets_its_state_back(lake):
 
 
 def test_a_failed_audit_publishes_neither_rows_nor_state(lake):
-    derived = built(lake, audits=[ips.Audit("small", expect="n < 100")])
+    derived = built(lake, audits=[ips.Audit("small", expect="n IS NULL OR n < 100")])
     lake.insert("orders", LATE_ORDER.replace("12", "1200"))
     with pytest.raises(AuditError):
         lake.run(derived.asset)

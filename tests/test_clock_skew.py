@@ -1,5 +1,6 @@
 """Whatever the writers' clocks say, Spark can load a table after a commit of ours."""
 
+import json
 import time
 from unittest import mock
 
@@ -54,8 +55,10 @@ def test_a_table_whose_timestamps_go_back_is_repaired(lake, tags):
     stamp_last_commit_ahead(lake, "src")
     for tag in range(tags):
         lake.pyiceberg("src").manage_snapshots().create_tag(lake.head("src"), f"t{tag}").commit()
+    # Spark's own parser. A query would fail likewise, but only after 90 s of retries.
+    parser = lake.spark._jvm.org.apache.iceberg.TableMetadataParser
     with pytest.raises(Exception, match=r"Invalid update timestamp|Expected sorted"):
-        lake.rows("src")
+        parser.fromJson(json.dumps(lake.state("src").metadata))
     refs = lake.state("src").refs
     assert repair_timestamps(lake.catalog, lake.name("src"))
     assert (lake.rows("src"), lake.state("src").refs) == ([(1,)], refs)

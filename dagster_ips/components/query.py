@@ -55,13 +55,13 @@ def asset_function(
     _require_first_keyword(text, _WRITES if writes else _READS)
     removed = {f"{name}_removed": name for name in sources if writes and text.mentions(f"{name}_removed")}
     _require_distinct([*sources, *lookups, *removed])
-    parameters = _used_parameters(text, sources, writes=writes)
     is_auto = isinstance(strategy, Auto)
-    if is_auto and parameters:
+    if is_auto and text.parameters:
         raise DefinitionError(
-            f"{text.origin}: the SQL has the parameter :{next(iter(parameters))}, but Auto works out the "
+            f"{text.origin}: the SQL has the parameter :{next(iter(text.parameters))}, but Auto works out the "
             "change by itself. Remove that filter, or declare a strategy."
         )
+    parameters = _used_parameters(text, sources, writes=writes)
     for name in sources:
         is_used = any(p.source == name for p in parameters.values()) or name in removed.values()
         if not is_used and not text.mentions(name):

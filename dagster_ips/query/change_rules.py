@@ -108,11 +108,12 @@ def _join_change(batch: Evaluation, join: Join, changes: list[Delta | None]) -> 
         return Delta(*(joined(rows, unchanged) for rows, _ in pairs))
 
     parts: list[Delta | None] = []
+    is_read_twice = bool(inner_change and outer_change and outer_change.removed is not None)
     if outer_change:
-        wanted = None
-        if batch.is_worth_narrowing(join, inner):
+        is_narrowed = batch.is_worth_narrowing(join, inner)
+        if is_narrowed or is_read_twice:
             outer_change = _computed(join.children[outer], outer_change)
-            wanted = batch.partners(join, inner, outer_change.sides)
+        wanted = batch.partners(join, inner, outer_change.sides) if is_narrowed else None
         if not wanted or wanted.keys.count or join.how not in ("inner", "semi"):
             parts.append(with_inner_side(outer_change.sides, wanted))
     if inner_change:

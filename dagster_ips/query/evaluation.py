@@ -109,9 +109,9 @@ class Evaluation:
         )
 
     def is_worth_narrowing(self, join: Join, side: int) -> bool:
-        return bool(join.keys[side]) and not all(
-            self.tables[name].is_small for name in join.children[side].tables
-        )
+        child = join.children[side]
+        is_dear = any(isinstance(node, Join) and len(node.tables) > 1 for node in child.walk())
+        return bool(join.keys[side]) and (is_dear or not all(self.tables[t].is_small for t in child.tables))
 
     def plan(self, node: Operator, version: Version, wanted: Restriction | None) -> Java:
         """A plan of exactly the wanted rows, with the operator's own attributes."""

@@ -123,13 +123,16 @@ def _summed_for_average(catalyst: Catalyst, argument: Expression) -> Java:
 def _finish(
     catalyst: Catalyst, column: Column, expression: Expression, measure: Measure, stored: list[Column]
 ) -> Java:
-    value = stored[0].java
+    values = [each.java for each in stored]
+    if (
+        measure.role in ("average", "count", "rows") and values[-1].nullable()
+    ):  # No state row is a count of 0.
+        zero = catalyst.cast(catalyst.literal(0), values[-1].dataType())
+        values[-1] = catalyst.expression_class("Coalesce")(catalyst.seq([values[-1], zero]))
+    value = values[0]
     if measure.role == "average":  # Spark's own last step, so that types and rounding are its own.
         function = expression.java.aggregateFunction()
-        buffers = zip(items(function.aggBufferAttributes()), stored, strict=True)
-        given = {b.exprId().id(): Expression(catalyst.cast(s.java, b.dataType())) for b, s in buffers}
+        buffers = zip(items(function.aggBufferAttributes()), values, strict=True)
+        given = {b.exprId().id(): Expression(catalyst.cast(v, b.dataType())) for b, v in buffers}
         value = catalyst.substitute(Expression(function.evaluateExpression()), given).java
-    elif measure.role in ("count", "rows") and value.nullable():
-        zero = catalyst.cast(catalyst.literal(0), value.dataType())
-        value = catalyst.expression_class("Coalesce")(catalyst.seq([value, zero]))
     return catalyst.alias(value, column.name, column.java_id)

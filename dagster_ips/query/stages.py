@@ -9,7 +9,7 @@ from enum import Enum, auto
 from dagster_ips.query import builder
 from dagster_ips.query.catalyst import Expression, column_names
 from dagster_ips.query.digest import query_digest
-from dagster_ips.query.operators import Aggregate, Frame, Grouped, Operator, RowWise, Scan, Union
+from dagster_ips.query.operators import Aggregate, Frame, Grouped, Join, Operator, RowWise, Scan, Union
 from dagster_ips.query.partials import Measure, measures_of, split
 from dagster_ips.query.ranking import descending_row_number, keeps_only_first
 from dagster_ips.reasons import NotIncremental
@@ -95,9 +95,8 @@ def cut_into_stages(root: Operator) -> list[Stage]:
         if not measures and isinstance(top, Grouped) and top.has_one_group:
             node = _replace_below(node, top, over_stored_inputs(top))
             return Stage(root=node, method=Method.FINISH, input=node)
-        node = exact(node)
-        is_one_row = isinstance(top, Aggregate) and not top.groups
-        return Stage(root=node, method=Method.FINISH if is_one_row else Method.APPLY, input=node)
+        method, node = Method.FINISH if _is_one_row(node) else Method.APPLY, exact(node)
+        return Stage(root=node, method=method, input=node)
 
     def exact(node: Operator) -> Operator:
         """The same rows, from operators whose change can be derived exactly."""
@@ -148,6 +147,16 @@ def _below(node: Operator, kind: type[Operator]) -> Operator:
     while isinstance(node, kind):
         (node,) = node.children
     return node
+
+
+def _is_one_row(node: Operator) -> bool:
+    """Whether it only combines aggregates with no keys."""
+    top = _below(node, RowWise)
+    return (
+        all(map(_is_one_row, top.children))
+        if isinstance(top, Join)
+        else isinstance(top, Aggregate) and not top.groups
+    )
 
 
 def _keeps_order(node: Operator) -> bool:
