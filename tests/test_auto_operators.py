@@ -81,7 +81,7 @@ QUERIES = {
     ),
     "no keys": ("SELECT count(*) n, avg(amount) a, max(day) d FROM {orders}", 1),
     "no keys, no rows": ("SELECT count(*) n, avg(amount) a FROM {orders} WHERE id = 7", 1),
-    "no keys, distinct": ("SELECT count(DISTINCT item) n FROM {orders}", 1),
+    "no keys, distinct": ("SELECT count(DISTINCT customer) n FROM {orders}", 1),
     "window": ("SELECT id, customer, rank() OVER (PARTITION BY customer ORDER BY amount) r FROM {orders}", 0),
     "latest": (
         "SELECT customer, id FROM (SELECT *, row_number() OVER (PARTITION BY customer ORDER BY id DESC) r "

@@ -5,7 +5,7 @@ from __future__ import annotations
 import datetime as dt
 import inspect
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
@@ -15,7 +15,7 @@ from pyspark.sql import DataFrame, types as T
 
 from dagster_ips.assets.incremental import CODE_DIGEST
 from dagster_ips.batch.changes import Changes
-from dagster_ips.components.sql_text import SqlText, sql_error
+from dagster_ips.components.sql_text import SqlText, Token, sql_error
 from dagster_ips.errors import DefinitionError, IPSError
 from dagster_ips.iceberg.ranges import EPOCH, UNBOUNDED, micros
 from dagster_ips.spark import session, sql
@@ -56,11 +56,12 @@ def asset_function(
     removed = {f"{name}_removed": name for name in sources if writes and text.mentions(f"{name}_removed")}
     _require_distinct([*sources, *lookups, *removed])
     is_auto = isinstance(strategy, Auto)
-    if is_auto and text.parameters:
-        raise DefinitionError(
-            f"{text.origin}: the SQL has the parameter :{next(iter(text.parameters))}, but Auto works out the "
-            "change by itself. Remove that filter, or declare a strategy."
+    if is_auto and (token := next(_parameter_tokens(text), None)):
+        problem = (
+            f"{token.text} is a parameter of declared strategies, and Auto works out the change by itself. "
+            "Remove that filter, or declare a strategy"
         )
+        raise sql_error(text.origin, token.line, problem)
     parameters = _used_parameters(text, sources, writes=writes)
     for name in sources:
         is_used = any(p.source == name for p in parameters.values()) or name in removed.values()
@@ -106,6 +107,14 @@ def _require_distinct(views: Sequence[str]) -> None:
         raise DefinitionError(f"{clashing} would be one view, as SQL ignores letter case. Rename one.")
 
 
+def _parameter_tokens(text: SqlText) -> Iterator[Token]:
+    """Any other `:name` is left to Spark: it can be a field's type in STRUCT<a :int>."""
+    parts = (*_RANGE_PARTS, *_BATCH_PARTS)
+    return (
+        token for token in text.tokens if token.kind == "parameter" and token.text.lower().endswith(parts)
+    )
+
+
 def _used_parameters(
     text: SqlText, sources: Mapping[str, Sequence[str]], *, writes: bool
 ) -> dict[str, _Parameter]:
@@ -118,21 +127,17 @@ def _used_parameters(
     if writes and sources:
         available |= {part: [_Parameter(next(iter(sources)), part)] for part in _BATCH_PARTS}
     used = {}
-    for token in text.tokens:
+    for token in _parameter_tokens(text):
         name = token.text[1:].lower()
-        # Any other `:name` is left to Spark: it can be a field's type in STRUCT<a :int>.
-        if token.kind == "parameter" and name.endswith((*_RANGE_PARTS, *_BATCH_PARTS)):
-            if name not in available:
-                problem = (
-                    f"there is no parameter {token.text}; there are {[f':{n}' for n in available]}. List the "
-                    "column in the source's range_columns, and write :<source>_<column>_lower"
-                )
-                raise sql_error(text.origin, token.line, problem)
-            if len(set(available[name])) > 1:
-                raise sql_error(
-                    text.origin, token.line, f"{token.text} could mean two columns. Rename a source"
-                )
-            used[name] = available[name][0]
+        if name not in available:
+            problem = (
+                f"there is no parameter {token.text}; there are {[f':{n}' for n in available]}. List the "
+                "column in the source's range_columns, and write :<source>_<column>_lower"
+            )
+            raise sql_error(text.origin, token.line, problem)
+        if len(set(available[name])) > 1:
+            raise sql_error(text.origin, token.line, f"{token.text} could mean two columns. Rename a source")
+        used[name] = available[name][0]
     return used
 
 
