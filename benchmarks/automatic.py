@@ -66,7 +66,7 @@ def against_declared(site: Site, rows_per_day: int, batches: int, only: str = ""
     for i, (name, (query, declared)) in enumerate(_QUERIES.items()):
         for strategy, function in [(Auto(), query), *declared] if only in name else ():
             table = f"automatic.q{i}_{type(strategy).__name__.lower()}"
-            sources = {"events": plain if isinstance(strategy, Auto) else mapped}
+            sources = {"events": plain if isinstance(strategy, Auto | AppendRows) else mapped}
             decorate = incremental_asset(
                 table, sources=sources, strategy=strategy, partition_by=["event_date"]
             )

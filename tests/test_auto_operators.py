@@ -38,6 +38,13 @@ def moving_sum(orders):
     return orders.select("id", "item", "day", F.sum("amount").over(days).alias("total"))
 
 
+def last_day(orders):
+    seconds = Window.orderBy(F.col("at").cast("long")).rangeBetween(-86400, 0)
+    return orders.select("id", "n", F.to_timestamp("day").alias("at")).withColumn(
+        "n", F.sum("n").over(seconds)
+    )
+
+
 def pivoted(orders):
     return orders.groupBy("customer").pivot("item", ["a", "b"]).sum("n")
 
@@ -94,6 +101,7 @@ QUERIES = {
         0,
     ),
     "range frame in days": (moving_sum, 0),
+    "range frame in seconds": (last_day, 0),
     "no partition": ("SELECT id, sum(n) OVER (ORDER BY id) s FROM {orders}", 1),
     "top": (f"SELECT region, sum(amount) s FROM {JOINED} GROUP BY 1 ORDER BY s DESC, 1 LIMIT 2", 1),
     "scalar subquery": ("SELECT id FROM {orders} WHERE n < (SELECT max(price) FROM {items})", 1),

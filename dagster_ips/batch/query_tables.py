@@ -133,7 +133,8 @@ class EditedTable(UnchangedTable):
     def _change(self) -> Delta | None:
         removed, _ = self._removed_and_kept
         change = Delta(self.rows.limit(0) if self.edit.add is None else self.edit.add, removed)
-        return change if removed is None else change.net_or_none()[0]
+        is_by_key = self.edit.remove and self.edit.remove.keys
+        return change if removed is None or is_by_key else change.net_or_none()[0]
 
     def read(self, version: Version, bounds: Bounds) -> DataFrame:
         if version is Version.OLD:

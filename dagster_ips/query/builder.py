@@ -20,7 +20,13 @@ from dagster_ips.query.operators import (
     RowWise,
     Union,
 )
-from dagster_ips.query.stability import aggregate_instability, bounded_frame, window_instability, windows_in
+from dagster_ips.query.stability import (
+    aggregate_instability,
+    bounded_frame,
+    by_time,
+    window_instability,
+    windows_in,
+)
 from dagster_ips.reasons import NotIncremental
 from dagster_ips.spark.types import can_be_key, is_collated
 
@@ -103,7 +109,7 @@ def _classify(
         details = {
             "keys": (_key_columns(java.partitionSpec(), inputs),),
             "instability": next(filter(None, (window_instability(catalyst, w) for w in windows)), None),
-            "frame": bounded_frame(catalyst, java, windows, inputs),
+            "frame": by_time(bounded_frame(catalyst, java, windows, inputs), children[0]),
         }
         return Grouped, details, None
     if name in LIMITS:

@@ -36,6 +36,11 @@ class Restriction:
         wide = ChangeRange(spans, last.has_nulls).at_most(sql.MAX_INTERVALS)
         return Restriction(self.expressions, replace(self.keys, ranges=(*others, wide)), ends_with_range=True)
 
+    def by_range(self, values: ChangeRange) -> Restriction:
+        """By a range of the last expression alone."""
+        keys = replace(self.keys.columns([len(self.expressions) - 1]), ranges=(values,))
+        return Restriction(self.expressions[-1:], keys, ends_with_range=True)
+
     def only(self, expressions: Mapping[int, Expression]) -> Restriction | None:
         """By some of the keys' columns alone, each with a new expression."""
         if not expressions:

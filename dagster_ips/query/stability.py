@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from dagster_ips.iceberg.ranges import MICROS_PER_DAY
 from dagster_ips.query.catalyst import Catalyst, Column, Expression, Java, items
-from dagster_ips.query.operators import Frame, has_floats
+from dagster_ips.query.operators import Frame, Operator, RowWise, has_floats
 from dagster_ips.spark.time_zone import is_utc
 from dagster_ips.spark.types import is_collated, kind_of
 
@@ -67,6 +67,19 @@ def bounded_frame(
     # A day of the calendar is longer or shorter where the clocks change.
     slack = MICROS_PER_DAY if kind_of(order.type) == "timestamptz" and not is_utc(catalyst.spark) else 0
     return Frame(order, below=slack - min(offsets), above=slack + max(offsets))
+
+
+def by_time(frame: Frame | None, below: Operator) -> Frame | None:
+    """A DataFrame's frame is ordered by a count of days or seconds. This orders it by the time itself."""
+    count = below.definitions.get(frame.order.id) if frame and isinstance(below, RowWise) else None
+    if frame is None or count is None or count.kind not in ("UnixDate", "Cast"):
+        return frame
+    time = next((column for column in below.output if column.id == count.children[0].id), None)
+    if time and count.kind == "UnixDate":
+        return Frame(time, frame.below, frame.above)
+    if time and (kind_of(time.type), kind_of(frame.order.type)) == ("timestamptz", "long"):
+        return Frame(time, (frame.below + 1) * 10**6, (frame.above + 1) * 10**6)
+    return frame
 
 
 def _is_range(frame: Java) -> bool:

@@ -46,16 +46,21 @@ class Delta:
         """Both sides as one DataFrame, with a `WEIGHT` of 1 or -1."""
         return union(map(with_weight, self.sides, (1, -1)))
 
-    def consolidated(self, *, where: str = "true", is_materialized: bool = False) -> DataFrame:
+    def consolidated(
+        self, *, where: str = "true", is_materialized: bool = False, stored: DataFrame | None = None
+    ) -> DataFrame:
         """Each distinct row once, with its total `WEIGHT` and its number of `ADDED_COPIES`.
 
+        Given `stored` rows, the latter is how often the row is there once the change is applied to them.
         `where` is a condition on those two. Wide rows are materialized while packed, so that a job which
         reads few of their columns compiles no code for the others.
         """
-        rows = self.weighted()
+        rows, copies = self.weighted(), f"count_if({WEIGHT} > 0)"
+        if stored is not None:
+            rows, copies = rows.unionByName(with_weight(stored, 0)), f"sum(IF({WEIGHT} < 0, -1, 1))"
         labels = {field.name: field.dataType.json() for field in rows.schema.fields if field.name != WEIGHT}
         packing = Packing.by_label(labels) if len(labels) > MAX_NARROW_COLUMNS else None
-        rows = _consolidate(packing.pack(rows, WEIGHT) if packing else rows).where(where)
+        rows = _consolidate(packing.pack(rows, WEIGHT) if packing else rows, copies).where(where)
         if is_materialized:
             rows = materialize(rows, is_packed=packing is not None)
         return packing.unpack(rows, [*labels, WEIGHT, ADDED_COPIES]) if packing else rows
@@ -95,7 +100,7 @@ class Delta:
         )
 
 
-def _consolidate(weighted: DataFrame) -> DataFrame:
+def _consolidate(weighted: DataFrame, copies: str) -> DataFrame:
     groups, firsts, restored = [], [], []
     signs: list[str] = []
     for i, field in enumerate(field for field in weighted.schema.fields if field.name != WEIGHT):
@@ -113,7 +118,7 @@ def _consolidate(weighted: DataFrame) -> DataFrame:
             restored.append(name)
     if signs:
         groups.append(f"array({', '.join(signs)}) AS {_SIGNS}")
-    measures = [f"sum({WEIGHT}) AS {WEIGHT}", f"count_if({WEIGHT} > 0) AS {ADDED_COPIES}", *firsts]
+    measures = [f"sum({WEIGHT}) AS {WEIGHT}", f"{copies} AS {ADDED_COPIES}", *firsts]
     grouped = weighted.groupBy(*map(F.expr, groups)).agg(*map(F.expr, measures))
     return grouped.selectExpr(*restored, WEIGHT, ADDED_COPIES)
 

@@ -70,8 +70,28 @@ def overwrite(rows: DataFrame, changed: DataFrame) -> Edit:
 def replace_keys(old: DataFrame, new: DataFrame, keys: KeySet, columns: Sequence[str], where: str) -> Edit:
     """Turn `old` into `new`, touching only the keys that differ. `keys` covers both; `where` covers `old`."""
     rows = Delta(added=new, removed=without_location(old)).consolidated(is_materialized=True)
+    edit = _differences(rows, old, keys, columns, where)
+    assert edit
+    return edit
+
+
+def apply_change(
+    old: DataFrame, change: Delta, keys: KeySet, columns: Sequence[str], where: str
+) -> Edit | None:
+    """Like `replace_keys`, given the change to `old`. `None` if it removes a row that `old` lacks."""
+    rows = change.consolidated(is_materialized=True, stored=without_location(old))
+    return _differences(rows, old, keys, columns, where)
+
+
+def _differences(
+    rows: DataFrame, old: DataFrame, keys: KeySet, columns: Sequence[str], where: str
+) -> Edit | None:
     sums = f"count_if({WEIGHT} < 0)", f"count_if({WEIGHT} > 0)", f"sum({ADDED_COPIES})", f"sum({WEIGHT})"
-    lost, gained, new_size, growth = rows.selectExpr(*sums).collect()[0]
+    lost, gained, new_size, growth, lacking = rows.selectExpr(
+        *sums, f"count_if({ADDED_COPIES} < 0)"
+    ).collect()[0]
+    if lacking:
+        return None
     if not lost:
         return Edit(add=repeat(rows, WEIGHT), add_count=gained) if gained else Edit()
     old_size = new_size - growth

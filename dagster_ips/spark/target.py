@@ -10,7 +10,7 @@ from pyspark.sql import DataFrame, types as T
 
 from dagster_ips.iceberg import position_deletes, schema
 from dagster_ips.iceberg.bounds import Bounds
-from dagster_ips.iceberg.extent import file_extent, partition_extent
+from dagster_ips.iceberg.extent import file_extent, partition_extent, volume
 from dagster_ips.iceberg.lake import Lake
 from dagster_ips.iceberg.manifests import Manifests
 from dagster_ips.iceberg.ranges import UNBOUNDED, ChangeRange
@@ -42,6 +42,13 @@ class Target:
     @property
     def row_count(self) -> int:
         return self.state.total(self.state.head, "total-records") if self.state else 0
+
+    def rows_within(self, bounds: Bounds) -> int:
+        """The rows of the files that a filter cannot skip."""
+        state, manifests = self.state, self._manifests
+        if state is None or manifests is None:
+            return 0
+        return self.lake.with_retries(state.name, lambda: volume(manifests, state.head, bounds)).rows
 
     def is_worth_overwriting(self, replaced: int, like: DataFrame, tuning: Tuning) -> bool:
         """Whether writing every row again is cheaper than comparing and removing this many.

@@ -139,7 +139,20 @@ class RecomputeRange(Strategy):
         if due.is_empty:
             return Edit()
         due = due.at_most(max_intervals)
-        new = materialize(self._compute(batch, due))
+        return self.replace(batch, materialize(self._compute(batch, due)), due)
+
+    def covering(self, kind: str, values: ChangeRange) -> tuple[ChangeRange, ChangeRange]:
+        """The grains that hold these values, and all the values in those grains."""
+        spans = (
+            (None if a is None else self._index_of(a, kind), None if b is None else self._index_of(b, kind))
+            for a, b in values.intervals
+        )
+        grains = ChangeRange(tuple(spans), values.has_nulls)
+        return grains, self._values(kind, grains)
+
+    def replace(self, batch: Batch, new: DataFrame, due: ChangeRange) -> Edit:
+        """`new` has the materialized output of the due grains. Only grains that differ are written."""
+        max_grains, max_intervals = batch.tuning.max_grains, batch.tuning.max_range_intervals
         name, kind = self._in_output(new)
         old, index = batch.target.rows(like=new).where(self._where(name, kind, due)), self._index(name, kind)
 
@@ -169,9 +182,7 @@ class RecomputeRange(Strategy):
         values = partitions.values(kind)
         if values is None or (bare_name(expression) or "").lower() != self.column.lower():
             return super().within(batch, expression, partitions)
-        grains = ChangeRange(
-            tuple((self._index_of(a, kind), self._index_of(b, kind)) for a, b in values.intervals)
-        )
+        grains, _ = self.covering(kind, ChangeRange(values.intervals))
         result = self.finish(batch, self._compute(batch, grains, Scope.WHOLE))
         return result.where(partitions.condition(result, expression))
 

@@ -8,6 +8,7 @@ from functools import cached_property
 
 from pyspark.sql import DataFrame
 
+from dagster_ips.iceberg.bounds import INTEGERS
 from dagster_ips.query.builder import is_key_type
 from dagster_ips.query.change_rules import change_of
 from dagster_ips.query.evaluation import Evaluation, Version
@@ -17,8 +18,8 @@ from dagster_ips.query.restriction import Restriction
 from dagster_ips.query.stages import Method, Stage
 from dagster_ips.reasons import Cause, NeedsFallback
 from dagster_ips.spark import sql
-from dagster_ips.spark.delta import WEIGHT, Delta, repeat
-from dagster_ips.spark.edit import Edit, replace_keys, without_location
+from dagster_ips.spark.delta import Delta
+from dagster_ips.spark.edit import Edit, apply_change, replace_keys
 from dagster_ips.spark.keys import KeySet, profile, select_keys
 from dagster_ips.spark.rows import materialize, union
 from dagster_ips.spark.types import is_nested
@@ -26,10 +27,13 @@ from dagster_ips.strategies.batch import Batch
 from dagster_ips.strategies.merge_rows import MergeRows
 from dagster_ips.strategies.partial_merge import PartialMerge
 from dagster_ips.strategies.recompute_keys import replace_recomputed
+from dagster_ips.strategies.recompute_range import RecomputeRange
 from dagster_ips.strategies.slices import profile_keys
 
 STALE_LOOKUP = "rows changed after a lookup did, so their old results are unknown. Make the lookup a source"
 _MAX_KEY_COLUMNS = 8
+_DENSE_SHARE = 0.02
+"""Where this share of a range's rows changed, their frames reach so many that all of it is replaced."""
 
 
 @dataclass(frozen=True)
@@ -76,12 +80,17 @@ class StageEdit:
 
     def _profile(self, keys: DataFrame, positions: Sequence[int]) -> KeySet:
         tables = [self.batch.target.state, *(source.table for source in self.batch.sources)]
-        return profile_keys(self.batch, materialize(keys.distinct()), self._columns(positions), tables)
+        is_small = self.batch.changed_size <= self.batch.tuning.small_batch_rows
+        return profile_keys(
+            self.batch, materialize(keys if is_small else keys.distinct()), self._columns(positions), tables
+        )
 
     def _rows_of(self, keys: DataFrame) -> DataFrame:
         """The stage's new rows for some of its keys."""
         positions = list(self.stage.keys)
-        wanted = self._restriction(self._profile(keys, positions), positions)
+        return self._new_rows(self._restriction(self._profile(keys, positions), positions))
+
+    def _new_rows(self, wanted: Restriction) -> DataFrame:
         return materialize(self._stored_form(self.evaluation.rows(self.stage.root, Version.NEW, wanted)))
 
     def _latest(self, change: Delta) -> Edit:
@@ -115,18 +124,27 @@ class StageEdit:
 
     def _recompute(self, changed: DataFrame, positions: Sequence[int]) -> Edit:
         """Replace the stored rows of these keys. Nothing here needs an old value to be computed again."""
-        keys, target, frame = self._profile(changed, positions), self.batch.target, self.stage.frame
+        keys, frame = self._profile(changed, positions), self.stage.frame
         if not keys.count:
             return Edit()
         wanted, columns = self._restriction(keys, positions), self._columns(positions)
         if frame:
-            wanted = wanted.widened(frame.above, frame.below)
-        new = materialize(self._stored_form(self.evaluation.rows(self.stage.root, Version.NEW, wanted)))
-        if not frame:
-            return replace_recomputed(self.batch, keys, columns, new)
-        scan = wanted.keys.filter_for(target.state, sql.quoted(columns))
-        old = wanted.apply(target.located(new).where(scan.where), sql.quoted(columns))
-        return replace_keys(materialize(old), new, wanted.keys, sql.quoted(columns), scan.where)
+            return self._recompute_ranges(wanted.widened(frame.above, frame.below), columns)
+        return replace_recomputed(self.batch, keys, columns, self._new_rows(wanted))
+
+    def _recompute_ranges(self, wanted: Restriction, columns: Sequence[str]) -> Edit:
+        keys, target, quoted = wanted.keys, self.batch.target, sql.quoted(columns)
+        scan, kind = keys.filter_for(target.state, quoted), keys.kinds[-1]
+        is_large = keys.count > self.batch.tuning.small_batch_rows
+        if is_large and keys.count >= _DENSE_SHARE * target.rows_within(scan.bounds):
+            strategy = RecomputeRange(
+                columns[-1], grain=1 if kind in INTEGERS else "day" if kind == "date" else "hour"
+            )
+            grains, values = strategy.covering(kind, keys.ranges[-1])
+            return strategy.replace(self.batch, self._new_rows(wanted.by_range(values)), grains)
+        new = self._new_rows(wanted)
+        old = wanted.apply(target.located(new).where(scan.where), quoted)
+        return replace_keys(materialize(old), new, keys, quoted, scan.where)
 
     def _apply(self, change: Delta) -> Edit:
         if change.removed is None:
@@ -144,19 +162,15 @@ class StageEdit:
         if root.volatile:
             changed = self.evaluation.values(root, change.sides, [root.output[i] for i in positions])
             return self._recompute(changed, positions)
-        net, count, removed = change.map(self._stored_form).net_or_none()
-        if net is None or net.removed is None:
-            return Edit(add=net.added, add_count=count) if net else Edit()
-        columns = sql.quoted(self._columns(positions))
-        changed = union(select_keys(rows, columns) for rows in net.sides)
+        change, columns = change.map(self._stored_form).materialized(), self._columns(positions)
+        changed = union(select_keys(rows, sql.quoted(columns)) for rows in change.sides)
         keys = self._profile(changed, positions)
-        old, scan = self.batch.target.look_up(keys, self._columns(positions), like=net.added)
-        old = materialize(old)
-        rows = materialize(Delta(without_location(old).unionByName(net.added), net.removed).consolidated())
-        if removed and not rows.where(f"{WEIGHT} < 0").isEmpty():
-            # A removed row is not stored as it was computed now, as when the table was written from outside.
-            return self._recompute(changed, positions)
-        return replace_keys(old, repeat(rows, WEIGHT), keys, columns, scan.where)
+        if not keys.count:
+            return Edit()
+        old, scan = self.batch.target.look_up(keys, columns, like=change.added)
+        edit = apply_change(materialize(old), change, keys, sql.quoted(columns), scan.where)
+        # A removed row may not be stored as it was computed now, as when the table was written from outside.
+        return edit or self._recompute(changed, positions)
 
     def _replace_all(self) -> Edit:
         new, positions = materialize(self.whole()), self._key_positions
