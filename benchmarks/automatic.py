@@ -29,6 +29,7 @@ from dagster_ips import (
 from dagster_ips.strategies.base import Strategy
 
 Function = Callable[[DataFrame], DataFrame]
+_WARM_UP = 3
 _DAY_AND_ACCOUNT = ["event_date", "account_id"]
 
 
@@ -73,17 +74,19 @@ def against_declared(site: Site, rows_per_day: int, batches: int, only: str = ""
             rivals.setdefault(name, {})[table] = decorate(function)
             site.run(rivals[name][table], "full")
     seconds: dict[str, list[float]] = {table: [] for assets in rivals.values() for table in assets}
-    for number in range(batches + 2):
+    for number in range(_WARM_UP + batches):
         feed.land(rows_per_day)
         for assets in rivals.values():
             # They take turns to go first, as the first warms the JVM and the page cache for the other.
             for table in sorted(assets, reverse=number % 2 == 1):
                 seconds[table].append(measure(partial(site.run, assets[table])).cpu_seconds)
-        progress(f"batch {number + 1} of {batches + 2}: {[round(each[-1], 1) for each in seconds.values()]}")
+        progress(
+            f"batch {number + 1} of {_WARM_UP + batches}: {[round(each[-1], 1) for each in seconds.values()]}"
+        )
     rows = []
     for name, assets in rivals.items():
         site.require_equal(*assets)
-        auto, *others = (fmean(seconds[table][2:]) for table in assets)
+        auto, *others = (fmean(seconds[table][_WARM_UP:]) for table in assets)
         best = type(_QUERIES[name][1][others.index(min(others))][0]).__name__
         rows.append((name, f"`{best}`", f"{auto / min(others):.2f}", f"{auto:.1f}", f"{min(others):.1f}"))
     yield Table(("Daily batch", "Declared strategy", "CPU ratio", "`Auto`, s", "Declared, s"), rows)
@@ -114,18 +117,18 @@ def star_latency(site: Site, facts: int, repeats: int) -> Iterator[Table]:
     asset = incremental_asset("star.mart", sources=sources)(_star)
     site.run(asset, "full")
     seconds: dict[str, list[float]] = {name: [] for name in changed}
-    for key in range(repeats + 1):
+    for key in range(_WARM_UP + repeats):
         for name, column in changed.items():
             spark.sql(f"UPDATE star.{name} SET {column} = ({column} + 1) % 10 WHERE {name} = {key}")
             seconds[name].append(measure(partial(site.run, asset)).wall_seconds)
-        progress(f"round {key + 1} of {repeats + 1}")
+        progress(f"round {key + 1} of {_WARM_UP + repeats}")
     site.create("star.plain", _star(*(spark.table(f"star.{name}") for name in changed)), None)
     site.require_equal("star.mart", "star.plain")
     sizes = {"sale": facts, **_DIMENSIONS}
     yield Table(
         ("One row updated in", "Its rows", "Median wall s", "Slowest"),
         [
-            (name, f"{sizes[name]:,}", f"{median(s[1:]):.1f}", f"{max(s[1:]):.1f}")
+            (name, f"{sizes[name]:,}", f"{median(s[_WARM_UP:]):.1f}", f"{max(s[_WARM_UP:]):.1f}")
             for name, s in seconds.items()
         ],
     )

@@ -19,12 +19,15 @@ from dagster_ips.spark.edit import Edit, without_location
 from dagster_ips.spark.tuning import Tuning
 from dagster_ips.strategies.cost import Estimate
 
+_MAX_SMALL_FILES = 32
 
-def _is_small(table: TableState, snapshot: int | None, tuning: Tuning) -> bool:
-    """Of several files some might be skipped. A summary with no totals says nothing."""
+
+def _is_small(table: TableState, snapshot: int | None, tuning: Tuning, *, is_largest: bool) -> bool:
+    """Files are worth skipping in a partitioned table, and in a query's largest, which is the one to grow."""
     has_totals = snapshot is None or "total-data-files" in table.snapshots[snapshot].summary
     files, rows = (table.total(snapshot, f"total-{key}") for key in ("data-files", "records"))
-    return has_totals and files <= 1 and rows <= tuning.small_table_rows
+    max_files = 1 if is_largest or table.spec else _MAX_SMALL_FILES
+    return has_totals and files <= max_files and rows <= tuning.small_table_rows
 
 
 def _select(change: Delta, columns: Sequence[str]) -> Delta:
@@ -46,9 +49,8 @@ class SourceTable:
     def size(self) -> int:
         return self.state.total(self.source.span.to_snapshot, "total-records")
 
-    @property
-    def is_small(self) -> bool:
-        return _is_small(self.state, self.source.span.to_snapshot, self.tuning)
+    def is_small(self, *, is_largest: bool) -> bool:
+        return _is_small(self.state, self.source.span.to_snapshot, self.tuning, is_largest=is_largest)
 
     def read(self, version: Version, bounds: Bounds) -> DataFrame:
         source = self.source
@@ -98,9 +100,8 @@ class UnchangedTable:
     def size(self) -> int:
         return self.state.total(self.snapshot, "total-records") if self.state else 0
 
-    @property
-    def is_small(self) -> bool:
-        return self.state is None or _is_small(self.state, self.snapshot, self.tuning)
+    def is_small(self, *, is_largest: bool) -> bool:
+        return self.state is None or _is_small(self.state, self.snapshot, self.tuning, is_largest=is_largest)
 
     def read(self, version: Version, bounds: Bounds) -> DataFrame:
         return self.rows

@@ -35,8 +35,7 @@ class Table(Protocol):
     def size(self) -> int:
         """Its rows, as far as metadata tells."""
 
-    @property
-    def is_small(self) -> bool:
+    def is_small(self, *, is_largest: bool) -> bool:
         """Whether reading all of it costs less than a job to find which part is needed."""
 
     def read(self, version: Version, bounds: Bounds) -> DataFrame:
@@ -111,7 +110,10 @@ class Evaluation:
     def is_worth_narrowing(self, join: Join, side: int) -> bool:
         child = join.children[side]
         is_dear = any(isinstance(node, Join) and len(node.tables) > 1 for node in child.walk())
-        return bool(join.keys[side]) and (is_dear or not all(self.tables[t].is_small for t in child.tables))
+        most, tables = max(t.size for t in self.tables.values()), (self.tables[name] for name in child.tables)
+        return bool(join.keys[side]) and (
+            is_dear or not all(t.is_small(is_largest=t.size == most) for t in tables)
+        )
 
     def plan(self, node: Operator, version: Version, wanted: Restriction | None) -> Java:
         """A plan of exactly the wanted rows, with the operator's own attributes."""

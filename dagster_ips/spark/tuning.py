@@ -19,7 +19,7 @@ class Tuning:
     small_batch_files: int = 8
     """The most files that such a change may have to be read in one task."""
     small_table_rows: int = 100_000
-    """`Auto` reads a table of one file and up to this many rows whole, with no job to narrow it."""
+    """`Auto` reads an unpartitioned dimension of up to this many rows whole, with no job to narrow it."""
     large_target_rows: int = 500_000
     """From this size, `MergeRows` spends a job on proving that it need not read the stored versions."""
     max_literal_keys: int = 8
