@@ -51,6 +51,7 @@ NOT_INCREMENTAL = {
         "SELECT a.id FROM (SELECT id, int(rand()) + id r FROM {orders}) a JOIN {orders} b ON r = b.id",
         "time or chance",
     ),
+    "age": ("SELECT id, datediff(current_date(), day) age FROM {orders}", "would go stale"),
     "position": ("SELECT id, least(monotonically_increasing_id(), 0) n FROM {orders}", "other rows"),
 }
 

@@ -104,6 +104,6 @@ class QueryFingerprint(Stored):
 
     def differs_from(self, now: QueryFingerprint) -> bool:
         """An upgrade can change either digest by itself, and is no edit."""
-        if self.plan and now.plan and (self.plan == now.plan or self.engine == now.engine):
+        if now.plan and (self.plan == now.plan or self.engine == now.engine):
             return self.plan != now.plan
         return self.code != now.code and self.code.partition(":")[0] == now.code.partition(":")[0]

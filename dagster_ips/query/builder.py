@@ -190,11 +190,21 @@ def _require_volatile_only_as_output(node: Operator) -> None:
     below = frozenset().union(*(child.volatile for child in node.children))
     is_plain = node.java.deterministic() and not node.catalyst.contains(node.java, "CURRENT_LIKE")
     for expression in () if is_plain else map(Expression, items(node.java.expressions())):
-        is_volatile = node.catalyst.is_volatile(expression)
+        is_volatile, uses_volatile = (
+            node.catalyst.is_volatile(expression),
+            bool(expression.references & below),
+        )
         if is_volatile and (match := _POSITIONAL.search(expression.java.sql())):
             raise NotIncremental(f"it calls {match[1].lower()}(), whose value depends on the other rows")
-        if node.name != "Project" and (is_volatile or expression.references & below):
+        if node.name != "Project" and (is_volatile or uses_volatile):
             raise NotIncremental(
                 f"its {node.name} depends on time or chance, in {expression.java.sql()[:100]}. Those can "
                 "only fill an output column"
+            )
+        if expression.references - below and (
+            uses_volatile or node.catalyst.contains(expression.java, "CURRENT_LIKE")
+        ):
+            raise NotIncremental(
+                f"it combines a column with time or chance, in {expression.java.sql()[:100]}, so stored "
+                "rows would go stale. Compute that in a view over the target"
             )
