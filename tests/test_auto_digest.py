@@ -4,22 +4,29 @@ import subprocess
 import sys
 from unittest import mock
 
+import dagster as dg
 import pytest
 from pyspark.sql import functions as F
 
-from dagster_ips.query.derived import derive_plan
+from dagster_ips.query.plan import derive_plan
 from tests.deployment import Deployment
 from tests.derived import TABLES, Derived, create_tables, sql_function
 
 QUERY = "SELECT item, sum(n) AS n FROM {orders} WHERE item IN ('a', 'b') AND id > 1 GROUP BY item"
 TYPED_OTHERWISE = """-- Totals.
     select O.ITEM as item, SUM(o.N) n /* of all days */
-    from (select * from {orders}) as o where ITEM in ('a', "b") and ID > 0 + 1 group by 1"""
+    from (select * from {orders}) as o where ITEM in ("b", 'a') and ID > 0 + 1 group by 1"""
+
+
+class Scale(dg.Config):
+    factor: int
 
 
 def with_udf(factor):
+    config = Scale(factor=factor)
+
     def scaled(orders):
-        times = F.udf(lambda n: n and n * factor, "int")
+        times = F.udf(lambda n: n and n * config.factor, "int")
         some = F.transform(F.array("n"), lambda n: n + 1)
         return orders.select(times("n").alias("n"), some.alias("m"), F.rand().alias("r"))
 
@@ -55,6 +62,62 @@ def test_each_edit_gives_another_digest(spark):
     ]
     queries = [*(QUERY.replace(*edit) for edit in edits), with_udf(2), with_udf(3)]
     assert len({digest(spark, query) for query in queries}) == len(queries)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        ("lag(n) OVER (ORDER BY id)", "lag(n) IGNORE NULLS OVER (ORDER BY id)"),
+        ("n + id", "try_add(n, id)"),
+        ("int(item)", "try_cast(item AS int)"),
+        *(
+            [f"{call}, map('dateFormat', '{form}'))" for form in ("yyyy-mm-dd", "yyyy-MM-dd")]
+            for call in ("from_json(item, 'd date'", "to_json(struct(day)", "from_csv(item, 'd date'")
+        ),
+        ("array_contains(array('a, b'), item)", "array_contains(array('a', 'b'), item)"),
+        ("binary(item) = X'01'", "binary(item) = X'02'"),
+        (
+            "(SELECT max(col1) FROM VALUES (array('a, b')))",
+            "(SELECT max(col1) FROM VALUES (array('a', 'b')))",
+        ),
+        ("aggregate(array(n), 0, (a, b) -> a - b)", "aggregate(array(n), 0, (a, b) -> b - a)"),
+    ],
+    ids=lambda edit: edit[1],
+)
+def test_an_argument_that_spark_does_not_print_is_part_of_it(spark, edit):
+    before, again, after = (digest(spark, f"SELECT {e} AS x FROM {{orders}}") for e in (edit[0], *edit))
+    assert before == again != after
+
+
+UDF_VALUES = {
+    "config": "class C(dg.Config): n: int = {}\nc = C()\nf = lambda v: c.n",
+    "pattern": "p = re.compile('{}')\nf = lambda v: p.groups",
+    "method": "class C:\n  @staticmethod\n  def m(): return {}\nf = lambda v: C.m()",
+    "callable": "class C:\n  def __call__(self, v): return {}\nf = C()",
+    "enum": "E = enum.Enum('E', dict(a={}))\nf = lambda v: E.a.value",
+    "array": "a = numpy.array([{}])\nf = lambda v: a[0]",
+    "import": "h = [None, math.floor, math.ceil][{}]\nf = lambda v: h(v)",
+    "broadcast": "b = spark.sparkContext.broadcast({})\nf = lambda v: b.value",
+}
+
+
+@pytest.mark.parametrize("name", UDF_VALUES)
+def test_what_a_udf_uses_is_part_of_it(spark, name):
+    def with_value(value):
+        names = {"spark": spark, "__name__": "edited"}
+        exec(f"import enum, math, re, numpy, dagster as dg\n{UDF_VALUES[name].format(value)}", names)
+        return digest(spark, lambda orders: orders.select(F.udf(names["f"], "int")("n").alias("x")))
+
+    assert with_value(1) == with_value(1) != with_value(2)
+
+
+def test_a_column_that_the_query_does_not_use_is_no_part_of_it(lake):
+    lake.create("t", "k int, v int")
+    derived = Derived(lake, "SELECT k, v FROM {t} WHERE k > 0", ["t"])
+    derived.run("full")
+    lake.sql("ALTER TABLE @t ADD COLUMN extra int")
+    lake.insert("t", "(1, 2, 3)")
+    derived.run()
 
 
 def test_another_process_finds_the_same_digest(spark, catalog, tmp_path):

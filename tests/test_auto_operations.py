@@ -175,6 +175,15 @@ def test_explain_writes_nothing_and_says_what_the_run_says(lake):
     assert f"State table {derived.state_tables()[0]}" in found.text
 
 
+def test_explain_calls_a_misspelt_column_an_error_and_shows_no_name_of_sparks_own(lake):
+    create_tables(lake, ["orders"])
+    query = "SELECT n, sum(n) OVER (PARTITION BY upper(item)) / (SELECT avg(n) FROM {orders}) r FROM {orders}"
+    assets = Derived(lake, "SELECT nope FROM {orders}", table="a").asset, Derived(lake, query).asset
+    misspelt, found = ips.explain(definitions(lake, *assets))
+    assert (misspelt.result, "nope" in misspelt.text) == ("error", True)
+    assert "Window by upper(item)" in found.text and "Aggregate of all rows" in found.text
+
+
 @pytest.mark.parametrize(
     ("query", "declared"),
     [

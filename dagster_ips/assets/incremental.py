@@ -14,7 +14,7 @@ from dagster_ips.assets.dagster_internals import specs
 from dagster_ips.batch.definition import Definition
 from dagster_ips.batch.inputs import Function
 from dagster_ips.errors import IPSError
-from dagster_ips.query.code_digest import PYTHON_VERSION, code_digest
+from dagster_ips.query.code_digest import PYTHON_VERSION, Depth, code_digest
 from dagster_ips.strategies.auto import Auto
 
 DEFINITION = "dagster_ips/definition"
@@ -46,7 +46,7 @@ class Incremental:
     def _code_digest(self) -> str:
         """Not made at decoration, when the helpers below the function are not defined yet."""
         given: str | None = getattr(self.function, CODE_DIGEST, None)
-        return given or f"{PYTHON_VERSION}:{code_digest(self.function, with_closed_over_state=True)}"
+        return given or f"{PYTHON_VERSION}:{code_digest(self.function, Depth.CLOSURES)}"
 
     @property
     def other_parameters(self) -> list[str]:

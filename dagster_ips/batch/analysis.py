@@ -7,11 +7,11 @@ from dataclasses import dataclass, field, replace
 
 from pyspark.sql import DataFrame, types as T
 
-from dagster_ips.batch.automatic import AutomaticBatch
 from dagster_ips.batch.decision import Mode, changed_definition
 from dagster_ips.batch.definition import Output
 from dagster_ips.batch.derivation import Derivation, derive
 from dagster_ips.batch.inputs import Function, Inputs
+from dagster_ips.batch.stage_runner import StageRunner
 from dagster_ips.batch.state_tables import StateEdit
 from dagster_ips.batch.target_change import TargetChange, plan_target_change
 from dagster_ips.errors import StrategyError
@@ -100,7 +100,7 @@ def _automatic(inputs: Inputs, output: Output, batch: Batch, found: Analysis) ->
     if derivation.plan is None:
         return replace(found, edit=_edit(inputs, output, batch, output.strategy, has_work=False))
     batch.query.conformed(derivation.plan.output)  # Checks the output before any work is done.
-    stages = AutomaticBatch(inputs, batch, derivation.plan, derivation.state_tables)
+    stages = StageRunner(inputs, batch, derivation.plan, derivation.state_tables)
     has_work = inputs.has_changed_rows or inputs.plan.cursor is None
     edit = _edit(inputs, output, batch, stages.as_strategy(), has_work=has_work)
     return replace(found, edit=edit, state_edits=stages.state_edits or None, estimate=stages.estimate_text)

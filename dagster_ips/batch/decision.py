@@ -92,12 +92,16 @@ def _choose(work: PendingWork, time_zone: str | None) -> tuple[Mode, Reason]:
     if any(source.from_snapshot != source.to_snapshot for source in work.sources):
         return Mode.INCREMENTAL, Reason(Cause.NEW_SNAPSHOTS, "new snapshots")
     if any(source.has_new_schema or source.has_new_event_time for source in work.sources):
-        return Mode.INCREMENTAL, Reason(Cause.NEW_SOURCE_SCHEMA, "a source's schema or event time changed")
+        return Mode.INCREMENTAL, Reason(
+            Cause.NEW_SOURCE_SCHEMA, "a source's schema, or its event_time setting, changed"
+        )
     if cursor.definition.code_version != (definition.code_version or ""):
         text = "the new code_version is only recorded, as the target cannot be rebuilt"
         return Mode.INCREMENTAL, Reason(Cause.NEW_CODE_VERSION, text)
     if work.has_new_code:
-        return Mode.INCREMENTAL, Reason(Cause.NEW_CODE, "the function's code changed, and its query may have")
+        return Mode.INCREMENTAL, Reason(
+            Cause.NEW_CODE, "the function was edited, which rebuilds the target only if its query differs"
+        )
     return Mode.NOOP, Reason(Cause.NOTHING_PENDING, "nothing is pending")
 
 

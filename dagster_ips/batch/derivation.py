@@ -19,9 +19,9 @@ from dagster_ips.iceberg.cursor import Cursor
 from dagster_ips.iceberg.fingerprint import QueryFingerprint
 from dagster_ips.iceberg.lake import redact
 from dagster_ips.iceberg.table import TableState
-from dagster_ips.query.derived import DerivedPlan, derive_plan, engine
 from dagster_ips.query.explanation import explanation
 from dagster_ips.query.history_needs import needs_old_rows
+from dagster_ips.query.plan import DerivedPlan, derive_plan, engine
 from dagster_ips.query.query import require_frame
 from dagster_ips.reasons import Cause, NeedsFallback, NotIncremental
 
@@ -35,6 +35,8 @@ class Derivation:
     """What `explain` prints."""
     plan: DerivedPlan | None = None
     failure: str = ""
+    error: BaseException | None = None
+    """What the function raised on placeholders, if that is the failure."""
 
     @property
     def state_tables(self) -> dict[str, str]:
@@ -99,7 +101,9 @@ def derive(
         plan = derive_plan(spark, schemas, call)
     except NotIncremental as failure:
         why = redact(failure.reason.text, env.lake.secrets)
-        return Derivation(fingerprint, f"Each batch is a full refresh: {why}.", failure=why)
+        return Derivation(
+            fingerprint, f"Each batch is a full refresh: {why}.", failure=why, error=failure.__cause__
+        )
     fingerprint = fingerprint.model_copy(update={"plan": plan.digest, "shape": plan.shape})
     recorded = cursor.query if cursor else None
     # An upgrade may give the same stages other digests. They keep their tables.

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from pyspark.errors import AnalysisException
+
 from dagster_ips.batch.derivation import derive
 from dagster_ips.batch.environment import Environment
 from dagster_ips.batch.reading import Reader
@@ -88,6 +90,8 @@ def _explain(env: Environment, asset: Asset, given: Mapping[str, Any]) -> tuple[
     cursor = cursors.find(target, definition.owner).cursor if target else None
     with env.translating_errors(definition.table), Reader(env, definition.owner, definition.table) as reader:
         derivation = derive(reader, definition, tables, asset.incremental.bind(given), cursor)
+        if isinstance(derivation.error, AnalysisException):
+            raise derivation.error
     if not isinstance(definition.strategy, Auto):
         return "declared", f"The declared strategy maintains it. Under Auto():\n{derivation.text}"
     return "incremental" if derivation.plan else "full", derivation.text

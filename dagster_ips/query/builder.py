@@ -8,7 +8,6 @@ from typing import Any
 
 from dagster_ips.iceberg.schema import digest
 from dagster_ips.query.catalyst import Catalyst, Column, Expression, Java, items
-from dagster_ips.query.digest import expressions_text
 from dagster_ips.query.operators import (
     Aggregate,
     FullJoin,
@@ -20,6 +19,7 @@ from dagster_ips.query.operators import (
     RowWise,
     Union,
 )
+from dagster_ips.query.plan_digest import expressions_text
 from dagster_ips.query.stability import (
     aggregate_instability,
     bounded_frame,
@@ -36,6 +36,7 @@ LIMITS = ("GlobalLimit", "LocalLimit", "Offset")
 _GROUPED_MAPS = ("FlatMapGroupsInPandas", "FlatMapGroupsInArrow")
 _COGROUPED_MAPS = ("FlatMapCoGroupsInPandas", "FlatMapCoGroupsInArrow")
 _BUILT_IN_GENERATORS = ("Explode", "PosExplode", "Inline", "Stack", "JsonTuple", "ReplicateRows")
+_METHODS = {"CollectMetrics": "observe"}
 _JOIN_TYPES = {
     "Inner": "inner",
     "Cross": "inner",
@@ -57,10 +58,10 @@ def build(catalyst: Catalyst, java: Java, *children: Operator) -> Operator:
     inputs = [column for child in children for column in child.output]
     kind, details, settings = _classify(catalyst, name, java, children, inputs)
     types = [column.type.simpleString() for column in output]
-    text = digest([name, settings, types, expressions_text(catalyst, java, inputs)])
-    node = kind(
-        catalyst=catalyst, name=name, java=java, output=output, children=children, text=text, **details
-    )
+    expressions = expressions_text(catalyst, java, inputs)
+    details["text"] = digest([name, settings, types, expressions])
+    details["only_renames"] = name == "Project" and expressions == list(range(len(inputs)))
+    node = kind(catalyst=catalyst, name=name, java=java, output=output, children=children, **details)
     _require_volatile_only_as_output(node)
     return node
 
@@ -118,7 +119,7 @@ def _classify(
         is_one = name in _GROUPED_MAPS
         count = java.groupingAttributes().size() if is_one else java.leftGroupingLen()
         return GroupedMap, {"keys": _map_keys(count, children)}, count
-    what = java.generator().prettyName() if name == "Generate" else name
+    what = java.generator().prettyName() if name == "Generate" else _METHODS.get(name, name)
     raise NotIncremental(f"it has the operator {what}, whose change cannot be derived")
 
 
@@ -141,7 +142,7 @@ def _aggregate(catalyst: Catalyst, java: Java, inputs: Sequence[Column]) -> dict
     keys = _key_columns(java.groupingExpressions(), inputs)
     causes = [aggregate_instability(catalyst, measure) for measure in measures]
     if len(keys) < len({Expression(each).id for each in items(java.groupingExpressions())}):
-        causes.append("a session, or a key that is compared loosely")
+        causes.append("a group by a session or a collated string")
     return {"keys": (keys,), "measures": measures, "instability": next(filter(None, causes), None)}
 
 
@@ -153,7 +154,7 @@ def _map_keys(count: int, children: Sequence[Operator]) -> tuple[Keys, ...]:
                 raise NotIncremental("it sorts the input of applyInPandas. Sort inside that function instead")
             (node,) = node.children
         if not all(map(is_key_type, child.output[:count])):
-            raise NotIncremental("applyInPandas groups by a key that is compared loosely")
+            raise NotIncremental("applyInPandas groups by a collated string or a session")
     return tuple(child.output[:count] for child in children)
 
 

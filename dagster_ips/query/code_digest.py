@@ -1,15 +1,19 @@
-"""A digest of loaded code, by which the sensor sees that a failing asset was edited."""
+"""A digest of loaded code, by which an edit of an asset's function or of a UDF is noticed."""
 
 from __future__ import annotations
 
 import dataclasses
 import datetime as dt
 import functools
+import inspect
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from decimal import Decimal
+from enum import IntEnum, auto
 from types import CodeType, FunctionType, MethodType, ModuleType
+
+from pyspark import Accumulator, Broadcast
 
 from dagster_ips.iceberg.schema import digest
 
@@ -17,55 +21,86 @@ PYTHON_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
 """Bytecode, and so a digest, differs between these."""
 
 
-def code_digest(value: object, *, with_closed_over_state: bool = False) -> str:
-    """Covers constants, dataclasses and functions, with the helpers and constants that those name.
+class Depth(IntEnum):
+    """How much a digest covers. What is left out is more often changing state than a constant."""
 
-    The result is the same in every process. Other objects and installed libraries are left out. So are the
-    lists, dicts and sets in a closure unless they are asked for, as they are more often state than constants.
-    """
-    return digest(list(_parts(value, {}, with_closed_over_state)))
+    CONSTANTS = auto()
+    """Constants, dataclasses and functions, with the helpers and constants that those name."""
+    CLOSURES = auto()
+    """Also the lists, dicts and sets in a closure."""
+    OBJECTS = auto()
+    """Also classes and all other objects, as a UDF is sent them."""
 
 
-def _parts(value: object, seen: dict[int, object], with_state: bool) -> Iterator[str]:
+def code_digest(value: object, depth: Depth = Depth.CONSTANTS) -> str:
+    """The result is the same in every process. Installed libraries count by name alone."""
+    return digest(list(_parts(value, {}, depth)))
+
+
+def _parts(value: object, seen: dict[int, object], depth: Depth) -> Iterator[str]:
     if isinstance(value, str | bytes | int | float | Decimal | dt.date | dt.timedelta | None):
         yield repr(value)
     elif isinstance(value, set | frozenset):
-        yield from sorted(part for item in value for part in _parts(item, seen, with_state))
+        yield from sorted(digest(list(_parts(item, dict(seen), depth))) for item in value)
     elif id(value) not in seen:
         seen[id(value)] = value  # Keeps the object alive, so that no later one reuses its id.
-        for child in _children(value, with_state):
-            yield from _parts(child, seen, with_state)
+        for child in _children(value, depth):
+            yield from _parts(child, seen, depth)
 
 
-def _children(value: object, with_state: bool) -> Iterable[object]:
+def _children(value: object, depth: Depth) -> Iterable[object]:
     if isinstance(value, tuple | list):
-        return value
+        return len(value), *value
     if isinstance(value, dict):
-        return value.items()
+        return len(value), *value.items()
     if isinstance(value, CodeType):
         return value.co_code, value.co_names, value.co_consts
     if isinstance(value, MethodType):
-        return [value.__func__]
+        return value.__func__, value.__self__ if depth is Depth.OBJECTS else None
     if isinstance(value, functools.partial):
         return value.func, value.args, value.keywords
     if isinstance(value, FunctionType):
-        return value.__code__, value.__defaults__, value.__kwdefaults__, *_referenced(value, with_state)
+        return value.__code__, value.__defaults__, value.__kwdefaults__, *_referenced(value, depth)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return type(value).__name__, *(getattr(value, f.name, None) for f in dataclasses.fields(value))
-    return ()
+        kind = type(value) if depth is Depth.OBJECTS else type(value).__name__
+        return kind, *(getattr(value, f.name, None) for f in dataclasses.fields(value))
+    return _state(value) if depth is Depth.OBJECTS else ()
 
 
-def _referenced(function: FunctionType, with_state: bool) -> list[object]:
+def _state(value: object) -> Iterable[object]:
+    """What pickling would keep of an object, and the members of a class that is the user's own."""
+    if isinstance(value, ModuleType | Accumulator):
+        return ()
+    if isinstance(value, Broadcast):
+        return [value.value]
+    if isinstance(value, property):
+        return [value.fget]
+    if isinstance(value, type):
+        members = {} if _is_installed(value.__module__) else vars(value)
+        own = {n: m for n, m in members.items() if not n.startswith("__") or isinstance(m, FunctionType)}
+        return value.__qualname__, value.__bases__, own
+    if wrapped := inspect.getattr_static(value, "__wrapped__", None):  # A static method, or a cache.
+        return [getattr(value, "__wrapped__", wrapped)]
+    try:
+        reduced = value.__reduce_ex__(2)
+    except Exception:  # It is not sent to a worker, but made there by an import.
+        return [type(value)]
+    if isinstance(reduced, str):
+        return [reduced]
+    return [type(value), *(list(part) if isinstance(part, Iterator) else part for part in reduced[1:])]
+
+
+def _referenced(function: FunctionType, depth: Depth) -> list[object]:
     """What a function takes from its globals, also through a module's name, and from its closure."""
     names = sorted(_names(function.__code__))
     values = [function.__globals__.get(name) for name in names]
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # The cell is empty.
-            if with_state or not isinstance(cell.cell_contents, list | dict | set):
+            if depth >= Depth.CLOSURES or not isinstance(cell.cell_contents, list | dict | set):
                 values.append(cell.cell_contents)
     modules = [v for v in values if isinstance(v, ModuleType) and not _is_library(v, function)]
     values += [vars(module).get(name) for module in modules for name in names]
-    return [value for value in values if not _is_library(value, function)]
+    return [getattr(value, "__name__", "") if _is_library(value, function) else value for value in values]
 
 
 def _names(code: CodeType) -> set[str]:
@@ -76,6 +111,9 @@ def _is_library(value: object, user: FunctionType) -> bool:
     if not isinstance(value, ModuleType | FunctionType):
         return False
     module = value.__name__ if isinstance(value, ModuleType) else value.__module__ or ""
-    package, file = module.partition(".")[0], getattr(sys.modules.get(module), "__file__", None) or ""
-    is_installed = package in sys.stdlib_module_names or "-packages" in file
-    return is_installed and package != (user.__module__ or "").partition(".")[0]
+    return _is_installed(module) and module.partition(".")[0] != (user.__module__ or "").partition(".")[0]
+
+
+def _is_installed(module: str) -> bool:
+    file = getattr(sys.modules.get(module), "__file__", None) or ""
+    return module.partition(".")[0] in sys.stdlib_module_names or "-packages" in file

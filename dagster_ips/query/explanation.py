@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
+from dagster_ips.iceberg.bounds import can_prune
 from dagster_ips.iceberg.table import TableState
 from dagster_ips.query.builder import LIMITS, ORDERING
 from dagster_ips.query.catalyst import Column, Expression
-from dagster_ips.query.derived import DerivedPlan
 from dagster_ips.query.lineage import scanned_columns
 from dagster_ips.query.operators import (
     Aggregate,
@@ -16,15 +16,18 @@ from dagster_ips.query.operators import (
     GroupedMap,
     Join,
     Operator,
+    RowWise,
     Scan,
     Union,
     has_floats,
 )
-from dagster_ips.query.stages import Method, Stage
+from dagster_ips.query.partials import ONE_GROUP
+from dagster_ips.query.plan import DerivedPlan
+from dagster_ips.query.stages import STATE_PREFIX, Method, Stage
 from dagster_ips.spark.pruning import base_column
 
 _JOINS = {"exists": "Subquery", "single": "Scalar subquery"}
-_ROW_WISE = {"Filter": "Filter", "Generate": "Explode", "Expand": "Grouping sets"}
+_ROW_WISE = {"Filter": "Filter", "Generate": "Explode", "Expand": "Grouping sets, sliding windows or unpivot"}
 
 
 def explanation(
@@ -36,7 +39,9 @@ def explanation(
     advice: list[str] = []
     for stage in plan.stages:
         is_target = stage is plan.target
-        columns = plan.output.columns if is_target else [column.name for column in stage.root.output]
+        columns = (
+            plan.output.columns if is_target else [_shown(stage, [column]) for column in stage.root.output]
+        )
         lines.append("Target" if is_target else f"State table {states[stage.name]}, for {stage.purpose}")
         lines.append(f"  {_method(stage, columns)}")
         lines += (f"    {line}" for line in _tree(stage.root, stage, names, lookups))
@@ -51,6 +56,9 @@ def explanation(
                 ".".join(path or [text]),
                 bool(path) and _is_laid_out_by(tables[table], path or ()),
             )
+            if path and not can_prune(tables[table].fields[path].type):
+                reads.append(f"{names[table]} by {column}: reads all of it, as that type skips no files")
+                continue
             how = "it is partitioned or sorted by that" if is_laid_out else "where their bounds allow"
             reads.append(f"{names[table]} by {column}: skips files, {'as ' * is_laid_out}{how}")
             if not is_laid_out:
@@ -84,11 +92,22 @@ def _method(stage: Stage, columns: Sequence[str]) -> str:
     return "The rows of the query's change are added and removed."
 
 
-def _shown(expressions: Sequence[Expression]) -> str:
-    return ", ".join(
-        e.name if isinstance(e, Column) else e.java.name() if e.id is not None else e.java.sql()[:60]
-        for e in expressions
-    )
+def _shown(stage: Stage, expressions: Sequence[Expression]) -> str:
+    """A column that Spark has named for itself is shown as the expression behind it."""
+    defined = {
+        i: each
+        for node in stage.root.walk()
+        if isinstance(node, RowWise)
+        for i, each in node.definitions.items()
+    }
+
+    def text(expression: Expression) -> str:
+        if expression.id is None:
+            return str(expression.java.sql()[:60])
+        name = expression.name if isinstance(expression, Column) else str(expression.java.name())
+        return text(defined[expression.id]) if name.startswith("_") and expression.id in defined else name
+
+    return ", ".join(text(each) for each in expressions if text(each) != ONE_GROUP) or "none"
 
 
 def _tree(node: Operator, stage: Stage, names: Mapping[str, str], lookups: Collection[str]) -> Iterator[str]:
@@ -107,7 +126,7 @@ def _line(node: Operator, stage: Stage, names: Mapping[str, str], lookups: Colle
         title = _JOINS.get(node.how, f"{node.how.title()} join")
         if not node.keys[0]:
             return f"{title} with no equal keys: a changed row meets all of the other side"
-        return f"{title} on {_shown(node.keys[0])}: changed rows meet their partners"
+        return f"{title} on {_shown(stage, node.keys[0])}: changed rows meet their partners"
     if isinstance(node, Grouped) and node.name != "LocalLimit":
         kinds = {FullJoin: "Full join", GroupedMap: "Grouped UDF", Aggregate: "Aggregate"}
         title = kinds.get(type(node), "Limit" if node.name in LIMITS else "Window")
@@ -117,8 +136,10 @@ def _line(node: Operator, stage: Stage, names: Mapping[str, str], lookups: Colle
         how = "the changed ranges, with their margins" if node.frame else "the changed groups"
         if stage.method is Method.LATEST and node.children[0] is stage.input:
             how = "a key is read again only if it loses its latest row"
-        by = _shown([*node.keys[0], *([node.frame.order] if node.frame else [])])
-        return f"{title} by {by}: {'partial results of the change' if is_merged else how}"
+        by = _shown(stage, node.keys[0])
+        by = " of all rows" if by == "none" else f" by {by}"
+        by += f", ordered by {_shown(stage, [node.frame.order])}" if node.frame else ""
+        return f"{title}{by}: {'partial results of the change' if is_merged else how}"
     if isinstance(node, Union):
         return "Union: the changes of its inputs"
     if node.name in ("Project", "LocalLimit", *ORDERING):
@@ -155,10 +176,19 @@ def _advice(stage: Stage) -> Iterator[str]:
     if stage.method is Method.MERGE and "rows" not in roles:
         yield "Add count(*) to the output, and a group that loses rows is seldom recomputed."
     for node in stage.root.walk():
-        if isinstance(node, Join) and not node.keys[0] and all(child.tables for child in node.children):
+        if (
+            isinstance(node, Join)
+            and not node.keys[0]
+            and node.how == "inner"
+            and all(map(_reads_source, node.children))
+        ):
             yield "A join with no equal keys reads one side whole when the other changes. Try to add a key."
         if isinstance(node, Grouped) and node.name == "Window" and node.has_one_group:
             yield "A window with no partition is computed again over all rows. Partition it if you can."
+
+
+def _reads_source(node: Operator) -> bool:
+    return not all(name.startswith(STATE_PREFIX) for name in node.tables)
 
 
 def fitting_strategy(plan: DerivedPlan, lookups: Collection[str]) -> str | None:

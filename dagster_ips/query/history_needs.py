@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from dagster_ips.query.derived import DerivedPlan
 from dagster_ips.query.operators import Grouped, Join
+from dagster_ips.query.plan import DerivedPlan
 from dagster_ips.query.stages import Method
 
 

@@ -24,6 +24,8 @@ class Operator:
     children: tuple[Operator, ...] = ()
     text: str = ""
     """What it computes from its children, with columns by position. The digest is made from this."""
+    only_renames: bool = False
+    """It passes each of its child's columns on, in order."""
 
     @cached_property
     def ids(self) -> frozenset[int]:

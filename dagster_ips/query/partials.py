@@ -12,6 +12,8 @@ from dagster_ips.query.catalyst import Catalyst, Column, Expression, Java, items
 from dagster_ips.query.operators import Aggregate, Constant, Operator
 from dagster_ips.spark.types import is_collated, is_nested, is_storable, kind_of
 
+ONE_GROUP = "one group"
+"""Names the constant key under which an aggregate with no keys is stored."""
 _ROLES = {"Count": "count", "Sum": "sum", "Min": "min", "Max": "max", "Average": "average"}
 
 
@@ -66,7 +68,7 @@ def split(
     catalyst, (child,) = node.catalyst, node.children
     new, groups = catalyst.expression_class, [column.java for column in node.groups]
     if not groups:
-        key = catalyst.alias(catalyst.literal(True), "all")
+        key = catalyst.alias(catalyst.literal(True), ONE_GROUP)
         child = builder.project([*(column.java for column in child.output), key], child)
         groups = [key.toAttribute()]
     partials: list[Java] = []

@@ -33,7 +33,10 @@ def read_plan(catalyst: Catalyst, plan: Java, placeholders: Placeholders) -> Ope
             used = used | references_of(java) if name == "Filter" and used is not None else None
         children = [read(child, used) for child in given]
         java = java.withNewChildren(catalyst.seq(child.java for child in children))
-        return split_aggregate(java, children[0]) if name == "Aggregate" else with_subqueries(java, children)
+        node = split_aggregate(java, children[0]) if name == "Aggregate" else with_subqueries(java, children)
+        # Spark drops such a projection itself, but only while the table has no other column.
+        is_idle = node.only_renames and [c.id for c in node.output] == [c.id for c in node.children[0].output]
+        return node.children[0] if is_idle else node
 
     def split_aggregate(java: Java, child: Operator) -> Operator:
         parts = catalyst.java_class("org.apache.spark.sql.catalyst.planning.PhysicalAggregation").unapply(
@@ -138,7 +141,7 @@ def _leaf(
         if name == "LogicalRDD":  # Computing it again might give other rows than were digested.
             rows = materialize(rows)
             java = catalyst.to_plan(rows, output)
-        texts = rows.selectExpr(*(f"CAST({c} AS STRING)" for c in rows.columns))
+        texts = rows.selectExpr(*(f"CAST({c} AS STRING)" for c in rows.columns), "to_json(struct(*))")
         content = sorted(map(repr, map(tuple, texts.limit(_MAX_CONSTANT_ROWS + 1).collect())))
         if len(content) > _MAX_CONSTANT_ROWS:
             raise NotIncremental(f"it holds over {_MAX_CONSTANT_ROWS:,} rows of its own. Make them a lookup")

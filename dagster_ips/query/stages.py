@@ -8,9 +8,9 @@ from enum import Enum, auto
 
 from dagster_ips.query import builder
 from dagster_ips.query.catalyst import Expression, column_names
-from dagster_ips.query.digest import query_digest
 from dagster_ips.query.operators import Aggregate, Frame, Grouped, Join, Operator, RowWise, Scan, Union
 from dagster_ips.query.partials import Measure, measures_of, split
+from dagster_ips.query.plan_digest import query_digest
 from dagster_ips.query.ranking import descending_row_number, keeps_only_first
 from dagster_ips.reasons import NotIncremental
 from dagster_ips.spark.types import is_storable, parts

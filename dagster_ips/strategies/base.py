@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from pyspark.sql import DataFrame
 
-from dagster_ips.query.pushdown import safe_to_filter
+from dagster_ips.query.pushdown_barrier import safe_to_filter
 from dagster_ips.query.query import Scope
 from dagster_ips.spark.edit import Edit
 from dagster_ips.spark.partitions import Partitions

@@ -19,7 +19,7 @@ from dagster_ips.iceberg.ranges import (
     grain_start,
     union,
 )
-from dagster_ips.query.pushdown import without_pushdown
+from dagster_ips.query.pushdown_barrier import without_pushdown
 from dagster_ips.query.query import Scope
 from dagster_ips.spark import sql
 from dagster_ips.spark.delta import Delta, differing

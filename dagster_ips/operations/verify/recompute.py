@@ -18,7 +18,7 @@ from dagster_ips.errors import IPSError
 from dagster_ips.iceberg import cursor as cursors, schema
 from dagster_ips.iceberg.history import COMPACTION
 from dagster_ips.operations.verify.comparison import Difference, compare
-from dagster_ips.query.pushdown import safe_to_filter
+from dagster_ips.query.pushdown_barrier import safe_to_filter
 from dagster_ips.spark import sql
 from dagster_ips.spark.partitions import Partitions
 from dagster_ips.strategies.auto import Auto

@@ -11,10 +11,10 @@ from dagster_ips.errors import IPSError
 from dagster_ips.iceberg.schema import digest
 from dagster_ips.query.catalyst import Catalyst
 from dagster_ips.query.code_digest import PYTHON_VERSION
-from dagster_ips.query.digest import query_digest
 from dagster_ips.query.operators import GroupedMap, Operator, Scan
 from dagster_ips.query.optimizer import optimize, planning_settings
 from dagster_ips.query.placeholders import Placeholders
+from dagster_ips.query.plan_digest import query_digest
 from dagster_ips.query.plan_reader import read_plan
 from dagster_ips.query.stages import Stage, cut_into_stages
 from dagster_ips.reasons import NotIncremental

@@ -17,8 +17,8 @@ from dagster_ips.iceberg.lake import redact
 from dagster_ips.iceberg.table import TableState
 from dagster_ips.query import java_errors
 from dagster_ips.query.catalyst import column_names
-from dagster_ips.query.derived import DerivedPlan
 from dagster_ips.query.evaluation import Evaluation, Table
+from dagster_ips.query.plan import DerivedPlan
 from dagster_ips.query.stages import Method, Stage
 from dagster_ips.reasons import Cause, NeedsFallback
 from dagster_ips.spark import session
@@ -37,7 +37,7 @@ from dagster_ips.strategies.stage_edit import STALE_LOOKUP, StageEdit
 class _Derived(Strategy):
     """One batch's stages, as the strategy that a full refresh, a backfill or an increment asks for rows."""
 
-    stages: AutomaticBatch
+    stages: StageRunner
     keys: Sequence[str]
 
     @property
@@ -52,7 +52,7 @@ class _Derived(Strategy):
         return super().whole(batch) if replayed is None else replayed
 
 
-class AutomaticBatch:
+class StageRunner:
     """Runs the stages of a derived plan, in order. A later stage sees the edits of the earlier ones."""
 
     def __init__(self, inputs: Inputs, batch: Batch, plan: DerivedPlan, names: Mapping[str, str]) -> None:
@@ -116,7 +116,7 @@ class AutomaticBatch:
                 lake, self._definition.owner, name, recorded.get(name)
             )
             if table is None:
-                what = "is lost" if name in recorded else "has not been built for this cursor"
+                what = "is lost" if name in recorded else "is new to the query"
                 raise NeedsFallback(Cause.STATE_LOST, f"the state table {name} {what}")
             self._estimate.stored_rows += table.total(table.head, "total-records")
         return found
