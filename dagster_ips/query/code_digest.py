@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copyreg
 import dataclasses
 import datetime as dt
 import functools
@@ -82,7 +83,8 @@ def _state(value: object) -> Iterable[object]:
     if wrapped := inspect.getattr_static(value, "__wrapped__", None):  # A static method, or a cache.
         return [getattr(value, "__wrapped__", wrapped)]
     try:
-        reduced = value.__reduce_ex__(2)
+        reducer = copyreg.dispatch_table.get(type(value))
+        reduced = reducer(value) if reducer else value.__reduce_ex__(2)
     except Exception:  # It is not sent to a worker, but made there by an import.
         return [type(value)]
     if isinstance(reduced, str):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from dagster_ips.iceberg.bounds import can_prune
@@ -26,6 +27,8 @@ from dagster_ips.query.plan import DerivedPlan
 from dagster_ips.query.stages import STATE_PREFIX, Method, Stage
 from dagster_ips.spark.pruning import base_column
 
+_QUALIFIER = re.compile(r"_pyspark_\w+\.")
+"""The view by which PySpark passes a DataFrame to SQL."""
 _JOINS = {"exists": "Subquery", "single": "Scalar subquery"}
 _ROW_WISE = {"Filter": "Filter", "Generate": "Explode", "Expand": "Grouping sets, sliding windows or unpivot"}
 
@@ -103,7 +106,7 @@ def _shown(stage: Stage, expressions: Sequence[Expression]) -> str:
 
     def text(expression: Expression) -> str:
         if expression.id is None:
-            return str(expression.java.sql()[:60])
+            return _QUALIFIER.sub("", expression.java.sql())[:60]
         name = expression.name if isinstance(expression, Column) else str(expression.java.name())
         return text(defined[expression.id]) if name.startswith("_") and expression.id in defined else name
 
