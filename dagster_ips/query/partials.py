@@ -72,16 +72,18 @@ def split(
         child = builder.project([*(column.java for column in child.output), key], child)
         groups = [key.toAttribute()]
     partials: list[Java] = []
+    by_hash: dict[int, list[int]] = {}
 
     def partial(name: str, argument: Java, condition: Expression | None = None) -> int:
         """The position of this partial result among the state's columns."""
         function = new(f"aggregate.{name}")(catalyst.seq([argument]) if name == "Count" else argument)
         wanted = function.toAggregateExpression(False, catalyst.option(condition and condition.java))
-        for i, known in enumerate(partials):
-            if known.semanticEquals(wanted):
-                return len(groups) + i
-        partials.append(wanted)
-        return len(groups) + len(partials) - 1
+        alike = by_hash.setdefault(wanted.semanticHash(), [])
+        i = next((i for i in alike if partials[i].semanticEquals(wanted)), len(partials))
+        if i == len(partials):
+            alike.append(i)
+            partials.append(wanted)
+        return len(groups) + i
 
     partial("Count", catalyst.literal(1))
     positions: dict[int, tuple[int, ...]] = {}
