@@ -73,7 +73,7 @@ def test_dg_lists_scaffolds_checks_and_serves_the_components(tmp_path):
         assert asset_keys(port) == ["analytics/clean_events", "raw/events"]
 
     file = project.defs / "clean_events" / "defs.yaml"
-    file.write_text(file.read_text().replace("type: AppendRows", "type: AppendRow"))
+    file.write_text(file.read_text().replace("# strategy: {type: MergeRows", "strategy: {type: AppendRow"))
     report = project.run("dg", "check", "yaml", status=1)
     assert "clean_events/defs.yaml" in report
     assert "'AppendRow' is not one of" in report
