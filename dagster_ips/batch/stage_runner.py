@@ -88,8 +88,7 @@ class StageRunner:
 
     @cached_property
     def _evaluation(self) -> Evaluation:
-        size, tuning = self._batch.changed_size, self._batch.tuning
-        return Evaluation(self._tables, tuning, is_small_batch=size <= tuning.small_batch_rows)
+        return Evaluation(self._tables, self._batch.tuning, is_small_batch=self._batch.is_small)
 
     def _stage_edit(self, stage: Stage, table: TableState | None = None) -> StageEdit:
         # What is computed from state tables alone can always be computed again.

@@ -24,7 +24,7 @@ from dagster_ips.query.operators import (
 )
 from dagster_ips.query.partials import ONE_GROUP
 from dagster_ips.query.plan import DerivedPlan
-from dagster_ips.query.stages import STATE_PREFIX, Method, Stage
+from dagster_ips.query.stages import Method, Stage, is_from_state
 from dagster_ips.spark.pruning import base_column
 
 _QUALIFIER = re.compile(r"_pyspark_\w+\.")
@@ -183,15 +183,11 @@ def _advice(stage: Stage) -> Iterator[str]:
             isinstance(node, Join)
             and not node.keys[0]
             and node.how == "inner"
-            and all(map(_reads_source, node.children))
+            and not any(map(is_from_state, node.children))
         ):
             yield "A join with no equal keys reads one side whole when the other changes. Try to add a key."
         if isinstance(node, Grouped) and node.name == "Window" and node.has_one_group:
             yield "A window with no partition is computed again over all rows. Partition it if you can."
-
-
-def _reads_source(node: Operator) -> bool:
-    return not all(name.startswith(STATE_PREFIX) for name in node.tables)
 
 
 def fitting_strategy(plan: DerivedPlan, lookups: Collection[str]) -> str | None:

@@ -166,9 +166,14 @@ def _keeps_order(node: Operator) -> bool:
     return node.name in (*builder.ORDERING, *builder.LIMITS)
 
 
+def is_from_state(node: Operator) -> bool:
+    """Whether it reads no source and no lookup."""
+    return all(name.startswith(STATE_PREFIX) for name in node.tables)
+
+
 def _reads_only_states(node: Operator) -> bool:
     is_cheap = all(isinstance(each, RowWise | Scan | Union) or not each.children for each in node.walk())
-    return is_cheap and all(name.startswith(STATE_PREFIX) for name in node.tables)
+    return is_cheap and is_from_state(node)
 
 
 def _replace_below(root: Operator, old: Operator, new: Operator) -> Operator:

@@ -65,3 +65,7 @@ class Batch:
     @property
     def changed_size(self) -> int:
         return sum(source.changed_size for source in self.sources)
+
+    @property
+    def is_small(self) -> bool:
+        return self.changed_size <= self.tuning.small_batch_rows

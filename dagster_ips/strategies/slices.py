@@ -32,7 +32,7 @@ def profile_keys(
         keys,
         batch.tuning,
         exact=[i for i, name in enumerate(columns) if name.lower() in by_value],
-        is_small=batch.changed_size <= batch.tuning.small_batch_rows,
+        is_small=batch.is_small,
     )
 
 

@@ -80,9 +80,11 @@ class StageEdit:
 
     def _profile(self, keys: DataFrame, positions: Sequence[int]) -> KeySet:
         tables = [self.batch.target.state, *(source.table for source in self.batch.sources)]
-        is_small = self.batch.changed_size <= self.batch.tuning.small_batch_rows
         return profile_keys(
-            self.batch, materialize(keys if is_small else keys.distinct()), self._columns(positions), tables
+            self.batch,
+            materialize(keys if self.batch.is_small else keys.distinct()),
+            self._columns(positions),
+            tables,
         )
 
     def _rows_of(self, keys: DataFrame) -> DataFrame:
