@@ -115,7 +115,7 @@ def _ensure_table(
         )
     change = plan_schema_change(state.table, table, state.columns, properties=properties)
     if table and (change.clauses or schema.columns(table.fields) != state.columns.names):
-        _purge(spark, lake, table.name)  # It was altered from outside.
+        _drop_table(spark, lake, table.name)  # It was altered from outside.
         change = plan_schema_change(state.table, None, state.columns, properties=properties)
     return change.apply(spark, lake)
 
@@ -132,14 +132,14 @@ def _set_back(spark: SparkSession, lake: Lake, base: TableState) -> TableState:
 
 
 def drop(env: Environment, name: str) -> None:
-    """Drop a state table, with its files. Any other table is left alone."""
+    """Drop a state table, and leave its files. Any other table is left alone."""
     if (table := env.lake.find(name)) and STATE_OF in table.properties:
         with env.translating_errors(name):
-            _purge(env.sessions.get(name), env.lake, name)
+            _drop_table(env.sessions.get(name), env.lake, name)
 
 
-def _purge(spark: SparkSession, lake: Lake, name: str) -> None:
-    spark.sql(f"DROP TABLE IF EXISTS {sql.table(lake.name, name)} PURGE")
+def _drop_table(spark: SparkSession, lake: Lake, name: str) -> None:
+    spark.sql(f"DROP TABLE IF EXISTS {sql.table(lake.name, name)}")
 
 
 def lost(lake: Lake, owner: str, cursor: Cursor | None) -> list[str]:

@@ -45,7 +45,7 @@ def clean(
 ) -> Cleanup:
     """Drop the ICDC tables, state tables, staging branches and pins that nothing needs.
 
-    No data file is deleted, but for those of a state table.
+    No data file is deleted.
 
     Args:
         defs: The definitions. Give those of every code location that uses the catalog, as a list.
