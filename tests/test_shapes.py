@@ -15,7 +15,7 @@ from dagster_ips.spark.delta import Delta
 from dagster_ips.spark.keys import KeySet, profile, select_keys
 from dagster_ips.spark.rows import MAX_NARROW_COLUMNS
 from dagster_ips.spark.tuning import Tuning
-from dagster_ips.strategies import partial_merge
+from dagster_ips.strategies import partial_merge, recompute_keys
 from tests.lake import ordered
 
 WIDE = MAX_NARROW_COLUMNS + 1
@@ -214,3 +214,20 @@ def test_after_two_rows_of_an_unpartitioned_target_change_the_next_stage_reads_o
     with lake.without(untouched):
         assert lake.run(sums)["mode"] == "incremental"
     assert lake.rows("out") == [(0, 28), (1, 2)]
+
+
+def test_large_keys_in_rewritten_files_are_told_apart_by_checksums(lake):
+    lake.create("src", "k int, id bigint, v bigint")
+    lake.sql("INSERT INTO @src SELECT nullif(id % 4, 3), id, id FROM range(40)")
+    lake.insert("src", "(2, 100, 1), (2, 100, 1)")
+    lake.compact("src")
+    asset = lake.asset("out", RecomputeKeys(["k"]), same, {"rows": "src"})
+    lake.run(asset)
+    lake.tune(small_batch_rows=20)
+    # The twins of key 2 cancel in a checksum, so only netting finds them. Key 0 is just copied.
+    lake.sql("UPDATE @src SET v = -1 WHERE id IN (1, 3, 100)")
+    with results_of(recompute_keys, "profile_keys") as keys, results_of(Delta, "checksums") as sums:
+        assert lake.run(asset)["mode"] == "incremental"
+    assert len(sums) == 1
+    assert ordered(keys[0].rows.collect()) == [(1,), (2,), (None,)]
+    assert lake.rows("out") == lake.rows("src")

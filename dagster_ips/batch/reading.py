@@ -170,6 +170,10 @@ class SourceInput:
         return self.change if self.span.definition.ignores_deletes else self.changed_rows.unnetted
 
     @property
+    def rewritten_files(self) -> Delta | None:
+        return self.changed_rows.raw if self.files.is_one_step and self.changed_rows.needs_netting else None
+
+    @property
     def is_append_only(self) -> bool:
         return self.changed_rows.is_append_only
 

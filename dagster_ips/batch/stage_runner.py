@@ -23,6 +23,7 @@ from dagster_ips.query.stages import Method, Stage
 from dagster_ips.reasons import Cause, NeedsFallback
 from dagster_ips.spark import session
 from dagster_ips.spark.edit import Edit
+from dagster_ips.spark.keys import KeySet
 from dagster_ips.spark.rows import conform, materialize
 from dagster_ips.spark.schema_change import stored_schema
 from dagster_ips.spark.target import Target
@@ -61,6 +62,7 @@ class StageRunner:
         self._definition, self._cursor = inputs.plan.definition, inputs.plan.cursor
         self._names = names
         self.state_edits: list[StateEdit] = []
+        self._state_keys: dict[str, tuple[Sequence[int], KeySet]] = {}
         self.estimate_text: str | None = None
         self._changed = {source.name for source in inputs.sources if source.changed_size}
 
@@ -99,8 +101,10 @@ class StageRunner:
             has_changed_lookup=batch.has_changed_lookup and not read.isdisjoint(self._definition.lookups),
         )
         if stage is self._plan.target:
-            names = self._plan.output.columns
-            return StageEdit(stage, self._evaluation, batch, names, batch.query.conformed, is_target=True)
+            names, to_stored = self._plan.output.columns, batch.query.conformed
+            return StageEdit(
+                stage, self._evaluation, batch, names, to_stored, is_target=True, state_keys=self._state_keys
+            )
         batch = replace(batch, target=Target(self._inputs.env.lake, table, self._inputs.reader.at))
         columns = _state_columns(stage)
         return StageEdit(stage, self._evaluation, batch, columns.names, partial(conform, schema=columns))
@@ -128,6 +132,8 @@ class StageRunner:
         stored = table, table.head if table else None, conform(rows, columns), self._batch.tuning
         self._tables[stage.name] = UnchangedTable(*stored) if edit.is_empty else EditedTable(*stored, edit)
         self._changed |= set() if edit.is_empty else {stage.name}
+        if edit.keys:
+            self._state_keys[stage.name] = list(stage.keys), edit.keys
         if table is None:
             edit = replace(edit, add=stored[2] if edit.add is None else edit.add, replaces_all=True)
         self.state_edits.append(StateEdit(self._names[stage.name], columns, edit, table))

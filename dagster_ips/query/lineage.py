@@ -22,3 +22,11 @@ def scanned_columns(node: Operator, expression: Expression) -> list[tuple[str, s
             ):
                 found += scanned_columns(node.children[1 - i], other) if key.is_same(pushed) else []
     return found
+
+
+def below(root: Operator, node: Operator, expression: Expression) -> Expression | None:
+    """The same expression over an operator further down, with only unary operators between."""
+    pushed: Expression | None = expression
+    while pushed and root is not node:
+        root, pushed = root.children[0], root.push_down(pushed, 0)
+    return pushed

@@ -52,6 +52,8 @@ class Edit:
     is_materialized: bool = True
     """Whether reading `add` again is cheap and gives the same rows."""
     replaces_all: bool = False
+    keys: KeySet | None = None
+    """Covers the keys of all the added and removed rows, if the strategy has found those already."""
 
     @property
     def is_empty(self) -> bool:

@@ -41,6 +41,10 @@ class Input(Protocol):
         """Cheaper than `change`, as a row that was written again unchanged may be on both sides."""
 
     @property
+    def rewritten_files(self) -> Delta | None:
+        """If one commit rewrote files: all the rows of the changed files, the copied ones included."""
+
+    @property
     def is_append_only(self) -> bool:
         """Whether the metadata proves that no row was removed or rewritten."""
 

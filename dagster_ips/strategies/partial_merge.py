@@ -84,13 +84,11 @@ class PartialMerge:
             removed = located if replaced == found else stale.semi_join(located, columns)
             removal = Removal.of(removed, replaced, scan.where, stale, columns)
             edit = replace(edit, remove=removal, changed=add.unionByName(without_location(removed)))
-        if not inexact:
-            return edit
-        unsure = keys.subset(select_keys(merged.where("NOT _ips_is_exact"), columns), inexact)
-        fresh = recompute(unsure)
-        return combine(
-            edit, replace_keys(unsure.semi_join(located, columns), fresh, keys, columns, scan.where)
-        )
+        if inexact:
+            unsure = keys.subset(select_keys(merged.where("NOT _ips_is_exact"), columns), inexact)
+            old = unsure.semi_join(located, columns)
+            edit = combine(edit, replace_keys(old, recompute(unsure), keys, columns, scan.where))
+        return replace(edit, keys=keys)
 
     def _merged(self, batch: Batch, rows: DataFrame, key_count: int) -> DataFrame:
         """One row for each key: its new values, and whether combining gave them for certain."""

@@ -6,12 +6,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-from pyspark.sql import DataFrame
+from pyspark.sql import DataFrame, functions as F
 
 from dagster_ips.errors import StrategyError
 from dagster_ips.spark import sql
+from dagster_ips.spark.delta import Delta
 from dagster_ips.spark.edit import Edit, overwrite, replace_keys, without_location
-from dagster_ips.spark.keys import KeySet, select_keys
+from dagster_ips.spark.keys import KeySet, key_names, select_keys
 from dagster_ips.spark.rows import materialize, union
 from dagster_ips.strategies.base import MERGE_ON_READ, Strategy
 from dagster_ips.strategies.batch import Batch, Input
@@ -23,6 +24,8 @@ from dagster_ips.strategies.columns import (
     store_names,
 )
 from dagster_ips.strategies.slices import profile_keys
+
+_KEY = "_ips_key"
 
 
 @dataclass(frozen=True)
@@ -68,12 +71,7 @@ class RecomputeKeys(Strategy):
 
     def increment(self, batch: Batch) -> Edit:
         expressions = {s.name: [required_expression(s, key) for key in self.keys] for s in batch.sources}
-        changed = union(
-            select_keys(rows, expressions[source.name])
-            for source in batch.sources
-            if source.changed_size
-            for rows in source.unnetted_change.sides
-        )
+        changed = union(_changed_keys(batch, s, expressions[s.name]) for s in batch.sources if s.changed_size)
         keys = profile_keys(
             batch, materialize(changed.distinct()), self.keys, (s.table for s in batch.sources)
         )
@@ -91,6 +89,30 @@ class RecomputeKeys(Strategy):
                 "Source(columns=)."
             )
         return replace_recomputed(batch, keys, self.keys, output)
+
+
+def _changed_keys(batch: Batch, source: Input, expressions: Sequence[str]) -> DataFrame:
+    """Netting rewritten files shuffles every row. Where keys are large, a checksum for each spares that."""
+
+    def keys_of(change: Delta) -> DataFrame:
+        return union(select_keys(rows, expressions) for rows in change.sides)
+
+    files = None if batch.is_small else source.rewritten_files
+    if files is None:
+        return keys_of(source.unnetted_change)
+    some_keys = select_keys(files.added, expressions).limit(batch.tuning.small_batch_rows).distinct()
+    if not 0 < some_keys.count() <= batch.tuning.max_literal_keys:
+        return keys_of(source.unnetted_change)
+    key = sql.struct(expressions)
+    sums = materialize(files.checksums(key))
+    differing, alike = (
+        sums.where(test).select(F.col("g").alias(_KEY)) for test in ("differs", "NOT differs")
+    )
+    certain = differing.select(f"{_KEY}.*").toDF(*key_names(len(expressions)))
+    if alike.isEmpty():
+        return certain
+    rest = files.map(lambda rows: rows.join(alike, F.expr(f"{key} <=> {_KEY}"), "left_semi"))
+    return certain.unionByName(keys_of(rest.net()))
 
 
 def replace_recomputed(batch: Batch, keys: KeySet, names: Sequence[str], output: DataFrame) -> Edit:

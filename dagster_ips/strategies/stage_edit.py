@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from pyspark.sql import DataFrame
@@ -12,8 +12,8 @@ from dagster_ips.iceberg.bounds import INTEGERS
 from dagster_ips.query.builder import is_key_type
 from dagster_ips.query.change_rules import change_of
 from dagster_ips.query.evaluation import Evaluation, Version
-from dagster_ips.query.lineage import scanned_columns
-from dagster_ips.query.operators import has_floats
+from dagster_ips.query.lineage import below, scanned_columns
+from dagster_ips.query.operators import Scan, has_floats
 from dagster_ips.query.restriction import Restriction
 from dagster_ips.query.stages import Method, Stage
 from dagster_ips.reasons import Cause, NeedsFallback
@@ -47,6 +47,8 @@ class StageEdit:
     conform: Callable[[DataFrame], DataFrame]
     """Casts rows with those columns to the types in which they are stored."""
     is_target: bool = False
+    state_keys: Mapping[str, tuple[Sequence[int], KeySet]] = field(default_factory=dict)
+    """For state tables that this batch edits: the positions of their keys, and the keys that changed."""
 
     def whole(self) -> DataFrame:
         return self._stored_form(self.evaluation.rows(self.stage.root, Version.NEW))
@@ -164,15 +166,31 @@ class StageEdit:
         if root.volatile:
             changed = self.evaluation.values(root, change.sides, [root.output[i] for i in positions])
             return self._recompute(changed, positions)
-        change, columns = change.map(self._stored_form).materialized(), self._columns(positions)
-        changed = union(select_keys(rows, sql.quoted(columns)) for rows in change.sides)
-        keys = self._profile(changed, positions)
+        change = change.map(self._stored_form)
+        if inherited := self._inherited_keys():
+            positions, keys = inherited
+        else:
+            change, quoted = change.materialized(), sql.quoted(self._columns(positions))
+            keys = self._profile(union(select_keys(rows, quoted) for rows in change.sides), positions)
         if not keys.count:
             return Edit()
+        columns = self._columns(positions)
         old, scan = self.batch.target.look_up(keys, columns, like=change.added)
         edit = apply_change(materialize(old), change, keys, sql.quoted(columns), scan.where)
         # A removed row may not be stored as it was computed now, as when the table was written from outside.
-        return edit or self._recompute(changed, positions)
+        return edit or self._recompute(keys.rows, positions)
+
+    def _inherited_keys(self) -> tuple[list[int], KeySet] | None:
+        """The changed keys of a state table whose rows this stage only finishes, and their positions."""
+        *_, scan = self.stage.root.walk()
+        if not (self.stage.is_row_wise and isinstance(scan, Scan) and scan.table in self.state_keys):
+            return None
+        (stored, keys), output = self.state_keys[scan.table], self.stage.root.output
+        passed_on = {
+            column.id: i for i, each in enumerate(output) if (column := below(self.stage.root, scan, each))
+        }
+        positions = [passed_on[scan.output[i].id] for i in stored if scan.output[i].id in passed_on]
+        return (positions, keys) if len(positions) == len(stored) else None
 
     def _replace_all(self) -> Edit:
         new, positions = materialize(self.whole()), self._key_positions
