@@ -20,6 +20,7 @@ from dagster_ips.operations.plan import plan
 from dagster_ips.operations.repair import repair_timestamps
 from dagster_ips.operations.reset.command import reset
 from dagster_ips.operations.status.command import status
+from dagster_ips.operations.verify.check import build_verify_check
 from dagster_ips.operations.verify.command import verify
 from dagster_ips.spark.audits import Audit
 from dagster_ips.strategies.append_rows import AppendRows
@@ -54,6 +55,7 @@ __all__ = [
     "Source",
     "build_ips_sensor",
     "build_maintenance_job",
+    "build_verify_check",
     "changes_between",
     "clean",
     "explain",

@@ -27,6 +27,8 @@ class Cause(Enum):
     STATE_LOST = auto()
     LOOKUP_CHANGED = auto()
     FULL_IS_CHEAPER = auto()
+    SCHEMA_ALTERS_ROWS = auto()
+    WRONG_FROM_MISFIT = auto()
 
 
 @dataclass(frozen=True)
@@ -50,3 +52,4 @@ class NotIncremental(NeedsFallback):
 
     def __init__(self, why: str) -> None:
         super().__init__(Cause.QUERY_NOT_INCREMENTAL, f"the query is not incremental, as {why}")
+        self.why = why

@@ -12,7 +12,9 @@ os.environ["SPARK_LOCAL_IP"] = "127.0.0.1"
 os.environ["PYSPARK_PYTHON"] = sys.executable
 
 from dagster_ips import IcebergCatalog
+from dagster_ips.batch import declared
 from dagster_ips.landing import run as landing_run
+from dagster_ips.testing.plugin import ips_lake as ips_lake
 from tests.inbox import Inbox
 from tests.lake import Lake, start_spark
 
@@ -48,3 +50,19 @@ def inbox(lake, tmp_path, monkeypatch):
     monkeypatch.setattr(landing_run, "TAKEOVER_SECONDS", 0.5)
     yield Inbox(lake, tmp_path)
     assert lake.spark.streams.active == []
+
+
+@pytest.fixture(autouse=True)
+def no_false_alarm(request, monkeypatch):
+    """Every declared asset in the tests, the example and the docs must keep its strategy and its keys."""
+    alarms, judge = [], declared.judge
+
+    def watch(*arguments, **options):
+        found = judge(*arguments, **options)
+        if found.verdict.result == "cannot fit" or found.verdict.corrects:
+            alarms.append(found.verdict.text)
+        return found
+
+    monkeypatch.setattr(declared, "judge", watch)
+    yield
+    assert request.node.get_closest_marker("misfit") or alarms == []

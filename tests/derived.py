@@ -97,3 +97,13 @@ class Derived:
 
     def state_tables(self):
         return self.lake.access.tables(f"{self.lake.manager.icdc_namespace}_state")
+
+
+def unchecked(function):
+    """The function of `t` with an action, so that its query cannot be read and its strategy is trusted."""
+
+    def with_action(t):
+        t.isEmpty()
+        return function(t)
+
+    return with_action

@@ -165,6 +165,9 @@ class Lake:
         missing = {key for asset in defined for key in asset.dependency_keys} - known
         return [*assets, *(iceberg_source(".".join(key.path)) for key in missing)]
 
+    def defs(self, *assets):
+        return dg.Definitions(self.with_upstreams(assets), resources={"ips": self.manager})
+
     def run(self, *assets, config=None, resources=None, **options):
         result = dg.materialize(
             self.with_upstreams(assets),

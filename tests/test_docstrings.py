@@ -15,10 +15,12 @@ from pyspark.sql import functions as F
 
 import dagster_ips as ips
 from dagster_ips import components
+from dagster_ips.testing import ThrowawayLake
 from tests.lake import QUIET
 from tests.test_components import load
 
 PUBLIC = {name: getattr(module, name) for module in (ips, components) for name in module.__all__}
+PUBLIC["ThrowawayLake"] = ThrowawayLake
 # Users never call these: the library builds or raises them, or Dagster reads their attributes from YAML.
 NOT_CALLED = {"Capture", "Changes", "IPSError", *components.__all__}
 NEVER_RAISE = {"AppendRows", "ChangeRange", "IPSError"}

@@ -7,6 +7,7 @@ import pytest
 from pyspark.sql import Window, functions as F
 
 from dagster_ips import AppendRows, IPSError, MergeAggregates, MergeRows, RecomputeKeys, RecomputeRange
+from tests.derived import unchecked
 
 JAN = {day: f"DATE '2026-01-{day:02}'" for day in range(1, 32)}
 
@@ -123,9 +124,8 @@ def test_recompute_keys_follows_two_sources_and_prunes_by_a_derived_key_without_
 
 def test_output_for_a_key_that_was_not_asked_for_is_refused(lake):
     lake.create("plays", "id int")
-    shifted = lake.asset(
-        "shifted", RecomputeKeys(["id"]), lambda rows: rows.selectExpr("id + 1 AS id"), {"rows": "plays"}
-    )
+    unreadable = unchecked(lambda rows: rows.selectExpr("id + 1 AS id"))
+    shifted = lake.asset("shifted", RecomputeKeys(["id"]), unreadable, {"t": "plays"})
     lake.run(shifted)
     lake.insert("plays", "(1)")
     with pytest.raises(IPSError, match="keys that it was not given"):
@@ -236,8 +236,8 @@ def test_a_column_that_cannot_work_is_refused_before_any_write(lake, strategy, o
     asset = lake.asset(
         "out",
         strategy,
-        lambda rows: rows.selectExpr("s", "m", "date(t) t", "1 one"),
-        {"rows": lake.source("src", **options)},
+        unchecked(lambda rows: rows.selectExpr("s", "m", "date(t) t", "1 one")),
+        {"t": lake.source("src", **options)},
     )
     with pytest.raises(IPSError, match=message) as raised:
         lake.run(asset)

@@ -64,6 +64,12 @@ def external_specs(repository: dg.RepositoryDefinition) -> list[dg.AssetSpec]:
     return [asset.get_asset_spec(key) for key, asset in assets.items() if not asset.is_executable]
 
 
+def check_specs(repository: dg.RepositoryDefinition, key: dg.AssetKey) -> list[dg.AssetCheckSpec]:
+    """An asset's checks, wherever they are defined. Only the graph finds them by the asset."""
+    graph = repository.asset_graph
+    return [graph.get_check_spec(check) for check in sorted(graph.get(key).check_keys)]
+
+
 def job_specs(job: dg.JobDefinition) -> list[dg.AssetSpec]:
     """The assets that a job materializes. A step's context shows only the step's own."""
     return [job.asset_layer.get(key).to_asset_spec() for key in job.asset_layer.executable_asset_keys]
@@ -93,9 +99,9 @@ def latest_materializations(
     return {key: e.asset_materialization for key, e in events.items() if e and e.asset_materialization}
 
 
-def config_field(op: dg.OpDefinition) -> Any:
-    """An op's config schema, in a form that another op accepts. The public `config_schema` is not one."""
-    return op.config_schema.as_field()
+def config_fields(op: dg.OpDefinition) -> dict[str, dg.Field] | None:
+    """An asset's config schema, as the dict that another asset takes. The public `config_schema` is none."""
+    return dict(getattr(op.config_schema.config_type, "fields", {})) or None
 
 
 def last_partition_key(partitions_def: dg.PartitionsDefinition[str]) -> str | None:

@@ -3,23 +3,30 @@
 from __future__ import annotations
 
 import inspect
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from enum import Enum
 from functools import cached_property
 from typing import Any
 
 import dagster as dg
+from pydantic import BaseModel
 
 from dagster_ips.assets.dagster_internals import specs
 from dagster_ips.batch.definition import Definition
 from dagster_ips.batch.inputs import Function
 from dagster_ips.errors import IPSError
 from dagster_ips.query.code_digest import PYTHON_VERSION, Depth, code_digest
-from dagster_ips.strategies.auto import Auto
+from dagster_ips.spark.config.settings import SECRET_NAMES
 
 DEFINITION = "dagster_ips/definition"
+VERIFY_CHECK = "dagster_ips/verify"
+"""The metadata key that marks a check which is too dear to run with each batch."""
 CODE_DIGEST = "dagster_ips_code_digest"
 """The attribute in which a function that the library builds from SQL has the digest of that SQL."""
+SQL_VERSION = "dagster_ips_sql_version"
+"""Likewise for the code version that such a function has by default."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -37,9 +44,14 @@ class Incremental:
 
     def with_spec(self, spec: dg.AssetSpec) -> Incremental:
         """A copy with the spec's key and code version, which Dagster can change after decoration."""
-        owner, version = spec.key.to_user_string(), spec.code_version
-        code = self._code_digest if isinstance(self.definition.strategy, Auto) else None
-        definition = replace(self.definition, owner=owner, code_version=version, code_digest=code)
+        version = spec.code_version
+        definition = replace(
+            self.definition,
+            owner=spec.key.to_user_string(),
+            code_version=version,
+            is_version_from_sql=version is not None and version == getattr(self.function, SQL_VERSION, None),
+            code_digest=self._code_digest if self.definition.output else None,
+        )
         return replace(self, definition=definition)
 
     @cached_property
@@ -53,6 +65,15 @@ class Incremental:
         tables = {*self.definition.sources, *self.definition.lookups}
         return [name for name in inspect.signature(self.function).parameters if name not in tables]
 
+    def definition_for(self, given: Mapping[str, Any]) -> Definition:
+        """The definition, with a digest of the config and resources that `bind` would fill in."""
+        others = {name: given[name] for name in self.other_parameters}
+        context, config = others.pop("context", None), others.pop("config", None)
+        if config is None and context is not None:
+            config = context.op_execution_context.op_config
+        digests = (code_digest(_without_secrets(each)) for each in (config, others))
+        return replace(self.definition, config_digest=":".join(digests))
+
     def bind(self, given: Mapping[str, Any]) -> Function:
         """The function, with its context, config and resources filled in."""
         others = {name: given[name] for name in self.other_parameters}
@@ -60,6 +81,20 @@ class Incremental:
         if "context" in others and self.definition.output:
             others["context"] = _WithoutPartitions(others["context"], self.definition.table)
         return lambda tables: self.function(**tables, **others)
+
+
+def _without_secrets(value: object) -> object:
+    """The fields of config or of a configurable resource. Even the hash of a weak secret gives it away."""
+    fields = dict(value) if isinstance(value, BaseModel | Mapping) else None
+    if fields is None:
+        if isinstance(value, list):
+            return [*map(_without_secrets, value)]
+        return value.value if isinstance(value, Enum) else value
+    return {
+        k: _without_secrets(v)
+        for k, v in sorted(fields.items(), key=lambda item: str(item[0]))
+        if not re.search(SECRET_NAMES, str(k))
+    }
 
 
 def find_incremental(spec: dg.AssetSpec) -> Incremental | None:

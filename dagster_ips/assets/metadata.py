@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import dagster as dg
@@ -14,6 +14,7 @@ from dagster_ips.iceberg.ranges import ChangeRange, to_python
 from dagster_ips.iceberg.schema import columns
 from dagster_ips.iceberg.table import TableState
 from dagster_ips.spark.audits import AuditResult
+from dagster_ips.spark.rows import Sample
 
 
 def snapshot_text(snapshot: int | None) -> str | None:
@@ -118,6 +119,11 @@ def batch_metadata(outcome: Outcome, changed_partitions: int | None = None, show
             lines += ["", f"{changed_partitions:,} partitions changed; only the last {shown} are marked."]
     if outcome.explanation:
         own["explain"] = outcome.explanation
+    if outcome.verdict:
+        own |= {"verdict": outcome.verdict.result, "verdict_reason": outcome.verdict.text}
+    if warnings := outcome.warnings:
+        own["warning"] = " ".join(warnings)
+        lines += (line for text in warnings for line in ("", f"**Warning:** {text}"))
     own["summary"] = dg.MetadataValue.md("\n".join(lines))
     standard = table_metadata(outcome.target, outcome.snapshot) if outcome.target else {}
     if plan.definition.output is None:
@@ -129,18 +135,17 @@ def _cell(value: object) -> str:
     return "NULL" if value is None else str(value).replace("|", "\\|").replace("\n", " ")
 
 
+def markdown_table(sample: Sample) -> dg.MarkdownMetadataValue:
+    rows: list[Iterable[object]] = [sample[0], ["---"] * len(sample[0]), *(row.values() for row in sample)]
+    return dg.MetadataValue.md("\n".join(f"| {' | '.join(map(_cell, row))} |" for row in rows))
+
+
 def check_result(key: dg.AssetKey, result: AuditResult, branch: str | None) -> dg.AssetCheckResult:
     """One audit's result over all the batches of a run."""
     audit, count = result.audit, result.violations
     metadata: dict[str, Any] = {"dagster_ips/violations": count}
-    if sample := result.sample:
-        rows: list[Sequence[object]] = [
-            list(sample[0]),
-            ["---"] * len(sample[0]),
-            *(list(row.values()) for row in sample),
-        ]
-        table = "\n".join(f"| {' | '.join(map(_cell, row))} |" for row in rows)
-        metadata["dagster_ips/sample"] = dg.MetadataValue.md(table)
+    if result.sample:
+        metadata["dagster_ips/sample"] = markdown_table(result.sample)
     if branch and count:
         metadata["dagster_ips/staged_branch"] = branch
     return dg.AssetCheckResult(

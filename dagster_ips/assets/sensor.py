@@ -11,7 +11,7 @@ import dagster as dg
 
 from dagster_ips.arguments import check_number
 from dagster_ips.assets import dagster_internals
-from dagster_ips.assets.incremental import Incremental, incremental_assets
+from dagster_ips.assets.incremental import VERIFY_CHECK, Incremental, incremental_assets
 from dagster_ips.assets.metadata import (
     lag_seconds,
     materialization,
@@ -245,7 +245,8 @@ class _Tick:
         inputs = {}
         for source in plan.sources:
             has_time = plan.mode is not Mode.REFUSED and time.monotonic() - self.started < _SECONDS_FOR_RANGES
-            columns = plan.definition.range_columns(source.name, source.table.fields) if has_time else []
+            fields = source.table.fields
+            columns = plan.definition.range_columns(source.name, fields, plan.cursor) if has_time else []
             prefix = icdc.name_prefix(self.env.icdc_namespace, plan.definition.owner, source.name)
             if incremental.inputs[source.name] == source.name:
                 ranges = estimate_ranges(source.table, source.from_snapshot, source.goal, columns)
@@ -261,12 +262,20 @@ class _Tick:
                 # Dagster drops a request whose key a run has, and any count of runs can repeat.
                 run_key=f"{batch}:{failures + 1}:{uuid.uuid4().hex[:8]}",
                 asset_selection=[asset.key],
+                asset_check_keys=self._checks_to_run(asset.key),
                 partition_key=partition,
                 run_config={"ops": {asset.op.name: {"inputs": inputs}}},
-                tags={**tags, CODE_TAG: code} if (code := plan.definition.code_digest) else tags,
+                tags={**tags, CODE_TAG: plan.definition.code_digest or ""} if plan.is_derived else tags,
             )
         )
         return None
+
+    def _checks_to_run(self, key: dg.AssetKey) -> list[dg.AssetCheckKey] | None:
+        """All the asset's checks but `verify`, which has a schedule. To Dagster, `None` means all."""
+        assert self.context.repository_def
+        specs = dagster_internals.check_specs(self.context.repository_def, key)
+        wanted = [spec.key for spec in specs if VERIFY_CHECK not in spec.metadata]
+        return wanted if len(wanted) < len(specs) else None
 
     def _has_run_this_code(self, plan: Plan) -> bool:
         """Code that holds the time of its import has a new digest in each process, and needs one run only."""

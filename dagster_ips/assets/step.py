@@ -33,7 +33,7 @@ def run_step(
     """Run an asset's batches, or only its audits if only checks are selected, and yield Dagster's events."""
     (spec,) = dagster_internals.specs(context.assets_def)
     incremental = declared.with_spec(spec)
-    definition = incremental.definition
+    definition = incremental.definition_for(given)
     manager = io_manager(definition.table, incremental.io_manager_key, given)
     run_tags.check(context, definition.table)
     full_refresh = run_tags.wants_full_refresh(definition.table, context.run.tags)

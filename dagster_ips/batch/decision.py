@@ -96,7 +96,10 @@ def _choose(work: PendingWork, time_zone: str | None) -> tuple[Mode, Reason]:
             Cause.NEW_SOURCE_SCHEMA, "a source's schema, or its event_time setting, changed"
         )
     if cursor.definition.code_version != (definition.code_version or ""):
-        text = "the new code_version is only recorded, as the target cannot be rebuilt"
+        why = (
+            "the target cannot be rebuilt" if definition.is_partial else "only the SQL's letter case changed"
+        )
+        text = f"the new code_version is only recorded, as {why}"
         return Mode.INCREMENTAL, Reason(Cause.NEW_CODE_VERSION, text)
     if work.has_new_code:
         return Mode.INCREMENTAL, Reason(
@@ -138,11 +141,18 @@ def changed_definition(definition: Definition, cursor: Cursor | None, time_zone:
     if cursor is None:
         return None
     for part, difference in cursor.definition.differences(definition.fingerprint(time_zone)):
-        if part != "code_version" or not definition.is_partial:
+        if part != "code_version" or not (definition.is_partial or differs_only_in_case(definition, cursor)):
             return Reason(Cause.DEFINITION_CHANGED, f"the definition changed: {difference}")
     if cursor.is_partial and not definition.is_partial:
         return Reason(Cause.DEFINITION_CHANGED, "the definition changed: start is now 'full'")
     return None
+
+
+def differs_only_in_case(definition: Definition, cursor: Cursor) -> bool:
+    """Whether the SQL has a new hash for its letter case alone. The run checks that the query is the same."""
+    is_new = cursor.definition.code_version != (definition.code_version or "")
+    is_same_code = cursor.verdict is not None and cursor.verdict.query.code == definition.code_digest
+    return is_new and is_same_code and definition.is_version_from_sql
 
 
 def _lost_source(work: PendingWork) -> Reason | None:

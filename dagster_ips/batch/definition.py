@@ -10,6 +10,7 @@ from typing import Literal
 from dagster_ips.arguments import check_table_name
 from dagster_ips.errors import DefinitionError
 from dagster_ips.iceberg import schema
+from dagster_ips.iceberg.cursor import Cursor
 from dagster_ips.iceberg.fingerprint import Fingerprint, SourceFingerprint
 from dagster_ips.iceberg.schema import Fields
 from dagster_ips.spark.audits import Audit
@@ -102,8 +103,12 @@ class Definition:
     """The sources that the function takes as `Changes`."""
     fallback: str = "full_refresh"
     code_version: str | None = None
+    is_version_from_sql: bool = False
+    """The code version is a hash of the SQL, which the user did not choose."""
     code_digest: str | None = None
-    """Under `Auto`, a change to it has the next run compare the query with the recorded one."""
+    """A change to it has the next batch compare the query with the recorded one."""
+    config_digest: str | None = None
+    """Likewise, for the function's config and resources. Only a run knows it."""
     linger_seconds: float = 0
     is_asset: bool = True
 
@@ -153,12 +158,13 @@ class Definition:
         """Whether the target may hold more than its sources can rebuild."""
         return self.starts_late or self.ignores_deletes
 
-    def range_columns(self, name: str, fields: Fields) -> list[str]:
+    def range_columns(self, name: str, fields: Fields, cursor: Cursor | None = None) -> list[str]:
         """A source's columns to report ranges for: those asked for, and the one behind the strategy's."""
         source, needed = self.sources[name], self.strategy.range_column
         names = list(source.range_columns)
         if needed:
-            mapped = mapping_for(source.columns, needed)
+            lineage = cursor.verdict.columns.get(name, {}) if cursor and cursor.verdict else {}
+            mapped = mapping_for({**source.columns, **lineage}, needed)
             if path := base_column(fields, mapped) if mapped else schema.find(fields, needed):
                 names.append(".".join(path))
         return list(dict.fromkeys(names))

@@ -35,7 +35,7 @@ def execute(inputs: Inputs, output: Output, analysis: Analysis) -> Outcome:
             with suppress(IPSError):  # The batch has landed, and `clean` drops what is left.
                 state_tables.drop(inputs.env, unused)
     text = analysis.derivation.text if analysis.derivation else None
-    return replace(outcome, explanation=text, estimate=analysis.estimate)
+    return replace(outcome, explanation=text, estimate=analysis.estimate, judged=analysis.verdict)
 
 
 def _publish(inputs: Inputs, output: Output, analysis: Analysis) -> Outcome:
@@ -52,11 +52,14 @@ def _publish(inputs: Inputs, output: Output, analysis: Analysis) -> Outcome:
     # A branch that exists already belongs to a run that will lose to this one, or failed its audit.
     stale = [branch.name for branch in refs.staging_branches(target) if branch.belongs_to(owner)]
     reach(FaultPoint.COMPUTED)
+    if analysis.verdict:
+        states = cursor.states if analysis.derivation else {}
+        cursor = cursor.model_copy(update={"verdict": analysis.verdict, "query": None, "states": states})
     if analysis.derivation:
         cursor = cursor.model_copy(update={"query": analysis.derivation.fingerprint})
     if analysis.state_edits:
-        states = {s.table: state_tables.write(env, definition, s, cursor) for s in analysis.state_edits}
-        cursor = cursor.model_copy(update={"states": states})
+        written = {s.table: state_tables.write(env, definition, s, cursor) for s in analysis.state_edits}
+        cursor = cursor.model_copy(update={"states": written})
     if change is None or edit.is_empty:
         snapshot = advance_cursor(env, definition, plan.sources, target, cursor, drop_branches=stale)
         return _reloaded(inputs, Outcome(plan, target, snapshot, cursor, readings))

@@ -38,7 +38,7 @@ class Inputs:
                 span,
                 is_full=plan.mode is Mode.FULL,
                 batch_id=plan.batch_id,
-                range_columns=plan.definition.range_columns(span.name, span.table.fields),
+                range_columns=plan.definition.range_columns(span.name, span.table.fields, plan.cursor),
             )
             for i, span in enumerate(plan.sources)
         ]
@@ -100,6 +100,7 @@ class Inputs:
             definition=plan.definition.fingerprint(time_zone),
             lookups=self.lookup_positions,
             query=plan.cursor.query if plan.cursor and plan.mode is not Mode.FULL else None,
+            verdict=plan.cursor.verdict if plan.cursor and plan.mode is not Mode.FULL else None,
             states=plan.cursor.states if plan.cursor and plan.mode is not Mode.FULL else {},
             layout=layout,
             is_partial=plan.definition.is_partial,

@@ -6,9 +6,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from dagster_ips.batch.decision import Plan
+from dagster_ips.batch.edits import warnings_for
 from dagster_ips.batch.reading import SourceInput
 from dagster_ips.iceberg.cursor import Cursor
 from dagster_ips.iceberg.extent import Volume
+from dagster_ips.iceberg.fingerprint import Verdict
 from dagster_ips.iceberg.ranges import ChangeRange
 from dagster_ips.iceberg.table import TableState
 from dagster_ips.spark.audits import AuditResult
@@ -46,6 +48,16 @@ class Outcome:
     """Under `Auto`, the derived plan in words."""
     estimate: str | None = None
     """Under `Auto`, how the cost of an incremental batch compared with that of a full refresh."""
+    judged: Verdict | None = None
+    """Under a declared strategy, the verdict of this batch, if the function was called."""
+
+    @property
+    def verdict(self) -> Verdict | None:
+        return self.judged or (self.cursor.verdict if self.cursor else None)
+
+    @property
+    def warnings(self) -> list[str]:
+        return warnings_for(self.plan, self.judged)
 
     @property
     def reason(self) -> str:

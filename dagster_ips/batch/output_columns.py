@@ -24,8 +24,26 @@ def mark_added(rows: DataFrame, evolution: Evolution) -> DataFrame:
     )
 
 
-def unexplained_change(output: T.StructType, recorded: Fields, sources: Sequence[Evolution]) -> str | None:
-    """How the output differs from the recorded columns, other than by following a source."""
+def with_added_marked(columns: T.StructType, evolution: Evolution) -> T.StructType:
+    """Like `mark_added`, for the schema of a placeholder."""
+    added = {path[0] for path in evolution.added}
+    return T.StructType(
+        [
+            T.StructField(f.name, f.dataType, f.nullable, {_FROM_SOURCE: f.name.lower()})
+            if f.name.lower() in added
+            else f
+            for f in columns.fields
+        ]
+    )
+
+
+def unexplained_change(
+    output: T.StructType, recorded: Fields, sources: Sequence[Evolution], *, is_unaltered: bool = False
+) -> str | None:
+    """How the output differs from the recorded columns, other than by following a source.
+
+    `is_unaltered` says that lineage has proved the old rows' values to be the same under the new schemas.
+    """
     before = {lowered(path): as_spark_sees(field.type) for path, field in recorded.items()}
     now = {lowered(path): kind_of(kind) for path, kind in parts(output)}
     untouched = {
@@ -43,7 +61,8 @@ def unexplained_change(output: T.StructType, recorded: Fields, sources: Sequence
                 return f"gained the column {'.'.join(path)}"
         elif kind != before[path]:
             # What was computed from a float would come out differently from a double.
-            is_followed = any(path in s.widened if kind == "double" else s.widened for s in sources)
+            by_name = kind == "double" and not is_unaltered
+            is_followed = any(path in s.widened if by_name else s.widened for s in sources)
             if not (is_followed and widens(before[path], kind)):
                 return f"retyped the column {'.'.join(path)} from {before[path]} to {kind}"
     return None

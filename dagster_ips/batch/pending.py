@@ -13,6 +13,7 @@ from dagster_ips.iceberg.cursor import Cursor, CursorLookup, Layout, Position
 from dagster_ips.iceberg.schema import Evolution, Fields
 from dagster_ips.iceberg.table import TableState
 from dagster_ips.spark.schema_change import REPLACEMENT_PREFIX
+from dagster_ips.strategies.auto import Auto
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class SourceSpan:
 
     @property
     def has_new_schema(self) -> bool:
-        return self.position is not None and self.position.schema_digest != self.table.schema_digest
+        return self.position is not None and not self.position.has_schema_of(self.table)
 
     @property
     def has_new_event_time(self) -> bool:
@@ -96,8 +97,19 @@ class PendingWork:
         return any(source.to_snapshot != source.goal for source in self.sources)
 
     @property
+    def is_derived(self) -> bool:
+        """Whether a derived plan maintains the target, as far as is known before the query is read."""
+        return isinstance(self.definition.strategy, Auto) or bool(self.cursor and self.cursor.query)
+
+    @property
+    def is_unjudged(self) -> bool:
+        """Whether the target's rows were written under a declared strategy that was never checked."""
+        is_declared = self.definition.output is not None and not self.is_derived
+        return is_declared and self.cursor is not None and self.cursor.verdict is None
+
+    @property
     def has_new_code(self) -> bool:
-        """Whether the function was edited under `Auto`. Only a run can tell whether its query was too."""
+        """Whether a derived plan's function was edited. Only a run can tell whether its query was too."""
         return bool(
             self.cursor and self.cursor.query and self.cursor.query.code != self.definition.code_digest
         )

@@ -128,7 +128,8 @@ def _run_batch(
             )
         if plan.mode is Mode.NOOP:
             pins.pin(env, definition, plan.sources)
-            return Outcome.of_nothing(plan)
+            if not plan.is_unjudged:
+                return Outcome.of_nothing(plan)
         with (
             env.translating_errors(definition.table),
             Reader(env, definition.owner, definition.table) as reader,
@@ -158,7 +159,10 @@ def _run_batch(
             log(f"{definition.table}: {cause}, so the batch is planned again.")
         return cause is not None
 
-    return retries.for_conflict(should_retry, _MAX_CONFLICT_RETRIES + 1)(attempt)
+    outcome = retries.for_conflict(should_retry, _MAX_CONFLICT_RETRIES + 1)(attempt)
+    for text in outcome.warnings:
+        env.warn_once(text, f"{definition.table}: {text}")
+    return outcome
 
 
 def _apply(inputs: Inputs, function: Function) -> Outcome:
@@ -171,6 +175,8 @@ def _apply(inputs: Inputs, function: Function) -> Outcome:
         plan = decide(inputs.plan, env.sessions.time_zone(), obstacle=analysis.obstacle)
         inputs = Inputs(inputs.reader, _accepted(env, plan), earlier=inputs)
         analysis = analyze(inputs, output, function, earlier=analysis)
+    if inputs.plan.mode is Mode.NOOP:
+        return replace(Outcome.of_nothing(inputs.plan), judged=analysis.verdict)
     return execute(inputs, output, analysis)
 
 

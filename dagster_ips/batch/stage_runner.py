@@ -1,4 +1,4 @@
-"""Analyse a batch under `Auto`: work out the edit of each stage of the derived plan. Nothing is written."""
+"""Analyse a batch under a derived plan: work out the edit of each of its stages. Nothing is written."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from dagster_ips.spark.keys import KeySet
 from dagster_ips.spark.rows import conform, materialize
 from dagster_ips.spark.schema_change import stored_schema
 from dagster_ips.spark.target import Target
-from dagster_ips.strategies.auto import Auto
+from dagster_ips.strategies.auto import Auto, WholeQuery
 from dagster_ips.strategies.base import Strategy
 from dagster_ips.strategies.batch import Batch
 from dagster_ips.strategies.cost import COMPUTE, Estimate
@@ -35,7 +35,7 @@ from dagster_ips.strategies.stage_edit import STALE_LOOKUP, StageEdit
 
 
 @dataclass(frozen=True)
-class _Derived(Strategy):
+class _Derived(WholeQuery):
     """One batch's stages, as the strategy that a full refresh, a backfill or an increment asks for rows."""
 
     stages: StageRunner
@@ -75,7 +75,7 @@ class StageRunner:
         return Estimate(
             source_rows=sum(sizes),
             stored_rows=self._batch.target.row_count,
-            may_choose_full=is_free and strategy == Auto("cheapest"),
+            may_choose_full=is_free and strategy != Auto("incremental"),
             slack=COMPUTE * tuning.small_batch_rows,
         )
 
@@ -140,9 +140,8 @@ class StageRunner:
 
     def as_strategy(self) -> Strategy:
         target, names = self._plan.target, self._plan.output.columns
-        return _Derived(
-            self, [names[i] for i in target.keys] if target.method in (Method.MERGE, Method.LATEST) else []
-        )
+        keys = [names[i] for i in target.keys] if target.method in (Method.MERGE, Method.LATEST) else []
+        return _Derived(self._definition.strategy, self, keys)
 
     def whole(self) -> DataFrame | None:
         """All the target's rows from the stages, or `None` if the function itself is to give them."""
@@ -152,16 +151,19 @@ class StageRunner:
         if self._inputs.plan.mode is not Mode.FULL:
             return self._from_stored_states()
         try:
-            for stage in self._plan.states:
-                # Computed once: the target must come from the very rows that are stored.
-                rows = materialize(self._stage_edit(stage).whole(), eager=True)
-                self._add_state(stage, None, Edit(add=rows))
+            self._build_states()
             return self._stage_edit(self._plan.target).whole()
         except Exception as error:
             if not java_errors.is_from_data(error):
                 raise
         self.state_edits.clear()  # A stage may fail on rows that the query filters out. The function decides.
         return None
+
+    def _build_states(self) -> None:
+        for stage in self._plan.states:
+            # Computed once: the target must come from the very rows that are stored.
+            rows = materialize(self._stage_edit(stage).whole(), eager=True)
+            self._add_state(stage, None, Edit(add=rows))
 
     def _from_stored_states(self) -> DataFrame:
         if self._plan.states and self._batch.has_changed_lookup:
@@ -180,8 +182,15 @@ class StageRunner:
             s.files.is_append_only or s.span.definition.ignores_deletes for s in sources if s.changed_size
         ):
             raise NeedsFallback(Cause.LOOKUP_CHANGED, STALE_LOOKUP)
-        states = self._stored_states()
+        # A declared strategy has kept the target right so far, and left no state.
+        takes_over = self._plan.states and not self._inputs.plan.is_derived and self._cursor
+        states = {} if takes_over else self._stored_states()
         try:
+            if takes_over:
+                self._estimate.may_choose_full = False
+                self._build_states()
+                self.estimate_text = "the state tables were computed from the whole sources, this once"
+                return self._stage_edit(self._plan.target).replace_all()
             for stage in self._plan.states:
                 self._add_state(stage, states[stage.name], self._increment(stage, states[stage.name]))
             edit = self._increment(self._plan.target)

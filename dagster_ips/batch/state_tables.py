@@ -48,7 +48,7 @@ def namespace(icdc_namespace: str) -> str:
 
 
 def table_name(env: Environment, definition: Definition, stage: str) -> str:
-    """Another query for the stage gives another table, so a table's columns never change."""
+    """Another query for the stage gives another table, so a table's columns at most get wider."""
     readable = re.sub(r"[^a-z0-9]+", "_", definition.table.lower()).strip("_")[:60]
     unique = schema.digest([definition.table, definition.owner, stage])[:12]
     return f"{namespace(env.icdc_namespace)}.{readable}_{unique}"
@@ -80,8 +80,11 @@ def write(env: Environment, definition: Definition, state: StateEdit, cursor: Cu
         table = _ensure_table(spark, lake, definition, state, table)
     elif table is None or table.head != state.base.head:
         table = _set_back(spark, lake, state.base)
+    if state.base:  # A column follows the source's if that is widened.
+        head, table = table.head, plan_schema_change(state.table, table, state.columns).apply(spark, lake)
+        table = replace(table, metadata={**table.metadata, "current-snapshot-id": head})
     if state.edit.is_empty and (recorded := cursor.states.get(state.table)):
-        return recorded
+        return recorded.model_copy(update={"schema_digest": table.schema_digest})
     own = cursor.model_copy(
         update={
             "target_uuid": table.uuid,
@@ -89,6 +92,7 @@ def write(env: Environment, definition: Definition, state: StateEdit, cursor: Cu
             "is_asset": False,
             "layout": None,
             "query": None,
+            "verdict": None,
             "states": {},
         }
     )

@@ -51,7 +51,9 @@ class TargetChange:
         )
 
 
-def plan_target_change(plan: Plan, output: Output, columns: T.StructType) -> TargetChange:
+def plan_target_change(
+    plan: Plan, output: Output, columns: T.StructType, *, is_unaltered: bool = False
+) -> TargetChange:
     """Raises `NeedsFallback` if an incremental batch would leave the stored rows with the wrong columns."""
     table, layout = plan.definition.table, plan.layout
     defaults = {} if plan.target else output.strategy.table_properties
@@ -70,7 +72,8 @@ def plan_target_change(plan: Plan, output: Output, columns: T.StructType) -> Tar
     owned = owned_fields(plan.target, plan.layout)
     difference = None
     if layout and owned and layout.output_digest != digest:
-        difference = unexplained_change(columns, owned, [source.evolution for source in plan.sources])
+        evolutions = [source.evolution for source in plan.sources]
+        difference = unexplained_change(columns, owned, evolutions, is_unaltered=is_unaltered)
     if change.replaced and not difference:
         difference = f"retyped the target's column {next(iter(change.replaced))}"
     if difference:

@@ -52,6 +52,7 @@ def _position(source: SourceInput, snapshot: int | None, seen: int | None, floor
         uuid=table.uuid,
         snapshot=snapshot,
         schema_digest=table.schema_digest,
+        schema_id=table.schema_id,
         event_time=column,
         greatest_event_time=seen,
         has_watermark=bool(marks),

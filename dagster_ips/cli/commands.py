@@ -101,9 +101,12 @@ def explain_command(call: Invocation, config: dict[str, Any] | None) -> int:
 @click.option(
     "--samples", type=click.IntRange(0), default=10, show_default=True, help="Rows to show of each side."
 )
-def verify_command(
-    call: Invocation, partitions: Sequence[str], config: dict[str, Any] | None, samples: int
-) -> int:
+@click.option("--ignore", multiple=True, metavar="COLUMN", help="A column to leave out of the comparison.")
+@click.option("--tolerance", type=float, default=0.0, help="By how much floats may differ, such as 1e-9.")
+@click.option("--sample-keys", type=int, metavar="N", help="Compare only N keys, drawn at random.")
+@click.option("--sample-partitions", type=int, metavar="N", help="Compare only N partitions, likewise.")
+@click.option("--seed", type=int, help="Draw the sample of an earlier result again.")
+def verify_command(call: Invocation, config: dict[str, Any] | None, **options: Any) -> int:
     """Compare the target with the function over the whole sources at the cursors."""
     _require_config_parameter(call, config)
     columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
@@ -116,14 +119,7 @@ def verify_command(
             if not is_live:
                 click.echo(f"{key}: {step}", err=True)
 
-        results = verify(
-            call.defs,
-            call.asset_key,
-            partitions=partitions,
-            config=config,
-            samples=samples,
-            progress=progress,
-        )
+        results = verify(call.defs, call.asset_key, config=config, progress=progress, **options)
     _finish_listing(call, results, display.show_verifications)
     found = {result.result for result in results}
     return FAILED if "error" in found else DIFFERENT if "different" in found else OK

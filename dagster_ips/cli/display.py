@@ -23,7 +23,7 @@ from dagster_ips.operations.verify.command import Verification
 
 _COLOURS = {
     **dict.fromkeys(("up to date", "noop", "equal"), "green"),
-    **dict.fromkeys(("refused", "error", "different"), "red"),
+    **dict.fromkeys(("refused", "error", "different", "cannot fit"), "red"),
 }
 _DIFFERENCE_REMEDY = (
     "Check that the function is deterministic and fits its strategy, and whether it was edited or its "
@@ -94,6 +94,7 @@ def show_status(console: Console, assets: Sequence[AssetStatus]) -> None:
             _print(console, f"state table {name}{detail}", style="yellow" if is_lost else "")
         stale = "has changed, so older rows may be stale; a full refresh applies it to them"
         _print(console, *(f"the lookup {name} {stale}" for name in asset.changed_lookups), style="yellow")
+        _print(console, *asset.warnings, style="yellow")
 
 
 def show_plans(console: Console, plans: Sequence[AssetPlan]) -> None:
@@ -108,20 +109,26 @@ def show_plans(console: Console, plans: Sequence[AssetPlan]) -> None:
                 kind = "appends only" if s.is_append_only else "with removals"
                 _print(console, f"{s.name} ({s.table}): {ends}", f"  {files}, {rows}, {kind}")
                 _print(console, *(f"  {name}: {values}" for name, values in s.ranges.items()))
+        if plan.verdict:
+            _print(
+                console,
+                f"verdict {plan.verdict}: {plan.verdict_reason}",
+                style=_COLOURS.get(plan.verdict, ""),
+            )
         _print(console, *plan.notes, style="yellow")
 
 
 def show_explanations(console: Console, results: Sequence[Explanation]) -> None:
     for result in results:
         _heading(console, result.asset_key, result.result, result.strategy)
+        if result.verdict:
+            _print(console, f"verdict: {result.verdict}", style=_COLOURS.get(result.verdict, ""))
         _print(console, *result.text.splitlines())
 
 
 def show_verifications(console: Console, results: Sequence[Verification]) -> None:
     for r in results:
-        counts = f"{_count(r.stored_rows, 'row')} stored, {r.expected_rows:,} expected"
-        scope = f", in {_count(len(r.partitions), 'partition')}" if r.partitions else ""
-        _heading(console, r.asset_key, r.result, r.reason or counts + scope)
+        _heading(console, r.asset_key, r.result, r.reason or r.scope)
         for word, columns in (("missing", r.missing_columns), ("extra", r.extra_columns)):
             if columns:
                 _print(console, f"{word} columns: {', '.join(columns)}")

@@ -20,7 +20,7 @@ from dagster_ips.components.attributes import (
 from dagster_ips.components.base import Scalar, as_text
 from dagster_ips.components.query import asset_function
 from dagster_ips.components.scaffolding import AssetScaffolder
-from dagster_ips.components.schedule import SCHEDULED_TAG, ScheduleAttributes
+from dagster_ips.components.schedule import SCHEDULED_TAG, ScheduleAttributes, VerifyAttributes
 from dagster_ips.components.sql_text import SqlText
 from dagster_ips.components.tables import TableComponent
 from dagster_ips.errors import DefinitionError
@@ -73,6 +73,8 @@ class IncrementalAssetComponent(TableComponent):
     """A change rebuilds the target. With none, so does an edit of the query, but not of its comments."""
     schedule: str | ScheduleAttributes | None = None
     """A cron expression, or `cron` with options. The sensor then skips this asset."""
+    verify: str | VerifyAttributes | None = None
+    """A cron expression on which an asset check runs `verify`, or `cron` with options such as a sample."""
     automation_condition: Any = None
     """A template that gives an `AutomationCondition`."""
     retry_policy: RetryAttributes | None = None
@@ -117,7 +119,10 @@ class IncrementalAssetComponent(TableComponent):
             **arguments,
         )(asset_function(self.table, text, strategy, sources=ranges, lookups=list(lookups)))
         schedule = ScheduleAttributes(cron=self.schedule) if isinstance(self.schedule, str) else self.schedule
-        return dg.Definitions(assets=[asset], schedules=[schedule.build(asset)] if schedule else [])
+        verify = VerifyAttributes(cron=self.verify) if isinstance(self.verify, str) else self.verify
+        schedules = [schedule.build(asset, has_verify_check=verify is not None)] if schedule else []
+        own = dg.Definitions(assets=[asset], schedules=schedules)
+        return dg.Definitions.merge(own, verify.build(asset)) if verify else own
 
 
 def _build_sources(

@@ -13,7 +13,7 @@ from typing import Any
 from pyspark.errors import AnalysisException
 from pyspark.sql import DataFrame, types as T
 
-from dagster_ips.assets.incremental import CODE_DIGEST
+from dagster_ips.assets.incremental import CODE_DIGEST, SQL_VERSION
 from dagster_ips.batch.changes import Changes
 from dagster_ips.components.sql_text import SqlText, Token, sql_error
 from dagster_ips.errors import DefinitionError, IPSError
@@ -82,7 +82,8 @@ def asset_function(
     query.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
         [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, annotation=k) for name, k in kinds.items()]
     )
-    setattr(query, CODE_DIGEST, f"SQL:{text.version}")
+    setattr(query, CODE_DIGEST, f"SQL:{text.version if is_auto else text.version_in_any_case}")
+    setattr(query, SQL_VERSION, text.version)
     return query
 
 

@@ -1,12 +1,14 @@
-"""A cron schedule that runs an incremental asset in place of the sensor."""
+"""Cron schedules: one that runs an incremental asset in place of the sensor, and one that verifies it."""
 
 from typing import Literal
 
 import dagster as dg
+from pydantic import Field
 
 from dagster_ips.assets.op_builder import op_name
 from dagster_ips.assets.run_tags import BATCH_TAG
 from dagster_ips.components.base import Attributes
+from dagster_ips.operations.verify.check import build_verify_check
 
 SCHEDULED_TAG = "ips/scheduled"
 """The tag on a scheduled asset, which the sensor of `IPSComponent` skips."""
@@ -19,8 +21,11 @@ class ScheduleAttributes(Attributes):
     timezone: str | None = None
     default_status: Literal["running", "stopped"] = "running"
 
-    def build(self, asset: dg.AssetsDefinition) -> dg.ScheduleDefinition:
+    def build(self, asset: dg.AssetsDefinition, *, has_verify_check: bool) -> dg.ScheduleDefinition:
         name, partitions = op_name(asset.key), asset.partitions_def
+        selection: dg.AssetSelection = dg.AssetSelection.assets(asset.key)
+        if has_verify_check:
+            selection -= dg.AssetSelection.checks(dg.AssetCheckKey(asset.key, "verify"))
 
         def request() -> dg.RunRequest | dg.SkipReason:
             key = partitions.get_last_partition_key() if partitions else None
@@ -32,7 +37,31 @@ class ScheduleAttributes(Attributes):
         return dg.schedule(
             self.cron,
             name=f"{name}_schedule",
-            job=dg.define_asset_job(f"{name}_job", dg.AssetSelection.assets(asset.key)),
+            job=dg.define_asset_job(f"{name}_job", selection),
             execution_timezone=self.timezone,
             default_status=dg.DefaultScheduleStatus[self.default_status.upper()],
         )(request)
+
+
+class VerifyAttributes(Attributes):
+    """An asset check that runs `verify`. The fields are as for `build_verify_check`."""
+
+    cron: str | None = None
+    timezone: str | None = None
+    default_status: Literal["running", "stopped"] = "running"
+    ignore: str | list[str] = Field(default=[])
+    tolerance: float = 0
+    sample_keys: int | None = None
+    sample_partitions: int | None = None
+
+    def build(self, asset: dg.AssetsDefinition) -> dg.Definitions:
+        return build_verify_check(
+            asset,
+            cron_schedule=self.cron,
+            execution_timezone=self.timezone,
+            default_status=dg.DefaultScheduleStatus[self.default_status.upper()],
+            ignore=self.ignore,
+            tolerance=self.tolerance,
+            sample_keys=self.sample_keys,
+            sample_partitions=self.sample_partitions,
+        )

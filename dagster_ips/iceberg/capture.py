@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from random import Random
 
 from pyiceberg.manifest import ManifestFile
 
@@ -86,6 +87,18 @@ def capture_snapshot(manifests: Manifests, snapshot: int | None) -> ChangeSet:
     """A whole snapshot as a change that adds every row."""
     whole = FileSet((*manifests.of(snapshot, DATA).values(), *manifests.of(snapshot, DELETES).values()))
     return ChangeSet(manifests, None, snapshot, (Pair(FileSet(), whole),) if whole.files else (), whole)
+
+
+def capture_sample(manifests: Manifests, snapshot: int | None, files: int, chance: Random) -> ChangeSet:
+    """Up to this many data files of a snapshot, at random. It opens no more manifests than that."""
+    live = [manifest for manifest in manifests.of(snapshot, DATA).values() if live_files(manifest)]
+    if len(live) > files:
+        live = list(
+            {m.manifest_path: m for m in chance.choices(live, list(map(live_files, live)), k=files)}.values()
+        )
+    entries = manifests.entries(live)
+    chosen = _restrict(manifests, snapshot, chance.sample(entries, min(files, len(entries))))
+    return ChangeSet(manifests, None, snapshot, (Pair(FileSet(), chosen),) if chosen.files else (), chosen)
 
 
 def capture(manifests: Manifests, start_exclusive: int | None, end_inclusive: int | None) -> ChangeSet:

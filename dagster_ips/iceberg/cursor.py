@@ -11,8 +11,9 @@ from typing import Any
 from pydantic import Field
 
 from dagster_ips.errors import CursorError
-from dagster_ips.iceberg.fingerprint import Fingerprint, QueryFingerprint, Stored, from_version_1
+from dagster_ips.iceberg.fingerprint import Fingerprint, QueryFingerprint, Stored, Verdict, from_version_1
 from dagster_ips.iceberg.history import COMPACTION
+from dagster_ips.iceberg.schema import flatten
 from dagster_ips.iceberg.table import Snapshot, TableState, index_snapshots, read_metadata
 
 VERSION = 2
@@ -29,11 +30,22 @@ class Position(Stored):
     uuid: str
     snapshot: int | None
     schema_digest: str
+    schema_id: int | None = None
+    """Unlike the digest, it tells the order of the columns."""
     event_time: str | None = None
     greatest_event_time: int | None = None
     has_watermark: bool = False
     watermark: int | None = None
     """Microseconds. `None` with `has_watermark` means that no event time has been seen yet."""
+
+    def schema_in(self, table: TableState) -> dict[str, Any] | None:
+        """The schema with which the source was read, or `None` if it has expired."""
+        return table.schema_for(self.schema_digest, self.schema_id)
+
+    def has_schema_of(self, table: TableState) -> bool:
+        """Whether the source still has the same fields, in the same order."""
+        seen = self.schema_in(table) if self.schema_digest == table.schema_digest else None
+        return seen is not None and (seen is table.schema or list(flatten(seen)) == list(table.fields))
 
 
 class LookupPosition(Stored):
@@ -83,6 +95,9 @@ class Cursor(Stored):
     definition: Fingerprint
     lookups: dict[str, LookupPosition] = Field(default_factory=dict)
     query: QueryFingerprint | None = None
+    """If a derived plan maintains the target."""
+    verdict: Verdict | None = None
+    """Under a declared strategy."""
     states: dict[str, StatePosition] = Field(default_factory=dict)
     """By the state table's name."""
     layout: Layout | None = None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import json
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, field_validator
 
@@ -89,7 +89,7 @@ def from_version_1(texts: Mapping[str, Any], tables: Mapping[str, str]) -> dict[
 
 
 class QueryFingerprint(Stored):
-    """The query of an asset under `Auto`, by which an edit is noticed."""
+    """An asset's query, by which an edit is noticed."""
 
     code: str
     """The Python version or `SQL`, a colon, and the digest of the code. It is known without a JVM."""
@@ -106,4 +106,30 @@ class QueryFingerprint(Stored):
         """An upgrade can change either digest by itself, and is no edit."""
         if now.plan and (self.plan == now.plan or self.engine == now.engine):
             return self.plan != now.plan
-        return self.code != now.code and self.code.partition(":")[0] == now.code.partition(":")[0]
+        return self.has_other_code(now.code)
+
+    def has_other_code(self, code: str) -> bool:
+        """Digests from two versions of Python cannot be compared."""
+        return self.code != code and self.code.partition(":")[0] == code.partition(":")[0]
+
+
+class Verdict(Stored):
+    """Whether a declared strategy fits the query, and what the query was read from."""
+
+    result: Literal["fits", "cannot fit", "unknown"]
+    text: str
+    query: QueryFingerprint
+    config: str | None = None
+    """Digests of the function's config and of its resources, with a colon between."""
+    context: str | None = None
+    """A digest of all that was read. While that is the same, the query is not read again."""
+    columns: dict[str, dict[str, str]] = Field(default_factory=dict)
+    """By source, the keys that lineage gives as a column or as its date. Other SQL may hold a secret."""
+    is_derived: bool = False
+    """The derived plan maintains the target, in place of the strategy."""
+    corrects: bool = False
+    """The declaration alone might have given other rows."""
+    refuted: list[str] = Field(default_factory=list)
+    """The keys, as `source.column`, whose declared value a source row has shown to be wrong."""
+    is_mixed: bool = False
+    """Some stored rows come from an earlier version of the function."""

@@ -155,7 +155,7 @@ class TableState:
     def schema_id(self) -> int:
         return int(self.metadata.get("current-schema-id", self.schemas[0]["schema-id"]))
 
-    @property
+    @cached_property
     def schema(self) -> dict[str, Any]:
         return next(schema for schema in self.schemas if schema["schema-id"] == self.schema_id)
 
@@ -169,10 +169,15 @@ class TableState:
 
     def fields_for_digest(self, digest: str) -> dict[Path, Field] | None:
         """The fields of the schema with this digest, or `None` if the metadata no longer has that schema."""
-        if digest == self.schema_digest:
-            return self.fields
-        past = (flatten(schema) for schema in reversed(self.schemas))
-        return next((fields for fields in past if schema_digest(fields) == digest), None)
+        found = self.schema_for(digest)
+        return self.fields if found is self.schema else flatten(found) if found else None
+
+    def schema_for(self, digest: str, schema_id: int | None = None) -> dict[str, Any] | None:
+        """The schema with this digest. Of several, which differ only in order, the one with this id."""
+        if digest == self.schema_digest and schema_id in (None, self.schema_id):
+            return self.schema
+        past = sorted(self.schemas, key=lambda each: (each["schema-id"] != schema_id, -each["schema-id"]))
+        return next((schema for schema in past if schema_digest(flatten(schema)) == digest), None)
 
     @cached_property
     def specs(self) -> dict[int, list[dict[str, Any]]]:

@@ -11,11 +11,14 @@ from pyspark.errors import AnalysisException
 
 from dagster_ips.batch.derivation import derive
 from dagster_ips.batch.environment import Environment
+from dagster_ips.batch.query_reader import QueryReader
 from dagster_ips.batch.reading import Reader
+from dagster_ips.batch.verdict import judge
 from dagster_ips.errors import IPSError
 from dagster_ips.iceberg import cursor as cursors
 from dagster_ips.operations.project import Asset, Defs, Key, Project
 from dagster_ips.operations.run_context import as_in_a_run
+from dagster_ips.query.parsing import ParsedQuery
 from dagster_ips.strategies.auto import Auto
 
 
@@ -29,6 +32,8 @@ class Explanation:
     result: str
     """`incremental`, `full` if each batch is a full refresh, `declared` or `error`."""
     text: str
+    verdict: str | None = None
+    """Under a declared strategy: `fits`, `cannot fit` or `unknown`. The text starts with the reason."""
 
     def __str__(self) -> str:
         return f"{self.asset_key}: {self.result}, {self.strategy}\n{self.text}"
@@ -37,7 +42,7 @@ class Explanation:
 def explain(
     defs: Defs, asset_key: Key | None = None, *, config: Mapping[str, Any] | None = None
 ) -> tuple[Explanation, ...]:
-    """Describe how each query is maintained, and what would make that cheaper.
+    """Describe how each query is maintained, what would make that cheaper, and whether its strategy fits.
 
     It starts Spark and calls the function on placeholders. It reads no row and writes nothing.
 
@@ -68,16 +73,16 @@ def explain(
             try:
                 found = as_in_a_run(asset, config, partial(_explain, project.environment(asset), asset))
             except Exception as error:
-                found = "error", project.describe(asset, error)
+                found = "error", project.describe(asset, error), None
             definition = asset.definition
             results.append(Explanation(asset.key, definition.table, definition.strategy.describe(), *found))
     return tuple(results)
 
 
-def _explain(env: Environment, asset: Asset, given: Mapping[str, Any]) -> tuple[str, str]:
-    definition = asset.definition
+def _explain(env: Environment, asset: Asset, given: Mapping[str, Any]) -> tuple[str, str, str | None]:
+    definition = asset.incremental.definition_for(given)
     if definition.output is None:
-        return "declared", "The function writes by itself, so it has no query to read."
+        return "declared", "The function writes by itself, so it has no query to read.", None
     tables = {}
     for name, source in {**definition.sources, **definition.lookups}.items():
         if (table := env.lake.find(source.table)) is None:
@@ -89,9 +94,17 @@ def _explain(env: Environment, asset: Asset, given: Mapping[str, Any]) -> tuple[
     target = env.lake.find(definition.table)
     cursor = cursors.find(target, definition.owner).cursor if target else None
     with env.translating_errors(definition.table), Reader(env, definition.owner, definition.table) as reader:
-        derivation = derive(reader, definition, tables, asset.incremental.bind(given), cursor)
+        queries = QueryReader(reader, definition, tables, asset.incremental.bind(given), cursor)
+        derivation = derive(queries)
         if isinstance(derivation.error, AnalysisException):
             raise derivation.error
-    if not isinstance(definition.strategy, Auto):
-        return "declared", f"The declared strategy maintains it. Under Auto():\n{derivation.text}"
-    return "incremental" if derivation.plan else "full", derivation.text
+        if isinstance(definition.strategy, Auto):
+            return "incremental" if derivation.plan else "full", derivation.text, None
+        if isinstance(queries.now, ParsedQuery):
+            definition.strategy.check(definition.table, [], queries.now.output)
+        stored_rows = target.total(target.head, "total-records") if target else 0
+        verdict = judge(queries, target_rows=stored_rows, may_reuse=False).verdict
+    heading = (
+        "The derived plan:" if verdict.is_derived else "The declared strategy maintains it. Under Auto():"
+    )
+    return "declared", f"{verdict.text}\n{heading}\n{derivation.text}", verdict.result

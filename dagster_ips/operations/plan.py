@@ -6,7 +6,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from dagster_ips.batch import state_tables
-from dagster_ips.batch.decision import Mode, Plan
+from dagster_ips.batch.decision import Mode, Plan, changed_definition
+from dagster_ips.batch.edits import warnings_for
 from dagster_ips.batch.environment import Environment
 from dagster_ips.batch.pending import Request, SourceSpan
 from dagster_ips.iceberg.capture import capture
@@ -48,6 +49,9 @@ class AssetPlan:
     reason: str
     sources: tuple[PlannedChange, ...] = ()
     notes: tuple[str, ...] = ()
+    verdict: str | None = None
+    """Under a declared strategy, as the last batch found it: `fits`, `cannot fit` or `unknown`."""
+    verdict_reason: str = ""
 
 
 def plan(defs: Defs, asset_key: Key | None = None, *, full_refresh: bool = False) -> tuple[AssetPlan, ...]:
@@ -89,13 +93,24 @@ def _plan(project: Project, asset: Asset, request: Request) -> AssetPlan:
         changes = tuple(_change(env, batch, s) for s in batch.sources if batch.mode is not Mode.REFUSED)
     except Exception as error:
         return AssetPlan(*names, "error", project.describe(asset, error))
-    return AssetPlan(*names, batch.mode.value, batch.explanation, changes, tuple(_notes(batch, changes)))
+    notes = tuple(_notes(batch, changes))
+    return AssetPlan(*names, batch.mode.value, batch.explanation, changes, notes, *_verdict(batch))
+
+
+def _verdict(batch: Plan) -> tuple[str | None, str]:
+    definition, cursor = batch.definition, batch.cursor
+    if definition.output is None or isinstance(definition.strategy, Auto):
+        return None, ""
+    verdict = cursor.verdict if cursor and not changed_definition(definition, cursor, None) else None
+    if verdict is None or verdict.query.has_other_code(definition.code_digest or ""):
+        return "unknown", "No batch has read this query yet. `dagster-ips explain` does so now."
+    return verdict.result, verdict.text
 
 
 def _change(env: Environment, batch: Plan, source: SourceSpan) -> PlannedChange:
     table, start, end = source.table, source.from_snapshot, source.to_snapshot
     change = env.lake.with_retries(table.name, lambda: capture(Manifests(table), start, end))
-    columns = batch.definition.range_columns(source.name, table.fields) if change.sides else []
+    columns = batch.definition.range_columns(source.name, table.fields, batch.cursor) if change.sides else []
     return PlannedChange(
         name=source.name,
         table=table.name,
@@ -116,9 +131,10 @@ def _notes(batch: Plan, changes: tuple[PlannedChange, ...]) -> Iterator[str]:
     if changes and batch.is_capped:
         yield "This batch stops short of the head. The same run goes on with more batches."
     may_remove = not all(change.is_append_only for change in changes) and not definition.ignores_deletes
-    if may_remove and isinstance(definition.strategy, AppendRows):
+    if may_remove and isinstance(definition.strategy, AppendRows) and not batch.is_derived:
         yield "Files were removed or rewritten. If rows went with them, AppendRows takes the fallback."
-    if batch.mode is Mode.INCREMENTAL and isinstance(definition.strategy, Auto):
+    if batch.mode is Mode.INCREMENTAL and batch.is_derived:
         yield "The run reads the query, and may then choose a full refresh. See `dagster-ips explain`."
+    yield from (text for text in warnings_for(batch) if text != _verdict(batch)[1])
     if batch.stored.outside_writes and definition.output:
         yield f"Snapshots {list(batch.stored.outside_writes)} changed the target from outside, and stay."

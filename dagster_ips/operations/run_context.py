@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import dagster as dg
 
-from dagster_ips.assets.dagster_internals import config_field
+from dagster_ips.assets.dagster_internals import config_fields
 from dagster_ips.assets.op_builder import op_function, parameter_hints
 from dagster_ips.errors import IPSError
 from dagster_ips.operations.project import Asset, error_text
@@ -42,7 +42,7 @@ def as_in_a_run(asset: Asset, config: Mapping[str, Any] | None, use: Callable[[M
             dg.AssetSpec(spec.key, metadata=spec.metadata, code_version=spec.code_version, tags=spec.tags)
         ],
         required_resource_keys=set(op.required_resource_keys),
-        config_schema=None if hints else config_field(op),
+        config_schema=None if hints else config_fields(op),
     )(op_function(step, hints))
     run_config: dict[str, Any] = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
     if config is not None:

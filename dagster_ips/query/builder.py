@@ -1,8 +1,7 @@
-"""Classify one node of a Catalyst plan as an operator. A node that is not known here is not incremental."""
+"""Classify one node of a Catalyst plan as an operator. A node that is not known here is opaque."""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ from dagster_ips.query.operators import (
     GroupedMap,
     Join,
     Keys,
+    Opaque,
     Operator,
     RowWise,
     Union,
@@ -48,22 +48,23 @@ _JOIN_TYPES = {
     "LeftAnti": "anti",
     "ExistenceJoin": "exists",
 }
-# The value of these depends on how the rows are split into files and tasks, which a batch changes.
-_POSITIONAL = re.compile(r"\b(monotonically_increasing_id|spark_partition_id|input_file_\w+)\(", re.I)
 
 
 def build(catalyst: Catalyst, java: Java, *children: Operator) -> Operator:
     """The operator for a plan node whose children have been built."""
     name, output = java.nodeName(), catalyst.output_of(java)
     inputs = [column for child in children for column in child.output]
-    kind, details, settings = _classify(catalyst, name, java, children, inputs)
+    try:
+        kind, details, settings = _classify(catalyst, name, java, children, inputs)
+    except NotIncremental as unknown:
+        return Opaque(
+            catalyst=catalyst, name=name, java=java, output=output, children=children, why=unknown.why
+        )
     types = [column.type.simpleString() for column in output]
     expressions = expressions_text(catalyst, java, inputs)
     details["text"] = digest([name, settings, types, expressions])
     details["only_renames"] = name == "Project" and expressions == list(range(len(inputs)))
-    node = kind(catalyst=catalyst, name=name, java=java, output=output, children=children, **details)
-    _require_volatile_only_as_output(node)
-    return node
+    return kind(catalyst=catalyst, name=name, java=java, output=output, children=children, **details)
 
 
 def project(named: Sequence[Java], child: Operator) -> Operator:
@@ -184,28 +185,3 @@ def _conjuncts(condition: Expression) -> Iterator[Expression]:
             yield from _conjuncts(child)
     else:
         yield condition
-
-
-def _require_volatile_only_as_output(node: Operator) -> None:
-    """Time and chance may fill a column. Where they decide which rows exist, no stored row can stay."""
-    below = frozenset().union(*(child.volatile for child in node.children))
-    is_plain = node.java.deterministic() and not node.catalyst.contains(node.java, "CURRENT_LIKE")
-    for expression in () if is_plain else map(Expression, items(node.java.expressions())):
-        is_volatile, uses_volatile = (
-            node.catalyst.is_volatile(expression),
-            bool(expression.references & below),
-        )
-        if is_volatile and (match := _POSITIONAL.search(expression.java.sql())):
-            raise NotIncremental(f"it calls {match[1].lower()}(), whose value depends on the other rows")
-        if node.name != "Project" and (is_volatile or uses_volatile):
-            raise NotIncremental(
-                f"its {node.name} depends on time or chance, in {expression.java.sql()[:100]}. Those can "
-                "only fill an output column"
-            )
-        if expression.references - below and (
-            uses_volatile or node.catalyst.contains(expression.java, "CURRENT_LIKE")
-        ):
-            raise NotIncremental(
-                f"it combines a column with time or chance, in {expression.java.sql()[:100]}, so stored "
-                "rows would go stale. Compute that in a view over the target"
-            )

@@ -52,6 +52,11 @@ class Expression:
         return references_of(self.java) if self.id is None else frozenset({self.id})
 
     @cached_property
+    def type_name(self) -> str:
+        """Such as `long` or `decimal(9,2)`. Unlike `Catalyst.type_of`, it takes the JVM's own types too."""
+        return str(self.java.dataType().typeName())
+
+    @cached_property
     def children(self) -> list[Expression]:
         return [Expression(child) for child in items(self.java.children())]
 
@@ -71,6 +76,11 @@ class Column(Expression):
         self.java_id = java.exprId()
         self.kind, self.id, self.type = "AttributeReference", self.java_id.id(), field.dataType
         self.name, self.metadata = field.name, field.metadata
+
+
+def function_of(measure: Expression) -> Expression:
+    """The function in an aggregate's or a window's measure."""
+    return Expression(measure.java.aggregateFunction()) if measure.kind == "AggregateExpression" else measure
 
 
 class Catalyst:
@@ -192,7 +202,10 @@ class Catalyst:
             if isinstance(expression, Column) and is_collated(expression.type):
                 java = self.cast(java, self._without_collation(java.dataType()))
             named.append(self.alias(java, name))
-        return DataFrame(self._dataset_of(self.session, self.project(named, plan)), self.spark)
+        return self.as_frame(self.project(named, plan))
+
+    def as_frame(self, plan: Java) -> DataFrame:
+        return DataFrame(self._dataset_of(self.session, plan), self.spark)
 
     def to_plan(self, rows: DataFrame, output: Sequence[Column]) -> Java:
         """The rows as a plan with these attributes, so that it can stand for the operator that has them."""

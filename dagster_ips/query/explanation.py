@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from dagster_ips.iceberg.bounds import can_prune
 from dagster_ips.iceberg.table import TableState
 from dagster_ips.query.builder import LIMITS, ORDERING
-from dagster_ips.query.catalyst import Column, Expression
+from dagster_ips.query.catalyst import Expression
+from dagster_ips.query.findings import shown
 from dagster_ips.query.lineage import scanned_columns
 from dagster_ips.query.operators import (
     Aggregate,
@@ -17,7 +17,6 @@ from dagster_ips.query.operators import (
     GroupedMap,
     Join,
     Operator,
-    RowWise,
     Scan,
     Union,
     has_floats,
@@ -27,8 +26,6 @@ from dagster_ips.query.plan import DerivedPlan
 from dagster_ips.query.stages import Method, Stage, is_from_state
 from dagster_ips.spark.pruning import base_column
 
-_QUALIFIER = re.compile(r"_pyspark_\w+\.")
-"""The view by which PySpark passes a DataFrame to SQL."""
 _JOINS = {"exists": "Subquery", "single": "Scalar subquery"}
 _ROW_WISE = {"Filter": "Filter", "Generate": "Explode", "Expand": "Grouping sets, sliding windows or unpivot"}
 
@@ -43,7 +40,9 @@ def explanation(
     for stage in plan.stages:
         is_target = stage is plan.target
         columns = (
-            plan.output.columns if is_target else [_shown(stage, [column]) for column in stage.root.output]
+            plan.output.columns
+            if is_target
+            else [_shown(stage, [column]) or "none" for column in stage.root.output]
         )
         lines.append("Target" if is_target else f"State table {states[stage.name]}, for {stage.purpose}")
         lines.append(f"  {_method(stage, columns)}")
@@ -96,21 +95,8 @@ def _method(stage: Stage, columns: Sequence[str]) -> str:
 
 
 def _shown(stage: Stage, expressions: Sequence[Expression]) -> str:
-    """A column that Spark has named for itself is shown as the expression behind it."""
-    defined = {
-        i: each
-        for node in stage.root.walk()
-        if isinstance(node, RowWise)
-        for i, each in node.definitions.items()
-    }
-
-    def text(expression: Expression) -> str:
-        if expression.id is None:
-            return _QUALIFIER.sub("", expression.java.sql())[:60]
-        name = expression.name if isinstance(expression, Column) else str(expression.java.name())
-        return text(defined[expression.id]) if name.startswith("_") and expression.id in defined else name
-
-    return ", ".join(text(each) for each in expressions if text(each) != ONE_GROUP) or "none"
+    texts = (shown([each], stage.root) for each in expressions)
+    return ", ".join(text for text in texts if text != ONE_GROUP)
 
 
 def _tree(node: Operator, stage: Stage, names: Mapping[str, str], lookups: Collection[str]) -> Iterator[str]:
@@ -140,7 +126,7 @@ def _line(node: Operator, stage: Stage, names: Mapping[str, str], lookups: Colle
         if stage.method is Method.LATEST and node.children[0] is stage.input:
             how = "a key is read again only if it loses its latest row"
         by = _shown(stage, node.keys[0])
-        by = " of all rows" if by == "none" else f" by {by}"
+        by = f" by {by}" if by else " of all rows"
         by += f", ordered by {_shown(stage, [node.frame.order])}" if node.frame else ""
         return f"{title}{by}: {'partial results of the change' if is_merged else how}"
     if isinstance(node, Union):

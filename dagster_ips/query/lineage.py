@@ -25,8 +25,10 @@ def scanned_columns(node: Operator, expression: Expression) -> list[tuple[str, s
 
 
 def below(root: Operator, node: Operator, expression: Expression) -> Expression | None:
-    """The same expression over an operator further down, with only unary operators between."""
-    pushed: Expression | None = expression
-    while pushed and root is not node:
-        root, pushed = root.children[0], root.push_down(pushed, 0)
-    return pushed
+    """The same expression over the output of an operator further down, if it can be pushed that far."""
+    if root is node:
+        return expression
+    for i, child in enumerate(root.children):
+        if node in child.walk() and (pushed := root.push_down(expression, i)):
+            return below(child, node, pushed)
+    return None

@@ -36,6 +36,12 @@ class Operator:
         for child in self.children:
             yield from child.walk()
 
+    def walk_up(self) -> Iterator[Operator]:
+        """Like `walk`, with each operator after its children."""
+        for child in self.children:
+            yield from child.walk_up()
+        yield self
+
     @cached_property
     def tables(self) -> frozenset[str]:
         """The names of the tables that it reads."""
@@ -66,6 +72,14 @@ class Scan(Operator):
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Constant(Operator):
     """Rows that are written in the query."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Opaque(Operator):
+    """An operator that is not known here, or a table that is not one of the function's arguments."""
+
+    why: str
+    """Speaks of the query as "it"."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

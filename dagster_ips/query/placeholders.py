@@ -13,7 +13,7 @@ class Placeholders:
     """One DataFrame for each table. The optimizer cannot see into them, and running one fails at once."""
 
     def __init__(self, catalyst: Catalyst, schemas: Mapping[str, T.StructType]) -> None:
-        self._catalyst = catalyst
+        self.catalyst = catalyst
         context, any_type = (
             catalyst.session.sparkContext(),
             catalyst.java_class("scala.reflect.ClassTag").Any(),

@@ -7,13 +7,14 @@ A scalar subquery is a join with a one-row input. A scan has only the columns th
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 
 from pyspark.sql import functions as F
 
 from dagster_ips.iceberg.schema import digest
 from dagster_ips.query import builder
 from dagster_ips.query.catalyst import Catalyst, Expression, Java, items, references_of
-from dagster_ips.query.operators import Aggregate, Constant, Operator, RowWise, Scan
+from dagster_ips.query.operators import Aggregate, Constant, Opaque, Operator, RowWise, Scan
 from dagster_ips.query.placeholders import Placeholders
 from dagster_ips.reasons import NotIncremental
 from dagster_ips.spark.rows import materialize
@@ -134,6 +135,7 @@ def _leaf(
             columns=tuple(column.name for column in output),
         )
     content: object = None
+    outside = partial(Opaque, catalyst=catalyst, name=name, java=java, output=output)
     if name == "Range":
         content = java.start(), java.end(), java.step()
     elif name == "LocalRelation" or (name == "LogicalRDD" and _is_from_driver(java.rdd())):
@@ -144,10 +146,10 @@ def _leaf(
         texts = rows.selectExpr(*(f"CAST({c} AS STRING)" for c in rows.columns), "to_json(struct(*))")
         content = sorted(map(repr, map(tuple, texts.limit(_MAX_CONSTANT_ROWS + 1).collect())))
         if len(content) > _MAX_CONSTANT_ROWS:
-            raise NotIncremental(f"it holds over {_MAX_CONSTANT_ROWS:,} rows of its own. Make them a lookup")
+            return outside(why=f"it holds over {_MAX_CONSTANT_ROWS:,} rows of its own. Make them a lookup")
     elif name != "OneRowRelation":
-        raise NotIncremental(
-            f"it reads {_describe(java)}, which is not one of its arguments, so its changes cannot be "
+        return outside(
+            why=f"it reads {_describe(java)}, which is not one of its arguments, so its changes cannot be "
             "followed. Make it a source or a lookup"
         )
     text = digest([[column.type.simpleString() for column in output], content])

@@ -95,15 +95,11 @@ class Restriction:
         return Filter.all_of(each for each in filters if each.bounds) if filters else NO_FILTER
 
 
-def _type_name(expression: Expression) -> str:
-    return str(expression.java.dataType().typeName())
-
-
 def _as_time(expression: Expression, values: ChangeRange) -> tuple[Expression, str, ChangeRange] | None:
     """A count of days or seconds, by which a DataFrame's range frame is ordered, as a range of its time."""
     if expression.kind == "UnixDate":
         return expression.children[0], "date", values
-    if expression.kind == "Cast" and (_type_name(expression.children[0]), _type_name(expression)) == (
+    if expression.kind == "Cast" and (expression.children[0].type_name, expression.type_name) == (
         "timestamp",
         "long",
     ):
@@ -121,7 +117,7 @@ def pruning_text(expression: Expression, names: Mapping[int, str]) -> str | None
         return sql.quote(names[expression.id])
     kind, arguments = expression.kind, expression.children
     if kind == "Cast":
-        given, wanted = _type_name(arguments[0]), _type_name(expression)
+        given, wanted = arguments[0].type_name, expression.type_name
         inner = pruning_text(arguments[0], names)
         if given in _INTEGERS and wanted == "long":
             return inner
@@ -131,7 +127,7 @@ def pruning_text(expression: Expression, names: Mapping[int, str]) -> str | None
     if kind not in ("Year", "TruncDate", "TruncTimestamp"):
         return None
     time = arguments[-1 if kind == "TruncTimestamp" else 0]
-    if time.kind == "Cast" and _type_name(time.children[0]) in ("date", "timestamp", "timestamp_ntz"):
+    if time.kind == "Cast" and time.children[0].type_name in ("date", "timestamp", "timestamp_ntz"):
         (time,) = time.children  # Spark added it, and would add it again.
     unit = arguments[0 if kind == "TruncTimestamp" else -1]
     if time.id is None or (kind != "Year" and unit.kind != "Literal"):

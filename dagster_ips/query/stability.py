@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from dagster_ips.iceberg.ranges import MICROS_PER_DAY
-from dagster_ips.query.catalyst import Catalyst, Column, Expression, Java, items
+from dagster_ips.query.catalyst import Catalyst, Column, Expression, Java, function_of, items
 from dagster_ips.query.operators import Frame, Operator, RowWise, has_floats
 from dagster_ips.spark.time_zone import is_utc
 from dagster_ips.spark.types import is_collated, kind_of
@@ -16,9 +16,7 @@ _RANKS = {"Rank", "DenseRank", "PercentRank", "CumeDist"}
 
 def aggregate_instability(catalyst: Catalyst, measure: Expression) -> str | None:
     """The function's name, unless it is known to be stable."""
-    function = (
-        Expression(measure.java.aggregateFunction()) if measure.kind == "AggregateExpression" else measure
-    )
+    function = function_of(measure)
     types = [catalyst.type_of(argument) for argument in function.children]
     is_exact = not any(has_floats(kind) or is_collated(kind) for kind in types)
     # Spark sums a decimal's average as decimals, and any other as doubles.

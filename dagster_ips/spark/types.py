@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from pyspark.sql import DataFrame, types as T
 
@@ -19,6 +20,7 @@ _ICEBERG_NAMES = {
     "char": "string",
     "varchar": "string",
 }
+_SPARK_NAMES = {"int": "integer", "timestamptz": "timestamp", "timestamp": "timestamp_ntz", "unknown": "void"}
 _MAX_SORT_KEYS = 32
 _STORABLE = frozenset({"boolean", "long", "float", "double", "date", "string", "binary", "variant"})
 
@@ -103,3 +105,25 @@ def content_order(schema: T.StructType) -> list[str]:
         values += [name, f"NOT {is_negative_zero(name)}"] if is_float(kind) else [comparable(name, kind)]
     # Spark's planner slows down sharply with the number of sort keys, and a struct sorts by its members.
     return values if len(values) <= _MAX_SORT_KEYS else [sql.struct(values)]
+
+
+def spark_schema(schema: Mapping[str, Any]) -> T.StructType:
+    """The columns that Spark gives a schema in Iceberg's JSON form."""
+
+    def convert(kind: Any) -> Any:
+        if isinstance(kind, str):
+            name = as_spark_sees(kind.replace(" ", ""))
+            return _SPARK_NAMES.get(name, name)
+        if kind["type"] == "list":
+            element, is_nullable = convert(kind["element"]), not kind["element-required"]
+            return {"type": "array", "elementType": element, "containsNull": is_nullable}
+        if kind["type"] == "map":
+            types = {"keyType": convert(kind["key"]), "valueType": convert(kind["value"])}
+            return {"type": "map", **types, "valueContainsNull": not kind["value-required"]}
+        fields = [
+            {"name": f["name"], "type": convert(f["type"]), "nullable": not f["required"], "metadata": {}}
+            for f in kind["fields"]
+        ]
+        return {"type": "struct", "fields": fields}
+
+    return T.StructType.fromJson(convert({**schema, "type": "struct"}))

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
+from dagster_ips.query.findings import Findings
+from dagster_ips.query.parsing import ParsedQuery
+from dagster_ips.query.row_independence import combining_operators, needs_other_rows
 from dagster_ips.reasons import Cause, NeedsFallback
 from dagster_ips.spark.edit import Edit
 from dagster_ips.strategies.base import Strategy
-from dagster_ips.strategies.batch import Batch
+from dagster_ips.strategies.batch import Batch, MappedSource
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,10 @@ class AppendRows(Strategy):
     """
 
     takes_one_source: ClassVar[bool] = True
+
+    def judge(self, query: ParsedQuery, sources: Sequence[MappedSource]) -> Findings:
+        combining = combining_operators(query.root, [source.name for source in sources])
+        return Findings(misfits=list(map(needs_other_rows, combining)))
 
     def increment(self, batch: Batch) -> Edit:
         (source,) = batch.sources

@@ -6,8 +6,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
+from pyspark.sql import DataFrame
+
 from dagster_ips.errors import DefinitionError
 from dagster_ips.strategies.base import MERGE_ON_READ, Strategy
+from dagster_ips.strategies.batch import Batch
 
 
 @dataclass(frozen=True)
@@ -55,3 +58,13 @@ class Auto(Strategy):
 
     def describe(self) -> str:
         return "Auto()" if self.refresh == "cheapest" else f"Auto(refresh={self.refresh!r})"
+
+
+@dataclass(frozen=True)
+class WholeQuery(Strategy):
+    """Gives the rows that a derived plan maintains, by calling the function on the whole sources."""
+
+    declared: Strategy
+
+    def finish(self, batch: Batch, output: DataFrame) -> DataFrame:
+        return self.declared.as_query(output)

@@ -8,11 +8,13 @@ from typing import Any, ClassVar
 
 from pyspark.sql import DataFrame
 
+from dagster_ips.query.findings import Findings
+from dagster_ips.query.parsing import ParsedQuery
 from dagster_ips.query.pushdown_barrier import safe_to_filter
 from dagster_ips.query.query import Scope
 from dagster_ips.spark.edit import Edit
 from dagster_ips.spark.partitions import Partitions
-from dagster_ips.strategies.batch import Batch, Input
+from dagster_ips.strategies.batch import Batch, Input, MappedSource
 from dagster_ips.strategies.slices import note_partition_scan
 
 MERGE_ON_READ = {"write.merge.mode": "merge-on-read", "write.delete.granularity": "partition"}
@@ -52,6 +54,14 @@ class Strategy:
 
     def check(self, table: str, sources: Sequence[Input], output: DataFrame) -> None:
         """Raise `StrategyError` if the output or the sources lack what this strategy needs."""
+
+    def judge(self, query: ParsedQuery, sources: Sequence[MappedSource]) -> Findings:
+        """Whether `increment` gives this query's rows for every history. The output has passed `check`."""
+        return Findings(doubts=[f"{type(self).__name__} has no check"])
+
+    def as_query(self, output: DataFrame) -> DataFrame:
+        """`finish` as a step of the query, for the derived plan to maintain where the strategy cannot."""
+        return output
 
     def increment(self, batch: Batch) -> Edit:
         """The edit that applies the sources' change to the target. May raise `NeedsFallback`."""

@@ -16,13 +16,18 @@ from dagster_ips.spark.target import Target
 from dagster_ips.spark.tuning import Tuning
 
 
-class Input(Protocol):
-    """One source in one batch: its `old` rows, its `new` rows, and the `change` between them."""
+class MappedSource(Protocol):
+    """A source, and how a strategy's columns are computed from it."""
 
     name: str
     table: TableState
     columns: Mapping[str, str]
-    """From `Source(columns=)`."""
+    """From `Source(columns=)` and, in a batch, from the query's lineage."""
+
+
+class Input(MappedSource, Protocol):
+    """One source in one batch: its `old` rows, its `new` rows, and the `change` between them."""
+
     changed_size: int
     """The number of rows in the files that changed."""
 

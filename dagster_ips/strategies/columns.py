@@ -12,7 +12,7 @@ from dagster_ips.spark import sql
 from dagster_ips.spark.keys import select_keys
 from dagster_ips.spark.rows import sample
 from dagster_ips.spark.types import can_be_key, is_collated, kind_of, type_of
-from dagster_ips.strategies.batch import Input
+from dagster_ips.strategies.batch import Input, MappedSource
 
 
 def store_names(strategy: object, argument: str, *, may_be_empty: bool = False) -> None:
@@ -56,14 +56,14 @@ def mapping_for(columns: Mapping[str, str], column: str) -> str | None:
     return {name.lower(): expression for name, expression in columns.items()}.get(column.lower())
 
 
-def expression_for(source: Input, column: str) -> str | None:
+def expression_for(source: MappedSource, column: str) -> str | None:
     """SQL that computes a target column from a source, if any is known."""
     mapped = mapping_for(source.columns, column)
     path = schema.find(source.table.fields, column)
     return mapped or (sql.quote(*path) if path and len(path) == 1 else None)
 
 
-def required_expression(source: Input, column: str) -> str:
+def required_expression(source: MappedSource, column: str) -> str:
     expression = expression_for(source, column)
     if expression is None:
         raise StrategyError(

@@ -9,14 +9,18 @@ from typing import ClassVar
 from pyspark.sql import DataFrame
 
 from dagster_ips.errors import DefinitionError, StrategyError
+from dagster_ips.query.findings import Findings
+from dagster_ips.query.merge_roles import Partial, judge_groups, partial_results
+from dagster_ips.query.parsing import ParsedQuery
 from dagster_ips.spark.edit import Edit
 from dagster_ips.spark.types import kind_of
 from dagster_ips.strategies.base import MERGE_ON_READ, Strategy
-from dagster_ips.strategies.batch import Batch, Input
+from dagster_ips.strategies.batch import Batch, Input, MappedSource
 from dagster_ips.strategies.columns import (
     require_columns,
     store_names,
 )
+from dagster_ips.strategies.key_fit import KeyFit
 from dagster_ips.strategies.partial_merge import PartialMerge
 from dagster_ips.strategies.slices import recompute
 
@@ -94,11 +98,36 @@ class MergeAggregates(Strategy):
                 "distinct count, needs RecomputeKeys."
             )
 
+    def judge(self, query: ParsedQuery, sources: Sequence[MappedSource]) -> Findings:
+        found, names, columns = Findings(), [source.name for source in sources], query.columns
+        partials = partial_results(query.root, names, found)
+        if partials is None:
+            return found + Findings(misfits=["it has no group by"])
+        for role in ("keys", "sum", "min", "max"):
+            for name in getattr(self, role):
+                found += _judge_column(name, role, partials.get(columns[name.lower()].id))
+        keys = [columns[key.lower()] for key in self.keys]
+        found += judge_groups(query.root, names, keys, [c for c in columns.values() if c.id not in partials])
+        return sum((KeyFit(query, sources, key).for_skipping_files() for key in self.keys), found)
+
     def increment(self, batch: Batch) -> Edit:
         (source,) = batch.sources
         partials = source.unnetted_change.map(lambda rows: batch.query({source.name: rows}))
         merge = PartialMerge(keys=self.keys, sum=self.sum, min=self.min, max=self.max)
         return merge.edit(batch, partials, lambda unsure: recompute(batch, unsure.rows, self.keys))
+
+
+def _judge_column(name: str, role: str, partial: Partial | None) -> Findings:
+    """`partial` is `None` for a column that is the same in every batch that has its group."""
+    if partial is None:
+        return Findings(
+            misfits=[f"its column {name} is under sum, and is no sum or count"] if role == "sum" else []
+        )
+    if partial.role != role and (partial.role != "any" or role in ("keys", "sum")):
+        return Findings(misfits=[f"its column {name} ({partial.text}) cannot be combined under {role}"])
+    return Findings(
+        doubts=[] if partial.is_certain else [f"only the data can tell whether {name} combines by {role}"]
+    )
 
 
 def _kinds(rows: DataFrame) -> dict[str, str]:

@@ -10,7 +10,10 @@ from pyspark.sql import DataFrame
 
 from dagster_ips.errors import StrategyError
 from dagster_ips.iceberg.bounds import Bounds, can_prune
+from dagster_ips.query.findings import Findings
+from dagster_ips.query.parsing import ParsedQuery
 from dagster_ips.query.query import Scope
+from dagster_ips.query.row_independence import combining_operators, judge_ahead_of_latest, needs_other_rows
 from dagster_ips.spark import sql
 from dagster_ips.spark.delta import WEIGHT, Delta, with_weight
 from dagster_ips.spark.edit import Edit, Removal, combine, overwrite, replace_keys, without_location
@@ -20,12 +23,13 @@ from dagster_ips.spark.pruning import bare_name
 from dagster_ips.spark.rows import materialize, union
 from dagster_ips.spark.types import content_order, kind_of, type_of
 from dagster_ips.strategies.base import MERGE_ON_READ, Strategy
-from dagster_ips.strategies.batch import Batch, Input
+from dagster_ips.strategies.batch import Batch, Input, MappedSource
 from dagster_ips.strategies.columns import (
     require_columns,
     show_keys,
     store_names,
 )
+from dagster_ips.strategies.key_fit import KeyFit
 from dagster_ips.strategies.key_resolver import (
     COMPARE,
     DUPLICATE,
@@ -88,6 +92,21 @@ class MergeRows(Strategy):
     def check(self, table: str, sources: Sequence[Input], output: DataFrame) -> None:
         require_columns(table, output, self.keys, "key")
         require_columns(table, output, self.latest_by or (), "latest_by column")
+
+    def judge(self, query: ParsedQuery, sources: Sequence[MappedSource]) -> Findings:
+        found = sum((KeyFit(query, sources, key).for_skipping_files() for key in self.keys), Findings())
+        keys, order = (
+            [query.columns[n.lower()] for n in names] for names in (self.keys, self.latest_by or ())
+        )
+        for node in combining_operators(query.root, [source.name for source in sources]):
+            if order:
+                found += judge_ahead_of_latest(query.root, node, keys, order)
+            else:
+                found.misfits.append(needs_other_rows(node))
+        return found
+
+    def as_query(self, output: DataFrame) -> DataFrame:
+        return self._latest(output) if self.latest_by else output
 
     def finish(self, batch: Batch, output: DataFrame) -> DataFrame:
         if self.latest_by:

@@ -9,13 +9,20 @@ from typing import ClassVar
 from pyspark.sql import DataFrame, functions as F
 
 from dagster_ips.errors import StrategyError
+from dagster_ips.query.findings import Findings, label
+from dagster_ips.query.operators import FullJoin, Join, Union
+from dagster_ips.query.parsing import ParsedQuery
+from dagster_ips.query.row_independence import (
+    combining_operators,
+    follows,
+)
 from dagster_ips.spark import sql
 from dagster_ips.spark.delta import Delta
 from dagster_ips.spark.edit import Edit, overwrite, replace_keys, without_location
 from dagster_ips.spark.keys import KeySet, key_names, select_keys
 from dagster_ips.spark.rows import materialize, union
 from dagster_ips.strategies.base import MERGE_ON_READ, Strategy
-from dagster_ips.strategies.batch import Batch, Input
+from dagster_ips.strategies.batch import Batch, Input, MappedSource
 from dagster_ips.strategies.columns import (
     require_columns,
     require_same_type,
@@ -23,6 +30,7 @@ from dagster_ips.strategies.columns import (
     show_keys,
     store_names,
 )
+from dagster_ips.strategies.key_fit import KeyFit
 from dagster_ips.strategies.slices import profile_keys
 
 _KEY = "_ips_key"
@@ -33,7 +41,8 @@ class RecomputeKeys(Strategy):
     """For a function that computes each key's output from that key's input: group by, window, join.
 
     Args:
-        keys: Target columns. Each source has them, or says how to compute them in `Source(columns=)`.
+        keys: Target columns. Where the query cannot be read, each source has them or maps them in
+            `Source(columns=)`.
 
     Raises:
         DefinitionError: If `keys` is empty or repeats a column.
@@ -68,6 +77,16 @@ class RecomputeKeys(Strategy):
         require_columns(table, output, self.keys, "key")
         for key in self.keys:
             require_same_type(table, sources, output, key)
+
+    def judge(self, query: ParsedQuery, sources: Sequence[MappedSource]) -> Findings:
+        found = sum((KeyFit(query, sources, key).for_recomputing() for key in self.keys), Findings())
+        names = [source.name for source in sources]
+        for node in combining_operators(query.root, names):
+            if isinstance(node, Union | Join | FullJoin) and not all(
+                follows(c, names) for c in node.children
+            ):
+                found.misfits.append(f"its {label(node)} gives rows for keys that have no source row")
+        return found
 
     def increment(self, batch: Batch) -> Edit:
         expressions = {s.name: [required_expression(s, key) for key in self.keys] for s in batch.sources}

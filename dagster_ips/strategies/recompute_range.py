@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import ClassVar
@@ -19,6 +20,8 @@ from dagster_ips.iceberg.ranges import (
     grain_start,
     union,
 )
+from dagster_ips.query.findings import Findings
+from dagster_ips.query.parsing import ParsedQuery
 from dagster_ips.query.pushdown_barrier import without_pushdown
 from dagster_ips.query.query import Scope
 from dagster_ips.spark import sql
@@ -30,12 +33,20 @@ from dagster_ips.spark.rows import materialize, union as union_rows
 from dagster_ips.spark.time_zone import is_utc
 from dagster_ips.spark.types import kind_of, type_of
 from dagster_ips.strategies.base import Strategy
-from dagster_ips.strategies.batch import Batch, Input
+from dagster_ips.strategies.batch import Batch, Input, MappedSource
 from dagster_ips.strategies.columns import (
     require_columns,
     require_same_type,
     required_expression,
 )
+from dagster_ips.strategies.key_fit import KeyFit, Margins
+
+_LEAST_GRAINS = {
+    "hour": MICROS_PER_HOUR,
+    "day": MICROS_PER_DAY,
+    "month": 28 * MICROS_PER_DAY,
+    "year": 365 * MICROS_PER_DAY,
+}
 
 
 @dataclass(frozen=True)
@@ -107,6 +118,16 @@ class RecomputeRange(Strategy):
         require_columns(table, output, [self.column], "range column")
         self._require_fit(table, kind_of(type_of(output, sql.quote(self.column))))
         require_same_type(table, sources, output, self.column)
+
+    def judge(self, query: ParsedQuery, sources: Sequence[MappedSource]) -> Findings:
+        kind = kind_of(query.columns[self.column.lower()].type)
+        margins = Margins(
+            preceding=math.inf if self.preceding is None else self.preceding,
+            following=self.following,
+            grain=self.grain if isinstance(self.grain, int) else _LEAST_GRAINS[self.grain],
+            index=lambda expression: self._index(expression, kind),
+        )
+        return KeyFit(query, sources, self.column, margins).for_recomputing()
 
     def _require_fit(self, table: str, kind: str) -> None:
         fits = {"int", "long"} if isinstance(self.grain, int) else TEMPORAL

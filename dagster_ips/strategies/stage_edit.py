@@ -56,7 +56,7 @@ class StageEdit:
     def increment(self, has_changed_input: bool) -> Edit:
         stage = self.stage
         if stage.method is Method.FINISH:
-            return self._replace_all() if has_changed_input else Edit()
+            return self.replace_all() if has_changed_input else Edit()
         change = change_of(self.evaluation, stage.input)
         if change is None:
             return Edit()
@@ -162,7 +162,7 @@ class StageEdit:
         if self.batch.is_partial and not change.removed.isEmpty():
             raise NeedsFallback(Cause.ROWS_REMOVED, "rows were removed from a source")
         if not positions:
-            return self._replace_all()
+            return self.replace_all()
         if root.volatile:
             changed = self.evaluation.values(root, change.sides, [root.output[i] for i in positions])
             return self._recompute(changed, positions)
@@ -192,7 +192,7 @@ class StageEdit:
         positions = [passed_on[scan.output[i].id] for i in stored if scan.output[i].id in passed_on]
         return (positions, keys) if len(positions) == len(stored) else None
 
-    def _replace_all(self) -> Edit:
+    def replace_all(self) -> Edit:
         new, positions = materialize(self.whole()), self._key_positions
         if not positions:
             return Edit(add=new, replaces_all=True)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from dagster_ips.batch import pins
 from dagster_ips.batch.definition import Definition
+from dagster_ips.batch.edits import accepted
 from dagster_ips.batch.environment import Environment
 from dagster_ips.batch.pending import SourceSpan, owned_fields, snapshot_at
 from dagster_ips.batch.publishing import advance_cursor
@@ -18,6 +19,7 @@ from dagster_ips.iceberg import cursor as cursors, schema
 from dagster_ips.iceberg.cursor import Cursor, Layout, Position
 from dagster_ips.iceberg.fingerprint import Fingerprint, QueryFingerprint
 from dagster_ips.iceberg.table import TableState
+from dagster_ips.strategies.auto import Auto
 
 Point = int | dt.datetime | str
 """A snapshot id, a time, `"latest"`, or `"current"` for where the cursor is."""
@@ -66,15 +68,20 @@ def plan_move(env: Environment, definition: Definition, to: Mapping[str, Point])
         sources.append(replace(unmoved, from_snapshot=at, to_snapshot=at, goal=at))
     with Reader(env, definition.owner, definition.table) as reader:
         placed = {source.name: _position(reader, definition, source) for source in sources}
-    query, code = old.query if old else None, definition.code_digest
-    if query is None or query.code != code:
-        query = QueryFingerprint(code=code, engine="") if code else None
+    query, code = old.query if old else None, definition.code_digest or ""
+    is_declared = definition.output is not None and not isinstance(definition.strategy, Auto)
+    verdict = accepted(old.verdict, definition) if old and old.verdict and is_declared else None
+    if not (verdict.is_derived if verdict else isinstance(definition.strategy, Auto)):
+        query = None
+    elif query is None or query.code != code:
+        query = QueryFingerprint(code=code, engine="")
     new = Cursor(
         target_uuid=target.uuid,
         base=target.head,
         sources=placed,
         definition=definition.fingerprint(env.sessions.time_zone()),
         query=query,
+        verdict=verdict,
         states=old.states if old and query else {},
         layout=_layout(old.layout if old else None, target),
         is_partial=definition.is_partial,
@@ -142,7 +149,7 @@ def _position(reader: Reader, definition: Definition, source: SourceSpan) -> Pos
     seen = source.table.fields_for_digest(old.schema_digest)
     if seen and not schema.evolution(seen, source.table.fields).redefined:
         # An added or widened column stays pending, so that the target still follows it.
-        new = new.model_copy(update={"schema_digest": old.schema_digest})
+        new = new.model_copy(update={"schema_digest": old.schema_digest, "schema_id": old.schema_id})
     if definition.strategy.needs_watermark and old.has_watermark and new.watermark is not None:
         # Grains are released as the watermark passes them, so a jump would leave those held back unwritten.
         lower = None if old.watermark is None else min(old.watermark, new.watermark)

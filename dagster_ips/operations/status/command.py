@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from dagster_ips.batch import state_tables
 from dagster_ips.batch.decision import Mode, Plan
+from dagster_ips.batch.edits import warnings_for
 from dagster_ips.batch.environment import Environment
 from dagster_ips.batch.lookups import lookup_positions
 from dagster_ips.batch.pending import SourceSpan
@@ -63,6 +64,8 @@ class AssetStatus:
     """Those that `Auto` keeps for the query."""
     lost_state_tables: tuple[str, ...] = ()
     """Those of them that were dropped or altered. The next batch then needs a full refresh."""
+    warnings: tuple[str, ...] = ()
+    """That the declared strategy cannot fit, or that the function was edited with no new `code_version`."""
 
 
 def status(defs: Defs, asset_key: Key | None = None) -> tuple[AssetStatus, ...]:
@@ -124,6 +127,7 @@ def _status(project: Project, asset: Asset) -> AssetStatus:
         changed_lookups=tuple(name for name, position in lookups.items() if position.has_changed),
         state_tables=tuple(cursor.states),
         lost_state_tables=tuple(lost),
+        warnings=tuple(warnings_for(plan)),
     )
 
 

@@ -2,80 +2,118 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from pyspark.sql import DataFrame, types as T
 
 from dagster_ips.batch import state_tables
 from dagster_ips.batch.analysis import make_batch
 from dagster_ips.batch.decision import Plan, changed_definition
+from dagster_ips.batch.edits import warnings_for
 from dagster_ips.batch.environment import Environment
 from dagster_ips.batch.inputs import Function, Inputs
 from dagster_ips.batch.pending import SourceSpan, owned_fields
+from dagster_ips.batch.query_reader import QueryReader
 from dagster_ips.batch.reading import Reader
 from dagster_ips.errors import IPSError
 from dagster_ips.iceberg import cursor as cursors, schema
 from dagster_ips.iceberg.history import COMPACTION
-from dagster_ips.operations.verify.comparison import Difference, compare
+from dagster_ips.operations.verify.key_sample import KeySample, draw
+from dagster_ips.operations.verify.options import Options
 from dagster_ips.query.pushdown_barrier import safe_to_filter
+from dagster_ips.query.query import Scope
 from dagster_ips.spark import sql
+from dagster_ips.spark.comparison import Difference, compare
 from dagster_ips.spark.partitions import Partitions
-from dagster_ips.strategies.auto import Auto
+from dagster_ips.strategies.auto import WholeQuery
 from dagster_ips.strategies.merge_aggregates import MergeAggregates
 from dagster_ips.strategies.recompute_range import RecomputeRange
+
+
+@dataclass(frozen=True)
+class Comparison:
+    difference: Difference
+    ignored_columns: tuple[str, ...]
+    sample: KeySample | None
 
 
 def compare_with_target(
     env: Environment,
     plan: Plan,
     function: Function,
-    partitions: Partitions | None,
-    *,
-    samples: int,
-    progress: Callable[[str], None],
-) -> Difference:
+    options: Options,
+    partitions: Partitions | None = None,
+    progress: Callable[[str], None] = lambda _: None,
+) -> Comparison:
     """Recompute and compare. The rows and the cursors both come from `plan.target`, so they match."""
     definition, target, table = plan.definition, plan.target, plan.definition.table
     assert target and plan.cursor and definition.output
     at_cursors = replace(plan, sources=tuple(_at_cursor(table, source) for source in plan.sources))
+    strategy = WholeQuery(definition.strategy) if plan.is_derived else definition.strategy
     with env.translating_errors(table), Reader(env, definition.owner, table) as reader:
         progress("starting Spark")
         stored = reader.at(target, target.head)
         types = {field.name.lower(): field.dataType for field in stored.schema.fields}
 
         def in_stored_types(output: DataFrame) -> T.StructType:
-            definition.strategy.check(table, inputs.sources, output)
+            definition.strategy.check(table, [], output)
             fields = output.schema.fields
             return T.StructType(
                 [T.StructField(f.name, types.get(f.name.lower(), f.dataType)) for f in fields]
             )
 
-        progress("calling the function on the whole sources")
         inputs = Inputs(reader, at_cursors)
+        queries = QueryReader(reader, definition, inputs.tables, function, None)
         batch = replace(
             make_batch(inputs, function, in_stored_types), watermarks=(plan.cursor.watermark,) * 2
         )
-        expected = definition.strategy.whole(batch)
+        named, sample = _named_columns(table, stored, options.ignore), None
+        if options.sample_keys:
+            progress("drawing keys")
+            volatile = queries.volatile_columns()
+            sample = draw(
+                inputs, queries, stored, options.sample_keys, options.seed or 0, [*named, *volatile]
+            )
+        progress(f"calling the function on the {'sample' if sample else 'whole sources'}")
+        output = batch.query(
+            {s.name: sample.slice(s) if sample else s.new for s in inputs.sources}, Scope.WHOLE
+        )
+        expected = strategy.finish(batch, sample.restrict(output) if sample else output)
+        stored = sample.restrict(stored) if sample else stored
         if partitions:
             expression = f"({definition.output.partition_expr})"
             where = partitions.condition(expected, expression)
             partitions.check_values(table, stored, expression)
             expected, stored = safe_to_filter(expected).where(where), stored.where(where)
+        unwanted = {name.lower() for name in (*named, *queries.volatile_columns(output))}
         shared = [name for name in expected.columns if name.lower() in types]
+        ignored = tuple(name for name in shared if name.lower() in unwanted)
         columns = [sql.column(name).alias(name) for name in shared]
         progress("comparing rows")
         difference = compare(
-            stored.select(*columns), expected.select(*columns), summed=_summed(plan, shared), samples=samples
+            stored.select(*columns),
+            expected.select(*columns),
+            summed=shared if options.tolerance else _summed(plan, shared),
+            ignored=ignored,
+            tolerance=options.tolerance,
+            samples=options.samples,
         )
-    if any(source.has_new_schema for source in plan.sources):
-        return difference
-    owned = schema.columns(owned_fields(target, plan.layout) or {})
-    return replace(
-        difference,
-        missing_columns=tuple(name for name in expected.columns if name not in shared),
-        extra_columns=tuple(name for name in owned if name.lower() not in map(str.lower, expected.columns)),
-    )
+    if not any(source.has_new_schema for source in plan.sources):
+        owned = schema.columns(owned_fields(target, plan.layout) or {})
+        difference = replace(
+            difference,
+            missing_columns=tuple(name for name in expected.columns if name not in shared),
+            extra_columns=tuple(n for n in owned if n.lower() not in map(str.lower, expected.columns)),
+        )
+    return Comparison(difference, ignored, sample)
+
+
+def _named_columns(table: str, stored: DataFrame, names: Sequence[str]) -> list[str]:
+    known = {name.lower(): name for name in stored.columns}
+    if unknown := [name for name in names if name.strip().lower() not in known]:
+        raise IPSError(f"{table}: it has no column {unknown} to ignore. Use one of {stored.columns}.")
+    return [known[name.strip().lower()] for name in names]
 
 
 def _at_cursor(table: str, source: SourceSpan) -> SourceSpan:
@@ -88,9 +126,9 @@ def _at_cursor(table: str, source: SourceSpan) -> SourceSpan:
 def _summed(plan: Plan, columns: list[str]) -> list[str]:
     """The columns that may hold sums. A function of single rows gives the same digits every time."""
     strategy = plan.definition.strategy
-    if isinstance(strategy, MergeAggregates):
+    if isinstance(strategy, MergeAggregates) and not plan.is_derived:
         return [name for name in columns if name.lower() in map(str.lower, strategy.sum)]
-    return columns if strategy.recomputes or isinstance(strategy, Auto) else []
+    return columns if strategy.recomputes or plan.is_derived else []
 
 
 def exceptions(env: Environment, plan: Plan) -> Iterator[str]:
@@ -111,6 +149,7 @@ def exceptions(env: Environment, plan: Plan) -> Iterator[str]:
         yield f"Since the last run {reason.text}."
     if plan.has_new_code:
         yield "The function was edited since the last run."
+    yield from warnings_for(plan)
     for name in state_tables.lost(env.lake, definition.owner, plan.cursor):
         yield f"The state table {name} is lost, so the next batch needs a full refresh."
     for source_plan in plan.sources:

@@ -34,10 +34,27 @@ class Difference:
     extra_columns: tuple[str, ...] = ()
     """Published by the asset, and no longer in the function's output."""
 
+    @property
+    def exists(self) -> bool:
+        return bool(self.missing_rows or self.extra_rows or self.missing_columns or self.extra_columns)
 
-def compare(stored: DataFrame, expected: DataFrame, *, summed: Collection[str], samples: int) -> Difference:
-    """Floating numbers in the columns `summed` may differ in their last digits. All else is exact."""
-    rows = materialize(Delta(added=expected, removed=stored).consolidated())
+
+def compare(
+    stored: DataFrame,
+    expected: DataFrame,
+    *,
+    summed: Collection[str],
+    ignored: Collection[str] = (),
+    tolerance: float = 0,
+    samples: int = 0,
+) -> Difference:
+    """Floating numbers in the columns `summed` may differ in their last digits. All else is exact.
+
+    They may also differ by `tolerance`, which is relative to their size, or absolute below a size of 1.
+    """
+    columns = sql.quoted(name for name in expected.columns if name not in ignored) or ["'a row' AS row"]
+    both = Delta(added=expected, removed=stored).map(lambda side: side.selectExpr(*columns))
+    rows = materialize(both.consolidated())
     sums = (ADDED_COPIES, f"greatest({WEIGHT}, 0)", f"greatest(-{WEIGHT}, 0)")
     expected_rows, missing_rows, extra_rows = rows.selectExpr(
         *(f"coalesce(sum({s}), 0)" for s in sums)
@@ -46,7 +63,7 @@ def compare(stored: DataFrame, expected: DataFrame, *, summed: Collection[str], 
     missing, extra = Delta.from_consolidated(rows).sides
     inexact = [f.name for f in missing.schema.fields if f.name in summed and _has_floats(f.dataType)]
     if missing_rows and extra_rows and inexact:
-        missing, extra = _without_near_pairs(missing, extra, inexact)
+        missing, extra = _without_near_pairs(missing, extra, inexact, tolerance)
         pairs = missing_rows - missing.count()
         missing_rows, extra_rows = missing_rows - pairs, extra_rows - pairs
     return Difference(
@@ -54,8 +71,8 @@ def compare(stored: DataFrame, expected: DataFrame, *, summed: Collection[str], 
         stored_rows,
         missing_rows,
         extra_rows,
-        sample(missing, samples) if missing_rows else (),
-        sample(extra, samples) if extra_rows else (),
+        sample(missing, samples) if missing_rows and samples else (),
+        sample(extra, samples) if extra_rows and samples else (),
     )
 
 
@@ -64,7 +81,7 @@ def _has_floats(kind: T.DataType) -> bool:
 
 
 def _without_near_pairs(
-    missing: DataFrame, extra: DataFrame, inexact: list[str]
+    missing: DataFrame, extra: DataFrame, inexact: list[str], tolerance: float
 ) -> tuple[DataFrame, DataFrame]:
     """Among rows that agree in all else, pair the two sides in order. Rounding would split close values."""
     fields = missing.schema.fields
@@ -84,15 +101,17 @@ def _without_near_pairs(
         WEIGHT,
         F.collect_list(_NUMBERS).over(pair).alias(_NUMBERS),
     )
-    near = F.zip_with(F.get(_NUMBERS, 0), F.get(_NUMBERS, 1), _is_near)
+    near = F.zip_with(F.get(_NUMBERS, 0), F.get(_NUMBERS, 1), lambda a, b: _is_near(a, b, tolerance))
     rows = rows.withColumn(_IS_CLOSE, F.coalesce(F.forall(near, lambda is_near: is_near), F.lit(False)))
     left = materialize(rows.where(~F.col(_IS_CLOSE)).drop(_NUMBERS, _IS_CLOSE))
     return left.where(f"{WEIGHT} > 0").drop(WEIGHT), left.where(f"{WEIGHT} < 0").drop(WEIGHT)
 
 
-def _is_near(a: Column, b: Column) -> Column:
+def _is_near(a: Column, b: Column, tolerance: float) -> Column:
     x, y = a["value"], b["value"]
-    return x.eqNullSafe(y) | (F.abs(x - y) < a["error"] * F.least(F.abs(x), F.abs(y)))
+    gap, size = F.abs(x - y), F.least(F.abs(x), F.abs(y))
+    is_tolerated = ~F.isnan(gap) & (gap <= tolerance * F.greatest(size, F.lit(1)))
+    return x.eqNullSafe(y) | (gap < a["error"] * size) | is_tolerated
 
 
 def _blanked(value: Column, kind: T.DataType) -> Column:

@@ -1,0 +1,150 @@
+"""Read an asset's query over its tables' schemas: today's and, after a change, those at the cursor."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NoReturn
+
+from pyspark.sql import DataFrame, types as T
+
+from dagster_ips.batch.changes import Changes
+from dagster_ips.batch.definition import Definition
+from dagster_ips.batch.inputs import Function
+from dagster_ips.batch.output_columns import with_added_marked
+from dagster_ips.batch.reading import Reader
+from dagster_ips.errors import IPSError, StrategyError
+from dagster_ips.iceberg import schema
+from dagster_ips.iceberg.cursor import Cursor
+from dagster_ips.iceberg.lake import redact
+from dagster_ips.iceberg.table import TableState
+from dagster_ips.query.named_tables import tables_read_by_name
+from dagster_ips.query.parsing import ParsedQuery, parse_frame, parse_query
+from dagster_ips.query.query import require_frame
+from dagster_ips.query.schema_impact import altered_by_schemas
+from dagster_ips.query.volatility import constant_columns, volatile_columns
+from dagster_ips.reasons import NotIncremental
+from dagster_ips.spark.types import spark_schema
+
+
+@dataclass(frozen=True)
+class QueryReader:
+    """Calls the function on placeholders, once for each set of schemas, and only when it is asked to."""
+
+    reader: Reader
+    definition: Definition
+    tables: Mapping[str, TableState]
+    """Each source and lookup by name. Only their schemas are read."""
+    function: Function
+    cursor: Cursor | None
+
+    @cached_property
+    def now(self) -> ParsedQuery | NotIncremental:
+        """The query, or why it cannot be read."""
+        try:
+            return self._parse(self._schemas)
+        except NotIncremental as failure:
+            return failure
+
+    @cached_property
+    def before(self) -> ParsedQuery | None:
+        """Today's function over the schemas at the cursor, if those differ and it can be read over them."""
+        if not self.old_schemas:
+            return None
+        try:
+            old = {name: spark_schema(each) for name, each in self.old_schemas.items()}
+            return self._parse({**self._schemas, **old})
+        except (NotIncremental, IPSError):
+            return None
+
+    @cached_property
+    def old_schemas(self) -> dict[str, dict[str, Any]]:
+        """For each source whose schema has changed, the one at the cursor."""
+        positions = self.cursor.sources if self.cursor else {}
+        return {
+            name: seen
+            for name, position in positions.items()
+            if (table := self.tables.get(name))
+            and not position.has_schema_of(table)
+            and (seen := position.schema_in(table))
+        }
+
+    @cached_property
+    def alteration(self) -> str | None:
+        """How the new schemas can alter the function's output for old rows, as far as that can be read."""
+        if not self.old_schemas or isinstance(self.now, NotIncremental):
+            return None
+        fields = {n: (schema.flatten(old), self.tables[n].fields) for n, old in self.old_schemas.items()}
+        return altered_by_schemas(self.before, self.now, fields)
+
+    @property
+    def is_proved_unaltered(self) -> bool:
+        is_whole = self.before is not None and self.before.digest is not None
+        return is_whole and isinstance(self.now, ParsedQuery) and self.alteration is None
+
+    def volatile_columns(self, output: DataFrame | None = None) -> list[str]:
+        """The columns that differ in each call. An output from real rows serves where placeholders do not."""
+        query = self.now
+        if output is not None and isinstance(query, NotIncremental):
+            with suppress(NotIncremental):
+                query = parse_frame(output)
+        if isinstance(query, NotIncremental):
+            return []
+        found = volatile_columns(query.root, query.output.columns)
+        constants = constant_columns(query.root, query.output.columns)
+        if constants and query is self.now and isinstance(again := replace(self).now, ParsedQuery):
+            later = constant_columns(again.root, again.output.columns)
+            found += [name for name, value in constants.items() if later.get(name) != value]
+        return found
+
+    def redacted(self, text: str) -> str:
+        return redact(text, self.reader.env.lake.secrets)
+
+    def reads_by_name(self, rows: DataFrame, table: str, branch: str = "main") -> bool:
+        return (f"{self.reader.env.lake.name}.{table}".lower(), branch) in tables_read_by_name(rows)
+
+    def require_sources_as_arguments(self, rows: DataFrame) -> None:
+        """Raise if this output of the function reads a source by its table's name."""
+        for name, source in self.definition.sources.items():
+            if self.reads_by_name(rows, source.table, source.branch):
+                raise StrategyError(
+                    f"{self.definition.table}: the function reads its source {source.table} by name, so it "
+                    "gets all the latest rows whatever the batch is. Nothing was written. Use its argument "
+                    f"{name} instead."
+                )
+
+    @cached_property
+    def _schemas(self) -> dict[str, T.StructType]:
+        found = {name: self.reader.snapshot(table.name, None).schema for name, table in self.tables.items()}
+        for name, old in self.old_schemas.items():
+            evolution = schema.evolution(schema.flatten(old), self.tables[name].fields)
+            found[name] = with_added_marked(found[name], evolution)
+        return found
+
+    def _parse(self, schemas: Mapping[str, T.StructType]) -> ParsedQuery:
+        def call(frames: Mapping[str, DataFrame]) -> DataFrame:
+            given = {n: _OnlyRows(f) if n in self.definition.takes_changes else f for n, f in frames.items()}
+            output = require_frame(self.definition.table, self.function(given))
+            self.require_sources_as_arguments(output)
+            return output
+
+        return parse_query(self.reader.spark, schemas, call)
+
+
+class _OnlyRows(Changes):
+    """Stands for a source that is taken as `Changes`. A plan that uses more than its rows fits one batch."""
+
+    def __init__(self, rows: DataFrame) -> None:
+        self._placeholder = rows
+
+    @property
+    def rows(self) -> DataFrame:
+        return self._placeholder
+
+    def __repr__(self) -> str:
+        return "Changes(placeholder)"
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise NotIncremental("the function uses more of `Changes` than its rows")

@@ -1,0 +1,5 @@
+"""Test your own incremental assets on a throwaway lake."""
+
+from dagster_ips.testing.lake import CheckResult, ThrowawayLake
+
+__all__ = ["CheckResult", "ThrowawayLake"]

@@ -1,0 +1,75 @@
+"""A source's schema change takes the fallback if, and only if, it can alter the output for old rows."""
+
+import pytest
+
+from dagster_ips import AppendRows, Auto, MergeRows, RecomputeKeys
+from tests.derived import Derived
+from tests.lake import ordered
+
+COLUMNS = "id int, n int, x float, p struct<a:int, b:int>, spare string"
+ROW = "(1, 2, 0.1, named_struct('a', 1, 'b', 2), 's')"
+WIDEN = ["ALTER COLUMN id TYPE bigint", "ALTER COLUMN x TYPE double", "ALTER COLUMN p.a TYPE bigint"]
+HASHED, AS_JSON = "SELECT xxhash64(id) k, n FROM {t}", "SELECT n, to_json(p) j FROM {t}"
+ALL_AS_JSON = "SELECT n, to_json(struct(*), map('ignoreNullFields', 'false')) j FROM {t}"
+
+
+def follow(lake, changes, queries):
+    """Each query has its strategy, and the mode that its batch must have."""
+    lake.create("t", COLUMNS)
+    lake.insert("t", ROW)
+    assets = [Derived(lake, q, ["t"], table=f"out{i}", strategy=s) for i, (q, s, _) in enumerate(queries)]
+    lake.run(*(each.asset for each in assets))
+    for change in changes:
+        lake.sql(f"ALTER TABLE @t {change}")
+    lake.sql("INSERT INTO @t (id, n, x) VALUES (2, 2, 0.5)")
+    for derived, (_, _, mode) in zip(assets, queries, strict=True):
+        run = lake.run(derived.asset)
+        assert run["mode"] == mode, (derived.table, run["reason"])
+        assert mode == "incremental" or "schema" in run["reason"]
+        stored = lake.frame(derived.table).select(derived.function(lake.frame("t")).columns)
+        assert ordered(stored.collect()) == derived.expected()
+    return assets
+
+
+def test_widening_rebuilds_a_hash_or_a_text_of_the_column_and_nothing_that_keeps_its_value(lake):
+    mean = "SELECT id, avg(n) mean, max(x) most FROM {t} GROUP BY id"
+    *_, with_state = follow(
+        lake,
+        WIDEN,
+        [
+            (HASHED, MergeRows(["k"]), "full"),
+            ("SELECT string(x) k, count(*) c FROM {t} GROUP BY 1", RecomputeKeys(["k"]), "full"),
+            ("SELECT n, hash(p.a) h FROM {t}", AppendRows(), "full"),
+            ("SELECT string(x * x) y FROM {t}", Auto(), "full"),
+            ("SELECT id, x AS y, hash(p.b, bigint(id)) h FROM {t} WHERE x > 0", AppendRows(), "incremental"),
+            ("SELECT id, sum(x) s, sum(id + 1) i FROM {t} GROUP BY id", RecomputeKeys(["id"]), "incremental"),
+            (mean, Auto("incremental"), "incremental"),
+        ],
+    )
+    lake.sql("INSERT INTO @t (id, n, x) VALUES (5000000000, 2, 1e300), (1, 4, 0)")
+    with_state.run()
+
+
+@pytest.mark.parametrize("change", ["DROP COLUMN p.b", "RENAME COLUMN p.b TO c", "ALTER COLUMN p.b FIRST"])
+def test_a_changed_field_rebuilds_the_json_of_its_struct_and_no_other_field(lake, change):
+    follow(lake, [change], [(AS_JSON, AppendRows(), "full"), ("SELECT p.a FROM {t}", Auto(), "incremental")])
+
+
+@pytest.mark.parametrize("change", ["DROP COLUMN spare", "RENAME COLUMN spare TO z", "ALTER COLUMN x FIRST"])
+def test_a_changed_column_rebuilds_what_takes_all_columns(lake, change):
+    unused = "SELECT id FROM {t}", AppendRows(), "incremental"
+    follow(lake, [change], [(ALL_AS_JSON, AppendRows(), "full"), unused])
+
+
+def test_a_new_column_or_field_may_be_passed_on_and_rebuilds_what_is_computed_from_it(lake):
+    follow(
+        lake,
+        ["ADD COLUMNS (note string, p.c int)"],
+        [
+            (ALL_AS_JSON, AppendRows(), "full"),
+            (AS_JSON, AppendRows(), "full"),
+            (lambda t: t.dropna().select("id"), AppendRows(), "full"),
+            ("SELECT * FROM {t} WHERE n > 0", Auto("incremental"), "incremental"),
+            ("SELECT DISTINCT * FROM {t}", RecomputeKeys(["id"]), "incremental"),
+        ],
+    )
