@@ -11,6 +11,7 @@ nav:
       - Write the query: queries.md
       - Declare a strategy: strategies.md
       - Replace a lookback job: from-lookback.md
+      - Test an asset: testing.md
       - Schedule runs: scheduling.md
       - Partition and backfill: backfills.md
       - Audit a batch: audits.md

@@ -3,7 +3,7 @@
 import pytest
 
 from dagster_ips import Auto
-from tests.derived import Derived
+from tests.derived import BATCHES, Derived, create_tables
 from tests.lake import MERGE_ON_READ
 
 STAR = "{sales} JOIN {shops} USING (shop) JOIN {towns} USING (town)"
@@ -111,3 +111,16 @@ def test_a_batch_that_changes_most_rows_is_full_unless_that_is_ruled_out(lake, o
     assert "estimated at 0% of the cost of a full refresh" in derived.run()["reason"]
     lake.sql("UPDATE @t SET n = n + 1")
     assert "of the cost of a full refresh" in derived.run(mode)["reason"]
+
+
+def test_the_number_of_tasks_does_not_double_with_each_scalar_subquery(lake):
+    create_tables(lake, ["orders", "items"])
+    totals = ", ".join(f"(SELECT sum(amount + {i}) FROM {{orders}}) AS t{i}" for i in range(7))
+    derived = Derived(lake, f"SELECT item, {totals} FROM {{items}}")
+    derived.run("full")
+    derived.apply(BATCHES[1])
+    scheduler = lake.spark.sparkContext._jsc.sc().taskScheduler()
+    before = scheduler.nextTaskId().get()
+    lake.run(derived.asset)
+    assert scheduler.nextTaskId().get() - before < 500
+    derived.require_equal()

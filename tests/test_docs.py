@@ -1,6 +1,7 @@
 """The examples in the manual run, and its API page is complete. `make docs` checks the manual's links."""
 
 import dataclasses
+import importlib
 import pkgutil
 import re
 import sys
@@ -64,6 +65,16 @@ def test_the_audit_example_warns_of_a_repeated_id_and_stops_a_negative_duration(
     with pytest.raises(Exception, match="is_not_negative"):
         lake.run(names["clean_plays"])
     assert lake.rows("out") == [(1, 5), (1, 7)]
+
+
+def test_the_testing_page_passes_its_own_test_and_loads_its_check(spark, ips_lake, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for script in examples("testing.md"):
+        exec(script, names)
+    assert importlib.import_module(*names["pytest_plugins"]).ips_lake
+    names["test_totals"](ips_lake)
+    assert len(names["defs"].get_repository_def().schedule_defs) == 1
 
 
 def test_the_deployment_examples_translate_for_spark(monkeypatch):

@@ -6,6 +6,7 @@ from pyspark.sql import functions as F
 import dagster_ips as ips
 from dagster_ips import AppendRows
 from tests.derived import unchecked
+from tests.test_components import incremental, load, project
 
 
 def warnings_of(lake, asset):
@@ -60,3 +61,17 @@ def test_config_counts_as_an_edit_if_it_changes_the_query(lake):
     assert not batch(lake, asset, config=given(note="only a note"))
     assert batch(lake, asset, config=given(factor=2))
     assert "mixes old and new logic" in warnings_of(lake, asset)
+
+
+def test_letter_case_in_yaml_rebuilds_only_where_it_changes_the_rows(lake):
+    def run(query):
+        defs = load({"defs.yaml": project({"query": query}, namespace=lake.namespace)})
+        return lake.run(*incremental(defs))
+
+    lake.create("plays", "v int")
+    lake.insert("plays", "(1)")
+    run("SELECT to_json(struct(v AS a)) AS j FROM plays")
+    same = run("select TO_JSON(struct(V as a)) as j from Plays")
+    assert (same["mode"], same["rows_written"], same["verdict"]) == ("incremental", 0, "fits")
+    assert run("select TO_JSON(struct(V as A)) as j from Plays")["mode"] == "full"
+    assert lake.rows("out") == [('{"A":1}',)]

@@ -237,3 +237,13 @@ def test_a_strategy_that_fits_has_its_query_read_once(lake):
     lake.run(asset)
     lake.insert("t", f"(2, 'a', {FIRST}, 5)")
     assert (lake.run(asset)["verdict"], calls.value) == ("fits", 2 + 1)
+
+
+def test_reading_the_query_leaves_no_view_in_the_way_of_the_real_call(lake):
+    def through_a_view(t):
+        t.createTempView(lake.namespace)
+        return t.sparkSession.table(lake.namespace)
+
+    start(lake)
+    assert lake.run(lake.asset("out", AppendRows(), through_a_view, {"t": "t"}))["verdict"] == "fits"
+    assert lake.rows("out") == lake.rows("t")

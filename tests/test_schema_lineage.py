@@ -2,7 +2,7 @@
 
 import pytest
 
-from dagster_ips import AppendRows, Auto, MergeRows, RecomputeKeys
+from dagster_ips import AppendRows, Auto, IPSError, MergeRows, RecomputeKeys, reset
 from tests.derived import Derived
 from tests.lake import ordered
 
@@ -73,3 +73,16 @@ def test_a_new_column_or_field_may_be_passed_on_and_rebuilds_what_is_computed_fr
             ("SELECT DISTINCT * FROM {t}", RecomputeKeys(["id"]), "incremental"),
         ],
     )
+
+
+def test_a_reset_accepts_a_change_that_a_partial_target_would_refuse(lake):
+    lake.create("t", COLUMNS)
+    lake.insert("t", ROW)
+    kept = {"t": lake.source("t", deletes="ignore")}
+    asset = Derived(lake, HASHED, ["t"], strategy=AppendRows(), sources=kept).asset
+    lake.run(asset)
+    lake.sql(f"ALTER TABLE @t {WIDEN[0]}")
+    with pytest.raises(IPSError, match=r"can alter old rows, as xxhash64\(.*id\).*nothing was changed"):
+        lake.run(asset)
+    reset(lake.defs(asset), to="current")
+    assert lake.run(asset)["mode"] == "incremental"

@@ -7,6 +7,7 @@ from pyspark.sql import functions as F
 import dagster_ips as ips
 from dagster_ips.testing.histories import Step, histories, live_rows, shrink
 from tests.derived import unchecked
+from tests.without_java import examples
 
 PLAYS = ips.iceberg_source("raw.plays")
 ROWS = [{"account": account, "seconds": n} for n, account in enumerate(["ann", "bob", "eve", "ann"])]
@@ -52,15 +53,7 @@ def test_a_mistake_that_no_analysis_can_see_fails_with_the_smallest_history(lake
     )
     with pytest.raises(AssertionError) as failure:
         lake.check(accounts, {"t": [ROWS[0], ROWS[1], ROWS[3]]})
-    assert str(failure.value).splitlines()[:7] == [
-        "mart.accounts differs from its function after this history, the smallest that was found:",
-        "  Run 1, after",
-        "    INSERT INTO t: account=ann, seconds=0",
-        "  Run 2, after",
-        "    INSERT INTO t: account=ann, seconds=3",
-        "Extra in the target (1):",
-        "    account=ann",
-    ]
+    assert str(failure.value).startswith(*examples("testing.md", "text"))
 
 
 def test_histories_have_every_row_late_rows_and_deletes_only_where_they_count():

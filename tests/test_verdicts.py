@@ -12,7 +12,7 @@ from tests.lake import Lake
 pytestmark = pytest.mark.misfit
 
 TABLES = {
-    "t": "id int, k string, ts timestamp, day date, v int, x double, tags array<string>",
+    "t": "id int, k string, ts timestamp, day date, v int, x double, tags array<string>, p struct<a:int>",
     "u": "id int, t_id bigint, k string, day date, w int",
     "dim": "k string, region string, day date",
 }
@@ -131,6 +131,7 @@ CASES = [
     (BY_K, "SELECT k, sum(v) n FROM {t} GROUP BY ROLLUP (k)", CANNOT, "rollup"),
     (BY_K, "SELECT k, v FROM {dim} LEFT JOIN {t} USING (k)", CANNOT, "keys that have no source row"),
     (RecomputeKeys(["region"]), "SELECT region FROM {t} JOIN {dim} USING (k)", CANNOT, "does not tie region"),
+    (RecomputeKeys(["a"]), "SELECT p.a FROM {t} WHERE v > 0", FITS, "computes a as p.a in t"),
     (BY_K, by_udf, CANNOT, "as by a UDF"),
     (DAILY, "SELECT day, count(v) n FROM {dim} LEFT JOIN {t} USING (day) GROUP BY day", FITS, ""),
     (DAILY, rolling(back(6)), CANNOT, "needs preceding=6"),
@@ -144,6 +145,8 @@ CASES = [
     (WEEK, rolling("ROWS 6 PRECEDING", rows=DAYS), UNKNOWN, "how far its window reaches"),
     (WEEK, rolling("ROWS 9 PRECEDING", rows=DAYS), CANNOT, "at least preceding=9"),
     (WEEK, "SELECT day, lead(v) OVER (ORDER BY day) n FROM {t}", CANNOT, "following=1"),
+    (WEEK, ranked("day DESC"), CANNOT, "all later values of day"),
+    (WEEK, "SELECT day, v / sum(v) OVER (PARTITION BY k) n FROM {t}", CANNOT, "window by k"),
     (WEEK, ranked("day"), UNKNOWN, "the rows that it ranks"),
     (DAILY, "SELECT day, v / sum(v) OVER () n FROM {t}", CANNOT, "window over all rows"),
     (DAILY, "SELECT a.day FROM {t} a JOIN {t} b ON a.k = b.k AND b.day < a.day", CANNOT, "inner join on k"),

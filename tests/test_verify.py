@@ -10,6 +10,7 @@ import dagster_ips as ips
 from dagster_ips import AppendRows, Audit, Auto, MergeRows, RecomputeRange
 from tests.derived import Derived, unchecked
 from tests.lake import QUIET
+from tests.test_components import load, project
 
 DAYS = 10
 WEEK = "SELECT day, k, sum(v) OVER (PARTITION BY k ORDER BY day RANGE 1 PRECEDING) n FROM {t}"
@@ -137,3 +138,18 @@ def test_the_asset_check_runs_on_its_schedule_shows_rows_and_is_left_out_of_the_
     failed = check()
     samples = [failed.metadata[f"dagster_ips/{side}_sample"].value for side in ("missing", "extra")]
     assert (failed.passed, samples) == (False, ["| v |\n| --- |\n| 2 |", "| v |\n| --- |\n| 41 |"])
+
+
+def test_yaml_has_the_check_and_the_assets_own_schedule_leaves_it_out(lake):
+    attributes = {"schedule": "@hourly", "verify": {"cron": "0 5 * * *", "sample_keys": 5}}
+    loaded = load({"defs.yaml": project(attributes)})
+    repository = dg.Definitions.merge(
+        loaded, dg.Definitions(resources={"ips": lake.manager})
+    ).get_repository_def()
+    steps = {
+        s.cron_schedule: list(repository.get_job(s.job_name).graph.node_dict)
+        for s in repository.schedule_defs
+    }
+    assert steps == {"@hourly": ["n__out"], "0 5 * * *": ["n__out_verify"]}
+    with pytest.raises(Exception, match="no partitions_def to sample"):
+        load({"defs.yaml": project({"verify": {"sample_partitions": 2}})})

@@ -73,7 +73,8 @@ class Derivation:
 
     def _require_no_old_rows(self, inputs: Inputs) -> None:
         definition, target = inputs.plan.definition, inputs.plan.target
-        is_adopted = inputs.plan.cursor is None and target and target.total(target.head, "total-records")
+        is_first = inputs.plan.cursor is None and inputs.plan.mode is not Mode.FULL
+        is_adopted = is_first and target and target.total(target.head, "total-records")
         if cause := self.need_of_old_rows(
             definition, has_rows_without_state=bool(definition.starts_late and is_adopted)
         ):

@@ -74,7 +74,12 @@ class QueryReader:
     @cached_property
     def alteration(self) -> str | None:
         """How the new schemas can alter the function's output for old rows, as far as that can be read."""
-        if not self.old_schemas or isinstance(self.now, NotIncremental):
+        positions = self.cursor.sources if self.cursor else {}
+        if all(
+            positions[name].accepted_schema_id == self.tables[name].schema_id for name in self.old_schemas
+        ):
+            return None
+        if isinstance(self.now, NotIncremental):
             return None
         fields = {n: (schema.flatten(old), self.tables[n].fields) for n, old in self.old_schemas.items()}
         return altered_by_schemas(self.before, self.now, fields)

@@ -32,6 +32,8 @@ class Position(Stored):
     schema_digest: str
     schema_id: int | None = None
     """Unlike the digest, it tells the order of the columns."""
+    accepted_schema_id: int | None = None
+    """A later schema, for which a reset has accepted the stored rows. The target has yet to follow it."""
     event_time: str | None = None
     greatest_event_time: int | None = None
     has_watermark: bool = False

@@ -14,7 +14,6 @@ from dagster_ips.query.catalyst import Java, column_names
 from dagster_ips.query.evaluation import Evaluation, Version
 from dagster_ips.query.operators import Grouped, Join, Operator, RowWise, Scan, Union
 from dagster_ips.query.restriction import Restriction
-from dagster_ips.query.stages import is_from_state
 from dagster_ips.spark.delta import Delta
 from dagster_ips.spark.rows import materialize, union
 
@@ -52,9 +51,7 @@ def _below_row_wise(node: Operator) -> Operator:
 
 def _netted_if_from_state(node: Operator, change: Delta | None) -> Delta | None:
     """Partial results often change where the value that is finished from them does not."""
-    return (
-        change.net_or_none()[0] if is_from_state(node) and change and change.removed is not None else change
-    )
+    return change.net_or_none()[0] if node.is_from_state and change and change.removed is not None else change
 
 
 def _total(changes: Iterable[Delta | None]) -> Delta | None:

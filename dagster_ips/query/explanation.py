@@ -23,7 +23,7 @@ from dagster_ips.query.operators import (
 )
 from dagster_ips.query.partials import ONE_GROUP
 from dagster_ips.query.plan import DerivedPlan
-from dagster_ips.query.stages import Method, Stage, is_from_state
+from dagster_ips.query.stages import Method, Stage
 from dagster_ips.spark.pruning import base_column
 
 _JOINS = {"exists": "Subquery", "single": "Scalar subquery"}
@@ -169,7 +169,7 @@ def _advice(stage: Stage) -> Iterator[str]:
             isinstance(node, Join)
             and not node.keys[0]
             and node.how == "inner"
-            and not any(map(is_from_state, node.children))
+            and not any(child.is_from_state for child in node.children)
         ):
             yield "A join with no equal keys reads one side whole when the other changes. Try to add a key."
         if isinstance(node, Grouped) and node.name == "Window" and node.has_one_group:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from dagster_ips.query.builder import ORDERING
-from dagster_ips.query.catalyst import Column, Expression, function_of, references_of
+from dagster_ips.query.catalyst import Column, Expression, function_of
 from dagster_ips.query.findings import Findings, label, shown
 from dagster_ips.query.lineage import below
 from dagster_ips.query.operators import Aggregate, Operator, RowWise, Union
@@ -64,7 +64,7 @@ def partial_results(node: Operator, sources: Collection[str], findings: Findings
         }
     if isinstance(node, RowWise) and node.name == "Project":
         found |= {i: p for i, each in node.definitions.items() if (p := _computed(each, found))}
-    elif node.name not in ORDERING and (used := references_of(node.java) & found.keys()):
+    elif node.name not in ORDERING and (used := node.references & found.keys()):
         findings.misfits.append(
             f"its {label(node)} uses a batch's own {found[min(used)].text}, not the total"
         )

@@ -8,10 +8,12 @@ from functools import cached_property
 
 from pyspark.sql import functions as F, types as T
 
-from dagster_ips.query.catalyst import Catalyst, Column, Expression, Java
+from dagster_ips.query.catalyst import Catalyst, Column, Expression, Java, references_of
 from dagster_ips.spark.types import content_order, is_float, parts
 
 Keys = tuple[Expression, ...]
+STATE_PREFIX = "state "
+"""Starts the name of a state table in a query. No parameter of a function can be named so."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -31,6 +33,11 @@ class Operator:
     def ids(self) -> frozenset[int]:
         return frozenset(column.id for column in self.output)
 
+    @cached_property
+    def references(self) -> frozenset[int]:
+        """The ids of the columns that its own expressions use."""
+        return references_of(self.java)
+
     def walk(self) -> Iterator[Operator]:
         yield self
         for child in self.children:
@@ -46,6 +53,11 @@ class Operator:
     def tables(self) -> frozenset[str]:
         """The names of the tables that it reads."""
         return frozenset(node.table for node in self.walk() if isinstance(node, Scan))
+
+    @property
+    def is_from_state(self) -> bool:
+        """Whether it reads no source and no lookup."""
+        return all(name.startswith(STATE_PREFIX) for name in self.tables)
 
     @cached_property
     def volatile(self) -> frozenset[int]:
@@ -140,6 +152,13 @@ class Join(Operator):
     def push_down(self, expression: Expression, child: int) -> Expression | None:
         is_preserved = self.how == "inner" or child == self.outer_side
         return expression if is_preserved and expression.references <= self.children[child].ids else None
+
+    def replay(self, inputs: Sequence[Java]) -> Java:
+        """With no keys, Spark runs a task for each pair of partitions, which doubles with each subquery."""
+        if self.keys[0]:
+            return super().replay(inputs)
+        coalesce, pairs = self.catalyst.plan_class("Repartition"), zip(self.children, inputs, strict=True)
+        return super().replay([coalesce(1, False, plan) if c.is_from_state else plan for c, plan in pairs])
 
 
 @dataclass(frozen=True)

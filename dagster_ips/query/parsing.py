@@ -83,7 +83,7 @@ def parse_query(
         raise NotIncremental("Spark Connect does not show its plan")
     placeholders = Placeholders(Catalyst.of(spark), schemas)
     try:
-        with unreadable_on_error():
+        with unreadable_on_error(), placeholders.leaving_no_view():
             output = function(placeholders.frames)
     except (NotIncremental, IPSError):
         if not placeholders.were_run:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 from pyspark.sql import DataFrame, types as T
 
-from dagster_ips.query.catalyst import Catalyst, Java
+from dagster_ips.query.catalyst import Catalyst, Java, items
 
 
 class Placeholders:
@@ -29,6 +30,19 @@ class Placeholders:
             java_schema = catalyst.java_class("org.apache.spark.sql.types.DataType").fromJson(schema.json())
             frame = catalyst.session.internalCreateDataFrame(rdd, java_schema, False)
             self.frames[name], self._names[rdd.id()] = DataFrame(frame, catalyst.spark), name
+
+    @contextmanager
+    def leaving_no_view(self) -> Iterator[None]:
+        """Drop the temporary views that the function makes of them, as `createTempView` replaces none."""
+        views = self.catalyst.session.sessionState().catalog()
+        before = set(items(views.getTempViewNames()))
+        try:
+            yield
+        finally:
+            for name in set(items(views.getTempViewNames())) - before:
+                leaves = items(views.getTempView(name).get().collectLeaves())
+                if any(leaf.nodeName() == "LogicalRDD" and self.name_of(leaf.rdd()) for leaf in leaves):
+                    views.dropTempView(name)
 
     def name_of(self, rdd: Java) -> str | None:
         return self._names.get(rdd.id())

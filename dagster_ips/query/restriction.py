@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -16,6 +17,7 @@ from dagster_ips.spark.keys import KeySet
 from dagster_ips.spark.pruning import NO_FILTER, Filter, filter_for
 
 _INTEGERS = ("byte", "short", "integer", "long")
+_PLAIN_PATH = re.compile(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*)+", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -116,6 +118,11 @@ def pruning_text(expression: Expression, names: Mapping[int, str]) -> str | None
     if expression.id is not None:
         return sql.quote(names[expression.id])
     kind, arguments = expression.kind, expression.children
+    if kind == "GetStructField":
+        inner, name = pruning_text(arguments[0], names), expression.java.extractFieldName()
+        path = f"{(inner or '').strip('`')}.{name}"
+        is_plain = arguments[0].id is None or "." not in names[arguments[0].id]
+        return path if is_plain and "." not in name and _PLAIN_PATH.fullmatch(path) else None
     if kind == "Cast":
         given, wanted = arguments[0].type_name, expression.type_name
         inner = pruning_text(arguments[0], names)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
 
-from dagster_ips.query.catalyst import Expression, function_of, items, references_of
+from dagster_ips.query.catalyst import Expression, function_of, items
 from dagster_ips.query.findings import Findings, label
 from dagster_ips.query.lineage import below
 from dagster_ips.query.operators import Aggregate, Grouped, GroupedMap, Join, Opaque, Operator, RowWise, Union
@@ -87,5 +87,5 @@ def _drops_by(root: Operator, node: Operator, columns: Collection[int]) -> bool:
     if root is node or node not in root.walk():
         return False
     keeps_rows = root.name == "Project" or (isinstance(root, Join) and root.how in ("left", "right"))
-    is_harmless = keeps_rows or (isinstance(root, RowWise) and references_of(root.java).isdisjoint(columns))
+    is_harmless = keeps_rows or (isinstance(root, RowWise) and root.references.isdisjoint(columns))
     return not is_harmless or any(_drops_by(child, node, columns) for child in root.children)

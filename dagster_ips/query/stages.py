@@ -8,15 +8,22 @@ from enum import Enum, auto
 
 from dagster_ips.query import builder
 from dagster_ips.query.catalyst import Expression, column_names
-from dagster_ips.query.operators import Aggregate, Frame, Grouped, Join, Operator, RowWise, Scan, Union
+from dagster_ips.query.operators import (
+    STATE_PREFIX,
+    Aggregate,
+    Frame,
+    Grouped,
+    Join,
+    Operator,
+    RowWise,
+    Scan,
+    Union,
+)
 from dagster_ips.query.partials import Measure, measures_of, split
 from dagster_ips.query.plan_digest import query_digest
 from dagster_ips.query.ranking import descending_row_number, keeps_only_first
 from dagster_ips.reasons import NotIncremental
 from dagster_ips.spark.types import is_storable, parts
-
-STATE_PREFIX = "state "
-"""Starts the name of a state table in a query. No parameter of a function can be named so."""
 
 
 class Method(Enum):
@@ -166,14 +173,9 @@ def _keeps_order(node: Operator) -> bool:
     return node.name in (*builder.ORDERING, *builder.LIMITS)
 
 
-def is_from_state(node: Operator) -> bool:
-    """Whether it reads no source and no lookup."""
-    return all(name.startswith(STATE_PREFIX) for name in node.tables)
-
-
 def _reads_only_states(node: Operator) -> bool:
     is_cheap = all(isinstance(each, RowWise | Scan | Union) or not each.children for each in node.walk())
-    return is_cheap and is_from_state(node)
+    return is_cheap and node.is_from_state
 
 
 def _replace_below(root: Operator, old: Operator, new: Operator) -> Operator:

@@ -43,9 +43,13 @@ class Reach:
         )
 
 
+def is_ordered_window(node: Operator) -> bool:
+    return node.name == "Window" and not node.java.orderSpec().isEmpty()
+
+
 def window_reach(node: Operator, key: Expression) -> Reach | None:
     """`None` unless the operator is a window that is ordered by the key, or by the time that it truncates."""
-    if node.name != "Window" or not key.references <= node.children[0].ids or node.java.orderSpec().isEmpty():
+    if not is_ordered_window(node) or not key.references <= node.children[0].ids:
         return None
     first = node.java.orderSpec().head()
     order, base = _before_projections(node.children[0], Expression(first.child()))

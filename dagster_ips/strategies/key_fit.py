@@ -6,14 +6,14 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from dagster_ips.query.catalyst import Expression, references_of
-from dagster_ips.query.findings import Findings, KeyLineage, label
+from dagster_ips.query.catalyst import Expression
+from dagster_ips.query.findings import Findings, KeyLineage, label, without_strings
 from dagster_ips.query.key_origins import Origin, origins
 from dagster_ips.query.operators import FullJoin, Grouped, GroupedMap, Join, Opaque
 from dagster_ips.query.parsing import ParsedQuery
 from dagster_ips.query.row_independence import follows
 from dagster_ips.query.sql_form import gives, parsed, sql_for
-from dagster_ips.query.window_reach import Reach
+from dagster_ips.query.window_reach import Reach, is_ordered_window
 from dagster_ips.spark.pruning import base_column
 from dagster_ips.spark.types import kind_of
 from dagster_ips.strategies.batch import MappedSource
@@ -72,8 +72,11 @@ class KeyFit:
         found = Findings()
         for source, own in self._origins():
             declared = mapping_for(source.columns, self.name)
-            if len(own) == 1 and (lineage := self._lineage(source, own, declared)):
+            is_traced = len(own) == 1 and own[0].reach is None
+            if is_traced and (lineage := self._lineage(source, own, declared)):
                 found.lineage += [lineage] if declared or lineage.can_skip_files else []
+            elif declared and not (is_traced and _is_declared(own[0], declared)):
+                found.doubts.append(self._cannot_compare(declared))
         return found
 
     def _at_source(self, source: MappedSource, own: Sequence[Origin]) -> Findings:
@@ -90,12 +93,17 @@ class KeyFit:
                 f"it reads {source.name} more than once, with different values for {self.name}"
             )
         elif mapping_for(source.columns, self.name) or (declared and self._has_margins):
-            found.doubts.append(f"it computes {self.name} in a way that cannot be compared with {declared}")
+            found.doubts.append(self._cannot_compare(declared))
         else:
             found.misfits.append(
                 f"it computes {self.name} from {source.name} in a way that has no SQL, as by a UDF"
             )
         return found
+
+    def _cannot_compare(self, declared: str | None) -> str:
+        return (
+            f"it computes {self.name} in a way that cannot be compared with {without_strings(declared or '')}"
+        )
 
     def _lineage(
         self, source: MappedSource, own: Sequence[Origin], declared: str | None
@@ -139,7 +147,10 @@ class KeyFit:
             return Findings(
                 doubts=[] if is_covered else ["only the data can tell how far its window reaches"]
             )
-        if reach.only_ranks and self._has_margins:
+        sides = zip(
+            (self.margins.preceding, self.margins.following), (reach.before, reach.after), strict=True
+        )
+        if reach.only_ranks and all(margin or not needed for margin, needed in sides):
             return Findings(doubts=["only the data can tell how far apart the rows that it ranks are"])
         before, after = self.margins.needed(reach)
         if after == math.inf:
@@ -160,12 +171,17 @@ class KeyFit:
             )
         if isinstance(node, Opaque | GroupedMap):
             return Findings()  # That is a doubt under every strategy.
-        is_global = isinstance(node, Grouped) and node.has_one_group and node.name != "Window"
+        is_ordered = is_ordered_window(node)
+        is_global = isinstance(node, Grouped) and node.has_one_group and not is_ordered
         if isinstance(node, Join):
             may_hold = self._has_margins or self._may_data_tie(source, origin, own, declared)
         else:
             is_joined_key = isinstance(node, FullJoin) and origin.stop.key.kind == "Coalesce"
-            may_hold = is_joined_key or (self._has_margins and not is_global)
+            looks_both_ways = node.name == "Window" and not is_ordered
+            has_both = bool(self.margins and self.margins.preceding and self.margins.following)
+            may_hold = is_joined_key or (
+                not is_global and (has_both if looks_both_ways else self._has_margins)
+            )
         if may_hold:
             return Findings(
                 doubts=[f"only the data ties {self.name} to {source.name} across its {label(node)}"]
@@ -191,7 +207,7 @@ class KeyFit:
         compared = (
             each.expression
             for used in side.output
-            if used.id in references_of(join.java)
+            if used.id in join.references
             for each in origins(side, used, names)
         )
         return not (column and any(each and each.is_same(column) for each in compared))

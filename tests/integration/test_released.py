@@ -120,6 +120,12 @@ def test_todays_code_carries_on_from_the_release_with_no_rebuild(release, tmp_pa
         for name, expected in recomputed(rows["orders"], clicks).items():
             assert sorted(map(tuple, rows[name])) == sorted(expected), name
 
+    assert [seen["verdicts"] for seen in after["runs"]] == [["fits"]] * 2
+    # Of two assets that cannot fit, only the one with wrong rows is rebuilt, even with nothing pending.
+    assert before["misfits"][-1] == [["incremental"] * 2, ["ann", "ann", "bob"]]
+    modes = [["full", "noop"], ["incremental"] * 2, ["incremental"] * 2]
+    assert after["misfits"] == [[each, ["ann", "bob"]] for each in modes]
+
     added_and_removed = [[[1, 2], []], [[3], []], [[4], [3]], [[5], [2]]]
     assert [seen["exported"] for seen in runs] == [seen["mailed"] for seen in runs] == added_and_removed
     assert [after["saved"], *after["audited"]] == added_and_removed[1:]

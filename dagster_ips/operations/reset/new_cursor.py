@@ -149,7 +149,8 @@ def _position(reader: Reader, definition: Definition, source: SourceSpan) -> Pos
     seen = source.table.fields_for_digest(old.schema_digest)
     if seen and not schema.evolution(seen, source.table.fields).redefined:
         # An added or widened column stays pending, so that the target still follows it.
-        new = new.model_copy(update={"schema_digest": old.schema_digest, "schema_id": old.schema_id})
+        schemas = {"schema_digest": old.schema_digest, "schema_id": old.schema_id}
+        new = new.model_copy(update={**schemas, "accepted_schema_id": source.table.schema_id})
     if definition.strategy.needs_watermark and old.has_watermark and new.watermark is not None:
         # Grains are released as the watermark passes them, so a jump would leave those held back unwritten.
         lower = None if old.watermark is None else min(old.watermark, new.watermark)

@@ -20,6 +20,8 @@ spark.sparkContext.setLogLevel("OFF")
 
 orders, regions = ips.iceberg_source("shop.orders"), ips.iceberg_source("shop.regions")
 exported = []
+unpinned = ips.Source(orders, pin=False)
+QUIET = {"loggers": {"console": {"config": {"log_level": "ERROR"}}}}
 
 
 @ips.landing_asset("shop.clicks", partition_by=["days(ts)"], checkpoint=FOLDER / "checkpoint")
@@ -66,6 +68,18 @@ def running(orders):
     return daily.select("day", F.sum("amount").over(Window.orderBy("day")).alias("total"))
 
 
+@ips.incremental_asset("shop.customers", sources={"orders": unpinned}, strategy=ips.AppendRows())
+def customers(orders):
+    """The release repeats a customer who orders again."""
+    return orders.select("customer").distinct()
+
+
+@ips.incremental_asset("shop.distinct_ids", sources={"orders": unpinned}, strategy=ips.AppendRows())
+def distinct_ids(orders):
+    """It does not fit either, but its rows are right."""
+    return orders.select("id").distinct()
+
+
 @ips.incremental_asset("shop.exported", sources={"orders": orders}, strategy=ips.ExternalWrite())
 def export(orders: ips.Changes):
     exported.append(ids(orders))
@@ -98,6 +112,15 @@ def order(id, customer, day, amount):
     spark.sql(f"INSERT INTO lake.shop.orders VALUES ({values})")
 
 
+def run_misfits():
+    result = dg.materialize([orders, customers, distinct_ids], resources=defs.resources, run_config=QUIET)
+    modes = [
+        e.materialization.metadata["dagster_ips/mode"].value
+        for e in result.get_asset_materialization_events()
+    ]
+    return modes, sorted(row.customer for row in spark.table("lake.shop.customers").collect())
+
+
 def run(click):
     """Land one click, and bring every table and consumer up to date."""
     (FOLDER / "inbox" / f"{click}.json").write_text(json.dumps({"id": click}))
@@ -106,7 +129,7 @@ def run(click):
         resources=defs.resources,
         partition_key="2025-01-09",
         tags={"ips/batch": "as from the sensor"},
-        run_config={"loggers": {"console": {"config": {"log_level": "ERROR"}}}},
+        run_config=QUIET,
     )
     events = [event.materialization for event in result.get_asset_materialization_events()]
     with mailer.capture("shop.orders") as capture:
@@ -114,6 +137,7 @@ def run(click):
     tables = ("orders", "clicks", "click_ids", "latest", "by_region", "running", "by_customer")
     return {
         "modes": {e.asset_key.path[-1]: m.value for e in events if (m := e.metadata.get("dagster_ips/mode"))},
+        "verdicts": sorted({v.value for e in events if (v := e.metadata.get("dagster_ips/verdict"))}),
         "rows": {name: spark.table(f"lake.shop.{name}").collect() for name in tables},
         "exported": exported.pop(),
         "mailed": mailed,
@@ -131,12 +155,14 @@ if STAGE == "before":
     order(1, "ann", 2, 10)
     order(2, "bob", 3, 20)
     auditor.capture("shop.orders").commit()
-    first = run(1)
+    first, seen["misfits"] = run(1), [run_misfits()]
     order(3, "ann", 4, 40)
+    seen["misfits"].append(run_misfits())
     seen["runs"] = [first, run(2)]
     (FOLDER / "capture.json").write_text(auditor.capture("shop.orders").to_json())
 else:
     seen["planned"] = {planned.table: planned.mode for planned in ips.plan(defs)}
+    seen["misfits"] = [run_misfits()]
     saved = ips.Capture.from_json(catalog, (FOLDER / "capture.json").read_text())
     seen["saved"] = ids(saved.changes)
     saved.commit()
@@ -145,6 +171,7 @@ else:
         spark.sql(f"DELETE FROM lake.shop.orders WHERE id = {deleted}")
         order(*added)
         seen["runs"].append(run(click))
+        seen["misfits"].append(run_misfits())
         with auditor.capture("shop.orders") as capture:
             seen["audited"].append(ids(capture.changes))
 refs = catalog.load().load_table("shop.orders").refs()
