@@ -107,3 +107,8 @@ def unchecked(function):
         return function(t)
 
     return with_action
+
+
+def is_placeholder(rows):
+    """Whether the library is only reading the query, so that a test's function should not count the call."""
+    return rows._jdf.queryExecution().analyzed().nodeName() == "LogicalRDD"

@@ -8,7 +8,7 @@ import dagster as dg
 import pytest
 from pyspark.sql import functions as F
 
-from dagster_ips.query.plan import derive_plan
+from dagster_ips.query.parsing import parse_query
 from tests.deployment import Deployment
 from tests.derived import TABLES, Derived, create_tables, sql_function
 
@@ -36,7 +36,7 @@ def with_udf(factor):
 def digest(spark, query):
     function = sql_function(query, ["orders"]) if isinstance(query, str) else query
     schemas = {"orders": spark.createDataFrame([], TABLES["orders"][0]).schema}
-    return derive_plan(spark, schemas, lambda frames: function(**frames)).digest
+    return parse_query(spark, schemas, lambda frames: function(**frames)).digest
 
 
 def test_layout_comments_letter_case_and_the_sessions_tuning_are_no_part_of_it(lake):

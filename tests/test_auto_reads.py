@@ -3,7 +3,8 @@
 import pytest
 
 from dagster_ips import Auto
-from tests.derived import BATCHES, Derived, create_tables
+from dagster_ips.spark.delta import Delta
+from tests.derived import Derived
 from tests.lake import MERGE_ON_READ
 
 STAR = "{sales} JOIN {shops} USING (shop) JOIN {towns} USING (town)"
@@ -113,14 +114,9 @@ def test_a_batch_that_changes_most_rows_is_full_unless_that_is_ruled_out(lake, o
     assert "of the cost of a full refresh" in derived.run(mode)["reason"]
 
 
-def test_the_number_of_tasks_does_not_double_with_each_scalar_subquery(lake):
-    create_tables(lake, ["orders", "items"])
-    totals = ", ".join(f"(SELECT sum(amount + {i}) FROM {{orders}}) AS t{i}" for i in range(7))
-    derived = Derived(lake, f"SELECT item, {totals} FROM {{items}}")
-    derived.run("full")
-    derived.apply(BATCHES[1])
-    scheduler = lake.spark.sparkContext._jsc.sc().taskScheduler()
-    before = scheduler.nextTaskId().get()
-    lake.run(derived.asset)
-    assert scheduler.nextTaskId().get() - before < 500
-    derived.require_equal()
+def test_the_partitions_of_a_change_do_not_double_with_each_join(spark):
+    change = Delta(spark.range(3), spark.range(1))
+    for _ in range(6):
+        change = change.materialized()
+    assert change.added.rdd.getNumPartitions() <= 3 * spark.sparkContext.defaultParallelism
+    assert [side.count() for side in change.sides] == [3, 1]

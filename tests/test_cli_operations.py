@@ -14,7 +14,7 @@ from dagster_ips.iceberg import cursor as cursors, icdc, refs
 from dagster_ips.iceberg.capture import capture_snapshot
 from dagster_ips.iceberg.commits import CatalogCommitter, create_empty
 from dagster_ips.iceberg.manifests import Manifests
-from dagster_ips.operations.verify.comparison import compare
+from dagster_ips.spark.comparison import compare
 
 NOW = dt.timedelta(0)
 
@@ -64,6 +64,7 @@ class Offset(dg.ConfigurableResource):
 
 def test_verify_catches_a_function_that_does_not_fit_its_strategy(lake, monkeypatch):
     def totals(context, rows, config: Scale, offset: Offset):
+        rows.isEmpty()  # An action hides the query, so the strategy is trusted.
         total = F.sum("n") * config.factor + offset.amount
         return rows.groupBy("day").agg(
             total.alias("total"), F.lit(context.asset_key.path[-1]).alias("made_by")

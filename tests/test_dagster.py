@@ -7,6 +7,7 @@ from pyspark.sql import Window, functions as F
 from dagster_ips import AppendRows, Audit, Changes, IPSError, MergeRows, RecomputeKeys, RecomputeRange, Source
 from tests import faults
 from tests.deployment import Deployment
+from tests.derived import is_placeholder
 
 DAILY = {
     "partitions_def": dg.DailyPartitionsDefinition("2016-01-01", end_date="2026-02-01"),
@@ -175,7 +176,8 @@ def test_incremental_and_ordinary_assets_mix_with_config_resources_and_retries(l
         return lake.spark.range(3)
 
     def scaled(context, rows: Changes, config: Scale, offset: Offset):
-        calls.append(context.retry_number)
+        if not is_placeholder(rows.rows):
+            calls.append(context.retry_number)
         with pytest.raises(IPSError, match=r"context\.partition_key is not available"):
             _ = context.partition_key
         if not context.retry_number:

@@ -12,6 +12,7 @@ from dagster_ips.errors import CatalogError
 from dagster_ips.iceberg.lake import Lake
 from dagster_ips.query import java_errors
 from tests import faults
+from tests.derived import is_placeholder
 
 
 @pytest.mark.parametrize(
@@ -58,7 +59,7 @@ def test_an_error_that_only_names_a_conflict_is_not_retried(lake, source, in_spa
 
     def function(rows):
         calls.append(rows)
-        assert len(calls) == 1
+        assert sum(not is_placeholder(each) for each in calls) <= 1
         if in_spark:
             rows.selectExpr("raise_error('org.apache.iceberg.exceptions.CommitFailedException')").collect()
         raise ValueError("CommitFailedException")

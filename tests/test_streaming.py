@@ -17,6 +17,7 @@ from benchmarks.synthetic import SCHEMA, append_commits
 from dagster_ips import AppendRows, Audit, Changes, ExternalWrite
 from tests import faults
 from tests.deployment import Deployment
+from tests.derived import is_placeholder
 
 
 def land(lake, *ids):
@@ -33,7 +34,7 @@ def test_a_backlog_of_a_thousand_snapshots_drains_in_batches_and_resumes_after_a
 
     def fragile(rows):
         calls.append(rows)
-        assert len(calls) != 4, "crash"
+        assert sum(not is_placeholder(each) for each in calls) != 4, "crash"
         return rows.select("c1")
 
     lake.access.catalog.create_table(lake.name("src"), SCHEMA)
@@ -58,6 +59,8 @@ def test_a_lingering_run_publishes_each_commit_so_that_the_next_stage_need_not_w
     seen = []
 
     def relay(rows):
+        if is_placeholder(rows):
+            return rows
         if lake.access.find(lake.name("out")):
             asked = [request.asset_selection for request in deployment.tick().run_requests]
             seen.append((asked, len(lake.icdc_tables()), len(lake.state("src").refs)))

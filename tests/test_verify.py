@@ -10,7 +10,7 @@ import dagster_ips as ips
 from dagster_ips import AppendRows, Audit, Auto, MergeRows, RecomputeRange
 from tests.derived import Derived, unchecked
 from tests.lake import QUIET
-from tests.test_components import load, project
+from tests.test_components import load, names_file_and_cause, project
 
 DAYS = 10
 WEEK = "SELECT day, k, sum(v) OVER (PARTITION BY k ORDER BY day RANGE 1 PRECEDING) n FROM {t}"
@@ -151,5 +151,6 @@ def test_yaml_has_the_check_and_the_assets_own_schedule_leaves_it_out(lake):
         for s in repository.schedule_defs
     }
     assert steps == {"@hourly": ["n__out"], "0 5 * * *": ["n__out_verify"]}
-    with pytest.raises(Exception, match="no partitions_def to sample"):
+    with pytest.raises(Exception) as raised:
         load({"defs.yaml": project({"verify": {"sample_partitions": 2}})})
+    assert names_file_and_cause(raised.value, "no partitions_def to sample")

@@ -153,13 +153,6 @@ class Join(Operator):
         is_preserved = self.how == "inner" or child == self.outer_side
         return expression if is_preserved and expression.references <= self.children[child].ids else None
 
-    def replay(self, inputs: Sequence[Java]) -> Java:
-        """With no keys, Spark runs a task for each pair of partitions, which doubles with each subquery."""
-        if self.keys[0]:
-            return super().replay(inputs)
-        coalesce, pairs = self.catalyst.plan_class("Repartition"), zip(self.children, inputs, strict=True)
-        return super().replay([coalesce(1, False, plan) if c.is_from_state else plan for c, plan in pairs])
-
 
 @dataclass(frozen=True)
 class Frame:

@@ -85,15 +85,15 @@ def parse_query(
     try:
         with unreadable_on_error(), placeholders.leaving_no_view():
             output = function(placeholders.frames)
+        if not placeholders.were_run:
+            return _parse(output, placeholders)
     except (NotIncremental, IPSError):
         if not placeholders.were_run:
             raise
-    if placeholders.were_run:
-        raise NotIncremental(
-            "the function runs an action on its input, such as collect, count, checkpoint or a pivot without "
-            "values, so its plan depends on the data. Use a join or a subquery instead"
-        )
-    return _parse(output, placeholders)
+    raise NotIncremental(
+        "the function runs an action on its input, such as collect, count, checkpoint or a pivot without "
+        "values, so its plan depends on the data. Use a join or a subquery instead"
+    )
 
 
 def parse_frame(rows: DataFrame) -> ParsedQuery:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass
 
@@ -110,7 +111,7 @@ def _without_near_pairs(
 def _is_near(a: Column, b: Column, tolerance: float) -> Column:
     x, y = a["value"], b["value"]
     gap, size = F.abs(x - y), F.least(F.abs(x), F.abs(y))
-    is_tolerated = ~F.isnan(gap) & (gap <= tolerance * F.greatest(size, F.lit(1)))
+    is_tolerated = (gap < math.inf) & (gap <= tolerance * F.greatest(size, F.lit(1)))
     return x.eqNullSafe(y) | (gap < a["error"] * size) | is_tolerated
 
 

@@ -10,12 +10,14 @@ from pyspark.sql import DataFrame, functions as F, types as T
 from dagster_ips.spark import sql
 from dagster_ips.spark.packing import Packing
 from dagster_ips.spark.rows import MAX_NARROW_COLUMNS, materialize, union
+from dagster_ips.spark.session import core_count
 from dagster_ips.spark.types import can_be_key, comparable, is_float, is_negative_zero, is_nested
 
 WEIGHT = "_ips_weight"
 """The one encoding of a row's sign: copies added less copies removed. A stored row has the weight 0."""
 ADDED_COPIES = "_ips_added"
 _SIGNS = "_ips_signs"
+_TASKS_PER_CORE = 3
 
 
 def with_weight(rows: DataFrame, weight: int) -> DataFrame:
@@ -78,10 +80,13 @@ class Delta:
         return (net if removed else Delta(net.added) if added else None), added, removed
 
     def materialized(self) -> Delta:
-        """The same change, with both sides computed once and together."""
+        """The same change, with both sides computed once and together.
+
+        Each side then has the partitions of both, so they are capped: they would double with each join.
+        """
         if self.removed is None:
             return self.map(materialize)
-        rows = materialize(self.weighted())
+        rows = materialize(self.weighted().coalesce(_TASKS_PER_CORE * core_count(self.added.sparkSession)))
         return Delta(*(rows.where(f"{WEIGHT} {sign} 0").drop(WEIGHT) for sign in "><"))
 
     def checksums(self, group: str) -> DataFrame:

@@ -52,13 +52,20 @@ def build_verify_check(
     Example:
         ```python
         import dagster as dg
-        import my_project
+        from pyspark.sql import DataFrame
 
         import dagster_ips as ips
 
-        totals = my_project.defs.resolve_assets_def(["playback", "totals"])
+        plays = ips.iceberg_source("raw.plays")
+
+        @ips.incremental_asset("analytics.listeners", sources={"plays": plays})
+        def listeners(plays: DataFrame) -> DataFrame:
+            return plays.select("account").distinct()
+
+        manager = ips.IPSIOManager(catalog=ips.IcebergCatalog.local("warehouse"))
         defs = dg.Definitions.merge(
-            my_project.defs, ips.build_verify_check(totals, cron_schedule="0 5 * * *", sample_keys=1000)
+            dg.Definitions(assets=[plays, listeners], resources={"ips": manager}),
+            ips.build_verify_check(listeners, cron_schedule="0 5 * * *", sample_keys=1000),
         )
         ```
     """
@@ -91,7 +98,7 @@ def build_verify_check(
     )
     def check(context: dg.AssetCheckExecutionContext) -> dg.AssetCheckResult:
         given = {key: getattr(context.resources, key) for key in keys}
-        resources = {key: dg.ResourceDefinition.hardcoded_resource(value) for key, value in given.items()}
+        resources = {key: _as_it_is(value) for key, value in given.items()}
         manager = io_manager(table, incremental.io_manager_key, given)
         with manager.environment(context.log, context.run.run_id) as env:
             chosen = Asset(asset, incremental, resources)
@@ -111,6 +118,13 @@ def build_verify_check(
         default_status=default_status,
     )
     return dg.Definitions(asset_checks=[check], schedules=[schedule])
+
+
+def _as_it_is(resource: object) -> dg.ResourceDefinition:
+    """A resource that is set up already, for the inner run in which the function gets its context."""
+    if isinstance(resource, dg.IOManager):
+        return dg.IOManagerDefinition.hardcoded_io_manager(resource)
+    return dg.ResourceDefinition.hardcoded_resource(resource)
 
 
 def _check_result(found: Verification) -> dg.AssetCheckResult:
