@@ -1,6 +1,9 @@
 """A source's schema change takes the fallback if, and only if, it can alter the output for old rows."""
 
+import uuid
+
 import pytest
+from pyspark.sql import functions as F
 
 from dagster_ips import AppendRows, Auto, IPSError, MergeRows, RecomputeKeys, reset
 from tests.derived import Derived
@@ -40,6 +43,7 @@ def test_widening_rebuilds_a_hash_or_a_text_of_the_column_and_nothing_that_keeps
             (HASHED, MergeRows(["k"]), "full"),
             ("SELECT string(x) k, count(*) c FROM {t} GROUP BY 1", RecomputeKeys(["k"]), "full"),
             ("SELECT n, hash(p.a) h FROM {t}", AppendRows(), "full"),
+            ("SELECT try_multiply(id + 1, 1073741824) y FROM {t}", AppendRows(), "full"),
             ("SELECT string(x * x) y FROM {t}", Auto(), "full"),
             ("SELECT id, x AS y, hash(p.b, bigint(id)) h FROM {t} WHERE x > 0", AppendRows(), "incremental"),
             ("SELECT id, sum(x) s, sum(id + 1) i FROM {t} GROUP BY id", RecomputeKeys(["id"]), "incremental"),
@@ -52,7 +56,9 @@ def test_widening_rebuilds_a_hash_or_a_text_of_the_column_and_nothing_that_keeps
 
 @pytest.mark.parametrize("change", ["DROP COLUMN p.b", "RENAME COLUMN p.b TO c", "ALTER COLUMN p.b FIRST"])
 def test_a_changed_field_rebuilds_the_json_of_its_struct_and_no_other_field(lake, change):
-    follow(lake, [change], [(AS_JSON, AppendRows(), "full"), ("SELECT p.a FROM {t}", Auto(), "incremental")])
+    distinct = "SELECT n, count(DISTINCT p) c FROM {t} GROUP BY n", RecomputeKeys(["n"]), "full"
+    other = "SELECT p.a FROM {t}", Auto(), "incremental"
+    follow(lake, [change], [(AS_JSON, AppendRows(), "full"), other, *[distinct] * ("DROP" in change)])
 
 
 @pytest.mark.parametrize("change", ["DROP COLUMN spare", "RENAME COLUMN spare TO z", "ALTER COLUMN x FIRST"])
@@ -69,6 +75,7 @@ def test_a_new_column_or_field_may_be_passed_on_and_rebuilds_what_is_computed_fr
             (ALL_AS_JSON, AppendRows(), "full"),
             (AS_JSON, AppendRows(), "full"),
             (lambda t: t.dropna().select("id"), AppendRows(), "full"),
+            (lambda t: t.select("id", F.lit(len(t.columns)).alias("width")), AppendRows(), "full"),
             ("SELECT * FROM {t} WHERE n > 0", Auto("incremental"), "incremental"),
             ("SELECT DISTINCT * FROM {t}", RecomputeKeys(["id"]), "incremental"),
         ],
@@ -86,3 +93,14 @@ def test_a_reset_accepts_a_change_that_a_partial_target_would_refuse(lake):
         lake.run(asset)
     reset(lake.defs(asset), to="current")
     assert lake.run(asset)["mode"] == "incremental"
+
+
+def test_a_literal_that_differs_in_every_call_is_not_blamed_on_the_schema(lake):
+    lake.create("t", COLUMNS)
+    asset = lake.asset(
+        "out", AppendRows(), lambda t: t.select("id", F.lit(uuid.uuid4().hex).alias("run")), {"t": "t"}
+    )
+    lake.run(asset)
+    lake.sql("ALTER TABLE @t DROP COLUMN spare")
+    run = lake.run(asset)
+    assert run["mode"] == "incremental" and not any("logic" in line for line in lake.logs(run))

@@ -21,6 +21,7 @@ APPEND, BY_ID, BY_K = AppendRows(), RecomputeKeys(["id"]), RecomputeKeys(["k"])
 LATEST, DAILY = MergeRows(["id"], latest_by="ts"), RecomputeRange("day")
 SUMS, MAXIMA = MergeAggregates(["k"], sum=["n"]), MergeAggregates(["k"], max=["n"])
 WEEK = RecomputeRange("day", preceding=6)
+MONTHLY = RecomputeRange("day", grain="month", preceding=1)
 
 
 def ranked(order, by="id", keep="rn = 1"):
@@ -38,6 +39,14 @@ def rolling(frame, order="day", rows="{t}"):
 
 def back(days):
     return f"RANGE BETWEEN {days} PRECEDING AND CURRENT ROW"
+
+
+def to_date(period):
+    return f"SELECT day, sum(v) OVER (PARTITION BY k, {period} ORDER BY day) n FROM {{t}}"
+
+
+def week(column):
+    return F.sum(column).over(Window.orderBy(F.unix_date("day")).rangeBetween(-6, 0))
 
 
 def week_in_seconds(t):
@@ -81,6 +90,9 @@ CASES = [
     ),
     (LATEST, "SELECT DISTINCT id, ts FROM {t}", FITS, ""),
     (LATEST, ranked("ts DESC"), FITS, ""),
+    (LATEST, ranked("ts DESC", keep="rn < 3 AND id > 0"), FITS, ""),
+    (LATEST, ranked("ts DESC", keep="rn = 2"), CANNOT, "window by id"),
+    (LATEST, ranked("ts DESC NULLS FIRST"), CANNOT, "window by id"),
     (LATEST, ranked("ts"), CANNOT, "window by id"),
     (LATEST, ranked("ts DESC", by="k"), CANNOT, "window by k"),
     (LATEST, ranked("ts DESC", keep="rn = 1 AND v > 0"), CANNOT, "window by id"),
@@ -106,6 +118,8 @@ CASES = [
     (SUMS, "SELECT k, v n FROM {t}", CANNOT, "no group by"),
     (MAXIMA, by_k("max(ts)"), FITS, ""),
     (MAXIMA, by_k("to_date(max(ts))"), UNKNOWN, "n combines by max"),
+    (MAXIMA, by_k("string(max(v))"), CANNOT, "cast of max"),
+    (SUMS, lambda t: t.groupBy("k").pivot("id", [1]).sum("v").toDF("k", "n"), FITS, ""),
     (MAXIMA, by_k("max(v) - min(v)"), CANNOT, "difference"),
     (BY_K, by_k("avg(v)", "HAVING count(*) > 1"), FITS, ""),
     (BY_K, ranked("v", by="k, day"), FITS, ""),
@@ -120,7 +134,7 @@ CASES = [
         "`t_id` in u",
     ),
     (RecomputeKeys(["d"]), "SELECT date(ts) d FROM {t}", FITS, "computes d as CAST(`ts` AS DATE) in t"),
-    (BY_K, "SELECT a.k, w FROM {t} a JOIN {u} b ON a.id = b.t_id", UNKNOWN, "only the data ties k to u"),
+    (BY_K, "SELECT a.k, w FROM {t} a JOIN {u} b ON a.id = b.t_id", UNKNOWN, "stays within one value of k"),
     (BY_K, lambda t: t.groupBy("k").applyInPandas(lambda rows: rows, t.schema), UNKNOWN, "grouped UDF"),
     (BY_ID, ranked("v DESC", by="k"), CANNOT, "window by k combines rows with different values of id"),
     (BY_ID, "SELECT b.id, v FROM {t} a JOIN {u} b ON a.id = b.t_id", CANNOT, "different values of id"),
@@ -132,10 +146,24 @@ CASES = [
     (BY_K, "SELECT k, v FROM {dim} LEFT JOIN {t} USING (k)", CANNOT, "keys that have no source row"),
     (RecomputeKeys(["region"]), "SELECT region FROM {t} JOIN {dim} USING (k)", CANNOT, "does not tie region"),
     (RecomputeKeys(["a"]), "SELECT p.a FROM {t} WHERE v > 0", FITS, "computes a as p.a in t"),
-    (BY_K, by_udf, CANNOT, "as by a UDF"),
+    (BY_K, by_udf, CANNOT, "by a UDF"),
     (DAILY, "SELECT day, count(v) n FROM {dim} LEFT JOIN {t} USING (day) GROUP BY day", FITS, ""),
     (DAILY, rolling(back(6)), CANNOT, "needs preceding=6"),
     (WEEK, rolling(back(6)), FITS, ""),
+    (WEEK, lambda t: t.withColumn("a", week("v")).withColumn("b", week("x")), FITS, ""),
+    (WEEK, lambda t: t.withColumn("a", week("v")).withColumn("b", week("a")), CANNOT, "preceding=12"),
+    (WEEK, f"SELECT trunc(day, 'week') day, n FROM ({rolling(back(6))})", CANNOT, "preceding=7"),
+    (MONTHLY, f"SELECT trunc(day, 'MM') day, n FROM ({rolling(back(6))})", FITS, "trunc(`day`, 'MM')"),
+    (RecomputeRange("day", grain="month"), to_date("year(day), month(day)"), FITS, ""),
+    (RecomputeRange("day", grain="month"), to_date("trunc(day, 'week')"), CANNOT, "preceding=1"),
+    (RecomputeRange("day", preceding=30), to_date("trunc(day, 'month')"), FITS, ""),
+    (DAILY, to_date("date_format(day, 'yyyy-MM')"), CANNOT, "preceding=30"),
+    (
+        RecomputeKeys(["d"]),
+        "SELECT date(ts) d, sum(v) OVER (PARTITION BY date_trunc('hour', ts)) n FROM {t}",
+        FITS,
+        "",
+    ),
     (WEEK, week_in_seconds, FITS, ""),
     (WEEK, rolling(back(7)), CANNOT, "needs preceding=7"),
     (WEEK, rolling(back(6), "day DESC"), CANNOT, "needs preceding=0, following=6"),

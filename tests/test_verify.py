@@ -45,7 +45,7 @@ def test_volatile_columns_are_ignored_by_themselves_and_others_by_name(lake):
     assert verify(lake, asset, tolerance=1e-5).missing_rows == 2
     assert verify(lake, asset, ignore=["note"], tolerance=1e-7).missing_rows == 2
     assert verify(lake, asset, ignore=["note"], tolerance=1e-5).result == "equal"
-    (misspelt,) = ips.verify(lake.defs(asset), asset.key, ignore=["nite"])
+    (misspelt,) = ips.verify(lake.defs(asset), ignore=["nite"])
     assert misspelt.result == "error" and "no column ['nite'] to ignore" in misspelt.reason
 
 

@@ -27,6 +27,8 @@ def judge_batch(inputs: Inputs, queries: QueryReader) -> Judgement:
         target_rows=target.total(target.head, "total-records") if target else 0,
         is_refuted=lambda key: _is_refuted(inputs, key),
     )
+    if judgement.is_new and judgement.verdict.result == "unknown":
+        inputs.env.log.info(f"{plan.definition.table}: {judgement.verdict.text}")
     for source in inputs.sources:
         source.columns = {**source.span.definition.columns, **judgement.columns.get(source.name, {})}
     return judgement

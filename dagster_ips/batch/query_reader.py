@@ -82,7 +82,7 @@ class QueryReader:
         if isinstance(self.now, NotIncremental):
             return None
         fields = {n: (schema.flatten(old), self.tables[n].fields) for n, old in self.old_schemas.items()}
-        return altered_by_schemas(self.before, self.now, fields)
+        return altered_by_schemas(self.before, self.now, fields, self._read_again)
 
     @property
     def is_proved_unaltered(self) -> bool:
@@ -99,7 +99,7 @@ class QueryReader:
             return []
         found = volatile_columns(query.root, query.output.columns)
         constants = constant_columns(query.root, query.output.columns)
-        if constants and query is self.now and isinstance(again := replace(self).now, ParsedQuery):
+        if constants and query is self.now and (again := self._read_again()):
             later = constant_columns(again.root, again.output.columns)
             found += [name for name, value in constants.items() if later.get(name) != value]
         return found
@@ -127,6 +127,10 @@ class QueryReader:
             evolution = schema.evolution(schema.flatten(old), self.tables[name].fields)
             found[name] = with_added_marked(found[name], evolution)
         return found
+
+    def _read_again(self) -> ParsedQuery | None:
+        again = replace(self).now
+        return again if isinstance(again, ParsedQuery) else None
 
     def _parse(self, schemas: Mapping[str, T.StructType]) -> ParsedQuery:
         def call(frames: Mapping[str, DataFrame]) -> DataFrame:

@@ -18,7 +18,7 @@ from dagster_ips.query.parsing import ParsedQuery, engine, unreadable_on_error
 from dagster_ips.query.row_independence import opaque_steps
 from dagster_ips.query.volatility import has_volatile_rows, numbered_columns
 from dagster_ips.reasons import NotIncremental
-from dagster_ips.spark import session
+from dagster_ips.spark import session, sql
 
 
 @dataclass(frozen=True)
@@ -168,6 +168,7 @@ def _text(
             f" The query computes {key.column} as {without_strings(key.sql)} in {key.source}"
             + (f", so that is used in place of {without_strings(key.declared)}." if key.declared else ".")
             for key in used
+            if key.declared or key.sql.lower() != sql.quote(key.column.lower())
         )
         return f"{strategy} {text}.{''.join(keys)}"
     text = f"{strategy} cannot fit the query, as {found.misfits[0]}."
@@ -179,6 +180,7 @@ def _text(
         return f"{text} So each batch is a full refresh, as under Auto(). Correct the function."
     declared = fitting_strategy(derivation.plan, queries.definition.lookups.keys())
     other = f", or declare {declared}" if declared and declared.endswith(")") else ""
+    other = ", or give it that margin" if "preceding=" in found.misfits[0] else other
     return (
         f"{text} The derived plan keeps the target right instead. Remove the strategy to use Auto(){other}."
     )

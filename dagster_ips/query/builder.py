@@ -166,7 +166,7 @@ def _join(
     if kind not in _JOIN_TYPES:
         raise NotIncremental(f"it has a join of the type {kind}, whose change cannot be derived")
     how, (left, right), found = _JOIN_TYPES[kind], children, []
-    for term in _conjuncts(Expression(java.condition().get())) if java.condition().isDefined() else ():
+    for term in conjuncts(Expression(java.condition().get())) if java.condition().isDefined() else ():
         if term.kind in ("EqualTo", "EqualNullSafe"):
             for a, b in (term.children, term.children[::-1]):
                 if a.references and b.references and a.references <= left.ids and b.references <= right.ids:
@@ -179,9 +179,9 @@ def _join(
     return Join, {"how": how, "keys": keys, "matches_nulls": tuple(safe for _, _, safe in found)}, how
 
 
-def _conjuncts(condition: Expression) -> Iterator[Expression]:
+def conjuncts(condition: Expression) -> Iterator[Expression]:
     if condition.kind == "And":
         for child in condition.children:
-            yield from _conjuncts(child)
+            yield from conjuncts(child)
     else:
         yield condition

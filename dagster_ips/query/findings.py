@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from dagster_ips.query.builder import LIMITS
 from dagster_ips.query.catalyst import Expression, function_of
 from dagster_ips.query.operators import Aggregate, FullJoin, Grouped, Join, Operator, RowWise
+from dagster_ips.spark.pruning import UNITS
 
 _STRING = re.compile(r"'(?:[^'\\]|\\.)*'")
 _QUALIFIER = re.compile(r"_pyspark_\w+\.")
@@ -48,7 +49,8 @@ class Findings:
 
 def without_strings(text: str) -> str:
     """SQL for a message. A string in a query may be a secret, such as a salt."""
-    return _STRING.sub("'...'", _QUALIFIER.sub("", text))[:100]
+    text = _QUALIFIER.sub("", text)
+    return _STRING.sub(lambda found: found[0] if found[0][1:-1].lower() in UNITS else "'...'", text)[:100]
 
 
 def shown(expressions: Iterable[Expression], root: Operator) -> str:
@@ -81,4 +83,5 @@ def label(node: Operator) -> str:
         functions = {function_of(measure).kind for measure in node.measures}
         kind = "distinct or dropDuplicates" if functions <= {"First"} else "aggregate"
     keys = shown(node.groups if isinstance(node, Aggregate) else node.keys[0], node)
+    keys = keys.replace(", spark_grouping_id", " with a rollup")
     return f"{kind} by {keys}" if keys else f"{kind} over all rows"

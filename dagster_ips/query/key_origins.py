@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 
 from dagster_ips.query.catalyst import Expression
 from dagster_ips.query.operators import Join, Operator, RowWise, Scan, Union, has_floats
+from dagster_ips.query.periods import Period
 from dagster_ips.query.row_independence import follows
-from dagster_ips.query.window_reach import Reach, window_reach
+from dagster_ips.query.window_reach import Reach, total_reach, window_reach
 
 
 @dataclass(frozen=True)
@@ -30,27 +31,34 @@ class Origin:
     stop: Stop | None = None
     filter: Expression | None = None
     """What the query first asks of the scan's rows. The expression may fail on the others."""
-    reach: Reach | None = None
-    """How far the windows on the way reach along the key, if any is ordered by it."""
+    steps: tuple[tuple[Operator, Reach], ...] = ()
+    """The operators from the scan upwards, each with how far it reaches along the key."""
+
+    @property
+    def reach(self) -> Reach:
+        return total_reach(self.steps) if any(own for _, own in self.steps) else Reach()
 
 
-def origins(node: Operator, key: Expression, sources: Collection[str]) -> Iterator[Origin]:
+def origins(
+    node: Operator, key: Expression, sources: Collection[str], grain: Period | None = None
+) -> Iterator[Origin]:
+    """`grain` is the period in which the key's values are recomputed together, if they are."""
     if isinstance(node, Scan) and node.table in sources:
         yield Origin(node, key)
     for side, child in enumerate(node.children):
         if not follows(child, sources):
             continue
         pushed, reach = _into(node, key, side), None
-        if pushed is None and (reach := window_reach(node, key)):
+        if pushed is None and (reach := window_reach(node, key, grain)) is not None:
             pushed = key
         if pushed is None:
             scans = (each for each in child.walk() if isinstance(each, Scan) and each.table in sources)
             yield from (Origin(scan, stop=Stop(node, side, key)) for scan in scans)
             continue
-        for origin in origins(child, pushed, sources):
+        for origin in origins(child, pushed, sources, grain):
             if node.name == "Filter" and child is origin.scan:
                 origin = replace(origin, filter=Expression(node.java.condition()))
-            yield replace(origin, reach=reach + origin.reach) if reach else origin
+            yield replace(origin, steps=(*origin.steps, (node, reach or Reach())))
 
 
 def _into(node: Operator, key: Expression, side: int) -> Expression | None:

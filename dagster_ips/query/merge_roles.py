@@ -74,6 +74,9 @@ def partial_results(node: Operator, sources: Collection[str], findings: Findings
 def _of_measure(measure: Expression, inner: Partials | None) -> Partial:
     function = function_of(measure)
     role, text = _ROLES.get(function.kind), str(function.java.prettyName())
+    if function.kind == "PivotFirst":  # An array of the inner aggregate's results, one for each value.
+        pivoted = _computed(function.children[1], inner or {}) or Partial(None, "value")
+        return replace(pivoted, text=f"pivoted {pivoted.text}")
     if role == "sum" and measure.java.isDistinct():
         return Partial(None, f"distinct {text}")
     if inner is None or role is None:
@@ -98,12 +101,18 @@ def _computed(expression: Expression, partials: Partials) -> Partial | None:
     used = {i: found for i, child in enumerate(children) if (found := _computed(child, partials))}
     first, *others = used.values()
     role = first.role
-    if role is None:
+    if role is None or (kind == "GetArrayItem" and first.text.startswith("pivoted")):
         return first
     name = {"Divide": "ratio", "Subtract": "difference"}.get(kind, f"{expression.java.prettyName()}")
     fails, may_hold = Partial(None, f"{name} of {first.text}"), replace(first, is_certain=False)
     if any(other.role != role for other in others):
         return fails
+    if (
+        kind == "Cast"
+        and expression.type_name == "string"
+        and not children[0].type_name.startswith(("date", "time"))
+    ):
+        return fails  # Text sorts unlike numbers.
     if role != "sum":
         return may_hold if not others or kind in ("Greatest", "Least") else fails
     if kind == "Cast":
@@ -136,11 +145,12 @@ def judge_groups(
         is_implied = group.name == "spark_grouping_id" or (
             group.id in definitions and definitions[group.id].references <= {key.id for key in by}
         )
+        name = "the level of its rollup" if group.name == "spark_grouping_id" else shown([group], node)
         is_kept = any(key.kind not in _LOSSY for key in uses) or any(group.id in e.references for e in beside)
         if is_implied or is_kept:
             findings.doubts.append(
-                f"only the data can tell whether the keys decide its group {shown([group], node)}"
+                f"only the data can tell whether two of its groups by {name} have the same keys"
             )
         else:
-            findings.misfits.append(f"it groups by {shown([group], node)}, which the keys do not tell apart")
+            findings.misfits.append(f"it groups by {name}, which the keys do not tell apart")
     return findings

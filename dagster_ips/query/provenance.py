@@ -18,6 +18,8 @@ SourceColumn = tuple[str, str]
 
 @dataclass
 class _Uses:
+    literal_types: Collection[str] = ()
+    """A literal of one of these types counts as a column of no source."""
     columns: dict[int, tuple[SourceColumn, ...]] = field(default_factory=dict)
     """By id, the source columns that a column is computed from, in the order of their first use."""
     conditions: set[SourceColumn] = field(default_factory=set)
@@ -29,8 +31,13 @@ class _Uses:
             for each in expressions
             for leaf in ([each] if each.id is not None else map(Expression, items(each.java.collectLeaves())))
         )
-        found = (column for leaf in leaves if leaf.id is not None for column in self.columns.get(leaf.id, ()))
-        return tuple(dict.fromkeys(found))
+        return tuple(dict.fromkeys(column for leaf in leaves for column in self._of_leaf(leaf)))
+
+    def _of_leaf(self, leaf: Expression) -> tuple[SourceColumn, ...]:
+        if leaf.id is not None:
+            return self.columns.get(leaf.id, ())
+        is_counted = self.literal_types and leaf.kind == "Literal" and leaf.type_name in self.literal_types
+        return (("", leaf.java.toString()),) if is_counted else ()
 
     def add(self, node: Operator) -> None:
         if isinstance(node, Scan):
@@ -48,9 +55,14 @@ class _Uses:
             self.columns |= named
 
 
-def changed_use(before: ParsedQuery, now: ParsedQuery, added: Collection[SourceColumn]) -> str | None:
+def changed_use(
+    before: ParsedQuery,
+    now: ParsedQuery,
+    added: Collection[SourceColumn],
+    literal_types: Collection[str] = (),
+) -> str | None:
     """What takes other source columns than before. A new column is NULL in old rows, and splits no group."""
-    old, new = _Uses(), _Uses()
+    old, new = _Uses(literal_types), _Uses(literal_types)
     for uses, query in ((old, before), (new, now)):
         for node in query.root.walk_up():
             uses.add(node)

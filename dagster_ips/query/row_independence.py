@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence, Set
 
-from dagster_ips.query.catalyst import Expression, function_of, items
+from dagster_ips.query.builder import ORDERING, conjuncts
+from dagster_ips.query.catalyst import Expression, Java, function_of, items
 from dagster_ips.query.findings import Findings, label
 from dagster_ips.query.lineage import below
-from dagster_ips.query.operators import Aggregate, Grouped, GroupedMap, Join, Opaque, Operator, RowWise, Union
+from dagster_ips.query.operators import Aggregate, Grouped, GroupedMap, Join, Opaque, Operator, Union
 
 _PICKING = {"First", "Last", "AnyValue", "MaxBy"}
 _RANKS = {"RowNumber", "Rank", "DenseRank"}
@@ -61,7 +62,7 @@ def judge_ahead_of_latest(
     groups = {key.id for key in node.keys[0]}
     results = {column.id for column in node.output} - groups
     ranks = node.ids - node.children[0].ids if node.name == "Window" else frozenset()
-    if any(key and key.references & results for key in by) or _drops_by(root, node, results - ranks):
+    if any(key and key.references & results for key in by) or _may_drop_winner(root, node, groups, ranks):
         return misfit
     if isinstance(node, Aggregate):
         pairs = zip(node.output[len(node.groups) :], map(function_of, node.measures), strict=True)
@@ -73,19 +74,41 @@ def judge_ahead_of_latest(
     if not windows or any(Expression(w).children[0].children[0].kind not in _RANKS for w in windows):
         return misfit
     sorts = items(node.java.orderSpec())
-    if sorts[0].isAscending() and order[0].id not in groups:
+    if not _is_latest_first(sorts[0]) and order[0].id not in groups:
         return misfit
     is_same_order = len(sorts) == len(order) and all(
-        column and column.is_same(Expression(sort.child())) and not sort.isAscending()
+        column and column.is_same(Expression(sort.child())) and _is_latest_first(sort)
         for column, sort in zip(order, sorts, strict=True)
     )
     return Findings() if is_same_order else doubt
 
 
-def _drops_by(root: Operator, node: Operator, columns: Collection[int]) -> bool:
-    """Whether a later step can drop the row that won, which leaves the stored one in its place."""
+def _is_latest_first(sort: Java) -> bool:
+    has_nulls_last = sort.nullOrdering().sql() == "NULLS LAST" or not sort.child().nullable()
+    return bool(has_nulls_last and not sort.isAscending())
+
+
+def _may_drop_winner(root: Operator, node: Operator, groups: Set[int | None], ranks: Set[int]) -> bool:
+    """Whether a later step can drop a group's first row and not the others, which would leave a stale one."""
     if root is node or node not in root.walk():
         return False
-    keeps_rows = root.name == "Project" or (isinstance(root, Join) and root.how in ("left", "right"))
-    is_harmless = keeps_rows or (isinstance(root, RowWise) and root.references.isdisjoint(columns))
-    return not is_harmless or any(_drops_by(child, node, columns) for child in root.children)
+    if root.name == "Filter":
+        terms = conjuncts(Expression(root.java.condition()))
+        is_harmless = all(term.references <= groups or _keeps_first(term, ranks) for term in terms)
+    elif isinstance(root, Join):
+        is_harmless = root.how in ("left", "right") or all(
+            root.references & child.ids <= groups for child in root.children if node in child.walk()
+        )
+    else:
+        is_harmless = root.name in ("Project", *ORDERING)
+    return not is_harmless or any(_may_drop_winner(child, node, groups, ranks) for child in root.children)
+
+
+def _keeps_first(condition: Expression, ranks: Set[int]) -> bool:
+    if condition.kind not in ("EqualTo", "LessThanOrEqual", "LessThan"):
+        return False
+    column, bound = condition.children
+    if column.id not in ranks or bound.kind != "Literal":
+        return False
+    last = bound.java.value() - (condition.kind == "LessThan")
+    return bool(last == 1 if condition.kind == "EqualTo" else last >= 1)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from dagster_ips.iceberg.schema import Fields, Path, evolution, lowered
 from dagster_ips.query.parsing import ParsedQuery
@@ -11,7 +11,10 @@ from dagster_ips.query.type_sensitivity import Changes, sensitive_expression
 
 
 def altered_by_schemas(
-    before: ParsedQuery | None, now: ParsedQuery, fields: Mapping[str, tuple[Fields, Fields]]
+    before: ParsedQuery | None,
+    now: ParsedQuery,
+    fields: Mapping[str, tuple[Fields, Fields]],
+    read_again: Callable[[], ParsedQuery | None],
 ) -> str | None:
     """How it can, given each changed source's old and new fields. Passing a column on alters nothing."""
     changed: dict[tuple[str, str], Changes] = {}
@@ -24,6 +27,13 @@ def altered_by_schemas(
                 added.add((source, path[0]))
     if before and (use := changed_use(before, now, added)):
         return use
+    # Spark rewrites the numbers that a widened column is compared with.
+    is_widened = any(evolution(*pair).widened for pair in fields.values())
+    literals = ["string", "array"] + ([] if is_widened else ["integer", "long"])
+    if before and changed_use(before, now, added, literals):
+        again = read_again()  # A literal may also differ in every call, as the time does.
+        if again and not changed_use(again, now, (), literals):
+            return "a constant in the query is computed from the schema"
     # A cast that makes the type harmless shows in only one of the two: in the other, Spark drops it.
     found = [sensitive_expression(query.root, changed) for query in (before, now) if query and changed]
     return f"{found[-1]} depends on a type that changed" if found and all(found) else None

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from dagster_ips.iceberg.schema import Path
-from dagster_ips.query.catalyst import Expression, items
+from dagster_ips.query.catalyst import Expression, function_of, items
 from dagster_ips.query.findings import without_strings
 from dagster_ips.query.operators import Aggregate, GroupedMap, Opaque, Operator, Scan, Union
 
@@ -23,6 +23,7 @@ _PASSING |= {"Min", "Max", "MinBy", "MaxBy", "Greatest", "Least", "First", "Last
 _PASSING |= {"NthValue", "Abs", "UnaryMinus"}
 _WRAPPING = {"CreateNamedStruct", "CreateArray", "CreateMap", "CollectList", "CollectSet", "SortArray"}
 _WRAPPING |= {"Explode", "PosExplode", "Inline", "Stack", "GetArrayStructFields"}
+_ORDERING = {"Min", "Max", "MinBy", "MaxBy", "Greatest", "Least", "CollectSet", "SortArray"}
 _MEMBERS = {"GetStructField", "GetArrayItem", "GetMapValue", "ElementAt"}
 _ARITHMETIC = {"Add", "Subtract", "Multiply", "Remainder", "Pmod", "IntegralDivide", "Round"}
 
@@ -84,6 +85,11 @@ def _of(expression: Expression, columns: Mapping[int, Changes]) -> Changes:
         return _NONE
     kind = expression.kind
     changes = _NONE.union(*(_of(child, columns) for child in expression.children))
+    if kind == "AggregateExpression" and expression.java.isDistinct():
+        for argument in function_of(expression).children:
+            _require_comparable(argument, _of(argument, columns))
+    if kind in _ORDERING:
+        _require_comparable(expression, changes)
     if not changes or kind in _IGNORING:
         return _NONE
     if kind in _COMPARING:
@@ -126,5 +132,5 @@ def _of_numbers(expression: Expression, widened: set[str]) -> set[str] | None:
         return None
     if is_decimal:  # At the greatest precision, Spark gives up digits after the point.
         return None if result.startswith("decimal(38") else widened
-    may_wrap = kind in ("Add", "Subtract", "Multiply") and not expression.java.failOnError()
-    return None if may_wrap else widened
+    may_overflow = kind in ("Add", "Subtract", "Multiply") and expression.java.evalMode().toString() != "ANSI"
+    return None if may_overflow else widened

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import reduce
+from operator import or_
 
 from dagster_ips.iceberg.ranges import MICROS_PER_DAY
 from dagster_ips.query.catalyst import Expression, items
 from dagster_ips.query.operators import Aggregate, Grouped, Operator, RowWise
+from dagster_ips.query.periods import Period, shared_period, truncation
 from dagster_ips.query.stability import windows_in
+from dagster_ips.spark.time_zone import is_utc
 
 _SECOND = 10**6
 _COUNTS_OF_TIME = {
@@ -31,33 +36,77 @@ class Reach:
     """Otherwise it is the least that the data may need, as for a frame of rows."""
     only_ranks: bool = False
 
-    def __add__(self, other: Reach | None) -> Reach:
+    def __bool__(self) -> bool:
+        return bool(self.before or self.after)
+
+    def __add__(self, other: Reach) -> Reach:
         """The reach of this window over the result of another."""
-        if other is None:
-            return self
+        return replace(self | other, before=self.before + other.before, after=self.after + other.after)
+
+    def __or__(self, other: Reach) -> Reach:
+        """The reach of two windows that do not use each other's result."""
         return Reach(
-            self.before + other.before,
-            self.after + other.after,
+            max(self.before, other.before),
+            max(self.after, other.after),
             self.is_exact and other.is_exact,
             self.only_ranks or other.only_ranks,
         )
+
+
+def total_reach(steps: Iterable[tuple[Operator, Reach]]) -> Reach:
+    """`steps` has the operators from a scan upwards, each with its own reach."""
+    rows = Reach()
+    columns: dict[int, Reach] = {}
+
+    def widest(ids: Iterable[int]) -> Reach:
+        return reduce(or_, (columns[i] for i in ids if i in columns), rows)
+
+    for node, own in steps:
+        if node.name == "Window":
+            columns |= dict.fromkeys(node.ids - node.children[0].ids, own + widest(node.references))
+        elif isinstance(node, RowWise) and node.name == "Project" and columns:
+            columns |= {i: widest(each.references) for i, each in node.definitions.items()}
+        else:
+            rows = widest(columns)
+    return widest(columns)
 
 
 def is_ordered_window(node: Operator) -> bool:
     return node.name == "Window" and not node.java.orderSpec().isEmpty()
 
 
-def window_reach(node: Operator, key: Expression) -> Reach | None:
-    """`None` unless the operator is a window that is ordered by the key, or by the time that it truncates."""
-    if not is_ordered_window(node) or not key.references <= node.children[0].ids:
+def window_reach(node: Operator, key: Expression, grain: Period | None) -> Reach | None:
+    """`None` unless the operator is a window whose order or partition bounds the key's values in a frame.
+
+    Rows in one `grain` are no distance apart.
+    """
+    if node.name != "Window" or not isinstance(node, Grouped) or not key.references <= node.children[0].ids:
         return None
+    key, base = _before_projections(node.children[0], key)
+    partition = [_before_projections(node.children[0], each)[0] for each in node.keys[0]]
+    time, own = truncation(key)
+    shared = shared_period(partition, time)
+    if key.type_name == "timestamp" and not is_utc(node.catalyst.spark):
+        grain = None  # Grains are in UTC, and the query's periods are local.
+    if shared and (shared.lies_within(own) or shared.lies_within(grain)):
+        return Reach()
+    row = _least_step(partition, base, key)
+    reach = _along_order(node, key, time, row) if is_ordered_window(node) else None
+    if shared:
+        span = shared.longest - (MICROS_PER_DAY if time.type_name == "date" else 1)
+        reach = Reach(span, span) if reach is None else reach
+        reach = replace(reach, before=min(reach.before, span), after=min(reach.after, span))
+    if reach and own and not own.lies_within(grain):
+        return replace(reach, before=own.between_starts(reach.before), after=own.between_starts(reach.after))
+    return reach
+
+
+def _along_order(node: Operator, key: Expression, time: Expression, row: int) -> Reach | None:
+    """`None` unless the window is ordered by the key, or by the time that the key truncates."""
     first = node.java.orderSpec().head()
-    order, base = _before_projections(node.children[0], Expression(first.child()))
-    key, _ = _before_projections(node.children[0], key)
-    order, unit = _counted(order)
-    if not (order.is_same(key) or order.is_same(_untruncated(key))):
+    order, unit = _counted(_before_projections(node.children[0], Expression(first.child()))[0])
+    if not (order.is_same(key) or order.is_same(time)):
         return None
-    row = _least_step(node, base, key)
     windows = [w for each in items(node.java.windowExpressions()) for w in windows_in(Expression(each))]
     ends: list[tuple[float, bool]] = [(0, True)]
     for window in windows:
@@ -98,18 +147,10 @@ def _counted(order: Expression) -> tuple[Expression, int]:
     return order, unit
 
 
-def _untruncated(key: Expression) -> Expression:
-    if key.kind == "TruncTimestamp":
-        return key.children[-1]
-    is_date_of = key.kind == "Cast" and key.type_name == "date"
-    return _untruncated(key.children[0]) if is_date_of or key.kind == "TruncDate" else key
-
-
-def _least_step(window: Operator, base: Operator, key: Expression) -> int:
+def _least_step(partition: Iterable[Expression], base: Operator, key: Expression) -> int:
     """How far apart two rows of a partition are at least: a day, where an aggregate gives one for each."""
-    assert isinstance(window, Grouped)
-    partition = {_before_projections(window.children[0], each)[0].id for each in window.keys[0]}
-    if isinstance(base, Aggregate) and {column.id for column in base.groups} <= {*partition, key.id}:
+    known = {key.id, *(each.id for each in partition)}
+    if isinstance(base, Aggregate) and {column.id for column in base.groups} <= known:
         return MICROS_PER_DAY if key.type_name == "date" else 1
     return 0
 

@@ -30,7 +30,7 @@ _DATE_OF = re.compile(r"(?is)\s*(?:(?:to_date|date)\s*\((.+)\)|cast\s*\((.+)\bas
 _DATE_TRUNC = re.compile(rf"(?i)\s*date_trunc\s*\(\s*['\"](\w+)['\"]\s*,{_NAME}\)\s*")
 _TRUNC = re.compile(rf"(?i)\s*trunc\s*\({_NAME},\s*['\"](\w+)['\"]\s*\)\s*")
 _YEAR_OF = re.compile(rf"(?i)\s*year\s*\({_NAME}\)\s*")
-_UNITS = {
+UNITS = {
     **dict.fromkeys(("year", "yyyy", "yy"), "year"),
     **dict.fromkeys(("month", "mon", "mm"), "month"),
     **dict.fromkeys(("day", "dd"), "day"),
@@ -80,8 +80,8 @@ def _parse(fields: Fields, expression: str) -> tuple[Path | None, str | None]:
     if match := _YEAR_OF.fullmatch(expression):
         return _find(fields, match[1]), "year"
     for pattern, name_at, unit_at in ((_DATE_TRUNC, 2, 1), (_TRUNC, 1, 2)):
-        if (match := pattern.fullmatch(expression)) and match[unit_at].lower() in _UNITS:
-            return _find(fields, match[name_at]), _UNITS[match[unit_at].lower()]
+        if (match := pattern.fullmatch(expression)) and match[unit_at].lower() in UNITS:
+            return _find(fields, match[name_at]), UNITS[match[unit_at].lower()]
     return None, None
 
 

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from dagster_ips.query.catalyst import Expression
 from dagster_ips.query.findings import Findings, KeyLineage, label, without_strings
 from dagster_ips.query.key_origins import Origin, origins
-from dagster_ips.query.operators import FullJoin, Grouped, GroupedMap, Join, Opaque
+from dagster_ips.query.operators import FullJoin, Grouped, GroupedMap, Join, Opaque, RowWise
 from dagster_ips.query.parsing import ParsedQuery
+from dagster_ips.query.periods import Period
 from dagster_ips.query.row_independence import follows
 from dagster_ips.query.sql_form import gives, parsed, sql_for
 from dagster_ips.query.window_reach import Reach, is_ordered_window
@@ -26,22 +27,20 @@ class Margins:
 
     preceding: float
     following: float
-    grain: int
-    """The least size of a grain, in the units of `Reach`."""
+    grain: Period | int
     index: Callable[[str], str]
     """Gives SQL for the number of a value's grain."""
 
-    def left_by(self, reach: Reach | None) -> tuple[float, float]:
+    def left_by(self, reach: Reach) -> tuple[float, float]:
         """The margins that the windows leave unused. They are negative where they fall short."""
-        needed = self.needed(reach or Reach())
+        needed = self.needed(reach)
         have = self.preceding, self.following
         before, after = (math.inf if a == math.inf else a - b for a, b in zip(have, needed, strict=True))
         return before, after
 
     def needed(self, reach: Reach) -> tuple[float, float]:
-        before, after = (
-            e if e == math.inf else math.ceil(e / self.grain) for e in (reach.before, reach.after)
-        )
+        size = self.grain.shortest if isinstance(self.grain, Period) else self.grain
+        before, after = (e if e == math.inf else math.ceil(e / size) for e in (reach.before, reach.after))
         return before, after
 
 
@@ -56,9 +55,14 @@ class KeyFit:
     def _has_margins(self) -> bool:
         return bool(self.margins and (self.margins.preceding or self.margins.following))
 
+    @property
+    def _unit(self) -> str:
+        return f"the margins of {self.name}" if self._has_margins else f"one value of {self.name}"
+
     def _origins(self) -> Iterator[tuple[MappedSource, list[Origin]]]:
         key = self.query.columns[self.name.lower()]
-        found = list(origins(self.query.root, key, [source.name for source in self.sources]))
+        grain = self.margins.grain if self.margins and isinstance(self.margins.grain, Period) else None
+        found = list(origins(self.query.root, key, [source.name for source in self.sources], grain))
         for source in self.sources:
             if own := [origin for origin in found if origin.scan.table == source.name]:
                 yield source, own
@@ -72,7 +76,7 @@ class KeyFit:
         found = Findings()
         for source, own in self._origins():
             declared = mapping_for(source.columns, self.name)
-            is_traced = len(own) == 1 and own[0].reach is None
+            is_traced = len(own) == 1 and not own[0].reach
             if is_traced and (lineage := self._lineage(source, own, declared)):
                 found.lineage += [lineage] if declared or lineage.can_skip_files else []
             elif declared and not (is_traced and _is_declared(own[0], declared)):
@@ -96,7 +100,7 @@ class KeyFit:
             found.doubts.append(self._cannot_compare(declared))
         else:
             found.misfits.append(
-                f"it computes {self.name} from {source.name} in a way that has no SQL, as by a UDF"
+                f"it computes {self.name} by a UDF or a time window, which Source(columns=) does not map"
             )
         return found
 
@@ -136,8 +140,8 @@ class KeyFit:
         fits = f"{shift} >= {-after:.0f}" + ("" if before == math.inf else f" AND {shift} <= {before:.0f}")
         return f"NOT coalesce({fits}, {declared} <=> {computed})"
 
-    def _of_reach(self, reach: Reach | None) -> Findings:
-        if reach is None:
+    def _of_reach(self, reach: Reach) -> Findings:
+        if not reach:
             return Findings()
         text = f"its window over {self.name} needs rows with other values of {self.name}"
         if self.margins is None:
@@ -184,7 +188,11 @@ class KeyFit:
             )
         if may_hold:
             return Findings(
-                doubts=[f"only the data ties {self.name} to {source.name} across its {label(node)}"]
+                doubts=[f"only the data can tell whether its {label(node)} stays within {self._unit}"]
+            )
+        if isinstance(node, RowWise):
+            return Findings(
+                misfits=[f"{self.name} comes from its {label(node)}, and not from one source row"]
             )
         return Findings(misfits=[f"its {label(node)} combines rows with different values of {self.name}"])
 

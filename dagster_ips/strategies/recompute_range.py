@@ -22,6 +22,7 @@ from dagster_ips.iceberg.ranges import (
 )
 from dagster_ips.query.findings import Findings
 from dagster_ips.query.parsing import ParsedQuery
+from dagster_ips.query.periods import Period
 from dagster_ips.query.pushdown_barrier import without_pushdown
 from dagster_ips.query.query import Scope
 from dagster_ips.spark import sql
@@ -40,13 +41,6 @@ from dagster_ips.strategies.columns import (
     required_expression,
 )
 from dagster_ips.strategies.key_fit import KeyFit, Margins
-
-_LEAST_GRAINS = {
-    "hour": MICROS_PER_HOUR,
-    "day": MICROS_PER_DAY,
-    "month": 28 * MICROS_PER_DAY,
-    "year": 365 * MICROS_PER_DAY,
-}
 
 
 @dataclass(frozen=True)
@@ -124,7 +118,7 @@ class RecomputeRange(Strategy):
         margins = Margins(
             preceding=math.inf if self.preceding is None else self.preceding,
             following=self.following,
-            grain=self.grain if isinstance(self.grain, int) else _LEAST_GRAINS[self.grain],
+            grain=self.grain if isinstance(self.grain, int) else Period(self.grain),
             index=lambda expression: self._index(expression, kind),
         )
         return KeyFit(query, sources, self.column, margins).for_recomputing()

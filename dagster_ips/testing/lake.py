@@ -208,12 +208,14 @@ class ThrowawayLake:
         return frames
 
     def _from_dicts(self, table: str, name: str, rows: Sequence[Mapping[str, Any]]) -> DataFrame:
+        if not all(isinstance(row, Mapping) for row in rows):
+            raise IPSError(f"{table}: the rows of {name} have no column names. Give dicts, or a DataFrame.")
         spark = self.spark
         try:
             # Spark would sort a dict's columns by name.
             columns = list(dict.fromkeys(column for row in rows for column in row))
             return spark.createDataFrame([tuple(map(row.get, columns)) for row in rows], columns)
-        except (AttributeError, TypeError, ValueError) as error:
+        except (TypeError, ValueError) as error:
             raise IPSError(
                 f"{table}: the columns and types of {name} cannot be told from its rows ({error}). Give "
                 "dicts, or a DataFrame from lake.spark.createDataFrame(rows, schema)."

@@ -84,7 +84,7 @@ class Replay:
             lines += _listed("Missing from the target", difference.missing_rows, difference.missing_sample)
             lines += _listed("Extra in the target", difference.extra_rows, difference.extra_sample)
         if failure.error:
-            lines.append(f"{type(failure.error).__name__}: {self.env.describe(failure.error)}")
+            lines.append(self.env.describe(failure.error))
         if self.outcomes and (verdict := self.outcomes[-1].verdict):
             lines.append(verdict.text)
         return "\n".join(lines)

@@ -117,7 +117,7 @@ def build_verify_check(
         execution_timezone=execution_timezone,
         default_status=default_status,
     )
-    return dg.Definitions(asset_checks=[check], schedules=[schedule])
+    return dg.Definitions(asset_checks=[check], jobs=[job], schedules=[schedule])
 
 
 def _as_it_is(resource: object) -> dg.ResourceDefinition:

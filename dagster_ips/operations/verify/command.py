@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import random
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
@@ -128,20 +129,31 @@ def verify(
     report = progress or (lambda key, step: None)
     results = []
     with Project(defs) as project:
-        for asset in project.select(asset_key):
+        chosen = project.select(asset_key)
+        present = {asset.key: _columns_of(project, asset, options.ignore) for asset in chosen}
+        # Among several assets, a column to ignore need not be in each. One in none is an error in each.
+        unknown = [name for name in options.ignore if not any(name in own for own in present.values())]
+        for asset in chosen:
             result = partial(Verification, asset.key, asset.definition.table)
             by_partition = options.partitions or sample_partitions
             try:
                 if by_partition and asset_key is None and asset.assets_def.partitions_def is None:
                     results.append(result("skipped", "it is not partitioned"))
                 else:
-                    env, own = project.environment(asset), partial(report, asset.key)
-                    results.append(
-                        verify_asset(env, asset, options, config, own, is_one=asset_key is not None)
-                    )
+                    own = replace(options, ignore=[*present[asset.key], *unknown])
+                    env = project.environment(asset)
+                    results.append(verify_asset(env, asset, own, config, partial(report, asset.key)))
             except Exception as error:
                 results.append(result("error", project.describe(asset, error)))
     return tuple(results)
+
+
+def _columns_of(project: Project, asset: Asset, names: Sequence[str]) -> list[str]:
+    """Those of the names that the target has. A failure to read it shows when it is verified."""
+    with suppress(IPSError):
+        if names and (target := project.environment(asset).lake.find(asset.definition.table)):
+            return [name for name in names if schema.find(target.fields, name.strip())]
+    return []
 
 
 def verify_asset(
@@ -150,20 +162,13 @@ def verify_asset(
     options: Options,
     config: Mapping[str, Any] | None,
     progress: Callable[[str], None],
-    *,
-    is_one: bool = True,
 ) -> Verification:
-    """Among several assets, a column to ignore need not be in each."""
     if options.is_sample and options.seed is None:
         options = replace(options, seed=random.randrange(2**31))
     chosen = _partitions(asset, options)
     if asset.definition.output is None:
         reason = "under ExternalWrite the function writes by itself"
         return Verification(asset.key, asset.definition.table, "skipped", reason)
-    if not is_one and (target := env.lake.find(asset.definition.table)):
-        options = replace(
-            options, ignore=[n for n in options.ignore if schema.find(target.fields, n.strip())]
-        )
     return as_in_a_run(asset, config, partial(_compare, env, asset, chosen, options, progress))
 
 

@@ -120,7 +120,7 @@ def _trail(queries: QueryReader, source: str, column: str) -> _Trail | None:
         return None
     found = list(origins(query.root, query.columns[column.lower()], [source]))
     forms = {sql_for(each.scan, each.expression) if each.expression else (None, False) for each in found}
-    reaches = [each.reach or Reach() for each in found]
+    reaches = [each.reach for each in found]
     if len(forms) != 1 or not all(reach.is_exact for reach in reaches):
         return None
     ((text, can_skip_files),) = forms
@@ -133,11 +133,10 @@ def _trail(queries: QueryReader, source: str, column: str) -> _Trail | None:
 
 
 def _widened(values: ChangeRange, kind: str, trail: _Trail | None) -> ChangeRange:
-    if trail is None or not (trail.reach.before or trail.reach.after):
+    if trail is None or not trail.reach:
         return values
-    # A window on the time reaches from anywhere in the key's period, which may be a year long.
-    period = 0 if kind not in TEMPORAL else 1 if "trunc" not in trail.sql else 366
-    unit, slack = MICROS_PER_DAY if kind == "date" else 1, period * MICROS_PER_DAY
+    # A frame that counts seconds reaches a little further, and so does one across a change of the clocks.
+    unit, slack = MICROS_PER_DAY if kind == "date" else 1, MICROS_PER_DAY if kind in TEMPORAL else 0
     before, after = (math.ceil((end + slack) / unit) for end in (trail.reach.before, trail.reach.after))
     spans = (
         (None if a is None else a - before, None if b is None else b + after) for a, b in values.intervals

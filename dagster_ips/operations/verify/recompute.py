@@ -113,7 +113,10 @@ def _named_columns(table: str, stored: DataFrame, names: Sequence[str]) -> list[
     known = {name.lower(): name for name in stored.columns}
     if unknown := [name for name in names if name.strip().lower() not in known]:
         raise IPSError(f"{table}: it has no column {unknown} to ignore. Use one of {stored.columns}.")
-    return [known[name.strip().lower()] for name in names]
+    found = [known[name.strip().lower()] for name in names]
+    if set(found) == set(stored.columns):
+        raise IPSError(f"{table}: with all its columns ignored there is nothing to compare. Ignore fewer.")
+    return found
 
 
 def _at_cursor(table: str, source: SourceSpan) -> SourceSpan:
