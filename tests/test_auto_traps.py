@@ -287,3 +287,16 @@ def test_a_function_that_takes_changes_needs_a_declared_strategy(lake):
 
     with pytest.raises(DefinitionError, match=r"Changes.*strategy"):
         lake.asset("out", Auto(), ranged, {"orders": "orders"})
+
+
+def test_the_latest_row_by_a_computed_key_is_kept_under_constraint_propagation(lake):
+    ranked = "SELECT *, row_number() OVER (PARTITION BY d, k ORDER BY v DESC, s DESC) n FROM"
+    rows = "(SELECT day(d) k, s, d, v, 1D x FROM {t})"
+    derived = Derived(lake, f"SELECT k, s, d, v, x FROM ({ranked} {rows}) WHERE n = 1", ["t"])
+    lake.create("t", "k int, s string, d date, v decimal(12,2)")
+    lake.insert("t", ", ".join(f"({k}, 'a', DATE '2026-01-0{k}', 1)" for k in (1, 2, 3)))
+    derived.run("full")
+    lake.sql("DELETE FROM @t WHERE k = 2")
+    lake.sql("UPDATE @t SET v = 3 WHERE k = 1")
+    with lake.setting("spark.sql.constraintPropagation.enabled", "true"):
+        derived.run()

@@ -8,6 +8,7 @@ from functools import reduce
 from pyspark.sql import DataFrame, functions as F, types as T
 
 from dagster_ips.spark import sql
+from dagster_ips.spark.session import is_connect
 from dagster_ips.spark.tuning import Tuning
 
 Sample = tuple[dict[str, str | None], ...]
@@ -28,9 +29,12 @@ def materialize(rows: DataFrame, *, eager: bool = False, is_packed: bool = False
     """
     settings = rows.sparkSession.conf
     is_wide = is_packed or len(rows.columns) > MAX_NARROW_COLUMNS
-    if not is_wide or settings.get(_CONSTRAINTS) != "true":
+    if settings.get(_CONSTRAINTS) != "true" or (not is_wide and is_connect(rows.sparkSession)):
         return rows.localCheckpoint(eager=eager)
-    # A checkpoint derives the plan's constraints, which takes time quadratic in its computed columns.
+    # A checkpoint keeps its plan's constraints. Deriving them takes time quadratic in the computed columns,
+    # and when Spark renumbers the columns for a union it leaves the constraints stale, and then fails.
+    if not is_wide:
+        rows.inputFiles()  # Optimizes the plan now, while filters can still be inferred from constraints.
     settings.set(_CONSTRAINTS, "false")
     try:
         return rows.localCheckpoint(eager=eager)
