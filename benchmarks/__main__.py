@@ -76,7 +76,7 @@ def main(
         "star": lambda site: star_latency(site, rows, min(batches, 5)),
         "tpch": lambda site: tpch(site, scale),
         "latency": lambda site: warm_latency(site, commits),
-        "sensor-latency": lambda site: sensor_latency(site, max(commits // 10, 2)),
+        "sensor-latency": lambda site: sensor_latency(site, max(commits // 5, 2)),
         "endurance": lambda site: endurance(site, commits * 25 // 2),
         "capture": lambda site: capture_cost(site, files),
         "sensor": lambda site: sensor_cost(site, files // 500, files // 20, files),

@@ -45,7 +45,7 @@ class Chain:
 
     def __init__(self, catalog: IcebergCatalog, namespace: str, stages: int) -> None:
         self.tables = [f"{namespace}.stage_{number}" for number in range(stages + 1)]
-        self._lake, self._sent = Lake(catalog.name, catalog.load), 0
+        self._lake, self.rows_sent = Lake(catalog.name, catalog.load), 0
 
     def assets(self, linger_seconds: float = 0) -> list[dg.AssetsDefinition]:
         return [
@@ -58,15 +58,20 @@ class Chain:
             for source, target in zip(self.tables, self.tables[1:], strict=False)
         ]
 
+    def create_tables(self) -> None:
+        self._lake.ensure_namespace(self.tables[0])
+        for table in self.tables:
+            self._lake.catalog.create_table(table, pa.schema({"id": pa.int64(), "hops": pa.int64()}))
+
     def send(self) -> int:
         """Returns the time of the commit."""
         rows = pa.table(
-            {"id": range(self._sent, self._sent + ROWS_PER_COMMIT), "hops": [0] * ROWS_PER_COMMIT}
+            {"id": range(self.rows_sent, self.rows_sent + ROWS_PER_COMMIT), "hops": [0] * ROWS_PER_COMMIT}
         )
         self._lake.ensure_namespace(self.tables[0])
         table = self._lake.catalog.create_table_if_not_exists(self.tables[0], rows.schema)
         table.append(rows)
-        self._sent += ROWS_PER_COMMIT
+        self.rows_sent += ROWS_PER_COMMIT
         return _published_ms(self._lake.load(self.tables[0]))
 
     def trip(self) -> float:
@@ -78,10 +83,10 @@ class Chain:
         deadline = time.monotonic() + _RETRY_TIMEOUT_SECONDS
         while time.monotonic() < deadline:
             table = self._lake.find(self.tables[stage])
-            if table and table.total(table.head, "total-records") == self._sent:
+            if table and table.total(table.head, "total-records") == self.rows_sent:
                 return _published_ms(table)
             time.sleep(0.1)
-        raise TimeoutError(f"{self.tables[stage]} did not get exactly {self._sent} rows.")
+        raise TimeoutError(f"{self.tables[stage]} did not get exactly {self.rows_sent} rows.")
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import random
 import signal
@@ -12,17 +13,22 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from socket import socket
+from statistics import mean
 
 import dagster as dg
 import pyspark
 
-from benchmarks.latency import Chain, summary
+from benchmarks.latency import Chain
 from benchmarks.report import Table, progress
 from benchmarks.site import SPARK, Site
 from dagster_ips import IcebergCatalog, IPSIOManager, build_ips_sensor, iceberg_source
 
 _CHECKOUT = Path(__file__).parents[1]
 _TICK_SECONDS = 5
+
+
+def _chains(catalog: IcebergCatalog, namespace: str) -> list[Chain]:
+    return [Chain(catalog, f"{namespace}_{stages}", stages) for stages in (1, 3)]
 
 
 @dg.definitions
@@ -32,16 +38,15 @@ def defs() -> dg.Definitions:
     catalog = IcebergCatalog(
         name=local.name, properties=local.properties, spark_properties=spark, jars=[] if remote else None
     )
-    chain = Chain(catalog, os.environ["BENCH_NAMESPACE"], 3)
+    chains = _chains(catalog, os.environ["BENCH_NAMESPACE"])
     return dg.Definitions(
-        [iceberg_source(chain.tables[0]), *chain.assets()],
+        [asset for chain in chains for asset in (iceberg_source(chain.tables[0]), *chain.assets())],
         sensors=[
             build_ips_sensor(
                 minimum_interval_seconds=_TICK_SECONDS, default_status=dg.DefaultSensorStatus.RUNNING
             )
         ],
         resources={"ips": IPSIOManager(catalog=catalog)},
-        executor=dg.in_process_executor,
     )
 
 
@@ -87,19 +92,44 @@ def _connect_server(site: Site) -> Iterator[str]:
         yield f"sc://127.0.0.1:{port}"
 
 
+def _script_trip(site: Site, chain: Chain, remote: str) -> float:
+    """The script starts the moment that the commit is made, and is told which rows are new."""
+    source, target = (f"{site.catalog.name}.{table}" for table in chain.tables)
+    settings = {"spark.remote": remote} if remote else {**site.catalog.spark_config(), **SPARK}
+    first_id, script = chain.rows_sent, Path(__file__).with_name("bare_script.py")
+    sent = chain.send()
+    subprocess.run(
+        [sys.executable, "-I", str(script), json.dumps(settings), source, target, str(first_id)],
+        check=True,
+        capture_output=True,
+    )
+    return (chain.arrival() - sent) / 1000
+
+
+def _wait_until_idle(home: Path) -> None:
+    with dg.DagsterInstance.from_config(str(home)) as instance:
+        while not all(run.is_finished for run in instance.get_runs(limit=5)):
+            time.sleep(0.5)
+
+
 def sensor_latency(site: Site, commits: int) -> Iterator[Table]:
+    """The three contenders take turns, each while the daemon runs and nothing else does."""
     rows, pauses = [], random.Random(0)
     for number, title in enumerate(("A new JVM for each run", "Spark Connect")):
-        chain, home = Chain(site.catalog, f"sensed_{number}", 3), site.folder / f"dagster_{number}"
+        home, namespace = site.folder / f"dagster_{number}", f"sensed_{number}"
         home.mkdir()
         (home / "dagster.yaml").write_text((_CHECKOUT / "example_project" / "dagster.yaml").read_text())
-        chain.send()
+        chains, bare = _chains(site.catalog, namespace), Chain(site.catalog, f"{namespace}_bare", 1)
+        bare.create_tables()
+        for chain in chains:
+            chain.send()
         with ExitStack() as servers:
+            remote = servers.enter_context(_connect_server(site)) if number else ""
             environment = {
                 "DAGSTER_HOME": str(home),
                 "BENCH_WAREHOUSE": str(site.warehouse),
-                "BENCH_NAMESPACE": f"sensed_{number}",
-                "BENCH_REMOTE": servers.enter_context(_connect_server(site)) if number else "",
+                "BENCH_NAMESPACE": namespace,
+                "BENCH_REMOTE": remote,
             }
             daemon: list[str | Path] = [
                 Path(sys.executable).with_name("dagster-daemon"),
@@ -108,15 +138,33 @@ def sensor_latency(site: Site, commits: int) -> Iterator[Table]:
                 __name__,
             ]
             servers.enter_context(_server(daemon, home / "daemon.log", **environment))
-            chain.arrival()
-            first, last = [], []
+            for chain in chains:
+                chain.arrival()
+            trips: list[list[float]] = [[], [], []]
+            script, one, three = trips
             for _ in range(commits):
-                time.sleep(pauses.uniform(1, 1 + _TICK_SECONDS))
-                sent = chain.send()
-                first.append((chain.arrival(1) - sent) / 1000)
-                last.append((chain.arrival() - sent) / 1000)
-                progress(f"{title}: {first[-1]:.1f} s, {last[-1]:.1f} s")
-        rows.append((title, *summary(first), *summary(last)))
-    yield Table(
-        ("Seconds, by the sensor", "One stage, median", "95th", "Chain of three, median", "95th"), rows
+                for chain, seconds in zip(chains, (one, three), strict=True):
+                    _wait_until_idle(home)
+                    time.sleep(pauses.uniform(2, 2 + _TICK_SECONDS))
+                    seconds.append(chain.trip())
+                _wait_until_idle(home)
+                script.append(_script_trip(site, bare, remote))
+                progress(f"{title}: {', '.join(f'{each[-1]:.1f} s' for each in trips)}")
+        bare_s, one_s, three_s = map(mean, trips)
+        rows.append(
+            (
+                title,
+                f"{one_s / bare_s:.2f}",
+                f"{three_s / one_s:.2f}",
+                *(f"{mean(each):.1f}" for each in trips),
+            )
+        )
+    header = (
+        "By the sensor",
+        "One stage / script",
+        "Three / one",
+        "Script, s",
+        "One stage, s",
+        "Three stages, s",
     )
+    yield Table(header, rows)

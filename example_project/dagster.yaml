@@ -11,6 +11,11 @@ concurrency:
     # Each run starts a JVM.
     max_concurrent_runs: 2
 
+# Fails a run that is killed before it starts. The sensor fails one that is killed later.
+run_monitoring:
+  enabled: true
+  poll_interval_seconds: 30
+
 run_coordinator:
   module: dagster
   class: QueuedRunCoordinator

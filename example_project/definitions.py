@@ -41,6 +41,9 @@ def build_definitions(catalog: IcebergCatalog, kafka: Kafka | None = None) -> dg
                 dg.AssetSelection.all() - dg.AssetSelection.assets(late_events),
                 default_status=dg.DefaultSensorStatus.RUNNING,
                 minimum_interval_seconds=5,
+                # Both are short, so that an asset carries on soon after its run was killed.
+                heartbeat_timeout_seconds=30,
+                backoff_seconds=10,
             )
         ],
         resources={"ips": IPSIOManager(catalog=catalog)},

@@ -8,7 +8,7 @@ from pyspark.sql import SparkSession
 
 from dagster_ips import IcebergCatalog
 from example_project.definitions import build_definitions
-from example_project.demo.report import RunReport, report_run
+from example_project.demo.report import RunReport, report_runs
 from example_project.demo.sensor_loop import run_until_idle
 
 
@@ -25,7 +25,7 @@ class ExampleLake:
 
     def catch_up(self) -> dict[str, RunReport]:
         """Run all that the sensor asks for. The pipeline whose source was never landed stays idle."""
-        return {run.asset: run for run in map(report_run, run_until_idle(self._defs, self._instance))}
+        return {run.asset: run for run in report_runs(run_until_idle(self._defs, self._instance))}
 
     def rows(self, table: str, *columns: str) -> list[tuple[object, ...]]:
         rows = self.tables.load_table(table).scan(selected_fields=columns).to_arrow()

@@ -5,12 +5,13 @@ import pytest
 from pyspark.sql import Window, functions as F
 
 from dagster_ips import AppendRows, Audit, Changes, IPSError, MergeRows, RecomputeKeys, RecomputeRange, Source
+from dagster_ips.assets import events
 from tests import faults
 from tests.deployment import Deployment
 from tests.derived import is_placeholder
 
 DAILY = {
-    "partitions_def": dg.DailyPartitionsDefinition("2016-01-01", end_date="2026-02-01"),
+    "partitions_def": dg.DailyPartitionsDefinition("2025-12-25", end_date="2026-02-01"),
     "partition_expr": "day",
 }
 
@@ -27,9 +28,10 @@ def span(first, last):
     return {"dagster/asset_partition_range_start": first, "dagster/asset_partition_range_end": last}
 
 
-def test_the_sensor_marks_the_partitions_that_changed_and_a_long_first_load_does_not_flood(lake):
+def test_the_sensor_marks_the_partitions_that_changed_and_a_long_first_load_does_not_flood(lake, monkeypatch):
+    monkeypatch.setattr(events, "MAX_MARKED_PARTITIONS", 30)
     lake.create("src", "day date, ts timestamp, shop string")
-    lake.sql("INSERT INTO @src SELECT DATE '2016-01-01' + int(id), NULL, NULL FROM range(0, 3650, 1, 1)")
+    lake.sql("INSERT INTO @src SELECT DATE '2016-01-01' + int(id), NULL, NULL FROM range(0, 3700, 1, 1)")
     days = lake.asset("days", AppendRows(), same, {"rows": "src"}, **DAILY)
     hourly = dg.HourlyPartitionsDefinition(
         "2026-01-01-00:00", end_date="2026-01-02-00:00", timezone="Asia/Kolkata"
@@ -46,16 +48,16 @@ def test_the_sensor_marks_the_partitions_that_changed_and_a_long_first_load_does
     def cascade():
         return [marked(deployment.launch(*deployment.tick().run_requests)) for _ in range(3)]
 
-    assert [len(keys) for keys in cascade()] == [101, 1, 1]
+    assert [len(keys) for keys in cascade()] == [30, 24, 3]
     lake.insert(
         "src",
-        "(DATE '2020-02-29', TIMESTAMP '2026-01-01 00:29:00Z', 'b\\''), (DATE '1999-01-01', TIMESTAMP "
+        "(DATE '2026-01-20', TIMESTAMP '2026-01-01 00:29:00Z', 'b\\''), (DATE '1999-01-01', TIMESTAMP "
         "'2026-01-01 00:31:00Z', 'x')",
     )
     assert cascade() == [
-        ["2020-02-29", "2026-01-31"],
-        ["2026-01-01-05:00", "2026-01-01-06:00", "2026-01-01-23:00"],
-        ["b'", "c"],
+        [*DAILY["partitions_def"].get_partition_keys()[:8], "2026-01-20"],  # The rest of the first load.
+        ["2026-01-01-05:00", "2026-01-01-06:00"],
+        ["b'"],
     ]
 
 

@@ -243,4 +243,7 @@ def test_a_later_stage_waits_for_the_first_run_of_the_one_before(lake):
     second = lake.asset("second", AppendRows(), lambda rows: rows, {"rows": first})
     land(lake, 1)
     lake.access.catalog.create_table(lake.name("out"), pa.schema([("day", pa.date32())]))
-    assert [r.asset_selection for r in Deployment(lake, first, second).tick().run_requests] == [[first.key]]
+    apart = Deployment(lake, first, second, one_run_per_asset=True).tick()
+    assert [request.asset_selection for request in apart.run_requests] == [[first.key]]
+    alone = Deployment(lake, first, second, selection=[second]).tick()
+    assert alone.skip_message.endswith(f"second: waiting for the first run that builds {lake.name('out')}")

@@ -6,13 +6,33 @@ Check this module first when a new Dagster release breaks something. The one use
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
-from typing import Any
+import logging
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, cast
 
 import dagster as dg
+from dagster._core.events import AssetMaterializationPlannedData
+from dagster._core.storage.asset_check_execution_record import AssetCheckExecutionRecordStatus
+
+DEFER_EVENTS_TAG = "dagster/defer_asset_events"
+"""A run with this tag plans and materializes no asset by itself, and so leaves its own partition alone."""
+DEFAULT_EXECUTOR = "default"
 
 LazyDefinitions: type[Any] = type(dg.definitions(lambda: dg.Definitions()))
 """The class of a function under `@dg.definitions`, which Dagster does not export."""
+
+
+class Described(str):
+    """Text that carries an object through an asset's metadata. The UI shows any other as unserializable."""
+
+    declared: Any
+
+    @classmethod
+    def of(cls, declared: object) -> Described:
+        text = cls(repr(declared))
+        text.declared = declared
+        return text
 
 
 class CallableAsset(dg.AssetsDefinition):
@@ -28,8 +48,8 @@ class CallableAsset(dg.AssetsDefinition):
         return asset
 
     def __call__(self, *args: object, **kwargs: object) -> object:
-        (declared,) = (v for v in _own_metadata(self.get_asset_spec()).values() if hasattr(v, "function"))
-        return declared.function(*args, **kwargs)
+        (text,) = (v for v in self.get_asset_spec().metadata.values() if isinstance(v, Described))
+        return text.declared.function(*args, **kwargs)
 
     def map_asset_specs(self, fn: Callable[[dg.AssetSpec], dg.AssetSpec]) -> dg.AssetsDefinition:
         def keeping_metadata(spec: dg.AssetSpec) -> dg.AssetSpec:
@@ -118,3 +138,100 @@ def time_span(partitions_def: dg.TimeWindowPartitionsDefinition) -> tuple[float,
 def partition_key_at(partitions_def: dg.TimeWindowPartitionsDefinition, timestamp: float) -> str:
     """The key of the window at a Unix time, or of the one before if it is excluded. Lists no other keys."""
     return partitions_def.get_partition_key_for_timestamp(timestamp)
+
+
+def input_keys(asset: dg.AssetsDefinition, names: Iterable[str]) -> set[dg.AssetKey]:
+    """The assets behind these inputs. The public `dependency_keys` includes those that are only `deps`."""
+    return {asset.keys_by_input_name[name] for name in names}
+
+
+def is_partitioned(job: dg.JobDefinition, key: dg.AssetKey) -> bool:
+    """For an upstream asset, which a step's context shows only if it is an input."""
+    return job.asset_layer.get(key).partitions_def is not None
+
+
+def executor_name(job: dg.JobDefinition, run_config: Mapping[str, Any]) -> str:
+    """The executor that a run gets, where Dagster's default one leaves the choice to the run's config."""
+    if job.executor_def.name != dg.multi_or_in_process_executor.name:
+        return str(job.executor_def.name)
+    return str(next(iter((run_config.get("execution") or {}).get("config") or ()), DEFAULT_EXECUTOR))
+
+
+def sensor_job(repository: dg.RepositoryDefinition, keys: Iterable[dg.AssetKey]) -> dg.JobDefinition:
+    """The job behind a sensor's runs of these assets, which Dagster makes by itself."""
+    return cast(dg.JobDefinition, repository.get_implicit_job_def_for_assets(keys))
+
+
+def are_events_deferred(run: dg.DagsterRun) -> bool:
+    return run.tags.get(DEFER_EVENTS_TAG) == "true"
+
+
+@contextmanager
+def deferring_events(run: dg.DagsterRun) -> Iterator[None]:
+    """Have an `Output` materialize nothing. It cannot give partitions data versions of their own.
+
+    Only this process's copy of the run gets the tag, and Dagster handles an event before the step resumes.
+    """
+    tags, was_deferred = cast(dict[str, str], run.tags), are_events_deferred(run)
+    tags[DEFER_EVENTS_TAG] = "true"
+    try:
+        yield
+    finally:
+        if not was_deferred:
+            del tags[DEFER_EVENTS_TAG]
+
+
+def report_planned(context: dg.AssetExecutionContext) -> None:
+    """Log the event, with no partition, by which the UI shows an asset as running and then as failed."""
+    step = context.get_step_execution_context().step.key
+    planned = AssetMaterializationPlannedData(context.asset_key)
+    event = dg.DagsterEvent.build_asset_materialization_planned_event(context.run.job_name, step, planned)
+    context.instance.report_dagster_event(event, context.run.run_id, logging.DEBUG)
+
+
+def added_metadata(context: dg.AssetExecutionContext) -> dict[str, Any]:
+    """What the function gave to `add_output_metadata` and `add_asset_metadata`, for the `Output`."""
+    step, key = context.get_step_execution_context(), context.asset_key
+    output = context.op_execution_context.output_for_asset_key(key)
+    return {**(step.get_output_metadata(output) or {}), **(step.get_asset_metadata(key) or {})}
+
+
+def latest_event_ids(instance: dg.DagsterInstance, key: dg.AssetKey) -> Mapping[str, int]:
+    """Each partition's last materialization, in one query. The public method pages through all events."""
+    return instance.get_latest_storage_id_by_partition(key, dg.DagsterEventType.ASSET_MATERIALIZATION)
+
+
+def latest_tag(
+    instance: dg.DagsterInstance, key: dg.AssetKey, tag: str, partitions: Sequence[str]
+) -> dict[str, str]:
+    """A tag of each partition's last materialization, likewise."""
+    found = instance.event_log_storage.get_latest_tags_by_partition(
+        key, dg.DagsterEventType.ASSET_MATERIALIZATION, [tag], partitions
+    )
+    return {partition: tags[tag] for partition, tags in found.items()}
+
+
+def recent_evaluations(instance: dg.DagsterInstance, key: dg.AssetCheckKey) -> list[dg.AssetCheckEvaluation]:
+    """A check's last results, newest first. Nothing public finds them by the check."""
+    done = {AssetCheckExecutionRecordStatus.SUCCEEDED, AssetCheckExecutionRecordStatus.FAILED}
+    records = instance.event_log_storage.get_asset_check_execution_history(key, limit=20, status=done)
+    return [record.evaluation for record in records if record.evaluation]
+
+
+def can_share_with_a_thread(instance: dg.DagsterInstance) -> bool:
+    """An instance in memory has one SQLite connection."""
+    return not instance.is_ephemeral
+
+
+def store_value(instance: dg.DagsterInstance, key: str, value: str) -> None:
+    """In the instance's key-value table. A run tag would rewrite the run, and could undo its new status."""
+    instance.daemon_cursor_storage.set_cursor_values({key: value})
+
+
+def stored_value(instance: dg.DagsterInstance, key: str) -> str | None:
+    return instance.daemon_cursor_storage.get_cursor_values({key}).get(key)
+
+
+def fail_run(instance: dg.DagsterInstance, run: dg.DagsterRun, message: str) -> None:
+    """As Dagster's own run monitoring does, which cannot watch the processes of the default run launcher."""
+    instance.report_run_failed(run, message)

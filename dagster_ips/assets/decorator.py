@@ -12,10 +12,12 @@ import dagster as dg
 
 from dagster_ips.arguments import check_flag, check_number, check_table_name
 from dagster_ips.assets import op_builder, partitions
-from dagster_ips.assets.dagster_internals import CallableAsset
+from dagster_ips.assets.checks import check_spec
+from dagster_ips.assets.dagster_internals import CallableAsset, Described
 from dagster_ips.assets.incremental import DEFINITION, Incremental
 from dagster_ips.assets.io_manager import INCREMENTAL_OP
 from dagster_ips.assets.op_builder import KINDS
+from dagster_ips.assets.run_tags import with_refresh_hint
 from dagster_ips.assets.source import AssetLike, CoercibleToAssetKey, Source, table_spec
 from dagster_ips.assets.step import run_step
 from dagster_ips.batch.changes import Changes
@@ -89,7 +91,7 @@ def incremental_asset(
         key: The asset's key, in place of the default.
         name: The last part of the key, in place of the whole default.
         key_prefix: Parts to put before the key.
-        description: Shown in the UI. By default the function's docstring.
+        description: Shown in the UI, above how to force a full refresh. By default the function's docstring.
         group_name: The asset's group.
         owners: Email addresses, or teams as `team:name`.
         kinds: The icons that the UI shows.
@@ -147,7 +149,7 @@ def incremental_asset(
         partition_by=(partition_by,) if isinstance(partition_by, str) else tuple(partition_by),
         table_properties=op_builder.as_properties(table, table_properties),
         partition_expr=partition_expr,
-        is_partitioned_by_time=isinstance(partitions_def, dg.TimeWindowPartitionsDefinition),
+        partition_minutes=partitions.boundary_minutes(partitions_def),
         audits=tuple(audits),
     )
     is_external = isinstance(strategy, ExternalWrite)
@@ -183,9 +185,9 @@ def incremental_asset(
             table,
             io_manager_key,
             key=asset_key,
-            description=inspect.getdoc(function) if description is None else description,
+            description=with_refresh_hint(inspect.getdoc(function) if description is None else description),
             kinds={"iceberg"} if is_external and kinds is KINDS else kinds,
-            metadata={**(metadata or {}), DEFINITION: incremental},
+            metadata={**(metadata or {}), DEFINITION: Described.of(incremental)},
             deps=[*upstream.values(), *(deps or ())],
             partitions_def=partitions_def,
             group_name=group_name,
@@ -199,10 +201,7 @@ def incremental_asset(
             name=op_builder.op_name(asset_key),
             specs=[spec],
             ins=ins,
-            check_specs=[
-                dg.AssetCheckSpec(a.name, asset=asset_key, blocking=a.blocking, description=a.expect)
-                for a in audits
-            ],
+            check_specs=[check_spec(asset_key, audit) for audit in audits],
             can_subset=bool(audits),
             op_tags={**(op_tags or {}), INCREMENTAL_OP: "true"},
             backfill_policy=backfill_policy if partitions_def or backfill_policy is not _SINGLE_RUN else None,

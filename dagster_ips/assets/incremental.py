@@ -98,7 +98,7 @@ def _without_secrets(value: object) -> object:
 
 
 def find_incremental(spec: dg.AssetSpec) -> Incremental | None:
-    found = spec.metadata.get(DEFINITION)
+    found = getattr(spec.metadata.get(DEFINITION), "declared", None)
     return found.with_spec(spec) if isinstance(found, Incremental) else None
 
 

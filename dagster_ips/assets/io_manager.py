@@ -12,10 +12,12 @@ from pydantic import Field, PrivateAttr
 from pyspark.sql import DataFrame, SparkSession
 
 from dagster_ips.arguments import resolve
+from dagster_ips.assets import heartbeat
 from dagster_ips.assets.catalog import IcebergCatalog
 from dagster_ips.assets.metadata import table_metadata
 from dagster_ips.assets.source import TABLE
 from dagster_ips.assets.whole_table import read_whole, write_whole
+from dagster_ips.batch.decision import FULL_REFRESH_TAG
 from dagster_ips.batch.environment import LOG, Environment
 from dagster_ips.errors import IPSError
 from dagster_ips.spark.session import launch_settings
@@ -32,6 +34,7 @@ class SourceConfig:
     icdc_table: str | None = None
     from_snapshot: str | None = None
     has_ranges: bool = False
+    full_refresh: bool = False
 
 
 @dataclass(frozen=True)
@@ -92,6 +95,12 @@ class IPSIOManager(dg.ConfigurableIOManager):
             return dg.Field(dg.Noneable(kind), is_required=False, description=description)
 
         return {
+            "full_refresh": dg.Field(
+                bool,
+                default_value=False,
+                description="Set to true to rebuild this incremental asset from all its sources. The run tag "
+                f"{FULL_REFRESH_TAG}=true does so for every asset of the run.",
+            ),
             "from_snapshot": optional(
                 dg.Any, "The cursor when the run was requested. The committed one counts."
             ),
@@ -118,6 +127,10 @@ class IPSIOManager(dg.ConfigurableIOManager):
     def on_teardown(self, callback: Callable[[], None]) -> None:
         """Call `callback` when Dagster tears this resource down."""
         self._teardown_callbacks.append(callback)
+
+    def setup_for_execution(self, context: dg.InitResourceContext) -> None:
+        if context.run and context.instance:
+            self.on_teardown(heartbeat.start(context.instance, context.run.run_id))
 
     def teardown_after_execution(self, context: dg.InitResourceContext) -> None:
         while self._teardown_callbacks:
@@ -146,7 +159,9 @@ class IPSIOManager(dg.ConfigurableIOManager):
             return _source_config(context.name, context.config or {})
         upstream = context.upstream_output.definition_metadata if context.upstream_output else None
         table = _table(context.asset_key, {**(upstream or {}), **(context.definition_metadata or {})})
-        if given := [key for key, value in (context.config or {}).items() if value is not None]:
+        if given := [
+            key for key, value in (context.config or {}).items() if value is not None and value is not False
+        ]:
             raise IPSError(
                 f"{table}: an ordinary asset reads the whole table at its head, so the run config {given} "
                 "would do nothing. Remove it."
@@ -187,6 +202,7 @@ def _source_config(name: str, config: Mapping[str, Any]) -> SourceConfig:
             icdc_table=config.get("icdc_table"),
             from_snapshot=None if start in (None, "") else str(start),
             has_ranges=bool(config.get("ranges")),
+            full_refresh=bool(config.get("full_refresh")),
         )
     except ValueError:
         raise IPSError(

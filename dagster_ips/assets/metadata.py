@@ -13,8 +13,11 @@ from dagster_ips.batch.outcome import Outcome, Reading
 from dagster_ips.iceberg.ranges import ChangeRange, to_python
 from dagster_ips.iceberg.schema import columns
 from dagster_ips.iceberg.table import TableState
-from dagster_ips.spark.audits import AuditResult
+from dagster_ips.phases import Phase
+from dagster_ips.spark.row_counts import RowCounts
 from dagster_ips.spark.rows import Sample
+
+DATA_VERSION = "dagster/data_version"
 
 
 def snapshot_text(snapshot: int | None) -> str | None:
@@ -23,12 +26,10 @@ def snapshot_text(snapshot: int | None) -> str | None:
 
 
 def materialization(
-    key: dg.AssetKey, snapshot: int | None, metadata: Mapping[str, Any], partition: str | None = None
+    key: dg.AssetKey, snapshot: int | None, metadata: Mapping[str, Any]
 ) -> dg.AssetMaterialization:
     """A materialization whose data version is the table's snapshot."""
-    return dg.AssetMaterialization(
-        key, partition=partition, metadata=metadata, tags={"dagster/data_version": str(snapshot)}
-    )
+    return dg.AssetMaterialization(key, metadata=metadata, tags={DATA_VERSION: str(snapshot)})
 
 
 def table_metadata(table: TableState, snapshot: int | None) -> dict[str, Any]:
@@ -39,12 +40,8 @@ def table_metadata(table: TableState, snapshot: int | None) -> dict[str, Any]:
         "dagster/uri": table.location,
         "dagster/column_schema": dg.TableSchema(shown),
     }
-    summary = table.snapshots[snapshot].summary if snapshot in table.snapshots else {}
-    # Equality deletes do not say how many rows they remove.
-    if "total-records" in summary and summary.get("total-equality-deletes", "0") == "0":
-        facts["dagster/row_count"] = max(
-            0, int(summary["total-records"]) - int(summary.get("total-position-deletes", 0))
-        )
+    if (rows := table.row_count(snapshot)) is not None:
+        facts["dagster/row_count"] = rows
     return facts
 
 
@@ -75,18 +72,17 @@ def lag_seconds(plan: Plan) -> float:
     return round(max(0.0, time.time() - min(waited) / 1000), 3) if waited else 0.0
 
 
-def batch_metadata(outcome: Outcome, changed_partitions: int | None = None, shown: int = 0) -> dict[str, Any]:
+def batch_metadata(outcome: Outcome, changed_partitions: int | None = None) -> dict[str, Any]:
     plan = outcome.plan
-    own: dict[str, Any] = {
-        "mode": plan.mode.value,
-        "reason": outcome.reason,
-        "rows_written": outcome.rows_written,
-    }
-    lines = [
-        f"**{plan.mode.value}**: {outcome.reason}. Wrote {outcome.rows_written:,} rows.",
+    own: dict[str, Any] = {"mode": plan.mode.value, "reason": outcome.reason}
+    lines = [f"**{plan.mode.value}**: {outcome.reason}."]
+    if plan.definition.output:
+        lines += ["", f"The batch {_in_words(outcome.rows)}."]
+    own |= _row_counts(outcome.rows, outcome.rows_written) if plan.definition.output else {"rows_written": 0}
+    lines += [
         "",
-        "| Source | Snapshots | Ranges | Files read | Rows read | Share |",
-        "|---|---|---|---|---|---|",
+        "| Source | Snapshots | Ranges | Changed files | Other file reads | Rows read | The whole source |",
+        "|---|---|---|---|---|---|---|",
     ]
     for source in plan.sources:
         reading = outcome.readings[source.name]
@@ -96,6 +92,7 @@ def batch_metadata(outcome: Outcome, changed_partitions: int | None = None, show
             "to_snapshot": snapshot_text(source.to_snapshot),
             "icdc_table": reading.icdc_table,
             "ranges": dg.MetadataValue.json(ranges_json(reading.ranges)),
+            "files_changed": reading.changed.files,
             "files_read": reading.read.files,
             "files_total": reading.whole.files,
             "rows_read": reading.read.rows,
@@ -106,22 +103,23 @@ def batch_metadata(outcome: Outcome, changed_partitions: int | None = None, show
         ranges = "; ".join(f"{name}: {values}" for name, values in reading.ranges.items())
         lines.append(
             f"| {source.table.name} | {start or 'start'} → {source.to_snapshot} | {_cell(ranges)} "
-            f"| {reading.read.files:,} of {reading.whole.files:,} | {reading.read.rows:,} of "
-            f"{reading.whole.rows:,} | {_share(reading):.1%} |"
+            f"| {reading.changed.files:,} | {reading.read.files - reading.changed.files:,} "
+            f"| {reading.read.rows:,} | {reading.whole.rows:,} rows in {reading.whole.files:,} files |"
         )
+    seconds = {phase.value: round(outcome.seconds.get(phase, 0.0), 3) for phase in Phase}
+    own |= {f"seconds/{phase}": value for phase, value in seconds.items()}
+    lines += ["", f"Seconds: {', '.join(f'{phase} {value:.1f}' for phase, value in seconds.items())}."]
     own["lag_seconds"] = lag_seconds(plan) if plan.mode is Mode.INCREMENTAL else 0.0
     if outcome.cursor and (watermark := to_python(outcome.cursor.watermark, "timestamptz")):
         own["watermark"] = watermark.isoformat()
         own["watermark_lag_seconds"] = round(time.time() - watermark.timestamp(), 3)
     if changed_partitions is not None:
         own["partitions_changed"] = changed_partitions
-        if shown < changed_partitions:
-            lines += ["", f"{changed_partitions:,} partitions changed; only the last {shown} are marked."]
     if outcome.explanation:
         own["explain"] = outcome.explanation
     if outcome.verdict:
         own |= {"verdict": outcome.verdict.result, "verdict_reason": outcome.verdict.text}
-    if warnings := outcome.warnings:
+    if warnings := [*outcome.warnings, *filter(None, [outcome.cost_warning])]:
         own["warning"] = " ".join(warnings)
         lines += (line for text in warnings for line in ("", f"**Warning:** {text}"))
     own["summary"] = dg.MetadataValue.md("\n".join(lines))
@@ -131,6 +129,34 @@ def batch_metadata(outcome: Outcome, changed_partitions: int | None = None, show
     return {**standard, **{f"dagster_ips/{key}": value for key, value in own.items()}}
 
 
+def partition_metadata(batch: Mapping[str, Any], partition: str, rows: RowCounts | None) -> dict[str, Any]:
+    """A batch's metadata with one partition's row counts, if they are known. The batch's move to `batch/`."""
+    counted = [f"dagster_ips/{name}" for name in _row_counts(RowCounts(), 0)]
+    own = _row_counts(rows, rows.added + rows.changed) if rows else {}
+    told = f"In {partition} the batch {_in_words(rows)}" if rows else f"The batch rewrote {partition}"
+    summary = batch["dagster_ips/summary"].md_str.replace("The batch ", "In all, it ", 1)
+    return {
+        **{f"dagster_ips/{name}": value for name, value in own.items()},
+        **{key.replace("/", "/batch/") if key in counted else key: value for key, value in batch.items()},
+        "dagster_ips/summary": dg.MetadataValue.md(f"{told}.\n\n{summary}"),
+    }
+
+
+def _row_counts(rows: RowCounts, written: int) -> dict[str, int]:
+    return {
+        "rows_added": rows.added,
+        "rows_changed": rows.changed,
+        "rows_removed": rows.removed,
+        "rows_written": written,
+    }
+
+
+def _in_words(rows: RowCounts) -> str:
+    if rows == RowCounts():
+        return "changed no row"
+    return f"added {rows.added:,}, changed {rows.changed:,} and removed {rows.removed:,} rows"
+
+
 def _cell(value: object) -> str:
     return "NULL" if value is None else str(value).replace("|", "\\|").replace("\n", " ")
 
@@ -138,20 +164,3 @@ def _cell(value: object) -> str:
 def markdown_table(sample: Sample) -> dg.MarkdownMetadataValue:
     rows: list[Iterable[object]] = [sample[0], ["---"] * len(sample[0]), *(row.values() for row in sample)]
     return dg.MetadataValue.md("\n".join(f"| {' | '.join(map(_cell, row))} |" for row in rows))
-
-
-def check_result(key: dg.AssetKey, result: AuditResult, branch: str | None) -> dg.AssetCheckResult:
-    """One audit's result over all the batches of a run."""
-    audit, count = result.audit, result.violations
-    metadata: dict[str, Any] = {"dagster_ips/violations": count}
-    if result.sample:
-        metadata["dagster_ips/sample"] = markdown_table(result.sample)
-    if branch and count:
-        metadata["dagster_ips/staged_branch"] = branch
-    return dg.AssetCheckResult(
-        passed=count == 0,
-        asset_key=key,
-        check_name=audit.name,
-        metadata=metadata,
-        severity=dg.AssetCheckSeverity.ERROR if audit.blocking else dg.AssetCheckSeverity.WARN,
-    )

@@ -15,7 +15,8 @@ import dagster as dg
 from dagster_ips.assets.dagster_internals import partition_key_at, time_span
 from dagster_ips.errors import DefinitionError
 from dagster_ips.iceberg.ranges import to_python
-from dagster_ips.spark.partitions import Partitions, PartitionValues
+from dagster_ips.spark.partitions import Partitions
+from dagster_ips.spark.row_counts import PartitionValues, RowCounts
 
 PartitionsDefinition = dg.PartitionsDefinition[str]
 
@@ -53,28 +54,43 @@ def selected(partitions_def: PartitionsDefinition, keys: Sequence[str]) -> Parti
     return Partitions(keys, [(window.start, window.end) for window in windows], partitions_def.fmt)
 
 
-def changed_keys(partitions_def: PartitionsDefinition, changed: PartitionValues | None) -> list[str]:
-    """The partitions that hold these values, in order. Values outside the definition are left out."""
-    if changed is None or not changed.values:
-        return []
+def boundary_minutes(partitions_def: PartitionsDefinition | None) -> int | None:
+    """For time partitions, a divisor of 60 that divides the start of every window, in UTC and locally."""
     if not isinstance(partitions_def, dg.TimeWindowPartitionsDefinition):
-        values = set(changed.values)
-        return [key for key in partitions_def.get_partition_keys() if key in values]
+        return None
+    minutes = partitions_def.cron_schedule.split()[0]
+    if not re.fullmatch(r"[\d,]+|\*/\d+|@\w+", minutes):
+        return 1
+    zone, year = ZoneInfo(partitions_def.timezone), dt.date.today().year
+    offsets = (zone.utcoffset(dt.datetime(year, month, 1)) or dt.timedelta() for month in (1, 7))
+    return math.gcd(60, *map(int, re.findall(r"\d+", minutes)), *(o.seconds // 60 for o in offsets))
+
+
+def changed_keys(
+    partitions_def: PartitionsDefinition, changed: PartitionValues | None
+) -> dict[str, RowCounts]:
+    """The changed rows of each partition, in order. Values outside the definition are left out."""
+    if changed is None or not changed.counts:
+        return {}
+    if not isinstance(partitions_def, dg.TimeWindowPartitionsDefinition):
+        return {
+            key: changed.counts[key] for key in partitions_def.get_partition_keys() if key in changed.counts
+        }
     start, end = time_span(partitions_def)
-    zone = ZoneInfo(partitions_def.timezone)
-    times = (
-        _parse(value, partitions_def.fmt) if isinstance(value, str) else to_python(value, changed.kind)
-        for value in changed.values
-    )
-    moments = (_unix_time(time, zone) for time in times)
-    keys, window_end = [], -math.inf
-    for moment in sorted(m for m in moments if m is not None):
-        if max(start, window_end) <= moment < end:
+    zone, moments = ZoneInfo(partitions_def.timezone), []
+    for value, counts in changed.counts.items():
+        time = _parse(value, partitions_def.fmt) if isinstance(value, str) else to_python(value, changed.kind)
+        if (moment := _unix_time(time, zone)) is not None and start <= moment < end:
+            moments.append((moment, counts))
+    found: dict[str, RowCounts] = {}
+    key, window_end = "", -math.inf
+    for moment, counts in sorted(moments, key=lambda pair: pair[0]):
+        if moment >= window_end:
             key = partition_key_at(partitions_def, moment)
             window_end = partitions_def.time_window_for_partition_key(key).end.timestamp()
-            if moment < window_end:  # Otherwise the moment is in an excluded window.
-                keys.append(key)
-    return keys
+        if moment < window_end:  # Otherwise the moment is in an excluded window.
+            found[key] = found.get(key, RowCounts()) + counts
+    return found
 
 
 def _parse(text: str, key_format: str) -> dt.date | None:

@@ -9,6 +9,7 @@ import dagster as dg
 
 from dagster_ips.batch.decision import FULL_REFRESH_TAG
 from dagster_ips.errors import IPSError
+from dagster_ips.iceberg.schema import digest
 
 BATCH_TAG = "ips/batch"
 """Set by the sensor, whose runs carry a partition only because Dagster requires one."""
@@ -25,9 +26,30 @@ USER_TAGS = (FULL_REFRESH_TAG, ADOPT_TAG)
 _TRUE, _FALSE = ("true", "yes", "y", "on", "1"), ("false", "no", "n", "off", "0")
 
 
+def of_asset(tag: str, owner: str) -> str:
+    """The name of one of the sensor's tags in a run that several assets share."""
+    return f"{tag}.{digest([owner])[:8]}"
+
+
+def value_for(run: dg.DagsterRun, tag: str, owner: str) -> str | None:
+    """An asset's value of one of the sensor's tags, whether or not it shares the run."""
+    return run.tags.get(of_asset(tag, owner) if is_shared(run) else tag)
+
+
+def is_shared(run: dg.DagsterRun) -> bool:
+    return any(tag.startswith(f"{SERIES_TAG}.") for tag in run.tags)
+
+
+def with_refresh_hint(description: str | None) -> str:
+    hint = f"To force a full refresh, open the launchpad and add the run tag `{FULL_REFRESH_TAG}=true`."
+    return f"{description}\n\n{hint}" if description else hint
+
+
 def check(context: dg.AssetExecutionContext, table: str) -> None:
     """Refuse a likely misspelling of a tag. Any other unknown tag under `ips/` may be the user's own."""
     for tag in sorted(context.run.tags.keys() - {*USER_TAGS, *_OWN_TAGS}):
+        if tag.partition(".")[0] in _OWN_TAGS:
+            continue
         folded = tag.strip().lower().removeprefix("dagster_").removeprefix("dagster-")
         if folded[:4] not in ("ips/", "ips.", "ips_", "ips-"):
             continue

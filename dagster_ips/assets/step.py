@@ -2,29 +2,25 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 import dagster as dg
 
 from dagster_ips.assets import dagster_internals, partitions, run_tags
+from dagster_ips.assets.checks import check_result, standing_result
+from dagster_ips.assets.events import Reporter
 from dagster_ips.assets.incremental import Incremental
-from dagster_ips.assets.io_manager import IPSIOManager, Published, SourceConfig
-from dagster_ips.assets.metadata import batch_metadata, check_result, materialization
+from dagster_ips.assets.io_manager import IPSIOManager, SourceConfig
 from dagster_ips.assets.whole_table import read_whole
-from dagster_ips.batch.decision import FULL_REFRESH_TAG, Mode, Plan
+from dagster_ips.batch.decision import FULL_REFRESH_TAG, Plan
 from dagster_ips.batch.definition import Definition
 from dagster_ips.batch.environment import Environment
-from dagster_ips.batch.outcome import Outcome
 from dagster_ips.batch.pending import Request
 from dagster_ips.batch.run import run
 from dagster_ips.errors import IPSError
 from dagster_ips.spark.audits import AuditError, AuditResult, run_audit
-
-# An event costs about 13 ms.
-_MAX_EVENTS = {Mode.FULL: 100, Mode.INCREMENTAL: 400, Mode.NOOP: 0}
 
 
 def run_step(
@@ -33,6 +29,8 @@ def run_step(
     """Run an asset's batches, or only its audits if only checks are selected, and yield Dagster's events."""
     (spec,) = dagster_internals.specs(context.assets_def)
     incremental = declared.with_spec(spec)
+    if dagster_internals.are_events_deferred(context.run) and spec.key in context.selected_asset_keys:
+        dagster_internals.report_planned(context)
     definition = incremental.definition_for(given)
     manager = io_manager(definition.table, incremental.io_manager_key, given)
     run_tags.check(context, definition.table)
@@ -44,8 +42,9 @@ def run_step(
             earlier = audits.get(result.audit.name)
             audits[result.audit.name] = earlier + result if earlier else result
 
+    wanted = {key.name for key in context.selected_asset_check_keys}
+
     def checks(branch: str | None = None) -> list[dg.AssetCheckResult]:
-        wanted = {key.name for key in context.selected_asset_check_keys}
         return [check_result(spec.key, result, branch) for name, result in audits.items() if name in wanted]
 
     with manager.environment(context.log, context.run.run_id) as env:
@@ -62,29 +61,33 @@ def run_step(
             env, icdc_prefixes={name: f"{env.icdc_namespace}.{prefix}" for name, prefix in prefixes.items()}
         )
         request = Request(
-            full_refresh=full_refresh,
+            full_refresh=full_refresh or any(config.full_refresh for config in configs.values()),
             up_to={name: c.to_snapshot for name, c in configs.items() if c.to_snapshot is not None},
         )
         partitions_def = spec.partitions_def
         has_keys = partitions_def and (context.has_partition_key or context.has_partition_key_range)
-        keys = context.partition_keys if has_keys else []
         is_manual = run_tags.BATCH_TAG not in context.run.tags
-        backfill = (
-            partitions.selected(partitions_def, keys) if partitions_def and keys and is_manual else None
-        )
+        keys = context.partition_keys if has_keys and is_manual else []
+        backfill = partitions.selected(partitions_def, keys) if partitions_def and keys else None
+        reporter = Reporter(context, spec, keys)
         try:
             for outcome, is_last in run(env, definition, incremental.bind(given), request, backfill):
                 if is_manual:
                     _warn_of_unused_config(env, outcome.plan, configs)
                     configs = {}  # The config describes the first batch only.
                 record(outcome.audits)
-                yield from _report(context, spec, outcome, keys, is_last=is_last)
+                yield from reporter.events(outcome, is_last=is_last)
         except AuditError as failure:
             record(failure.results)
             yield from checks(failure.branch)
             raise
         # After the Output, or Dagster would attach them to the previous materialization.
         yield from checks()
+        for audit in definition.output.audits if definition.output else ():
+            if audit.name in wanted - audits.keys() and (
+                result := standing_result(context.instance, spec.key, audit)
+            ):
+                yield result
 
 
 def io_manager(table: str, key: str, given: Mapping[str, Any]) -> IPSIOManager:
@@ -94,20 +97,6 @@ def io_manager(table: str, key: str, given: Mapping[str, Any]) -> IPSIOManager:
             f"{table}: the resource {key!r} is a {type(manager).__name__}. Make it an IPSIOManager."
         )
     return manager
-
-
-def step_output(
-    context: dg.AssetExecutionContext, table: str, snapshot: int | None, metadata: Mapping[str, Any]
-) -> dg.Output[Published]:
-    """The event that ends a step, and materializes the run's own partitions."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", dg.BetaWarning)  # For data_version.
-        return dg.Output(
-            Published(table),
-            output_name=context.op_execution_context.output_for_asset_key(context.asset_key),
-            metadata=metadata,
-            data_version=dg.DataVersion(str(snapshot)),
-        )
 
 
 def _warn_of_unused_config(env: Environment, plan: Plan, configs: Mapping[str, SourceConfig]) -> None:
@@ -125,30 +114,6 @@ def _warn_of_unused_config(env: Environment, plan: Plan, configs: Mapping[str, S
             unused.append(f"icdc_table cannot leave the namespace {env.icdc_namespace}")
         for cause in unused:
             env.log.warning(f"{plan.definition.table}: run config for {source.name} is not used: {cause}.")
-
-
-def _report(
-    context: dg.AssetExecutionContext,
-    spec: dg.AssetSpec,
-    outcome: Outcome,
-    keys: Sequence[str],
-    *,
-    is_last: bool,
-) -> Iterator[Any]:
-    """Yield a materialization for each changed partition, and after the last batch the step's output."""
-    changed = (
-        partitions.changed_keys(spec.partitions_def, outcome.changed_values) if spec.partitions_def else None
-    )
-    marked = changed[-_MAX_EVENTS[outcome.plan.mode] :] if changed else []
-    metadata = batch_metadata(outcome, None if changed is None else len(changed), len(marked))
-    in_output = set(keys) if is_last else set()
-    others: list[str | None] = [key for key in marked if key not in in_output]
-    if not is_last and not others:
-        others = [keys[-1] if keys else None]
-    for key in others:
-        yield materialization(spec.key, outcome.snapshot, metadata, partition=key)
-    if is_last:
-        yield step_output(context, outcome.plan.definition.table, outcome.snapshot, metadata)
 
 
 def _audit_published(

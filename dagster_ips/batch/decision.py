@@ -78,7 +78,9 @@ def decide(
 def _choose(work: PendingWork, time_zone: str | None) -> tuple[Mode, Reason]:
     definition, cursor = work.definition, work.cursor
     if work.request.full_refresh:
-        return Mode.FULL, Reason(Cause.REFRESH_REQUESTED, f"the run has the tag {FULL_REFRESH_TAG}")
+        return Mode.FULL, Reason(
+            Cause.REFRESH_REQUESTED, f"the run asks for it, by its config or the tag {FULL_REFRESH_TAG}"
+        )
     if work.stored.lost:
         return _fall_back(work, Reason(Cause.CURSOR_LOST, f"the cursor is gone: {work.stored.lost}"))
     if cursor is None:

@@ -84,7 +84,8 @@ class Output:
     partition_by: Sequence[str] = ()
     table_properties: Mapping[str, str] = field(default_factory=dict)
     partition_expr: str | None = None
-    is_partitioned_by_time: bool = False
+    partition_minutes: int | None = None
+    """For time partitions, a number of minutes that divides the start of every window."""
     audits: Sequence[Audit] = ()
 
 

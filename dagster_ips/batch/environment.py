@@ -19,6 +19,7 @@ from dagster_ips.errors import IPSError
 from dagster_ips.iceberg.commits import CatalogCommitter, Committer
 from dagster_ips.iceberg.lake import Lake
 from dagster_ips.iceberg.table import TableState
+from dagster_ips.phases import Stopwatch
 from dagster_ips.query import java_errors
 from dagster_ips.spark import session
 from dagster_ips.spark.committer import SparkCommitter
@@ -85,6 +86,10 @@ class Environment:
     def close(self) -> None:
         self.sessions.close()
         self.lake.close()
+
+    @property
+    def stopwatch(self) -> Stopwatch:
+        return self.sessions.stopwatch
 
     @cached_property
     def tuning(self) -> Tuning:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 
 from pyspark.sql import DataFrame
 
 from dagster_ips.batch import state_tables
 from dagster_ips.batch.analysis import Analysis
+from dagster_ips.batch.counting import count_batch
 from dagster_ips.batch.decision import Mode
 from dagster_ips.batch.definition import Output
 from dagster_ips.batch.inputs import Function, Inputs
@@ -18,14 +20,13 @@ from dagster_ips.errors import ConflictError, IPSError, StrategyError
 from dagster_ips.fault_points import FaultPoint, reach
 from dagster_ips.iceberg import refs
 from dagster_ips.iceberg.commits import Publication
+from dagster_ips.phases import Phase
 from dagster_ips.query.query import Scope
 from dagster_ips.spark import sql
 from dagster_ips.spark.audits import AuditError, AuditResult, run_audit
 from dagster_ips.spark.edit import Edit
-from dagster_ips.spark.partitions import PartitionValues, partition_values
 from dagster_ips.spark.schema_change import SchemaChange
 from dagster_ips.spark.staging import Stage
-from dagster_ips.spark.target import Target
 
 
 def execute(inputs: Inputs, output: Output, analysis: Analysis) -> Outcome:
@@ -58,8 +59,9 @@ def _publish(inputs: Inputs, output: Output, analysis: Analysis) -> Outcome:
     if analysis.derivation:
         cursor = cursor.model_copy(update={"query": analysis.derivation.fingerprint})
     if analysis.state_edits:
-        written = {s.table: state_tables.write(env, definition, s, cursor) for s in analysis.state_edits}
-        cursor = cursor.model_copy(update={"states": written})
+        with env.stopwatch.timing(Phase.WRITE):
+            states = {s.table: state_tables.write(env, definition, s, cursor) for s in analysis.state_edits}
+        cursor = cursor.model_copy(update={"states": states})
     if change is None or edit.is_empty:
         snapshot = advance_cursor(env, definition, plan.sources, target, cursor, drop_branches=stale)
         return _reloaded(inputs, Outcome(plan, target, snapshot, cursor, readings))
@@ -72,15 +74,15 @@ def _publish(inputs: Inputs, output: Output, analysis: Analysis) -> Outcome:
         env.lake, inputs.reader.spark, committer, target, branch, env.tuning, change.schema_change.replaced
     )
     try:
-        staged, snapshot = stage.write(edit, owner, cursor)
-        outcome = Outcome(plan, staged, snapshot, cursor, readings, staged.total(snapshot, "added-records"))
-        if output.audits or output.partition_expr:
-            rows = _output_columns(inputs.reader.snapshot(staged.name, snapshot), change.schema_change)
-            outcome = replace(
-                outcome,
-                audits=_audit(inputs, output, edit, rows, branch),
-                changed_values=_changed_values(inputs, output, edit, rows, change.schema_change),
+        with env.stopwatch.timing(Phase.WRITE):
+            staged, snapshot = stage.write(edit, owner, cursor)
+            schema_change, written = change.schema_change, staged.total(snapshot, "added-records")
+            rows = cache(
+                lambda: _output_columns(inputs.reader.snapshot(staged.name, snapshot), schema_change)
             )
+            audits = _audit(inputs, output, edit, rows(), branch) if output.audits else ()
+            counts = count_batch(inputs, output, edit, written, rows, can_read_old=not schema_change.replaced)
+        outcome = Outcome(plan, staged, snapshot, cursor, readings, written, *counts, audits)
         publication = Publication(
             owner, cursor, branch, snapshot, stale, change.drop_columns, change.rename_columns
         )
@@ -133,17 +135,3 @@ def _audit(
     if any(result.blocks for result in results):
         raise AuditError(inputs.env.lake.name, inputs.plan.definition.table, branch, results)
     return results
-
-
-def _changed_values(
-    inputs: Inputs, output: Output, edit: Edit, staged: DataFrame, change: SchemaChange
-) -> PartitionValues | None:
-    rows = staged if edit.replaces_all else edit.changed_rows
-    if output.partition_expr is None or rows is None:
-        return None
-    if edit.replaces_all and not change.replaced:
-        rows = rows.unionByName(Target(inputs.env.lake, inputs.plan.target, inputs.reader.at).rows(like=rows))
-    limit = inputs.env.tuning.max_partition_values
-    return partition_values(
-        rows, f"({output.partition_expr})", by_time=output.is_partitioned_by_time, limit=limit
-    )

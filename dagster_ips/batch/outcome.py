@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from dagster_ips.batch.decision import Plan
+from dagster_ips.batch.decision import Mode, Plan
 from dagster_ips.batch.edits import warnings_for
 from dagster_ips.batch.reading import SourceInput
 from dagster_ips.iceberg.cursor import Cursor
@@ -13,8 +13,9 @@ from dagster_ips.iceberg.extent import Volume
 from dagster_ips.iceberg.fingerprint import Verdict
 from dagster_ips.iceberg.ranges import ChangeRange
 from dagster_ips.iceberg.table import TableState
+from dagster_ips.phases import Phase
 from dagster_ips.spark.audits import AuditResult
-from dagster_ips.spark.partitions import PartitionValues
+from dagster_ips.spark.row_counts import PartitionValues, RowCounts
 
 
 @dataclass(frozen=True)
@@ -25,11 +26,13 @@ class Reading:
     ranges: Mapping[str, ChangeRange] = field(default_factory=dict)
     read: Volume = field(default_factory=Volume)
     whole: Volume = field(default_factory=Volume)
+    changed: Volume = field(default_factory=Volume)
+    """The part of `read` that is the change itself."""
 
     @classmethod
     def of(cls, source: SourceInput) -> Reading:
         volumes = source.reader.env.lake.with_retries(source.table.name, source.volumes)
-        return cls(source.icdc_name, source.ranges, *volumes)
+        return cls(source.icdc_name, source.reported_ranges(), *volumes, source.changed_volume)
 
 
 @dataclass(frozen=True)
@@ -41,8 +44,8 @@ class Outcome:
     cursor: Cursor | None
     readings: Mapping[str, Reading]
     rows_written: int = 0
+    rows: RowCounts = field(default_factory=RowCounts)
     changed_values: PartitionValues | None = None
-    """The values of `partition_expr` in the rows that were added or removed."""
     audits: tuple[AuditResult, ...] = ()
     explanation: str | None = None
     """Under `Auto`, the derived plan in words."""
@@ -50,6 +53,7 @@ class Outcome:
     """Under `Auto`, how the cost of an incremental batch compared with that of a full refresh."""
     judged: Verdict | None = None
     """Under a declared strategy, the verdict of this batch, if the function was called."""
+    seconds: Mapping[Phase, float] = field(default_factory=dict)
 
     @property
     def verdict(self) -> Verdict | None:
@@ -58,6 +62,17 @@ class Outcome:
     @property
     def warnings(self) -> list[str]:
         return warnings_for(self.plan, self.judged)
+
+    @property
+    def cost_warning(self) -> str | None:
+        read = sum(reading.read.rows for reading in self.readings.values())
+        whole = sum(reading.whole.rows for reading in self.readings.values())
+        if self.plan.mode is not Mode.INCREMENTAL or read <= whole:
+            return None
+        return (
+            f"This batch read {read:,} source rows, and a full refresh would read {whole:,}. If that is "
+            "usual, partition or sort the sources so that a change lies in few files."
+        )
 
     @property
     def reason(self) -> str:

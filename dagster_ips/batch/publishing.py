@@ -14,6 +14,7 @@ from dagster_ips.iceberg import cursor as cursors, retries
 from dagster_ips.iceberg.commits import Publication, create_empty
 from dagster_ips.iceberg.cursor import Cursor
 from dagster_ips.iceberg.table import TableState
+from dagster_ips.phases import Phase
 
 _MAX_ATTEMPTS = 20
 
@@ -30,15 +31,16 @@ def advance_cursor(
 ) -> int:
     """Returns the snapshot that holds the cursor. Raises `ConflictError` if the target has moved."""
     reach(FaultPoint.STAGED)
-    # Comes first: where only Spark can commit, it starts the session that the pins need too.
-    committer = env.committer(target, changes_schema=bool(staged and staged.drop_columns))
-    pins.pin(env, definition, sources)
-    reach(FaultPoint.PINNED)
-    if staged:
-        committer.publish(target, staged)
-        snapshot = staged.snapshot
-    else:
-        snapshot = committer.commit_cursor_only(target, definition.owner, cursor, drop_branches)
+    with env.stopwatch.timing(Phase.PUBLISH):
+        # Comes first: where only Spark can commit, it starts the session that the pins need too.
+        committer = env.committer(target, changes_schema=bool(staged and staged.drop_columns))
+        pins.pin(env, definition, sources)
+        reach(FaultPoint.PINNED)
+        if staged:
+            committer.publish(target, staged)
+            snapshot = staged.snapshot
+        else:
+            snapshot = committer.commit_cursor_only(target, definition.owner, cursor, drop_branches)
     reach(FaultPoint.PUBLISHED)
     return snapshot
 

@@ -15,11 +15,19 @@ from dagster_ips.fault_points import FaultPoint, reach
 from dagster_ips.iceberg import icdc
 from dagster_ips.iceberg.bounds import Bounds
 from dagster_ips.iceberg.capture import ChangeSet, capture, capture_snapshot
-from dagster_ips.iceberg.extent import Volume, change_ranges, range_fields, volume
+from dagster_ips.iceberg.extent import (
+    Volume,
+    change_ranges,
+    cheap_ranges,
+    default_range_columns,
+    range_fields,
+    volume,
+)
 from dagster_ips.iceberg.icdc import ICDCTable
 from dagster_ips.iceberg.manifests import Manifests
 from dagster_ips.iceberg.ranges import ChangeRange
 from dagster_ips.iceberg.table import TableState
+from dagster_ips.phases import Phase
 from dagster_ips.spark import sql
 from dagster_ips.spark.changed_rows import ChangedRows, read_snapshot
 from dagster_ips.spark.delta import Delta
@@ -57,7 +65,8 @@ class Reader:
         env = self.env
         stem = env.icdc_prefixes.get(name) or icdc.name_prefix(env.icdc_namespace, self._owner, name)
         properties = {**self._properties, icdc.BATCH_ID: batch_id} if batch_id else self._properties
-        table, written = icdc.create(env.lake, change, stem, properties)
+        with env.stopwatch.timing(Phase.CAPTURE):
+            table, written = icdc.create(env.lake, change, stem, properties)
         self._made.append((table.name, written))
         reach(FaultPoint.CAPTURED)
         return table
@@ -183,6 +192,13 @@ class SourceInput:
             self.table.name, lambda: change_ranges(self.files, self._range_columns)
         )
 
+    def reported_ranges(self) -> dict[str, ChangeRange]:
+        """`ranges` or, if the batch has no range column, those of the columns that best locate the change."""
+        if self._range_columns:
+            return self.ranges
+        names = default_range_columns(self.table, self.span.definition.event_time)
+        return self.reader.env.lake.with_retries(self.table.name, lambda: cheap_ranges(self.files, names))
+
     def note_scan(self, bounds: Bounds) -> None:
         self._scans.append(bounds)
 
@@ -191,5 +207,9 @@ class SourceInput:
         whole = volume(self.manifests, self.span.to_snapshot)
         if self.is_full:
             return whole, whole
-        change = sum((Volume(side.files, side.rows) for side in self.files.sides), Volume())
-        return sum((volume(self.manifests, self.span.to_snapshot, b) for b in self._scans), change), whole
+        scanned = (volume(self.manifests, self.span.to_snapshot, bounds) for bounds in self._scans)
+        return sum(scanned, self.changed_volume), whole
+
+    @property
+    def changed_volume(self) -> Volume:
+        return sum((Volume(side.files, side.rows) for side in self.files.sides), Volume())

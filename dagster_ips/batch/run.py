@@ -28,6 +28,7 @@ from dagster_ips.errors import (
 from dagster_ips.fault_points import FaultPoint, reach
 from dagster_ips.iceberg import history, retries
 from dagster_ips.iceberg.table import TableState
+from dagster_ips.phases import Phase
 from dagster_ips.reasons import Cause, Reason
 from dagster_ips.spark.audits import AuditError
 from dagster_ips.spark.partitions import Partitions
@@ -136,7 +137,8 @@ def _run_batch(
         ):
             inputs = Inputs(reader, _accepted(env, plan))
             lookups.update(inputs.lookup_tables)
-            return _apply(inputs, function)
+            with env.stopwatch.timing(Phase.COMPUTE):
+                return _apply(inputs, function)
 
     def should_retry(error: BaseException) -> bool:
         nonlocal request, lost_executors
@@ -159,10 +161,14 @@ def _run_batch(
             log(f"{definition.table}: {cause}, so the batch is planned again.")
         return cause is not None
 
-    outcome = retries.for_conflict(should_retry, _MAX_CONFLICT_RETRIES + 1)(attempt)
+    env.stopwatch.reset()
+    with env.stopwatch.timing(Phase.CAPTURE):
+        outcome = retries.for_conflict(should_retry, _MAX_CONFLICT_RETRIES + 1)(attempt)
     for text in outcome.warnings:
         env.warn_once(text, f"{definition.table}: {text}")
-    return outcome
+    if outcome.cost_warning:
+        env.warn_once("cost", f"{definition.table}: {outcome.cost_warning}")
+    return replace(outcome, seconds=dict(env.stopwatch.seconds))
 
 
 def _apply(inputs: Inputs, function: Function) -> Outcome:

@@ -62,6 +62,8 @@ class SensorAttributes(Attributes):
     minimum_interval_seconds: int = 30
     max_attempts: int = 5
     backoff_seconds: float = 30
+    one_run_per_asset: bool = False
+    heartbeat_timeout_seconds: float | None = 120
 
     def build(self, io_manager_key: str) -> dg.SensorDefinition:
         chosen = dg.AssetSelection.from_string(self.selection) if self.selection else dg.AssetSelection.all()
@@ -71,6 +73,8 @@ class SensorAttributes(Attributes):
             io_manager_key=io_manager_key,
             max_attempts=self.max_attempts,
             backoff_seconds=self.backoff_seconds,
+            one_run_per_asset=self.one_run_per_asset,
+            heartbeat_timeout_seconds=self.heartbeat_timeout_seconds,
             minimum_interval_seconds=self.minimum_interval_seconds,
             default_status=dg.DefaultSensorStatus[self.default_status.upper()],
         )

@@ -5,6 +5,7 @@ from typing import Literal
 import dagster as dg
 from pydantic import Field
 
+from dagster_ips.assets.dagster_internals import DEFER_EVENTS_TAG
 from dagster_ips.assets.op_builder import op_name
 from dagster_ips.assets.run_tags import BATCH_TAG
 from dagster_ips.components.base import Attributes
@@ -31,8 +32,9 @@ class ScheduleAttributes(Attributes):
             key = partitions.get_last_partition_key() if partitions else None
             if partitions and key is None:
                 return dg.SkipReason("The asset has no partition yet, and Dagster needs one for a run.")
-            # Without the tag, the run would also backfill the partition whose key Dagster requires.
-            return dg.RunRequest(partition_key=key, tags={BATCH_TAG: "schedule"})
+            # Without the tags, the run would backfill and mark the partition whose key Dagster requires.
+            tags = {BATCH_TAG: "schedule", **({DEFER_EVENTS_TAG: "true"} if key else {})}
+            return dg.RunRequest(partition_key=key, tags=tags)
 
         return dg.schedule(
             self.cron,

@@ -9,7 +9,7 @@ from pyiceberg.manifest import DataFile, ManifestFile
 
 from dagster_ips.errors import IPSError
 from dagster_ips.iceberg import schema
-from dagster_ips.iceberg.bounds import Bounds, file_range, manifest_range
+from dagster_ips.iceberg.bounds import TEMPORAL, Bounds, file_range, manifest_range
 from dagster_ips.iceberg.capture import ChangeSet, FileSet, capture
 from dagster_ips.iceberg.history import segments
 from dagster_ips.iceberg.manifests import DATA, DELETES, Manifests, live_files, live_rows
@@ -54,6 +54,23 @@ def range_fields(table: TableState, names: Iterable[str]) -> dict[str, Field]:
     return fields
 
 
+def default_range_columns(table: TableState, event_time: str | None) -> list[str]:
+    """The event time and the partition columns; else the first time column, number or other plain column."""
+    plain = {
+        path[0]: field
+        for path, field in table.fields.items()
+        if len(path) == 1 and field.type not in _UNORDERED_TYPES
+    }
+    partitioned = {
+        part["source-id"] for part in table.spec if not part["transform"].startswith(("void", "bucket"))
+    }
+    named = [name for name, field in plain.items() if field.id in partitioned or name == event_time]
+    times, numbers = (
+        [name for name in plain if plain[name].type in kinds] for kinds in (TEMPORAL, ("int", "long"))
+    )
+    return named or [*times, *numbers, *plain][:1]
+
+
 def stored_ranges(
     manifests: Manifests, sides: Sequence[FileSet], fields: Iterable[Field], *, from_partitions: bool = True
 ) -> Bounds:
@@ -78,6 +95,22 @@ def change_ranges(change: ChangeSet, names: Iterable[str]) -> dict[str, ChangeRa
     return _to_python_ranges(fields, stored_ranges(change.manifests, change.sides, fields.values()))
 
 
+def cheap_ranges(change: ChangeSet, names: Iterable[str]) -> dict[str, ChangeRange]:
+    """`change_ranges`, or wider ones from the manifest list if the change has too many files to decode."""
+    if sum(side.files for side in change.sides) <= _MAX_FILES_TO_DECODE:
+        return change_ranges(change, names)
+    listed = (m for side in change.sides for m in (*side.data_manifests, *(e.manifest for e in side.data)))
+    manifests = list({manifest.manifest_path: manifest for manifest in listed}.values())
+    return _manifest_ranges(change.source, manifests, range_fields(change.source, names))
+
+
+def _manifest_ranges(
+    table: TableState, manifests: Sequence[ManifestFile], fields: Mapping[str, Field]
+) -> dict[str, ChangeRange]:
+    coarse = {f: union(manifest_range(table, m, f) for m in manifests) for f in fields.values()}
+    return _to_python_ranges(fields, coarse)
+
+
 def estimate_ranges(
     table: TableState, start: int | None, end: int | None, names: Iterable[str]
 ) -> dict[str, ChangeRange]:
@@ -92,8 +125,7 @@ def estimate_ranges(
     differing = [m for m in both if has_new_deletes or (m.manifest_path in old) != (m.manifest_path in new)]
     if _is_cheap_to_decode(differing) and len(segments(table, start, end)) <= 5:
         return change_ranges(capture(manifests, start, end), names)
-    coarse = {f: union(manifest_range(table, m, f) for m in differing) for f in fields.values()}
-    return _to_python_ranges(fields, coarse)
+    return _manifest_ranges(table, differing, fields)
 
 
 def _is_cheap_to_decode(manifests: Sequence[ManifestFile]) -> bool:

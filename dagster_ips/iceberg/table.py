@@ -144,6 +144,13 @@ class TableState:
             yield found
             snapshot = found.parent
 
+    def row_count(self, snapshot: int | None) -> int | None:
+        """From the snapshot's summary, unless equality deletes remove rows, as they do not say how many."""
+        summary = self.snapshots[snapshot].summary if snapshot in self.snapshots else {}
+        if "total-records" not in summary or summary.get("total-equality-deletes", "0") != "0":
+            return None
+        return max(0, int(summary["total-records"]) - int(summary.get("total-position-deletes", 0)))
+
     def total(self, snapshot: int | None, key: str) -> int:
         return 0 if snapshot is None else self.snapshots[snapshot].count(key)
 

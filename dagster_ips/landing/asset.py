@@ -15,12 +15,13 @@ from typing import Any, NoReturn
 import dagster as dg
 
 from dagster_ips.assets import op_builder, run_tags
-from dagster_ips.assets.dagster_internals import CallableAsset, job_specs
+from dagster_ips.assets.dagster_internals import CallableAsset, Described, job_specs
+from dagster_ips.assets.events import step_output
 from dagster_ips.assets.metadata import materialization, snapshot_text, table_metadata
 from dagster_ips.assets.op_builder import KINDS
 from dagster_ips.assets.run_tags import ADOPT_TAG
 from dagster_ips.assets.source import AssetLike, CoercibleToAssetKey, table_spec
-from dagster_ips.assets.step import io_manager, step_output
+from dagster_ips.assets.step import io_manager
 from dagster_ips.batch.decision import FULL_REFRESH_TAG
 from dagster_ips.errors import DefinitionError, IPSError
 from dagster_ips.landing.definition import Landing
@@ -39,7 +40,7 @@ class _Declared:
     io_manager_key: str
 
     def __repr__(self) -> str:
-        return f"by {', '.join(self.landing.partition_by)}"
+        return f"Lands a stream, partitioned by {', '.join(self.landing.partition_by) or 'nothing'}"
 
     @property
     def other_parameters(self) -> list[str]:
@@ -155,7 +156,7 @@ def landing_asset(
             key=asset_key,
             description=inspect.getdoc(function) if description is None else description,
             kinds=kinds,
-            metadata={**(metadata or {}), LANDING: declared},
+            metadata={**(metadata or {}), LANDING: Described.of(declared)},
             deps=deps,
             group_name=group_name,
             owners=owners,
@@ -245,7 +246,7 @@ def _adopts(context: dg.AssetExecutionContext, table: str) -> bool:
     if given is None or given.strip().lower() == "false":
         return False
     found = (spec.metadata.get(LANDING) for spec in job_specs(context.job_def))
-    if given.strip() not in {table, *(declared.landing.table for declared in found if declared)}:
+    if given.strip() not in {table, *(text.declared.landing.table for text in found if text)}:
         raise IPSError(
             f"{table}: the run tag {ADOPT_TAG} is {given!r}, which is not a table that this run lands. Write "
             f"{ADOPT_TAG}={table}, or remove the tag."

@@ -138,8 +138,8 @@ def _group_key(value: str, kind: T.DataType) -> str:
 
 
 def differing(consolidated: DataFrame) -> DataFrame:
-    """Each row that the change adds or removes, once."""
-    return consolidated.where(f"{WEIGHT} != 0").drop(WEIGHT, ADDED_COPIES)
+    """Each row that the change adds or removes, once, with its `WEIGHT`."""
+    return consolidated.where(f"{WEIGHT} != 0").drop(ADDED_COPIES)
 
 
 def repeat(consolidated: DataFrame, times: str) -> DataFrame:

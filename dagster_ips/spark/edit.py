@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 from pyspark.sql import DataFrame
 
-from dagster_ips.spark.delta import ADDED_COPIES, WEIGHT, Delta, differing, repeat
+from dagster_ips.spark.delta import ADDED_COPIES, WEIGHT, Delta, differing, repeat, with_weight
 from dagster_ips.spark.keys import KeySet, select_keys
+from dagster_ips.spark.row_counts import RowCounts
 from dagster_ips.spark.rows import union
 
 FILE, POSITION = "_ips_file", "_ips_pos"
@@ -48,7 +49,9 @@ class Edit:
     """About how many rows `add` has, if that is known."""
     remove: Removal | None = None
     changed: DataFrame | None = None
-    """The rows that are added or removed, if those are not just `add`."""
+    """The rows that are added or removed, each with its `WEIGHT`, if those are not just `add`."""
+    replaced: RowCounts | None = None
+    """How many stored rows change and go, if that is known and `add` has no row that is stored already."""
     is_materialized: bool = True
     """Whether reading `add` again is cheap and gives the same rows."""
     replaces_all: bool = False
@@ -61,12 +64,12 @@ class Edit:
 
     @property
     def changed_rows(self) -> DataFrame | None:
-        return self.add if self.changed is None else self.changed
+        return with_weight(self.add, 1) if self.changed is None and self.add is not None else self.changed
 
 
 def overwrite(rows: DataFrame, changed: DataFrame) -> Edit:
     """Write the whole target again, with no comparison. `changed` covers the rows that differ."""
-    return Edit(add=rows, remove=EVERY_ROW, changed=changed, is_materialized=False)
+    return Edit(add=rows, remove=EVERY_ROW, changed=with_weight(changed, 1), is_materialized=False)
 
 
 def replace_keys(old: DataFrame, new: DataFrame, keys: KeySet, columns: Sequence[str], where: str) -> Edit:

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from pyspark.sql import DataFrame, functions as F
+from pyspark.sql import DataFrame
 
 from dagster_ips.errors import IPSError
 from dagster_ips.iceberg.bounds import TEMPORAL
-from dagster_ips.iceberg.ranges import EPOCH, MICROS_PER_HOUR, ChangeRange, micros
+from dagster_ips.iceberg.ranges import EPOCH, ChangeRange, micros
 from dagster_ips.spark import sql
 from dagster_ips.spark.types import kind_of, type_of
 
@@ -83,25 +83,3 @@ def _span(start: dt.datetime, end: dt.datetime, kind: str) -> tuple[int, int]:
     if kind == "timestamp":
         start, end = start.replace(tzinfo=None), end.replace(tzinfo=None)
     return micros(start), micros(end) - 1
-
-
-@dataclass(frozen=True)
-class PartitionValues:
-    """Values of the partition expression in the rows that a batch changed: times in Iceberg's units."""
-
-    kind: str
-    values: tuple[int | str, ...]
-
-
-def partition_values(rows: DataFrame, expression: str, *, by_time: bool, limit: int) -> PartitionValues:
-    kind = kind_of(type_of(rows, expression))
-    is_time = by_time and kind in TEMPORAL
-    value = sql.stored_value(expression, kind) if is_time else f"CAST({expression} AS STRING)"
-    # An hour overlaps at most two windows, so its first and last moments name them all.
-    group = sql.floor_divide("v", MICROS_PER_HOUR) if is_time and kind != "date" else "v"
-    values = rows.selectExpr(f"{value} AS v").where("v IS NOT NULL")
-    ends = values.groupBy(F.expr(group).alias("g")).agg(F.min("v"), F.max("v"))
-    found = ends.orderBy(F.desc("g")).limit(limit).collect()
-    return PartitionValues(
-        kind if is_time else "string", tuple(sorted({v for row in found for v in row[1:]}))
-    )

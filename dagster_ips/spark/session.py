@@ -11,6 +11,7 @@ from contextlib import ExitStack
 from pyspark.sql import SparkSession
 
 from dagster_ips.errors import IPSError
+from dagster_ips.phases import Phase, Stopwatch
 from dagster_ips.spark import sql
 from dagster_ips.spark.config.settings import EXTENSIONS, runtime_package
 from dagster_ips.spark.time_zone import TIME_ZONE, UTC_NAMES, exact_date_filters
@@ -74,6 +75,7 @@ class Sessions:
         *,
         configured: Mapping[str, object] | None = None,
     ) -> None:
+        self.stopwatch = Stopwatch()
         self._catalog = catalog
         self._settings = settings
         self._start = start
@@ -97,8 +99,9 @@ class Sessions:
 
     def get(self, table: str) -> SparkSession:
         if self._session is None:
-            session = active_session() or self._launch(table)
-            self._attach_catalog(session, table)
+            with self.stopwatch.timing(Phase.STARTUP):
+                session = active_session() or self._launch(table)
+                self._attach_catalog(session, table)
             self._settings_to_restore.enter_context(exact_date_filters(session))
             self._session = session
         return self._session

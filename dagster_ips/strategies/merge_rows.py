@@ -20,6 +20,7 @@ from dagster_ips.spark.edit import Edit, Removal, combine, overwrite, replace_ke
 from dagster_ips.spark.keys import key_names, select_keys
 from dagster_ips.spark.partitions import Partitions
 from dagster_ips.spark.pruning import bare_name
+from dagster_ips.spark.row_counts import RowCounts
 from dagster_ips.spark.rows import materialize, union
 from dagster_ips.spark.types import content_order, kind_of, type_of
 from dagster_ips.strategies.base import MERGE_ON_READ, Strategy
@@ -226,7 +227,8 @@ class MergeRows(Strategy):
             add=add,
             add_count=actions.keys.count,
             remove=Removal.of(matches, replaced, where, stale, columns),
-            changed=add.unionByName(stale.semi_join(stored, columns)),
+            changed=Delta(add, stale.semi_join(stored, columns)).weighted(),
+            replaced=RowCounts(changed=stale.count, removed=replaced - stale.count),
         )
 
     def _latest(self, rows: DataFrame) -> DataFrame:

@@ -12,6 +12,7 @@ from dagster_ips.spark.delta import WEIGHT, Delta, with_weight
 from dagster_ips.spark.edit import Edit, Removal, combine, replace_keys, without_location
 from dagster_ips.spark.keys import KeySet, select_keys
 from dagster_ips.spark.packing import Packing
+from dagster_ips.spark.row_counts import RowCounts
 from dagster_ips.spark.rows import MAX_NARROW_COLUMNS, coalesce_if_small, materialize
 from dagster_ips.spark.types import is_float
 from dagster_ips.strategies.batch import Batch
@@ -71,9 +72,10 @@ class PartialMerge:
             f"sum(IF({is_written}, _ips_stored, 0))",
             "sum(_ips_stored)",
             "count_if(_ips_is_gone)",
+            f"count_if({is_written} AND _ips_stored > 0 AND NOT _ips_is_gone)",
         )
         totals = coalesce_if_small(merged, keys.count, batch.tuning).selectExpr(*sums)
-        inexact, written, replaced, found, gone = totals.collect()[0]
+        inexact, written, replaced, found, gone, updated = totals.collect()[0]
 
         add = merged.where(f"{is_written} AND NOT _ips_is_gone").selectExpr(*sql.quoted(stored.columns))
         edit = Edit(add=add, add_count=written - gone) if written > gone else Edit()
@@ -83,7 +85,9 @@ class PartialMerge:
             )
             removed = located if replaced == found else stale.semi_join(located, columns)
             removal = Removal.of(removed, replaced, scan.where, stale, columns)
-            edit = replace(edit, remove=removal, changed=add.unionByName(without_location(removed)))
+            changed = Delta(add, without_location(removed)).weighted()
+            counts = RowCounts(changed=updated, removed=replaced - updated)
+            edit = replace(edit, remove=removal, changed=changed, replaced=counts)
         if inexact:
             unsure = keys.subset(select_keys(merged.where("NOT _ips_is_exact"), columns), inexact)
             old = unsure.semi_join(located, columns)

@@ -182,8 +182,10 @@ class RecomputeRange(Strategy):
         if stale.is_empty:
             return Edit()
         where = sql.all_of(self._where(name, kind, each) for each in (stale.at_most(max_intervals), due))
-        changed_rows = differing(Delta(added=new, removed=old).consolidated())
-        return Edit(add=new.where(where), add_count=size, remove=Removal(where), changed=changed_rows)
+        changed = differing(Delta(added=new.where(where), removed=old.where(where)).consolidated())
+        return Edit(
+            add=new.where(where), add_count=size, remove=Removal(where, columns=[name]), changed=changed
+        )
 
     def finish(self, batch: Batch, output: DataFrame) -> DataFrame:
         if not self.complete_only:

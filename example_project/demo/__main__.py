@@ -17,7 +17,7 @@ from example_project.definitions import build_definitions
 from example_project.demo.lookback import LOOKBACK_DAYS, LookbackJob
 from example_project.demo.quiet_spark import start_spark
 from example_project.demo.recompute import compare_targets
-from example_project.demo.report import cycle_table, report_run
+from example_project.demo.report import cycle_table, report_runs
 from example_project.demo.sensor_loop import run_until_idle
 from example_project.flights.feed import land_flights
 from example_project.playback.feed import PlaybackFeed
@@ -77,8 +77,7 @@ def run_cycle(
 
     runs = []
     with console.status("Running what the sensor asks for") as status:
-        for result in run_until_idle(defs, instance):
-            run = report_run(result)
+        for run in report_runs(run_until_idle(defs, instance)):
             today = events.last_day if run.asset.startswith("playback") else flights.last_day
             runs.append((run, LOOKBACK_JOBS[run.asset].read(tables, today)))
             status.update(f"Running what the sensor asks for: {run.asset} is done")

@@ -1,5 +1,6 @@
 """Show what each run read beside what a lookback job would."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import dagster as dg
@@ -19,10 +20,14 @@ class RunReport:
     read: Read
 
 
-def report_run(result: dg.ExecuteInProcessResult) -> RunReport:
-    """Read the figures from the run's materialization."""
-    materialization = result.get_asset_materialization_events()[-1].materialization
+def report_runs(results: Iterable[dg.ExecuteInProcessResult]) -> Iterator[RunReport]:
+    """A report for each asset of each run, from the asset's last materialization."""
+    for result in results:
+        events = (event.materialization for event in result.get_asset_materialization_events())
+        yield from map(_report, {event.asset_key: event for event in events}.values())
 
+
+def _report(materialization: dg.AssetMaterialization) -> RunReport:
     def value(suffix: str) -> str:
         found = (entry.value for key, entry in materialization.metadata.items() if key.endswith(suffix))
         return str(next(found))

@@ -11,7 +11,7 @@ from pathlib import Path
 import dagster as dg
 
 from dagster_ips import IcebergCatalog
-from example_project.demo.report import report_run
+from example_project.demo.report import report_runs
 from example_project.demo.sensor_loop import run_until_idle
 from example_project.playback.feed import PlaybackFeed
 from tests.example_lake import ExampleLake
@@ -93,7 +93,7 @@ def test_the_yaml_pipeline_gives_the_same_tables_as_the_python_one(spark, tmp_pa
     tables = IcebergCatalog.local(project.root / "warehouse", name="viewing").load()
     for days, mode in ((8, "full"), (2, "incremental")):
         batch = FEED.land(tables, days=days)
-        assert [report_run(run).mode for run in run_until_idle(defs, instance)] == [mode] * 3
+        assert [run.mode for run in report_runs(run_until_idle(defs, instance))] == [mode] * 3
     assert any(event.event_ts.day <= 8 for event in batch.events)
 
     in_python = ExampleLake(spark, tmp_path / "python")

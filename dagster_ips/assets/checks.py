@@ -1,0 +1,69 @@
+"""Audits as Dagster's asset checks."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+import dagster as dg
+
+from dagster_ips.assets.dagster_internals import recent_evaluations
+from dagster_ips.assets.metadata import markdown_table
+from dagster_ips.spark.audits import Audit, AuditResult
+
+_STAGED_BRANCH = "dagster_ips/staged_branch"
+
+
+def check_spec(key: dg.AssetKey, audit: Audit) -> dg.AssetCheckSpec:
+    rows = (
+        "the rows that each batch writes" if audit.scope == "batch" else "the whole table, after each batch"
+    )
+    if audit.expect:
+        test = f"Every row must meet `{audit.expect}`."
+    else:
+        is_documented = inspect.isroutine(audit.violations) and inspect.getdoc(audit.violations)
+        name = getattr(audit.violations, "__name__", "")
+        test = (
+            is_documented or f"The function `{name if name.isidentifier() else audit.name}` must find no row."
+        )
+    effect = "stops the batch from being published" if audit.blocking else "only warns"
+    description = f"{test}\n\nIt tests {rows}. A failure {effect}."
+    return dg.AssetCheckSpec(audit.name, asset=key, blocking=audit.blocking, description=description)
+
+
+def check_result(key: dg.AssetKey, result: AuditResult, branch: str | None) -> dg.AssetCheckResult:
+    """One audit's result over all the batches of a run."""
+    audit, count = result.audit, result.violations
+    metadata: dict[str, Any] = {"dagster_ips/violations": count}
+    if result.sample:
+        metadata["dagster_ips/sample"] = markdown_table(result.sample)
+    if branch and count:
+        metadata[_STAGED_BRANCH] = branch
+    return dg.AssetCheckResult(
+        passed=count == 0,
+        asset_key=key,
+        check_name=audit.name,
+        description=f"{count:,} {'row fails' if count == 1 else 'rows fail'}." if count else "No row fails.",
+        metadata=metadata,
+        severity=dg.AssetCheckSeverity.ERROR if audit.blocking else dg.AssetCheckSeverity.WARN,
+    )
+
+
+def standing_result(
+    instance: dg.DagsterInstance, key: dg.AssetKey, audit: Audit
+) -> dg.AssetCheckResult | None:
+    """The result for a run that wrote no row. Without one, Dagster would count the check as not passed."""
+    evaluations = recent_evaluations(instance, dg.AssetCheckKey(key, audit.name))
+    # A batch that an audit stopped was never published, so its results say nothing of the table.
+    last = next((found for found in evaluations if _STAGED_BRANCH not in found.metadata), None)
+    if last is None and audit.scope == "table":
+        return None
+    return dg.AssetCheckResult(
+        passed=last is None or last.passed,
+        asset_key=key,
+        check_name=audit.name,
+        description="The run wrote no row" + (", so the last result stands." if last else "."),
+        metadata=last.metadata if last else {"dagster_ips/violations": 0},
+        # An old failure must not fail this run.
+        severity=last.severity if last and last.passed else dg.AssetCheckSeverity.WARN,
+    )

@@ -1,0 +1,136 @@
+"""Tell Dagster what a batch did: which partitions it materialized, and from which upstream versions."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import dagster as dg
+
+from dagster_ips.assets import dagster_internals, partitions
+from dagster_ips.assets.io_manager import Published
+from dagster_ips.assets.metadata import DATA_VERSION, batch_metadata, partition_metadata
+from dagster_ips.batch.decision import Mode
+from dagster_ips.batch.outcome import Outcome
+from dagster_ips.spark.row_counts import RowCounts
+
+MAX_MARKED_PARTITIONS = 1000
+"""For one batch, besides those of a backfill. An event costs about 13 ms."""
+
+
+def step_output(
+    context: dg.AssetExecutionContext, table: str, snapshot: int | None, metadata: Mapping[str, Any]
+) -> dg.Output[Published]:
+    """The event that ends a step, and materializes the run's own partitions."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", dg.BetaWarning)  # For data_version.
+        return dg.Output(
+            Published(table),
+            output_name=context.op_execution_context.output_for_asset_key(context.asset_key),
+            metadata=metadata,
+            data_version=dg.DataVersion(str(snapshot)),
+        )
+
+
+@dataclass(frozen=True)
+class Reporter:
+    """Yields the events of one step's batches."""
+
+    context: dg.AssetExecutionContext
+    spec: dg.AssetSpec
+    requested: Sequence[str]
+    """The partitions of a backfill, which Dagster expects to see materialized."""
+
+    def events(self, outcome: Outcome, *, is_last: bool) -> Iterator[Any]:
+        context, partitions_def = self.context, self.spec.partitions_def
+        changed = partitions.changed_keys(partitions_def, outcome.changed_values) if partitions_def else {}
+        metadata = batch_metadata(outcome, len(changed) if partitions_def else None)
+        output = step_output(context, outcome.plan.definition.table, outcome.snapshot, metadata)
+        if is_last and not partitions_def and not dagster_internals.are_events_deferred(context.run):
+            yield output
+            return
+        metadata |= dagster_internals.added_metadata(context)
+        tags = {**self._provenance(), DATA_VERSION: str(outcome.snapshot)}
+        marked = list(self._partition_events(outcome, changed, metadata, tags, is_last=is_last))
+        yield from marked or [dg.AssetMaterialization(self.spec.key, metadata=metadata, tags=tags)]
+        if is_last:
+            with dagster_internals.deferring_events(context.run):
+                yield output
+
+    def _partition_events(
+        self,
+        outcome: Outcome,
+        changed: Mapping[str, RowCounts],
+        metadata: Mapping[str, Any],
+        tags: Mapping[str, str],
+        *,
+        is_last: bool,
+    ) -> Iterator[dg.AssetMaterialization]:
+        """Those that changed come last, so that the asset's latest materialization is one of them."""
+        values, is_full = outcome.changed_values, outcome.plan.mode is Mode.FULL
+        is_complete, are_exact = (
+            values is None or values.is_complete,
+            values is None or values.are_counts_exact,
+        )
+        owed = self._out_of_date(outcome) if (is_last or is_full) and is_complete else []
+        keys = [*(key for key in owed if key not in changed), *changed][-MAX_MARKED_PARTITIONS:]
+        requested = set(self.requested if is_last else ()).difference(keys)
+        keys = [*(key for key in self.requested if key in requested), *keys]
+        unchanged = [key for key in keys if key not in changed] if is_complete else []
+        instance, asset = self.context.instance, self.spec.key
+        versions = dagster_internals.latest_tag(instance, asset, DATA_VERSION, unchanged) if unchanged else {}
+        for key in keys:
+            is_known = are_exact if key in changed else is_complete
+            rows = changed.get(key, RowCounts()) if is_known else None
+            yield dg.AssetMaterialization(
+                asset,
+                partition=key,
+                metadata=partition_metadata(metadata, key, rows),
+                tags={**tags, DATA_VERSION: versions.get(key, tags[DATA_VERSION])},
+            )
+
+    def _out_of_date(self, outcome: Outcome) -> list[str]:
+        """The partitions that are up to date after this batch, and that Dagster shows as missing or stale."""
+        definition, instance = outcome.plan.definition, self.context.instance
+        if self.spec.partitions_def is None or definition.is_partial or definition.strategy.needs_watermark:
+            return []  # An empty partition may be one that was never read, or that is held back.
+        keys = self.spec.partitions_def.get_partition_keys()
+        if outcome.plan.mode is Mode.FULL:
+            return list(keys)
+        own = dagster_internals.latest_event_ids(instance, self.spec.key)
+        inputs = dagster_internals.input_keys(
+            self.context.assets_def, self.context.op_def.ins.keys() & definition.sources.keys()
+        )
+        upstream = [dagster_internals.latest_event_ids(instance, key) for key in inputs]
+        return [key for key in keys if key not in own or any(ids.get(key, 0) > own[key] for ids in upstream)]
+
+    def _provenance(self) -> dict[str, str]:
+        """The tags by which Dagster compares data versions. Without them it compares times.
+
+        A partition gets none if an upstream is unpartitioned, or each commit there would leave it stale.
+        """
+        context, parents = self.context, [dep.asset_key for dep in self.spec.deps]
+        if self.spec.partitions_def and not all(
+            dagster_internals.is_partitioned(context.job_def, key) for key in parents
+        ):
+            return {}
+        tags = {
+            "dagster/code_version": self.spec.code_version or context.run.run_id,
+            "dagster/data_version_is_user_provided": "true",
+        }
+        for key in parents:
+            version, event_id = "INITIAL", "NULL"
+            for record in (
+                context.instance.fetch_materializations(key, limit=1).records
+                or context.instance.fetch_observations(key, limit=1).records
+            ):
+                event = record.asset_materialization or record.asset_observation
+                version, event_id = (
+                    ((event and event.tags) or {}).get(DATA_VERSION, version),
+                    str(record.storage_id),
+                )
+            tags[f"dagster/input_data_version/{key.to_user_string()}"] = version
+            tags[f"dagster/input_event_pointer/{key.to_user_string()}"] = event_id
+        return tags

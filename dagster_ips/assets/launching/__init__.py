@@ -1,0 +1,1 @@
+"""How the sensor decides which runs to launch."""

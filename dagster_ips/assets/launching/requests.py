@@ -1,0 +1,89 @@
+"""Turn the assets of one run into Dagster's run request, with its config and tags."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+import dagster as dg
+
+from dagster_ips.assets import dagster_internals
+from dagster_ips.assets.incremental import VERIFY_CHECK
+from dagster_ips.assets.launching.groups import Group, Launch
+from dagster_ips.assets.metadata import ranges_json, snapshot_text
+from dagster_ips.assets.run_tags import ATTEMPT_TAG, BATCH_TAG, CODE_TAG, SERIES_TAG, of_asset
+from dagster_ips.batch.decision import Mode, Plan
+from dagster_ips.batch.environment import Environment
+from dagster_ips.iceberg import icdc
+from dagster_ips.iceberg.extent import default_range_columns, estimate_ranges
+from dagster_ips.iceberg.schema import digest
+
+InputConfig = dict[str, dict[str, Any]]
+
+
+def planned_inputs(env: Environment, plan: Plan, has_time: Callable[[], bool]) -> InputConfig:
+    """For each source, the change that the sensor sees."""
+    inputs = {}
+    for source in plan.sources:
+        columns = []
+        if plan.mode is not Mode.REFUSED and has_time():
+            columns = plan.definition.range_columns(source.name, source.table.fields, plan.cursor)
+            columns = columns or default_range_columns(source.table, source.definition.event_time)
+        inputs[source.name] = {
+            "from_snapshot": snapshot_text(source.from_snapshot),
+            "to_snapshot": snapshot_text(source.goal),
+            "ranges": ranges_json(estimate_ranges(source.table, source.from_snapshot, source.goal, columns)),
+        }
+    return inputs
+
+
+def run_request(
+    env: Environment, repository: dg.RepositoryDefinition, group: Group, *, in_process: bool
+) -> dg.RunRequest:
+    keys = [launch.asset.key for launch in group.launches]
+    config: dict[str, Any] = {
+        "ops": {each.asset.op.name: {"inputs": _inputs(env, each, group)} for each in group.launches}
+    }
+    job = dagster_internals.sensor_job(repository, keys)
+    if in_process and dagster_internals.executor_name(job, {}) == dagster_internals.DEFAULT_EXECUTOR:
+        config["execution"] = {"config": {"in_process": {}}}
+    tags, partition = _tags(group), None
+    if group.partitions_def:
+        partition = dagster_internals.last_partition_key(group.partitions_def)
+        tags[dagster_internals.DEFER_EVENTS_TAG] = "true"
+    checks = [spec for key in keys for spec in dagster_internals.check_specs(repository, key)]
+    wanted = [spec.key for spec in checks if VERIFY_CHECK not in spec.metadata]  # `verify` has a schedule.
+    return dg.RunRequest(
+        # Dagster drops a request whose key a run has, and any count of runs can repeat.
+        run_key=f"{tags[BATCH_TAG]}:{tags.get(ATTEMPT_TAG, 1)}:{uuid.uuid4().hex[:8]}",
+        asset_selection=keys,
+        asset_check_keys=wanted if len(wanted) < len(checks) else None,
+        partition_key=partition,
+        run_config=config,
+        tags=tags,
+    )
+
+
+def _inputs(env: Environment, launch: Launch, group: Group) -> InputConfig:
+    """A source that the run itself writes is captured when the asset's turn comes, so nothing bounds it."""
+    inputs = {}
+    for name, planned in launch.inputs.items():
+        prefix = icdc.name_prefix(env.icdc_namespace, launch.definition.owner, name)
+        seen = {} if launch.definition.sources[name].table in group.targets else planned
+        inputs[name] = {**seen, "icdc_table": f"{env.lake.name}.{prefix}"}
+    return inputs
+
+
+def _tags(group: Group) -> dict[str, str]:
+    tags = {BATCH_TAG: digest([launch.batch for launch in group.launches])}
+    for launch in group.launches:
+        own = {SERIES_TAG: launch.series, BATCH_TAG: launch.batch}
+        if launch.is_derived:
+            own[CODE_TAG] = launch.definition.code_digest
+        if len(group.launches) > 1:  # It is each asset's first attempt, as a retry runs alone.
+            own = {of_asset(tag, launch.definition.owner): value for tag, value in own.items()}
+        else:
+            own[ATTEMPT_TAG] = str(launch.attempt)
+        tags |= {tag: value for tag, value in own.items() if value}
+    return tags

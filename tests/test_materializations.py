@@ -1,0 +1,224 @@
+"""What Dagster is told of a batch: row counts, partitions, staleness, checks and descriptions."""
+
+from collections import Counter
+
+import dagster as dg
+import pytest
+from dagster._core.definitions.data_version import CachingStaleStatusResolver
+from dagster._core.loader import LoadingContextForTest
+from pyspark.sql import functions as F
+
+from dagster_ips import AppendRows, Audit, Auto, MergeAggregates, MergeRows, RecomputeKeys, RecomputeRange
+from tests.deployment import Deployment
+from tests.lake import MERGE_ON_READ
+from tests.test_dagster import same, span
+
+KEYS = ["2026-01-01", "2026-01-02", "2026-01-03", "2026-01-04"]
+DAYS = {"partitions_def": dg.DailyPartitionsDefinition(KEYS[0], "2026-01-05"), "partition_expr": "day"}
+COUNTS = ("rows_added", "rows_changed", "rows_removed")
+
+
+def totals(rows):
+    return rows.groupBy("day", "id").agg(F.sum("v").alias("v"), F.count("*").alias("n"))
+
+
+def land(lake, *rows):
+    lake.insert("src", ", ".join(f"(DATE '2026-01-0{day}', {id}, {v})" for day, id, v in rows))
+
+
+def counts(event, prefix=""):
+    return tuple(event.metadata[f"dagster_ips/{prefix}{name}"].value for name in COUNTS)
+
+
+def differences(before, after):
+    """By day, from two readings of a table whose key is its first two columns."""
+    old, new = ({row[:2]: row for row in rows} for rows in (before, after))
+    kinds = (
+        new.keys() - old.keys(),
+        {k for k in old.keys() & new.keys() if old[k] != new[k]},
+        old.keys() - new.keys(),
+    )
+    days = [Counter(str(day) for day, _ in keys) for keys in kinds]
+    return {day: tuple(each[day] for each in days) for day in sorted(set().union(*days))}
+
+
+@pytest.mark.parametrize(
+    ("strategy", "function"),
+    [
+        (MergeRows(["day", "id"], latest_by="v"), same),
+        (MergeAggregates(["day", "id"], sum=["v", "n"]), totals),
+        (RecomputeKeys(["day", "id"]), totals),
+        (RecomputeRange("day"), totals),
+        (Auto(refresh="incremental"), totals),
+    ],
+    ids=lambda value: type(value).__name__,
+)
+def test_rows_added_changed_and_removed_are_those_of_the_table_and_of_each_day(lake, strategy, function):
+    lake.create("src", "day date, id int, v int", properties=MERGE_ON_READ)
+    land(lake, *((day, id, 1) for day in (1, 2, 3) for id in range(3)))
+    plain = lake.asset("plain", strategy, function, {"rows": "src"})
+    daily = lake.asset("daily", strategy, function, {"rows": "src"}, **DAYS)
+    assert counts(lake.run(plain).events[0]) == (9, 0, 0)
+    assert [counts(event)[0] for event in sorted(lake.run(daily).events, key=lambda e: e.partition)] == [
+        3,
+        3,
+        3,
+        0,
+    ]
+    for change in (
+        lambda: land(lake, (1, 0, 5), (1, 1, 5), (2, 7, 1)),
+        lambda: lake.sql("DELETE FROM @src WHERE day(day) > 1 AND id < 2"),
+    ):
+        before = lake.rows("plain")
+        change()
+        (whole,), days = lake.run(plain).events, lake.run(daily).events
+        expected = differences(before, lake.rows("plain"))
+        assert {event.partition: counts(event) for event in days} == expected
+        assert (
+            counts(whole)
+            == counts(days[0], "batch/")
+            == tuple(map(sum, zip(*expected.values(), strict=True)))
+        )
+    assert "The batch added 0, changed 0 and removed 4 rows" in whole.metadata["dagster_ips/summary"].value
+    assert counts(lake.refresh(plain).events[0]) == (6, 0, 6)
+
+
+def test_a_pipeline_that_is_up_to_date_looks_so_also_after_a_backfill_that_changes_nothing(lake):
+    def out_of_date():
+        graph, instance = deployment.defs.resolve_asset_graph(), lake.instance
+        resolver = CachingStaleStatusResolver(instance, graph, LoadingContextForTest(instance))
+        wanted = [*((asset.key, day) for asset in (one, two) for day in KEYS), (three.key, None)]
+        return [(key.path[-1], day) for key, day in wanted if resolver.get_status(key, day).value != "FRESH"]
+
+    def by_sensor():
+        result = deployment.launch(*deployment.tick().run_requests)
+        events = result.asset_materializations_for_node(one.op.name)
+        return result, [event.partition for event in events]
+
+    def only_known(rows, known):
+        return rows.join(known, "id", "left_semi")
+
+    lake.create("src", "day date, id int, v int")
+    lake.sql("CREATE TABLE @known USING iceberg AS SELECT int(id) AS id FROM range(9)")
+    land(lake, (1, 1, 1), (2, 1, 1))
+    audits = [Audit("small", expect="v < 5"), Audit("is_one", expect="v = 1", blocking=False)]
+    lookups = {"known": lake.source("known")}
+    one = lake.asset("one", AppendRows(), only_known, {"rows": "src"}, lookups=lookups, audits=audits, **DAYS)
+    two = lake.asset("two", Auto(), lambda rows: rows.select("day").distinct(), {"rows": one}, **DAYS)
+    three = lake.asset("three", Auto(), lambda rows: rows.groupBy().count(), {"rows": "src"})
+    deployment = Deployment(lake, one, two, three)
+    assert (sorted(by_sensor()[1]), out_of_date()) == (KEYS, [])
+    assert lake.instance.get_latest_materialization_event(dg.AssetKey([lake.namespace, "known"]))
+
+    land(lake, (2, 2, 2))
+    assert (by_sensor()[1], out_of_date()) == (["2026-01-02"], [])
+    backfill = lake.run(one, tags=span(KEYS[0], KEYS[2]))
+    assert [(event.partition, counts(event)) for event in backfill.events] == [
+        (day, (0, 0, 0)) for day in KEYS[:3]
+    ]
+    checks = {check.check_name: check.passed for check in backfill.result.get_asset_check_evaluations()}
+    assert (checks, out_of_date()) == ({"small": True, "is_one": False}, [])
+
+    land(lake, (3, 3, 3))
+    lake.run(one, partition_key=KEYS[2])
+    assert ("two", KEYS[2]) in out_of_date()
+    assert [deployment.launch(request).success for request in deployment.tick().run_requests] == [True, True]
+    assert out_of_date() == []
+
+    land(lake, (1, 4, 9))
+    assert not by_sensor()[0].success
+    statuses = lake.instance.get_status_by_partition(one.key, KEYS, one.partitions_def)
+    assert {status.value for status in statuses.values()} == {"MATERIALIZED"}
+    lake.sql("DELETE FROM @src WHERE v = 9")
+    (check, _) = lake.run(one, partition_key=KEYS[0]).result.get_asset_check_evaluations()
+    assert (check.check_name, check.passed) == ("small", True)
+
+
+def test_a_partition_carries_the_metadata_that_the_function_adds(lake):
+    def noted(context, rows):
+        context.add_asset_metadata({"note": "mine"})
+        return rows
+
+    lake.create("src", "day date, id int, v int")
+    land(lake, (1, 1, 1))
+    assert lake.run(lake.asset("out", AppendRows(), noted, {"rows": "src"}, **DAYS))["note"] == "mine"
+
+
+def test_a_batch_reports_its_phases_and_warns_if_it_read_more_than_a_full_refresh(lake):
+    lake.create("src", "day date, id int, v int", "day")
+    land(lake, (1, 1, 1))
+    asset = lake.asset("out", RecomputeKeys(["day", "id"]), totals, {"rows": "src"})
+    lake.run(asset)
+    land(lake, (1, 1, 1))
+    run = lake.run(asset)
+    assert all(run[f"seconds/{phase}"] > 0 for phase in ("startup", "capture", "compute", "write", "publish"))
+    assert "read 3 source rows, and a full refresh would read 2" in run["warning"]
+    assert "| 1 | 2 | 3 | 2 rows in 2 files |" in run["summary"]
+    land(lake, (2, 1, 1))
+    assert "dagster_ips/warning" not in lake.run(asset).events[0].metadata
+
+
+def test_the_definition_says_what_it_is_how_to_rebuild_it_and_what_each_check_tests(lake):
+    def repeated(rows):
+        """No id occurs twice."""
+        return rows.groupBy("id").count().where("count > 1")
+
+    lake.create("src", "day date, id int, v int")
+    land(lake, (1, 1, 1))
+    audits = [
+        Audit("small", expect="v < 5"),
+        Audit("once", violations=repeated, blocking=False, scope="table"),
+    ]
+    asset = lake.asset("out", MergeRows(["id"]), same, {"rows": "src"}, audits=audits, description="Mine.")
+    spec = asset.get_asset_spec()
+    assert spec.description.startswith("Mine.") and "ips/full_refresh=true" in spec.description
+    shown = dg.AssetMaterialization("any", metadata={"shown": spec.metadata["dagster_ips/definition"]})
+    assert "MergeRows(keys=" in dg.serialize_value(shown)
+    assert [check.description.split() for check in asset.check_specs] == [
+        [
+            "Every",
+            "row",
+            "must",
+            "meet",
+            "`v",
+            "<",
+            "5`.",
+            "It",
+            "tests",
+            "the",
+            "rows",
+            "that",
+            "each",
+            "batch",
+            "writes.",
+            "A",
+            "failure",
+            "stops",
+            "the",
+            "batch",
+            "from",
+            "being",
+            "published.",
+        ],
+        [
+            "No",
+            "id",
+            "occurs",
+            "twice.",
+            "It",
+            "tests",
+            "the",
+            "whole",
+            "table,",
+            "after",
+            "each",
+            "batch.",
+            "A",
+            "failure",
+            "only",
+            "warns.",
+        ],
+    ]
+    config = {"ops": {asset.op.name: {"inputs": {"rows": {"full_refresh": True}}}}}
+    modes = [lake.run(asset, config=given)["mode"] for given in (None, None, config)]
+    assert modes == ["full", "noop", "full"]

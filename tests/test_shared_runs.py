@@ -1,0 +1,224 @@
+"""Which assets the sensor puts in one run, and that each still commits, fails and backs off by itself."""
+
+import time
+
+import dagster as dg
+import pytest
+
+from dagster_ips import AppendRows, Audit, build_ips_sensor
+from dagster_ips.assets import heartbeat
+from dagster_ips.errors import DefinitionError
+from tests.deployment import Deployment
+from tests.derived import is_placeholder
+from tests.test_sensor import later
+
+DAYS = {"partitions_def": dg.DailyPartitionsDefinition("2026-01-01", "2026-01-04"), "partition_expr": "day"}
+
+
+def same(rows):
+    return rows
+
+
+def stage(lake, name, source, function=same, **options):
+    return lake.asset(name, AppendRows(), function, {"rows": source}, **options)
+
+
+def land(lake, *ids):
+    lake.sql("CREATE TABLE IF NOT EXISTS @src (id int, day date) USING iceberg")
+    lake.insert("src", ", ".join(f"({id}, DATE '2026-01-02')" for id in ids))
+
+
+def ids(lake, table):
+    return [id for id, _ in lake.rows(table)]
+
+
+def runs(tick):
+    return sorted(sorted(key.path[-1] for key in request.asset_selection) for request in tick.run_requests)
+
+
+def lines(tick):
+    return {
+        line.split("/")[1].split(":")[0]: line.split(": ", 1)[1] for line in tick.skip_message.splitlines()
+    }
+
+
+def when_run(action):
+    """A function that passes its rows on, after calling `action` if they are real."""
+
+    def function(rows):
+        if not is_placeholder(rows):
+            action()
+        return rows
+
+    return function
+
+
+def test_a_chain_is_one_run_in_which_each_stage_captures_when_its_turn_comes(lake):
+    one = stage(lake, "one", "src")
+    two = stage(lake, "two", one, lambda rows: rows.where("id > 0"), audits=[Audit("small", expect="id < 9")])
+    three = stage(lake, "three", two)
+    deployment = Deployment(lake, one, two, three)
+    land(lake, 1)
+    assert deployment.launch(*deployment.tick().run_requests).success
+    assert set(lines(deployment.tick()).values()) == {"up to date"}
+
+    land(lake, 2)
+    (request,) = deployment.tick().run_requests
+    first, second = (request.run_config["ops"][asset.op.name]["inputs"]["rows"] for asset in (one, two))
+    assert (first["ranges"]["day"]["lower"], list(second)) == ("2026-01-02", ["icdc_table"])
+    assert request.run_config["execution"] == {"config": {"in_process": {}}}
+    land(lake, 3)
+    with lake.without(lake.data_files("one") + lake.data_files("two")):
+        result = deployment.launch(request)
+    assert ids(lake, "three") == [1, 2]
+    facts = result.asset_materializations_for_node(two.op.name)[0].metadata
+    assert facts["dagster_ips/rows/icdc_table"].value.startswith(second["icdc_table"])
+    assert facts["dagster_ips/rows/ranges"].value["day"]["upper"] == "2026-01-02"
+    assert [check.passed for check in result.get_asset_check_evaluations()] == [True]
+
+    deployment.launch(*deployment.tick().run_requests)
+    land(lake, -1)
+    lake.run(one, two)
+    assert lake.count_jobs(lambda: deployment.launch(*deployment.tick().run_requests)) == 0
+    assert (ids(lake, "three"), deployment.tick().run_requests) == ([1, 2, 3], [])
+
+
+def test_a_failure_stops_only_what_is_below_it_and_only_that_asset_backs_off(lake):
+    broken = []
+    one = stage(lake, "one", "src")
+    two = stage(lake, "two", one, when_run(lambda: [1 / 0 for _ in broken]))
+    deployment = Deployment(
+        lake,
+        one,
+        two,
+        stage(lake, "three", two),
+        stage(lake, "beside", one),
+        backoff_seconds=500,
+        max_attempts=2,
+    )
+    land(lake, 1)
+    deployment.launch(*deployment.tick().run_requests)
+    broken.append(True)
+    land(lake, 2)
+    failed = deployment.launch(*deployment.tick().run_requests)
+    assert [ids(lake, name) for name in ("one", "two", "three", "beside")] == [[1, 2], [1], [1], [1, 2]]
+    said = lines(deployment.tick())
+    assert said["two"].startswith("attempt 1 of 2 failed") and failed.run_id in said["two"]
+    assert (said["three"], said["beside"]) == (f"waiting for {two.key.to_user_string()}", "up to date")
+
+    land(lake, 3)
+    tick = deployment.tick()
+    assert runs(tick) == [["beside", "one"]]
+    assert deployment.launch(*tick.run_requests).success
+    with later(500):
+        (retry,) = deployment.tick().run_requests
+    assert (retry.asset_selection, retry.tags["ips/attempt"]) == ([two.key], "2")
+    assert not deployment.launch(retry).success
+    assert lines(deployment.tick())["two"].startswith("gave up after 2 attempts")
+
+    broken.clear()
+    lake.run(two)
+    assert deployment.launch(*deployment.tick().run_requests).success
+    assert ids(lake, "three") == [1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"op_tags": {"dagster-k8s/config": "{}"}},
+        {"resource_defs": {"other": dg.ResourceDefinition.none_resource()}},
+        {"pool": "large"},
+        {"linger_seconds": 1},
+        {**DAYS, "partitions_def": dg.MonthlyPartitionsDefinition("2026-01-01", "2026-03-01")},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_an_asset_that_cannot_share_a_run_gets_its_own(lake, options):
+    land(lake, 1)
+    lake.create("elsewhere", "id int")
+    one, odd = stage(lake, "one", "src", **DAYS), stage(lake, "other", "src", **options)
+    assets = one, stage(lake, "one_more", one), odd, stage(lake, "unrelated", "elsewhere")
+    assert runs(Deployment(lake, *assets).tick()) == [["one", "one_more"], ["other"], ["unrelated"]]
+
+
+def test_one_run_per_asset_launches_a_stage_only_once_it_is_behind(lake):
+    one = stage(lake, "one", "src")
+    deployment = Deployment(lake, one, stage(lake, "two", one), one_run_per_asset=True)
+    land(lake, 1)
+    for name in ("one", "two"):
+        tick = deployment.tick()
+        assert runs(tick) == [[name]] and list(tick.run_requests[0].run_config) == ["ops"]
+        assert deployment.launch(*tick.run_requests).success
+
+
+def test_a_slow_branch_holds_back_neither_the_others_nor_what_has_finished(lake):
+    ticks = []
+
+    def look():
+        ticks.append(deployment.tick())
+        with later(40):
+            ticks.append(deployment.tick())
+        land(lake, 2)
+        ticks.append(deployment.tick())
+
+    one = stage(lake, "one", "src")
+    slow = stage(lake, "slow", one, when_run(look), op_tags={"dagster/priority": "1"})
+    quick = stage(lake, "quick", one)
+    deployment = Deployment(lake, one, slow, stage(lake, "below", slow), quick, stage(lake, "last", quick))
+    land(lake, 1)
+    run_id = deployment.launch(*deployment.tick().run_requests).run_id
+    assert lines(ticks[0])["quick"] == f"run {run_id} is in flight"
+    assert lines(ticks[0])["below"] == f"waiting for {slow.key.to_user_string()}; run {run_id} is in flight"
+    assert [runs(tick) for tick in ticks[1:3]] == [[["last", "quick"]], [["one"]]]
+
+
+def test_an_asset_whose_last_batch_was_slow_runs_alone(lake):
+    land(lake, 1)
+    slow = stage(lake, "slow", "src")
+    deployment = Deployment(lake, slow, stage(lake, "quick", "src"))
+    for mode, expected in (("full", [["quick", "slow"]]), ("incremental", [["quick"], ["slow"]])):
+        facts = {"dagster_ips/mode": mode, "dagster_ips/seconds/write": 99.0}
+        lake.instance.report_runless_asset_event(dg.AssetMaterialization(slow.key, metadata=facts))
+        assert runs(deployment.tick()) == expected
+
+
+def test_an_asset_waits_for_an_upstream_that_is_running_and_names_the_run(lake):
+    ticks = []
+    one = stage(lake, "one", "src", when_run(lambda: ticks.append(deployment.tick())))
+    two = stage(lake, "two", one)
+    deployment = Deployment(lake, one, two, stage(lake, "three", two))
+    land(lake, 1)
+    lake.run(*deployment.defs.assets[:3])
+    land(lake, 2)
+    run_id = deployment.launch(dg.RunRequest(asset_selection=[one.key])).run_id
+    assert lines(ticks[-1]) == {
+        "one": f"run {run_id} is in flight",
+        "two": f"waiting for {one.key.to_user_string()} (run {run_id})",
+        "three": f"waiting for {two.key.to_user_string()}",
+    }
+
+
+def test_a_slow_run_beats_and_is_left_alone_and_a_silent_one_is_failed(lake, tmp_path, monkeypatch):
+    monkeypatch.setattr(heartbeat, "INTERVAL_SECONDS", 0.05)
+    lake.instance = dg.DagsterInstance.local_temp(str(tmp_path))
+    seen = []
+
+    def look():
+        (run,) = lake.instance.get_runs()
+        time.sleep(1)
+        for options, seconds in (({}, 0), ({"heartbeat_timeout_seconds": None}, 60), ({}, 60)):
+            with later(seconds):
+                tick = Deployment(lake, asset, **{"heartbeat_timeout_seconds": 0.9, **options}).tick()
+            seen.append((lake.instance.get_run_by_id(run.run_id).status.value, runs(tick)))
+
+    asset = stage(lake, "one", "src", when_run(look))
+    land(lake, 1)
+    deployment = Deployment(lake, asset)
+    deployment.launch(*deployment.tick().run_requests)
+    assert seen[:3] == [("STARTED", []), ("STARTED", []), ("FAILURE", [["one"]])]
+
+
+@pytest.mark.parametrize("options", [{"one_run_per_asset": "false"}, {"heartbeat_timeout_seconds": 5}])
+def test_a_bad_option_fails_at_load(options):
+    with pytest.raises(DefinitionError, match=next(iter(options))):
+        build_ips_sensor(**options)
