@@ -25,6 +25,7 @@ from dagster_ips import IcebergCatalog, IPSIOManager, build_ips_sensor, iceberg_
 
 _CHECKOUT = Path(__file__).parents[1]
 _TICK_SECONDS = 5
+"""How often Dagster's daemon looks at its sensors."""
 
 
 def _chains(catalog: IcebergCatalog, namespace: str) -> list[Chain]:
@@ -40,12 +41,11 @@ def defs() -> dg.Definitions:
     )
     chains = _chains(catalog, os.environ["BENCH_NAMESPACE"])
     return dg.Definitions(
-        [asset for chain in chains for asset in (iceberg_source(chain.tables[0]), *chain.assets())],
-        sensors=[
-            build_ips_sensor(
-                minimum_interval_seconds=_TICK_SECONDS, default_status=dg.DefaultSensorStatus.RUNNING
-            )
+        [
+            *(iceberg_source(chain.tables[0]) for chain in chains),
+            *(a for chain in chains for a in chain.assets()),
         ],
+        sensors=[build_ips_sensor(minimum_interval_seconds=1, default_status=dg.DefaultSensorStatus.RUNNING)],
         resources={"ips": IPSIOManager(catalog=catalog)},
     )
 

@@ -40,7 +40,7 @@ def build_definitions(catalog: IcebergCatalog, kafka: Kafka | None = None) -> dg
                 # The report is made on demand, and catches up with all that arrived since the last one.
                 dg.AssetSelection.all() - dg.AssetSelection.assets(late_events),
                 default_status=dg.DefaultSensorStatus.RUNNING,
-                minimum_interval_seconds=5,
+                minimum_interval_seconds=1,  # As often as the daemon looks, which is every 5 s.
                 # Both are short, so that an asset carries on soon after its run was killed.
                 heartbeat_timeout_seconds=30,
                 backoff_seconds=10,

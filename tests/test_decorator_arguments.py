@@ -58,7 +58,14 @@ def test_each_named_argument_has_the_effect_that_it_has_on_a_plain_asset(decorat
     def facts(asset):
         spec, op = asset.get_asset_spec(), asset.op
         return [
-            (spec.key, spec.description, spec.group_name, spec.owners, spec.tags, spec.metadata["rate"]),
+            (
+                spec.key,
+                spec.description.splitlines()[0],
+                spec.group_name,
+                spec.owners,
+                spec.tags,
+                spec.metadata["rate"],
+            ),
             (spec.code_version, spec.automation_condition, spec.freshness_policy),
             (op.retry_policy, op.tags["size"], op.pool, asset.hook_defs, op.config_schema.config_type),
             asset.dependency_keys - {PLAYS.key},

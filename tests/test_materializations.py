@@ -95,6 +95,10 @@ def test_a_pipeline_that_is_up_to_date_looks_so_also_after_a_backfill_that_chang
         events = result.asset_materializations_for_node(one.op.name)
         return result, [event.partition for event in events]
 
+    def failed():
+        statuses = lake.instance.get_status_by_partition(one.key, KEYS, one.partitions_def)
+        return [day for day, status in statuses.items() if status.value != "MATERIALIZED"]
+
     def only_known(rows, known):
         return rows.join(known, "id", "left_semi")
 
@@ -127,11 +131,10 @@ def test_a_pipeline_that_is_up_to_date_looks_so_also_after_a_backfill_that_chang
 
     land(lake, (1, 4, 9))
     assert not by_sensor()[0].success
-    statuses = lake.instance.get_status_by_partition(one.key, KEYS, one.partitions_def)
-    assert {status.value for status in statuses.values()} == {"MATERIALIZED"}
+    assert failed() == [KEYS[0]]
     lake.sql("DELETE FROM @src WHERE v = 9")
-    (check, _) = lake.run(one, partition_key=KEYS[0]).result.get_asset_check_evaluations()
-    assert (check.check_name, check.passed) == ("small", True)
+    (check, _) = lake.run(one, partition_key=KEYS[3]).result.get_asset_check_evaluations()
+    assert (check.check_name, check.passed, failed()) == ("small", True, [])
 
 
 def test_a_partition_carries_the_metadata_that_the_function_adds(lake):
@@ -153,7 +156,7 @@ def test_a_batch_reports_its_phases_and_warns_if_it_read_more_than_a_full_refres
     run = lake.run(asset)
     assert all(run[f"seconds/{phase}"] > 0 for phase in ("startup", "capture", "compute", "write", "publish"))
     assert "read 3 source rows, and a full refresh would read 2" in run["warning"]
-    assert "| 1 | 2 | 3 | 2 rows in 2 files |" in run["summary"]
+    assert "| 1 | 2 | 3 | 2 | 2 |" in run["summary"]
     land(lake, (2, 1, 1))
     assert "dagster_ips/warning" not in lake.run(asset).events[0].metadata
 

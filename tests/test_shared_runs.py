@@ -38,7 +38,8 @@ def runs(tick):
 
 def lines(tick):
     return {
-        line.split("/")[1].split(":")[0]: line.split(": ", 1)[1] for line in tick.skip_message.splitlines()
+        line.split("/")[1].split(":")[0]: line.split(": ", 1)[1].strip()
+        for line in tick.skip_message.splitlines()
     }
 
 

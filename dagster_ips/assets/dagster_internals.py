@@ -181,10 +181,10 @@ def deferring_events(run: dg.DagsterRun) -> Iterator[None]:
             del tags[DEFER_EVENTS_TAG]
 
 
-def report_planned(context: dg.AssetExecutionContext) -> None:
-    """Log the event, with no partition, by which the UI shows an asset as running and then as failed."""
+def report_planned(context: dg.AssetExecutionContext, partition: str | None = None) -> None:
+    """Log the event by which the UI shows an asset or partition as running, and then as failed."""
     step = context.get_step_execution_context().step.key
-    planned = AssetMaterializationPlannedData(context.asset_key)
+    planned = AssetMaterializationPlannedData(context.asset_key, partition)
     event = dg.DagsterEvent.build_asset_materialization_planned_event(context.run.job_name, step, planned)
     context.instance.report_dagster_event(event, context.run.run_id, logging.DEBUG)
 
@@ -196,9 +196,13 @@ def added_metadata(context: dg.AssetExecutionContext) -> dict[str, Any]:
     return {**(step.get_output_metadata(output) or {}), **(step.get_asset_metadata(key) or {})}
 
 
-def latest_event_ids(instance: dg.DagsterInstance, key: dg.AssetKey) -> Mapping[str, int]:
-    """Each partition's last materialization, in one query. The public method pages through all events."""
-    return instance.get_latest_storage_id_by_partition(key, dg.DagsterEventType.ASSET_MATERIALIZATION)
+def latest_event_ids(
+    instance: dg.DagsterInstance, key: dg.AssetKey, *, planned: bool = False
+) -> Mapping[str, int]:
+    """Each partition's last materialization, or plan of one. The public method pages through all events."""
+    types = dg.DagsterEventType
+    kind = types.ASSET_MATERIALIZATION_PLANNED if planned else types.ASSET_MATERIALIZATION
+    return instance.get_latest_storage_id_by_partition(key, kind)
 
 
 def latest_tag(

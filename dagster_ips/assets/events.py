@@ -13,8 +13,9 @@ from dagster_ips.assets import dagster_internals, partitions
 from dagster_ips.assets.io_manager import Published
 from dagster_ips.assets.metadata import DATA_VERSION, batch_metadata, partition_metadata
 from dagster_ips.batch.decision import Mode
+from dagster_ips.batch.definition import Definition
 from dagster_ips.batch.outcome import Outcome
-from dagster_ips.spark.row_counts import RowCounts
+from dagster_ips.spark.row_counts import PartitionValues, RowCounts
 
 MAX_MARKED_PARTITIONS = 1000
 """For one batch, besides those of a backfill. An event costs about 13 ms."""
@@ -91,20 +92,43 @@ class Reporter:
                 tags={**tags, DATA_VERSION: versions.get(key, tags[DATA_VERSION])},
             )
 
+    def report_failure(self, definition: Definition, blocked: PartitionValues | None) -> None:
+        """Show as failed the partitions that are known to be behind. `blocked` is an audit's batch."""
+        if self.spec.partitions_def and dagster_internals.are_events_deferred(self.context.run):
+            changed = partitions.changed_keys(self.spec.partitions_def, blocked)
+            for key in [*(changed or self._behind_upstream(definition, self._own_events()))][
+                -MAX_MARKED_PARTITIONS:
+            ]:
+                dagster_internals.report_planned(self.context, key)
+
     def _out_of_date(self, outcome: Outcome) -> list[str]:
-        """The partitions that are up to date after this batch, and that Dagster shows as missing or stale."""
-        definition, instance = outcome.plan.definition, self.context.instance
-        if self.spec.partitions_def is None or definition.is_partial or definition.strategy.needs_watermark:
-            return []  # An empty partition may be one that was never read, or that is held back.
+        """The partitions that this batch leaves up to date, and Dagster shows as missing, stale or failed."""
+        if self.spec.partitions_def is None:
+            return []
+        definition, own = outcome.plan.definition, self._own_events()
+        planned = dagster_internals.latest_event_ids(self.context.instance, self.spec.key, planned=True)
+        due = {key for key, event in planned.items() if event > own.get(key, 0)}
         keys = self.spec.partitions_def.get_partition_keys()
-        if outcome.plan.mode is Mode.FULL:
-            return list(keys)
-        own = dagster_internals.latest_event_ids(instance, self.spec.key)
-        inputs = dagster_internals.input_keys(
-            self.context.assets_def, self.context.op_def.ins.keys() & definition.sources.keys()
-        )
-        upstream = [dagster_internals.latest_event_ids(instance, key) for key in inputs]
-        return [key for key in keys if key not in own or any(ids.get(key, 0) > own[key] for ids in upstream)]
+        # In such a target, an empty partition may be one that was never read, or that is held back.
+        is_whole = not (definition.is_partial or definition.strategy.needs_watermark)
+        due.update(key for key in self._behind_upstream(definition, own) if is_whole or key in own)
+        if is_whole:
+            due.update(key for key in keys if outcome.plan.mode is Mode.FULL or key not in own)
+        return [key for key in keys if key in due]
+
+    def _own_events(self) -> Mapping[str, int]:
+        return dagster_internals.latest_event_ids(self.context.instance, self.spec.key)
+
+    def _behind_upstream(self, definition: Definition, own: Mapping[str, int]) -> list[str]:
+        """The partitions whose namesake in a source was materialized after them."""
+        context, behind = self.context, set[str]()
+        for source in dagster_internals.input_keys(
+            context.assets_def, context.op_def.ins.keys() & definition.sources.keys()
+        ):
+            theirs = dagster_internals.latest_event_ids(context.instance, source)
+            behind.update(key for key, event in theirs.items() if event > own.get(key, 0))
+        keys = self.spec.partitions_def.get_partition_keys() if self.spec.partitions_def and behind else ()
+        return [key for key in keys if key in behind]
 
     def _provenance(self) -> dict[str, str]:
         """The tags by which Dagster compares data versions. Without them it compares times.

@@ -81,8 +81,9 @@ def batch_metadata(outcome: Outcome, changed_partitions: int | None = None) -> d
     own |= _row_counts(outcome.rows, outcome.rows_written) if plan.definition.output else {"rows_written": 0}
     lines += [
         "",
-        "| Source | Snapshots | Ranges | Changed files | Other file reads | Rows read | The whole source |",
-        "|---|---|---|---|---|---|---|",
+        "| Source | Snapshots | Ranges | Changed files | Other file reads | Rows read "
+        "| All files | All rows |",
+        "|---" * 8 + "|",
     ]
     for source in plan.sources:
         reading = outcome.readings[source.name]
@@ -104,7 +105,7 @@ def batch_metadata(outcome: Outcome, changed_partitions: int | None = None) -> d
         lines.append(
             f"| {source.table.name} | {start or 'start'} → {source.to_snapshot} | {_cell(ranges)} "
             f"| {reading.changed.files:,} | {reading.read.files - reading.changed.files:,} "
-            f"| {reading.read.rows:,} | {reading.whole.rows:,} rows in {reading.whole.files:,} files |"
+            f"| {reading.read.rows:,} | {reading.whole.files:,} | {reading.whole.rows:,} |"
         )
     seconds = {phase.value: round(outcome.seconds.get(phase, 0.0), 3) for phase in Phase}
     own |= {f"seconds/{phase}": value for phase, value in seconds.items()}
@@ -122,11 +123,11 @@ def batch_metadata(outcome: Outcome, changed_partitions: int | None = None) -> d
     if warnings := [*outcome.warnings, *filter(None, [outcome.cost_warning])]:
         own["warning"] = " ".join(warnings)
         lines += (line for text in warnings for line in ("", f"**Warning:** {text}"))
-    own["summary"] = dg.MetadataValue.md("\n".join(lines))
+    own = {"summary": dg.MetadataValue.md("\n".join(lines)), **own}
     standard = table_metadata(outcome.target, outcome.snapshot) if outcome.target else {}
     if plan.definition.output is None:
         standard = {"dagster/table_name": plan.definition.table}
-    return {**standard, **{f"dagster_ips/{key}": value for key, value in own.items()}}
+    return {**{f"dagster_ips/{key}": value for key, value in own.items()}, **standard}
 
 
 def partition_metadata(batch: Mapping[str, Any], partition: str, rows: RowCounts | None) -> dict[str, Any]:
@@ -135,11 +136,10 @@ def partition_metadata(batch: Mapping[str, Any], partition: str, rows: RowCounts
     own = _row_counts(rows, rows.added + rows.changed) if rows else {}
     told = f"In {partition} the batch {_in_words(rows)}" if rows else f"The batch rewrote {partition}"
     summary = batch["dagster_ips/summary"].md_str.replace("The batch ", "In all, it ", 1)
-    return {
-        **{f"dagster_ips/{name}": value for name, value in own.items()},
-        **{key.replace("/", "/batch/") if key in counted else key: value for key, value in batch.items()},
-        "dagster_ips/summary": dg.MetadataValue.md(f"{told}.\n\n{summary}"),
-    }
+    shared = {key.replace("/", "/batch/") if key in counted else key: value for key, value in batch.items()}
+    del shared["dagster_ips/summary"]
+    first = {"summary": dg.MetadataValue.md(f"{told}.\n\n{summary}"), **own}
+    return {**{f"dagster_ips/{name}": value for name, value in first.items()}, **shared}
 
 
 def _row_counts(rows: RowCounts, written: int) -> dict[str, int]:

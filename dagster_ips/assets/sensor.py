@@ -16,6 +16,9 @@ from dagster_ips.assets.launching.tables import Tables
 from dagster_ips.assets.launching.tick import Tick
 from dagster_ips.errors import IPSError
 
+# The UI shows a newline as a space. It keeps em spaces, and these push the next word onto a new line.
+_LINE_END = "\N{EM SPACE}" * 80 + "\n"
+
 
 def build_ips_sensor(
     selection: dg.AssetSelection | str | Sequence[Any] | None = None,
@@ -110,7 +113,7 @@ def build_ips_sensor(
         lines = [f"{key.to_user_string()}: {tick.lines[key]}" for key in keys]
         for line in lines:
             context.log.info(line)
-        explanation = None if requests else "\n".join(lines) or "No incremental asset is selected."
+        explanation = None if requests else _LINE_END.join(lines) or "No incremental asset is selected."
         return dg.SensorResult(
             run_requests=requests, skip_reason=explanation, asset_events=[*events, *tick.lags]
         )

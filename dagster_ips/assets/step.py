@@ -79,7 +79,11 @@ def run_step(
                 yield from reporter.events(outcome, is_last=is_last)
         except AuditError as failure:
             record(failure.results)
+            reporter.report_failure(definition, failure.changed_values)
             yield from checks(failure.branch)
+            raise
+        except Exception:
+            reporter.report_failure(definition, None)
             raise
         # After the Output, or Dagster would attach them to the previous materialization.
         yield from checks()

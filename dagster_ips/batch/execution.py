@@ -80,9 +80,13 @@ def _publish(inputs: Inputs, output: Output, analysis: Analysis) -> Outcome:
             rows = cache(
                 lambda: _output_columns(inputs.reader.snapshot(staged.name, snapshot), schema_change)
             )
-            audits = _audit(inputs, output, edit, rows(), branch) if output.audits else ()
-            counts = count_batch(inputs, output, edit, written, rows, can_read_old=not schema_change.replaced)
-        outcome = Outcome(plan, staged, snapshot, cursor, readings, written, *counts, audits)
+            audits = _audit(output, edit, rows()) if output.audits else ()
+            counts, by_value = count_batch(
+                inputs, output, edit, written, rows, can_read_old=not schema_change.replaced
+            )
+        if any(result.blocks for result in audits):
+            raise AuditError(env.lake.name, definition.table, branch, audits, by_value)
+        outcome = Outcome(plan, staged, snapshot, cursor, readings, written, counts, by_value, audits)
         publication = Publication(
             owner, cursor, branch, snapshot, stale, change.drop_columns, change.rename_columns
         )
@@ -125,13 +129,6 @@ def _output_columns(rows: DataFrame, change: SchemaChange) -> DataFrame:
     return rows.selectExpr(*(f"{sql.quote(change.replaced.get(n, n))} AS {sql.quote(n)}" for n in names))
 
 
-def _audit(
-    inputs: Inputs, output: Output, edit: Edit, staged: DataFrame, branch: str
-) -> tuple[AuditResult, ...]:
+def _audit(output: Output, edit: Edit, staged: DataFrame) -> tuple[AuditResult, ...]:
     written = staged if edit.replaces_all else staged.limit(0) if edit.add is None else edit.add
-    results = tuple(
-        run_audit(audit, written if audit.scope == "batch" else staged) for audit in output.audits
-    )
-    if any(result.blocks for result in results):
-        raise AuditError(inputs.env.lake.name, inputs.plan.definition.table, branch, results)
-    return results
+    return tuple(run_audit(audit, written if audit.scope == "batch" else staged) for audit in output.audits)

@@ -10,6 +10,7 @@ from typing import Literal
 from pyspark.sql import DataFrame, functions as F
 
 from dagster_ips.errors import DefinitionError, IPSError
+from dagster_ips.spark.row_counts import PartitionValues
 from dagster_ips.spark.rows import Sample, sample
 
 
@@ -85,7 +86,14 @@ class AuditResult:
 class AuditError(IPSError):
     """A blocking audit failed. Nothing was published, and the staged branch is kept."""
 
-    def __init__(self, catalog: str, table: str, branch: str, results: tuple[AuditResult, ...]) -> None:
+    def __init__(
+        self,
+        catalog: str,
+        table: str,
+        branch: str,
+        results: tuple[AuditResult, ...],
+        changed_values: PartitionValues | None = None,
+    ) -> None:
         failed = ", ".join(f"{r.audit.name} ({r.violations} rows)" for r in results if r.blocks)
         super().__init__(
             f"{table}: the batch failed the audit {failed}, so nothing was published. Inspect it with "
@@ -94,6 +102,7 @@ class AuditError(IPSError):
         )
         self.branch = branch
         self.results = results
+        self.changed_values = changed_values
 
 
 def run_audit(audit: Audit, rows: DataFrame) -> AuditResult:

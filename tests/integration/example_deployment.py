@@ -5,9 +5,9 @@ import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import dagster as dg
@@ -25,6 +25,8 @@ class ExampleDeployment:
     url: str
     warehouse: Path
     instance: dg.DagsterInstance
+    server: Process
+    failed_on_purpose: set[str] = field(default_factory=set)
 
     def land(self, *arguments: str) -> None:
         """Run the command behind `make events`."""
@@ -48,11 +50,22 @@ class ExampleDeployment:
         while time.monotonic() < deadline:
             runs = self.instance.get_runs()
             for run in runs:
-                assert run.status != dg.DagsterRunStatus.FAILURE, self._errors(run)
+                assert not run.is_failure or run.run_id in self.failed_on_purpose, self._errors(run)
             if all(run.is_finished for run in runs) and condition():
                 return
             time.sleep(2)
         raise TimeoutError(f"Still waiting after {PATIENCE_SECONDS} s. See the log beside {self.warehouse}.")
+
+    def wait_for_event(self, kind: str, earlier_runs: Collection[str], table: str) -> str:
+        """The id of the first new run in which this table's step logs such an event."""
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while time.monotonic() < deadline:
+            for run_id in set(self.instance.get_run_ids()).difference(earlier_runs):
+                events = self.instance.all_logs(run_id, of_type=dg.DagsterEventType[kind])
+                if any(event.step_key == table.replace(".", "__") for event in events):
+                    return run_id
+            time.sleep(0.3)
+        raise TimeoutError(f"No {kind} for {table} after {PATIENCE_SECONDS} s.")
 
     def _errors(self, run: dg.DagsterRun) -> str:
         failures = {dg.DagsterEventType[name] for name in ("STEP_FAILURE", "RUN_FAILURE", "ENGINE_EVENT")}
@@ -66,23 +79,24 @@ class ExampleDeployment:
 def deploy_example(folder: Path, *, playback_days: int, flight_days: int) -> Iterator[ExampleDeployment]:
     """Land some history, then start the webserver and the daemon on workspace.yaml."""
     shutil.copy(CHECKOUT / "example_project" / "dagster.yaml", folder)
-    port = free_port()
+    port, warehouse = free_port(), folder / "warehouse"
+    dagster, workspace = Path(sys.executable).with_name("dagster"), CHECKOUT / "workspace.yaml"
+    server = Process(
+        [dagster, "dev", "--workspace", workspace, "--host", HOST, "--port", str(port)],
+        log=folder / "dagster.log",
+        ready=lambda: http_get(f"http://{HOST}:{port}/server_info"),
+        environment={
+            "DAGSTER_HOME": str(folder),
+            # On a busy machine, starting a run can take longer than the default of 60 s.
+            "DAGSTER_GRPC_TIMEOUT_SECONDS": str(PATIENCE_SECONDS),
+            "EXAMPLE_CATALOG": "",
+            "EXAMPLE_WAREHOUSE": str(warehouse),
+            "JAVA_TOOL_OPTIONS": " ".join([os.environ.get("JAVA_TOOL_OPTIONS", ""), *SMALL_JVM]),
+        },
+    )
     with dg.DagsterInstance.from_config(str(folder)) as instance:
-        deployment = ExampleDeployment(f"http://{HOST}:{port}", folder / "warehouse", instance)
+        deployment = ExampleDeployment(f"http://{HOST}:{port}", warehouse, instance, server)
         deployment.land("playback", "--days", str(playback_days))
         deployment.land("flights", "--days", str(flight_days))
-        dagster, workspace = Path(sys.executable).with_name("dagster"), CHECKOUT / "workspace.yaml"
-        with Process(
-            [dagster, "dev", "--workspace", workspace, "--host", HOST, "--port", str(port)],
-            log=folder / "dagster.log",
-            ready=lambda: http_get(f"{deployment.url}/server_info"),
-            environment={
-                "DAGSTER_HOME": str(folder),
-                # On a busy machine, starting a run can take longer than the default of 60 s.
-                "DAGSTER_GRPC_TIMEOUT_SECONDS": str(PATIENCE_SECONDS),
-                "EXAMPLE_CATALOG": "",
-                "EXAMPLE_WAREHOUSE": str(deployment.warehouse),
-                "JAVA_TOOL_OPTIONS": " ".join([os.environ.get("JAVA_TOOL_OPTIONS", ""), *SMALL_JVM]),
-            },
-        ):
+        with server:
             yield deployment

@@ -1,9 +1,12 @@
 """The example on workspace.yaml, under the real daemon and in the real UI."""
 
+import re
 import shutil
+import time
 from collections.abc import Iterator
 from datetime import date
 
+import dagster as dg
 import polars as pl
 import pytest
 from playwright.sync_api import Page, expect, sync_playwright
@@ -14,8 +17,6 @@ from tests.integration.servers.process import HOST
 
 FLIGHT_TARGETS = ["carrier_delays_daily", "fleet_delays", "most_delayed_destinations"]
 STAGES = ["analytics.playback_daily", "analytics.playback_daily_agg", "analytics.playback_rolling_7d"]
-# A run must carry a partition, whatever it changes, and the sensor gives it the last one.
-CARRIED_PARTITION = "2025-02-28"
 PAGE_MILLISECONDS = 180_000
 
 
@@ -57,16 +58,30 @@ def days_of(account_id: int, rows: pl.DataFrame) -> set[date]:
     return set(rows.filter(account_id=account_id)["event_date"])
 
 
-def test_the_daemon_moves_a_source_commit_through_every_stage(example: ExampleDeployment) -> None:
-    earlier_runs = set(example.instance.get_run_ids())
+def backfill(page: Page, example: ExampleDeployment, first: date, last: date) -> None:
+    open_partitions(page, example, STAGES[0])
+    page.get_by_role("button", name="Materialize").first.click()
+    dialog = page.get_by_role("dialog")
+    partitions = dialog.get_by_role("textbox").first
+    partitions.fill(f"[{first}...{last}]")
+    partitions.press("Enter")
+    dialog.get_by_role("button", name="Launch backfill").click()
+    expect(dialog).to_be_hidden()
+    page.goto("about:blank")
 
-    land_a_day(example)
 
-    runs = [run for run in example.instance.get_runs() if run.run_id not in earlier_runs]
-    assert [run.tags.get("dagster/sensor_name") for run in runs] == ["ips_sensor"] * len(STAGES)
-    for stage in STAGES:
-        metadata = example.materializations(stage)[0].asset_materialization.metadata
-        assert metadata["dagster_ips/mode"].value == "incremental"
+def open_lineage(page: Page, example: ExampleDeployment, group: str = "playback") -> None:
+    page.goto(f"{example.url}/locations/example_project/asset-groups/{group}")
+
+
+def assert_playback_looks_up_to_date(page: Page, example: ExampleDeployment) -> None:
+    open_lineage(page, example)
+    expect(page.get_by_text("100% filled")).to_have_count(3)
+    expect(page.get_by_text(re.compile(r"(\d) / \1 Passed"))).to_have_count(3)
+    expect(page.get_by_text("Materialized", exact=True)).to_have_count(2)
+
+
+def assert_totals_are_right(example: ExampleDeployment) -> None:
     expected = (
         example.read("raw.playback")
         .join(example.read("raw.test_accounts"), on="account_id", how="anti")
@@ -75,29 +90,140 @@ def test_the_daemon_moves_a_source_commit_through_every_stage(example: ExampleDe
         .group_by(pl.col("event_ts").dt.date().alias("event_date"), "account_id")
         .agg(pl.len().cast(pl.Int64).alias("plays"), pl.sum("seconds"))
     )
-    assert_frame_equal(example.read("analytics.playback_daily_agg"), expected, check_row_order=False)
+    assert_frame_equal(example.read(STAGES[1]), expected, check_row_order=False)
+    assert example.read(STAGES[2]).height == expected.height
 
 
-def test_late_events_fill_the_partitions_that_they_belong_to(example: ExampleDeployment, page: Page) -> None:
-    table = "analytics.playback_daily_agg"
-    before = example.read(table)
-    days = len({*map(str, before["event_date"]), CARRIED_PARTITION})
-    open_partitions(page, example, table)
-    expect(page.get_by_text(f"Materialized ({days})")).to_be_visible()
-    page.goto("about:blank")
+def newest_reasons(example: ExampleDeployment) -> str:
+    (sensor,) = example.instance.all_instigator_state()
+    ticks = example.instance.get_ticks(sensor.instigator_origin_id, sensor.selector_id, limit=2)
+    return " ".join(tick.skip_reason or "" for tick in ticks)
+
+
+def test_a_pipeline_that_the_sensor_has_built_looks_up_to_date_and_explains_itself(
+    example: ExampleDeployment, page: Page
+) -> None:
+    assert_playback_looks_up_to_date(page, example)
+    page.goto(f"{example.url}/assets/analytics/fleet_delays")
+    expect(page.get_by_text("To force a full refresh")).to_be_visible()
+    expect(page.get_by_text("Auto()", exact=True)).to_be_visible()
+    page.get_by_role("button", name="Materialize").first.click(modifiers=["Shift"])
+    expect(page.get_by_role("dialog")).to_contain_text("full_refresh: false")
+    page.goto(f"{example.url}/assets/analytics/playback_daily?view=checks")
+    expect(page.get_by_text("Every row must meet seconds BETWEEN 0 AND 86400")).to_be_visible()
+
+    page.goto(f"{example.url}/locations/example_project/sensors/ips_sensor")
+    page.get_by_text("0 runs requested").nth(1).hover()
+    reasons = page.get_by_text("analytics/playback_daily:").last
+    lines = reasons.evaluate(
+        """element => {
+            const text = [...element.childNodes].find(node => node.nodeType == Node.TEXT_NODE);
+            return [...text.data.matchAll(/analytics.\\w+:/g)].map(match => {
+                const range = new Range();
+                range.setStart(text, match.index);
+                range.setEnd(text, match.index + 1);
+                return range.getBoundingClientRect().left;
+            });
+        }"""
+    )
+    assert len(lines) == 6 and max(lines) - min(lines) < 1
+
+
+def test_one_run_takes_a_commit_through_every_stage_and_marks_the_days_that_changed(
+    example: ExampleDeployment, page: Page
+) -> None:
+    earlier_runs, before = set(example.instance.get_run_ids()), example.read(STAGES[1])
 
     land_a_day(example)
 
-    open_partitions(page, example, table)
-    expect(page.get_by_text(f"Materialized ({days + 1})")).to_be_visible()
-    changed = {str(day) for day in example.read(table).join(before, before.columns, "anti")["event_date"]}
-    records = example.materializations(table)
-    run_id = records[0].run_id
-    assert len(changed) > 10
-    marked = {record.partition_key for record in records if record.run_id == run_id}
-    assert marked - {CARRIED_PARTITION} == changed
-    page.goto(f"{page.url}&partition={min(changed)}")
-    expect(page.get_by_role("link", name=run_id[:8]).first).to_be_visible()
+    (run,) = (run for run in example.instance.get_runs() if run.run_id not in earlier_runs)
+    assert run.run_config["ops"]["analytics__playback_daily"]["inputs"]["events"]["ranges"]
+    for stage, source in zip(STAGES, ("events", "plays", "totals"), strict=True):
+        record = example.materializations(stage)[0]
+        facts = {
+            key.removeprefix("dagster_ips/"): v.value
+            for key, v in record.asset_materialization.metadata.items()
+        }
+        assert (record.run_id, facts["mode"]) == (run.run_id, "incremental")
+        assert facts[f"{source}/ranges"] and facts[f"{source}/icdc_table"]
+    assert_totals_are_right(example)
+
+    written = example.read(STAGES[1]).join(before, before.columns, "anti")
+    changed = {str(day) for day in written["event_date"]}
+    marked = {
+        record.partition_key for record in example.materializations(STAGES[1]) if record.run_id == run.run_id
+    }
+    assert len(changed) > 10 and marked == changed
+    day = sorted(changed)[-2]
+    of_day = written.filter(event_date=date.fromisoformat(day))
+    added = of_day.join(before, ["event_date", "account_id"], "anti").height
+    open_partitions(page, example, STAGES[1])
+    page.goto(f"{page.url}&partition={day}")
+    expect(page.get_by_role("link", name=run.run_id[:8]).first).to_be_visible()
+    expect(
+        page.get_by_text(f"the batch added {added}, changed {of_day.height - added} and removed 0")
+    ).to_be_visible()
+
+
+def test_a_failure_in_the_middle_stops_the_last_stage_and_shows_the_days_that_are_behind(
+    example: ExampleDeployment, page: Page
+) -> None:
+    earlier_runs, before = example.instance.get_run_ids(), [example.read(stage).height for stage in STAGES]
+    files = example.warehouse / "analytics" / "playback_daily_agg" / "data"
+    files.rename(away := files.with_name("away"))
+    example.land("playback")
+    run_id = example.wait_for_event("STEP_FAILURE", earlier_runs, STAGES[1])
+    example.failed_on_purpose.add(run_id)
+    after = example.read(STAGES[0]).height, example.read(STAGES[2]).height
+    marks = len(example.materializations(STAGES[2]))
+    try:
+        assert after[0] > before[0] and after[1] == before[2]
+        behind = [record for record in example.materializations(STAGES[0]) if record.run_id == run_id]
+        while not example.instance.get_run_by_id(run_id).is_finished:
+            time.sleep(0.2)
+        open_partitions(page, example, STAGES[1])
+        expect(page.get_by_text(f"Failed ({len(behind)})")).to_be_visible()
+        page.goto("about:blank")
+        example.failed_on_purpose.update(example.instance.get_run_ids())
+    finally:
+        shutil.copytree(away, files, dirs_exist_ok=True)
+    example.wait_until(lambda: len(example.materializations(STAGES[2])) > marks)
+    assert_totals_are_right(example)
+
+
+def test_the_assets_carry_on_after_a_restart_in_the_middle_of_a_run(example: ExampleDeployment) -> None:
+    earlier_runs, marks = example.instance.get_run_ids(), len(example.materializations(STAGES[2]))
+    example.land("playback")
+    run_id = example.wait_for_event("STEP_START", earlier_runs, STAGES[0])
+    while f"playback_daily_agg: waiting for analytics/playback_daily; run {run_id}" not in newest_reasons(
+        example
+    ):
+        assert not example.instance.get_run_by_id(run_id).is_finished
+        time.sleep(0.2)
+
+    example.server.stop(is_crash=True)
+    example.server.start()
+
+    example.failed_on_purpose.add(run_id)
+    example.wait_until(lambda: len(example.materializations(STAGES[2])) > marks)
+    (failure,) = example.instance.all_logs(run_id, of_type=dg.DagsterEventType.RUN_FAILURE)
+    assert "no heartbeat" in failure.message
+    assert_totals_are_right(example)
+
+
+def test_a_backfill_that_changes_nothing_leaves_checks_and_days_as_they_were(
+    example: ExampleDeployment, page: Page
+) -> None:
+    before = len(example.materializations(STAGES[0]))
+
+    backfill(page, example, date(2025, 1, 2), date(2025, 1, 3))
+
+    example.wait_until(lambda: len(example.materializations(STAGES[0])) == before + 2)
+    assert_playback_looks_up_to_date(page, example)
+    for stage in STAGES[:2]:
+        with page.expect_response(lambda response: "AssetPartitionStaleQuery" in response.url) as answer:
+            page.goto(f"{example.url}/assets/{stage.replace('.', '/')}?view=partitions&partition=2025-01-02")
+        assert answer.value.json()["data"]["assetNodeOrError"]["staleStatus"] == "FRESH"
 
 
 def test_a_backfill_launched_in_the_ui_reaches_the_last_stage(example: ExampleDeployment, page: Page) -> None:
@@ -107,15 +233,7 @@ def test_a_backfill_launched_in_the_ui_reaches_the_last_stage(example: ExampleDe
     example.land("test-account", "7")
     before = len(example.materializations(STAGES[-1]))
 
-    open_partitions(page, example, STAGES[0])
-    page.get_by_role("button", name="Materialize").first.click()
-    dialog = page.get_by_role("dialog")
-    partitions = dialog.get_by_role("textbox").first
-    partitions.fill(f"[{min(backfilled)}...{max(backfilled)}]")
-    partitions.press("Enter")
-    dialog.get_by_role("button", name="Launch backfill").click()
-    expect(dialog).to_be_hidden()
-    page.goto("about:blank")
+    backfill(page, example, min(backfilled), max(backfilled))
     example.wait_until(lambda: len(example.materializations(STAGES[-1])) > before)
 
     for stage in STAGES:

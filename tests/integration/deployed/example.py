@@ -12,6 +12,7 @@ import yaml
 from pyspark.sql import SparkSession
 
 from example_project.demo.recompute import compare_targets
+from example_project.demo.report import report_runs
 from example_project.demo.sensor_loop import run_until_idle
 from example_project.flights.feed import land_flights
 from example_project.land import deliver
@@ -41,9 +42,7 @@ def test_every_target_of_the_example_follows_its_sources(kafka, rest, s3, tmp_pa
             landing = defs.resolve_job_def(defs.resolve_schedule_def("land_playback").job_name)
             (event,) = landing.execute_in_process(QUIET, instance).get_asset_materialization_events()
             assert event.materialization.metadata["dagster_ips/rows_landed"].value == len(sent.events)
-            runs = [run.get_asset_materialization_events()[-1] for run in run_until_idle(defs, instance)]
-            modes = {(run.asset_key, run.materialization.metadata["dagster_ips/mode"].value) for run in runs}
-            assert [each for _, each in modes] == [mode] * 6
+            assert [run.mode for run in report_runs(run_until_idle(defs, instance))] == [mode] * 6
 
         spark = SparkSession.active()
         assert spark.conf.get("spark.master") == master

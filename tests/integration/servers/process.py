@@ -100,14 +100,15 @@ class Process:
             self.stop()
             raise
 
-    def stop(self) -> None:
-        """Stop the server and every process that it started."""
+    def stop(self, *, is_crash: bool = False) -> None:
+        """Stop the server and every process that it started. In a crash, none has time to tidy up."""
         child, self._child = self._child, None
         if child is None:
             return
-        child.send_signal(self._stop_signal)
-        with suppress(subprocess.TimeoutExpired):
-            child.wait(timeout=20)
+        if not is_crash:
+            child.send_signal(self._stop_signal)
+            with suppress(subprocess.TimeoutExpired):
+                child.wait(timeout=20)
         with suppress(ProcessLookupError):
             os.killpg(child.pid, signal.SIGKILL)
         child.wait()
