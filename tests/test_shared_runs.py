@@ -38,7 +38,7 @@ def runs(tick):
 
 def lines(tick):
     return {
-        line.split("/")[1].split(":")[0]: line.split(": ", 1)[1].strip()
+        line.split("/")[1].split(":")[0]: line.split(": ", 1)[1].rstrip(" |")
         for line in tick.skip_message.splitlines()
     }
 

@@ -16,8 +16,8 @@ from dagster_ips.assets.launching.tables import Tables
 from dagster_ips.assets.launching.tick import Tick
 from dagster_ips.errors import IPSError
 
-# The UI shows a newline as a space. It keeps em spaces, and these push the next word onto a new line.
-_LINE_END = "\N{EM SPACE}" * 80 + "\n"
+# The UI shows a skip reason's newlines as spaces. The tick's log has the lines one below the other.
+_LINE_END = " |\n"
 
 
 def build_ips_sensor(

@@ -112,21 +112,12 @@ def test_a_pipeline_that_the_sensor_has_built_looks_up_to_date_and_explains_itse
     page.goto(f"{example.url}/assets/analytics/playback_daily?view=checks")
     expect(page.get_by_text("Every row must meet seconds BETWEEN 0 AND 86400")).to_be_visible()
 
+    example.wait_until(lambda: newest_reasons(example).count("up to date") == 2 * 6)
     page.goto(f"{example.url}/locations/example_project/sensors/ips_sensor")
-    page.get_by_text("0 runs requested").nth(1).hover()
-    reasons = page.get_by_text("analytics/playback_daily:").last
-    lines = reasons.evaluate(
-        """element => {
-            const text = [...element.childNodes].find(node => node.nodeType == Node.TEXT_NODE);
-            return [...text.data.matchAll(/analytics.\\w+:/g)].map(match => {
-                const range = new Range();
-                range.setStart(text, match.index);
-                range.setEnd(text, match.index + 1);
-                return range.getBoundingClientRect().left;
-            });
-        }"""
-    )
-    assert len(lines) == 6 and max(lines) - min(lines) < 1
+    page.get_by_text("View logs").nth(1).click()
+    for stage in STAGES:
+        line = f"{stage.replace('.', '/')}: up to date"
+        expect(page.get_by_role("dialog").get_by_text(line, exact=True)).to_be_visible()
 
 
 def test_one_run_takes_a_commit_through_every_stage_and_marks_the_days_that_changed(
