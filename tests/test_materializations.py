@@ -137,6 +137,16 @@ def test_a_pipeline_that_is_up_to_date_looks_so_also_after_a_backfill_that_chang
     assert (check.check_name, check.passed, failed()) == ("small", True, [])
 
 
+def test_a_key_that_moves_leaves_one_day_joins_another_and_is_one_changed_row(lake):
+    lake.create("src", "day date, id int, v int")
+    land(lake, (1, 1, 1))
+    asset = lake.asset("out", MergeRows(["id"]), same, {"rows": "src"}, **DAYS)
+    lake.run(asset)
+    lake.sql("UPDATE @src SET day = day + 1")
+    events = lake.run(asset).events
+    assert ([*map(counts, events)], counts(events[0], "batch/")) == ([(0, 0, 1), (1, 0, 0)], (0, 1, 0))
+
+
 def test_a_partition_carries_the_metadata_that_the_function_adds(lake):
     def noted(context, rows):
         context.add_asset_metadata({"note": "mine"})

@@ -5,7 +5,7 @@ import time
 import dagster as dg
 import pytest
 
-from dagster_ips import AppendRows, Audit, build_ips_sensor
+from dagster_ips import AppendRows, Audit, Auto, MergeRows, build_ips_sensor
 from dagster_ips.assets import heartbeat
 from dagster_ips.errors import DefinitionError
 from tests.deployment import Deployment
@@ -129,6 +129,7 @@ def test_a_failure_stops_only_what_is_below_it_and_only_that_asset_backs_off(lak
         {"op_tags": {"dagster-k8s/config": "{}"}},
         {"resource_defs": {"other": dg.ResourceDefinition.none_resource()}},
         {"pool": "large"},
+        {"config_schema": {"rate": int}},
         {"linger_seconds": 1},
         {**DAYS, "partitions_def": dg.MonthlyPartitionsDefinition("2026-01-01", "2026-03-01")},
     ],
@@ -140,6 +141,42 @@ def test_an_asset_that_cannot_share_a_run_gets_its_own(lake, options):
     one, odd = stage(lake, "one", "src", **DAYS), stage(lake, "other", "src", **options)
     assets = one, stage(lake, "one_more", one), odd, stage(lake, "unrelated", "elsewhere")
     assert runs(Deployment(lake, *assets).tick()) == [["one", "one_more"], ["other"], ["unrelated"]]
+
+
+def test_a_retry_follows_its_upstream_which_may_bring_the_fix(lake):
+    one = lake.asset("one", MergeRows(["id"]), same, {"rows": "src"})
+    two = stage(lake, "two", one, audits=[Audit("positive", expect="id > 0")])
+    deployment = Deployment(lake, one, two, stage(lake, "three", two), backoff_seconds=0)
+    land(lake, 1, -1)
+    assert not deployment.launch(*deployment.tick().run_requests).success
+    land(lake, 2)
+    assert not deployment.launch(*deployment.tick().run_requests).success
+    lake.sql("DELETE FROM @src WHERE id < 0")
+    tick = deployment.tick()
+    assert runs(tick) == [["one", "two"]]
+    assert [value for tag, value in tick.run_requests[0].tags.items() if "ips/attempt" in tag] == ["3"]
+    assert deployment.launch(*tick.run_requests).success and ids(lake, "two") == [1, 2]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"config_schema": {"least": int}}, {"resource_defs": {"other": dg.ResourceDefinition.none_resource()}}],
+)
+def test_what_an_asset_s_check_needs_counts_as_its_own(lake, options):
+    land(lake, 1)
+    checked = stage(lake, "checked", "src")
+    check = dg.asset_check(asset=checked, name="mine", **options)(lambda: dg.AssetCheckResult(passed=True))
+    assert runs(Deployment(lake, checked, check, stage(lake, "other", "src")).tick()) == [
+        ["checked"],
+        ["other"],
+    ]
+
+
+def test_an_asset_with_a_missing_source_does_not_join_its_upstream_s_first_run(lake):
+    land(lake, 1)
+    one = stage(lake, "one", "src")
+    two = lake.asset("two", Auto(), lambda a, b: a.union(b), {"a": one, "b": "missing"})
+    assert runs(Deployment(lake, one, two).tick()) == [["one"]]
 
 
 def test_one_run_per_asset_launches_a_stage_only_once_it_is_behind(lake):

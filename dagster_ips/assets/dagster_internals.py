@@ -90,6 +90,14 @@ def check_specs(repository: dg.RepositoryDefinition, key: dg.AssetKey) -> list[d
     return [graph.get_check_spec(check) for check in sorted(graph.get(key).check_keys)]
 
 
+def check_ops(
+    repository: dg.RepositoryDefinition, checks: Iterable[dg.AssetCheckKey]
+) -> list[dg.OpDefinition]:
+    """The ops that evaluate these checks, likewise."""
+    nodes = (repository.asset_graph.assets_def_for_key(check).node_def for check in checks)
+    return [op for node in nodes for op in node.iterate_op_defs()]
+
+
 def job_specs(job: dg.JobDefinition) -> list[dg.AssetSpec]:
     """The assets that a job materializes. A step's context shows only the step's own."""
     return [job.asset_layer.get(key).to_asset_spec() for key in job.asset_layer.executable_asset_keys]
@@ -122,6 +130,10 @@ def latest_materializations(
 def config_fields(op: dg.OpDefinition) -> dict[str, dg.Field] | None:
     """An asset's config schema, as the dict that another asset takes. The public `config_schema` is none."""
     return dict(getattr(op.config_schema.config_type, "fields", {})) or None
+
+
+def requires_config(op: dg.OpDefinition) -> bool:
+    return bool(op.config_schema.as_field().is_required)
 
 
 def last_partition_key(partitions_def: dg.PartitionsDefinition[str]) -> str | None:

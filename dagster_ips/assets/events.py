@@ -92,14 +92,24 @@ class Reporter:
                 tags={**tags, DATA_VERSION: versions.get(key, tags[DATA_VERSION])},
             )
 
-    def report_failure(self, definition: Definition, blocked: PartitionValues | None) -> None:
-        """Show as failed the partitions that are known to be behind. `blocked` is an audit's batch."""
-        if self.spec.partitions_def and dagster_internals.are_events_deferred(self.context.run):
-            changed = partitions.changed_keys(self.spec.partitions_def, blocked)
-            for key in [*(changed or self._behind_upstream(definition, self._own_events()))][
-                -MAX_MARKED_PARTITIONS:
-            ]:
-                dagster_internals.report_planned(self.context, key)
+    def report_start(self, definition: Definition) -> None:
+        """Show the partitions that are behind their upstream as running, and as failed if the run fails."""
+        if self._plans_partitions and not definition.linger_seconds:
+            own = self._own_events()
+            self._report_planned([key for key in self._behind_upstream(definition, own) if key in own])
+
+    def report_blocked(self, changed: PartitionValues | None) -> None:
+        """Show as failed the partitions of a batch that an audit stopped."""
+        if self._plans_partitions and self.spec.partitions_def:
+            self._report_planned(list(partitions.changed_keys(self.spec.partitions_def, changed)))
+
+    @property
+    def _plans_partitions(self) -> bool:
+        return bool(self.spec.partitions_def) and dagster_internals.are_events_deferred(self.context.run)
+
+    def _report_planned(self, keys: Sequence[str]) -> None:
+        for key in keys[-MAX_MARKED_PARTITIONS:]:
+            dagster_internals.report_planned(self.context, key)
 
     def _out_of_date(self, outcome: Outcome) -> list[str]:
         """The partitions that this batch leaves up to date, and Dagster shows as missing, stale or failed."""

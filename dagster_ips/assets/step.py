@@ -70,6 +70,7 @@ def run_step(
         keys = context.partition_keys if has_keys and is_manual else []
         backfill = partitions.selected(partitions_def, keys) if partitions_def and keys else None
         reporter = Reporter(context, spec, keys)
+        reporter.report_start(definition)
         try:
             for outcome, is_last in run(env, definition, incremental.bind(given), request, backfill):
                 if is_manual:
@@ -79,11 +80,8 @@ def run_step(
                 yield from reporter.events(outcome, is_last=is_last)
         except AuditError as failure:
             record(failure.results)
-            reporter.report_failure(definition, failure.changed_values)
+            reporter.report_blocked(failure.changed_values)
             yield from checks(failure.branch)
-            raise
-        except Exception:
-            reporter.report_failure(definition, None)
             raise
         # After the Output, or Dagster would attach them to the previous materialization.
         yield from checks()

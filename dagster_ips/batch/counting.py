@@ -24,7 +24,7 @@ def count_batch(
     *,
     can_read_old: bool,
 ) -> tuple[RowCounts, PartitionValues | None]:
-    """Takes one Spark job at most, and none where the strategy or the metadata has the numbers."""
+    """Takes no Spark job for the totals where the strategy or the metadata has the numbers."""
     old, tuning = inputs.plan.target, inputs.env.tuning
     is_rewrite = edit.replaces_all or edit.remove is EVERY_ROW
     changed, keys = edit.changed_rows, edit.remove.columns if edit.remove else ()
@@ -51,7 +51,9 @@ def count_batch(
     if is_rewrite:
         return RowCounts(added=written, removed=(old.row_count(old.head) or 0) if old else 0), by_value
     if by_value and by_value.is_complete:
-        return sum(by_value.counts.values(), RowCounts()), by_value
+        total = sum(by_value.counts.values(), RowCounts())
+        if not (total.added and total.removed):  # Otherwise a key may have moved to another partition.
+            return total, by_value
     if edit.remove is None or changed is None:
         return RowCounts(added=written), by_value
     if edit.replaced:

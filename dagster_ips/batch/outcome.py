@@ -67,7 +67,7 @@ class Outcome:
     def cost_warning(self) -> str | None:
         read = sum(reading.read.rows for reading in self.readings.values())
         whole = sum(reading.whole.rows for reading in self.readings.values())
-        if self.plan.mode is not Mode.INCREMENTAL or read <= whole:
+        if self.plan.mode is not Mode.INCREMENTAL or self.plan.backfill or read <= whole:
             return None
         return (
             f"This batch read {read:,} source rows, and a full refresh would read {whole:,}. If that is "

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Set
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,6 +24,8 @@ class Launch:
     """`None` if nothing is pending yet, and the asset only follows another one of its run."""
     series: str
     attempt: int
+    resource_keys: Set[str]
+    """Those of the asset and of its checks."""
     runs_alone: bool
 
     @property
@@ -36,7 +38,7 @@ class Launch:
         """What the steps of a run have in common. A resource that fails to start fails them all."""
         op = self.asset.op
         tags = {key: value for key, value in op.tags.items() if key != "dagster/priority"}
-        return op.required_resource_keys, op.pool, tags
+        return self.resource_keys, op.pool, tags
 
 
 @dataclass(eq=False)
@@ -57,10 +59,18 @@ class Group:
         return (
             not (ours.runs_alone or theirs.runs_alone or self.tables.isdisjoint(other.tables))
             and ours.setting == theirs.setting
+            and not (self._follows_a_retry_in(other) or other._follows_a_retry_in(self))
             and (
                 None in (self.partitions_def, other.partitions_def)
                 or self.partitions_def == other.partitions_def
             )
+        )
+
+    def _follows_a_retry_in(self, other: Group) -> bool:
+        """An asset that keeps failing would keep stopping those downstream, which may have other sources."""
+        retried = {launch.asset.key for launch in other.launches if launch.attempt > 1}
+        return bool(retried) and any(
+            retried.intersection(each.asset.dependency_keys) for each in self.launches
         )
 
     def __add__(self, other: Group) -> Group:

@@ -38,6 +38,15 @@ def planned_inputs(env: Environment, plan: Plan, has_time: Callable[[], bool]) -
     return inputs
 
 
+def checks_to_run(repository: dg.RepositoryDefinition, key: dg.AssetKey) -> list[dg.AssetCheckKey]:
+    """All the asset's checks but `verify`, which has a schedule."""
+    return [
+        spec.key
+        for spec in dagster_internals.check_specs(repository, key)
+        if VERIFY_CHECK not in spec.metadata
+    ]
+
+
 def run_request(
     env: Environment, repository: dg.RepositoryDefinition, group: Group, *, in_process: bool
 ) -> dg.RunRequest:
@@ -53,7 +62,7 @@ def run_request(
         partition = dagster_internals.last_partition_key(group.partitions_def)
         tags[dagster_internals.DEFER_EVENTS_TAG] = "true"
     checks = [spec for key in keys for spec in dagster_internals.check_specs(repository, key)]
-    wanted = [spec.key for spec in checks if VERIFY_CHECK not in spec.metadata]  # `verify` has a schedule.
+    wanted = [check for key in keys for check in checks_to_run(repository, key)]
     return dg.RunRequest(
         # Dagster drops a request whose key a run has, and any count of runs can repeat.
         run_key=f"{tags[BATCH_TAG]}:{tags.get(ATTEMPT_TAG, 1)}:{uuid.uuid4().hex[:8]}",
@@ -81,9 +90,9 @@ def _tags(group: Group) -> dict[str, str]:
         own = {SERIES_TAG: launch.series, BATCH_TAG: launch.batch}
         if launch.is_derived:
             own[CODE_TAG] = launch.definition.code_digest
-        if len(group.launches) > 1:  # It is each asset's first attempt, as a retry runs alone.
-            own = {of_asset(tag, launch.definition.owner): value for tag, value in own.items()}
-        else:
+        if launch.attempt > 1 or len(group.launches) == 1:
             own[ATTEMPT_TAG] = str(launch.attempt)
+        if len(group.launches) > 1:
+            own = {of_asset(tag, launch.definition.owner): value for tag, value in own.items()}
         tags |= {tag: value for tag, value in own.items() if value}
     return tags

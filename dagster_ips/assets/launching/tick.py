@@ -15,7 +15,7 @@ from dagster_ips.assets.incremental import Incremental
 from dagster_ips.assets.launching.backoff import Backoff, batch_name, series_name
 from dagster_ips.assets.launching.groups import Groups, Launch
 from dagster_ips.assets.launching.in_flight import SLOW_SECONDS
-from dagster_ips.assets.launching.requests import planned_inputs
+from dagster_ips.assets.launching.requests import checks_to_run, planned_inputs
 from dagster_ips.assets.launching.tables import Tables
 from dagster_ips.assets.metadata import lag_seconds
 from dagster_ips.batch.decision import Mode, Plan, decide
@@ -95,6 +95,8 @@ class Tick:
             tables.read(lookup.table)  # Only to report its snapshot.
         sources = dict.fromkeys(source.table for source in definition.sources.values())
         if unbuilt := [table for table in sources if table in targets and not tables.is_built(table)]:
+            for table in sources.keys() - unbuilt:
+                tables.load(table)  # A run could not make up for one that is missing.
             return None, unbuilt
         work = find_pending_work(definition, Request(), load=tables.load, find=tables.find)
         plan = decide(work, self.env.sessions.time_zone())
@@ -142,6 +144,10 @@ class Tick:
         if asset.partitions_def and dagster_internals.last_partition_key(asset.partitions_def) is None:
             return "its partitions_def has no partition yet, and Dagster needs one for a run"
         seen = planned_inputs(self.env, plan, lambda: self._has_time(_SECONDS_FOR_RANGES)) if plan else {}
+        repository = self.context.repository_def
+        assert repository
+        ops = [asset.op, *dagster_internals.check_ops(repository, checks_to_run(repository, key))]
+        follows = not self._launched.isdisjoint(self._upstream(key))
         return Launch(
             asset,
             definition,
@@ -150,8 +156,13 @@ class Tick:
             batch=batch,
             series=series,
             attempt=failures + 1,
-            runs_alone=bool(
-                self.one_run_per_asset or failures or definition.linger_seconds or self._is_slow(key)
+            resource_keys={name for op in ops for name in op.required_resource_keys},
+            runs_alone=(
+                self.one_run_per_asset
+                or (failures > 0 and not follows)  # Its upstream's next batch may bring the fix.
+                or definition.linger_seconds > 0
+                or any(map(dagster_internals.requires_config, ops))  # Dagster would refuse the whole run.
+                or self._is_slow(key)
             ),
         )
 
