@@ -137,6 +137,16 @@ def test_a_pipeline_that_is_up_to_date_looks_so_also_after_a_backfill_that_chang
     assert (check.check_name, check.passed, failed()) == ("small", True, [])
 
 
+def test_a_large_range_is_counted_as_removed_and_added_with_no_comparison(lake):
+    lake.create("src", "day date, id int, v int")
+    land(lake, (1, 1, 1), (1, 2, 1), (2, 1, 1))
+    lake.tune(max_compared_rows=2)
+    asset = lake.asset("out", RecomputeRange("day"), totals, {"rows": "src"}, partition_by=["day"])
+    lake.run(asset)
+    land(lake, (1, 3, 1))
+    assert counts(lake.run(asset).events[0]) == (3, 0, 2)
+
+
 def test_a_key_that_moves_leaves_one_day_joins_another_and_is_one_changed_row(lake):
     lake.create("src", "day date, id int, v int")
     land(lake, (1, 1, 1))

@@ -9,6 +9,7 @@ from pyspark.sql import DataFrame
 
 from dagster_ips.batch.definition import Output
 from dagster_ips.batch.inputs import Inputs
+from dagster_ips.iceberg.table import TableState
 from dagster_ips.spark.delta import Delta
 from dagster_ips.spark.edit import EVERY_ROW, Edit
 from dagster_ips.spark.row_counts import PartitionValues, RowCounts, count_by_partition, count_rows
@@ -19,13 +20,16 @@ def count_batch(
     inputs: Inputs,
     output: Output,
     edit: Edit,
-    written: int,
+    table: TableState,
+    snapshot: int,
     staged: Callable[[], DataFrame],
     *,
     can_read_old: bool,
 ) -> tuple[RowCounts, PartitionValues | None]:
     """Takes no Spark job for the totals where the strategy or the metadata has the numbers."""
     old, tuning = inputs.plan.target, inputs.env.tuning
+    written, rows_after = table.total(snapshot, "added-records"), table.row_count(snapshot) or 0
+    rows_before = (old.row_count(old.head) or 0) if old else 0
     is_rewrite = edit.replaces_all or edit.remove is EVERY_ROW
     changed, keys = edit.changed_rows, edit.remove.columns if edit.remove else ()
     if changed is not None and not is_rewrite and edit.add_count is not None and edit.is_materialized:
@@ -49,7 +53,7 @@ def count_batch(
         by_value = replace(by_value, are_counts_exact=edit.remove is not EVERY_ROW)
 
     if is_rewrite:
-        return RowCounts(added=written, removed=(old.row_count(old.head) or 0) if old else 0), by_value
+        return RowCounts(added=written, removed=rows_before), by_value
     if by_value and by_value.is_complete:
         total = sum(by_value.counts.values(), RowCounts())
         if not (total.added and total.removed):  # Otherwise a key may have moved to another partition.
@@ -58,4 +62,6 @@ def count_batch(
         return RowCounts(added=written), by_value
     if edit.replaced:
         return replace(edit.replaced, added=written - edit.replaced.changed), by_value
+    if edit.remove.keys is None and written > tuning.max_compared_rows and not by_value:
+        return RowCounts(added=written, removed=max(0, rows_before + written - rows_after)), by_value
     return count_rows(changed, keys), by_value

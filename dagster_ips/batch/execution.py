@@ -82,7 +82,7 @@ def _publish(inputs: Inputs, output: Output, analysis: Analysis) -> Outcome:
             )
             audits = _audit(output, edit, rows()) if output.audits else ()
             counts, by_value = count_batch(
-                inputs, output, edit, written, rows, can_read_old=not schema_change.replaced
+                inputs, output, edit, staged, snapshot, rows, can_read_old=not schema_change.replaced
             )
         if any(result.blocks for result in audits):
             raise AuditError(env.lake.name, definition.table, branch, audits, by_value)
