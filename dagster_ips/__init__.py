@@ -24,6 +24,7 @@ from dagster_ips.operations.verify.check import build_verify_check
 from dagster_ips.operations.verify.command import verify
 from dagster_ips.spark.audits import Audit
 from dagster_ips.strategies.append_rows import AppendRows
+from dagster_ips.strategies.apply_changes import ApplyChanges
 from dagster_ips.strategies.auto import Auto
 from dagster_ips.strategies.external_write import ExternalWrite
 from dagster_ips.strategies.merge_aggregates import MergeAggregates
@@ -35,6 +36,7 @@ __version__ = "0.2.0"
 
 __all__ = [
     "AppendRows",
+    "ApplyChanges",
     "Audit",
     "Auto",
     "Capture",

@@ -12,10 +12,13 @@ class Cause(Enum):
     NEW_SOURCE_SCHEMA = auto()
     NEW_CODE_VERSION = auto()
     NEW_CODE = auto()
+    NEW_KEY = auto()
+    NEW_AUDITS = auto()
     BACKFILL = auto()
     FIRST_RUN = auto()
     REFRESH_REQUESTED = auto()
     TARGET_HAS_OTHER_ROWS = auto()
+    KEY_CHANGED = auto()
     # The rest rule out an incremental batch, and lead to the fallback.
     CURSOR_LOST = auto()
     DEFINITION_CHANGED = auto()

@@ -1,6 +1,7 @@
 """Random histories of source changes, maintenance, runs, backfills and faults.
 
-The pipeline has two stages. Some histories add a lookup, batch limits, partitions, or a join of two sources.
+The pipeline has two stages. Some histories add a lookup, batch limits, partitions, a join of two sources,
+audits that take rows out, or a source in another catalog.
 """
 
 import datetime as dt
@@ -18,11 +19,12 @@ from hypothesis.stateful import (
     rule,
 )
 
+from dagster_ips import Audit, IcebergCatalog
 from dagster_ips.iceberg import cursor
 from tests import faults
 from tests.equality_deletes import upsert
 from tests.lake import AS_IF_LARGE, MERGE_ON_READ, Lake, ordered
-from tests.stages import JOIN, PIPELINES, STAGES, with_lookup
+from tests.stages import COLUMNS, JOIN, PIPELINES, STAGES, with_lookup
 
 DAYS = [dt.date(2026, 1, day) for day in (1, 2, 3, 9)]
 IDS = st.sampled_from([1, 2, 3, 4, None])
@@ -66,7 +68,11 @@ PARTITIONS = {
     "partitions_def": dg.DailyPartitionsDefinition("2026-01-01", "2026-02-01"),
     "partition_expr": "d",
 }
-FEATURES = ["large", "join", "lookup", "limit", "partitions", "Spark's defaults"]
+FEATURES = ["large", "join", "lookup", "limit", "partitions", "Spark's defaults", "audits", "other catalog"]
+AUDITS = [
+    Audit("is_not_seven", expect="v IS NULL OR v <> 7", on_failure="quarantine"),
+    Audit("has_version", expect="ver > 0", on_failure="drop"),
+]
 SPARK_DEFAULTS = {
     "spark.sql.adaptive.enabled": "true",
     "spark.sql.codegen.wholeStage": "true",
@@ -111,6 +117,9 @@ class Histories(RuleBasedStateMachine):
         if "Spark's defaults" in features:
             for setting, value in SPARK_DEFAULTS.items():
                 self.patches.enter_context(lake.setting(setting, value))
+        if "other catalog" in features:
+            warehouse = lake.catalog.properties["warehouse"].removeprefix("file://")
+            lake.keep_in(IcebergCatalog.local(f"{warehouse}/theirs", name="theirs"), "src", "banned")
         self._create_source()
         self.stages = {"one": STAGES[pipeline[0]], "two": STAGES[pipeline[1]]}
         self.feeds = {"one": {"rows": "src"}, "two": {"rows": "one"}}
@@ -122,16 +131,31 @@ class Histories(RuleBasedStateMachine):
         if "join" in features:
             lake.create("other", "id int, d date, v int, ver int", properties=MERGE_ON_READ)
             self.stages["joined"], self.feeds["joined"] = JOIN, {"left": "src", "right": "other"}
-        limit = {"max_snapshots": 1} if "limit" in features else {}
+        if "audits" in features:
+            options["one"]["audits"] = AUDITS
+        for name in self.stages:
+            options[name] |= {"partition_by": ["d"] if by_day else [], "table_properties": stored}
+        self.options, self.keys = options, {name: [f"{lake.namespace}/{name}"] for name in self.stages}
+        self._define()
+        self.append(FIRST_ROWS)
+        self.run()
+
+    def _define(self):
+        lake, limit = self.lake, {"max_snapshots": 1} if "limit" in self.features else {}
         self.assets = {}
         for name, stage in self.stages.items():
             sources = {p: self.assets.get(t) or lake.source(t, **limit) for p, t in self.feeds[name].items()}
-            layout = {"partition_by": ["d"] if by_day else [], "table_properties": stored}
+            *previous, key = self.keys[name]
+            keys = {"key": key.split("/"), "previous_keys": previous}
             self.assets[name] = lake.asset(
-                name, stage.strategy, stage.function, sources, **layout, **options[name]
+                name, stage.strategy, stage.function, sources, **keys, **self.options[name]
             )
-        self.append(FIRST_ROWS)
-        self.run()
+
+    @rule(name=st.sampled_from(["one", "two"]))
+    def rename(self, name):
+        self.keys[name].append(f"moved_{len(self.keys[name])}/{name}")
+        self._define()
+        self.is_settled = False
 
     def _create_source(self):
         self.lake.create("src", "id int, d date, v int, ver int", properties=self.properties)
@@ -238,7 +262,7 @@ class Histories(RuleBasedStateMachine):
     )
     def maintain(self, table, how):
         # Through Iceberg's Java API where it has one: the procedures start Spark jobs, and take seconds.
-        name = f"{self.lake.catalog.name}.{self.lake.name(table)}"
+        name = self.lake.full_name(table)
         spark = self.lake.spark
         if "compact" in how:
             self.lake.compact(table)
@@ -299,15 +323,17 @@ class Histories(RuleBasedStateMachine):
 
     def _cursor(self, name):
         state = self.lake.access.find(self.lake.name(name))
-        found = state and cursor.find(state, f"{self.lake.namespace}/{name}").cursor
+        found = state and cursor.find_latest(state, self.keys[name]).cursor
         return found and found.sources
 
-    def _rows(self, table, snapshot):
+    def _rows(self, table, snapshot, columns=COLUMNS):
         if snapshot is None:
             return []
         return [
             tuple(r)
-            for r in self.lake.sql(f"SELECT id, d, v, ver FROM @{table} VERSION AS OF {snapshot}").collect()
+            for r in self.lake.sql(
+                f"SELECT {', '.join(columns)} FROM @{table} VERSION AS OF {snapshot}"
+            ).collect()
         ]
 
     def _run(self, backfill=None):
@@ -347,9 +373,19 @@ class Histories(RuleBasedStateMachine):
                 expected = self.stages[name].by_hand(
                     *(self._rows(table, at.snapshot) for table, _, at in read)
                 )
-                assert ordered(self._rows(name, head)) == ordered(expected), (
+                columns = self.stages[name].columns
+                if name == "one" and "audits" in self.features:
+                    expected = self._without_rejected(expected, columns)
+                assert ordered(self._rows(name, head, columns)) == ordered(expected), (
                     f"{name} differs from its function"
                 )
+
+    def _without_rejected(self, rows, columns):
+        """Also checks the quarantine, which a run that was stopped may have left ahead of the target."""
+        states = cursor.find_latest(self.lake.state("one"), self.keys["one"]).cursor.states
+        at = states[self.lake.name("one_quarantine")].snapshot
+        assert ordered(self._rows("one_quarantine", at, columns)) == ordered(r for r in rows if r[2] == 7)
+        return [row for row in rows if row[2] != 7 and (row[3] or 0) > 0]
 
     def finish(self):
         if not self.is_settled:

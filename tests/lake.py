@@ -73,11 +73,13 @@ class Lake:
         self.spark, self.catalog, self.namespace = spark, catalog, namespace
         self.access = CatalogAccess(catalog.name, catalog.load)
         self.access.catalog.create_namespace_if_not_exists(namespace)
+        self.elsewhere = {}
         self.tune()
         self.instance = dg.DagsterInstance.ephemeral()
 
     def close(self):
-        self.access.close()
+        for access in (self.access, *(access for _, access in self.elsewhere.values())):
+            access.close()
         self.instance.dispose()
 
     def tune(self, **tuning):
@@ -85,16 +87,31 @@ class Lake:
             catalog=self.catalog, icdc_namespace=f"{self.namespace}_icdc", tuning=tuning
         )
 
+    def keep_in(self, catalog, *tables):
+        """Have these tables of the namespace lie in another catalog."""
+        for key, value in catalog.spark_config().items():
+            if key.startswith("spark.sql.catalog."):
+                self.spark.conf.set(key, value)
+        access = CatalogAccess(catalog.name, catalog.load)
+        access.catalog.create_namespace_if_not_exists(self.namespace)
+        self.elsewhere |= dict.fromkeys(tables, (catalog, access))
+
+    def access_to(self, table):
+        return self.elsewhere[table][1] if table in self.elsewhere else self.access
+
+    def full_name(self, table):
+        return f"{self.access_to(table).name}.{self.name(table)}"
+
     def name(self, table):
         return f"{self.namespace}.{table}"
 
     def sql(self, statement):
         """Run SQL in which `@plays` stands for this namespace's table."""
-        return self.spark.sql(re.sub(r"@(\w+)", rf"{self.catalog.name}.{self.namespace}.\1", statement))
+        return self.spark.sql(re.sub(r"@(\w+)", lambda found: self.full_name(found[1]), statement))
 
     def call(self, procedure, table, *arguments):
         given = ", ".join([f"table => '{self.name(table)}'", *arguments])
-        return self.spark.sql(f"CALL {self.catalog.name}.system.{procedure}({given})").collect()
+        return self.spark.sql(f"CALL {self.access_to(table).name}.system.{procedure}({given})").collect()
 
     def create(self, table, columns, partition_by=None, properties=None):
         partitioned = f"PARTITIONED BY ({partition_by})" if partition_by else ""
@@ -114,13 +131,13 @@ class Lake:
         self.call("set_current_snapshot", table, f"snapshot_id => {snapshot}")
 
     def state(self, table):
-        return self.access.load(self.name(table))
+        return self.access_to(table).load(self.name(table))
 
     def head(self, table):
         return self.state(table).head
 
     def pyiceberg(self, table):
-        return self.access.catalog.load_table(self.name(table))
+        return self.access_to(table).catalog.load_table(self.name(table))
 
     def frame(self, table):
         return self.sql(f"SELECT * FROM @{table}")
@@ -151,7 +168,8 @@ class Lake:
                 Path(f"{file}.away").rename(file)
 
     def source(self, table, **options):
-        return Source(iceberg_source(self.name(table)), **options)
+        catalog = self.elsewhere[table][0] if table in self.elsewhere else None
+        return Source(iceberg_source(self.name(table)), **{"catalog": catalog, **options})
 
     def asset(self, table, strategy, function, sources, **options):
         """An incremental asset. A source given as a string is that table of this namespace."""

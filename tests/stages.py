@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from pyspark.sql import Window, functions as F
 
-from dagster_ips import AppendRows, MergeAggregates, MergeRows, RecomputeKeys, RecomputeRange
+from dagster_ips import AppendRows, ApplyChanges, MergeAggregates, MergeRows, RecomputeKeys, RecomputeRange
 
 COLUMNS = ("id", "d", "v", "ver")
 
@@ -43,6 +43,21 @@ def latest_by_hand(rows):
 
 def latest_of_each_day_by_hand(rows):
     return [row for group in _groups(rows, 1).values() for row in latest_by_hand(group)]
+
+
+def undeleted_by_hand(rows):
+    return [row for row in latest_by_hand(rows) if row[2] != -1]
+
+
+def versions_by_hand(rows):
+    """Each row with its `valid_from` and `valid_to`. A `v` of -1 is a delete."""
+    found = []
+    for events in _groups(rows, 0).values():
+        winners = [row for tied in _groups(events, 3).values() for row in latest_by_hand(tied)]
+        winners.sort(key=lambda row: (row[3] is not None, row[3]))
+        ends = [*(row[3] for row in winners[1:]), None]
+        found += [(*row, row[3], end) for row, end in zip(winners, ends, strict=False) if row[2] != -1]
+    return found
 
 
 def daily_totals(rows):
@@ -113,6 +128,7 @@ class Stage:
     strategy: object
     function: object
     by_hand: object
+    columns: tuple = COLUMNS
 
 
 def with_lookup(stage, banned_version):
@@ -121,6 +137,7 @@ def with_lookup(stage, banned_version):
         stage.strategy,
         lambda rows, banned: stage.function(rows.join(banned, "ver", "left_anti")),
         lambda rows: stage.by_hand([row for row in rows if row[3] != banned_version]),
+        stage.columns,
     )
 
 
@@ -135,6 +152,15 @@ STAGES = {
     "daily sums": Stage(
         MergeAggregates(["d"], sum=["v", "ver"], min=["id"]), daily_totals, daily_totals_by_hand
     ),
+    "changes": Stage(
+        ApplyChanges("id", sequence_by="ver", delete_when="v = -1"), not_three, undeleted_by_hand
+    ),
+    "history": Stage(
+        ApplyChanges("id", sequence_by="ver", delete_when="v = -1", history=True),
+        not_three,
+        versions_by_hand,
+        (*COLUMNS, "valid_from", "valid_to"),
+    ),
     # Only after a stage that leaves one row for each id.
     "unique": Stage(MergeRows(["id"]), not_three, not_three_by_hand),
 }
@@ -148,4 +174,7 @@ PIPELINES = [
     ("range", "latest"),
     ("append", "sums"),
     ("keys", "append"),
+    ("changes", "sums"),
+    ("history", "keys"),
+    ("keys", "history"),
 ]

@@ -43,6 +43,21 @@ def test_a_history_with_every_feature_keeps_the_promise(spark, catalog):
     assert machine.finished
 
 
+def test_a_history_of_a_change_feed_keeps_the_promise_through_a_rename_and_a_rollback(spark, catalog):
+    machine = Histories(spark, catalog, finished=[])
+    machine.start(
+        ("history", "changes"), MERGE_ON_READ, {}, by_day=False, features={"audits", "other catalog"}
+    )
+    machine.rename("one")
+    machine.append([(2, DAYS[1], 7, 1), (1, DAYS[1], -1, 3), (1, DAYS[2], 0, None)])
+    machine.run("crash", "staged")
+    machine.delete("v = -1 AND id = 2")
+    machine.run()
+    machine.roll_back("one", 1)
+    machine.teardown()
+    assert machine.finished
+
+
 @pytest.mark.soak
 def test_many_random_histories_keep_the_promise(spark, catalog):
     given = {"HISTORIES": 500, "STEPS": 6, "SEED": 2}

@@ -17,6 +17,7 @@ from pyiceberg.utils.config import Config
 from sqlalchemy.engine import URL, make_url
 
 from dagster_ips.arguments import resolve
+from dagster_ips.errors import IPSError
 from dagster_ips.spark.config.settings import SECRET_NAMES, spark_settings
 
 # PyIceberg takes these two as nested mappings, and every other property as a string.
@@ -40,6 +41,7 @@ class IcebergCatalog(dg.ConfigurableResource["IcebergCatalog"]):
             An empty list says that Spark already has them.
         secret_properties: More properties whose values are masked in messages. Those named like a secret or
             given by an `EnvVar` always are.
+        read_only: For a catalog of sources: write nothing to it, not even a pin.
 
     Raises:
         IPSError: On use, if an `EnvVar` is not set, or a property cannot be translated for Spark.
@@ -86,6 +88,10 @@ class IcebergCatalog(dg.ConfigurableResource["IcebergCatalog"]):
         "given by an EnvVar always are.",
     )
 
+    read_only: bool = Field(
+        default=False, description="For a catalog of sources: write nothing to it, not even a pin."
+    )
+
     def __init__(self, **data: Any) -> None:
         # A run gets a copy with plain strings, so record now which values came from an EnvVar.
         from_environment = [
@@ -99,12 +105,15 @@ class IcebergCatalog(dg.ConfigurableResource["IcebergCatalog"]):
         super().__init__(**data)
 
     @classmethod
-    def local(cls, path: str | os.PathLike[str], *, name: str = "lake") -> "IcebergCatalog":
+    def local(
+        cls, path: str | os.PathLike[str], *, name: str = "lake", read_only: bool = False
+    ) -> "IcebergCatalog":
         """A catalog in a SQLite file with its tables in the same folder, both made on first use.
 
         Args:
             path: The folder.
             name: The catalog's name, in PyIceberg and in Spark.
+            read_only: Write nothing to it. It must exist already.
 
         Returns:
             A catalog for one machine, as in development and tests.
@@ -113,6 +122,7 @@ class IcebergCatalog(dg.ConfigurableResource["IcebergCatalog"]):
         uri = URL.create("sqlite", database=str(folder / "catalog.db"), query={"timeout": "60"})
         return cls(
             name=name,
+            read_only=read_only,
             properties={"type": "sql", "uri": uri.render_as_string(), "warehouse": f"file://{folder}"},
         )
 
@@ -126,7 +136,7 @@ class IcebergCatalog(dg.ConfigurableResource["IcebergCatalog"]):
         Makes a SQLite catalog's file and folder if they are missing.
         """
         properties = self._flat_properties()
-        _create_sqlite_catalog(self.resolved_name(), properties.get("uri", ""))
+        _create_sqlite_catalog(self.resolved_name(), properties.get("uri", ""), self.read_only)
         return _nest(properties)
 
     def load(self) -> Catalog:
@@ -148,7 +158,7 @@ class IcebergCatalog(dg.ConfigurableResource["IcebergCatalog"]):
             pyiceberg_only=self.pyiceberg_only,
             jars=self.jars and [resolve(f"Catalog {name}", "jars", jar) for jar in self.jars],
         )
-        _create_sqlite_catalog(name, properties.get("uri", ""))
+        _create_sqlite_catalog(name, properties.get("uri", ""), self.read_only)
         # Spark matches the pattern against names and values, and masks the value when either matches.
         hidden = [f"{re.escape(key)}$" for key in self.secret_properties]
         settings["spark.redaction.regex"] = "|".join([settings["spark.redaction.regex"], *hidden])
@@ -177,7 +187,12 @@ class IcebergCatalog(dg.ConfigurableResource["IcebergCatalog"]):
         return sorted(maskable, key=lambda secret: (-len(secret), secret))
 
     def _flat_properties(self) -> dict[str, str]:
-        return {**self._file_properties(), **self._resolve(self.properties)}
+        properties = {**self._file_properties(), **self._resolve(self.properties)}
+        if self.read_only and properties.get("uri", "").startswith(("sqlite", "postgresql")):
+            properties["init_catalog_tables"] = (
+                "false"  # Both clients would create their tables on connecting.
+            )
+        return properties
 
     def _file_properties(self) -> dict[str, str]:
         return _flatten(Config().get_catalog_config(self.resolved_name()) or {})
@@ -217,10 +232,14 @@ def _nest(properties: Mapping[str, str]) -> dict[str, Any]:
     return nested
 
 
-def _create_sqlite_catalog(name: str, uri: str) -> None:
+def _create_sqlite_catalog(name: str, uri: str, is_read_only: bool) -> None:
     database = make_url(uri).database if uri.startswith("sqlite") else None
     if not database or database == ":memory:" or database.startswith("file:") or Path(database).exists():
         return
+    if is_read_only:
+        raise IPSError(
+            f"Catalog {name}: there is no SQLite file {database}, and it is read-only. Correct the path."
+        )
     path = Path(database)
     path.parent.mkdir(parents=True, exist_ok=True)
     # Built elsewhere and linked into place, as processes starting together would race to create its tables.

@@ -27,6 +27,9 @@ def check_spec(key: dg.AssetKey, audit: Audit) -> dg.AssetCheckSpec:
             is_documented or f"The function `{name if name.isidentifier() else audit.name}` must find no row."
         )
     effect = "stops the batch from being published" if audit.blocking else "only warns"
+    effect = {"drop": "drops the row", "quarantine": "moves the row to quarantine"}.get(
+        audit.on_failure or "", effect
+    )
     description = f"{test}\n\nIt tests {rows}. A failure {effect}."
     return dg.AssetCheckSpec(audit.name, asset=key, blocking=audit.blocking, description=description)
 
@@ -39,11 +42,18 @@ def check_result(key: dg.AssetKey, result: AuditResult, branch: str | None) -> d
         metadata["dagster_ips/sample"] = markdown_table(result.sample)
     if branch and count:
         metadata[_STAGED_BRANCH] = branch
+    told = f"{count:,} {'row fails' if count == 1 else 'rows fail'}." if count else "No row fails."
+    if result.quarantine_table:
+        metadata["dagster_ips/quarantine_table"] = result.quarantine_table
+    if result.rows_taken_out is not None:
+        action = "quarantined" if result.quarantine_table else "dropped"
+        metadata[f"dagster_ips/rows_{action}"] = result.rows_taken_out
+        told += f" It {action} {result.rows_taken_out:,}." if count else ""
     return dg.AssetCheckResult(
         passed=count == 0,
         asset_key=key,
         check_name=audit.name,
-        description=f"{count:,} {'row fails' if count == 1 else 'rows fail'}." if count else "No row fails.",
+        description=told,
         metadata=metadata,
         severity=dg.AssetCheckSeverity.ERROR if audit.blocking else dg.AssetCheckSeverity.WARN,
     )

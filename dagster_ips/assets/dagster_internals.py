@@ -29,8 +29,8 @@ class Described(str):
     declared: Any
 
     @classmethod
-    def of(cls, declared: object) -> Described:
-        text = cls(repr(declared))
+    def of(cls, declared: object, shown: str | None = None) -> Described:
+        text = cls(shown or repr(declared))
         text.declared = declared
         return text
 

@@ -42,8 +42,10 @@ def incremental_asset(
     table_properties: Mapping[str, str] | None = None,
     partition_expr: str | None = None,
     audits: Sequence[Audit] = (),
+    quarantine_table: str | None = None,
     fallback: Literal["full_refresh", "fail"] = "full_refresh",
     linger_seconds: float = 0,
+    previous_keys: Sequence[CoercibleToAssetKey] = (),
     io_manager_key: str = "ips",
     partitions_def: dg.PartitionsDefinition[str] | None = None,
     backfill_policy: dg.BackfillPolicy | None = _SINGLE_RUN,
@@ -83,8 +85,12 @@ def incremental_asset(
         table_properties: Iceberg properties for the target.
         partition_expr: With `partitions_def`, the column or SQL expression that gives a row's partition.
         audits: Checks on each staged batch.
+        quarantine_table: Where audits with `on_failure="quarantine"` put rows. By default the target's name,
+            followed by `_quarantine`.
         fallback: What to do when a batch cannot be applied incrementally.
         linger_seconds: How long a run that has caught up waits for more.
+        previous_keys: The keys that the asset had before, such as `["staging/plays"]`. Its cursor and pins
+            are carried over from them.
         io_manager_key: The resource key of the `IPSIOManager`.
         partitions_def: Time-window or static partitions, to mark those that change and to backfill them.
         backfill_policy: With `partitions_def`, how a backfill is split into runs. By default it is one run.
@@ -141,6 +147,14 @@ def incremental_asset(
     check_flag(table, "complete_only", getattr(strategy, "complete_only", False))
     if not isinstance(audits, Collection) or not all(isinstance(audit, Audit) for audit in audits):
         raise DefinitionError(f"{table}: audits is {audits!r}. Give a list of Audit.")
+    if any(audit.on_failure == "quarantine" for audit in audits):
+        quarantine_table = check_table_name(
+            f"{table}_quarantine" if quarantine_table is None else quarantine_table
+        )
+    elif quarantine_table is not None:
+        raise DefinitionError(
+            f"{table}: no audit has on_failure='quarantine', so quarantine_table would stay empty. Remove it."
+        )
     partitions.check_partitions(table, partitions_def, partition_expr)
     followed, looked_up = _as_sources(sources), _as_sources(lookups or {})
     asset_key = op_builder.asset_key(table, key, name, key_prefix)
@@ -151,6 +165,7 @@ def incremental_asset(
         partition_expr=partition_expr,
         partition_minutes=partitions.boundary_minutes(partitions_def),
         audits=tuple(audits),
+        quarantine_table=quarantine_table,
     )
     is_external = isinstance(strategy, ExternalWrite)
     if is_external and (audits or partition_expr or partition_by or table_properties):
@@ -170,6 +185,7 @@ def incremental_asset(
             takes_changes=frozenset(name for name, hint in hints.items() if hint is Changes),
             fallback=fallback,
             linger_seconds=linger_seconds,
+            previous_owners=op_builder.previous_owners(table, previous_keys),
         )
         _check_parameters(definition, function, followed, io_manager_key)
         first_name = {source.key: name for name, source in reversed(followed.items())}
@@ -240,8 +256,10 @@ def _as_sources(given: Mapping[str, Source | AssetLike]) -> dict[str, Source]:
 
 def _lookup(table: str, name: str, source: Source) -> SourceDefinition:
     definition = source.to_definition()
-    if definition != SourceDefinition(definition.table, branch=definition.branch):
-        raise DefinitionError(f"{table}: the lookup {name!r} is read whole. Give it only table= and branch=.")
+    if definition != SourceDefinition(definition.table, branch=definition.branch, catalog=definition.catalog):
+        raise DefinitionError(
+            f"{table}: the lookup {name!r} is read whole. Give it only table=, branch= and catalog=."
+        )
     return definition
 
 

@@ -15,12 +15,11 @@ from dagster_ips.arguments import resolve
 from dagster_ips.assets import heartbeat
 from dagster_ips.assets.catalog import IcebergCatalog
 from dagster_ips.assets.metadata import table_metadata
-from dagster_ips.assets.source import TABLE
+from dagster_ips.assets.source import TABLE, catalog_in
 from dagster_ips.assets.whole_table import read_whole, write_whole
 from dagster_ips.batch.decision import FULL_REFRESH_TAG
 from dagster_ips.batch.environment import LOG, Environment
-from dagster_ips.errors import IPSError
-from dagster_ips.spark.session import launch_settings
+from dagster_ips.errors import DefinitionError, IPSError
 from dagster_ips.spark.tuning import check_overrides
 
 INCREMENTAL_OP = "dagster_ips/incremental"
@@ -50,14 +49,15 @@ class IPSIOManager(dg.ConfigurableIOManager):
     For an ordinary asset it loads a table whole, and replaces a table with the DataFrame returned.
 
     Args:
-        catalog: Holds every source and target.
+        catalog: Holds the targets, and each source that names no catalog of its own.
         pyspark: A dagster-pyspark resource. By default a session is started with `catalog.spark_config()`
             when one is first needed. A session that is active already is used, and never stopped.
         icdc_namespace: Where ICDC tables are made.
         tuning: Size thresholds to override, by name. They change a batch's cost, and never its result.
 
     Raises:
-        DefinitionError: If `tuning` has an unknown name, or a value that is out of range.
+        DefinitionError: If `tuning` has an unknown name, or a value that is out of range, or if the catalog
+            is read-only.
         IPSError: In a run, if an ordinary asset is partitioned, returns no DataFrame, or would replace an
             incremental asset's table.
 
@@ -87,6 +87,11 @@ class IPSIOManager(dg.ConfigurableIOManager):
 
     def __init__(self, **data: Any) -> None:
         check_overrides(data.get("tuning") or {})
+        if getattr(data.get("catalog"), "read_only", False):
+            raise DefinitionError(
+                "IPSIOManager: its catalog holds the targets, so it cannot have read_only=True. Give a "
+                "read-only catalog as Source(catalog=...)."
+            )
         super().__init__(**data)
 
     @classmethod
@@ -144,12 +149,12 @@ class IPSIOManager(dg.ConfigurableIOManager):
             for key, value in given.items()
         }
 
-    def _start_spark(self) -> SparkSession:
+    def _start_spark(self, needed: Mapping[str, str]) -> SparkSession:
         resource, name = self.pyspark, self.catalog.resolved_name()
         if resource is None or type(resource) is LazyPySparkResource:
             own = {key: resolve(name, key, value) for key, value in self._spark_config().items()}
             is_complete = "spark.sql.extensions" in own or "spark.remote" in own
-            settings = {} if is_complete else launch_settings(name, self.catalog.spark_config())
+            settings = {} if is_complete else needed
             resource = LazyPySparkResource(spark_config={**settings, **own})
         session: SparkSession = resource.spark_session
         return session
@@ -158,7 +163,8 @@ class IPSIOManager(dg.ConfigurableIOManager):
         if INCREMENTAL_OP in context.op_def.tags:
             return _source_config(context.name, context.config or {})
         upstream = context.upstream_output.definition_metadata if context.upstream_output else None
-        table = _table(context.asset_key, {**(upstream or {}), **(context.definition_metadata or {})})
+        metadata = {**(upstream or {}), **(context.definition_metadata or {})}
+        table = _table(context.asset_key, metadata)
         if given := [
             key for key, value in (context.config or {}).items() if value is not None and value is not False
         ]:
@@ -167,7 +173,7 @@ class IPSIOManager(dg.ConfigurableIOManager):
                 "would do nothing. Remove it."
             )
         with self.environment() as env, env.translating_errors(table):
-            return read_whole(env, table)
+            return read_whole(env, table, catalog_in(metadata))
 
     def handle_output(self, context: dg.OutputContext, obj: object) -> None:
         if obj is None or isinstance(obj, Published):

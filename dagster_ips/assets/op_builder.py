@@ -44,6 +44,19 @@ def asset_key(
     return default.with_prefix(prefix) if prefix else default
 
 
+def previous_owners(table: str, keys: Sequence[CoercibleToAssetKey]) -> tuple[str, ...]:
+    """Each key as the text that names its cursor."""
+    names = []
+    for key in [keys] if isinstance(keys, str | dg.AssetKey) or not isinstance(keys, Sequence) else keys:
+        parts = key.split("/") if isinstance(key, str) else key.path if isinstance(key, dg.AssetKey) else key
+        if not (
+            parts and isinstance(parts, Sequence) and all(isinstance(p, str) and p.strip() for p in parts)
+        ):
+            raise DefinitionError(f"{table}: previous_keys has {key!r}. Give keys such as 'staging/plays'.")
+        names.append("/".join(parts).strip())
+    return tuple(names)
+
+
 def op_name(key: dg.AssetKey) -> str:
     return re.sub(r"[^A-Za-z0-9_]", "_", "__".join(key.path))
 

@@ -100,7 +100,7 @@ def build_ips_sensor(
         backoff = Backoff(context.instance, max_attempts, backoff_seconds, time.time())
         with manager.environment(context.log, retry_timeout_seconds=1) as env:
             tick = Tick(
-                context, env, Tables(env.lake), assets, busy, backoff, one_run_per_asset, code_digests
+                context, env, Tables(env.catalogs), assets, busy, backoff, one_run_per_asset, code_digests
             )
             # Starting somewhere else each minute keeps a slow catalog from starving the same assets.
             offset = int(now // 60 * 37) % len(keys) if len(keys) > 100 else 0

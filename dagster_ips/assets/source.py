@@ -10,10 +10,13 @@ from typing import Any, Literal
 import dagster as dg
 
 from dagster_ips.arguments import check_table_name
+from dagster_ips.assets.catalog import IcebergCatalog
+from dagster_ips.assets.dagster_internals import Described
 from dagster_ips.batch.definition import SourceDefinition
 from dagster_ips.errors import DefinitionError
 
 TABLE = "dagster_ips/table"
+CATALOG = "dagster_ips/catalog"
 CoercibleToAssetKey = dg.AssetKey | str | Sequence[str]
 AssetLike = dg.AssetSpec | dg.AssetsDefinition | dg.SourceAsset | CoercibleToAssetKey
 
@@ -26,9 +29,24 @@ def table_spec(
     return dg.AssetSpec(metadata=metadata, **spec_arguments).with_io_manager_key(io_manager_key)
 
 
+def catalog_metadata(table: str, catalog: IcebergCatalog | None) -> dict[str, Described]:
+    """Metadata that carries a table's catalog, and shows only its name."""
+    if catalog is None:
+        return {}
+    if not isinstance(catalog, IcebergCatalog):
+        raise DefinitionError(f"{table}: catalog is a {type(catalog).__name__}. Give an IcebergCatalog.")
+    return {CATALOG: Described.of(catalog, getattr(catalog.name, "env_var_name", catalog.name))}
+
+
+def catalog_in(metadata: Mapping[str, Any]) -> IcebergCatalog | None:
+    found = getattr(metadata.get(CATALOG), "declared", None)
+    return found if isinstance(found, IcebergCatalog) else None
+
+
 def iceberg_source(
     table: str,
     *,
+    catalog: IcebergCatalog | None = None,
     io_manager_key: str = "ips",
     key: CoercibleToAssetKey | None = None,
     description: str | None = None,
@@ -41,6 +59,7 @@ def iceberg_source(
 
     Args:
         table: `namespace.table`. Split at its dots, it is also the default key.
+        catalog: The catalog that holds the table, if that is not the IO manager's.
         io_manager_key: The `IPSIOManager` that loads the table for ordinary assets.
         key: The asset's key, in place of the default.
         description: Shown in the UI.
@@ -72,7 +91,7 @@ def iceberg_source(
         description=description,
         group_name=group_name,
         kinds=kinds,
-        metadata=metadata,
+        metadata={**catalog_metadata(table, catalog), **(metadata or {})},
         **spec_arguments,
     )
 
@@ -95,6 +114,8 @@ class Source:
         event_time: The column whose greatest value is the source's watermark.
         pin: Keep a tag on the source at the cursor, so that it cannot expire. `"lazy"` writes the tag only
             once the cursor's snapshot nears the table's expiry age, and `False` writes nothing.
+        catalog: The catalog that holds the table, where that is not the IO manager's and the asset does not
+            say.
 
     Raises:
         DefinitionError: If an argument is invalid, or neither the asset nor `table` names the table.
@@ -127,6 +148,7 @@ class Source:
     max_rows: int | None = None
     event_time: str | None = None
     pin: bool | Literal["lazy"] = True
+    catalog: IcebergCatalog | None = None
 
     def __post_init__(self) -> None:
         self.to_definition()
@@ -161,4 +183,6 @@ class Source:
                 "with Source(asset, table='namespace.table')."
             )
         options = {f.name: getattr(self, f.name) for f in fields(SourceDefinition) if f.name != "table"}
+        catalog_metadata(table, self.catalog)  # Raises for anything but a catalog.
+        options["catalog"] = self.catalog or (catalog_in(self.spec.metadata) if self.spec else None)
         return SourceDefinition(table, **options)

@@ -8,6 +8,7 @@ from typing import cast
 from pyspark.sql import DataFrame, functions as F, types as T
 
 from dagster_ips.arguments import check_table_name
+from dagster_ips.batch.catalogs import CatalogConfig
 from dagster_ips.batch.environment import Environment
 from dagster_ips.errors import IPSError
 from dagster_ips.iceberg import cursor
@@ -19,9 +20,9 @@ from dagster_ips.spark.schema_change import output_fields, plan_schema_change
 from dagster_ips.spark.types import as_spark_sees
 
 
-def read_whole(env: Environment, table: str) -> DataFrame:
-    env.lake.load(check_table_name(table))
-    spark, name = env.sessions.get(table), sql.table(env.lake.name, table)
+def read_whole(env: Environment, table: str, catalog: CatalogConfig | None = None) -> DataFrame:
+    state = env.catalogs.open(catalog, table).load(check_table_name(table))
+    spark, name = env.sessions.get(table), sql.table(state.catalog, table)
     spark.catalog.refreshTable(name)
     return spark.table(name)
 

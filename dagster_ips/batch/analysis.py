@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from pyspark.sql import DataFrame, types as T
 
+from dagster_ips.batch import row_audits, state_tables
 from dagster_ips.batch.decision import Mode, Plan, changed_definition, differs_only_in_case
 from dagster_ips.batch.declared import judge_batch, require_right_rows
 from dagster_ips.batch.definition import Output
@@ -20,15 +21,17 @@ from dagster_ips.batch.verdict import Judgement
 from dagster_ips.errors import StrategyError
 from dagster_ips.iceberg.fingerprint import Verdict
 from dagster_ips.iceberg.lake import redact
+from dagster_ips.iceberg.table import TableState
 from dagster_ips.query import java_errors
-from dagster_ips.query.query import Query, Scope
+from dagster_ips.query.query import Query, Scope, require_frame
 from dagster_ips.reasons import Cause, NeedsFallback, NotIncremental, Reason
 from dagster_ips.spark import session
+from dagster_ips.spark.audits import AuditResult
 from dagster_ips.spark.edit import Edit
 from dagster_ips.spark.rows import materialize
 from dagster_ips.spark.schema_change import output_fields
 from dagster_ips.spark.target import Target
-from dagster_ips.spark.types import type_of
+from dagster_ips.spark.types import spark_schema, type_of
 from dagster_ips.strategies.auto import Auto, WholeQuery
 from dagster_ips.strategies.backfill import backfill
 from dagster_ips.strategies.base import Strategy
@@ -49,6 +52,11 @@ class Analysis:
     """Under a declared strategy, if the function was called."""
     state_edits: Sequence[StateEdit] | None = None
     """One for each state table of the derived plan, or `None` if the cursor's stay as they are."""
+    role_edits: Sequence[StateEdit] | None = None
+    """Likewise for the other state tables: a strategy's own, and those of rejected rows."""
+    audits: tuple[AuditResult, ...] = ()
+    """Of the audits that took rows out of `edit`."""
+    warnings: Sequence[str] = ()
     estimate: str | None = None
 
 
@@ -85,7 +93,11 @@ def _has_work(inputs: Inputs) -> bool:
 
 
 def _needs_schema(plan: Plan) -> bool:
-    return plan.layout is None or any(source.has_new_schema for source in plan.sources)
+    return (
+        plan.layout is None
+        or plan.has_new_row_audits
+        or any(source.has_new_schema for source in plan.sources)
+    )
 
 
 def _analyze(inputs: Inputs, output: Output, queries: QueryReader) -> Analysis:
@@ -107,7 +119,8 @@ def _analyze(inputs: Inputs, output: Output, queries: QueryReader) -> Analysis:
             raise NeedsFallback(Cause.SCHEMA_ALTERS_ROWS, queries.redacted(text))
         return target_change.schema_change.stored_schema
 
-    batch = make_batch(inputs, queries.function, analyze_output)
+    tables = {} if plan.mode is Mode.FULL else state_tables.by_role(inputs.env.lake, plan.cursor)
+    batch = make_batch(inputs, queries.function, analyze_output, tables)
     if judgement:
         require_right_rows(inputs, queries, judgement, batch)
     if plan.mode is Mode.NOOP:
@@ -118,18 +131,51 @@ def _analyze(inputs: Inputs, output: Output, queries: QueryReader) -> Analysis:
         found = Analysis(_declared(inputs, output, batch, judgement))
     if _needs_schema(plan) and target_change is None:
         batch.query({source.name: source.new.limit(0) for source in inputs.sources}, Scope.EMPTY)
-    return replace(found, target_change=target_change, verdict=judgement.verdict if judgement else None)
+    found = replace(found, target_change=target_change, verdict=judgement.verdict if judgement else None)
+    return replace(_with_role_edits(inputs, output, batch, tables, found), warnings=batch.warnings)
+
+
+def _with_role_edits(
+    inputs: Inputs, output: Output, batch: Batch, tables: Mapping[str, TableState], found: Analysis
+) -> Analysis:
+    """Add the edit of the strategy's state table, and divide the target's among it and the rejected rows."""
+    change, edits = found.target_change, []
+    columns = change.schema_change.stored_schema if change else None
+    if (role := output.strategy.state_role) and not found.derivation:
+        if table := tables.get(role):
+            edit = found.edit.state or Edit()
+            edits.append(StateEdit(table.name, columns or spark_schema(table.schema), edit, table, role))
+        elif columns:
+            name = state_tables.name_for_role(inputs.env, inputs.plan.definition, role, columns)
+            edits.append(
+                StateEdit(name, columns, replace(found.edit.state or Edit(), replaces_all=True), None, role)
+            )
+    rejected = {role: table for role, table in tables.items() if role in row_audits.ROLES}
+    if not (rejected or output.row_audits):
+        return replace(found, role_edits=edits)
+    split = row_audits.RowAudits(inputs, output, batch.target, rejected).split(found.edit, columns)
+    return replace(found, edit=split.edit, role_edits=[*edits, *split.state_edits], audits=split.results)
 
 
 def _edit(inputs: Inputs, output: Output, batch: Batch, strategy: Strategy, *, has_work: bool) -> Edit:
     if inputs.plan.mode is Mode.FULL:
-        return Edit(add=strategy.whole(batch), is_materialized=False, replaces_all=True)
+        return strategy.full_refresh(batch)
     if inputs.plan.backfill:
-        return backfill(batch, strategy, f"({output.partition_expr})", inputs.plan.backfill)
+        edit = backfill(batch, strategy, f"({output.partition_expr})", inputs.plan.backfill)
+        # The rows from before `start` need their state too.
+        return (
+            replace(edit, state=strategy.full_refresh(batch).state)
+            if batch.is_partial and strategy.state_role
+            else edit
+        )
     return strategy.increment(batch) if has_work else Edit()
 
 
 def _declared(inputs: Inputs, output: Output, batch: Batch, judgement: Judgement | None) -> Edit:
+    plan, role = inputs.plan, output.strategy.state_role
+    lacks_state = role and plan.mode is not Mode.FULL and plan.cursor and batch.state.state is None
+    if lacks_state and (plan.is_derived or not batch.is_partial):
+        raise NeedsFallback(Cause.STATE_LOST, f"the strategy has no state table of the earlier {role}")
     try:
         return _edit(inputs, output, batch, output.strategy, has_work=_has_work(inputs))
     except Exception as error:
@@ -154,14 +200,27 @@ def _derived(inputs: Inputs, output: Output, batch: Batch, derivation: Derivatio
     )
 
 
-def make_batch(inputs: Inputs, function: Function, analyze: Callable[[DataFrame], T.StructType]) -> Batch:
-    """What a strategy is given. `analyze` is as for `Query`."""
-    plan, table = inputs.plan, inputs.plan.definition.table
+def make_batch(
+    inputs: Inputs,
+    function: Function,
+    analyze: Callable[[DataFrame], T.StructType],
+    states: Mapping[str, TableState],
+) -> Batch:
+    """What a strategy is given. `analyze` is as for `Query`, and `states` has state tables by their role."""
+    plan, table, strategy = inputs.plan, inputs.plan.definition.table, inputs.plan.definition.strategy
+    rejected = [states[role] for role in row_audits.ROLES if role in states]
+
+    def call(slices: Mapping[str, DataFrame], scope: Scope) -> DataFrame:
+        return strategy.with_own_columns(
+            table, require_frame(table, function(inputs.arguments(slices, scope)))
+        )
+
     return Batch(
         table=table,
         sources=inputs.sources,
-        query=Query(table, lambda slices, scope: function(inputs.arguments(slices, scope)), analyze),
-        target=Target(inputs.env.lake, plan.target, inputs.reader.at),
+        query=Query(table, call, analyze),
+        target=Target(inputs.env.lake, plan.target, inputs.reader.at, rejected),
+        state=Target(inputs.env.lake, states.get(strategy.state_role or ""), inputs.reader.at),
         tuning=inputs.env.tuning,
         watermarks=inputs.watermarks,
         is_partial=plan.definition.is_partial,

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from enum import Enum
 
+from dagster_ips.batch import renames
 from dagster_ips.batch.definition import Definition
 from dagster_ips.batch.pending import PendingWork, batch_id, owned_fields
 from dagster_ips.iceberg.cursor import Cursor
@@ -81,6 +82,8 @@ def _choose(work: PendingWork, time_zone: str | None) -> tuple[Mode, Reason]:
         return Mode.FULL, Reason(
             Cause.REFRESH_REQUESTED, f"the run asks for it, by its config or the tag {FULL_REFRESH_TAG}"
         )
+    if text := renames.undeclared_rename(work):
+        return Mode.REFUSED, Reason(Cause.KEY_CHANGED, text)
     if work.stored.lost:
         return _fall_back(work, Reason(Cause.CURSOR_LOST, f"the cursor is gone: {work.stored.lost}"))
     if cursor is None:
@@ -107,6 +110,10 @@ def _choose(work: PendingWork, time_zone: str | None) -> tuple[Mode, Reason]:
         return Mode.INCREMENTAL, Reason(
             Cause.NEW_CODE, "the function was edited, which rebuilds the target only if its query differs"
         )
+    if work.has_new_row_audits:
+        return Mode.INCREMENTAL, Reason(Cause.NEW_AUDITS, "the audits that drop or quarantine rows changed")
+    if work.stored.owner != definition.owner:
+        return Mode.INCREMENTAL, Reason(Cause.NEW_KEY, f"the cursor is carried over from {work.stored.owner}")
     return Mode.NOOP, Reason(Cause.NOTHING_PENDING, "nothing is pending")
 
 
@@ -128,10 +135,12 @@ def _first_run(work: PendingWork) -> tuple[Mode, Reason]:
     head = target.snapshots[target.head] if target and target.head is not None else None
     if definition.output and head and head.summary.get("total-data-files") != "0":
         if work.stored.cursor is None:
-            text = (
-                f"it has rows, and {definition.owner} never published to it. To keep them, adopt the table "
-                "with Source(start='latest')"
-            )
+            text = f"it has rows, and {definition.owner} never published to it. "
+            if others := renames.other_writers(work):
+                text += f"{renames.remedy(others[0].owner)}. Otherwise, to"
+            else:
+                text += "To"
+            text += " keep them, adopt the table with Source(start='latest')"
             return Mode.REFUSED, Reason(Cause.TARGET_HAS_OTHER_ROWS, text)
         if definition.is_partial:
             return _fall_back(work, Reason(Cause.CURSOR_LOST, "the cursor was forgotten"))

@@ -8,6 +8,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Literal
 
 from dagster_ips.arguments import check_table_name
+from dagster_ips.batch.catalogs import CatalogConfig
 from dagster_ips.errors import DefinitionError
 from dagster_ips.iceberg import schema
 from dagster_ips.iceberg.cursor import Cursor
@@ -45,6 +46,8 @@ class SourceDefinition:
     max_rows: int | None = None
     event_time: str | None = None
     pin: bool | Literal["lazy"] = True
+    catalog: CatalogConfig | None = None
+    """`None` for the catalog that holds the target."""
 
     def __post_init__(self) -> None:
         check_table_name(self.table)
@@ -62,6 +65,9 @@ class SourceDefinition:
             ),
             f"pin is {self.pin!r}. Use True, False or 'lazy'.": type(self.pin) is not bool
             and self.pin != "lazy",
+            "its catalog has read_only=True, so it cannot be pinned. Remove pin='lazy'.": (
+                self.pin == "lazy" and self.catalog and self.catalog.read_only
+            ),
             "max_snapshots, max_files and max_rows are sizes. Give a positive integer, or None.": any(
                 type(size) is not int or size < 1 for size in limits
             ),
@@ -70,6 +76,13 @@ class SourceDefinition:
             ),
         }
         _check(self.table, rules)
+        if self.catalog and self.catalog.read_only:
+            object.__setattr__(self, "pin", False)
+
+    @property
+    def full_name(self) -> str:
+        """Tells the table from one of the same name in another catalog."""
+        return f"{self.catalog.resolved_name()}.{self.table}" if self.catalog else self.table
 
     @property
     def ignores_deletes(self) -> bool:
@@ -87,6 +100,18 @@ class Output:
     partition_minutes: int | None = None
     """For time partitions, a number of minutes that divides the start of every window."""
     audits: Sequence[Audit] = ()
+    quarantine_table: str | None = None
+    """If an audit has `on_failure="quarantine"`."""
+
+    @property
+    def row_audits(self) -> list[Audit]:
+        """The audits that take failing rows out of the batch."""
+        return [audit for audit in self.audits if audit.on_failure]
+
+    @property
+    def row_audits_digest(self) -> str | None:
+        parts = [(audit.name, (audit.expect or "").strip(), audit.on_failure) for audit in self.row_audits]
+        return schema.digest([parts, self.quarantine_table]) if parts else None
 
 
 @dataclass(frozen=True)
@@ -112,6 +137,8 @@ class Definition:
     """Likewise, for the function's config and resources. Only a run knows it."""
     linger_seconds: float = 0
     is_asset: bool = True
+    previous_owners: tuple[str, ...] = ()
+    """The keys that the asset had before, under which its cursor may still be stored."""
 
     def __post_init__(self) -> None:
         check_table_name(self.table)
@@ -122,7 +149,7 @@ class Definition:
             )
         for text in self.output.partition_by if self.output else ():
             PartitionField.parse(self.table, text)
-        tables = [source.table for source in (*self.sources.values(), *self.lookups.values())]
+        tables = [s.table for s in (*self.sources.values(), *self.lookups.values()) if not s.catalog]
         audits = [audit.name for audit in self.output.audits] if self.output else []
         rules = {
             "sources is empty. Name at least one.": not self.sources,
@@ -131,16 +158,25 @@ class Definition:
                 strategy.takes_one_source and len(self.sources) > 1
             ),
             "it reads its own target. Write to another table.": self.table in tables,
+            "its quarantine_table is its target, or a table that it reads. Name another.": (
+                self.output and self.output.quarantine_table in (self.table, *tables)
+            ),
             "a source and a lookup have the same name. Rename one.": self.sources.keys()
             & self.lookups.keys(),
             f"{kind} would replace history with what is left of it, so deletes='ignore' cannot hold. Use "
-            "MergeAggregates, MergeRows or AppendRows.": strategy.recomputes and self.ignores_deletes,
+            "MergeAggregates, MergeRows, ApplyChanges or AppendRows.": strategy.recomputes
+            and self.ignores_deletes,
             f"{sorted(self.takes_changes)} is annotated Changes, but Auto works out the change by itself. "
             "Take a DataFrame, or declare a strategy.": isinstance(strategy, Auto) and self.takes_changes,
             "fallback must be 'full_refresh' or 'fail'.": self.fallback not in ("full_refresh", "fail"),
             "two audits have the same name. Rename one.": len(set(audits)) < len(audits),
         }
         _check(self.table, rules)
+
+    @property
+    def owners(self) -> list[str]:
+        """Every name that the cursor may have, today's first."""
+        return list(dict.fromkeys([self.owner, *self.previous_owners]))
 
     @property
     def strategy(self) -> Strategy:

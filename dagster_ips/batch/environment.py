@@ -1,4 +1,4 @@
-"""What a run works with: the catalog, Spark on demand, and a log."""
+"""What a run works with: the catalogs, Spark on demand, and a log."""
 
 from __future__ import annotations
 
@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any
 
 from pyspark.sql import SparkSession
 
 from dagster_ips.arguments import resolve
+from dagster_ips.batch.catalogs import CatalogConfig, Catalogs
 from dagster_ips.batch.decision import Plan, decide
-from dagster_ips.batch.definition import Definition
+from dagster_ips.batch.definition import Definition, SourceDefinition
 from dagster_ips.batch.pending import Request, find_pending_work
 from dagster_ips.errors import IPSError
 from dagster_ips.iceberg.commits import CatalogCommitter, Committer
@@ -31,20 +32,9 @@ from dagster_ips.spark.tuning import Tuning
 LOG = logging.getLogger("dagster_ips")
 
 
-class CatalogConfig(Protocol):
-    """What is needed of `IcebergCatalog`, which is a Dagster resource."""
-
-    spark_properties: dict[str, str]
-
-    def resolved_name(self) -> str: ...
-    def load(self) -> Any: ...
-    def secrets(self) -> list[str]: ...
-    def spark_config(self) -> dict[str, str]: ...
-
-
 @dataclass(frozen=True)
 class Environment:
-    lake: Lake
+    catalogs: Catalogs
     sessions: Sessions
     icdc_namespace: str
     log: logging.Logger = LOG
@@ -65,27 +55,43 @@ class Environment:
         *,
         retry_timeout_seconds: float = 30,
         spark_config: Mapping[str, Any] | None = None,
-        start_spark: Callable[[], SparkSession] | None = None,
+        start_spark: Callable[[Mapping[str, str]], SparkSession] | None = None,
     ) -> Environment:
         """The catalog and Spark are reached on first use, also after `close`."""
-        name = catalog.resolved_name()
+        name, catalogs = catalog.resolved_name(), Catalogs(catalog, retry_timeout_seconds)
 
-        def start_default() -> SparkSession:
-            settings: dict[str, Any] = session.launch_settings(name, catalog.spark_config())
-            return SparkSession.builder.config(map=settings).getOrCreate()
+        def start_default(settings: Mapping[str, str]) -> SparkSession:
+            return SparkSession.builder.config(map=dict[str, Any](settings)).getOrCreate()
+
+        def settings() -> dict[str, Mapping[str, str]]:
+            return {name: config.spark_config() for name, config in catalogs.configs.items()}
 
         configured = {**catalog.spark_properties, **(spark_config or {})}
         if TIME_ZONE in configured:
             configured[TIME_ZONE] = resolve(name, TIME_ZONE, configured[TIME_ZONE])
         return cls(
-            Lake(name, catalog.load, secrets=catalog.secrets(), retry_timeout_seconds=retry_timeout_seconds),
-            Sessions(name, catalog.spark_config, start_spark or start_default, configured=configured),
+            catalogs,
+            Sessions(catalogs.lakes, settings, start_spark or start_default, configured=configured),
             resolve(name, "icdc_namespace", icdc_namespace),
         )
 
     def close(self) -> None:
         self.sessions.close()
-        self.lake.close()
+        self.catalogs.close()
+
+    @property
+    def lake(self) -> Lake:
+        """The catalog that holds the targets."""
+        return self.catalogs.own
+
+    def lake_of(self, table: TableState) -> Lake:
+        return self.catalogs.lakes[table.catalog]
+
+    def lake_for(self, source: SourceDefinition) -> Lake:
+        return self.catalogs.open(source.catalog, source.table)
+
+    def load(self, source: SourceDefinition) -> TableState:
+        return self.lake_for(source).load(source.table)
 
     @property
     def stopwatch(self) -> Stopwatch:
@@ -100,13 +106,15 @@ class Environment:
         self, definition: Definition, request: Request | None = None, backfill: Partitions | None = None
     ) -> Plan:
         """The next batch, as far as metadata tells. It changes nothing and starts no JVM."""
-        work = find_pending_work(definition, request or Request(), load=self.lake.load, find=self.lake.find)
+        work = find_pending_work(definition, request or Request(), load=self.load, find=self.lake.find)
         return decide(work, self.sessions.time_zone(), backfill=backfill)
 
     def committer(self, table: TableState, *, changes_schema: bool = False) -> Committer:
-        if self.lake.can_commit(table, changes_schema=changes_schema):
-            return CatalogCommitter(self.lake)
-        return SparkCommitter(self.lake, self.sessions.get(table.name))
+        lake = self.lake_of(table)
+        lake.require_writable(table.name)
+        if lake.can_commit(table, changes_schema=changes_schema):
+            return CatalogCommitter(lake)
+        return SparkCommitter(lake, self.sessions.get(table.name))
 
     def warn_once(self, topic: str, message: str) -> None:
         if topic not in self._warned:

@@ -20,6 +20,7 @@ from dagster_ips.errors import ConflictError, IPSError, StrategyError
 from dagster_ips.fault_points import FaultPoint, reach
 from dagster_ips.iceberg import refs
 from dagster_ips.iceberg.commits import Publication
+from dagster_ips.iceberg.cursor import Cursor, StatePosition
 from dagster_ips.phases import Phase
 from dagster_ips.query.query import Scope
 from dagster_ips.spark import sql
@@ -36,7 +37,14 @@ def execute(inputs: Inputs, output: Output, analysis: Analysis) -> Outcome:
             with suppress(IPSError):  # The batch has landed, and `clean` drops what is left.
                 state_tables.drop(inputs.env, unused)
     text = analysis.derivation.text if analysis.derivation else None
-    return replace(outcome, explanation=text, estimate=analysis.estimate, judged=analysis.verdict)
+    return replace(
+        outcome,
+        explanation=text,
+        estimate=analysis.estimate,
+        judged=analysis.verdict,
+        audits=(*analysis.audits, *outcome.audits),
+        row_warnings=analysis.warnings,
+    )
 
 
 def _publish(inputs: Inputs, output: Output, analysis: Analysis) -> Outcome:
@@ -46,22 +54,19 @@ def _publish(inputs: Inputs, output: Output, analysis: Analysis) -> Outcome:
     if target is None or (plan.target is None and target.head is not None):
         raise ConflictError(f"{definition.table}: another run filled it first. Run again.")
     readings = {source.name: Reading.of(source) for source in inputs.sources}
-    if edit.is_empty and plan.backfill:
+    if plan.backfill and edit.is_empty and all(each.edit.is_empty for each in analysis.role_edits or ()):
         return replace(Outcome.of_nothing(plan), readings=readings)
     layout = change.layout(target) if change else plan.layout
     cursor = inputs.next_cursor(target, layout)
     # A branch that exists already belongs to a run that will lose to this one, or failed its audit.
-    stale = [branch.name for branch in refs.staging_branches(target) if branch.belongs_to(owner)]
+    stale = [branch.name for branch in refs.staging_branches(target) if branch.belongs_to(*definition.owners)]
     reach(FaultPoint.COMPUTED)
     if analysis.verdict:
-        states = cursor.states if analysis.derivation else {}
-        cursor = cursor.model_copy(update={"verdict": analysis.verdict, "query": None, "states": states})
+        cursor = cursor.model_copy(update={"verdict": analysis.verdict, "query": None})
     if analysis.derivation:
         cursor = cursor.model_copy(update={"query": analysis.derivation.fingerprint})
-    if analysis.state_edits:
-        with env.stopwatch.timing(Phase.WRITE):
-            states = {s.table: state_tables.write(env, definition, s, cursor) for s in analysis.state_edits}
-        cursor = cursor.model_copy(update={"states": states})
+    with env.stopwatch.timing(Phase.WRITE):
+        cursor = cursor.model_copy(update={"states": _write_states(inputs, analysis, cursor)})
     if change is None or edit.is_empty:
         snapshot = advance_cursor(env, definition, plan.sources, target, cursor, drop_branches=stale)
         return _reloaded(inputs, Outcome(plan, target, snapshot, cursor, readings))
@@ -77,15 +82,13 @@ def _publish(inputs: Inputs, output: Output, analysis: Analysis) -> Outcome:
         with env.stopwatch.timing(Phase.WRITE):
             staged, snapshot = stage.write(edit, owner, cursor)
             schema_change, written = change.schema_change, staged.total(snapshot, "added-records")
-            rows = cache(
-                lambda: _output_columns(inputs.reader.snapshot(staged.name, snapshot), schema_change)
-            )
+            rows = cache(lambda: _output_columns(inputs.reader.snapshot(staged, snapshot), schema_change))
             audits = _audit(output, edit, rows()) if output.audits else ()
             counts, by_value = count_batch(
                 inputs, output, edit, staged, snapshot, rows, can_read_old=not schema_change.replaced
             )
         if any(result.blocks for result in audits):
-            raise AuditError(env.lake.name, definition.table, branch, audits, by_value)
+            raise AuditError(env.lake.name, definition.table, branch, (*analysis.audits, *audits), by_value)
         outcome = Outcome(plan, staged, snapshot, cursor, readings, written, counts, by_value, audits)
         publication = Publication(
             owner, cursor, branch, snapshot, stale, change.drop_columns, change.rename_columns
@@ -97,6 +100,19 @@ def _publish(inputs: Inputs, output: Output, analysis: Analysis) -> Outcome:
         stage.discard()
         raise
     return _reloaded(inputs, outcome) if change.drop_columns else outcome
+
+
+def _write_states(inputs: Inputs, analysis: Analysis, cursor: Cursor) -> dict[str, StatePosition]:
+    """The state tables for the next cursor: those that the batch writes, and those that it has no word on."""
+    keeps_stages = analysis.state_edits is None and (analysis.derivation or not analysis.verdict)
+    states = {
+        name: position
+        for name, position in cursor.states.items()
+        if (analysis.role_edits is None if position.role else keeps_stages)
+    }
+    for state in (*(analysis.state_edits or ()), *(analysis.role_edits or ())):
+        states[state.table] = state_tables.write(inputs.env, inputs.plan.definition, state, cursor)
+    return states
 
 
 def execute_external(inputs: Inputs, function: Function) -> Outcome:
@@ -131,4 +147,8 @@ def _output_columns(rows: DataFrame, change: SchemaChange) -> DataFrame:
 
 def _audit(output: Output, edit: Edit, staged: DataFrame) -> tuple[AuditResult, ...]:
     written = staged if edit.replaces_all else staged.limit(0) if edit.add is None else edit.add
-    return tuple(run_audit(audit, written if audit.scope == "batch" else staged) for audit in output.audits)
+    return tuple(
+        run_audit(audit, written if audit.scope == "batch" else staged)
+        for audit in output.audits
+        if not audit.on_failure
+    )

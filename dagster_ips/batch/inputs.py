@@ -27,7 +27,7 @@ class Inputs:
         """`earlier` holds the incremental attempt that this full refresh replaces, whose reads are reused."""
         self.reader, self.env, self.plan = reader, reader.env, plan
         self.lookup_tables: dict[str, TableState] = {
-            name: earlier.lookup_tables[name] if earlier else self.env.lake.load(lookup.table)
+            name: earlier.lookup_tables[name] if earlier else self.env.load(lookup)
             for name, lookup in plan.definition.lookups.items()
         }
         self.sources: list[SourceInput] = [
@@ -65,7 +65,7 @@ class Inputs:
 
     @cached_property
     def lookup_positions(self) -> dict[str, LookupPosition]:
-        return lookup_positions(self.env.lake, self.plan, self.lookup_tables)
+        return lookup_positions(self.env, self.plan, self.lookup_tables)
 
     @cached_property
     def lookups(self) -> dict[str, DataFrame]:
@@ -106,4 +106,6 @@ class Inputs:
             is_partial=plan.definition.is_partial,
             is_asset=plan.definition.is_asset,
             run_id=self.env.run_id,
+            previous_owners=plan.previous_owners,
+            row_audits=plan.definition.output.row_audits_digest if plan.definition.output else None,
         )

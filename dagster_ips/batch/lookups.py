@@ -6,21 +6,23 @@ from collections.abc import Mapping
 from functools import partial
 
 from dagster_ips.batch.decision import Mode, Plan
+from dagster_ips.batch.environment import Environment
 from dagster_ips.iceberg.capture import capture
 from dagster_ips.iceberg.cursor import LookupPosition
-from dagster_ips.iceberg.lake import Lake
 from dagster_ips.iceberg.manifests import Manifests
 from dagster_ips.iceberg.table import TableState
 
 
-def lookup_positions(lake: Lake, plan: Plan, tables: Mapping[str, TableState]) -> dict[str, LookupPosition]:
+def lookup_positions(
+    env: Environment, plan: Plan, tables: Mapping[str, TableState]
+) -> dict[str, LookupPosition]:
     """What the cursor records of each lookup after this batch."""
     positions = {}
     for name, table in tables.items():
         head = table.branch_head(plan.definition.lookups[name].branch)
         has_changed = False
         if plan.cursor and plan.mode is not Mode.FULL:
-            has_changed = lake.with_retries(
+            has_changed = env.lake_of(table).with_retries(
                 table.name, partial(_has_changed, table, plan.cursor.lookups.get(name), head)
             )
         positions[name] = LookupPosition(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from dagster_ips.batch.decision import Mode, Plan
@@ -31,7 +31,7 @@ class Reading:
 
     @classmethod
     def of(cls, source: SourceInput) -> Reading:
-        volumes = source.reader.env.lake.with_retries(source.table.name, source.volumes)
+        volumes = source.with_retries(source.volumes)
         return cls(source.icdc_name, source.reported_ranges(), *volumes, source.changed_volume)
 
 
@@ -53,6 +53,8 @@ class Outcome:
     """Under `Auto`, how the cost of an incremental batch compared with that of a full refresh."""
     judged: Verdict | None = None
     """Under a declared strategy, the verdict of this batch, if the function was called."""
+    row_warnings: Sequence[str] = ()
+    """What the strategy found in the batch's rows."""
     seconds: Mapping[Phase, float] = field(default_factory=dict)
 
     @property
@@ -61,7 +63,7 @@ class Outcome:
 
     @property
     def warnings(self) -> list[str]:
-        return warnings_for(self.plan, self.judged)
+        return [*warnings_for(self.plan, self.judged), *dict.fromkeys(self.row_warnings)]
 
     @property
     def cost_warning(self) -> str | None:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from dagster_ips.batch.definition import Definition, SourceDefinition
-from dagster_ips.errors import CursorError, IPSError
+from dagster_ips.errors import CursorError, DefinitionError, IPSError
 from dagster_ips.iceberg import cursor as cursors, history, schema
 from dagster_ips.iceberg.cursor import Cursor, CursorLookup, Layout, Position
 from dagster_ips.iceberg.schema import Evolution, Fields
@@ -92,6 +92,13 @@ class PendingWork:
         return self.stored.cursor if self.stored.cursor and self.stored.cursor.sources else None
 
     @property
+    def previous_owners(self) -> tuple[str, ...]:
+        """The asset's former keys, for its next cursor."""
+        cursor = self.stored.cursor
+        names = [*cursor.previous_owners, self.stored.owner] if cursor else []
+        return tuple(name for name in dict.fromkeys(names) if name and name != self.definition.owner)
+
+    @property
     def is_capped(self) -> bool:
         """Whether a limit leaves snapshots for a further batch."""
         return any(source.to_snapshot != source.goal for source in self.sources)
@@ -113,6 +120,12 @@ class PendingWork:
         return bool(
             self.cursor and self.cursor.query and self.cursor.query.code != self.definition.code_digest
         )
+
+    @property
+    def has_new_row_audits(self) -> bool:
+        """Whether the stored rows were dropped or quarantined by other audits than today's."""
+        output = self.definition.output
+        return output is not None and output.row_audits_digest != (self.cursor and self.cursor.row_audits)
 
     @property
     def layout(self) -> Layout | None:
@@ -141,21 +154,24 @@ def find_pending_work(
     definition: Definition,
     request: Request,
     *,
-    load: Callable[[str], TableState],
+    load: Callable[[SourceDefinition], TableState],
     find: Callable[[str], TableState | None],
 ) -> PendingWork:
     # The target comes first: a source read before it could be older than its cursor, and look rolled back.
     target, stored = find(definition.table), CursorLookup()
     try:
-        stored = cursors.find(target, definition.owner) if target else stored
+        stored = cursors.find_latest(target, definition.owners) if target else stored
     except CursorError as error:
         if not (request.full_refresh and error.is_corrupt):
             raise
     positions = stored.cursor.sources if stored.cursor else {}
-    tables = {name: load(name) for name in dict.fromkeys(s.table for s in definition.sources.values())}
+    distinct = {source.full_name: source for source in definition.sources.values()}
+    tables = {name: load(source) for name, source in distinct.items()}
+    if target and any((t.uuid, t.location) == (target.uuid, target.location) for t in tables.values()):
+        raise DefinitionError(f"{definition.table}: it reads its own target. Write to another table.")
     is_first = not positions and not stored.lost and not request.full_refresh
     sources = tuple(
-        _span(name, source, tables[source.table], positions.get(name), request, is_first=is_first)
+        _span(name, source, tables[source.full_name], positions.get(name), request, is_first=is_first)
         for name, source in definition.sources.items()
     )
     return PendingWork(definition, request, target, stored, sources)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import time
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 from dagster_ips.batch.definition import Definition
 from dagster_ips.batch.environment import Environment
@@ -33,7 +34,7 @@ def nears_expiry(table: TableState, snapshot: int, branch: str = MAIN) -> bool:
 
 def is_throttled(env: Environment, table: TableState) -> bool:
     """Whether a lingering run has pinned this table too recently to do so again."""
-    return time.monotonic() < env.pinned_at.get(table.name, float("-inf")) + env.pin_interval_seconds
+    return time.monotonic() < env.pinned_at.get(table.uuid, float("-inf")) + env.pin_interval_seconds
 
 
 def pin(env: Environment, definition: Definition, sources: Sequence[SourceSpan]) -> None:
@@ -57,8 +58,27 @@ def _cursor(source: SourceSpan) -> int | None:
     return source.position.snapshot if source.position and not source.lost_position else None
 
 
-def _own(definition: Definition, table: TableState) -> list[Pin]:
-    return [tag for tag in pins(table) if (tag.target, tag.owner) == (definition.table, definition.owner)]
+def _target_catalog(env: Environment, source: TableState) -> str | None:
+    return None if source.catalog == env.lake.name else env.lake.name
+
+
+def _own(env: Environment, definition: Definition, table: TableState) -> list[Pin]:
+    """The consumer's tags, under its present key or a previous one."""
+    target = _target_catalog(env, table), definition.table
+    return [
+        tag for tag in pins(table) if (tag.catalog, tag.target) == target and tag.owner in definition.owners
+    ]
+
+
+def is_pinned(env: Environment, definition: Definition, source: SourceSpan) -> bool:
+    at = source.name, _cursor(source)
+    return any((tag.source, tag.snapshot) == at for tag in _own(env, definition, source.table))
+
+
+def _tables(spans: Sequence[SourceSpan]) -> dict[tuple[str, str], TableState]:
+    """The distinct sources, but for those in a read-only catalog."""
+    writable = (s for s in spans if not (s.definition.catalog and s.definition.catalog.read_only))
+    return {(source.table.catalog, source.table.name): source.table for source in writable}
 
 
 def _is_passed(table: TableState, tag: Pin, cursor: int | None) -> bool:
@@ -80,17 +100,17 @@ def _pin(
     *,
     is_sensor: bool = False,
 ) -> None:
-    for name, table in {source.table.name: source.table for source in spans}.items():
-        sources = {s.name: s for s in spans if s.table.name == name and s.definition.pin}
+    for name, table in _tables(spans).items():
+        sources = {s.name: s for s in spans if (s.table.catalog, s.table.name) == name and s.definition.pin}
         if (
             is_sensor
-            and not _own(definition, table)
+            and not _own(env, definition, table)
             and all(s.definition.pin is True for s in sources.values())
         ):
             continue  # Runs could not pin it, so each tick would fail too.
         is_too_soon = is_throttled(env, table)
         wanted = [
-            Pin(definition.table, definition.owner, source.name, snapshot)
+            Pin(definition.table, definition.owner, source.name, snapshot, _target_catalog(env, table))
             for source in sources.values()
             if (snapshot := snapshots[source.name]) is not None
             and (
@@ -98,37 +118,45 @@ def _pin(
                 or nears_expiry(table, snapshot, source.definition.branch)
             )
         ]
-        add = [tag for tag in wanted if tag.name not in table.refs]
         drop = [
             tag
-            for tag in _own(definition, table)
+            for tag in _own(env, definition, table)
             if tag.source not in sources
             or (
                 tag.snapshot != snapshots[tag.source] and _is_passed(table, tag, _cursor(sources[tag.source]))
             )
         ]
+        # The tags of a previous key are renamed, so that none is left once `previous_keys` is removed.
+        previous = [tag for tag in _own(env, definition, table) if tag.owner != definition.owner]
+        if previous and not is_sensor:
+            wanted += [replace(tag, owner=definition.owner) for tag in previous if tag not in drop]
+            drop += [tag for tag in previous if tag not in drop]
+        add = [tag for tag in dict.fromkeys(wanted) if tag.name not in table.refs]
         # An eager source drops its passed tag along with its next pin. Others may never make one.
-        has_next_pin = all(
+        has_next_pin = not previous and all(
             tag.source in sources and sources[tag.source].definition.pin is True for tag in drop
         )
         if add or not (has_next_pin or is_sensor or is_too_soon):
-            env.pinned_at[name] = time.monotonic()
+            env.pinned_at[table.uuid] = time.monotonic()
             update(env, table, add, drop, may_use_spark=not is_sensor)
 
 
 def unpin_others(env: Environment, definition: Definition, spans: Sequence[SourceSpan]) -> None:
     """After a reset, drop each tag that was there before and that the new cursor is not at."""
     keep = {(source.name, source.to_snapshot) for source in spans if source.definition.pin}
-    for table in {source.table.name: source.table for source in spans}.values():
+    for table in _tables(spans).values():
         update(
-            env, table, (), [tag for tag in _own(definition, table) if (tag.source, tag.snapshot) not in keep]
+            env,
+            table,
+            (),
+            [tag for tag in _own(env, definition, table) if (tag.source, tag.snapshot) not in keep],
         )
 
 
 def unpin_passed(env: Environment, table: TableState) -> None:
     """Drop every consumer's tags that its cursor has passed, so that their snapshots can expire."""
     passed = []
-    for tag in pins(table):
+    for tag in (tag for tag in pins(table) if tag.catalog is None):
         with suppress(IPSError):
             cursor = cursors.find(env.lake.load(tag.target), tag.owner).cursor
             at = cursor.sources.get(tag.source) if cursor else None
@@ -148,7 +176,7 @@ def update(
     """Warns if it fails, but raises if a snapshot has expired, as a cursor there would be stranded."""
     if not add and not drop:
         return None
-    if env.lake.can_commit(table) or (may_use_spark and env.sessions.is_running):
+    if env.lake_of(table).can_commit(table) or (may_use_spark and env.sessions.is_running):
         try:
             tags = {tag.name: tag.snapshot for tag in add}
             return env.committer(table).update_tags(table, tags, [tag.name for tag in drop])
@@ -158,7 +186,7 @@ def update(
         cause = "only Spark can commit to it safely, and there is no JVM here"
     with suppress(CatalogError):
         for tag in add:
-            if tag.snapshot not in env.lake.load(table.name).snapshots:
+            if tag.snapshot not in env.lake_of(table).load(table.name).snapshots:
                 raise IPSError(
                     f"{table.name}: snapshot {tag.snapshot} expired before it could be pinned, so the cursor "
                     f"of {tag.owner} did not move. Try again; snapshots must outlast a batch."

@@ -61,7 +61,7 @@ def advance_shared_cursor(
     def attempt() -> tuple[TableState, int] | None:
         target = env.lake.find(definition.table) or create_empty(env.lake, definition.table)
         try:
-            if cursors.find(target, definition.owner).snapshot not in (expected, None):
+            if cursors.find_latest(target, definition.owners).snapshot not in (expected, None):
                 return None
         except CursorError as error:
             if not error.is_corrupt:

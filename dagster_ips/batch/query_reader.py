@@ -107,13 +107,15 @@ class QueryReader:
     def redacted(self, text: str) -> str:
         return redact(text, self.reader.env.lake.secrets)
 
-    def reads_by_name(self, rows: DataFrame, table: str, branch: str = "main") -> bool:
-        return (f"{self.reader.env.lake.name}.{table}".lower(), branch) in tables_read_by_name(rows)
+    def reads_by_name(self, rows: DataFrame, table: str, branch: str = "main", catalog: str = "") -> bool:
+        return (f"{catalog or self.reader.env.lake.name}.{table}".lower(), branch) in tables_read_by_name(
+            rows
+        )
 
     def require_sources_as_arguments(self, rows: DataFrame) -> None:
         """Raise if this output of the function reads a source by its table's name."""
         for name, source in self.definition.sources.items():
-            if self.reads_by_name(rows, source.table, source.branch):
+            if self.reads_by_name(rows, source.table, source.branch, self.tables[name].catalog):
                 raise StrategyError(
                     f"{self.definition.table}: the function reads its source {source.table} by name, so it "
                     "gets all the latest rows whatever the batch is. Nothing was written. Use its argument "
@@ -122,7 +124,7 @@ class QueryReader:
 
     @cached_property
     def _schemas(self) -> dict[str, T.StructType]:
-        found = {name: self.reader.snapshot(table.name, None).schema for name, table in self.tables.items()}
+        found = {name: self.reader.snapshot(table, None).schema for name, table in self.tables.items()}
         for name, old in self.old_schemas.items():
             evolution = schema.evolution(schema.flatten(old), self.tables[name].fields)
             found[name] = with_added_marked(found[name], evolution)
@@ -137,7 +139,7 @@ class QueryReader:
             given = {n: _OnlyRows(f) if n in self.definition.takes_changes else f for n, f in frames.items()}
             output = require_frame(self.definition.table, self.function(given))
             self.require_sources_as_arguments(output)
-            return output
+            return self.definition.strategy.with_own_columns(self.definition.table, output)
 
         return parse_query(self.reader.spark, schemas, call)
 

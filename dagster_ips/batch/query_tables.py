@@ -56,9 +56,7 @@ class SourceTable:
         source = self.source
         if not source.is_full:
             source.note_scan(bounds)
-            found = source.reader.env.lake.with_retries(
-                self.state.name, lambda: volume(source.manifests, source.span.to_snapshot, bounds)
-            )
+            found = source.with_retries(lambda: volume(source.manifests, source.span.to_snapshot, bounds))
             self.estimate.scan(found.rows)
         return source.old if version is Version.OLD and source.changed_size else source.new
 

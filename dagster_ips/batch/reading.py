@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import TypeVar
 
 from pyspark.sql import DataFrame, SparkSession
 
@@ -12,7 +13,7 @@ from dagster_ips.batch.environment import Environment
 from dagster_ips.batch.pending import SourceSpan
 from dagster_ips.errors import IPSError
 from dagster_ips.fault_points import FaultPoint, reach
-from dagster_ips.iceberg import icdc
+from dagster_ips.iceberg import icdc, private_icdc
 from dagster_ips.iceberg.bounds import Bounds
 from dagster_ips.iceberg.capture import ChangeSet, capture, capture_snapshot
 from dagster_ips.iceberg.extent import (
@@ -28,30 +29,44 @@ from dagster_ips.iceberg.manifests import Manifests
 from dagster_ips.iceberg.ranges import ChangeRange
 from dagster_ips.iceberg.table import TableState
 from dagster_ips.phases import Phase
+from dagster_ips.query import private_catalog
 from dagster_ips.spark import sql
 from dagster_ips.spark.changed_rows import ChangedRows, read_snapshot
 from dagster_ips.spark.delta import Delta
-from dagster_ips.spark.session import refresh
+from dagster_ips.spark.session import is_connect, refresh
+
+T = TypeVar("T")
 
 
 class Reader:
     """Makes ICDC tables, and drops them all when its `with` block ends."""
 
     def __init__(
-        self, env: Environment, owner: str, table: str, properties: Mapping[str, str] | None = None
+        self,
+        env: Environment,
+        owner: str,
+        table: str,
+        properties: Mapping[str, str] | None = None,
+        *,
+        is_shared: bool = False,
     ) -> None:
+        """With `is_shared`, every ICDC table is in the catalog, so that it can outlast this process."""
         self.env = env
-        self._made: list[tuple[str, icdc.MetadataFiles | None]] = []
+        self._shared: list[tuple[str, icdc.MetadataFiles | None]] = []
+        self._private: list[ICDCTable] = []
         self._owner = owner
         self._table = table
+        self._is_shared = is_shared
         self._properties = {icdc.OWNER: owner, icdc.RUN_ID: env.run_id or "", **(properties or {})}
 
     def __enter__(self) -> Reader:
         return self
 
     def __exit__(self, *_: object) -> None:
-        while self._made:
-            name, written = self._made.pop()
+        while self._private:
+            private_icdc.drop(self._private.pop())
+        while self._shared:
+            name, written = self._shared.pop()
             try:
                 icdc.drop(self.env.lake, name, written)
             except IPSError as error:
@@ -61,37 +76,69 @@ class Reader:
     def spark(self) -> SparkSession:
         return self.env.sessions.get(self._table)
 
-    def icdc_table(self, change: ChangeSet, name: str, batch_id: str | None = None) -> ICDCTable:
-        env = self.env
-        stem = env.icdc_prefixes.get(name) or icdc.name_prefix(env.icdc_namespace, self._owner, name)
+    def shared_table(self, change: ChangeSet, name: str, batch_id: str | None = None) -> ICDCTable:
+        """An ICDC table in the catalog, which any engine can read by its name."""
         properties = {**self._properties, icdc.BATCH_ID: batch_id} if batch_id else self._properties
-        with env.stopwatch.timing(Phase.CAPTURE):
-            table, written = icdc.create(env.lake, change, stem, properties)
-        self._made.append((table.name, written))
+        with self.env.stopwatch.timing(Phase.CAPTURE):
+            table, written = icdc.create(self.env.lake, change, self._prefix(name), properties)
+        self._shared.append((table.name, written))
         reach(FaultPoint.CAPTURED)
         return table
+
+    def private_table(self, change: ChangeSet, name: str) -> ICDCTable | None:
+        """An ICDC table that only the Spark session has, or `None` if that could not read it."""
+        source = change.source
+        if self._is_shared or is_connect(self.spark):
+            return None
+        is_local = str(self.spark.sparkContext.master).startswith("local")
+        if not is_local and private_icdc.tasks_open_metadata(change):
+            return None
+        with self.env.stopwatch.timing(Phase.CAPTURE):
+            try:
+                catalog = private_catalog.attach(self.spark, source, private_icdc.folder())
+            except Exception:
+                self.snapshot(source, None)  # Has the better message, if Spark does not see the table.
+                raise
+            if catalog is None:
+                return None
+            table = self.env.lake_of(source).with_retries(
+                source.name, lambda: private_icdc.create(change, catalog, self._prefix(name))
+            )
+        self._private.append(table)
+        reach(FaultPoint.CAPTURED)
+        return table
+
+    def read_files(self, change: ChangeSet, name: str, *more: str) -> DataFrame:
+        """The rows of a change's main files, with today's schema, and then any `more` expressions."""
+        table = self.private_table(change, name) or self.shared_table(change, name)
+        return self.snapshot(table, table.main, *more)
 
     def at(self, table: TableState, snapshot: int | None, *more: str) -> DataFrame:
         """A table's rows at a snapshot, with today's schema, and then any `more` expressions."""
         if snapshot is None or table.snapshots[snapshot].schema_id == table.schema_id:
-            return self.snapshot(table.name, snapshot, *more)
-        whole = self.icdc_table(capture_snapshot(Manifests(table), snapshot), f"whole_{table.name}")
-        return self.snapshot(whole.name, whole.main, *more)
+            return self.snapshot(table, snapshot, *more)
+        return self.read_files(capture_snapshot(Manifests(table), snapshot), f"whole_{table.name}", *more)
 
-    def snapshot(self, table: str, snapshot: int | None, *more: str) -> DataFrame:
+    def snapshot(self, table: TableState | ICDCTable, snapshot: int | None, *more: str) -> DataFrame:
         """A table's rows at a snapshot, with the schema that the table had then."""
-        spark, name = self.spark, sql.table(self.env.lake.name, table)
+        spark, name = self.spark, sql.table(table.catalog, table.name)
         try:
-            refresh(spark, self.env.lake.name, table)
+            refresh(spark, table.catalog, table.name)
             if snapshot is None:
                 return spark.table(name).selectExpr("*", *more).limit(0)
             return read_snapshot(spark, name, snapshot, *more)
         except Exception as error:
-            if "TABLE_OR_VIEW_NOT_FOUND" not in str(error) or self.env.lake.find(table) is None:
+            lake = self.env.catalogs.lakes.get(table.catalog)
+            if "TABLE_OR_VIEW_NOT_FOUND" not in str(error) or lake is None or lake.find(table.name) is None:
                 raise
         raise IPSError(
-            f"{table}: PyIceberg sees this table and Spark does not, so they use different catalogs under "
-            f"the name {self.env.lake.name!r}. Nothing was written. Start Spark with catalog.spark_config()."
+            f"{table.name}: PyIceberg sees this table and Spark does not, so they use different catalogs "
+            f"under the name {table.catalog!r}. Nothing was written. Start Spark with catalog.spark_config()."
+        )
+
+    def _prefix(self, name: str) -> str:
+        return self.env.icdc_prefixes.get(name) or icdc.name_prefix(
+            self.env.icdc_namespace, self._owner, name
         )
 
 
@@ -114,10 +161,12 @@ class SourceInput:
         self._range_columns = range_columns
         self._scans: list[Bounds] = []
         range_fields(span.table, range_columns)  # Raises for a misspelt column before anything is written.
-        self.files = reader.env.lake.with_retries(
-            span.table.name, lambda: capture(self.manifests, span.from_snapshot, span.to_snapshot)
-        )
+        self.files = self.with_retries(lambda: capture(self.manifests, span.from_snapshot, span.to_snapshot))
         self.changed_size = sum(side.rows for side in self.files.sides)
+
+    def with_retries(self, call: Callable[[], T]) -> T:
+        """Make a call that reads the source's metadata files."""
+        return self.reader.env.lake_of(self.table).with_retries(self.table.name, call)
 
     def as_full(self, span: SourceSpan, batch_id: str) -> SourceInput:
         """The source in a full refresh. No manifest that was read already is read again."""
@@ -141,25 +190,31 @@ class SourceInput:
 
     @cached_property
     def icdc(self) -> ICDCTable:
-        return self.reader.icdc_table(self.files, self.name, self.batch_id)
+        """The shared ICDC table, which is made only when something asks for it."""
+        return self.reader.shared_table(self.files, self.name, self.batch_id)
+
+    @cached_property
+    def _readable(self) -> ICDCTable:
+        return self.reader.private_table(self.files, self.name) or self.icdc
 
     @property
     def icdc_name(self) -> str | None:
         """With the catalog's name; `None` if no ICDC table was needed."""
-        return f"{self.reader.env.lake.name}.{self.icdc.name}" if "icdc" in vars(self) else None
+        table = vars(self).get("icdc") or vars(self).get("_readable")
+        return f"{table.catalog}.{table.name}" if table else None
 
     @cached_property
     def changed_rows(self) -> ChangedRows:
-        main, env = self.reader.snapshot(self.icdc.name, self.icdc.main), self.reader.env
-        files, tuning = self.files.main, env.tuning
+        readable, files, tuning = self._readable, self.files.main, self.reader.env.tuning
+        main = self.reader.snapshot(readable, readable.main)
         if (
             not self.is_full
             and files.rows <= tuning.small_batch_rows
             and files.files <= tuning.small_batch_files
         ):
             main = main.coalesce(1)  # Spark groups rows with no shuffle if it knows them to be in one task.
-        table = sql.table(env.lake.name, self.icdc.name)
-        return ChangedRows(main, table, self.icdc, is_one_step=self.files.is_one_step)
+        table = sql.table(readable.catalog, readable.name)
+        return ChangedRows(main, table, readable, is_one_step=self.files.is_one_step)
 
     @cached_property
     def old(self) -> DataFrame:
@@ -188,16 +243,14 @@ class SourceInput:
 
     @cached_property
     def ranges(self) -> dict[str, ChangeRange]:
-        return self.reader.env.lake.with_retries(
-            self.table.name, lambda: change_ranges(self.files, self._range_columns)
-        )
+        return self.with_retries(lambda: change_ranges(self.files, self._range_columns))
 
     def reported_ranges(self) -> dict[str, ChangeRange]:
         """`ranges` or, if the batch has no range column, those of the columns that best locate the change."""
         if self._range_columns:
             return self.ranges
         names = default_range_columns(self.table, self.span.definition.event_time)
-        return self.reader.env.lake.with_retries(self.table.name, lambda: cheap_ranges(self.files, names))
+        return self.with_retries(lambda: cheap_ranges(self.files, names))
 
     def note_scan(self, bounds: Bounds) -> None:
         self._scans.append(bounds)

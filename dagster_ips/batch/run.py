@@ -204,7 +204,7 @@ def _concurrent_change(env: Environment, plan: Plan, lookups: Mapping[str, Table
         read.append((source.table, {*ends, *(step.id for step in steps)}))
     try:
         for before, needed in read:
-            if not needed & before.snapshots.keys() <= env.lake.load(before.name).snapshots.keys():
+            if not needed & before.snapshots.keys() <= env.lake_of(before).load(before.name).snapshots.keys():
                 return f"snapshots of {before.name} expired while they were read"
         target = env.lake.find(plan.definition.table)
     except IPSError:

@@ -115,9 +115,7 @@ class StageRunner:
             return dict.fromkeys(self._names)
         lake, recorded, found = self._inputs.env.lake, self._cursor.states, {}
         for stage, name in self._names.items():
-            found[stage] = table = state_tables.at_position(
-                lake, self._definition.owner, name, recorded.get(name)
-            )
+            found[stage] = table = state_tables.at_position(lake, name, recorded.get(name))
             if table is None:
                 what = "is lost" if name in recorded else "is new to the query"
                 raise NeedsFallback(Cause.STATE_LOST, f"the state table {name} {what}")

@@ -146,7 +146,7 @@ def _obstacle(queries: QueryReader, derivation: Derivation, target_rows: int) ->
     if definition.strategy.needs_watermark:
         return "the derived plan cannot hold grains back for complete_only"
     if definition.is_partial:
-        has_rows_without_state = bool(target_rows) and not (cursor and cursor.states)
+        has_rows_without_state = bool(target_rows) and not (cursor and cursor.query and cursor.states)
         cause = derivation.need_of_old_rows(definition, has_rows_without_state=has_rows_without_state)
         return cause and f"the sources cannot rebuild this target, and {cause}"
     if derivation.plan is None and definition.fallback == "fail":

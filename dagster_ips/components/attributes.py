@@ -8,13 +8,16 @@ from typing import Any, Literal
 import dagster as dg
 from pydantic import Field, field_validator
 
+from dagster_ips.assets.catalog import IcebergCatalog
 from dagster_ips.assets.source import AssetLike, Source
 from dagster_ips.components.base import Attributes
+from dagster_ips.components.catalog import CatalogAttributes
 from dagster_ips.components.query import audit_function
 from dagster_ips.components.sql_text import SqlText
 from dagster_ips.errors import DefinitionError
 from dagster_ips.spark.audits import Audit
 from dagster_ips.strategies.append_rows import AppendRows
+from dagster_ips.strategies.apply_changes import ApplyChanges
 from dagster_ips.strategies.auto import Auto
 from dagster_ips.strategies.base import Strategy
 from dagster_ips.strategies.external_write import ExternalWrite
@@ -26,7 +29,16 @@ from dagster_ips.strategies.recompute_range import RecomputeRange
 Names = str | list[str]
 _STRATEGIES: dict[str, type[Strategy]] = {
     kind.__name__: kind
-    for kind in (Auto, AppendRows, MergeRows, RecomputeKeys, RecomputeRange, MergeAggregates, ExternalWrite)
+    for kind in (
+        Auto,
+        AppendRows,
+        MergeRows,
+        RecomputeKeys,
+        RecomputeRange,
+        MergeAggregates,
+        ApplyChanges,
+        ExternalWrite,
+    )
 }
 # Each type's class, and the offsets that the class takes.
 _WINDOWS: dict[str, tuple[Any, list[str]]] = {
@@ -55,10 +67,14 @@ class StrategyAttributes(Attributes):
         "RecomputeRange",
         "MergeAggregates",
         "ExternalWrite",
+        "ApplyChanges",
     ]
     refresh: Literal["cheapest", "incremental"] = "cheapest"
     keys: Names | None = None
     latest_by: Names | None = None
+    sequence_by: Names | None = None
+    delete_when: str | None = None
+    history: bool = False
     column: str | None = None
     grain: str | int = "day"
     preceding: int | None = 0
@@ -73,13 +89,15 @@ class StrategyAttributes(Attributes):
     def _ignore_letter_case(cls, given: object) -> object:
         return next((name for name in _STRATEGIES if name.lower() == str(given).lower()), given)
 
-    def build(self) -> Strategy:
+    def build(self, origin: str) -> Strategy:
         kind, given = _STRATEGIES[self.type], self.model_dump(exclude_unset=True, exclude={"type"})
         fields = dataclasses.fields(kind)
         required = [field.name for field in fields if field.default is dataclasses.MISSING]
         given = {name: value for name, value in given.items() if value is not None or name not in required}
         optional = [field.name for field in fields if field.name not in required]
         _check_fields(self.type, given, required=required, optional=optional)
+        if self.delete_when:
+            given["delete_when"] = str(SqlText.parse(self.delete_when, f"{origin} (delete_when)"))
         return kind(**given)
 
 
@@ -89,11 +107,15 @@ class LookupAttributes(Attributes):
     table: str
     """`namespace.table`, without the catalog."""
     asset: str | None = None
-    """The key of the table's asset, as `raw/playback`, where no component of this library declares it."""
+    """The key of the table's asset, as `raw/playback`, where not exactly one component declares it."""
     branch: str = "main"
+    catalog: CatalogAttributes | None = None
+    """The catalog that holds the table, where that is not the IO manager's and no component says so."""
 
-    def build(self, asset: AssetLike) -> Source:
-        return Source(asset, **self.model_dump(exclude_unset=True, exclude={"asset"}))
+    def build(self, asset: AssetLike, catalog: IcebergCatalog | None) -> Source:
+        return Source(
+            asset, catalog=catalog, **self.model_dump(exclude_unset=True, exclude={"asset", "catalog"})
+        )
 
 
 class SourceAttributes(LookupAttributes):
@@ -112,9 +134,9 @@ class SourceAttributes(LookupAttributes):
     event_time: str | None = None
     pin: bool | Literal["lazy"] = True
 
-    def build(self, asset: AssetLike) -> Source:
-        given = self.model_dump(exclude_unset=True, exclude={"asset"})
-        return Source(asset, **{**given, "start": self._parse_start()})
+    def build(self, asset: AssetLike, catalog: IcebergCatalog | None) -> Source:
+        given = self.model_dump(exclude_unset=True, exclude={"asset", "catalog"})
+        return Source(asset, catalog=catalog, **{**given, "start": self._parse_start()})
 
     def _parse_start(self) -> str | int | dt.datetime:
         text = str(self.start).strip()
@@ -136,9 +158,13 @@ class AuditAttributes(Attributes):
     """A query over the view `staged`, inline or a `.sql` file, that returns the offending rows."""
     blocking: bool = True
     scope: Literal["batch", "table"] = "batch"
+    on_failure: Literal["drop", "quarantine"] | None = None
+    """Publish the batch without the rows that fail `expect`."""
 
     def build(self, table: str, folder: Path, origin: str) -> Audit:
         origin = f"{origin} (audit {self.name})"
+        if self.on_failure and self.blocking and "blocking" in self.model_fields_set:
+            raise DefinitionError(f"Audit {self.name}: with on_failure it blocks nothing. Remove `blocking`.")
         query = SqlText.load(self.violations, folder, origin) if self.violations else None
         return Audit(
             self.name,
@@ -146,6 +172,7 @@ class AuditAttributes(Attributes):
             violations=audit_function(table, query) if query else None,
             blocking=self.blocking,
             scope=self.scope,
+            on_failure=self.on_failure,
         )
 
 

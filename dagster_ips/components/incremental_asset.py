@@ -1,6 +1,7 @@
 """An incremental asset from `defs.yaml` and a SQL query."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, Literal
 
 import dagster as dg
@@ -67,8 +68,12 @@ class IncrementalAssetComponent(TableComponent):
     """With `partitions_def`, the column or SQL expression that gives a row's partition."""
     table_properties: dict[str, Scalar] = Field(default={})
     audits: list[AuditAttributes] = Field(default=[])
+    quarantine_table: str | None = None
+    """Where audits with `on_failure: quarantine` put rows. By default `table` followed by `_quarantine`."""
     fallback: Literal["full_refresh", "fail"] = "full_refresh"
     linger_seconds: float = 0
+    previous_keys: str | list[str] = Field(default=[])
+    """The keys that the asset had before, as `a/b`. Its cursor and pins are carried over from them."""
     code_version: str | int | None = None
     """A change rebuilds the target. With none, so does an edit of the query, but not of its comments."""
     schedule: str | ScheduleAttributes | None = None
@@ -87,11 +92,11 @@ class IncrementalAssetComponent(TableComponent):
         return super().upstream_spec().merge_attributes(metadata={DEFINITION: self.strategy.type})
 
     def definitions(self, context: dg.ComponentLoadContext) -> dg.Definitions:
-        origin, strategy = self.origin(context), self.strategy.build()
+        origin = self.origin(context)
+        strategy = self.strategy.build(origin)
         tables = context.component_tree.get_all_components(TableComponent)  # type: ignore[type-abstract]
-        declared = {component.table: component for component in tables}
-        sources = _build_sources(self.sources, SourceAttributes, declared)
-        lookups = _build_sources(self.lookups, LookupAttributes, declared)
+        sources = _build_sources(self.sources, SourceAttributes, tables, context.project_root)
+        lookups = _build_sources(self.lookups, LookupAttributes, tables, context.project_root)
         text = SqlText.load(self.query, context.path, f"{origin} (query)")
         ranges = {name: source.range_columns for name, source in sources.items()}
         arguments = self.asset_arguments()
@@ -109,8 +114,10 @@ class IncrementalAssetComponent(TableComponent):
             partition_expr=self.partition_expr,
             table_properties={name: as_text(value) for name, value in self.table_properties.items()},
             audits=[audit.build(self.table, context.path, origin) for audit in self.audits],
+            quarantine_table=self.quarantine_table,
             fallback=self.fallback,
             linger_seconds=self.linger_seconds,
+            previous_keys=self.previous_keys,
             code_version=version if self.code_version is None else str(self.code_version),
             automation_condition=self.template_value("automation_condition", dg.AutomationCondition),
             retry_policy=self.retry_policy.build() if self.retry_policy else None,
@@ -128,16 +135,29 @@ class IncrementalAssetComponent(TableComponent):
 def _build_sources(
     given: Mapping[str, str | LookupAttributes],
     kind: type[LookupAttributes],
-    declared: Mapping[str, TableComponent],
+    components: Sequence[TableComponent],
+    root: Path,
 ) -> dict[str, Source]:
     tables = {}
     for name, entry in given.items():
         table = kind(table=entry) if isinstance(entry, str) else entry
-        if table.asset is None and table.table not in declared:
+        found = [
+            component
+            for component in components
+            if component.table == table.table and table.asset in (None, component.asset_key.to_user_string())
+        ]
+        if table.asset is None and not found:
             raise DefinitionError(
                 f"{table.table}: no component declares this table, read as {name!r}; they declare "
-                f"{sorted(declared)}. Correct the name, add an IcebergSourceComponent for it, or give the "
-                "key of the asset that stands for it as `asset`."
+                f"{sorted({each.table for each in components})}. Correct the name, add an "
+                "IcebergSourceComponent for it, or give the key of the asset that stands for it as `asset`."
             )
-        tables[name] = table.build(table.asset or declared[table.table].upstream_spec())
+        catalogs = [component.own_catalog(root) for component in found]
+        if len({catalog and catalog.name for catalog in catalogs}) > 1:
+            raise DefinitionError(
+                f"{table.table}: components declare it in several catalogs. Say which one {name!r} reads, by "
+                f"giving one of {[each.asset_key.to_user_string() for each in found]} as `asset`."
+            )
+        catalog = table.catalog.build(root) if table.catalog else catalogs[-1] if found else None
+        tables[name] = table.build(table.asset or found[-1].upstream_spec(), catalog)
     return tables

@@ -1,14 +1,17 @@
 """The base of the components that declare one Iceberg table, and the component for an external table."""
 
+from pathlib import Path
 from typing import Any
 
 import dagster as dg
 from pydantic import Field
 
 from dagster_ips.arguments import check_table_name
+from dagster_ips.assets.catalog import IcebergCatalog
 from dagster_ips.assets.source import iceberg_source
 from dagster_ips.components.attributes import PartitionsAttributes
 from dagster_ips.components.base import Scalar, YamlComponent, as_text
+from dagster_ips.components.catalog import CatalogAttributes
 from dagster_ips.components.scaffolding import SourceScaffolder
 
 
@@ -40,6 +43,10 @@ class TableComponent(YamlComponent):
         """The part of the asset's spec that a downstream asset needs: the key and the partitions."""
         partitions = self.partitions_def.build() if self.partitions_def else None
         return dg.AssetSpec(self.asset_key, partitions_def=partitions)
+
+    def own_catalog(self, root: Path) -> IcebergCatalog | None:
+        """The table's catalog, if that is not the IO manager's."""
+        return None
 
     def asset_arguments(self) -> dict[str, Any]:
         check_table_name(self.table)
@@ -86,5 +93,12 @@ class IcebergSourceComponent(TableComponent):
         ```
     """
 
+    catalog: CatalogAttributes | None = None
+    """The catalog that holds the table, if that is not the IO manager's."""
+
+    def own_catalog(self, root: Path) -> IcebergCatalog | None:
+        return self.catalog.build(root) if self.catalog else None
+
     def definitions(self, context: dg.ComponentLoadContext) -> dg.Definitions:
-        return dg.Definitions(assets=[iceberg_source(self.table, **self.asset_arguments())])
+        catalog = self.own_catalog(context.project_root)
+        return dg.Definitions(assets=[iceberg_source(self.table, catalog=catalog, **self.asset_arguments())])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import closing
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from dagster_ips.batch.changes import Changes
@@ -153,11 +154,11 @@ class Capture:
             raise IPSError(f"{table.name}: a snapshot of this capture has expired. Capture again.")
         span = SourceSpan(SOURCE, SourceDefinition(table.name), table, None, start, end, end)
         self._source = SourceInput(
-            Reader(env, saved.consumer, table.name),
+            Reader(env, saved.consumer, table.name, is_shared=True),
             span,
             is_full=saved.mode == "full",
             batch_id=saved.batch_id,
             range_columns=saved.range_columns,
         )
-        self._source.icdc = saved.icdc
+        self._source.icdc = replace(saved.icdc, catalog=saved.catalog)
         return self._source

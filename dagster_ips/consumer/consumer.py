@@ -97,7 +97,7 @@ class Consumer:
             icdc.CURSOR_TABLE: self.table,
             icdc.CURSOR_SNAPSHOT: str(plan.stored.snapshot or ""),
         }
-        inputs = Inputs(Reader(env, self.name, self.table, properties), plan)
+        inputs = Inputs(Reader(env, self.name, self.table, properties, is_shared=True), plan)
         (read,) = inputs.sources
         saved = SavedCapture(
             catalog=env.lake.name,

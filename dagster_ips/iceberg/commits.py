@@ -256,7 +256,9 @@ def _move_main(table: TableState, owner: str, cursor: Cursor, snapshot: int, dro
     require_head_unchanged(table, cursor)
     requirement, update = _set_main(table, snapshot)
     copy = {"action": "set-properties", "updates": cursor.copy_for_properties(owner, snapshot)}
-    return [requirement], [update, copy, *_drop_refs(table, drop)]
+    replaced = cursor.replaced_properties(table)
+    removals = [{"action": "remove-properties", "removals": replaced}] if replaced else []
+    return [requirement], [update, copy, *removals, *_drop_refs(table, drop)]
 
 
 def _set_main(table: TableState, snapshot: int) -> tuple[Update, Update]:

@@ -66,6 +66,8 @@ class StatePosition(Stored):
     uuid: str
     snapshot: int
     schema_digest: str
+    role: str | None = None
+    """What the table holds, unless that is a stage of the derived plan."""
 
 
 def least(marks: Sequence[int | None]) -> int | None:
@@ -102,15 +104,27 @@ class Cursor(Stored):
     """Under a declared strategy."""
     states: dict[str, StatePosition] = Field(default_factory=dict)
     """By the state table's name."""
+    row_audits: str | None = None
+    """A digest of the audits that have taken rows out of the target."""
     layout: Layout | None = None
     is_partial: bool = False
     """The target may hold more than its sources can rebuild."""
     is_asset: bool = True
     run_id: str | None = None
+    previous_owners: tuple[str, ...] = ()
+    """The keys that the asset had before. Publishing removes their copies from the table's properties."""
 
     @property
     def watermark(self) -> int | None:
         return least_watermark(self.sources.values())
+
+    @property
+    def code_digest(self) -> str | None:
+        query = self.query or (self.verdict.query if self.verdict else None)
+        return query.code if query else None
+
+    def replaced_properties(self, table: TableState) -> list[str]:
+        return [key for name in self.previous_owners if (key := PREFIX + name) in table.properties]
 
     def summary(self, owner: str) -> dict[str, str]:
         return {PREFIX + owner: self._json()}
@@ -132,6 +146,10 @@ class CursorLookup:
     lost: str | None = None
     """Why there is no cursor, though this owner has published here."""
     outside_writes: tuple[int, ...] = ()
+    owner: str | None = None
+    """The name under which the cursor was found."""
+    depth: int = 0
+    """How many snapshots have been committed on top of it."""
 
 
 def migrate(fields: dict[str, Any]) -> dict[str, Any]:
@@ -182,6 +200,12 @@ def find(table: TableState, owner: str, at: int | None = None) -> CursorLookup:
     return CursorLookup(lost="the target was replaced, or rolled back or expired beyond its cursors")
 
 
+def find_latest(table: TableState, names: Iterable[str]) -> CursorLookup:
+    """The last cursor that one asset published under any of its names."""
+    found = [find(table, name) for name in names]
+    return min(found, key=lambda each: (each.cursor is None, each.lost is None, each.depth))
+
+
 def changes_files(snapshot: Snapshot) -> bool:
     return any(map(snapshot.count, _CHANGE_COUNTS))
 
@@ -204,7 +228,7 @@ def _validated_lookup(
     removals = {s.id for s in passed if s.id in outside and s.operation != "append"} - completed
     if is_rolled_back and cursor.layout and removals and not removals <= _former_heads(table):
         return CursorLookup(lost="the target was rolled back to what may be the middle of a batch")
-    return CursorLookup(cursor, snapshot, outside_writes=outside)
+    return CursorLookup(cursor, snapshot, outside_writes=outside, owner=owner, depth=len(passed))
 
 
 def lineage(table: TableState, head: int | None, key: str, through_log: bool) -> Iterator[Snapshot]:
@@ -259,11 +283,20 @@ def owners(table: TableState) -> list[str]:
     return [key.removeprefix(PREFIX) for key in table.properties if key.startswith(PREFIX)]
 
 
+def asset_cursors(table: TableState, at: int | None) -> list[CursorLookup]:
+    """The readable cursors of all the assets that have published to the table by then, the latest first."""
+    if at is None:
+        return []
+    summary = table.snapshots[at].summary if at in table.snapshots else {}
+    found = []
+    for key in dict.fromkeys(key for key in (*summary, *table.properties) if key.startswith(PREFIX)):
+        with suppress(CursorError):
+            found.append(find(table, key.removeprefix(PREFIX), at))
+    return sorted(
+        (each for each in found if each.cursor and each.cursor.is_asset), key=lambda each: each.depth
+    )
+
+
 def upstream_cursor(table: TableState, at: int | None) -> Cursor | None:
     """The cursor of the asset that published this snapshot of a source, if one did."""
-    for owner in owners(table) if at is not None else ():
-        with suppress(CursorError):
-            cursor = find(table, owner, at).cursor
-            if cursor and cursor.is_asset:
-                return cursor
-    return None
+    return next((found.cursor for found in asset_cursors(table, at)), None)

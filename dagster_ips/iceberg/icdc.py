@@ -60,6 +60,17 @@ class ICDCTable:
     main: int
     pairs: tuple[tuple[int | None, int | None, bool], ...]
     """(before, after, same files). A side that need not be read is `None`."""
+    catalog: str = ""
+
+    @classmethod
+    def of(cls, catalog: str, name: str, change: ChangeSet, metadata: Mapping[str, Any]) -> ICDCTable:
+        refs = {ref: value["snapshot-id"] for ref, value in metadata["refs"].items()}
+        pairs = []
+        for i, pair in enumerate(change.pairs):
+            before = refs[f"before_{i}"] if pair.must_read(pair.before) else None
+            after = refs[f"after_{i}"] if pair.must_read(pair.after) else None
+            pairs.append((before, after, pair.same_files))
+        return cls(name, refs[MAIN], tuple(pairs), catalog)
 
 
 @dataclass(frozen=True)
@@ -89,7 +100,7 @@ def _create(
     staged = _stage(lake, name, source)
     written: list[str] = []
     try:
-        metadata = _write_snapshots(change, staged, properties, {}, written)
+        metadata = write_snapshots(change, staged, properties, {}, written)
         location = f"{staged.location}/metadata/00000-{uuid.uuid4()}.metadata.json"
         written.append(location)
         write_bytes(staged.io, location, json.dumps(metadata).encode())
@@ -97,7 +108,7 @@ def _create(
         if not is_registered:
             _delete_metadata(staged.io, staged.location, written)
             written.clear()
-            metadata = _write_snapshots(change, staged, properties, unregistered.spec_ids(source), written)
+            metadata = write_snapshots(change, staged, properties, unregistered.spec_ids(source), written)
             unregistered.create(lake, staged, source, metadata)
         check_data_access(lake, staged, change)
     except BaseException:
@@ -106,15 +117,9 @@ def _create(
         with suppress(Exception):
             _delete_metadata(staged.io, staged.location, written)
         raise
-    refs = {ref: value["snapshot-id"] for ref, value in metadata["refs"].items()}
-    pairs = []
-    for i, pair in enumerate(change.pairs):
-        before = refs[f"before_{i}"] if pair.must_read(pair.before) else None
-        after = refs[f"after_{i}"] if pair.must_read(pair.after) else None
-        pairs.append((before, after, pair.same_files))
     # Without register, the catalog wrote a metadata file of its own, so the list of files is incomplete.
     files = MetadataFiles(staged.io, staged.location, tuple(written)) if is_registered else None
-    return ICDCTable(name, refs[MAIN], tuple(pairs)), files
+    return ICDCTable.of(lake.name, name, change, metadata), files
 
 
 def _stage(lake: Lake, name: str, source: TableState) -> TableState:
@@ -160,7 +165,7 @@ def _register(lake: Lake, name: str, location: str, *, is_retry: bool = False) -
     return True
 
 
-def _write_snapshots(
+def write_snapshots(
     change: ChangeSet,
     staged: TableState,
     properties: Mapping[str, str],

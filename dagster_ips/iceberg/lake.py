@@ -44,9 +44,11 @@ class Lake:
         *,
         secrets: Sequence[str] = (),
         retry_timeout_seconds: float = 30,
+        is_read_only: bool = False,
     ) -> None:
         self.name = name
         self.secrets = secrets
+        self.is_read_only = is_read_only
         self._connect = connect
         self._retry_timeout_seconds = retry_timeout_seconds
         self._catalog: Catalog | None = None
@@ -85,7 +87,7 @@ class Lake:
             ) from None
 
     def load(self, table: str) -> TableState:
-        return self.with_retries(table, lambda: load_state(self.catalog, table))
+        return replace(self.with_retries(table, lambda: load_state(self.catalog, table)), catalog=self.name)
 
     def find(self, table: str) -> TableState | None:
         try:
@@ -93,8 +95,16 @@ class Lake:
         except MissingTableError:
             return None
 
+    def require_writable(self, table: str) -> None:
+        if self.is_read_only:
+            raise CatalogError(
+                f"{table}: catalog {self.name!r} has read_only=True, so nothing was written. Write to "
+                "another catalog, and give this one as Source(catalog=...)."
+            )
+
     def ensure_namespace(self, table: str) -> None:
         """Create the namespace that `table` lies in."""
+        self.require_writable(table)
         parts = tuple(table.split(".")[:-1])
 
         def create() -> None:
@@ -132,6 +142,7 @@ class Lake:
 
         A REST service checks the requirements. Elsewhere the table must still be exactly as given.
         """
+        self.require_writable(table.name)
         try:
             fault_points.reach(fault_points.FaultPoint.COMMIT_PREPARED)
             if self.is_rest or not table.metadata_location:

@@ -75,6 +75,9 @@ def apply_updates(table: TableState, updates: Sequence[Update]) -> dict[str, Any
                 refs.pop(update["ref-name"], None)
             case "set-properties":
                 new["properties"] = {**(new.get("properties") or {}), **update["updates"]}
+            case "remove-properties":
+                kept = (new.get("properties") or {}).items()
+                new["properties"] = {key: value for key, value in kept if key not in update["removals"]}
             case "add-schema":
                 append("schemas", update["schema"])
             case "set-current-schema":

@@ -11,7 +11,7 @@ from urllib.parse import quote, unquote
 from dagster_ips.iceberg.schema import digest
 from dagster_ips.iceberg.table import TableState
 
-_PIN = re.compile(r"ips-pin:([^:]*):([^:]*):([^:]*):(-?\d+)")
+_PIN = re.compile(r"ips-pin:([^:]*):([^:]*):([^:]*):(-?\d+)(?::([^:]+))?")
 _BRANCH = re.compile(r"ips_staged_([0-9a-f]{8})_(\d+)_([0-9a-f]*)_[0-9a-f]{6}")
 
 
@@ -23,16 +23,21 @@ class Pin:
     owner: str
     source: str
     snapshot: int
+    catalog: str | None = None
+    """The target's catalog, if that is not the source's."""
 
     @property
     def name(self) -> str:
         parts = (quote(part, safe="/") for part in (self.target, self.owner, self.source))
-        return f"ips-pin:{':'.join(parts)}:{self.snapshot}"
+        catalog = f":{quote(self.catalog, safe='')}" if self.catalog else ""
+        return f"ips-pin:{':'.join(parts)}:{self.snapshot}{catalog}"
 
 
 def pins(table: TableState) -> list[Pin]:
     found = filter(None, map(_PIN.fullmatch, table.refs))
-    return [Pin(unquote(m[1]), unquote(m[2]), unquote(m[3]), int(m[4])) for m in found]
+    return [
+        Pin(unquote(m[1]), unquote(m[2]), unquote(m[3]), int(m[4]), m[5] and unquote(m[5])) for m in found
+    ]
 
 
 @dataclass(frozen=True)
@@ -44,8 +49,8 @@ class StagingBranch:
     created_ms: int
     run_id: str | None
 
-    def belongs_to(self, owner: str) -> bool:
-        return self.owner_digest == digest(owner)[:8]
+    def belongs_to(self, *owners: str) -> bool:
+        return any(self.owner_digest == digest(owner)[:8] for owner in owners)
 
 
 def new_branch(owner: str, run_id: str | None) -> str:

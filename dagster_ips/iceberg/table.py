@@ -77,6 +77,8 @@ class TableState:
     metadata: Mapping[str, Any] = field(repr=False)
     io: FileIO = field(repr=False)
     config: Mapping[str, str] = field(default_factory=dict, repr=False)
+    catalog: str = ""
+    """The name of the catalog that it was loaded from."""
 
     @property
     def uuid(self) -> str:

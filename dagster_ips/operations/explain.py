@@ -9,6 +9,7 @@ from typing import Any
 
 from pyspark.errors import AnalysisException
 
+from dagster_ips.batch.definition import Output
 from dagster_ips.batch.derivation import derive
 from dagster_ips.batch.environment import Environment
 from dagster_ips.batch.query_reader import QueryReader
@@ -85,21 +86,25 @@ def _explain(env: Environment, asset: Asset, given: Mapping[str, Any]) -> tuple[
         return "declared", "The function writes by itself, so it has no query to read.", None
     tables = {}
     for name, source in {**definition.sources, **definition.lookups}.items():
-        if (table := env.lake.find(source.table)) is None:
+        if (table := env.lake_for(source).find(source.table)) is None:
             raise IPSError(
                 f"{definition.table}: it reads {source.table}, which does not exist yet, so its columns are "
                 "unknown. Create that table, or run its asset, first."
             )
         tables[name] = table
     target = env.lake.find(definition.table)
-    cursor = cursors.find(target, definition.owner).cursor if target else None
+    cursor = cursors.find_latest(target, definition.owners).cursor if target else None
     with env.translating_errors(definition.table), Reader(env, definition.owner, definition.table) as reader:
         queries = QueryReader(reader, definition, tables, asset.incremental.bind(given), cursor)
         derivation = derive(queries)
         if isinstance(derivation.error, AnalysisException):
             raise derivation.error
         if isinstance(definition.strategy, Auto):
-            return "incremental" if derivation.plan else "full", derivation.text, None
+            return (
+                "incremental" if derivation.plan else "full",
+                derivation.text + _on_row_audits(definition.output),
+                None,
+            )
         if isinstance(queries.now, ParsedQuery):
             definition.strategy.check(definition.table, [], queries.now.output)
         stored_rows = target.total(target.head, "total-records") if target else 0
@@ -107,4 +112,12 @@ def _explain(env: Environment, asset: Asset, given: Mapping[str, Any]) -> tuple[
     heading = (
         "The derived plan:" if verdict.is_derived else "The declared strategy maintains it. Under Auto():"
     )
-    return "declared", f"{verdict.text}\n{heading}\n{derivation.text}", verdict.result
+    role = None if verdict.is_derived else definition.strategy.state_role
+    own = f"\nIt remembers the feed's {role} in a state table." if role else ""
+    own += _on_row_audits(definition.output)
+    return "declared", f"{verdict.text}{own}\n{heading}\n{derivation.text}", verdict.result
+
+
+def _on_row_audits(output: Output) -> str:
+    places = {"drop": "are dropped", "quarantine": f"go to {output.quarantine_table}"}
+    return "".join(f"\nRows that fail {a.name} {places[a.on_failure or '']}." for a in output.row_audits)

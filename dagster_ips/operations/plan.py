@@ -109,7 +109,7 @@ def _verdict(batch: Plan) -> tuple[str | None, str]:
 
 def _change(env: Environment, batch: Plan, source: SourceSpan) -> PlannedChange:
     table, start, end = source.table, source.from_snapshot, source.to_snapshot
-    change = env.lake.with_retries(table.name, lambda: capture(Manifests(table), start, end))
+    change = env.lake_of(table).with_retries(table.name, lambda: capture(Manifests(table), start, end))
     columns = batch.definition.range_columns(source.name, table.fields, batch.cursor) if change.sides else []
     return PlannedChange(
         name=source.name,
@@ -122,7 +122,9 @@ def _change(env: Environment, batch: Plan, source: SourceSpan) -> PlannedChange:
         files_total=table.total(end, "total-data-files"),
         rows_total=table.total(end, "total-records"),
         is_append_only=change.is_append_only,
-        ranges=env.lake.with_retries(table.name, lambda: estimate_ranges(table, start, end, columns)),
+        ranges=env.lake_of(table).with_retries(
+            table.name, lambda: estimate_ranges(table, start, end, columns)
+        ),
     )
 
 

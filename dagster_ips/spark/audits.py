@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Literal
 
-from pyspark.sql import DataFrame, functions as F
+from pyspark.sql import Column, DataFrame, functions as F
 
 from dagster_ips.errors import DefinitionError, IPSError
 from dagster_ips.spark.row_counts import PartitionValues
@@ -24,6 +24,9 @@ class Audit:
         violations: In place of `expect`, a function from the rows to those that offend.
         blocking: Whether a failure stops the batch from being published. Otherwise it warns.
         scope: `"batch"` sees the rows that the batch wrote, and `"table"` the whole staged table.
+        on_failure: With `expect`, publish the batch without the rows that fail, and warn. `"drop"` leaves
+            them out, and `"quarantine"` moves them to the asset's `quarantine_table`. `blocking` then is
+            `False`.
 
     Raises:
         DefinitionError: If an argument is invalid, or not exactly one of `expect` and `violations` is given.
@@ -53,6 +56,7 @@ class Audit:
     violations: Callable[[DataFrame], DataFrame] | None = None
     blocking: bool = True
     scope: Literal["batch", "table"] = "batch"
+    on_failure: Literal["drop", "quarantine"] | None = None
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[A-Za-z0-9_]+", self.name):
@@ -67,6 +71,17 @@ class Audit:
             raise DefinitionError(f"Audit {self.name}: blocking is {self.blocking!r}. Give True or False.")
         if self.scope not in ("batch", "table"):
             raise DefinitionError(f"Audit {self.name}: scope is {self.scope!r}. Use 'batch' or 'table'.")
+        if self.on_failure not in (None, "drop", "quarantine"):
+            raise DefinitionError(
+                f"Audit {self.name}: on_failure is {self.on_failure!r}. Use 'drop' or 'quarantine'. "
+                "Without it, blocking= chooses between stopping the batch and a warning."
+            )
+        if self.on_failure and (self.violations or self.scope == "table"):
+            raise DefinitionError(
+                f"Audit {self.name}: on_failure judges each row by itself. Give expect=, and no scope."
+            )
+        if self.on_failure:
+            object.__setattr__(self, "blocking", False)
 
 
 @dataclass(frozen=True)
@@ -74,9 +89,20 @@ class AuditResult:
     audit: Audit
     violations: int
     sample: Sample
+    quarantine_table: str | None = None
+    rows_taken_out: int | None = None
+    """Under `on_failure`. A row that fails several such audits counts for the first."""
 
     def __add__(self, later: AuditResult) -> AuditResult:
-        return AuditResult(self.audit, self.violations + later.violations, later.sample or self.sample)
+        taken_out = (
+            None if later.rows_taken_out is None else later.rows_taken_out + (self.rows_taken_out or 0)
+        )
+        return replace(
+            later,
+            rows_taken_out=taken_out,
+            violations=self.violations + later.violations,
+            sample=later.sample or self.sample,
+        )
 
     @property
     def blocks(self) -> bool:
@@ -105,10 +131,12 @@ class AuditError(IPSError):
         self.changed_values = changed_values
 
 
+def meets(audit: Audit) -> Column:
+    """Whether a row meets the audit's `expect`. It is never NULL."""
+    return F.coalesce(F.expr(audit.expect or ""), F.lit(False))
+
+
 def run_audit(audit: Audit, rows: DataFrame) -> AuditResult:
-    if audit.violations:
-        offending = audit.violations(rows)
-    else:
-        offending = rows.where(~F.coalesce(F.expr(audit.expect or ""), F.lit(False)))
+    offending = audit.violations(rows) if audit.violations else rows.where(~meets(audit))
     count = offending.count()
     return AuditResult(audit, count, sample(offending) if count else ())

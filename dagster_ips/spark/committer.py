@@ -63,6 +63,8 @@ class SparkCommitter:
         for old, new in p.rename_columns.items():
             self._alter(table, f"RENAME COLUMN {sql.quote(old)} TO {sql.quote(new)}")
         self._alter(table, f"SET {sql.table_properties(p.cursor.copy_for_properties(p.owner, p.snapshot))}")
+        if replaced := p.cursor.replaced_properties(table):
+            self._alter(table, f"UNSET TBLPROPERTIES IF EXISTS ({', '.join(map(sql.text, replaced))})")
         self.drop_refs(table, [p.branch, *p.drop_branches])
 
     def commit_cursor_only(

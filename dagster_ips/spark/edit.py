@@ -57,6 +57,8 @@ class Edit:
     replaces_all: bool = False
     keys: KeySet | None = None
     """Covers the keys of all the added and removed rows, if the strategy has found those already."""
+    state: Edit | None = None
+    """The edit of the strategy's state table, if it keeps one."""
 
     @property
     def is_empty(self) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
 
 from pyspark.sql import SparkSession
@@ -15,6 +15,8 @@ from dagster_ips.phases import Phase, Stopwatch
 from dagster_ips.spark import sql
 from dagster_ips.spark.config.settings import EXTENSIONS, runtime_package
 from dagster_ips.spark.time_zone import TIME_ZONE, UTC_NAMES, exact_date_filters
+
+_LISTS = ("spark.jars", "spark.jars.packages", "spark.sql.extensions")
 
 
 def active_session() -> SparkSession | None:
@@ -45,10 +47,22 @@ def explain(error: BaseException) -> str:
     return " / ".join(line.removeprefix(": ")[:800] for line in told) or type(error).__name__
 
 
-def launch_settings(catalog: str, settings: Mapping[str, str]) -> dict[str, str]:
-    """What a new JVM needs. The catalog's own settings follow later, to keep them off its command line."""
-    static = {key: value for key, value in settings.items() if not key.startswith("spark.sql.catalog.")}
-    if "jdbc:sqlite:" in settings.get(f"spark.sql.catalog.{catalog}.uri", ""):
+def launch_settings(catalogs: Mapping[str, Mapping[str, str]]) -> dict[str, str]:
+    """What a new JVM needs for these catalogs, given each one's settings. The first one's settings win.
+
+    The catalogs' properties follow later, to keep them off the JVM's command line.
+    """
+    static: dict[str, str] = {}
+    for settings in catalogs.values():
+        for key, value in settings.items():
+            if key in static and key in _LISTS:
+                static[key] = ",".join(dict.fromkeys(f"{static[key]},{value}".split(",")))
+            elif key == "spark.redaction.regex" and static.get(key, value) != value:
+                static[key] += f"|{value}"
+            elif not key.startswith("spark.sql.catalog."):
+                static.setdefault(key, value)
+    name, own = next(iter(catalogs.items()))
+    if "jdbc:sqlite:" in own.get(f"spark.sql.catalog.{name}.uri", ""):
         # A SQLite catalog means one machine, where Spark's 200 shuffle partitions only cost time.
         static.setdefault("spark.sql.shuffle.partitions", str(2 * (os.cpu_count() or 1)))
     return static
@@ -69,14 +83,16 @@ class Sessions:
 
     def __init__(
         self,
-        catalog: str,
-        settings: Callable[[], Mapping[str, str]],
-        start: Callable[[], SparkSession],
+        catalogs: Collection[str],
+        settings: Callable[[], Mapping[str, Mapping[str, str]]],
+        start: Callable[[Mapping[str, str]], SparkSession],
         *,
         configured: Mapping[str, object] | None = None,
     ) -> None:
+        """`catalogs` may grow. `settings` gives those of each, and `start` takes those for a new JVM."""
         self.stopwatch = Stopwatch()
-        self._catalog = catalog
+        self._catalogs = catalogs
+        self._attached: set[str] = set()
         self._settings = settings
         self._start = start
         self._configured = configured or {}
@@ -101,9 +117,10 @@ class Sessions:
         if self._session is None:
             with self.stopwatch.timing(Phase.STARTUP):
                 session = active_session() or self._launch(table)
-                self._attach_catalog(session, table)
+                self._attach_catalogs(session, table)
             self._settings_to_restore.enter_context(exact_date_filters(session))
             self._session = session
+        self._attach_catalogs(self._session, table)
         return self._session
 
     def _launch(self, table: str) -> SparkSession:
@@ -113,7 +130,7 @@ class Sessions:
             where = f"in JAVA_HOME ({home})" if home else "on PATH"
             raise IPSError(f"{table}: Spark needs Java, and there is none {where}. Install Java 17 or 21.")
         try:
-            return self._start()
+            return self._start(launch_settings(self._settings()))
         except IPSError:
             raise
         except Exception as error:
@@ -123,7 +140,12 @@ class Sessions:
                 "access to Maven Central, give IcebergCatalog(jars=[...])."
             ) from None
 
-    def _attach_catalog(self, session: SparkSession, table: str) -> None:
+    def _attach_catalogs(self, session: SparkSession, table: str) -> None:
+        for catalog in (name for name in self._catalogs if name not in self._attached):
+            self._attach_catalog(session, catalog, table)
+            self._attached.add(catalog)
+
+    def _attach_catalog(self, session: SparkSession, catalog: str, table: str) -> None:
         package = runtime_package(session.version)
         remedy = (
             f"Start it with catalog.spark_config(), or add the jar {package}, the catalog's driver and "
@@ -131,14 +153,14 @@ class Sessions:
         )
         if EXTENSIONS not in (session.conf.get("spark.sql.extensions", None) or ""):
             raise IPSError(f"{table}: the Spark session lacks Iceberg's SQL extensions. {remedy}")
-        prefix = f"spark.sql.catalog.{self._catalog}"
+        prefix = f"spark.sql.catalog.{catalog}"
         if session.conf.get(prefix, None) is None:
-            for key, value in self._settings().items():
+            for key, value in self._settings()[catalog].items():
                 if key == prefix or key.startswith(f"{prefix}."):
                     session.conf.set(key, value)
         try:
-            session.sql(f"SHOW NAMESPACES IN {sql.quote(self._catalog)}")
+            session.sql(f"SHOW NAMESPACES IN {sql.quote(catalog)}")
         except Exception as error:
             raise IPSError(
-                f"{table}: Spark cannot open catalog {self._catalog!r} ({explain(error)}). {remedy}"
+                f"{table}: Spark cannot open catalog {catalog!r} ({explain(error)}). {remedy}"
             ) from None

@@ -8,7 +8,7 @@ from functools import cached_property
 
 from pyspark.sql import DataFrame, types as T
 
-from dagster_ips.iceberg import position_deletes, schema
+from dagster_ips.iceberg import position_deletes, ranges, schema
 from dagster_ips.iceberg.bounds import Bounds
 from dagster_ips.iceberg.extent import file_extent, partition_extent, volume
 from dagster_ips.iceberg.lake import Lake
@@ -19,7 +19,7 @@ from dagster_ips.spark import sql
 from dagster_ips.spark.edit import FILE, POSITION, without_location
 from dagster_ips.spark.keys import KeySet
 from dagster_ips.spark.pruning import Filter
-from dagster_ips.spark.rows import conform
+from dagster_ips.spark.rows import conform, union
 from dagster_ips.spark.schema_change import stored_schema
 from dagster_ips.spark.tuning import Tuning
 
@@ -38,6 +38,8 @@ class Target:
     state: TableState | None
     read: Callable[..., DataFrame]
     """Takes a table, a snapshot and any further expressions to select."""
+    rejected: Sequence[TableState] = ()
+    """The tables of rows that audits took out. A strategy sees those as the target's, with no `FILE`."""
 
     @property
     def row_count(self) -> int:
@@ -71,7 +73,8 @@ class Target:
             return like.limit(0)
         fields = stored_schema(like.schema, {}).fields
         location = [field for field in self._rows.schema.fields if field.name in (FILE, POSITION)]
-        return conform(self._rows, T.StructType([*fields, *location]))
+        columns = T.StructType([*fields, *(T.StructField(each.name, each.dataType) for each in location)])
+        return union(conform(rows, columns) for rows in (self._rows, *self._rejected_rows))
 
     def look_up(self, keys: KeySet, columns: Sequence[str], like: DataFrame) -> tuple[DataFrame, Filter]:
         """The located rows of some keys, and a filter that covers them.
@@ -90,10 +93,20 @@ class Target:
         if not (self.state and self._manifests and path):
             return UNBOUNDED
         where = self._manifests, self.state.head, self.state.fields[path]
-        return self.lake.with_retries(
+        own = self.lake.with_retries(
             self.state.name,
             lambda: partition_extent(*where) if within is None else file_extent(*where, within),
         )
+        others = (Target(self.lake, table, self.read).extent(column, {}) for table in self.rejected)
+        return ranges.union([own, *others])
+
+    @cached_property
+    def _rejected_rows(self) -> list[DataFrame]:
+        return [
+            self.read(table, table.head)
+            for table in self.rejected
+            if table.total(table.head, "total-records")
+        ]
 
     @cached_property
     def _manifests(self) -> Manifests | None:

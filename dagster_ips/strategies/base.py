@@ -52,6 +52,15 @@ class Strategy:
         """Columns under which the target has one row at most."""
         return ()
 
+    @property
+    def state_role(self) -> str | None:
+        """What the strategy keeps in a state table, if anything. The table has the target's columns."""
+        return None
+
+    def with_own_columns(self, table: str, output: DataFrame) -> DataFrame:
+        """The function's output, and any columns that the strategy adds. All other methods get this."""
+        return output
+
     def check(self, table: str, sources: Sequence[Input], output: DataFrame) -> None:
         """Raise `StrategyError` if the output or the sources lack what this strategy needs."""
 
@@ -74,6 +83,9 @@ class Strategy:
     def whole(self, batch: Batch) -> DataFrame:
         """The rows of a full refresh."""
         return self.finish(batch, batch.query({s.name: s.new for s in batch.sources}, Scope.WHOLE))
+
+    def full_refresh(self, batch: Batch) -> Edit:
+        return Edit(add=self.whole(batch), is_materialized=False, replaces_all=True)
 
     def within(self, batch: Batch, expression: str, partitions: Partitions) -> DataFrame:
         """The rows of a full refresh in some partitions. Spark pushes the condition into the scans."""

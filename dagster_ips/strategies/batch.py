@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from pyspark.sql import DataFrame
@@ -70,6 +70,10 @@ class Batch:
     """The target may hold rows that no live source row gives."""
     has_changed_lookup: bool
     """The stored rows may have been computed from other contents of a lookup."""
+    state: Target
+    """The strategy's state table, which has no rows unless `Strategy.state_role` asks for one."""
+    warnings: list[str] = field(default_factory=list)
+    """A strategy adds what the user should know of this batch's rows."""
 
     @property
     def changed_size(self) -> int:

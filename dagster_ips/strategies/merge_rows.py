@@ -41,7 +41,7 @@ from dagster_ips.strategies.key_resolver import (
     KeyActions,
     KeyResolver,
 )
-from dagster_ips.strategies.slices import note_partition_scan, profile_keys, recompute
+from dagster_ips.strategies.slices import changed_outputs, note_partition_scan, profile_keys, recompute
 
 
 @dataclass(frozen=True)
@@ -107,11 +107,11 @@ class MergeRows(Strategy):
         return found
 
     def as_query(self, output: DataFrame) -> DataFrame:
-        return self._latest(output) if self.latest_by else output
+        return self.latest(output) if self.latest_by else output
 
     def finish(self, batch: Batch, output: DataFrame) -> DataFrame:
         if self.latest_by:
-            return self._latest(output)
+            return self.latest(output)
         output = materialize(output)
         self._refuse_duplicates(batch, self._repeated_keys(output))
         return output
@@ -124,22 +124,30 @@ class MergeRows(Strategy):
             return self.finish(batch, output.where(where))
         # A later version of a key may lie in another partition.
         keys = select_keys(output.where(where), sql.quoted(self.keys)).distinct()
-        return self._latest(recompute(batch, keys, self.keys)).where(where)
+        return self.latest(recompute(batch, keys, self.keys)).where(where)
 
     def increment(self, batch: Batch) -> Edit:
-        (source,) = batch.sources
-        removed = source.change.removed
-        if removed is not None and removed.isEmpty():
-            removed = None
-        if removed is None and not source.is_append_only and source.change.added.isEmpty():
+        if (outputs := changed_outputs(batch)) is None:
             return Edit()
-        outputs = Delta(batch.query({}), None if removed is None else batch.query({source.name: removed}))
         return self.merge(batch, outputs, lambda keys: recompute(batch, keys, self.keys))
 
-    def merge(self, batch: Batch, change: Delta, read_again: Callable[[DataFrame], DataFrame]) -> Edit:
-        """`change` is that of the rows that compete. `read_again` gives the live ones of some keys."""
-        columns, new, removed = sql.quoted(self.keys), materialize(change.added), change.removed
+    def merge(
+        self,
+        batch: Batch,
+        change: Delta,
+        read_again: Callable[[DataFrame], DataFrame],
+        *,
+        is_materialized: bool = False,
+        inspect: Callable[[DataFrame], None] = lambda _: None,
+    ) -> Edit:
+        """`change` is that of the rows that compete. `read_again` gives the live ones of some keys.
+
+        `inspect` is called with the rows of the keys that several rows may win.
+        """
+        columns, removed = sql.quoted(self.keys), change.removed
+        new = change.added if is_materialized else materialize(change.added)
         if removed is None and self.latest_by and self._replaces_much(batch, new):
+            inspect(new.unionByName(batch.target.rows(like=new)))
             return self._overwrite(new, batch.target.rows(like=new))
         resolver = KeyResolver(self.keys, self.latest_by or (), batch.is_partial, batch.has_changed_lookup)
         versions = resolver.versions(new, weight=1)
@@ -159,6 +167,8 @@ class MergeRows(Strategy):
         if actions.any(DUPLICATE):
             self._refuse_duplicates(batch, actions.having(DUPLICATE).rows)
 
+        if actions.any(INSERT, REPLACE):
+            inspect(actions.having(INSERT, REPLACE).semi_join(new, columns))
         edit = self._edit_for_resolved_keys(actions, new, matches, without_location(stored), scan.where)
         if not actions.any(COMPARE, RECOMPUTE):
             return edit
@@ -172,6 +182,7 @@ class MergeRows(Strategy):
         if self.latest_by or actions.any(RECOMPUTE):
             winners = materialize(winners)
             if not self._repeated_keys(winners).isEmpty():  # Sorting wide rows is dear even if they are few.
+                inspect(winners)
                 winners = self.finish(batch, winners)
         return combine(edit, replace_keys(old, winners, keys, columns, scan.where))
 
@@ -215,7 +226,7 @@ class MergeRows(Strategy):
         if held_back := actions.counts.keys() - {UPDATE}:
             add = actions.having(*held_back).anti_join(new, columns)
         if actions.any(INSERT, REPLACE):
-            add = add.unionByName(self._latest(actions.having(INSERT, REPLACE).semi_join(new, columns)))
+            add = add.unionByName(self.latest(actions.having(INSERT, REPLACE).semi_join(new, columns)))
         replaced = actions.stored_rows(UPDATE, REPLACE)
         if not replaced:
             return Edit(add=add, add_count=actions.keys.count)
@@ -231,7 +242,7 @@ class MergeRows(Strategy):
             replaced=RowCounts(changed=stale.count, removed=replaced - stale.count),
         )
 
-    def _latest(self, rows: DataFrame) -> DataFrame:
+    def latest(self, rows: DataFrame) -> DataFrame:
         """The winning row of each key."""
         ranked = rows.selectExpr("*", f"row_number() OVER ({self._window(rows)}) AS _ips_rank")
         return ranked.where("_ips_rank = 1").drop("_ips_rank")

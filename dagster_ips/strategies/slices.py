@@ -9,6 +9,7 @@ from pyspark.sql import DataFrame
 from dagster_ips.iceberg.table import TableState
 from dagster_ips.query.query import Scope
 from dagster_ips.spark import sql
+from dagster_ips.spark.delta import Delta
 from dagster_ips.spark.keys import KeySet, profile
 from dagster_ips.spark.partitions import Partitions
 from dagster_ips.spark.pruning import bare_name, filter_for
@@ -34,6 +35,17 @@ def profile_keys(
         exact=[i for i, name in enumerate(columns) if name.lower() in by_value],
         is_small=batch.is_small,
     )
+
+
+def changed_outputs(batch: Batch) -> Delta | None:
+    """The function's output for the added and the removed rows of its one source, if there are any."""
+    (source,) = batch.sources
+    removed = source.change.removed
+    if removed is not None and removed.isEmpty():
+        removed = None
+    if removed is None and not source.is_append_only and source.change.added.isEmpty():
+        return None
+    return Delta(batch.query({}), None if removed is None else batch.query({source.name: removed}))
 
 
 def recompute(batch: Batch, keys: DataFrame, columns: Sequence[str]) -> DataFrame:

@@ -24,7 +24,6 @@ from dagster_ips.operations.project import Asset
 from dagster_ips.operations.run_context import as_in_a_run
 from dagster_ips.operations.verify.options import Options
 from dagster_ips.spark.rows import materialize
-from dagster_ips.spark.session import launch_settings
 from dagster_ips.strategies.auto import Auto
 from dagster_ips.testing import histories as generator
 from dagster_ips.testing.replay import ROW, Replay
@@ -150,8 +149,8 @@ class ThrowawayLake:
         incremental, options = found[asset.key][1], Options(ignore=ignore, tolerance=tolerance)
         if type(histories) is not int or histories < 1:
             raise IPSError(f"{incremental.definition.table}: histories is {histories!r}. Give 1 or more.")
-        frames = self._numbered(incremental.definition, rows)
         definition = _for_a_test(incremental.definition)
+        frames = self._numbered(definition, rows)
         sizes = {name: frames[name].count() for name in frames if name in definition.sources}
         keepers = {source.table for source in definition.sources.values() if source.ignores_deletes}
         deletable = [name for name in sizes if definition.sources[name].table not in keepers]
@@ -176,11 +175,8 @@ class ThrowawayLake:
         return as_in_a_run(Asset(asset, incremental, given), config, explore)
 
     def _environment(self, catalog: IcebergCatalog) -> Environment:
-        name = catalog.resolved_name()
-
-        def start() -> SparkSession:
-            own = launch_settings(name, catalog.spark_config())
-            settings: dict[str, Any] = {**own, **_SMALL_SESSION, **self._settings}
+        def start(needed: Mapping[str, str]) -> SparkSession:
+            settings: dict[str, Any] = {**needed, **_SMALL_SESSION, **self._settings}
             return SparkSession.builder.config(map=settings).getOrCreate()
 
         return replace(Environment.connect(catalog, "ips_icdc", start_spark=start), log=_QUIET)
@@ -231,15 +227,26 @@ def _for_a_test(definition: Definition) -> Definition:
     return replace(
         definition,
         sources={
-            n: replace(s, start="full", branch="main", pin=False) for n, s in definition.sources.items()
+            n: replace(s, table=_test_table(s), catalog=None, start="full", branch="main", pin=False)
+            for n, s in definition.sources.items()
         },
-        lookups={name: SourceDefinition(lookup.table) for name, lookup in definition.lookups.items()},
+        lookups={name: SourceDefinition(_test_table(lookup)) for name, lookup in definition.lookups.items()},
         output=replace(
-            output, strategy=strategy, table_properties=properties, audits=(), partition_expr=None
+            output,
+            strategy=strategy,
+            table_properties=properties,
+            audits=(),
+            quarantine_table=None,
+            partition_expr=None,
         ),
         fallback="full_refresh",
         linger_seconds=0,
     )
+
+
+def _test_table(source: SourceDefinition) -> str:
+    """A test has one catalog, in which tables from two real ones must not share a name."""
+    return f"{source.catalog.resolved_name()}_{source.table}" if source.catalog else source.table
 
 
 def _require_right(replay: Replay, history: generator.History) -> None:

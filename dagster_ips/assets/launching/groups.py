@@ -31,14 +31,17 @@ class Launch:
     @property
     def tables(self) -> set[str]:
         read = (*self.definition.sources.values(), *self.definition.lookups.values())
-        return {self.definition.table, *(source.table for source in read)}
+        return {self.definition.table, *(source.full_name for source in read)}
 
     @property
     def setting(self) -> object:
         """What the steps of a run have in common. A resource that fails to start fails them all."""
         op = self.asset.op
         tags = {key: value for key, value in op.tags.items() if key != "dagster/priority"}
-        return self.resource_keys, op.pool, tags
+        read = (*self.definition.sources.values(), *self.definition.lookups.values())
+        # The first step starts Spark, with the jars of the catalogs that it knows.
+        catalogs = {source.catalog.resolved_name() for source in read if source.catalog}
+        return self.resource_keys, op.pool, tags, catalogs
 
 
 @dataclass(eq=False)

@@ -79,7 +79,7 @@ def _inputs(env: Environment, launch: Launch, group: Group) -> InputConfig:
     inputs = {}
     for name, planned in launch.inputs.items():
         prefix = icdc.name_prefix(env.icdc_namespace, launch.definition.owner, name)
-        seen = {} if launch.definition.sources[name].table in group.targets else planned
+        seen = {} if launch.definition.sources[name].full_name in group.targets else planned
         inputs[name] = {**seen, "icdc_table": f"{env.lake.name}.{prefix}"}
     return inputs
 

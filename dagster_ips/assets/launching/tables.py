@@ -8,35 +8,41 @@ import dagster as dg
 
 from dagster_ips.assets import dagster_internals
 from dagster_ips.assets.metadata import DATA_VERSION, materialization, table_metadata
-from dagster_ips.assets.source import TABLE
+from dagster_ips.assets.source import TABLE, catalog_in
+from dagster_ips.batch.catalogs import CatalogConfig, Catalogs
+from dagster_ips.batch.definition import SourceDefinition
 from dagster_ips.errors import IPSError, MissingTableError
 from dagster_ips.iceberg import cursor as cursors
-from dagster_ips.iceberg.lake import Lake
 from dagster_ips.iceberg.table import TableState
 
 
 class Tables:
     """The run plans for itself, so a reading that is a moment old can at worst launch a no-op."""
 
-    def __init__(self, lake: Lake) -> None:
-        self._lake = lake
-        self._answers: dict[str, TableState | IPSError] = {}
+    def __init__(self, catalogs: Catalogs) -> None:
+        self._catalogs = catalogs
+        self._answers: dict[tuple[str, str], TableState | IPSError] = {}
 
-    def read(self, table: str) -> TableState | IPSError:
-        if table not in self._answers:
+    def read(self, table: str, catalog: CatalogConfig | None = None) -> TableState | IPSError:
+        lake = self._catalogs.open(catalog, table)
+        if (lake.name, table) not in self._answers:
             try:
-                self._answers[table] = self._lake.load(table)
+                self._answers[lake.name, table] = lake.load(table)
             except IPSError as error:
-                self._answers[table] = error
-        return self._answers[table]
+                self._answers[lake.name, table] = error
+        return self._answers[lake.name, table]
 
-    def load(self, table: str) -> TableState:
-        if isinstance(answer := self.read(table), IPSError):
+    def load(self, source: SourceDefinition) -> TableState:
+        if isinstance(answer := self.read(source.table, source.catalog), IPSError):
             raise answer
         return answer
 
     def find(self, table: str) -> TableState | None:
-        return None if isinstance(self.read(table), MissingTableError) else self.load(table)
+        if isinstance(answer := self.read(table), MissingTableError):
+            return None
+        if isinstance(answer, IPSError):
+            raise answer
+        return answer
 
     def is_built(self, table: str) -> bool:
         """Whether a table has a snapshot. A first run creates its target before it publishes to it."""
@@ -47,7 +53,7 @@ class Tables:
         self, instance: dg.DagsterInstance, specs: Sequence[dg.AssetSpec]
     ) -> list[dg.AssetMaterialization]:
         """A materialization for each external table that was read, if Dagster has no record of its head."""
-        answers = ((spec.key, self._answers.get(spec.metadata.get(TABLE, ""))) for spec in specs)
+        answers = ((spec.key, self._answer_for(spec)) for spec in specs)
         seen = {key: table for key, table in answers if isinstance(table, TableState)}
         latest, events = dagster_internals.latest_materializations(instance, list(seen)), []
         for key, table in seen.items():
@@ -58,3 +64,11 @@ class Tables:
                 metadata = {**table_metadata(table, table.head), "dagster_ips/snapshot": str(table.head)}
                 events.append(materialization(key, table.head, metadata))
         return events
+
+    def _answer_for(self, spec: dg.AssetSpec) -> TableState | IPSError | None:
+        catalog = catalog_in(spec.metadata)
+        try:
+            name = catalog.resolved_name() if catalog else self._catalogs.own.name
+        except IPSError as error:
+            return error
+        return self._answers.get((name, spec.metadata.get(TABLE, "")))

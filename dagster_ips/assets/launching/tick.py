@@ -92,11 +92,11 @@ class Tick:
             raise IPSError("the catalog is slow, and this tick ran out of time")
         tables.read(definition.table)  # Before its sources, or it could be ahead of them.
         for lookup in definition.lookups.values():
-            tables.read(lookup.table)  # Only to report its snapshot.
-        sources = dict.fromkeys(source.table for source in definition.sources.values())
+            tables.read(lookup.table, lookup.catalog)  # Only to report its snapshot.
+        sources = {source.full_name: source for source in definition.sources.values()}
         if unbuilt := [table for table in sources if table in targets and not tables.is_built(table)]:
             for table in sources.keys() - unbuilt:
-                tables.load(table)  # A run could not make up for one that is missing.
+                tables.load(sources[table])  # A run could not make up for one that is missing.
             return None, unbuilt
         work = find_pending_work(definition, Request(), load=tables.load, find=tables.find)
         plan = decide(work, self.env.sessions.time_zone())
@@ -134,7 +134,7 @@ class Tick:
         if key not in self.code_digests:
             self.code_digests[key] = code_digest(incremental)
         target = self.tables.find(definition.table)
-        stored = plan.stored if plan else cursors.find(target, definition.owner) if target else None
+        stored = plan.stored if plan else cursors.find_latest(target, definition.owners) if target else None
         series = series_name(
             definition.owner, self.code_digests[key], target, stored.snapshot if stored else None
         )

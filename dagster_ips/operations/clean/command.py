@@ -14,6 +14,7 @@ from dagster_ips.batch import state_tables
 from dagster_ips.batch.environment import Environment
 from dagster_ips.errors import IPSError
 from dagster_ips.iceberg import icdc
+from dagster_ips.iceberg.table import TableState
 from dagster_ips.operations.clean.garbage import STATE_TABLE, Leftover, Rules, Survey
 from dagster_ips.operations.project import Defs, Key, Project, key_text
 
@@ -80,16 +81,15 @@ def clean(
     with Project(defs) as project:
         rules = Rules(
             cutoff_ms=int((time.time() - older_than.total_seconds()) * 1000),
-            defined={(asset.definition.table, asset.key) for asset in project.assets},
+            defined={(a.definition.table, owner) for a in project.assets for owner in a.definition.owners},
             is_finished=lambda run_id: _is_finished(instance, run_id),
             is_running=lambda owner: _is_running(instance, owner),
             owner=None if asset_key is None else key_text(asset_key),
             drop_saved=saved,
         )
-        environments = project.environments()
-        if not environments:
+        if not project.environments():
             raise IPSError("The definitions have no IPSIOManager, so there is no catalog to clean. Add one.")
-        found, env_of = _survey(environments, rules)
+        found, env_of = _survey(project, rules)
         is_known = rules.owner in (None, *(asset.key for asset in project.assets))
         if not (is_known or found.dropped or found.kept):
             project.select(asset_key)  # Raises, with the keys that exist.
@@ -98,7 +98,7 @@ def clean(
                 return found
             # A run may have begun during the question. Drop only what was confirmed and is still unused.
             shown = found.dropped
-            found, env_of = _survey(environments, rules)
+            found, env_of = _survey(project, rules)
             found = replace(found, dropped=tuple(item for item in found.dropped if item in shown))
         dropped, errors = [], []
         for item in found.dropped:
@@ -110,14 +110,28 @@ def clean(
         return replace(found, dropped=tuple(dropped), errors=tuple(errors), is_applied=True)
 
 
-def _survey(environments: list[Environment], rules: Rules) -> tuple[Cleanup, dict[Leftover, Environment]]:
+def _other_sources(project: Project, env: Environment, unreadable: list[str]) -> list[TableState]:
+    """The sources in other catalogs that the IO manager's assets may have pinned."""
+    found = {}
+    for asset in (asset for asset in project.assets if project.environment(asset) is env):
+        for source in asset.definition.sources.values():
+            try:
+                if (lake := env.lake_for(source)) is not env.lake and not lake.is_read_only:
+                    found[source.full_name] = lake.load(source.table)
+            except IPSError as error:
+                unreadable.append(str(error))
+    return list(found.values())
+
+
+def _survey(project: Project, rules: Rules) -> tuple[Cleanup, dict[Leftover, Environment]]:
     """IO managers can share a catalog, so an object may be seen twice. It stays if either view keeps it."""
-    surveys = [
-        (env, Survey(env.lake, env.icdc_namespace, rules, env.lake.all_tables())) for env in environments
-    ]
+    surveys, failures = [], list[str]()
+    for env in project.environments():
+        others = _other_sources(project, env, failures)
+        surveys.append((env, Survey(env.lake, env.icdc_namespace, rules, env.lake.all_tables(), others)))
     kept = dict.fromkeys(item for _, survey in surveys for item in survey.kept)
     env_of = {item: env for env, survey in surveys for item in survey.to_drop if item not in kept}
-    unreadable = dict.fromkeys(message for _, survey in surveys for message in survey.unreadable)
+    unreadable = dict.fromkeys([*failures, *(text for _, survey in surveys for text in survey.unreadable)])
     return Cleanup(tuple(env_of), tuple(kept), tuple(unreadable)), env_of
 
 
@@ -126,7 +140,7 @@ def _drop(env: Environment, item: Leftover) -> None:
         state_tables.drop(env, item.table)
     elif item.ref is None:
         icdc.drop(env.lake, item.table)
-    elif table := env.lake.find(item.table):
+    elif table := env.catalogs.lakes[item.catalog].find(item.table):
         with env.translating_errors(item.table):
             env.committer(table).drop_refs(table, [item.ref])
 

@@ -53,14 +53,23 @@ class Survey:
     and drops those only after publishing, so in this order it cannot slip between two readings.
     """
 
-    def __init__(self, lake: Lake, icdc_namespace: str, rules: Rules, tables: Iterable[str]) -> None:
+    def __init__(
+        self,
+        lake: Lake,
+        icdc_namespace: str,
+        rules: Rules,
+        tables: Iterable[str],
+        others: Iterable[TableState],
+    ) -> None:
+        """`others` are the sources in other catalogs, which may hold pins for this catalog's targets."""
         self.to_drop: list[Leftover] = []
         self.kept: list[Leftover] = []
         self.unreadable: list[str] = []
         self._lake, self._rules = lake, rules
         self._busy: dict[str, str] = {}
         states = list(self._load(name for name in tables if name.rpartition(".")[0] != icdc_namespace))
-        pinned = [(state, refs.pins(state)) for state in states if refs.pins(state)]
+        pinned = [(state, [pin for pin in refs.pins(state) if pin.catalog is None]) for state in states]
+        pinned += [(state, [pin for pin in refs.pins(state) if pin.catalog == lake.name]) for state in others]
         own = dict.fromkeys(self._load(lake.tables(icdc_namespace)))
         for table in filter(icdc.is_icdc, [*own, *states]):
             owner = table.properties.get(icdc.OWNER, "")
@@ -72,9 +81,10 @@ class Survey:
                 if table in own:
                     self._record(ICDC_TABLE, table, None, (can_drop, reason))
         for table in states:
-            owner = table.properties.get(state_tables.OWNER, "")
+            # An asset with a new key has left its own cursor in the table, or has yet to write to it.
+            owner = next(iter(cursors.owners(table)), table.properties.get(state_tables.OWNER, ""))
             is_ours = table.name.rpartition(".")[0] == state_tables.namespace(icdc_namespace)
-            if owner and is_ours and rules.owner in (None, owner):
+            if state_tables.OWNER in table.properties and is_ours and rules.owner in (None, owner):
                 self._record(STATE_TABLE, table, None, self._check_state(table, owner))
             for branch in refs.staging_branches(table):
                 if rules.owner is None or branch.belongs_to(rules.owner):
@@ -97,7 +107,7 @@ class Survey:
     def _record(self, kind: str, table: TableState, ref: str | None, decision: Decision) -> None:
         can_drop, reason = decision
         (self.to_drop if can_drop else self.kept).append(
-            Leftover(self._lake.name, kind, table.name, ref, reason)
+            Leftover(table.catalog, kind, table.name, ref, reason)
         )
 
     def _check_run(self, run_id: str | None, created_ms: int) -> Decision:
@@ -122,12 +132,16 @@ class Survey:
 
     def _check_state(self, table: TableState, owner: str) -> Decision:
         try:
-            cursor = self._cursor(table.properties.get(state_tables.STATE_OF, ""), owner)[1].cursor
+            target = self._lake.find(table.properties.get(state_tables.STATE_OF, ""))
+            found = (
+                [cursors.find(target, name) for name in {owner, *cursors.owners(target)}] if target else []
+            )
             own = cursors.find(table, owner).cursor
         except IPSError as error:
             return False, f"its cursor cannot be read: {error}"
-        if cursor and table.name in cursor.states:
-            return False, f"the cursor of {owner} names it"
+        for each in found:
+            if each.cursor and table.name in each.cursor.states:
+                return False, f"the cursor of {each.owner} names it"
         has_ended = self._check_run(own.run_id if own else None, table.metadata["last-updated-ms"])[0]
         if not has_ended or owner in self._busy or self._rules.is_running(owner):
             return False, f"a run of {owner} may be about to publish"

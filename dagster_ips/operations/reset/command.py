@@ -149,6 +149,9 @@ def _on_moving(change: CursorChange, moves: tuple[CursorMove, ...]) -> Iterator[
         yield f"The stored rows are kept as they are, though {reason.text}."
     if moved and change.new.states:
         yield f"The same holds for its state tables, {', '.join(change.new.states)}."
+    for name, position in change.old.states.items() if change.old else ():
+        if position.role and name not in change.new.states:
+            yield f"The state table {name} is lost, and later batches go on without the rows that it held."
     if moved or reason:
         yield (
             "Skipped or replayed rows are your choice, and no run will repair them by itself. "

@@ -6,7 +6,7 @@ import datetime as dt
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from dagster_ips.batch import pins
+from dagster_ips.batch import pins, row_audits, state_tables
 from dagster_ips.batch.definition import Definition
 from dagster_ips.batch.edits import accepted
 from dagster_ips.batch.environment import Environment
@@ -40,7 +40,7 @@ def plan_forget(env: Environment, definition: Definition) -> CursorChange:
     sources = tuple(
         SourceSpan(name, source, table, old.sources.get(name) if old else None)
         for name, source in definition.sources.items()
-        if (table := env.lake.find(source.table))
+        if (table := env.lake_for(source).find(source.table))
     )
     new = Cursor(
         target_uuid=target.uuid,
@@ -48,6 +48,7 @@ def plan_forget(env: Environment, definition: Definition) -> CursorChange:
         sources={},
         definition=Fingerprint(),
         is_asset=definition.is_asset,
+        previous_owners=tuple(definition.owners[1:]),
     )
     return CursorChange(definition, target, old, new, sources)
 
@@ -61,9 +62,7 @@ def plan_move(env: Environment, definition: Definition, to: Mapping[str, Point])
     target, old = _read(env, definition, may_be_newer=False)
     sources = []
     for name, source in definition.sources.items():
-        unmoved = SourceSpan(
-            name, source, env.lake.load(source.table), old.sources.get(name) if old else None
-        )
+        unmoved = SourceSpan(name, source, env.load(source), old.sources.get(name) if old else None)
         at = _snapshot(definition, unmoved, to.get(name, "current"))
         sources.append(replace(unmoved, from_snapshot=at, to_snapshot=at, goal=at))
     with Reader(env, definition.owner, definition.table) as reader:
@@ -75,6 +74,10 @@ def plan_move(env: Environment, definition: Definition, to: Mapping[str, Point])
         query = None
     elif query is None or query.code != code:
         query = QueryFingerprint(code=code, engine="")
+    lost = state_tables.lost(env.lake, old)
+    recorded = old.states.items() if old else ()
+    states = {name: at for name, at in recorded if (name not in lost if at.role else query)}
+    has_rejected_rows = not any(at.role in row_audits.ROLES and name in lost for name, at in recorded)
     new = Cursor(
         target_uuid=target.uuid,
         base=target.head,
@@ -82,10 +85,12 @@ def plan_move(env: Environment, definition: Definition, to: Mapping[str, Point])
         definition=definition.fingerprint(env.sessions.time_zone()),
         query=query,
         verdict=verdict,
-        states=old.states if old and query else {},
+        states=states,
+        row_audits=old.row_audits if old and has_rejected_rows else None,
         layout=_layout(old.layout if old else None, target),
         is_partial=definition.is_partial,
         is_asset=definition.is_asset,
+        previous_owners=tuple(definition.owners[1:]),
     )
     return CursorChange(definition, target, old, new, tuple(sources))
 
@@ -110,7 +115,7 @@ def _read(
             "first run begins with Source(start=...)."
         )
     try:
-        cursor = cursors.find(target, definition.owner).cursor
+        cursor = cursors.find_latest(target, definition.owners).cursor
     except CursorError as error:
         if not (error.is_corrupt or may_be_newer):
             raise

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import datetime as dt
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from dagster_ips.batch import state_tables
+from dagster_ips.batch import pins, state_tables
 from dagster_ips.batch.decision import Mode, Plan
 from dagster_ips.batch.edits import warnings_for
 from dagster_ips.batch.environment import Environment
 from dagster_ips.batch.lookups import lookup_positions
 from dagster_ips.batch.pending import SourceSpan
 from dagster_ips.iceberg.ranges import to_python
-from dagster_ips.iceberg.refs import Pin
 from dagster_ips.operations.project import Asset, Defs, Key, Project
 from dagster_ips.operations.status.lag import lag
 
@@ -61,11 +61,11 @@ class AssetStatus:
     changed_lookups: tuple[str, ...] = ()
     """Lookups whose rows have changed since the last full refresh. Rows stored before that may be stale."""
     state_tables: tuple[str, ...] = ()
-    """Those that `Auto` keeps for the query."""
+    """Those of a derived plan, of `ApplyChanges`, and of dropped and quarantined rows."""
     lost_state_tables: tuple[str, ...] = ()
     """Those of them that were dropped or altered. The next batch then needs a full refresh."""
     warnings: tuple[str, ...] = ()
-    """That the declared strategy cannot fit, or that the function was edited with no new `code_version`."""
+    """Of a strategy that cannot fit, an edit with no new `code_version`, or a cursor that nears expiry."""
 
 
 def status(defs: Defs, asset_key: Key | None = None) -> tuple[AssetStatus, ...]:
@@ -100,10 +100,10 @@ def _status(project: Project, asset: Asset) -> AssetStatus:
     try:
         env = project.environment(asset)
         plan = state_tables.foreseen(env, env.plan(asset.definition))
-        lost = state_tables.lost(env.lake, asset.key, plan.cursor)
+        lost = state_tables.lost(env.lake, plan.cursor)
         sources = tuple(_source(env, plan, source) for source in plan.sources)
-        tables = {name: env.lake.load(lookup.table) for name, lookup in plan.definition.lookups.items()}
-        lookups = lookup_positions(env.lake, plan, tables)
+        tables = {name: env.load(lookup) for name, lookup in plan.definition.lookups.items()}
+        lookups = lookup_positions(env, plan, tables)
     except Exception as error:
         return AssetStatus(asset.key, table, "error", project.describe(asset, error))
     cursor = plan.cursor
@@ -127,8 +127,24 @@ def _status(project: Project, asset: Asset) -> AssetStatus:
         changed_lookups=tuple(name for name, position in lookups.items() if position.has_changed),
         state_tables=tuple(cursor.states),
         lost_state_tables=tuple(lost),
-        warnings=tuple(warnings_for(plan)),
+        warnings=(*warnings_for(plan), *_expiry_warnings(env, plan)),
     )
+
+
+def _expiry_warnings(env: Environment, plan: Plan) -> Iterator[str]:
+    definition = plan.definition
+    then = "are refused" if definition.is_partial or definition.fallback == "fail" else "take a full refresh"
+    for source in plan.sources:
+        at, table = source.position.snapshot if source.position else None, source.table
+        if at is None or source.lost_position or pins.is_pinned(env, definition, source):
+            continue
+        if pins.nears_expiry(table, at, source.definition.branch):
+            when = "after the table's next commit" if at == source.goal else "now"
+            yield (
+                f"The cursor on {source.definition.full_name} is not pinned, and its snapshot {at} nears the "
+                f"age at which it expires. Runs then {then}. Run the asset {when}, or have the table's owner "
+                "keep snapshots for longer."
+            )
 
 
 def _source(env: Environment, plan: Plan, source: SourceSpan) -> SourceStatus:
@@ -136,8 +152,9 @@ def _source(env: Environment, plan: Plan, source: SourceSpan) -> SourceStatus:
     at = position.snapshot if position else None
     start = at if at in table.snapshots else source.from_snapshot
     is_lost = at is not None and at not in table.snapshots
-    behind = env.lake.with_retries(table.name, lambda: lag(table, None if is_lost else start, source.goal))
-    definition = plan.definition
+    behind = env.lake_of(table).with_retries(
+        table.name, lambda: lag(table, None if is_lost else start, source.goal)
+    )
     return SourceStatus(
         name=source.name,
         table=table.name,
@@ -146,7 +163,6 @@ def _source(env: Environment, plan: Plan, source: SourceSpan) -> SourceStatus:
         lag_snapshots=None if is_lost else behind.snapshots,
         lag_rows=behind.rows,
         lag_seconds=round(max(0.0, time.time() - behind.since_ms / 1000), 3) if behind.since_ms else 0.0,
-        is_pinned=at is not None
-        and Pin(definition.table, definition.owner, source.name, at).name in table.refs,
+        is_pinned=pins.is_pinned(env, plan.definition, source),
         watermark=to_python(position.watermark, "timestamptz") if position else None,
     )

@@ -149,8 +149,8 @@ def _from_files(
 ) -> DataFrame:
     manifests, files, salt = Manifests(table), _FIRST_FILES, chance.getrandbits(31)
     while True:
-        chosen = reader.icdc_table(capture_sample(manifests, snapshot, files, chance), f"sample_{table.name}")
-        found = select_keys(reader.snapshot(chosen.name, chosen.main), keys).distinct()
+        chosen = reader.read_files(capture_sample(manifests, snapshot, files, chance), f"sample_{table.name}")
+        found = select_keys(chosen, keys).distinct()
         found = materialize(found.orderBy(F.xxhash64(F.lit(salt), *found.columns)).limit(size))
         if found.count() >= size or files >= min(table.total(snapshot, "total-data-files"), _MAX_FILES):
             return found

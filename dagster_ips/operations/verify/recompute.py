@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from pyspark.sql import DataFrame, types as T
 
-from dagster_ips.batch import state_tables
+from dagster_ips.batch import row_audits, state_tables
 from dagster_ips.batch.analysis import make_batch
 from dagster_ips.batch.decision import Plan, changed_definition
 from dagster_ips.batch.edits import warnings_for
@@ -66,7 +66,7 @@ def compare_with_target(
         inputs = Inputs(reader, at_cursors)
         queries = QueryReader(reader, definition, inputs.tables, function, None)
         batch = replace(
-            make_batch(inputs, function, in_stored_types), watermarks=(plan.cursor.watermark,) * 2
+            make_batch(inputs, function, in_stored_types, {}), watermarks=(plan.cursor.watermark,) * 2
         )
         named, sample = _named_columns(table, stored, options.ignore), None
         if options.sample_keys:
@@ -80,6 +80,8 @@ def compare_with_target(
             {s.name: sample.slice(s) if sample else s.new for s in inputs.sources}, Scope.WHOLE
         )
         expected = strategy.finish(batch, sample.restrict(output) if sample else output)
+        if definition.output.row_audits:
+            expected = safe_to_filter(expected).where(row_audits.passes(definition.output.row_audits))
         stored = sample.restrict(stored) if sample else stored
         if partitions:
             expression = f"({definition.output.partition_expr})"
@@ -150,10 +152,12 @@ def exceptions(env: Environment, plan: Plan) -> Iterator[str]:
         yield f"Snapshots {outside} changed the target's rows from outside."
     if reason := changed_definition(definition, plan.cursor, env.sessions.time_zone()):
         yield f"Since the last run {reason.text}."
+    for audit in definition.output.row_audits if definition.output else ():
+        yield f"Rows that fail the audit {audit.name} today are not expected; a run judges each row once."
     if plan.has_new_code:
         yield "The function was edited since the last run."
     yield from warnings_for(plan)
-    for name in state_tables.lost(env.lake, definition.owner, plan.cursor):
+    for name in state_tables.lost(env.lake, plan.cursor):
         yield f"The state table {name} is lost, so the next batch needs a full refresh."
     for source_plan in plan.sources:
         if source_plan.has_new_schema:
@@ -162,14 +166,14 @@ def exceptions(env: Environment, plan: Plan) -> Iterator[str]:
 
 def _outside_writes(plan: Plan) -> list[int]:
     """The snapshots by which others changed the target since its last full refresh, unless expired."""
-    target, key = plan.target, cursors.PREFIX + plan.definition.owner
+    target, owners = plan.target, (plan.definition.owner, *plan.previous_owners)
     if target is None:
         return []
     inside = cursors.half_batches(target)
     found = [snapshot for snapshot in plan.stored.outside_writes if snapshot not in inside]
     since: list[int] = []
     for snapshot in target.ancestors(plan.stored.snapshot):
-        if key in snapshot.summary:
+        if any(cursors.PREFIX + owner in snapshot.summary for owner in owners):
             found, since = [*found, *since], []
             if snapshot.count("total-records") == snapshot.count("added-records"):
                 break  # A full refresh: nothing older is left.
