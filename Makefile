@@ -10,7 +10,7 @@ PYTEST := "$(BIN)/pytest" -n 2 --dist loadfile
 export PATH := $(BIN):$(PATH)
 export DAGSTER_DISABLE_TELEMETRY := 1
 
-.PHONY: help install demo demo-servers dev events flights test test-integration test-matrix soak bench check docs format lock clean
+.PHONY: help install demo demo-servers dev events flights subscriptions test test-integration test-matrix soak bench check docs format lock clean
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-18s%s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -23,7 +23,7 @@ $(INSTALLED): pyproject.toml requirements.lock
 	"$(BIN)/uv" pip install --quiet --compile-bytecode --python "$(BIN)/python" --requirement requirements.lock --editable .
 	touch $@
 
-demo: $(INSTALLED) ## Run both example pipelines through the sensor, and check them against a full recompute
+demo: $(INSTALLED) ## Run the example pipelines through the sensor, and check them against a full recompute
 	@"$(BIN)/python" -m example_project.demo
 
 demo-servers: $(INSTALLED) ## Run the example on Kafka, a Spark cluster, a REST catalog and S3, all started on loopback
@@ -40,6 +40,9 @@ events: $(INSTALLED) ## Land the next day of playback events, some of them late,
 
 flights: $(INSTALLED) ## Land the next day of departures, arrivals and cancellations, likewise
 	@"$(BIN)/python" -m example_project.land flights
+
+subscriptions: $(INSTALLED) ## Land the next day of the subscriptions' change feed, likewise
+	@"$(BIN)/python" -m example_project.land subscriptions
 
 test: $(INSTALLED) ## Run the tests that need only a local Spark session
 	$(PYTEST) tests --ignore tests/integration $(ARGS)

@@ -10,11 +10,13 @@ nav:
   - Tasks:
       - Write the query: queries.md
       - Declare a strategy: strategies.md
+      - Apply a change feed: change-feeds.md
       - Replace a lookback job: from-lookback.md
       - Test an asset: testing.md
       - Schedule runs: scheduling.md
       - Partition and backfill: backfills.md
       - Audit a batch: audits.md
+      - Rename an asset: renames.md
       - Compact and expire: maintenance.md
       - Make batches cheaper: tuning.md
       - Land a stream: landing.md
@@ -23,6 +25,7 @@ nav:
       - Read changes outside Dagster: capture-api.md
       - Use YAML and SQL: yaml.md
       - Deploy: deployment.md
+      - Read another team's catalog: other-catalogs.md
       - Troubleshoot: troubleshooting.md
       - Run the example project: example.md
   - Reference:

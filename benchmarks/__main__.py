@@ -9,6 +9,7 @@ from pathlib import Path
 import click
 
 from benchmarks.automatic import against_declared, star_latency
+from benchmarks.change_feed import change_feed_cost
 from benchmarks.cost import history_cost, pipeline_cost
 from benchmarks.endurance import endurance
 from benchmarks.latency import warm_latency
@@ -23,6 +24,7 @@ from benchmarks.tpch import tpch
 NAMES = (
     "pipeline",
     "strategies",
+    "change-feed",
     "history",
     "overhead",
     "shapes",
@@ -69,6 +71,7 @@ def main(
     benchmarks: dict[str, Callable[[Site], Iterator[Table]]] = {
         "pipeline": lambda site: pipeline_cost(site, rows, batches, rewrites, chart),
         "strategies": lambda site: strategy_cost(site, rows, min(batches, 3)),
+        "change-feed": lambda site: change_feed_cost(site, rows, min(batches, 4)),
         "history": lambda site: history_cost(site, rows // 10, min(batches, 6)),
         "overhead": lambda site: overhead(site, batches),
         "shapes": lambda _: shape_cost(),

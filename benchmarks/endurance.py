@@ -13,6 +13,7 @@ from pyspark.sql import DataFrame
 from benchmarks.report import Table, progress
 from benchmarks.site import Site
 from dagster_ips import Audit, MergeRows, iceberg_source, incremental_asset
+from dagster_ips.iceberg import private_icdc
 
 _ROWS_PER_COMMIT = 100
 _READINGS = 5
@@ -36,7 +37,7 @@ def endurance(site: Site, batches: int) -> Iterator[Table]:
         nonlocal sent, most_cached, most_icdc, since
         sent += 1
         most_cached = max(most_cached, context._jsc.getPersistentRDDs().size())
-        most_icdc = max(most_icdc, len(tables.list_tables("ips_icdc")))
+        most_icdc = max(most_icdc, len(list(private_icdc.folder().glob("*/*"))))
         if sent % every == 0:
             runtime.gc()
             megabytes = psutil.Process().memory_info().rss, runtime.totalMemory() - runtime.freeMemory()

@@ -8,10 +8,11 @@ from example_project.late_report.assets import late_events
 from example_project.playback import assets as playback
 from example_project.playback.stream import playback_from
 from example_project.settings import Kafka, catalog_from_environment, kafka_from_environment
+from example_project.subscriptions import assets as subscriptions
 
 
 def build_definitions(catalog: IcebergCatalog, kafka: Kafka | None = None) -> dg.Definitions:
-    """Both pipelines and their sensor, on a catalog. With Kafka, a schedule lands the playback events."""
+    """The pipelines and their sensor, on a catalog. With Kafka, a schedule lands the playback events."""
     every_minute = dg.ScheduleDefinition(
         name="land_playback",
         target=dg.AssetSelection.assets(playback.playback.key),
@@ -32,6 +33,9 @@ def build_definitions(catalog: IcebergCatalog, kafka: Kafka | None = None) -> dg
             star.airports,
             star.fleet_delays,
             star.most_delayed_destinations,
+            subscriptions.subscription_changes,
+            subscriptions.subscriptions,
+            subscriptions.subscription_history,
             late_events,
         ],
         schedules=[every_minute] if kafka else [],

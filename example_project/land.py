@@ -8,6 +8,7 @@ from example_project.flights.feed import land_flights
 from example_project.playback import stream
 from example_project.playback.feed import PlaybackBatch, PlaybackFeed, mark_test_account
 from example_project.settings import catalog_from_environment, kafka_from_environment
+from example_project.subscriptions.feed import SubscriptionFeed
 
 HISTORY_DAYS = 30
 
@@ -37,6 +38,8 @@ def history(catalog: Catalog) -> None:
         click.echo(deliver(PlaybackFeed(), catalog, HISTORY_DAYS))
     if not catalog.table_exists("raw.flights"):
         click.echo(land_flights(catalog, HISTORY_DAYS))
+    if not catalog.table_exists("raw.subscription_changes"):
+        click.echo(SubscriptionFeed().land(catalog, HISTORY_DAYS))
 
 
 @main.command()
@@ -53,6 +56,14 @@ def playback(catalog: Catalog, days: int) -> None:
 def flights(catalog: Catalog, days: int) -> None:
     """Land the next day of departures, arrivals and cancellations."""
     click.echo(land_flights(catalog, days))
+
+
+@main.command()
+@days_option
+@click.pass_obj
+def subscriptions(catalog: Catalog, days: int) -> None:
+    """Land the next day of changes to subscriptions."""
+    click.echo(SubscriptionFeed().land(catalog, days))
 
 
 @main.command()

@@ -55,7 +55,7 @@ def test_the_guide_from_a_lookback_job_ends_with_a_verified_table(spark):
 
 
 def test_the_audit_example_warns_of_a_repeated_id_and_stops_a_negative_duration(lake):
-    (script,) = examples("audits.md")
+    script, _ = examples("audits.md")
     names = {}
     exec(script.replace("raw.plays", lake.name("src")).replace("analytics.plays", lake.name("out")), names)
     lake.create("src", "id int, seconds int")

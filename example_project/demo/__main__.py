@@ -22,10 +22,11 @@ from example_project.demo.sensor_loop import run_until_idle
 from example_project.flights.feed import land_flights
 from example_project.playback.feed import PlaybackFeed
 from example_project.settings import STATE_DIR, local_catalog
+from example_project.subscriptions.feed import SubscriptionFeed
 
 DEMO_DIR = STATE_DIR / "demo"
 
-# Days of playback and of flights in each cycle. The last one reaches the final arrival of 2013.
+# Days of playback and subscriptions, and of flights, in each cycle. The last one reaches the final arrival of 2013.
 CYCLES = [(30, 362), (1, 1), (1, 1), (1, 2)]
 
 LOOKBACK_JOBS = {
@@ -33,8 +34,10 @@ LOOKBACK_JOBS = {
     "playback_daily_agg": LookbackJob("analytics.playback_daily", "event_date"),
     "playback_rolling_7d": LookbackJob("analytics.playback_daily_agg", "event_date", days=LOOKBACK_DAYS + 6),
     "carrier_delays_daily": LookbackJob("raw.flights", "flight_date"),
-    "fleet_delays": LookbackJob("raw.flights", "flight_date", days=None),
-    "most_delayed_destinations": LookbackJob("raw.flights", "flight_date", days=None),
+    "fleet_delays": LookbackJob("raw.flights", days=None),
+    "most_delayed_destinations": LookbackJob("raw.flights", days=None),
+    "subscriptions": LookbackJob("raw.subscription_changes", days=None),
+    "subscription_history": LookbackJob("raw.subscription_changes", days=None),
 }
 
 console = Console(highlight=False)
@@ -73,7 +76,8 @@ def run_cycle(
     with console.status("Landing new data"):
         events = PlaybackFeed().land(tables, playback_days)
         flights = land_flights(tables, flight_days)
-    console.print(f"{events}\n{flights}")
+        changes = SubscriptionFeed().land(tables, playback_days)
+    console.print(f"{events}\n{flights}\n{changes}")
 
     runs = []
     with console.status("Running what the sensor asks for") as status:

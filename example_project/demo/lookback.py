@@ -22,15 +22,18 @@ class LookbackJob:
     """A job that rewrites the last 14 days of its target from some days of its source."""
 
     source: str
-    time_column: str
+    time_column: str = ""
     days: int | None = LOOKBACK_DAYS
     """`None` for a target with no date, which such a job can only rebuild from all of its source."""
 
     def read(self, catalog: Catalog, today: date) -> Read:
         """What the job would read today, with all the pruning that Iceberg can do."""
         table = catalog.load_table(self.source)
-        first_day = today - timedelta(days=self.days - 1) if self.days else date(1970, 1, 1)
-        is_date = isinstance(table.schema().find_type(self.time_column), DateType)
-        bound = f"{first_day}" if is_date else f"{first_day}T00:00:00+00:00"
-        tasks = list(table.scan(row_filter=f"{self.time_column} >= '{bound}'").plan_files())
+        scan = table.scan()
+        if self.days:
+            first_day = today - timedelta(days=self.days - 1)
+            is_date = isinstance(table.schema().find_type(self.time_column), DateType)
+            bound = f"{first_day}" if is_date else f"{first_day}T00:00:00+00:00"
+            scan = scan.filter(f"{self.time_column} >= '{bound}'")
+        tasks = list(scan.plan_files())
         return Read(rows=sum(task.file.record_count for task in tasks), files=len(tasks))

@@ -10,6 +10,7 @@ from pyspark.sql import DataFrame, SparkSession, Window, functions as F
 from example_project.flights.assets import carrier_delays_daily
 from example_project.flights.star import fleet_delays, most_delayed_destinations
 from example_project.playback.assets import playback_daily, playback_daily_agg, playback_rolling_7d
+from example_project.subscriptions.assets import subscriptions
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,10 @@ def compare_targets(spark: SparkSession, catalog_name: str) -> Iterator[Comparis
     plays = events.withColumn("rank", F.row_number().over(newest_first)).where("rank = 1").drop("rank")
     totals = _call(playback_daily_agg, plays=plays)
     arrivals = {"departures": table("raw.flights"), "airports": table("raw.airports")}
+    changes = _call(subscriptions, changes=table("raw.subscription_changes")).distinct()
+    next_change = F.lead("changed_at").over(Window.partitionBy("account_id").orderBy("lsn"))
+    versions = changes.withColumns({"valid_from": F.col("changed_at"), "valid_to": next_change})
+    versions = versions.where("op != 'd'")
     expected = {
         "analytics.playback_daily": plays,
         "analytics.playback_daily_agg": totals,
@@ -43,6 +48,8 @@ def compare_targets(spark: SparkSession, catalog_name: str) -> Iterator[Comparis
             fleet_delays, airlines=table("raw.airlines"), planes=table("raw.planes"), **arrivals
         ),
         "analytics.most_delayed_destinations": _call(most_delayed_destinations, **arrivals),
+        "analytics.subscriptions": versions.where("valid_to IS NULL").select(*changes.columns),
+        "analytics.subscription_history": versions,
     }
     for name, rows in expected.items():
         yield Comparison(name, table(name).count(), count_differences(table(name), rows))

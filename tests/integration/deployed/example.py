@@ -18,6 +18,7 @@ from example_project.flights.feed import land_flights
 from example_project.land import deliver
 from example_project.playback.feed import PlaybackFeed
 from example_project.settings import catalog_from_environment
+from example_project.subscriptions.feed import SubscriptionFeed
 from tests.integration.servers.rest import WAREHOUSE
 from tests.integration.servers.spark import SMALL_SESSION, standalone_cluster
 from tests.lake import QUIET
@@ -38,11 +39,11 @@ def test_every_target_of_the_example_follows_its_sources(kafka, rest, s3, tmp_pa
         tables = catalog_from_environment().load()
         for days, mode in ((3, "full"), (1, "incremental")):
             sent = deliver(PlaybackFeed(events_per_day=1000), tables, days)
-            print(sent, land_flights(tables, days), sep="\n")
+            print(sent, land_flights(tables, days), SubscriptionFeed().land(tables, days), sep="\n")
             landing = defs.resolve_job_def(defs.resolve_schedule_def("land_playback").job_name)
             (event,) = landing.execute_in_process(QUIET, instance).get_asset_materialization_events()
             assert event.materialization.metadata["dagster_ips/rows_landed"].value == len(sent.events)
-            assert [run.mode for run in report_runs(run_until_idle(defs, instance))] == [mode] * 6
+            assert [run.mode for run in report_runs(run_until_idle(defs, instance))] == [mode] * 8
 
         spark = SparkSession.active()
         assert spark.conf.get("spark.master") == master

@@ -1,0 +1,1 @@
+"""A change feed in Debezium's shape, kept as a current table and as a history."""
