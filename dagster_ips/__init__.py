@@ -15,6 +15,7 @@ from dagster_ips.iceberg.ranges import ChangeRange
 from dagster_ips.landing.asset import landing_asset
 from dagster_ips.maintenance.job import build_maintenance_job
 from dagster_ips.operations.clean.command import clean
+from dagster_ips.operations.doctor.command import doctor
 from dagster_ips.operations.explain import explain
 from dagster_ips.operations.plan import plan
 from dagster_ips.operations.repair import repair_timestamps
@@ -60,6 +61,7 @@ __all__ = [
     "build_verify_check",
     "changes_between",
     "clean",
+    "doctor",
     "explain",
     "iceberg_source",
     "incremental_asset",

@@ -25,6 +25,10 @@ class CatalogError(IPSError):
     """The catalog or its storage did not answer, or refused."""
 
 
+class CatalogTimeoutError(CatalogError):
+    """A REST catalog left a request without an answer."""
+
+
 class MissingTableError(IPSError):
     """A table is not in the catalog."""
 

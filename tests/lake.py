@@ -9,6 +9,7 @@ import dagster as dg
 from pyspark.sql import SparkSession
 
 from dagster_ips import IPSIOManager, Source, iceberg_source, incremental_asset
+from dagster_ips.iceberg import private_icdc
 from dagster_ips.iceberg.lake import Lake as CatalogAccess
 
 # Tables here have a few rows, so planning and compiling cost more than running.
@@ -149,7 +150,8 @@ class Lake:
         return ordered(self.sql(statement).collect())
 
     def icdc_tables(self):
-        return self.access.tables(self.manager.icdc_namespace)
+        private = [f"icdc.{path.name}" for path in private_icdc.folder().glob("icdc/*")]
+        return [*self.access.tables(self.manager.icdc_namespace), *private]
 
     def data_files(self, table, where="true"):
         found = self.sql(f"SELECT DISTINCT _file FROM @{table} WHERE {where}").collect()

@@ -9,7 +9,9 @@ import pyspark
 import pytest
 
 from dagster_ips.assets.catalog import IcebergCatalog
+from dagster_ips.batch.catalogs import Catalogs
 from dagster_ips.errors import IPSError
+from dagster_ips.spark.config.settings import ICEBERG_VERSION
 
 REST = {"uri": "http://127.0.0.1:1", "warehouse": "file:///lake"}
 GLUE = {"type": "glue"}
@@ -168,6 +170,23 @@ def test_secrets_are_found_and_spark_masks_them(properties, secrets):
             {**GLUE, "glue.region": "eu-west-1", "s3.region": "us-east-1"},
             {"client.region": "eu-west-1", "s3.cross-region-access-enabled": "true"},
         ),
+        (
+            {**GLUE, "s3.region": "us-east-1"},
+            {"client.region": None, "s3.cross-region-access-enabled": "true"},
+        ),
+        (
+            {**GLUE, "client.region": "eu-west-1", "s3.region": "us-east-1"},
+            {"client.region": "eu-west-1", "s3.cross-region-access-enabled": "true"},
+        ),
+        (
+            {**GLUE, "glue.region": "eu-west-1", "glue.id": "1", "s3.role-arn": "arn"},
+            {"glue.id": "1", "client.assume-role.arn": "arn", "client.assume-role.region": "eu-west-1"},
+        ),
+        ({**REST, "credential": "id:s"}, {"token-exchange-enabled": "false"}),
+        (
+            {**REST, "credential": "id:s", "token-exchange-enabled": "true"},
+            {"token-exchange-enabled": "true"},
+        ),
         ({"uri": "thrift://metastore:9083"}, {"type": "hive", "uri": "thrift://metastore:9083"}),
         (
             {**REST, "s3.endpoint": "http://127.0.0.1:2", "s3.region": "r", "s3.connect-timeout": "1.5"},
@@ -227,6 +246,33 @@ def test_spark_downloads_the_libraries_that_the_catalog_needs(properties, librar
     assert artifacts(lake(properties))[1:] == libraries
 
 
+@pytest.mark.parametrize(
+    ("properties", "schemes", "own", "clouds"),
+    [
+        ({}, {"s3"}, "", ["aws"]),
+        ({}, {"file"}, "", []),
+        ({}, {"abfss", "gs"}, "", ["azure", "gcp"]),
+        ({}, set(), "", ["aws", "azure", "gcp"]),
+        ({"gcs.project-id": "p"}, {"file"}, "", ["gcp"]),
+        ({}, {"file"}, f"org.apache.iceberg:iceberg-gcp-bundle:{ICEBERG_VERSION}", ["gcp"]),
+    ],
+)
+def test_a_run_downloads_only_the_bundles_for_where_its_tables_are(properties, schemes, own, clouds):
+    given = {"spark.jars.packages": own} if own else {}
+    catalogs = Catalogs(lake({"uri": REST["uri"], **properties}, spark_properties=given), 1)
+    catalogs.own.schemes |= schemes
+    assert (
+        re.findall(r"iceberg-(\w+)-bundle", catalogs.spark_settings("lake")["spark.jars.packages"]) == clouds
+    )
+
+
+def test_jars_of_an_older_iceberg_get_the_names_that_it_knows():
+    properties = {**REST, "rest.sigv4-enabled": "yes", "s3.signer.uri": "http://127.0.0.1:1/sign"}
+    own, downloaded = java_side(lake(properties, jars=["/opt/a.jar"])), java_side(lake(properties))
+    assert downloaded.items() < own.items()
+    assert (own["rest.sigv4-enabled"], own["s3.signer.uri"]) == ("true", own["signer.uri"])
+
+
 @pytest.mark.parametrize(("version", "suffix"), [("3.5.6", "3.5_2.12"), ("4.0.1", "4.0_2.13")])
 def test_the_runtime_follows_the_installed_pyspark(monkeypatch, version, suffix):
     monkeypatch.setattr(pyspark, "__version__", version)
@@ -254,6 +300,7 @@ def test_an_unsupported_spark_is_refused_unless_one_brings_the_jars(monkeypatch)
         ({**GLUE, "glue.secret-access-key": "hidden"}, "glue.secret-access-key"),
         ({"uri": "thrift://m", "hive.kerberos-authentication": "true"}, "hive.kerberos-authentication"),
         ({"type": "sql", "uri": "mysql://ann:hidden@db/lake"}, "uri"),
+        ({**GLUE, "s3.role-arn": "hidden", "s3.region": "r"}, "s3.role-arn"),
         ({"type": "dynamodb"}, "type"),
     ],
 )

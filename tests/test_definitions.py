@@ -9,6 +9,7 @@ import dagster as dg
 import pytest
 
 import dagster_ips as ips
+from tests.without_java import run_without_java
 
 RAW = ips.iceberg_source("raw.plays")
 MANAGER = ips.IPSIOManager(catalog=ips.IcebergCatalog(name="unused"))
@@ -161,3 +162,27 @@ def test_missing_java_gets_one_clear_message(tmp_path):
     env = {**os.environ, "JAVA_HOME": str(tmp_path)}
     done = subprocess.run([sys.executable, "-c", ONE_RUN, tmp_path], env=env, capture_output=True, text=True)
     assert "out.plays: Spark needs Java" in done.stderr.splitlines()[-1]
+
+
+def test_the_sensor_starts_no_jvm_for_an_eager_pyspark_resource_and_a_run_does(tmp_path):
+    script = ONE_RUN.partition("dg.materialize")[0].replace("sys.argv[1]", "'.'")
+    printed = run_without_java(
+        tmp_path,
+        script,
+        "from dagster_pyspark import PySparkResource",
+        "manager = ips.IPSIOManager(catalog=catalog, pyspark=PySparkResource(spark_config={}))",
+        "sensor, resources = ips.build_ips_sensor(), {'ips': manager}",
+        "defs = dg.Definitions([raw, asset], sensors=[sensor], resources=resources)",
+        "instance = dg.DagsterInstance.ephemeral()",
+        "context = dg.build_sensor_context(instance, definitions=defs, resources=resources)",
+        "print(len(sensor.evaluate_tick(context).run_requests))",
+        "plain = dg.asset(name='plain', io_manager_key='ips')(lambda: None)",
+        "print(dg.materialize([plain], resources=resources, raise_on_error=False).success)",
+    )
+    assert printed.split() == ["1", "False"]
+
+
+def test_a_session_of_an_unknown_spark_with_its_own_jars_is_used(lake, monkeypatch):
+    monkeypatch.setattr(type(lake.spark), "version", "4.2.0")
+    with lake.manager.environment() as env:
+        assert env.sessions.get("a.b") is lake.spark

@@ -136,7 +136,7 @@ def test_the_api_page_has_every_public_name_and_every_result_class():
     paths = re.findall(r"^::: (\S+)", (CHECKOUT / "docs" / "api.md").read_text(), re.MULTILINE)
     documented = [*map(pkgutil.resolve_name, paths), *vars(ips.errors).values()]
     public = [getattr(ips, name) for name in ips.__all__]
-    for operation in (ips.status, ips.plan, ips.explain, ips.verify, ips.reset, ips.clean):
+    for operation in (ips.doctor, ips.status, ips.plan, ips.explain, ips.verify, ips.reset, ips.clean):
         public += dataclasses_in(typing.get_type_hints(operation)["return"])
     assert [each for each in public if each not in documented] == []
 

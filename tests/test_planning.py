@@ -35,6 +35,7 @@ def table(name, snapshots, summary=None, columns=("id long",), uuid="u"):
     metadata = {
         "format-version": 2,
         "table-uuid": uuid,
+        "location": f"file:///{name}",
         "schemas": [{"schema-id": 0, "type": "struct", "fields": fields}],
         "snapshots": history,
         "snapshot-log": history,

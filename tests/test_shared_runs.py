@@ -73,7 +73,7 @@ def test_a_chain_is_one_run_in_which_each_stage_captures_when_its_turn_comes(lak
         result = deployment.launch(request)
     assert ids(lake, "three") == [1, 2]
     facts = result.asset_materializations_for_node(two.op.name)[0].metadata
-    assert facts["dagster_ips/rows/icdc_table"].value.startswith(second["icdc_table"])
+    assert f".icdc.{second['icdc_table'].rpartition('.')[2]}_" in facts["dagster_ips/rows/icdc_table"].value
     assert facts["dagster_ips/rows/ranges"].value["day"]["upper"] == "2026-01-02"
     assert [check.passed for check in result.get_asset_check_evaluations()] == [True]
 

@@ -43,6 +43,14 @@ class Published:
     table: str
 
 
+class PySparkInRuns(LazyPySparkResource):
+    """Stands in for a `PySparkResource`, which would start a JVM in the sensor and the commands too."""
+
+    def setup_for_execution(self, context: dg.InitResourceContext) -> None:
+        if context.run:
+            _ = self.spark_session
+
+
 class IPSIOManager(dg.ConfigurableIOManager):
     """Reads changes from Iceberg tables, and publishes data and cursors together.
 
@@ -92,6 +100,8 @@ class IPSIOManager(dg.ConfigurableIOManager):
                 "IPSIOManager: its catalog holds the targets, so it cannot have read_only=True. Give a "
                 "read-only catalog as Source(catalog=...)."
             )
+        if type(eager := data.get("pyspark")) is PySparkResource:
+            data["pyspark"] = PySparkInRuns(spark_config=eager.spark_config)
         super().__init__(**data)
 
     @classmethod
@@ -151,7 +161,7 @@ class IPSIOManager(dg.ConfigurableIOManager):
 
     def _start_spark(self, needed: Mapping[str, str]) -> SparkSession:
         resource, name = self.pyspark, self.catalog.resolved_name()
-        if resource is None or type(resource) is LazyPySparkResource:
+        if resource is None or type(resource) in (LazyPySparkResource, PySparkInRuns):
             own = {key: resolve(name, key, value) for key, value in self._spark_config().items()}
             is_complete = "spark.sql.extensions" in own or "spark.remote" in own
             settings = {} if is_complete else needed

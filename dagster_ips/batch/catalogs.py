@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any, Protocol
 
 from dagster_ips.errors import DefinitionError
 from dagster_ips.iceberg.lake import Lake
+from dagster_ips.spark.config.settings import without_unused_bundles
 
 
 class CatalogConfig(Protocol):
@@ -47,6 +49,11 @@ class Catalogs:
                 )
             self._checked.append(config)
         return self.lakes[name]
+
+    def spark_settings(self, name: str) -> Mapping[str, str]:
+        config = self.configs[name]
+        own_packages = config.spark_properties.get("spark.jars.packages", "")
+        return without_unused_bundles(name, config.spark_config(), self.lakes[name].schemes, own_packages)
 
     def close(self) -> None:
         for lake in self.lakes.values():

@@ -64,7 +64,7 @@ class Environment:
             return SparkSession.builder.config(map=dict[str, Any](settings)).getOrCreate()
 
         def settings() -> dict[str, Mapping[str, str]]:
-            return {name: config.spark_config() for name, config in catalogs.configs.items()}
+            return {name: catalogs.spark_settings(name) for name in catalogs.configs}
 
         configured = {**catalog.spark_properties, **(spark_config or {})}
         if TIME_ZONE in configured:

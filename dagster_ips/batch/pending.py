@@ -169,6 +169,8 @@ def find_pending_work(
     tables = {name: load(source) for name, source in distinct.items()}
     if target and any((t.uuid, t.location) == (target.uuid, target.location) for t in tables.values()):
         raise DefinitionError(f"{definition.table}: it reads its own target. Write to another table.")
+    for table in tables.values():
+        table.require_unencrypted()
     is_first = not positions and not stored.lost and not request.full_refresh
     sources = tuple(
         _span(name, source, tables[source.full_name], positions.get(name), request, is_first=is_first)

@@ -15,7 +15,7 @@ from dagster_ips.batch.definition import Definition
 from dagster_ips.batch.environment import Environment
 from dagster_ips.batch.pending import PendingWork, SourceSpan
 from dagster_ips.errors import CatalogError, IPSError
-from dagster_ips.iceberg import cursor as cursors
+from dagster_ips.iceberg import cursor as cursors, services
 from dagster_ips.iceberg.refs import Pin, pins
 from dagster_ips.iceberg.table import MAIN, TableState
 
@@ -174,6 +174,13 @@ def update(
     may_use_spark: bool = True,
 ) -> None:
     """Warns if it fails, but raises if a snapshot has expired, as a cursor there would be stranded."""
+    if add and services.is_in_s3_tables(table):
+        add = ()
+        env.warn_once(
+            f"pin {table.name}",
+            f"{table.name}: the cursor is not pinned, as any tag stops S3 Tables from expiring the table's "
+            "snapshots. Have it keep them for longer than this asset's lag, and set Source(pin=False).",
+        )
     if not add and not drop:
         return None
     if env.lake_of(table).can_commit(table) or (may_use_spark and env.sessions.is_running):

@@ -38,6 +38,8 @@ _MAX_CONFLICT_RETRIES = 50
 _MAX_LOST_EXECUTOR_RETRIES = 3
 _LINGER_PIN_SECONDS = 60
 _POLL_SECONDS = (0.02, 0.25)
+# A catalog service throttles requests, and may bill them.
+_SERVICE_POLL_SECONDS = (1.0, 5.0)
 # A pause is this share of the wait so far: frequent commits are seen at once, and a quiet catalog is spared.
 _POLL_SHARE = 0.02
 _PERMANENT_ERRORS = (DefinitionError, FallbackError, StrategyError)
@@ -82,7 +84,7 @@ def run(
 def _linger(env: Environment, definition: Definition, function: Function) -> Iterator[tuple[Outcome, bool]]:
     """Run each batch that arrives, until none has for `linger_seconds`."""
     lingering = replace(env, pin_interval_seconds=_LINGER_PIN_SECONDS)
-    idle_since, (shortest, longest) = time.monotonic(), _POLL_SECONDS
+    idle_since = time.monotonic()
     try:
         while True:
             plan = lingering.plan(definition)
@@ -97,7 +99,9 @@ def _linger(env: Environment, definition: Definition, function: Function) -> Ite
             reach(FaultPoint.POLLED)
             if (waited := time.monotonic() - idle_since) >= definition.linger_seconds:
                 break
-            time.sleep(min(max(waited * _POLL_SHARE, shortest), longest))
+            is_sql = all(lake.is_sql for lake in env.catalogs.lakes.values())
+            shortest, longest = _POLL_SECONDS if is_sql else _SERVICE_POLL_SECONDS
+            time.sleep(min(max(waited * _POLL_SHARE, shortest), longest, definition.linger_seconds - waited))
     finally:
         with suppress(IPSError):
             pins.pin_cursor(env, env.plan(definition))
@@ -121,6 +125,8 @@ def _run_batch(
         nonlocal plan
         plan = None  # A failure to plan is not retried.
         plan = env.plan(definition, request, partitions)
+        if definition.output:
+            env.lake.require_branches(definition.table)
         if plan.stored.outside_writes and definition.output:
             env.warn_once(
                 "outside",

@@ -20,6 +20,7 @@ from dagster_ips.cli import display
 from dagster_ips.cli.invocation import DIFFERENT, FAILED, OK, Invocation, with_definitions
 from dagster_ips.errors import IPSError
 from dagster_ips.operations.clean.command import Cleanup, clean
+from dagster_ips.operations.doctor.command import doctor
 from dagster_ips.operations.explain import explain
 from dagster_ips.operations.plan import plan
 from dagster_ips.operations.project import Project
@@ -59,6 +60,15 @@ def plan_command(call: Invocation, full_refresh: bool) -> int:
     plans = plan(call.defs, call.asset_key, full_refresh=full_refresh)
     _finish_listing(call, plans, display.show_plans)
     return FAILED if any(planned.mode == "error" for planned in plans) else OK
+
+
+@main.command("doctor")
+@with_definitions
+def doctor_command(call: Invocation) -> int:
+    """Try what pipelines need of the catalog, its storage and Spark, on a scratch table."""
+    diagnoses = doctor(call.defs, call.asset_key)
+    _finish_listing(call, diagnoses, display.show_diagnoses)
+    return FAILED if any(each.result == "failed" for each in diagnoses) else OK
 
 
 def _parse_config(

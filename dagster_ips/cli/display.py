@@ -15,6 +15,7 @@ from rich.text import Text
 
 from dagster_ips.assets.metadata import ranges_json, snapshot_text
 from dagster_ips.operations.clean.command import Cleanup
+from dagster_ips.operations.doctor.report import Diagnosis
 from dagster_ips.operations.explain import Explanation
 from dagster_ips.operations.plan import AssetPlan
 from dagster_ips.operations.reset.command import Reset
@@ -22,8 +23,8 @@ from dagster_ips.operations.status.command import AssetStatus
 from dagster_ips.operations.verify.command import Verification
 
 _COLOURS = {
-    **dict.fromkeys(("up to date", "noop", "equal"), "green"),
-    **dict.fromkeys(("refused", "error", "different", "cannot fit"), "red"),
+    **dict.fromkeys(("up to date", "noop", "equal", "ok"), "green"),
+    **dict.fromkeys(("refused", "error", "different", "cannot fit", "failed"), "red"),
 }
 _DIFFERENCE_REMEDY = (
     "Check that the function is deterministic and fits its strategy, and whether it was edited or its "
@@ -168,3 +169,10 @@ def show_cleanup(console: Console, cleanup: Cleanup) -> None:
             _print(console, f"{item.kind} {name}: {item.reason}")
     _print(console, *(f"Not checked: {message}" for message in cleanup.unreadable), style="yellow")
     _print(console, *(f"Not dropped: {message}" for message in cleanup.errors), style="red")
+
+
+def show_diagnoses(console: Console, diagnoses: Sequence[Diagnosis]) -> None:
+    for each in diagnoses:
+        _heading(console, f"{each.catalog}: {each.check}", each.result, each.detail)
+        if each.remedy:
+            _print(console, each.remedy)

@@ -45,5 +45,6 @@ def _require_readable(io: FileIO, source: TableState, location: str) -> None:
     raise CatalogError(
         f"{source.name}: the credentials that the catalog vends for an ICDC table cannot read the source's "
         "files, so nothing was written. Give IcebergCatalog storage credentials that can read the source and "
-        "set its property header.X-Iceberg-Access-Delegation to 'none', or widen what the service vends."
+        "set its property header.X-Iceberg-Access-Delegation to 'client-managed', or read the change as "
+        "DataFrames, with no Changes.table and no Spark Connect."
     )

@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from urllib.parse import urlparse
 
@@ -20,12 +21,12 @@ from pyiceberg.manifest import ManifestFile
 from pyiceberg.schema import Schema
 from pyiceberg.types import LongType, NestedField
 
-from dagster_ips.errors import IPSError, MissingTableError
-from dagster_ips.iceberg import unregistered
+from dagster_ips.errors import CatalogError, IPSError, MissingTableError
+from dagster_ips.iceberg import services, unregistered
 from dagster_ips.iceberg.access import check_data_access, check_metadata_access
 from dagster_ips.iceberg.capture import ChangeSet, FileSet
 from dagster_ips.iceberg.lake import Lake
-from dagster_ips.iceberg.locator import PARSE_ERRORS
+from dagster_ips.iceberg.locator import PARSE_ERRORS, renewing
 from dagster_ips.iceberg.manifests import Entry, in_parallel, read_list, split_by_row_ids, write_list
 from dagster_ips.iceberg.metadata_file import logged_files
 from dagster_ips.iceberg.new_snapshot import empty_row_lineage
@@ -43,6 +44,14 @@ CURSOR_TABLE = "dagster-ips.cursor-table"
 CURSOR_SNAPSHOT = "dagster-ips.cursor-snapshot"
 
 _REGISTER_REFUSED = (NotImplementedError, iceberg.ForbiddenError, iceberg.BadRequestError, iceberg.RESTError)
+_STAGE_REFUSED = (NotImplementedError, iceberg.ForbiddenError, iceberg.BadRequestError)
+_OUTAGES = (
+    iceberg.ServerError,
+    iceberg.ServiceUnavailableError,
+    iceberg.CommitStateUnknownException,
+    iceberg.TooManyRequestsError,
+    iceberg.AuthorizationExpiredError,
+)
 _COPIED_FIELDS = (
     "last-column-id",
     "last-partition-id",
@@ -103,7 +112,8 @@ def _create(
         metadata = write_snapshots(change, staged, properties, {}, written)
         location = f"{staged.location}/metadata/00000-{uuid.uuid4()}.metadata.json"
         written.append(location)
-        write_bytes(staged.io, location, json.dumps(metadata).encode())
+        # Lakekeeper keeps the staged table, and refuses a second one with its UUID.
+        write_bytes(staged.io, location, json.dumps({**metadata, "table-uuid": str(uuid.uuid4())}).encode())
         is_registered = _register(lake, name, location)
         if not is_registered:
             _delete_metadata(staged.io, staged.location, written)
@@ -118,7 +128,8 @@ def _create(
             _delete_metadata(staged.io, staged.location, written)
         raise
     # Without register, the catalog wrote a metadata file of its own, so the list of files is incomplete.
-    files = MetadataFiles(staged.io, staged.location, tuple(written)) if is_registered else None
+    io = renewing(lake.catalog, name, staged.io)
+    files = MetadataFiles(io, staged.location, tuple(written)) if is_registered else None
     return ICDCTable.of(lake.name, name, change, metadata), files
 
 
@@ -126,14 +137,20 @@ def _stage(lake: Lake, name: str, source: TableState) -> TableState:
     """Let the catalog choose the location, and vend credentials for it, without making a table yet."""
     placeholder = Schema(NestedField(1, "placeholder", LongType()))
     try:
-        staged = stage_table(lake.catalog, name, placeholder)
-    except (iceberg.NoSuchNamespaceError, iceberg.RESTError) as error:
-        if isinstance(error, iceberg.RESTError) and lake.catalog.namespace_exists(name.rpartition(".")[0]):
-            raise
-        lake.ensure_namespace(name)
-        staged = stage_table(lake.catalog, name, placeholder)
+        try:
+            staged = stage_table(lake.catalog, name, placeholder)
+        except (iceberg.NoSuchNamespaceError, iceberg.RESTError) as error:
+            namespace = name.rpartition(".")[0]
+            if isinstance(error, iceberg.RESTError) and lake.catalog.namespace_exists(namespace):
+                raise
+            lake.ensure_namespace(name)
+            staged = stage_table(lake.catalog, name, placeholder)
+    except (*_STAGE_REFUSED, CatalogError) as error:
+        raise _cannot_share(lake, name, source, lake.describe(error)) from None
     metadata = {"location": staged.location(), "table-uuid": str(staged.metadata.table_uuid)}
     state = TableState(name, "", metadata, staged.io, staged.config)
+    if services.is_in_s3_tables(state):
+        raise _cannot_share(lake, name, source, "S3 Tables would delete the source's files along with it")
     if f"{state.location}/".startswith(f"{source.location}/"):
         raise IPSError(
             f"{source.name}: its ICDC table would lie inside its own location, where orphan removal would "
@@ -143,13 +160,22 @@ def _stage(lake: Lake, name: str, source: TableState) -> TableState:
     return state
 
 
+def _cannot_share(lake: Lake, name: str, source: TableState, cause: str) -> CatalogError:
+    return CatalogError(
+        f"{source.name}: catalog {lake.name!r} cannot hold a shared ICDC table in {name.rpartition('.')[0]} "
+        f"({cause}). No cursor has moved. Read the change as DataFrames, with no Changes.table and no Spark "
+        "Connect: that needs no such table. Or grant the right to create tables there, in a catalog that "
+        "can stage a table's creation."
+    )
+
+
 def _register(lake: Lake, name: str, location: str, *, is_retry: bool = False) -> bool:
     """Register a metadata file as a table. Returns False if the service does not allow that."""
     try:
         lake.catalog.register_table(name, location)
     except PARSE_ERRORS:
         lake.load(name)  # Registered, and then PyIceberg could not model the schema.
-    except (iceberg.ServerError, iceberg.ServiceUnavailableError, iceberg.CommitStateUnknownException):
+    except _OUTAGES:
         raise
     except iceberg.NoSuchNamespaceError:
         if is_retry:
@@ -275,9 +301,15 @@ def is_icdc(table: TableState) -> bool:
 def drop(lake: Lake, name: str, written: MetadataFiles | None = None) -> None:
     """Drop the table and delete its own metadata. Never a purge: that deletes the source's data files."""
     if found := written or _list_metadata_files(lake, name):
+        # Once the table is dropped, nothing leads to its files, and no credentials are vended for them.
+        # So it goes as late as it can, and a drop that was cut short can be repeated.
+        lists = [path for path in found.files if path.rpartition("/")[2].startswith("snap-")]
+        pointers = [path for path in found.files if path.endswith((".json", ".json.gz"))]
+        for files in (sorted({*found.files} - {*lists, *pointers}), lists):
+            lake.with_retries(name, partial(_delete_metadata, found.io, found.location, files))
         with suppress(MissingTableError):
             lake.with_retries(name, lambda: lake.catalog.drop_table(name))
-        lake.with_retries(name, lambda: _delete_metadata(found.io, found.location, found.files))
+        lake.with_retries(name, lambda: _delete_metadata(found.io, found.location, pointers))
 
 
 def _list_metadata_files(lake: Lake, name: str) -> MetadataFiles | None:

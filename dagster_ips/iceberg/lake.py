@@ -6,20 +6,30 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypeVar, cast
+from urllib.parse import urlparse
 
+import requests
 from pydantic import TypeAdapter
 from pyiceberg import exceptions as iceberg
 from pyiceberg.catalog import Catalog
 from pyiceberg.catalog.rest import RestCatalog
+from pyiceberg.catalog.sql import SqlCatalog
 from pyiceberg.table import Table
 from pyiceberg.table.update import TableRequirement, TableUpdate
 
 from dagster_ips import fault_points
-from dagster_ips.errors import CatalogError, CommitUnknownError, ConflictError, IPSError, MissingTableError
-from dagster_ips.iceberg import metadata_file, pointers, retries
+from dagster_ips.errors import (
+    CatalogError,
+    CatalogTimeoutError,
+    CommitUnknownError,
+    ConflictError,
+    IPSError,
+    MissingTableError,
+)
+from dagster_ips.iceberg import metadata_file, pointers, retries, services
 from dagster_ips.iceberg.locator import PARSE_ERRORS, load_state
 from dagster_ips.iceberg.metadata_file import Update
-from dagster_ips.iceberg.table import TableState
+from dagster_ips.iceberg.table import MAIN, TableState
 
 T = TypeVar("T")
 
@@ -32,6 +42,13 @@ def redact(text: str, secrets: Iterable[str]) -> str:
     for secret in sorted(filter(None, secrets), key=len, reverse=True):
         text = text.replace(secret, "***")
     return text
+
+
+def _remedy(refusal: Exception, updates: Sequence[Update]) -> str:
+    is_denied = isinstance(refusal, iceberg.ForbiddenError | iceberg.UnauthorizedError)
+    if is_denied or all(update.get("ref-name", MAIN) == MAIN for update in updates):
+        return "Check its permissions."
+    return "Check that it supports branches and tags, with `dagster-ips doctor`, and its permissions."
 
 
 class Lake:
@@ -49,6 +66,8 @@ class Lake:
         self.name = name
         self.secrets = secrets
         self.is_read_only = is_read_only
+        self.schemes: set[str] = set()
+        """Those of the locations of the tables that were loaded, such as `s3`."""
         self._connect = connect
         self._retry_timeout_seconds = retry_timeout_seconds
         self._catalog: Catalog | None = None
@@ -80,6 +99,11 @@ class Lake:
                 f"{table}: no such table in catalog {self.name!r}. Create it, or correct the name; "
                 "names are namespace.table, without the catalog."
             ) from None
+        except requests.Timeout:
+            raise CatalogTimeoutError(
+                f"{table}: catalog {self.name!r} did not answer in time. Check that it is up. If it is only "
+                "slow, raise its property rest.client.socket-timeout-ms."
+            ) from None
         except Exception as error:
             raise CatalogError(
                 f"{table}: catalog {self.name!r} or its storage failed ({self.describe(error)}). "
@@ -87,7 +111,9 @@ class Lake:
             ) from None
 
     def load(self, table: str) -> TableState:
-        return replace(self.with_retries(table, lambda: load_state(self.catalog, table)), catalog=self.name)
+        state = self.with_retries(table, lambda: load_state(self.catalog, table))
+        self.schemes.add(urlparse(state.location).scheme)
+        return replace(state, catalog=self.name)
 
     def find(self, table: str) -> TableState | None:
         try:
@@ -102,6 +128,17 @@ class Lake:
                 "another catalog, and give this one as Source(catalog=...)."
             )
 
+    def require_branches(self, table: str) -> None:
+        if service := services.without_branches(self.catalog):
+            raise CatalogError(
+                f"{table}: a batch is staged on a branch of its target, and tables in {service} have none. "
+                "Nothing was written. Put the targets in another catalog, and give this one as "
+                "Source(catalog=...)."
+            )
+
+    def has_namespace(self, namespace: str) -> bool:
+        return self.with_retries(namespace, lambda: self.catalog.namespace_exists(namespace))
+
     def ensure_namespace(self, table: str) -> None:
         """Create the namespace that `table` lies in."""
         self.require_writable(table)
@@ -113,6 +150,15 @@ class Lake:
                     self.catalog.create_namespace_if_not_exists(parts[:depth])
 
         self.with_retries(table, create)
+
+    def drop_namespace_if_empty(self, namespace: str) -> None:
+        if self.has_namespace(namespace) and not self.tables(namespace):
+            self.with_retries(namespace, lambda: self.catalog.drop_namespace(namespace))
+
+    def purge(self, table: str) -> None:
+        """Drop a table and delete every file that it names. Never for an ICDC table."""
+        self.require_writable(table)
+        self.with_retries(table, lambda: self.catalog.purge_table(table))
 
     def tables(self, namespace: str) -> list[str]:
         with suppress(MissingTableError):
@@ -129,6 +175,10 @@ class Lake:
     @property
     def is_rest(self) -> bool:
         return isinstance(self.catalog, RestCatalog)
+
+    @property
+    def is_sql(self) -> bool:
+        return isinstance(self.catalog, SqlCatalog)
 
     def can_commit(self, table: TableState, *, changes_schema: bool = False) -> bool:
         """Whether a commit to this table needs no JVM."""
@@ -162,7 +212,7 @@ class Lake:
             cause = self.describe(error)
             if not retries.is_transient(error) and not isinstance(error, PARSE_ERRORS):
                 raise CatalogError(
-                    f"{table.name}: the catalog refused a commit ({cause}). Check its permissions."
+                    f"{table.name}: the catalog refused a commit ({cause}). {_remedy(error, updates)}"
                 ) from None
             raise CommitUnknownError(
                 f"{table.name}: the catalog did not confirm a commit ({cause}). It landed whole or not at "

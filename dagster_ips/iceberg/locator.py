@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import copy
+import re
 import threading
-from typing import Any, NoReturn
+from dataclasses import replace
+from typing import Any, NoReturn, cast
 
 from cachetools import LRUCache
 from pydantic import ValidationError as ModelError
@@ -14,6 +16,7 @@ from pyiceberg.exceptions import ValidationError
 from pyiceberg.io import PY_IO_IMPL, FileIO, load_file_io
 
 from dagster_ips.iceberg.pyiceberg_internals import load_rest_response, table_from_rest_response
+from dagster_ips.iceberg.renewing_io import RenewingIO
 from dagster_ips.iceberg.table import TableState, read_metadata
 
 PARSE_ERRORS = (ValidationError, ModelError)
@@ -40,7 +43,8 @@ class LocatingIO(FileIO):
 
 def load_state(catalog: Catalog, name: str) -> TableState:
     if isinstance(catalog, RestCatalog):
-        return _load_from_rest(catalog, name)
+        state = _load_from_rest(catalog, name)
+        return replace(state, io=renewing(catalog, name, state.io))
     location = _locate(catalog, name)
     # A metadata file never changes, so an unchanged table costs one catalog request and no read.
     with _cache_lock:
@@ -56,6 +60,15 @@ def load_state(catalog: Catalog, name: str) -> TableState:
             _cache[catalog.name, name] = location, metadata
     io = load_file_io({**catalog.properties, **(metadata.get("properties") or {})}, location)
     return TableState(name, location, metadata, io)
+
+
+def renewing(catalog: Catalog, name: str, io: FileIO) -> FileIO:
+    """A table's FileIO, such that it outlasts any credentials which the catalog has vended for it."""
+    is_vended = isinstance(catalog, RestCatalog) and any(
+        re.match(r"(s3|gcs|adls)\..*(secret|token)", key) and value != catalog.properties.get(key)
+        for key, value in io.properties.items()
+    )
+    return RenewingIO(io, lambda: _load_from_rest(cast(RestCatalog, catalog), name).io) if is_vended else io
 
 
 def _locate(catalog: Catalog, name: str) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from pyiceberg.catalog import Catalog
@@ -17,6 +18,7 @@ from pyiceberg.manifest import (
 )
 from pyiceberg.schema import Schema
 from pyiceberg.table import Table
+from requests import Session
 
 # PyIceberg reads the fields of format version 3, but its records have no attributes for them.
 _FILE_FIELDS = [field.name for field in DATA_FILE_TYPE[3].fields]
@@ -25,6 +27,9 @@ FILE_FIRST_ROW_ID = _FILE_FIELDS.index("first_row_id")
 FILE_REFERENCED_DATA_FILE = _FILE_FIELDS.index("referenced_data_file")
 FILE_CONTENT_OFFSET = _FILE_FIELDS.index("content_offset")
 MANIFEST_FIRST_ROW_ID = _MANIFEST_FIELDS.index("first_row_id")
+
+# Well within the minute that Dagster gives a sensor's tick.
+_REST_TIMEOUT_MS = 15_000
 
 
 def replace_fields(manifest: ManifestFile, **changes: object) -> ManifestFile:
@@ -41,6 +46,27 @@ class DeleteManifestWriter(ManifestWriterV2):
     @property
     def _meta(self) -> dict[str, str]:
         return {**super()._meta, "content": "deletes"}
+
+
+class ImpatientRestCatalog(RestCatalog):
+    """Gives up on a service that does not answer. PyIceberg has no timeout, and no public way to its session.
+
+    It takes the properties that Iceberg's Java client has for this.
+    """
+
+    def __init__(self, name: str, **properties: str) -> None:
+        super().__init__(name, **properties)
+        # With `refs`, which the service can impose, all but the newest snapshots would look expired.
+        self.properties.pop("snapshot-loading-mode", None)
+
+    def _config_headers(self, session: Session) -> None:
+        """Comes before a new session's first request, which may be for a token."""
+        super()._config_headers(session)
+        connect, read = (
+            int(self.properties.get(f"rest.client.{kind}-timeout-ms", _REST_TIMEOUT_MS)) / 1000
+            for kind in ("connection", "socket")
+        )
+        session.request = partial(session.request, timeout=(connect, read))  # type: ignore[method-assign]
 
 
 def stage_table(catalog: Catalog, name: str, schema: Schema) -> Table:

@@ -100,6 +100,14 @@ class TableState:
     def properties(self) -> Mapping[str, str]:
         return self.metadata.get("properties") or {}
 
+    def require_unencrypted(self) -> None:
+        if "encryption.key-id" in self.properties:
+            raise IPSError(
+                f"{self.name}: it uses Iceberg's own encryption, so its manifests cannot be read to find "
+                "what changed. Nothing was written. Give it as a lookup, or follow a copy that relies on "
+                "the storage's encryption."
+            )
+
     def int_property(self, key: str, default: int) -> int:
         try:
             return int(self.properties.get(key, default))

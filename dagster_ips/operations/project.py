@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 import dagster as dg
-from dagster_pyspark import LazyPySparkResource, PySparkResource
 
 from dagster_ips.assets.incremental import Incremental, incremental_assets
 from dagster_ips.assets.io_manager import IPSIOManager
@@ -124,15 +123,6 @@ def error_text(error: BaseException) -> str:
 
 @contextmanager
 def _connect(resource: object) -> Iterator[Environment]:
-    if isinstance(resource, IPSIOManager) and type(resource.pyspark) is PySparkResource:
-        # That resource starts a JVM as soon as it is set up.
-        lazy = LazyPySparkResource(spark_config=resource.pyspark.spark_config)
-        resource = IPSIOManager(
-            catalog=resource.catalog,
-            icdc_namespace=resource.icdc_namespace,
-            tuning=resource.tuning,
-            pyspark=lazy,
-        )
     with ExitStack() as stack:
         try:
             manager = stack.enter_context(dg.build_resources({"ips": resource})).ips

@@ -64,6 +64,8 @@ def translate(table: str, error: BaseException, secrets: tuple[str, ...]) -> IPS
         kind, remedy = LostExecutorError, "Run again. If executors keep being lost, give them more memory."
     elif re.search(r"UNRESOLVED_COLUMN.*? name `(_row_id|_last_updated_sequence_number|_file|_pos)`", cause):
         remedy = "Changed rows have no metadata columns once rows are removed. Use a key of the source's own."
+    elif isinstance(error, NotImplementedError) and "localCheckpoint" in cause:
+        remedy = "Spark Connect 3.5 cannot checkpoint rows. Use Spark 4, or Spark 3.5 without Connect."
     elif "UNRESOLVED_COLUMN" in cause:
         remedy = "Correct the column's name in the function, strategy, source, audit or partition_expr."
     elif re.search("ClassNotFound|NoClassDefFound|No suitable driver|Cannot find catalog plugin", cause):

@@ -13,7 +13,7 @@ from pyspark.sql import SparkSession
 from dagster_ips.errors import IPSError
 from dagster_ips.phases import Phase, Stopwatch
 from dagster_ips.spark import sql
-from dagster_ips.spark.config.settings import EXTENSIONS, runtime_package
+from dagster_ips.spark.config.settings import EXTENSIONS
 from dagster_ips.spark.time_zone import TIME_ZONE, UTC_NAMES, exact_date_filters
 
 _LISTS = ("spark.jars", "spark.jars.packages", "spark.sql.extensions")
@@ -146,7 +146,7 @@ class Sessions:
             self._attached.add(catalog)
 
     def _attach_catalog(self, session: SparkSession, catalog: str, table: str) -> None:
-        package = runtime_package(session.version)
+        package = f"iceberg-spark-runtime for Spark {session.version}"
         remedy = (
             f"Start it with catalog.spark_config(), or add the jar {package}, the catalog's driver and "
             f"spark.sql.extensions={EXTENSIONS}."

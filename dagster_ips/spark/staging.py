@@ -9,16 +9,16 @@ from dataclasses import dataclass, field, replace
 
 from pyspark.sql import DataFrame, SparkSession, functions as F
 
-from dagster_ips.errors import ConflictError, IPSError
+from dagster_ips.errors import CatalogError, ConflictError, IPSError
 from dagster_ips.fault_points import FaultPoint, reach
 from dagster_ips.iceberg import position_deletes, schema
 from dagster_ips.iceberg.commits import Committer, require_head_unchanged
 from dagster_ips.iceberg.cursor import Cursor
-from dagster_ips.iceberg.lake import Lake
+from dagster_ips.iceberg.lake import Lake, redact
 from dagster_ips.iceberg.table import TableState
 from dagster_ips.spark import sql
 from dagster_ips.spark.edit import EVERY_ROW, FILE, POSITION, Edit, Removal
-from dagster_ips.spark.session import refresh
+from dagster_ips.spark.session import explain, refresh
 from dagster_ips.spark.tuning import Tuning
 
 
@@ -55,7 +55,7 @@ class Stage:
             edit = replace(edit, remove=None, replaces_all=True)
         tip, remove = cursor.base, edit.remove
         if tip is None:
-            self.spark.sql(f"ALTER TABLE {self._table} CREATE BRANCH {sql.quote(self.branch)}")
+            self._create_first_branch()
             tip = self._branch_head(None, cursor)[1]
         elif remove and (removed := self._remove_located(remove, tip)):
             tip, remove = removed, None
@@ -85,6 +85,18 @@ class Stage:
         with suppress(Exception):
             reach(FaultPoint.FAILED)
             self.committer.drop_refs(self.lake.load(self.target.name), [self.branch])
+
+    def _create_first_branch(self) -> None:
+        try:
+            self.spark.sql(f"ALTER TABLE {self._table} CREATE BRANCH {sql.quote(self.branch)}")
+        except Exception as error:
+            if self.lake.load(self.target.name).metadata_location != self.target.metadata_location:
+                raise  # Another writer may be the cause.
+            raise CatalogError(
+                f"{self.target.name}: the catalog made no branch to stage the batch on "
+                f"({redact(explain(error), self.lake.secrets)}). No row was written. Check that it "
+                "supports branches, with `dagster-ips doctor`, and its permissions."
+            ) from None
 
     def _refuse_wap(self) -> None:
         if self.target.properties.get("write.wap.enabled", "").lower() == "true":

@@ -26,7 +26,7 @@ from example_project.subscriptions.feed import SubscriptionFeed
 
 DEMO_DIR = STATE_DIR / "demo"
 
-# Days of playback and subscriptions, and of flights, in each cycle. The last one reaches the final arrival of 2013.
+# Each cycle's days of playback and subscriptions, and of flights. The last reaches 2013's final arrival.
 CYCLES = [(30, 362), (1, 1), (1, 1), (1, 2)]
 
 LOOKBACK_JOBS = {

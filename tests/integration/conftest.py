@@ -4,6 +4,8 @@ from collections.abc import Iterator
 
 import pytest
 
+from tests.integration.servers.glue import glue_catalog
+from tests.integration.servers.hive import hive_metastore
 from tests.integration.servers.kafka import Kafka, kafka_broker
 from tests.integration.servers.postgres import Postgres, postgres_server
 from tests.integration.servers.process import ENVIRONMENT
@@ -41,3 +43,15 @@ def rest(tmp_path_factory: pytest.TempPathFactory, s3: S3) -> Iterator[Rest]:
 def postgres() -> Iterator[Postgres]:
     with postgres_server() as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def hive(tmp_path_factory: pytest.TempPathFactory, loopback_only: None) -> Iterator[dict[str, str]]:
+    with hive_metastore(tmp_path_factory.mktemp("hive")) as properties:
+        yield properties
+
+
+@pytest.fixture(scope="session")
+def glue(tmp_path_factory: pytest.TempPathFactory, loopback_only: None) -> Iterator[dict[str, str]]:
+    with glue_catalog(tmp_path_factory.mktemp("glue")) as properties:
+        yield properties

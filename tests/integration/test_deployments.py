@@ -19,6 +19,7 @@ OLDER_SPARKS = {"3.5": "3.5.10", "4.0": "4.0.5"}
 # Each deployment takes minutes, so the others are left to the matrix.
 EVERY_TIME = ["rest+connect", "postgres+cluster", "postgres+3.5"]
 MATRIX = map("+".join, product(["rest", "postgres"], ["local", "connect", "cluster", *OLDER_SPARKS]))
+METASTORES = ["hive+local", "hive-no-locks+local", "glue+local"]
 
 
 def run_on(deployment: str, *arguments: str | Path) -> None:
@@ -34,14 +35,23 @@ def run_on(deployment: str, *arguments: str | Path) -> None:
 
 @pytest.mark.parametrize(
     "deployment",
-    [pytest.param(each, marks=() if each in EVERY_TIME else pytest.mark.matrix) for each in MATRIX],
+    [
+        pytest.param(each, marks=() if each in EVERY_TIME else pytest.mark.matrix)
+        for each in [*MATRIX, *METASTORES]
+    ],
 )
 def test_the_shared_behaviour_holds(deployment: str) -> None:
     run_on(deployment, DEPLOYED / "test_behaviour.py")
 
 
+@pytest.mark.matrix
+@pytest.mark.parametrize("deployment", METASTORES)
+def test_a_second_writer_loses_nothing(deployment: str) -> None:
+    run_on(deployment, DEPLOYED / "test_second_writer.py")
+
+
 def test_restrictions_outages_secrets_and_request_counts_on_a_rest_catalog() -> None:
-    topics = ("restricted_catalogs", "secrets", "requests", "outages")
+    topics = ("restricted_catalogs", "unreliable_catalogs", "secrets", "requests", "outages")
     run_on("rest+local", *(DEPLOYED / f"test_{topic}.py" for topic in topics))
 
 

@@ -11,7 +11,7 @@ from dagster_ips.assets.metadata import DATA_VERSION, materialization, table_met
 from dagster_ips.assets.source import TABLE, catalog_in
 from dagster_ips.batch.catalogs import CatalogConfig, Catalogs
 from dagster_ips.batch.definition import SourceDefinition
-from dagster_ips.errors import IPSError, MissingTableError
+from dagster_ips.errors import CatalogTimeoutError, IPSError, MissingTableError
 from dagster_ips.iceberg import cursor as cursors
 from dagster_ips.iceberg.table import TableState
 
@@ -22,12 +22,16 @@ class Tables:
     def __init__(self, catalogs: Catalogs) -> None:
         self._catalogs = catalogs
         self._answers: dict[tuple[str, str], TableState | IPSError] = {}
+        self._timeouts: dict[str, IPSError] = {}
 
     def read(self, table: str, catalog: CatalogConfig | None = None) -> TableState | IPSError:
         lake = self._catalogs.open(catalog, table)
         if (lake.name, table) not in self._answers:
             try:
-                self._answers[lake.name, table] = lake.load(table)
+                self._answers[lake.name, table] = self._timeouts.get(lake.name) or lake.load(table)
+            except CatalogTimeoutError as error:
+                # Waiting as long for each of its other tables would use up the tick.
+                self._answers[lake.name, table] = self._timeouts[lake.name] = error
             except IPSError as error:
                 self._answers[lake.name, table] = error
         return self._answers[lake.name, table]

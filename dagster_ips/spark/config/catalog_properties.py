@@ -20,6 +20,7 @@ from dagster_ips.spark.config.storage_properties import (
 )
 
 _SQLITE_BUSY_SECONDS = "60"
+_REST_TIMEOUT_MS = "60000"
 
 # These tune PyIceberg's own clients, and do not decide which tables it sees or as whom.
 _CLIENT_TUNING = (
@@ -118,7 +119,12 @@ def _rest(java: dict[str, str]) -> None:
     # PyIceberg asks for vended credentials by default, and Java only when told to.
     if not any(key.lower() == "header.x-iceberg-access-delegation" for key in java):
         java["header.X-Iceberg-Access-Delegation"] = "vended-credentials"
+    java.setdefault("rest.client.connection-timeout-ms", _REST_TIMEOUT_MS)
+    java.setdefault("rest.client.socket-timeout-ms", _REST_TIMEOUT_MS)
     _rest_authentication(java)
+    if "credential" in java:
+        # Log in again, as PyIceberg does. Java would exchange the token, which Entra and Keycloak refuse.
+        java.setdefault("token-exchange-enabled", "false")
     if is_true(java.pop("rest.sigv4-enabled", "")):
         if "rest.auth.type" in java:
             java["rest.auth.sigv4.delegate-auth-type"] = java["rest.auth.type"]
@@ -188,12 +194,18 @@ def _glue(java: dict[str, str]) -> None:
     # Java's Glue client takes no keys from properties.
     remedy = "give Spark the keys in the AWS_* environment variables, or set client.credentials-provider"
     reject_unsupported(java, {f"{prefix}.{key}": remedy for prefix in ("glue", "client") for key in AWS_KEYS})
-    if region := java.pop("glue.region", None):
-        storage_region = java.get("s3.region", java.get("client.region", region))
-        if storage_region != region:
-            java.setdefault("s3.cross-region-access-enabled", "true")
-        java.pop("s3.region", None)
+    # Java has one region and one role for Glue and S3. PyIceberg gives Glue neither of S3's.
+    region = java.pop("glue.region", None) or java.get("client.region")
+    if (java.pop("s3.region", None) or java.get("client.region", region)) != region:
+        java.setdefault("s3.cross-region-access-enabled", "true")
+    if region:
         java["client.region"] = region
+    if not (region and "glue.id" in java):
+        remedy = (
+            "Spark would assume that role for Glue too, and could see another account's catalog. Or name "
+            "the catalog for both, with glue.id and glue.region"
+        )
+        reject_unsupported(java, dict.fromkeys(("s3.role-arn", "client.role-arn"), remedy))
 
 
 def _hive(java: dict[str, str]) -> None:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from dagster_ips.errors import IPSError
 from dagster_ips.spark.config.catalog_properties import translate
+from dagster_ips.spark.config.storage_properties import clouds_in_use, is_true
 
 ICEBERG_VERSION = "1.12.0"
 EXTENSIONS = "org.apache.iceberg.spark.extensions.IcebergSparkSessionExtensions"
@@ -74,6 +75,9 @@ def spark_settings(
         settings["spark.jars.ivySettings"] = str(IVY_SETTINGS)
     elif jars:
         settings["spark.jars"] = ",".join(jars)
+    if jars is not None:
+        given = {key: value for key, value in properties.items() if key not in pyiceberg_only}
+        settings = {f"{prefix}.{key}": value for key, value in _older_names(given).items()} | settings
 
     for key, value in session_overrides.items():
         is_list = key in ("spark.sql.extensions", "spark.jars", "spark.jars.packages")
@@ -82,3 +86,26 @@ def spark_settings(
         else:
             settings[key] = value
     return settings
+
+
+def _older_names(properties: Mapping[str, str]) -> dict[str, str]:
+    """What an Iceberg before 1.8 needs for SigV4, and one before 1.11 for a signer."""
+    older = {key: properties[key] for key in ("s3.signer.uri", "s3.signer.endpoint") if key in properties}
+    return older | (
+        {"rest.sigv4-enabled": "true"} if is_true(properties.get("rest.sigv4-enabled", "")) else {}
+    )
+
+
+def without_unused_bundles(
+    name: str, settings: Mapping[str, str], schemes_seen: Collection[str], keep: str
+) -> Mapping[str, str]:
+    """Leave out the clouds that were only guessed, and that no table is in. `keep` is the user's own list."""
+    prefix = f"spark.sql.catalog.{name}."
+    java = {key.removeprefix(prefix): value for key, value in settings.items() if key.startswith(prefix)}
+    unused = {_PACKAGES[cloud] for cloud in clouds_in_use(java) - clouds_in_use(java, schemes_seen)}
+    if not unused or "spark.jars.packages" not in settings:
+        return settings
+    packages = [
+        each for each in settings["spark.jars.packages"].split(",") if each not in unused or each in keep
+    ]
+    return {**settings, "spark.jars.packages": ",".join(packages)}

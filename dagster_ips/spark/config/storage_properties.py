@@ -1,6 +1,6 @@
 """Translate PyIceberg's properties for S3, GCS and Azure storage into those of Iceberg's Java library."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 AWS_KEYS = ("access-key-id", "secret-access-key", "session-token")
 
@@ -90,8 +90,11 @@ def translate_storage(java: dict[str, str]) -> None:
             java[java_name] = java.pop(python_name)
 
 
-def clouds_in_use(java: Mapping[str, str]) -> set[str]:
-    """The clouds whose client libraries Spark needs: any of aws, azure and gcp."""
+def clouds_in_use(java: Mapping[str, str], schemes_seen: Collection[str] = ()) -> set[str]:
+    """The clouds whose client libraries Spark needs: any of aws, azure and gcp.
+
+    `schemes_seen` are those of the tables that it will read, for when the properties do not tell.
+    """
     warehouse = java.get("warehouse", "")
     clouds = {
         cloud
@@ -105,7 +108,8 @@ def clouds_in_use(java: Mapping[str, str]) -> set[str]:
     is_location = warehouse.startswith(("/", "file:")) or "://" in warehouse
     if not clouds and not is_location and java.get("type") in ("rest", "hive"):
         # Only the service knows where its tables are.
-        return set(_SCHEMES)
+        seen = [f"{scheme}://" for scheme in schemes_seen]
+        return {c for c, starts in _SCHEMES.items() if not seen or any(s.startswith(starts) for s in seen)}
     return clouds
 
 

@@ -24,7 +24,14 @@ collect_ignore_glob = [] if CATALOG else ["test_*.py"]
 
 @pytest.fixture(scope="session")
 def deployed_catalog(request: pytest.FixtureRequest, s3: S3) -> IcebergCatalog:
-    if CATALOG == "rest":
+    if CATALOG.startswith("hive"):
+        # The first tells the library, and the second Java.
+        locks = {"engine.hive.lock-enabled": "false", "hadoop.iceberg.engine.hive.lock-enabled": "false"}
+        properties = {**request.getfixturevalue("hive"), **(locks if CATALOG == "hive-no-locks" else {})}
+        return IcebergCatalog(name="lake", properties=properties)
+    if CATALOG == "glue":
+        where = {**request.getfixturevalue("glue"), "warehouse": f"s3://{BUCKET}/glue"}
+    elif CATALOG == "rest":
         where = {"uri": request.getfixturevalue("rest").uri, "warehouse": WAREHOUSE}
     else:
         where = {"uri": request.getfixturevalue("postgres").uri, "warehouse": f"s3://{BUCKET}/postgres"}

@@ -12,7 +12,9 @@ from dagster_ips import (
     IcebergCatalog,
     IPSIOManager,
     RecomputeKeys,
+    Source,
     build_ips_sensor,
+    doctor,
     iceberg_source,
     incremental_asset,
 )
@@ -36,6 +38,7 @@ class Site:
     namespace: str = field(default_factory=lambda: f"n{uuid.uuid4().hex[:8]}")
     instance: dg.DagsterInstance = field(default_factory=dg.DagsterInstance.ephemeral)
     sensor_cursor: str | None = None
+    pin: bool = True
 
     @property
     def source(self) -> str:
@@ -84,7 +87,7 @@ class Site:
     ) -> dg.AssetsDefinition:
         return incremental_asset(
             table=self.target,
-            sources={"plays": iceberg_source(self.source)},
+            sources={"plays": Source(iceberg_source(self.source), pin=self.pin)},
             strategy=strategy or RecomputeKeys(["account"]),
             **arguments,
         )(function)
@@ -124,6 +127,11 @@ class Site:
             tick = sensor.evaluate_tick(context)
         self.sensor_cursor = tick.cursor
         return tick
+
+    def diagnose(self, asset: dg.AssetsDefinition) -> dict[str, Any]:
+        """What `doctor` finds, by check."""
+        defs = dg.Definitions([iceberg_source(self.source), asset], resources=self.resources)
+        return {each.check: each for each in doctor(defs)}
 
     def assert_target_equals(self, query: str = SECONDS_BY_ACCOUNT) -> None:
         assert self.sql("SELECT * FROM {target}") == self.sql(query)

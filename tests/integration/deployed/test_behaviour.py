@@ -122,6 +122,17 @@ def test_an_external_write_reads_the_new_rows_from_the_icdc_table_without_spark(
     assert seen == [[1, 2, 3, 4, 5], [6]]
 
 
+def test_the_doctor_finds_nothing_wrong_and_leaves_nothing(site: Site):
+    site.create_plays()
+
+    found = site.diagnose(site.asset())
+
+    assert {check: each.detail for check, each in found.items() if each.result != "ok"} == {}
+    assert {"branches", "tags", "conditional commit", "shared ICDC table"} < found.keys()
+    assert site.catalog.load().list_tables(site.namespace) == [(site.namespace, "plays")]
+    assert not site.catalog.load().namespace_exists(site.icdc_namespace)
+
+
 def test_two_runs_at_once_append_each_row_once(site: Site):
     site.create_plays()
     rival = site.asset(long_plays, AppendRows())
@@ -164,7 +175,9 @@ def test_a_failed_audit_publishes_nothing_and_runs_leave_nothing_behind(site: Si
     assert list(target.refresh().refs()) == ["main"]
     pins = [ref.snapshot_id for name, ref in source.refresh().refs().items() if name != "main"]
     assert source.metadata.current_snapshot_id in pins and len(pins) <= 2
-    assert catalog.list_tables(site.icdc_namespace) == []
+    is_connect = os.environ["IPS_DEPLOYMENT"].endswith("connect")
+    assert catalog.namespace_exists(site.icdc_namespace) == is_connect
+    assert not is_connect or catalog.list_tables(site.icdc_namespace) == []
     assert [file for file in s3.files("s3://lake") if site.icdc_namespace in file] == []
 
 

@@ -9,6 +9,7 @@ from pyspark.sql import DataFrame
 from dagster_ips import Audit, IPSError
 from tests.integration.deployed import restrictions
 from tests.integration.deployed.site import Site
+from tests.integration.deployed.test_restricted_catalogs import by_name
 from tests.integration.servers.proxy import Forward, Request, Response
 from tests.integration.servers.s3 import SECRET_KEY
 
@@ -56,7 +57,7 @@ def test_secrets_show_nowhere_even_when_the_service_repeats_them(
             )
         return staged.limit(0)
 
-    asset = site.asset(audits=[Audit("note", violations=note_icdc_tables)])
+    asset = site.asset(by_name, audits=[Audit("note", violations=note_icdc_tables)])
     site.run(asset)
     site.insert((6, "ann", 1, 60))
     (request,) = site.tick(asset).run_requests
@@ -73,6 +74,7 @@ def test_secrets_show_nowhere_even_when_the_service_repeats_them(
 
         service.rules.append(repeat)
         errors.append(site.failure(asset))
+        errors.append(repr(site.diagnose(asset)))
         if refused_client_is_python:
             try:
                 errors.append(repr(site.tick(asset)))

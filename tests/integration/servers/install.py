@@ -61,6 +61,19 @@ def _dependency(coordinates: str, transitive: bool) -> str:
     return f"<dependency>{fields}</dependency>"
 
 
+def maven_archive(name: str, coordinates: str) -> Path:
+    """The folder that a `group:artifact:version:tar.gz:classifier` archive unpacks to."""
+
+    def build(folder: Path) -> None:
+        options = f"-Dartifact={coordinates}", "-DoutputDirectory=."
+        run("mvn", "--batch-mode", "-q", "dependency:copy", *options, cwd=folder)
+        (archive,) = folder.glob("*.tar.gz")
+        run("tar", "--extract", "--strip-components=1", "--file", archive, cwd=folder)
+        archive.unlink()
+
+    return cached(name, [coordinates], build)
+
+
 def conda_programs(package: str) -> Path:
     """The folder of a conda-forge package's programs."""
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import urlparse
 
 from pyarrow.fs import AwsStandardS3RetryStrategy, FileSelector, FileType, S3FileSystem
 
@@ -18,7 +19,7 @@ ACCESS_KEY = "lake-admin"
 SECRET_KEY = "s3-secret-of-the-tests"
 
 # Each of these buckets also has a key, named after it, that opens no other.
-GUARDED_BUCKETS = ("source-only", "rest-only")
+GUARDED_BUCKETS = ("source-only", "rest-only", "imitation--table-s3")
 
 
 @dataclass(frozen=True)
@@ -39,8 +40,14 @@ class S3:
             "s3.secret-access-key": SECRET_KEY,
         }
 
+    def read(self, location: str) -> bytes:
+        with _client(self.port).open_input_stream(location.removeprefix("s3://")) as stream:
+            return bytes(stream.read())
+
     def files(self, location: str) -> set[str]:
-        """Every object under an `s3://` location."""
+        """Every object under an `s3://` location, or every file under a local one."""
+        if location.startswith("file:"):
+            return {str(path) for path in Path(urlparse(location).path).rglob("*") if path.is_file()}
         selector = FileSelector(location.removeprefix("s3://"), recursive=True, allow_not_found=True)
         found = _client(self.port).get_file_info(selector)
         return {f"s3://{info.path}" for info in found if info.type == FileType.File}
