@@ -12,6 +12,7 @@ from dagster_ips.cli import main
 from dagster_ips.spark.audits import AuditError
 from tests import faults
 from tests.derived import BATCHES, Derived, create_tables
+from tests.lake import AS_BY_SENSOR
 from tests.test_cli_operations import definitions
 from tests.test_components import incremental, load
 from tests.test_maintenance import maintain
@@ -88,7 +89,7 @@ def test_a_late_row_marks_its_partition_and_a_backfill_repairs_one(lake, query):
     days = dg.DailyPartitionsDefinition("2024-01-01", "2024-02-01")
     derived = Derived(lake, query, partitions_def=days, partition_expr="day")
     create_tables(lake, derived.names)
-    by_sensor = {"partition_key": "2024-01-31", "tags": {"ips/batch": "1"}}
+    by_sensor = {"partition_key": "2024-01-31", "tags": AS_BY_SENSOR}
     derived.run("full", **by_sensor)
     lake.insert("orders", LATE_ORDER)
     assert derived.run(**by_sensor).events[0].partition == "2024-01-01"

@@ -174,8 +174,8 @@ def test_the_sensor_starts_no_jvm_for_an_eager_pyspark_resource_and_a_run_does(t
         "sensor, resources = ips.build_ips_sensor(), {'ips': manager}",
         "defs = dg.Definitions([raw, asset], sensors=[sensor], resources=resources)",
         "instance = dg.DagsterInstance.ephemeral()",
-        "context = dg.build_sensor_context(instance, definitions=defs, resources=resources)",
-        "print(len(sensor.evaluate_tick(context).run_requests))",
+        "with dg.build_sensor_context(instance, definitions=defs, resources=resources) as context:",
+        "    print(len(sensor.evaluate_tick(context).run_requests))",
         "plain = dg.asset(name='plain', io_manager_key='ips')(lambda: None)",
         "print(dg.materialize([plain], resources=resources, raise_on_error=False).success)",
     )

@@ -7,6 +7,7 @@ import re
 import sys
 import typing
 
+import dagster as dg
 import pyarrow as pa
 import pytest
 from click.testing import CliRunner
@@ -150,3 +151,9 @@ def test_links_from_outside_the_manual_lead_to_files_and_headings(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", (CHECKOUT / page).read_text()):
         file = CHECKOUT / (path or page)
         assert file.exists() and (not anchor or anchor in anchors(file)), f"{path}#{anchor}"
+
+
+def test_the_scheduling_page_turns_on_run_monitoring(tmp_path):
+    (tmp_path / "dagster.yaml").write_text(*examples("scheduling.md", "yaml"))
+    with dg.DagsterInstance.from_config(str(tmp_path)) as instance:
+        assert instance.run_monitoring_enabled

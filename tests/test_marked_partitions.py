@@ -10,6 +10,7 @@ import pytest
 from dagster_ips import AppendRows
 from dagster_ips.assets.partitions import changed_keys
 from dagster_ips.spark.row_counts import PartitionValues, RowCounts
+from tests.lake import AS_BY_SENSOR
 
 START, END = dt.datetime(2025, 3, 3), dt.datetime(2025, 3, 13)
 days = functools.partial(dg.TimeWindowPartitionsDefinition, start=START, end=END, fmt="%Y-%m-%d")
@@ -44,7 +45,7 @@ def test_a_row_on_an_excluded_day_marks_nothing(lake):
     asset = lake.asset("out", AppendRows(), lambda rows: rows, {"rows": "src"}, **options)
     lake.run(asset)
     lake.insert("src", "(DATE '2025-03-05'), (DATE '2025-03-07'), (DATE '2025-03-13')")
-    run = lake.run(asset, partition_key="2025-03-12", tags={"ips/batch": "sensor"})
+    run = lake.run(asset, partition_key="2025-03-12", tags=AS_BY_SENSOR)
     assert [event.partition for event in run.events] == ["2025-03-07"]
     assert (run["partitions_changed"], len(lake.rows("out"))) == (1, 3)
 

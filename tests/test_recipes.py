@@ -73,7 +73,9 @@ def test_a_late_move_changes_the_city_of_an_earlier_order(lake):
 @in_both_forms
 def test_a_corrected_play_leaves_quarantine(lake, form):
     if form == "python":
-        asset = from_python(lake, *examples("audits.md"))["good_plays"]
+        asset = from_python(
+            lake, *(each.replace('"analytics.plays"', '"other.plays"') for each in examples("audits.md"))
+        )["good_plays"]
     else:
         plays = document("IcebergSource", table="raw.plays")
         (asset,) = incremental(from_yaml(lake, *examples("audits.md", "yaml"), plays))
