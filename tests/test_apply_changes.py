@@ -5,7 +5,7 @@ import random
 import pytest
 from pyspark.sql import functions as F
 
-from dagster_ips import ApplyChanges, Auto, explain, reset, status, verify
+from dagster_ips import ApplyChanges, Auto, IPSError, MergeRows, explain, reset, status, verify
 from dagster_ips.errors import DefinitionError, FallbackError, StrategyError
 from tests import faults
 from tests.lake import AS_IF_LARGE, MERGE_ON_READ, ordered
@@ -256,3 +256,39 @@ def test_an_output_that_does_not_fit_is_refused_before_any_write(lake, options, 
 def test_a_bad_argument_fails_at_load(options):
     with pytest.raises(DefinitionError, match=next(iter(options))):
         ApplyChanges(["id"], **{"sequence_by": "lsn", **options})
+
+
+@pytest.mark.parametrize(
+    "strategy",
+    [
+        ApplyChanges("id", sequence_by="lsn", delete_when="op = 'd'"),
+        ApplyChanges("id", sequence_by="lsn", delete_when="op = 'd'", history=True),
+        MergeRows(["id"], latest_by="lsn"),
+    ],
+    ids=str,
+)
+def test_the_time_of_loading_decides_no_tie_and_makes_no_resent_event_new(lake, strategy):
+    def stamped(feed):
+        return feed.withColumns({"at": F.current_timestamp()})
+
+    one, other = "(1, 1, 'u', 'Oslo'), (2, 1, 'd', NULL)", "(1, 1, 'd', NULL), (2, 1, 'u', 'Rome')"
+    asset = lake.asset("customers", strategy, stamped, {"feed": "feed"})
+    lake.create("feed", COLUMNS)
+    lake.insert("feed", f"{one}, (3, 1, 'u', 'Bern')")
+    lake.run(asset)
+    resent = send(lake, asset, "(3, 1, 'u', 'Bern')")
+    assert resent["rows_written"] == 0 and not any("same key" in line for line in lake.logs(resent))
+
+    send(lake, asset, other)
+
+    assert cities(lake) == [(1, "Oslo"), (2, "Rome"), (3, "Bern")]
+    assert verify(lake.defs(asset))[0].result == "equal"
+
+
+def test_no_reset_turns_the_latest_rows_into_a_history(lake):
+    start(lake, deletes="ignore")
+    asset = customers(lake, history=True, deletes="ignore")
+    with pytest.raises(FallbackError, match="loses what the sources no longer have"):
+        lake.run(asset)
+    with pytest.raises(IPSError, match="written with history=False"):
+        reset(lake.defs(asset), asset.key, to="current")

@@ -8,7 +8,7 @@ from urllib.parse import urlparse
 import pytest
 from click.testing import CliRunner
 
-from dagster_ips import AppendRows, Auto, IcebergCatalog, IPSError, doctor
+from dagster_ips import AppendRows, Audit, Auto, IcebergCatalog, IPSError, doctor
 from dagster_ips.cli import main
 from dagster_ips.operations.doctor import scratch
 from tests.lake import Lake
@@ -60,6 +60,18 @@ def test_a_missing_source_a_lost_file_and_an_encrypted_source_each_fail(lake):
     }
     with pytest.raises(IPSError, match=r"locked: it uses Iceberg's own encryption.*as a lookup"):
         lake.run(assets[2])
+
+
+def test_a_target_with_rows_of_another_writer_fails_and_the_quarantine_namespace_is_tried(lake):
+    for table in ("src", "out"):
+        lake.create(table, "id int")
+        lake.insert(table, "(1)")
+    audits, bad = [Audit("a", expect="id > 0", on_failure="quarantine")], f"{lake.namespace}_bad"
+    asset = lake.asset(
+        "out", AppendRows(), lambda rows: rows, {"rows": "src"}, audits=audits, quarantine_table=f"{bad}.rows"
+    )
+    found = {each.check: each.result for each in doctor(lake.defs(asset))}
+    assert (found[f"continue {lake.name('out')}"], found[f"write in {bad}"]) == ("failed", "ok")
 
 
 def test_two_catalogs_of_one_name_fail(lake, tmp_path):

@@ -5,7 +5,7 @@ import datetime as dt
 import pytest
 from pyspark.sql import functions as F
 
-from dagster_ips import AppendRows, Auto, Changes, ExternalWrite, clean, status, verify
+from dagster_ips import AppendRows, Audit, Auto, Changes, ExternalWrite, clean, status, verify
 from dagster_ips.errors import DefinitionError, FallbackError
 from dagster_ips.iceberg import cursor as cursors, refs
 from tests import faults
@@ -114,3 +114,12 @@ def test_an_external_write_is_given_only_the_new_rows(lake):
 def test_a_bad_key_fails_at_load(lake, key):
     with pytest.raises(DefinitionError, match="previous_keys"):
         named(lake, "new/out", key)
+
+
+def test_a_failing_check_still_fails_under_the_new_key(lake):
+    lake.create("src", "v int")
+    lake.insert("src", "(-1)")
+    audits = [Audit(scope, expect="v > 0", scope=scope, blocking=False) for scope in ("batch", "table")]
+    for keys in ({"key": "old"}, {"key": "new", "previous_keys": ["old"]}, {"key": "new"}):
+        run = lake.run(lake.asset("out", AppendRows(), same, {"rows": "src"}, audits=audits, **keys))
+        assert [check.passed for check in run.result.get_asset_check_evaluations()] == [False, False]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Sequence
 from typing import Any
 
 import dagster as dg
@@ -60,10 +61,14 @@ def check_result(key: dg.AssetKey, result: AuditResult, branch: str | None) -> d
 
 
 def standing_result(
-    instance: dg.DagsterInstance, key: dg.AssetKey, audit: Audit
+    instance: dg.DagsterInstance, key: dg.AssetKey, audit: Audit, previous_keys: Sequence[str]
 ) -> dg.AssetCheckResult | None:
     """The result for a run that wrote no row. Without one, Dagster would count the check as not passed."""
-    evaluations = recent_evaluations(instance, dg.AssetCheckKey(key, audit.name))
+    keys = (
+        dg.AssetCheckKey(each, audit.name)
+        for each in (key, *map(dg.AssetKey.from_user_string, previous_keys))
+    )
+    evaluations = (found for each in keys for found in recent_evaluations(instance, each))
     # A batch that an audit stopped was never published, so its results say nothing of the table.
     last = next((found for found in evaluations if _STAGED_BRANCH not in found.metadata), None)
     if last is None and audit.scope == "table":

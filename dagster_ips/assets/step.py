@@ -87,7 +87,7 @@ def run_step(
         yield from checks()
         for audit in definition.output.audits if definition.output else ():
             if audit.name in wanted - audits.keys() and (
-                result := standing_result(context.instance, spec.key, audit)
+                result := standing_result(context.instance, spec.key, audit, definition.owners[1:])
             ):
                 yield result
 

@@ -176,8 +176,9 @@ def _declared(inputs: Inputs, output: Output, batch: Batch, judgement: Judgement
     lacks_state = role and plan.mode is not Mode.FULL and plan.cursor and batch.state.state is None
     if lacks_state and (plan.is_derived or not batch.is_partial):
         raise NeedsFallback(Cause.STATE_LOST, f"the strategy has no state table of the earlier {role}")
+    strategy = output.strategy.with_volatile_columns(judgement.verdict.volatile_columns if judgement else ())
     try:
-        return _edit(inputs, output, batch, output.strategy, has_work=_has_work(inputs))
+        return _edit(inputs, output, batch, strategy, has_work=_has_work(inputs))
     except Exception as error:
         computes_keys = judgement and judgement.columns != judgement.verdict.columns
         if inputs.plan.mode is Mode.FULL or not computes_keys or not java_errors.is_from_data(error):

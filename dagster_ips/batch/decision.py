@@ -42,9 +42,10 @@ class Plan(PendingWork):
         """The reason and, for a refusal, its remedy."""
         if self.mode is not Mode.REFUSED:
             return self.reason.text
+        loss = " which loses what the sources no longer have," if self.definition.ignores_deletes else ""
         return (
-            f"{self.definition.table}: {self.reason.text}. Rebuild with the run tag {FULL_REFRESH_TAG}=true, "
-            "or move the cursor with `dagster-ips reset`."
+            f"{self.definition.table}: {self.reason.text}. Rebuild with the run tag {FULL_REFRESH_TAG}=true,"
+            f"{loss} or move the cursor with `dagster-ips reset`."
         )
 
 

@@ -71,12 +71,12 @@ def _differs_at_cursor(inputs: Inputs, queries: QueryReader, batch: Batch) -> bo
     for source in inputs.sources:
         source.note_scan({})
     output = batch.query({source.name: source.old for source in inputs.sources}, Scope.WHOLE)
+    ignored = queries.volatile_columns(output)
     try:
         at_cursor = replace(batch, watermarks=(batch.watermarks[0],) * 2)
-        expected = inputs.plan.definition.strategy.finish(at_cursor, output)
+        expected = inputs.plan.definition.strategy.with_volatile_columns(ignored).finish(at_cursor, output)
     except StrategyError:  # It has several rows for a key, and the target cannot.
         return True
-    ignored = queries.volatile_columns(output)
     return compare(
         batch.target.rows(like=expected), expected, summed=expected.columns, ignored=ignored
     ).exists

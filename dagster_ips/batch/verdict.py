@@ -86,6 +86,7 @@ def judge(
         is_derived=is_derived,
         corrects=is_derived or any(key.declared for key in lineage),
         refuted=[_name(key) for key in used if key.mismatch],
+        volatile_columns=queries.volatile_columns() if definition.strategy.breaks_ties else [],
         is_mixed=not is_full and _is_mixed(queries),
     )
     return Judgement(verdict, _by_source(used), derivation if is_derived else None)

@@ -131,5 +131,7 @@ class Verdict(Stored):
     """The declaration alone might have given other rows."""
     refuted: list[str] = Field(default_factory=list)
     """The keys, as `source.column`, whose declared value a source row has shown to be wrong."""
+    volatile_columns: list[str] = Field(default_factory=list)
+    """Those that differ in each call, if the strategy breaks ties by content."""
     is_mixed: bool = False
     """Some stored rows come from an earlier version of the function."""

@@ -118,7 +118,7 @@ class Project:
 def error_text(error: BaseException) -> str:
     """Dagster's own message, and the exception that it wraps."""
     chain = (e for e in (error, error.__cause__) if e is not None)
-    return " ".join(" ".join(str(e).split()) for e in chain)[:1000]
+    return " ".join(" ".join(str(e).partition("Stack Trace:")[0].split()) for e in chain)[:1000]
 
 
 @contextmanager

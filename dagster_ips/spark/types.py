@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from pyspark.sql import DataFrame, types as T
@@ -105,6 +105,13 @@ def content_order(schema: T.StructType) -> list[str]:
         values += [name, f"NOT {is_negative_zero(name)}"] if is_float(kind) else [comparable(name, kind)]
     # Spark's planner slows down sharply with the number of sort keys, and a struct sorts by its members.
     return values if len(values) <= _MAX_SORT_KEYS else [sql.struct(values)]
+
+
+def tie_order(schema: T.StructType, volatile: Collection[str]) -> tuple[list[str], list[str]]:
+    """`content_order` of the columns that are not `volatile`, and of those that are, given in lower case."""
+    stable = [field for field in schema.fields if field.name.lower() not in volatile]
+    others = [field for field in schema.fields if field.name.lower() in volatile]
+    return content_order(T.StructType(stable)), content_order(T.StructType(others))
 
 
 def spark_schema(schema: Mapping[str, Any]) -> T.StructType:

@@ -23,7 +23,7 @@ from dagster_ips.spark.edit import Edit, replace_keys, without_location
 from dagster_ips.spark.keys import KeySet, profile, select_keys
 from dagster_ips.spark.row_counts import RowCounts
 from dagster_ips.spark.rows import materialize, union
-from dagster_ips.spark.types import content_order
+from dagster_ips.spark.types import tie_order
 from dagster_ips.strategies.base import MERGE_ON_READ, Strategy
 from dagster_ips.strategies.batch import Batch, Input, MappedSource
 from dagster_ips.strategies.columns import require_columns, show_keys, store_names
@@ -105,7 +105,13 @@ class ApplyChanges(Strategy):
     @property
     def _merge_rows(self) -> MergeRows:
         """Chooses among the events that compete for one row of the target."""
-        return MergeRows(self.row_keys, latest_by=self.sequence_by)
+        return MergeRows(self.row_keys, latest_by=self.sequence_by).with_volatile_columns(
+            self.volatile_columns
+        )
+
+    @property
+    def breaks_ties(self) -> bool:
+        return True
 
     @property
     def _is_delete(self) -> Column:
@@ -150,7 +156,7 @@ class ApplyChanges(Strategy):
 
     def as_query(self, output: DataFrame) -> DataFrame:
         if self.history:
-            return versions(output, self.keys, self._is_delete)
+            return versions(output, self.keys, self._is_delete, self.volatile_columns)
         latest = self._merge_rows.latest(output)
         return latest.where(~self._is_delete) if self.delete_when else latest
 
@@ -228,7 +234,7 @@ class ApplyChanges(Strategy):
         if stale and recomputed is not None:
             events = stale.anti_join(events, columns).unionByName(recomputed)
         self._warn_of_ties(batch, events)
-        new = materialize(versions(events, self.keys, self._is_delete, has_ends=True))
+        new = materialize(versions(events, self.keys, self._is_delete, self.volatile_columns, has_ends=True))
         columns = sql.quoted(self.row_keys)  # So that a key's other versions are not written again.
         rows = profile(union(select_keys(each, columns) for each in (stored, new)), batch.tuning)
         return replace_keys(stored, new, rows, columns, scan.where)
@@ -247,7 +253,9 @@ class ApplyChanges(Strategy):
     def _warn_of_ties(self, batch: Batch, events: DataFrame) -> None:
         """An event that was only sent twice is no tie."""
         names = [*self.keys, *self.sequence_by]
-        content = content_order((events.drop(VALID_TO) if self.history else events).schema)
+        content, _ = tie_order(
+            (events.drop(VALID_TO) if self.history else events).schema, self.volatile_columns
+        )
         hashed = select_keys(events, sql.quoted(names), f"xxhash64({', '.join(content)}) AS content")
         tied = hashed.groupBy(*hashed.columns[:-1]).agg(F.expr("min(content) != max(content) AS differs"))
         if shown := show_keys(tied.where("differs"), names):

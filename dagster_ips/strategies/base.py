@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import copy
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 from pyspark.sql import DataFrame
 
@@ -19,6 +20,8 @@ from dagster_ips.strategies.slices import note_partition_scan
 
 MERGE_ON_READ = {"write.merge.mode": "merge-on-read", "write.delete.granularity": "partition"}
 
+_S = TypeVar("_S", bound="Strategy")
+
 
 @dataclass(frozen=True)
 class Strategy:
@@ -29,6 +32,8 @@ class Strategy:
     """Whether stored rows are replaced with rows computed from the whole source."""
     table_properties: ClassVar[Mapping[str, str]] = {}
     """Defaults for a new target."""
+    volatile_columns: ClassVar[frozenset[str]] = frozenset()
+    """In lower case, the output's columns that differ in each call. `with_volatile_columns` sets them."""
 
     def arguments(self) -> dict[str, Any]:
         """The fields that differ from their defaults, so that adding a field changes no fingerprint."""
@@ -56,6 +61,17 @@ class Strategy:
     def state_role(self) -> str | None:
         """What the strategy keeps in a state table, if anything. The table has the target's columns."""
         return None
+
+    @property
+    def breaks_ties(self) -> bool:
+        """Whether the rows' content can decide which of them the target keeps."""
+        return False
+
+    def with_volatile_columns(self: _S, names: Iterable[str]) -> _S:
+        """A copy that lets no such column, like the time of loading, decide a tie."""
+        told = copy.copy(self)
+        object.__setattr__(told, "volatile_columns", frozenset(map(str.lower, names)))
+        return told
 
     def with_own_columns(self, table: str, output: DataFrame) -> DataFrame:
         """The function's output, and any columns that the strategy adds. All other methods get this."""

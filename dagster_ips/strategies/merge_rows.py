@@ -22,7 +22,7 @@ from dagster_ips.spark.partitions import Partitions
 from dagster_ips.spark.pruning import bare_name
 from dagster_ips.spark.row_counts import RowCounts
 from dagster_ips.spark.rows import materialize, union
-from dagster_ips.spark.types import content_order, kind_of, type_of
+from dagster_ips.spark.types import kind_of, tie_order, type_of
 from dagster_ips.strategies.base import MERGE_ON_READ, Strategy
 from dagster_ips.strategies.batch import Batch, Input, MappedSource
 from dagster_ips.strategies.columns import (
@@ -89,6 +89,10 @@ class MergeRows(Strategy):
     @property
     def row_keys(self) -> Sequence[str]:
         return self.keys
+
+    @property
+    def breaks_ties(self) -> bool:
+        return bool(self.latest_by)
 
     def check(self, table: str, sources: Sequence[Input], output: DataFrame) -> None:
         require_columns(table, output, self.keys, "key")
@@ -249,8 +253,10 @@ class MergeRows(Strategy):
 
     def _window(self, rows: DataFrame) -> str:
         """Each key's rows, with the winner first."""
-        order = [*sql.quoted(self.latest_by or ()), *content_order(rows.schema)]
-        return f"PARTITION BY {', '.join(sql.quoted(self.keys))} ORDER BY {' DESC, '.join(order)} DESC"
+        content, volatile = tie_order(rows.schema, self.volatile_columns)
+        # Of a row that was sent twice, the one that was loaded first stays.
+        order = [*(f"{each} DESC" for each in (*sql.quoted(self.latest_by or ()), *content)), *volatile]
+        return f"PARTITION BY {', '.join(sql.quoted(self.keys))} ORDER BY {', '.join(order)}"
 
     def _repeated_keys(self, rows: DataFrame) -> DataFrame:
         keys = select_keys(rows, sql.quoted(self.keys))

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from pyspark.sql import Column, DataFrame, functions as F
 
 from dagster_ips.errors import StrategyError
 from dagster_ips.spark import sql
-from dagster_ips.spark.types import content_order
+from dagster_ips.spark.types import tie_order
 
 VALID_FROM, VALID_TO = "valid_from", "valid_to"
 _NEXT, _STORED_END = "_ips_next", "_ips_stored_end"
@@ -34,14 +34,20 @@ def with_validity(table: str, output: DataFrame, sequence_by: Sequence[str]) -> 
 
 
 def versions(
-    events: DataFrame, keys: Sequence[str], is_delete: Column, *, has_ends: bool = False
+    events: DataFrame,
+    keys: Sequence[str],
+    is_delete: Column,
+    volatile: Collection[str],
+    *,
+    has_ends: bool = False,
 ) -> DataFrame:
     """One row for each event that is no delete, valid until the key's next event. Of tied events, one wins.
 
     With `has_ends`, stored versions are among the events. An end that they have stays an end, even if the
     delete behind it is unknown, as in a table that was adopted.
     """
-    order = [VALID_FROM, *content_order(events.drop(VALID_TO).schema)]
+    content, loaded = tie_order(events.drop(VALID_TO).schema, volatile)
+    order = [VALID_FROM, *content, *(f"{each} DESC" for each in loaded)]
     window = f"PARTITION BY {', '.join(sql.quoted(keys))} ORDER BY {', '.join(order)}"
     position = sql.struct([VALID_FROM])  # Tells a next event whose sequence is NULL from no next event.
     marks, end = [f"lead({position}) OVER ({window}) AS {_NEXT}"], f"{_NEXT}.f0"

@@ -46,8 +46,10 @@ def postgres() -> Iterator[Postgres]:
 
 
 @pytest.fixture(scope="session")
-def hive(tmp_path_factory: pytest.TempPathFactory, loopback_only: None) -> Iterator[dict[str, str]]:
-    with hive_metastore(tmp_path_factory.mktemp("hive")) as properties:
+def hive(
+    tmp_path_factory: pytest.TempPathFactory, postgres: Postgres, loopback_only: None
+) -> Iterator[dict[str, str]]:
+    with hive_metastore(tmp_path_factory.mktemp("hive"), postgres) as properties:
         yield properties
 
 

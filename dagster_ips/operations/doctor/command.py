@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from dagster_ips.batch import state_tables
+from dagster_ips.batch.decision import Mode
 from dagster_ips.batch.definition import Definition, SourceDefinition
 from dagster_ips.batch.environment import Environment
 from dagster_ips.batch.reading import Reader
@@ -68,11 +69,13 @@ def _examine(env: Environment, assets: Sequence[Definition]) -> list[Diagnosis]:
         return report.diagnoses
     lookups = {each.full_name: each for asset in assets for each in asset.lookups.values()}
     sources = {each.full_name: each for asset in assets for each in asset.sources.values()}
-    if not report.attempt(
+    report.attempt(
         "Java and Spark",
         partial(_java_and_spark, env),
-        "Use Java 17 or 21 with Spark 3.5, 4.0 or 4.1. Spark Connect needs Spark 4.",
-    ) and (report.diagnoses[-1].result == "failed"):
+        "Check that the files in IcebergCatalog(jars=...) exist, and use Java 17 or 21 with Spark 3.5 to "
+        "4.1. Spark Connect needs Spark 4.",
+    )
+    if report.diagnoses[-1].result == "failed":
         return report.diagnoses
     report.attempt(
         "Iceberg's jar",
@@ -83,7 +86,11 @@ def _examine(env: Environment, assets: Sequence[Definition]) -> list[Diagnosis]:
         report.attempt(
             f"read {name}",
             partial(_read, env, source, is_source=name in sources, is_target=name in targets),
-            "Check the table's name, and the right to load it and to read its files.",
+            "Check the table's name, that its files exist, and the right to load it and to read them.",
+        )
+    for asset in (asset for asset in assets if env.lake.find(asset.table)):
+        report.attempt(
+            f"continue {asset.table}", partial(_next_batch, env, asset), "`dagster-ips plan` tells more."
         )
     _examine_namespaces(report, assets)
     return report.diagnoses
@@ -144,10 +151,24 @@ def _read(env: Environment, source: SourceDefinition, *, is_source: bool, is_tar
     return "PyIceberg and Spark read it" if is_source else "Spark reads it"
 
 
+def _next_batch(env: Environment, asset: Definition) -> str:
+    plan = state_tables.foreseen(env, env.plan(asset))
+    if plan.mode is Mode.REFUSED:
+        raise IPSError(plan.explanation)
+    return f"the next run is {plan.mode.value}"
+
+
 def _examine_namespaces(report: Report, assets: Sequence[Definition]) -> None:
     env = report.env
     needed = {asset.table.rpartition(".")[0]: True for asset in assets}
     outputs = [asset for asset in assets if asset.output]
+    for output in (asset.output for asset in outputs):
+        if (
+            output
+            and output.quarantine_table
+            and any(a.on_failure == "quarantine" for a in output.row_audits)
+        ):
+            needed[output.quarantine_table.rpartition(".")[0]] = True
     has_state = any(
         asset.strategy.state_role or any(audit.on_failure == "drop" for audit in asset.output.row_audits)
         for asset in assets

@@ -33,7 +33,7 @@ class Report:
     diagnoses: list[Diagnosis] = field(default_factory=list)
 
     def attempt(self, check: str, probe: Callable[[], str], remedy: str, *, is_needed: bool = True) -> bool:
-        """Record what `probe` returns or raises. Returns false if it failed."""
+        """Record what `probe` returns or raises. Returns whether it is `ok`."""
         lake, result = self.env.lake, "ok"
         try:
             detail, remedy = probe(), ""

@@ -19,6 +19,7 @@ from dagster_ips.iceberg import cursor as cursors, schema
 from dagster_ips.iceberg.cursor import Cursor, Layout, Position
 from dagster_ips.iceberg.fingerprint import Fingerprint, QueryFingerprint
 from dagster_ips.iceberg.table import TableState
+from dagster_ips.strategies.apply_changes import ApplyChanges
 from dagster_ips.strategies.auto import Auto
 
 Point = int | dt.datetime | str
@@ -60,6 +61,7 @@ def plan_move(env: Environment, definition: Definition, to: Mapping[str, Point])
             f"{definition.table}: it has no source {unknown}. Use one of {list(definition.sources)}."
         )
     target, old = _read(env, definition, may_be_newer=False)
+    _require_same_history(definition, old)
     sources = []
     for name, source in definition.sources.items():
         unmoved = SourceSpan(name, source, env.load(source), old.sources.get(name) if old else None)
@@ -93,6 +95,17 @@ def plan_move(env: Environment, definition: Definition, to: Mapping[str, Point])
         previous_owners=tuple(definition.owners[1:]),
     )
     return CursorChange(definition, target, old, new, tuple(sources))
+
+
+def _require_same_history(definition: Definition, old: Cursor | None) -> None:
+    strategy = definition.strategy
+    if not (old and isinstance(strategy, ApplyChanges) and old.definition.strategy == ApplyChanges.__name__):
+        return
+    if bool((old.definition.arguments or {}).get("history")) != strategy.history:
+        raise IPSError(
+            f"{definition.table}: its rows were written with history={not strategy.history}, and would be "
+            "wrong under the other setting. Nothing was changed. Write to a new table, or rebuild this one."
+        )
 
 
 def commit(env: Environment, change: CursorChange) -> None:

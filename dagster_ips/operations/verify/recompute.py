@@ -79,7 +79,10 @@ def compare_with_target(
         output = batch.query(
             {s.name: sample.slice(s) if sample else s.new for s in inputs.sources}, Scope.WHOLE
         )
-        expected = strategy.finish(batch, sample.restrict(output) if sample else output)
+        volatile = queries.volatile_columns(output)
+        expected = strategy.with_volatile_columns(volatile).finish(
+            batch, sample.restrict(output) if sample else output
+        )
         if definition.output.row_audits:
             expected = safe_to_filter(expected).where(row_audits.passes(definition.output.row_audits))
         stored = sample.restrict(stored) if sample else stored
@@ -88,7 +91,7 @@ def compare_with_target(
             where = partitions.condition(expected, expression)
             partitions.check_values(table, stored, expression)
             expected, stored = safe_to_filter(expected).where(where), stored.where(where)
-        unwanted = {name.lower() for name in (*named, *queries.volatile_columns(output))}
+        unwanted = {name.lower() for name in (*named, *volatile)}
         shared = [name for name in expected.columns if name.lower() in types]
         ignored = tuple(name for name in shared if name.lower() in unwanted)
         columns = [sql.column(name).alias(name) for name in shared]

@@ -1,4 +1,4 @@
-"""Apache Hive's standalone metastore, over Derby, with its tables on the local disk."""
+"""Apache Hive's standalone metastore, over PostgreSQL, with its tables on the local disk."""
 
 import os
 import signal
@@ -6,28 +6,45 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from sqlalchemy.engine import make_url
+
 from tests.integration.servers.install import maven_archive, maven_jars, run
+from tests.integration.servers.postgres import PASSWORD, Postgres
 from tests.integration.servers.process import HOST, SMALL_JVM, Process, accepts, free_port
 
 # Later ones have dropped a call that Spark's own Hive client makes.
 _VERSION = "4.0.0"
 _SERVER = f"org.apache.hive:hive-standalone-metastore-server:{_VERSION}"
-_HADOOP = ("org.apache.hadoop:hadoop-client-api:3.4.2", "org.apache.hadoop:hadoop-client-runtime:3.4.2")
+# What it expects of a Hadoop installation.
+_HADOOP = (
+    "org.apache.hadoop:hadoop-client-api:3.4.2",
+    "org.apache.hadoop:hadoop-client-runtime:3.4.2",
+    "org.apache.hadoop:hadoop-hdfs:3.4.2",
+    "com.google.code.gson:gson:2.10.1",
+    "commons-collections:commons-collections:3.2.2",
+    "commons-io:commons-io:2.11.0",
+    "javax.servlet:javax.servlet-api:3.1.0",
+    "org.apache.httpcomponents:httpclient:4.5.13",
+    "org.slf4j:slf4j-api:1.7.30",
+)
 
 
 @contextmanager
-def hive_metastore(folder: Path) -> Iterator[dict[str, str]]:
-    """Yields PyIceberg's properties for it."""
+def hive_metastore(folder: Path, postgres: Postgres) -> Iterator[dict[str, str]]:
+    """Yields PyIceberg's properties for it. Over Derby, its locks deadlock between two writers."""
     home = maven_archive("hive", f"{_SERVER}:tar.gz:bin")
     jars = [*maven_jars("hadoop", _HADOOP, transitive=False), *sorted(home.glob("lib/*.jar"))]
     java = ["java", *SMALL_JVM, "-Xmx512m", "-cp", os.pathsep.join(map(str, [folder, *jars]))]
-    scripts = home / "scripts/metastore/upgrade/derby"
-    database, port = f"jdbc:derby:{folder / 'metastore'};create=true", free_port()
-    schema = scripts / f"hive-schema-{_VERSION}.derby.sql"
-    options = "-u", database, "-n", "APP", "-p", "unused", "--silent=true", f"--run={schema}"
-    run(*java, "-Dderby.system.durability=test", "sqlline.SqlLine", *options, cwd=folder)
+    schema = home / f"scripts/metastore/upgrade/postgres/hive-schema-{_VERSION}.postgres.sql"
+    url, port = make_url(postgres.uri), free_port()
+    database = f"jdbc:postgresql://{HOST}:{url.port}/{url.database}"
+    options = "-u", database, "-n", url.username, "-p", PASSWORD, "--silent=true", f"--run={schema}"
+    run(*java, "sqlline.SqlLine", "--isolation=TRANSACTION_READ_COMMITTED", *options, cwd=folder)
     settings = {
         "javax.jdo.option.ConnectionURL": database,
+        "javax.jdo.option.ConnectionDriverName": "org.postgresql.Driver",
+        "javax.jdo.option.ConnectionUserName": url.username,
+        "javax.jdo.option.ConnectionPassword": PASSWORD,
         "metastore.thrift.bind.host": HOST,
         "metastore.warehouse.dir": f"file://{folder}/warehouse",
         "metastore.expression.proxy": "org.apache.hadoop.hive.metastore.DefaultPartitionExpressionProxy",
@@ -43,7 +60,6 @@ def hive_metastore(folder: Path) -> Iterator[dict[str, str]]:
     with Process(
         [
             *java,
-            "-Dderby.system.durability=test",
             "org.apache.hadoop.hive.metastore.HiveMetaStore",
             "-p",
             str(port),
