@@ -50,7 +50,7 @@ test: $(INSTALLED) ## Run the tests that need only a local Spark session
 test-integration: $(INSTALLED) ## Run the tests on real servers and a browser; .ci/run installs what they need
 	$(PYTEST) tests/integration $(ARGS)
 
-test-matrix: $(INSTALLED) ## Run the behaviour tests on every other pair of catalog and Spark, 4.0 included
+test-matrix: $(INSTALLED) ## Run what is too slow for CI: the other catalogs and Spark versions, and the long UI tests
 	"$(BIN)/pytest" -m matrix tests/integration $(ARGS)
 
 soak: $(INSTALLED) ## Run many random histories, and thousands of random queries, against a full recompute

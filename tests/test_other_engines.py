@@ -1,5 +1,7 @@
 """DuckDB and PyIceberg read each strategy's target, and get Spark's rows."""
 
+import json
+import re
 from pathlib import Path
 
 import duckdb
@@ -10,6 +12,7 @@ import pytest
 from dagster_ips import Auto
 from tests.lake import ordered
 from tests.stages import STAGES, Stage, totals, totals_by_hand
+from tests.without_java import CHECKOUT
 
 ASSETS = {
     **{name: STAGES[name] for name in ("latest", "keys", "range", "sums", "changes", "history")},
@@ -53,3 +56,22 @@ def test_targets_with_replaced_and_deleted_rows(lake, duck, version):
     assert lake.query("SELECT count(*) > 0 FROM @latest.delete_files") == [(True,)]
     for table in ("append", *ASSETS):
         assert_all_read_alike(lake, duck, table)
+
+
+def test_the_documented_properties_leave_no_delete_file(lake, duck):
+    (properties,) = re.findall(
+        r"`(\{\"write.delete.mode.*?\})`", (CHECKOUT / "docs/deployment.md").read_text()
+    )
+    lake.create("src", "id int, d date, v int, ver int")
+    lake.insert("src", "(1, NULL, 5, 1), (2, NULL, 5, 1)")
+    stage = STAGES["latest"]
+    asset = lake.asset(
+        "out", stage.strategy, stage.function, {"rows": "src"}, table_properties=json.loads(properties)
+    )
+    lake.run(asset)
+    lake.insert("src", "(1, NULL, 7, 2)")
+
+    assert lake.run(asset)["mode"] == "incremental"
+
+    assert lake.query("SELECT * FROM @out.delete_files") == []
+    assert_all_read_alike(lake, duck, "out")

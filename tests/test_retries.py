@@ -5,6 +5,7 @@ from unittest import mock
 import dagster as dg
 import pytest
 from pyiceberg import exceptions as iceberg
+from pyspark.errors import PySparkNotImplementedError
 from pyspark.errors.exceptions.connect import UnknownException
 
 from dagster_ips import AppendRows, IPSError, MergeRows
@@ -91,3 +92,13 @@ def test_a_batch_that_is_published_just_before_a_backfill_is_reported(lake, sour
         run = lake.run(asset, partition_key="3")
     reasons = [event.metadata["dagster_ips/reason"].value for event in run.events]
     assert reasons == ["new snapshots", "new snapshots", "backfill of 1 partition"]
+
+
+def test_the_refusal_of_spark_connect_3_to_checkpoint_names_the_remedy(lake):
+    refusal = PySparkNotImplementedError("localCheckpoint() is not implemented.")
+    with (
+        lake.manager.environment() as env,
+        pytest.raises(IPSError, match=r"a\.b: .*Use Spark 4"),
+        env.translating_errors("a.b"),
+    ):
+        raise refusal

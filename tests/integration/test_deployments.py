@@ -17,7 +17,7 @@ DEPLOYED = Path(__file__).with_name("deployed")
 OLDER_SPARKS = {"3.5": "3.5.10", "4.0": "4.0.5"}
 
 # Each deployment takes minutes, so the others are left to the matrix.
-EVERY_TIME = ["rest+connect", "postgres+cluster", "postgres+3.5"]
+EVERY_TIME = ["rest+connect", "postgres+cluster"]
 MATRIX = map("+".join, product(["rest", "postgres"], ["local", "connect", "cluster", *OLDER_SPARKS]))
 METASTORES = ["hive+local", "hive-no-locks+local", "glue+local"]
 
@@ -42,6 +42,10 @@ def run_on(deployment: str, *arguments: str | Path) -> None:
 )
 def test_the_shared_behaviour_holds(deployment: str) -> None:
     run_on(deployment, DEPLOYED / "test_behaviour.py")
+
+
+def test_a_declared_and_a_derived_plan_work_on_the_oldest_spark() -> None:
+    run_on("postgres+3.5", DEPLOYED / "test_behaviour.py", "-k", "MergeRows or star")
 
 
 @pytest.mark.matrix

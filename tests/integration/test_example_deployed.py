@@ -156,6 +156,7 @@ def test_one_run_takes_a_commit_through_every_stage_and_marks_the_days_that_chan
     ).to_be_visible()
 
 
+@pytest.mark.matrix
 def test_a_failure_in_the_middle_stops_the_last_stage_and_shows_the_days_that_are_behind(
     example: ExampleDeployment, page: Page
 ) -> None:
@@ -182,6 +183,7 @@ def test_a_failure_in_the_middle_stops_the_last_stage_and_shows_the_days_that_ar
     assert_totals_are_right(example)
 
 
+@pytest.mark.matrix
 def test_the_assets_carry_on_after_a_restart_in_the_middle_of_a_run(example: ExampleDeployment) -> None:
     earlier_runs, marks = example.instance.get_run_ids(), len(example.materializations(STAGES[2]))
     example.land("playback")
@@ -217,6 +219,7 @@ def test_a_backfill_that_changes_nothing_leaves_checks_and_days_as_they_were(
         assert answer.value.json()["data"]["assetNodeOrError"]["staleStatus"] == "FRESH"
 
 
+@pytest.mark.matrix
 def test_a_backfill_launched_in_the_ui_reaches_the_last_stage(example: ExampleDeployment, page: Page) -> None:
     backfilled = {date(2025, 1, day) for day in (5, 6, 7)}
     watched = days_of(7, example.read(STAGES[-1]))

@@ -20,6 +20,10 @@ def start(lake, *arguments):
     return subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
 
 
+# Each takes a JVM. The unit tests crash a run at all of the steps.
+EVERY_TIME = ("rows removed", "pinned", "published")
+
+
 def prepare(lake):
     lake.create("src", "id int, v int")
     lake.insert("src", "(1, 1), (2, 1)")
@@ -31,7 +35,10 @@ def prepare(lake):
 OLD, NEW = [(1, 1), (2, 1)], [(1, 2), (2, 1), (3, 1)]
 
 
-@pytest.mark.parametrize("step", faults.STEPS)
+@pytest.mark.parametrize(
+    "step",
+    [pytest.param(step, marks=() if step in EVERY_TIME else pytest.mark.matrix) for step in faults.STEPS],
+)
 def test_a_run_killed_at_any_step_shows_no_half_batch_and_the_next_is_right(lake, step):
     checksums = prepare(lake)
     victim = start(lake, "kill", step)
