@@ -50,8 +50,8 @@ test: $(INSTALLED) ## Run the tests that need only a local Spark session
 test-integration: $(INSTALLED) ## Run the tests on real servers and a browser; .ci/run installs what they need
 	$(PYTEST) tests/integration $(ARGS)
 
-test-matrix: $(INSTALLED) ## Run what is too slow for CI: the other catalogs and Spark versions, and the long UI tests
-	"$(BIN)/pytest" -m matrix tests/integration $(ARGS)
+test-matrix: $(INSTALLED) ## Run what is too slow for CI: other catalogs and Spark versions, and the longest tests
+	"$(BIN)/pytest" -m matrix tests $(ARGS)
 
 soak: $(INSTALLED) ## Run many random histories, and thousands of random queries, against a full recompute
 	"$(BIN)/pytest" -n 2 -m soak tests/test_histories.py tests/test_random_queries.py $(ARGS)

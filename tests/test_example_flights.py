@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from datetime import date
 from pathlib import Path
 
+import pytest
 from pyspark.sql import SparkSession
 
 from example_project.flights.dimensions import SPELLINGS, data_file
@@ -59,6 +60,7 @@ def manufacturers_from_csv(flights: list[dict[str, str]], corrections: int) -> C
     return Counter(spellings.get(maker, maker) for maker in (makers.get(row["tailnum"]) for row in flights))
 
 
+@pytest.mark.matrix
 def test_a_replay_of_every_flight_of_2013_gives_the_delays_in_the_csv(
     spark: SparkSession, tmp_path: Path
 ) -> None:

@@ -14,6 +14,7 @@ from tests.without_java import examples
 HOUR = 3600
 
 
+@pytest.mark.matrix
 def test_a_batch_over_a_thousand_hours_makes_one_file_for_each(lake, inbox):
     now = int(time.time())
     # Every late hour is in both files, and so in both of the tasks that read them.

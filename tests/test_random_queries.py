@@ -13,7 +13,7 @@ _FIRST_SEED = int(os.environ.get("SOAK_SEED", "100"))
 _HISTORIES = int(os.environ.get("SOAK_QUERIES", "2000")) // _QUERIES_PER_HISTORY
 
 
-@pytest.mark.parametrize("seed", [1, 2])
+@pytest.mark.parametrize("seed", [1, pytest.param(2, marks=pytest.mark.matrix)])
 def test_a_few_random_queries_are_incremental_and_right(lake, seed):
     assert explore(lake, seed, queries=4, batches=2) >= 3
 

@@ -17,7 +17,7 @@ DEPLOYED = Path(__file__).with_name("deployed")
 OLDER_SPARKS = {"3.5": "3.5.10", "4.0": "4.0.5"}
 
 # Each deployment takes minutes, so the others are left to the matrix.
-EVERY_TIME = ["rest+connect", "postgres+cluster"]
+EVERY_TIME = ["rest+connect"]
 MATRIX = map("+".join, product(["rest", "postgres"], ["local", "connect", "cluster", *OLDER_SPARKS]))
 METASTORES = ["hive+local", "hive-no-locks+local", "glue+local"]
 

@@ -204,6 +204,7 @@ def test_the_assets_carry_on_after_a_restart_in_the_middle_of_a_run(example: Exa
     assert_totals_are_right(example)
 
 
+@pytest.mark.matrix
 def test_a_backfill_that_changes_nothing_leaves_checks_and_days_as_they_were(
     example: ExampleDeployment, page: Page
 ) -> None:

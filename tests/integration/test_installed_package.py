@@ -39,7 +39,8 @@ def test_the_wheel_holds_every_file_of_the_package_and_nothing_else(wheel: Path)
     assert packed == {path.relative_to(CHECKOUT).as_posix() for path in files if path.suffix != ".pyc"}
 
 
-@pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.matrix)])
+@pytest.mark.matrix
+@pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_the_installed_package_runs_the_readme_example(origin: str, wheel: Path, tmp_path: Path) -> None:
     requirement = wheel if origin == "wheel" else f"git+{CHECKOUT.as_uri()}"
     scripts, lock = tmp_path / "venv" / "bin", CHECKOUT / "requirements.lock"

@@ -21,7 +21,7 @@ def start(lake, *arguments):
 
 
 # Each takes a JVM. The unit tests crash a run at all of the steps.
-EVERY_TIME = ("rows removed", "pinned", "published")
+EVERY_TIME = ("rows removed", "published")
 
 
 def prepare(lake):

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from pyiceberg.exceptions import NoSuchTableError
 
 from dagster_ips.landing.epochs import EPOCH
@@ -15,6 +16,7 @@ from tests.integration.servers.spark import connect_server
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.mark.matrix
 def test_a_topic_lands_exactly_once_across_a_kill_between_the_two_commits(kafka, tmp_path):
     catalog = catalog_in(tmp_path)
     tables = catalog.load()

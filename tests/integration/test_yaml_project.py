@@ -9,6 +9,7 @@ import urllib.request
 from pathlib import Path
 
 import dagster as dg
+import pytest
 
 from dagster_ips import IcebergCatalog
 from example_project.demo.report import report_runs
@@ -55,6 +56,7 @@ def asset_keys(port):
         )
 
 
+@pytest.mark.matrix
 def test_dg_lists_scaffolds_checks_and_serves_the_components(tmp_path):
     project, port = Project(tmp_path, "started"), free_port()
     listed = project.run("dg", "list", "components", "--json")
