@@ -37,13 +37,15 @@ def test_every_target_of_the_example_follows_its_sources(kafka, rest, s3, tmp_pa
         monkeypatch.setenv("EXAMPLE_SPARK_CONFIG", json.dumps({**SMALL_SESSION, "spark.master": master}))
         defs = importlib.import_module("example_project.definitions").defs
         tables = catalog_from_environment().load()
-        for days, mode in ((3, "full"), (1, "incremental")):
+        # A derived plan rebuilds if that is cheaper, as it is when a day is a quarter of all flights.
+        for days, flight_days, mode in ((3, 30, "full"), (1, 1, "incremental")):
             sent = deliver(PlaybackFeed(events_per_day=1000), tables, days)
-            print(sent, land_flights(tables, days), SubscriptionFeed().land(tables, days), sep="\n")
+            print(sent, land_flights(tables, flight_days), SubscriptionFeed().land(tables, days), sep="\n")
             landing = defs.resolve_job_def(defs.resolve_schedule_def("land_playback").job_name)
             (event,) = landing.execute_in_process(QUIET, instance).get_asset_materialization_events()
             assert event.materialization.metadata["dagster_ips/rows_landed"].value == len(sent.events)
-            assert [run.mode for run in report_runs(run_until_idle(defs, instance))] == [mode] * 8
+            runs = list(report_runs(run_until_idle(defs, instance)))
+            assert [run.mode for run in runs] == [mode] * 8, runs
 
         spark = SparkSession.active()
         assert spark.conf.get("spark.master") == master
