@@ -45,7 +45,11 @@ def defs() -> dg.Definitions:
             *(iceberg_source(chain.tables[0]) for chain in chains),
             *(a for chain in chains for a in chain.assets()),
         ],
-        sensors=[build_ips_sensor(minimum_interval_seconds=1, default_status=dg.DefaultSensorStatus.RUNNING)],
+        sensors=[
+            build_ips_sensor(
+                linger_seconds=10, minimum_interval_seconds=1, default_status=dg.DefaultSensorStatus.RUNNING
+            )
+        ],
         resources={"ips": IPSIOManager(catalog=catalog)},
     )
 

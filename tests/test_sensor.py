@@ -8,10 +8,13 @@ import time
 import uuid
 from unittest import mock
 
+import dagster as dg
 import pyarrow as pa
 import pytest
 
-from dagster_ips import AppendRows, Changes, ExternalWrite, iceberg_source
+from dagster_ips import AppendRows, Changes, ExternalWrite, build_ips_sensor, iceberg_source
+from dagster_ips.assets.launching import waiting
+from dagster_ips.errors import DefinitionError
 from tests.deployment import Deployment
 from tests.lake import Lake
 
@@ -78,6 +81,59 @@ def test_a_failing_batch_is_retried_with_backoff_and_then_given_up(lake):
         assert "gave up after 2 attempts" in eager.tick().skip_message
         land(lake, 2)
         assert len(eager.tick().run_requests) == 1
+
+
+def lingering(lake, *assets, seconds=15):
+    return Deployment(lake, *assets, linger_seconds=seconds, minimum_interval_seconds=1)
+
+
+def at_pauses(*actions):
+    """Do one action in each pause of a lingering tick. A further pause fails the test."""
+    pending = list(actions)
+    return mock.patch.object(waiting, "time", wraps=time, sleep=lambda _: pending.pop(0)())
+
+
+def test_a_lingering_tick_launches_a_run_for_a_commit_that_comes_while_it_waits(lake):
+    deployment = lingering(lake, watching(lake, []))
+    with at_pauses(lambda: None, lambda: land(lake, 1)):  # The source does not even exist at first.
+        assert deployment.launch(*deployment.tick().run_requests).success
+
+    def set_a_property():
+        table = lake.access.catalog.load_table(lake.name("src"))
+        table.transaction().set_properties(team="ours").commit_transaction()
+
+    with at_pauses(set_a_property, lambda: None, lambda: land(lake, 2)):
+        tick = deployment.tick()
+    (request,), (event,) = tick.run_requests, tick.asset_events
+    (op,) = request.run_config["ops"].values()
+    assert op["inputs"]["src"]["to_snapshot"] == event.tags["dagster/data_version"] == str(lake.head("src"))
+    with at_pauses():  # With work at hand, it does not wait.
+        assert deployment.launch(*deployment.tick().run_requests).success
+    assert "up to date" in lingering(lake, watching(lake, []), seconds=1).tick().skip_message
+
+
+def test_a_lingering_tick_launches_as_soon_as_the_run_that_it_waits_for_has_ended(lake):
+    asset = watching(lake, [])
+    deployment = lingering(lake, asset)
+    land(lake, 1)
+    deployment.tick()
+    run = lake.instance.add_run(dg.DagsterRun("other", asset_selection={asset.key}))
+    with at_pauses(lambda: None, lambda: lake.instance.report_run_canceled(run)):
+        assert len(deployment.tick().run_requests) == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"linger_seconds": 16, "minimum_interval_seconds": 1}, "at most 15"),
+        ({"linger_seconds": -1}, "0 or more"),
+        ({"linger_seconds": 10}, "minimum_interval_seconds=1"),
+        ({"linger_seconds": 10, "minimum_interval_seconds": 11}, "minimum_interval_seconds=1"),
+    ],
+)
+def test_a_tick_that_could_not_linger_as_asked_is_refused(options, cause):
+    with pytest.raises(DefinitionError, match=cause):
+        build_ips_sensor(**options)
 
 
 def later(seconds):

@@ -14,7 +14,9 @@ from dagster_ips.assets.launching.in_flight import busy_assets
 from dagster_ips.assets.launching.requests import run_request
 from dagster_ips.assets.launching.tables import Tables
 from dagster_ips.assets.launching.tick import Tick
-from dagster_ips.errors import IPSError
+from dagster_ips.assets.launching.waiting import MAX_LINGER_SECONDS
+from dagster_ips.batch.environment import Environment
+from dagster_ips.errors import DefinitionError, IPSError
 
 # The UI shows a skip reason's newlines as spaces. The tick's log has the lines one below the other.
 _LINE_END = " |\n"
@@ -29,6 +31,7 @@ def build_ips_sensor(
     backoff_seconds: float = 30,
     one_run_per_asset: bool = False,
     heartbeat_timeout_seconds: float | None = 120,
+    linger_seconds: float = 0,
     minimum_interval_seconds: int | None = None,
     default_status: dg.DefaultSensorStatus = dg.DefaultSensorStatus.STOPPED,
     description: str | None = "Runs incremental assets whose Iceberg sources have changed.",
@@ -51,6 +54,8 @@ def build_ips_sensor(
         one_run_per_asset: Give each asset a run of its own, under the executor of the definitions.
         heartbeat_timeout_seconds: After a run of these assets has been silent for this long, the sensor takes
             its process for dead and marks it as failed. `None` leaves that to Dagster's run monitoring.
+        linger_seconds: A tick that finds nothing to do waits up to this long for a commit, and launches its
+            run at once. At most 15. It needs a `minimum_interval_seconds` that is no longer.
         minimum_interval_seconds: The least time between two ticks. Dagster's default is 30.
         default_status: Whether the sensor runs before someone turns it on.
         description: Shown in the UI.
@@ -61,8 +66,8 @@ def build_ips_sensor(
         The sensor, to list in `Definitions`.
 
     Raises:
-        DefinitionError: If `max_attempts` is less than 1, `backoff_seconds` is negative, or
-            `heartbeat_timeout_seconds` is less than 15.
+        DefinitionError: If `max_attempts` is less than 1, `backoff_seconds` is negative,
+            `heartbeat_timeout_seconds` is less than 15, or `linger_seconds` is out of range.
 
     Example:
         ```python
@@ -83,6 +88,7 @@ def build_ips_sensor(
     if heartbeat_timeout_seconds is not None:
         least = 3 * heartbeat.INTERVAL_SECONDS
         check_number(name, "heartbeat_timeout_seconds", heartbeat_timeout_seconds, minimum=least)
+    _check_linger(name, linger_seconds, minimum_interval_seconds)
     code_digests: dict[dg.AssetKey, str] = {}
 
     def evaluate(context: dg.SensorEvaluationContext) -> dg.SensorResult:
@@ -95,21 +101,31 @@ def build_ips_sensor(
         chosen = dagster_internals.sensor_selection(sensor, repository)
         manager = getattr(context.resources, io_manager_key)
         keys = [k for k in assets if k in chosen and assets[k][1].io_manager_key == io_manager_key]
-        now, own = time.time(), {key: assets[key][0] for key in keys}
-        busy = busy_assets(context, repository, own, heartbeat_timeout_seconds, now)
-        backoff = Backoff(context.instance, max_attempts, backoff_seconds, time.time())
-        with manager.environment(context.log, retry_timeout_seconds=1) as env:
+        own, deadline = {key: assets[key][0] for key in keys}, time.monotonic() + linger_seconds
+
+        def look(env: Environment) -> Tick:
+            now = time.time()
+            busy = busy_assets(context, repository, own, heartbeat_timeout_seconds, now)
+            backoff = Backoff(context.instance, max_attempts, backoff_seconds, time.time())
             tick = Tick(
                 context, env, Tables(env.catalogs), assets, busy, backoff, one_run_per_asset, code_digests
             )
             # Starting somewhere else each minute keeps a slow catalog from starving the same assets.
             offset = int(now // 60 * 37) % len(keys) if len(keys) > 100 else 0
             tick.evaluate(keys[offset:] + keys[:offset])
+            return tick
+
+        with manager.environment(context.log, retry_timeout_seconds=1) as env:
+            external = dagster_internals.external_specs(repository)
+            while True:
+                tick = look(env)
+                events = tick.tables.source_events(context.instance, external)
+                if tick.groups.runs or events or not tick.wait_for_change(deadline):
+                    break
             requests = [
                 run_request(env, repository, group, in_process=not one_run_per_asset)
                 for group in tick.groups.runs
             ]
-            events = tick.tables.source_events(context.instance, dagster_internals.external_specs(repository))
         lines = [f"{key.to_user_string()}: {tick.lines[key]}" for key in keys]
         for line in lines:
             context.log.info(line)
@@ -129,3 +145,17 @@ def build_ips_sensor(
         **sensor_arguments,
     )(evaluate)
     return sensor
+
+
+def _check_linger(name: str, linger_seconds: float, interval_seconds: int | None) -> None:
+    check_number(name, "linger_seconds", linger_seconds)
+    if linger_seconds > MAX_LINGER_SECONDS:
+        raise DefinitionError(
+            f"{name}: linger_seconds is {linger_seconds}, and Dagster ends a tick after 60 s. Give at most "
+            f"{MAX_LINGER_SECONDS}: the next tick carries on."
+        )
+    if linger_seconds and (interval_seconds is None or interval_seconds > linger_seconds):
+        raise DefinitionError(
+            f"{name}: linger_seconds is shorter than minimum_interval_seconds (30 by default), so a commit "
+            "would still wait for the next tick. Give minimum_interval_seconds=1."
+        )

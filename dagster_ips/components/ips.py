@@ -26,6 +26,7 @@ class SensorAttributes(Attributes):
     backoff_seconds: float = 30
     one_run_per_asset: bool = False
     heartbeat_timeout_seconds: float | None = 120
+    linger_seconds: float = 0
 
     def build(self, io_manager_key: str) -> dg.SensorDefinition:
         chosen = dg.AssetSelection.from_string(self.selection) if self.selection else dg.AssetSelection.all()
@@ -37,6 +38,7 @@ class SensorAttributes(Attributes):
             backoff_seconds=self.backoff_seconds,
             one_run_per_asset=self.one_run_per_asset,
             heartbeat_timeout_seconds=self.heartbeat_timeout_seconds,
+            linger_seconds=self.linger_seconds,
             minimum_interval_seconds=self.minimum_interval_seconds,
             default_status=dg.DefaultSensorStatus[self.default_status.upper()],
         )

@@ -14,9 +14,10 @@ from dagster_ips.assets import dagster_internals, run_tags
 from dagster_ips.assets.incremental import Incremental
 from dagster_ips.assets.launching.backoff import Backoff, batch_name, series_name
 from dagster_ips.assets.launching.groups import Groups, Launch
-from dagster_ips.assets.launching.in_flight import SLOW_SECONDS
+from dagster_ips.assets.launching.in_flight import SLOW_SECONDS, has_any_ended
 from dagster_ips.assets.launching.requests import checks_to_run, planned_inputs
 from dagster_ips.assets.launching.tables import Tables
+from dagster_ips.assets.launching.waiting import wait_until
 from dagster_ips.assets.metadata import lag_seconds
 from dagster_ips.batch.decision import Mode, Plan, decide
 from dagster_ips.batch.environment import Environment
@@ -68,6 +69,15 @@ class Tick:
                 self.lines[key] = self._decide(key, plan, unbuilt)
                 if plan and plan.mode is not Mode.NOOP and key not in self._launched:
                     self._observe_lag(key, plan)
+
+    def wait_for_change(self, deadline: float) -> bool:
+        """Whether one of the tables gets a commit, or an awaited run ends, before the deadline."""
+        awaited = set(self.busy.values())
+        return wait_until(
+            lambda: self.tables.have_changed() or has_any_ended(self.context.instance, awaited),
+            deadline,
+            is_service=not self.tables.are_in_sql_catalogs,
+        )
 
     @contextmanager
     def _reporting_errors(self, key: dg.AssetKey) -> Iterator[None]:
