@@ -160,6 +160,17 @@ def test_a_few_rows_that_rewrite_many_large_files_make_a_full_refresh_before_any
     assert "of the cost of a full refresh" in derived.run("full")["reason"]
 
 
+def test_rewritten_files_of_a_source_that_the_query_does_not_read_cost_nothing(lake):
+    for table, rows in {"t": 10, "unused": 3_000_000}.items():
+        lake.create(table, "id long")
+        lake.sql(f"INSERT INTO @{table} SELECT id FROM range(0, {rows}, 1, 10)")
+    derived = Derived(lake, lambda t, unused: t.groupBy(t.id % 3).count().toDF("k", "n"), strategy=Auto())
+    derived.run("full")
+    lake.insert("t", "(10)")
+    lake.sql("DELETE FROM @unused WHERE id IN (1000000, 2000000, 2900000)")
+    assert run_without(derived, lake.data_files("unused"))["rows_written"] == 1
+
+
 def test_the_partitions_of_a_change_do_not_double_with_each_join(spark):
     change = Delta(spark.range(3), spark.range(1))
     for _ in range(6):

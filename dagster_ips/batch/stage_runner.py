@@ -190,7 +190,8 @@ class StageRunner:
                 self.estimate_text = "the state tables were computed from the whole sources, this once"
                 return self._stage_edit(self._plan.target).replace_all()
             for source in sources:  # Before any job, whose cost a full refresh would come on top of.
-                self._estimate.net(rows_to_net(source))
+                if source.name in self._plan.root.tables:
+                    self._estimate.net(rows_to_net(source))
             for stage in self._plan.states:
                 self._add_state(stage, states[stage.name], self._increment(stage, states[stage.name]))
             edit = self._increment(self._plan.target)
