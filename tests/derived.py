@@ -88,6 +88,7 @@ class Derived:
     def require_equal(self):
         stored, expected = self.lake.rows(self.table), self.expected()
         assert are_close(stored, expected), f"stored {stored}\nexpected {expected}"
+        return stored
 
     def apply(self, statements):
         """Run those of the statements that are about this query's tables."""

@@ -227,10 +227,9 @@ def explore(lake, seed, queries, batches):
                     settings.enter_context(lake.setting(*setting))
                 step = chance.choice([None] * 15 + ["state written", "rows removed", "staged"])
                 try:
-                    _run(derived, "incremental" if batch else "full", step)
+                    rows = repr(_run(derived, "incremental" if batch else "full", step))
                 except Exception as error:
                     raise AssertionError(f"seed {seed}, batch {batch}, {label}") from error
-            rows = repr(lake.rows(derived.table))
             changed += results.get(label, rows) != rows
             results[label] = rows
     return changed
@@ -243,4 +242,4 @@ def _run(derived, mode, crash_at):
     run = derived.lake.run(derived.asset)
     # With no work, the crashed run had ended before its step, or the history changed nothing.
     assert run["mode"] in (mode, "noop"), run["reason"]
-    derived.require_equal()
+    return derived.require_equal()
