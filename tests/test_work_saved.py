@@ -170,7 +170,9 @@ def test_stored_versions_are_not_read_when_statistics_show_that_every_new_row_is
         assert lake.rows("out") == [(1, 6, "y"), (2, 7, "y")]
 
 
-def test_a_grain_whose_checksum_is_unchanged_is_still_compared_row_by_row(lake):
+@pytest.mark.parametrize("tuning", [{}, {"max_compared_rows": 0}], ids=["few rows", "by checksum"])
+def test_a_grain_whose_checksum_is_unchanged_is_still_compared_row_by_row(lake, tuning):
+    lake.tune(**tuning)
     lake.create("src", "day date, v int, unused int")
     lake.insert("src", f"({JAN[1]}, 1, 0), ({JAN[1]}, 1, 0), ({JAN[2]}, 1, 0)")
     copy = lake.asset("out", RecomputeRange("day"), lambda rows: rows.drop("unused"), {"rows": "src"})

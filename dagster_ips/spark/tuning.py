@@ -43,7 +43,7 @@ class Tuning:
     max_partition_values: int = 200_000
     """The most values of `partition_expr` that are collected to mark Dagster's partitions."""
     max_compared_rows: int = 100_000
-    """Up to this many rewritten rows of a range are compared with the old ones, only to count the changes."""
+    """Up to this many rewritten rows of a range are compared one by one. More are compared by checksum."""
     max_position_deletes: int = 250_000
     """Up to this many rows are deleted by position on the driver. More take a `MERGE` or overwrite."""
     max_position_delete_files: int = 2000

@@ -26,7 +26,7 @@ from dagster_ips.query.periods import Period
 from dagster_ips.query.pushdown_barrier import without_pushdown
 from dagster_ips.query.query import Scope
 from dagster_ips.spark import sql
-from dagster_ips.spark.delta import Delta, differing
+from dagster_ips.spark.delta import ADDED_COPIES, WEIGHT, Delta, differing
 from dagster_ips.spark.edit import Edit, Removal
 from dagster_ips.spark.partitions import Partitions
 from dagster_ips.spark.pruning import bare_name, filter_for
@@ -167,25 +167,50 @@ class RecomputeRange(Strategy):
 
     def replace(self, batch: Batch, new: DataFrame, due: ChangeRange) -> Edit:
         """`new` has the materialized output of the due grains. Only grains that differ are written."""
-        max_grains, max_intervals = batch.tuning.max_grains, batch.tuning.max_range_intervals
         name, kind = self._in_output(new)
-        old, index = batch.target.rows(like=new).where(self._where(name, kind, due)), self._index(name, kind)
-
-        # A checksum that differs proves a change. Only the other grains are compared row by row.
-        sums = Delta(added=new, removed=old).checksums(index)
-        by_sum, size = _grains(sums if isinstance(self.grain, int) else sums.coalesce(1), max_grains)
-        stale = by_sum[True]
-        if not by_sum[False].is_empty:
-            alike = self._where(name, kind, by_sum[False].at_most(max_intervals))
-            rows = Delta(added=new.where(alike), removed=old.where(alike)).consolidated()
-            stale |= _all_grains(differing(rows).selectExpr(f"{index} AS g"), max_grains)
+        change = Delta(added=new, removed=batch.target.rows(like=new).where(self._where(name, kind, due)))
+        changed = None
+        if self._has_few_rows(batch, new, due):  # One comparison then finds the grains and counts the rows.
+            rows = change.consolidated(is_materialized=True)
+            measures = f"bool_or({WEIGHT} != 0) AS differs", f"sum({ADDED_COPIES}) AS n"
+            by_grain = rows.groupBy(F.expr(f"{self._index(name, kind)} AS g")).agg(*map(F.expr, measures))
+            grains, size = _grains(by_grain, batch.tuning.max_grains)
+            stale, changed = grains[True], differing(rows)
+        else:
+            stale, size = self._stale_by_checksum(batch, change)
         if stale.is_empty:
             return Edit()
-        where = sql.all_of(self._where(name, kind, each) for each in (stale.at_most(max_intervals), due))
-        changed = differing(Delta(added=new.where(where), removed=old.where(where)).consolidated())
+        stale = stale.at_most(batch.tuning.max_range_intervals)
+        where = sql.all_of(self._where(name, kind, each) for each in (stale, due))
+        if changed is None:
+            changed = differing(change.map(lambda rows: rows.where(where)).consolidated())
         return Edit(
             add=new.where(where), add_count=size, remove=Removal(where, columns=[name]), changed=changed
         )
+
+    def _has_few_rows(self, batch: Batch, new: DataFrame, due: ChangeRange) -> bool:
+        """As far as metadata tells, which knows the size of the change and not that of the output."""
+        target, room = batch.target, batch.tuning.max_compared_rows - batch.changed_size
+        if room <= 0 or target.state is None or target.row_count < room:
+            return room > 0
+        name, kind = self._in_output(new)
+        scan = filter_for(new.sparkSession, target.state, name, kind, self._values(kind, due))
+        return target.rows_within(scan.bounds) < room
+
+    def _stale_by_checksum(self, batch: Batch, change: Delta) -> tuple[ChangeRange, int]:
+        """The grains that differ, and the number of new rows.
+
+        A checksum that differs proves a change. Only the other grains are compared row by row.
+        """
+        (name, kind), max_grains = self._in_output(change.added), batch.tuning.max_grains
+        index = self._index(name, kind)
+        sums = change.checksums(index)
+        by_sum, size = _grains(sums if isinstance(self.grain, int) else sums.coalesce(1), max_grains)
+        if by_sum[False].is_empty:
+            return by_sum[True], size
+        alike = self._where(name, kind, by_sum[False].at_most(batch.tuning.max_range_intervals))
+        rows = differing(change.map(lambda rows: rows.where(alike)).consolidated())
+        return by_sum[True] | _all_grains(rows.selectExpr(f"{index} AS g"), max_grains), size
 
     def finish(self, batch: Batch, output: DataFrame) -> DataFrame:
         if not self.complete_only:
