@@ -1,5 +1,6 @@
 """Run random histories, and check that they notice a library that is broken on purpose."""
 
+import math
 import os
 from unittest import mock
 
@@ -11,6 +12,10 @@ from dagster_ips.iceberg import commits, deletes
 from dagster_ips.spark.delta import Delta
 from tests.histories import DAYS, FEATURES, Histories
 from tests.lake import MERGE_ON_READ
+
+_HISTORIES_PER_SEED = 25
+_FIRST_SEED = int(os.environ.get("SOAK_SEED", "2"))
+_HISTORIES = int(os.environ.get("SOAK_HISTORIES", "500"))
 
 
 def explore(spark, catalog, histories, steps, start):
@@ -60,9 +65,13 @@ def test_a_history_of_a_change_feed_keeps_the_promise_through_a_rename_and_a_rol
 
 
 @pytest.mark.soak
-def test_many_random_histories_keep_the_promise(spark, catalog):
-    given = {"HISTORIES": 500, "STEPS": 6, "SEED": 2}
-    explore(spark, catalog, *(int(os.environ.get(f"SOAK_{name}", value)) for name, value in given.items()))
+@pytest.mark.parametrize(
+    "start", range(_FIRST_SEED, _FIRST_SEED + math.ceil(_HISTORIES / _HISTORIES_PER_SEED))
+)
+def test_many_random_histories_keep_the_promise(spark, catalog, start):
+    explore(
+        spark, catalog, min(_HISTORIES, _HISTORIES_PER_SEED), int(os.environ.get("SOAK_STEPS", "6")), start
+    )
 
 
 def without_deletes():
