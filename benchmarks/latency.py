@@ -74,18 +74,19 @@ class Chain:
         self.rows_sent += ROWS_PER_COMMIT
         return _published_ms(self._lake.load(self.tables[0]))
 
-    def trip(self) -> float:
+    def trip(self, poll_seconds: float = 0.1) -> float:
         """Send one commit, and wait until the last table's `main` has all its rows."""
         sent = self.send()
-        return (self.arrival() - sent) / 1000
+        return (self.arrival(poll_seconds=poll_seconds) - sent) / 1000
 
-    def arrival(self, stage: int = -1) -> int:
+    def arrival(self, stage: int = -1, poll_seconds: float = 0.1) -> int:
+        """The time of the commit that brought the last rows, however late a poll sees it."""
         deadline = time.monotonic() + _RETRY_TIMEOUT_SECONDS
         while time.monotonic() < deadline:
             table = self._lake.find(self.tables[stage])
             if table and table.total(table.head, "total-records") == self.rows_sent:
                 return _published_ms(table)
-            time.sleep(0.1)
+            time.sleep(poll_seconds)
         raise TimeoutError(f"{self.tables[stage]} did not get exactly {self.rows_sent} rows.")
 
 

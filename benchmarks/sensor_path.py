@@ -150,7 +150,7 @@ def sensor_latency(site: Site, commits: int) -> Iterator[Table]:
                 for chain, seconds in zip(chains, (one, three), strict=True):
                     _wait_until_idle(home)
                     time.sleep(pauses.uniform(2, 2 + _TICK_SECONDS))
-                    seconds.append(chain.trip())
+                    seconds.append(chain.trip(poll_seconds=2))  # The script has no polls beside it.
                 _wait_until_idle(home)
                 script.append(_script_trip(site, bare, remote))
                 progress(f"{title}: {', '.join(f'{each[-1]:.1f} s' for each in trips)}")

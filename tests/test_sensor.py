@@ -14,6 +14,7 @@ import pytest
 
 from dagster_ips import AppendRows, Changes, ExternalWrite, build_ips_sensor, iceberg_source
 from dagster_ips.assets.launching import waiting
+from dagster_ips.assets.launching.tick import Tick
 from dagster_ips.errors import DefinitionError
 from tests.deployment import Deployment
 from tests.lake import Lake
@@ -88,9 +89,9 @@ def lingering(lake, *assets, seconds=15):
 
 
 def at_pauses(*actions):
-    """Do one action in each pause of a lingering tick. A further pause fails the test."""
+    """Do one action in each pause of a lingering tick, whose clock stands still. A further pause fails."""
     pending = list(actions)
-    return mock.patch.object(waiting, "time", wraps=time, sleep=lambda _: pending.pop(0)())
+    return mock.patch.object(waiting, "time", monotonic=lambda: 0, sleep=lambda _: pending.pop(0)())
 
 
 def test_a_lingering_tick_launches_a_run_for_a_commit_that_comes_while_it_waits(lake):
@@ -116,10 +117,35 @@ def test_a_lingering_tick_launches_as_soon_as_the_run_that_it_waits_for_has_ende
     asset = watching(lake, [])
     deployment = lingering(lake, asset)
     land(lake, 1)
-    deployment.tick()
     run = lake.instance.add_run(dg.DagsterRun("other", asset_selection={asset.key}))
     with at_pauses(lambda: None, lambda: lake.instance.report_run_canceled(run)):
-        assert len(deployment.tick().run_requests) == 1
+        tick = deployment.tick()
+    assert len(tick.run_requests) == len(tick.asset_events) == 1
+
+
+@pytest.mark.parametrize(("look_seconds", "starts"), [(1, [0, 5, 10, 15]), (2.5, [0, 12.5]), (40, [0])])
+def test_a_lingering_tick_looks_less_often_at_a_slow_catalog_and_never_after_its_time(
+    lake, look_seconds, starts
+):
+    clock, seen, evaluate = [0], [], Tick.evaluate
+
+    def sleep(seconds):
+        clock[0] += seconds
+
+    def slowly(tick, keys):
+        seen.append(clock[0])
+        sleep(look_seconds)
+        evaluate(tick, keys)
+
+    with (
+        mock.patch.object(waiting, "time", monotonic=lambda: clock[0], sleep=sleep),
+        mock.patch.object(Tick, "evaluate", slowly),
+        mock.patch.object(dg.SensorEvaluationContext, "log") as log,
+    ):
+        assert not lingering(lake, watching(lake, [])).tick().run_requests
+    assert seen == starts
+    ((warning,),) = [call.args for call in log.warning.call_args_list]
+    assert lake.name("src") in warning
 
 
 @pytest.mark.parametrize(
@@ -127,8 +153,9 @@ def test_a_lingering_tick_launches_as_soon_as_the_run_that_it_waits_for_has_ende
     [
         ({"linger_seconds": 16, "minimum_interval_seconds": 1}, "at most 15"),
         ({"linger_seconds": -1}, "0 or more"),
-        ({"linger_seconds": 10}, "minimum_interval_seconds=1"),
-        ({"linger_seconds": 10, "minimum_interval_seconds": 11}, "minimum_interval_seconds=1"),
+        ({"linger_seconds": 10}, "minimum_interval_seconds is 30"),
+        ({"linger_seconds": 0.5, "minimum_interval_seconds": 1}, "is 0.5 and minimum_interval_seconds is 1"),
+        ({"linger_seconds": 10, "minimum_interval_seconds": "1"}, "minimum_interval_seconds is '1'"),
     ],
 )
 def test_a_tick_that_could_not_linger_as_asked_is_refused(options, cause):

@@ -14,12 +14,13 @@ from dagster_ips.assets.launching.in_flight import busy_assets
 from dagster_ips.assets.launching.requests import run_request
 from dagster_ips.assets.launching.tables import Tables
 from dagster_ips.assets.launching.tick import Tick
-from dagster_ips.assets.launching.waiting import MAX_LINGER_SECONDS
+from dagster_ips.assets.launching.waiting import MAX_LINGER_SECONDS, look_until_launch
 from dagster_ips.batch.environment import Environment
 from dagster_ips.errors import DefinitionError, IPSError
 
 # The UI shows a skip reason's newlines as spaces. The tick's log has the lines one below the other.
 _LINE_END = " |\n"
+_DAGSTER_INTERVAL_SECONDS = 30
 
 
 def build_ips_sensor(
@@ -54,8 +55,8 @@ def build_ips_sensor(
         one_run_per_asset: Give each asset a run of its own, under the executor of the definitions.
         heartbeat_timeout_seconds: After a run of these assets has been silent for this long, the sensor takes
             its process for dead and marks it as failed. `None` leaves that to Dagster's run monitoring.
-        linger_seconds: A tick that finds nothing to do waits up to this long for a commit, and launches its
-            run at once. At most 15. It needs a `minimum_interval_seconds` that is no longer.
+        linger_seconds: A tick that has no run to launch keeps looking for up to this long, 15 s at most.
+            Unless Dagster evaluates sensors in threads, other sensors wait meanwhile.
         minimum_interval_seconds: The least time between two ticks. Dagster's default is 30.
         default_status: Whether the sensor runs before someone turns it on.
         description: Shown in the UI.
@@ -67,7 +68,8 @@ def build_ips_sensor(
 
     Raises:
         DefinitionError: If `max_attempts` is less than 1, `backoff_seconds` is negative,
-            `heartbeat_timeout_seconds` is less than 15, or `linger_seconds` is out of range.
+            `heartbeat_timeout_seconds` is less than 15, or `linger_seconds` is over 15 or shorter than
+            `minimum_interval_seconds`.
 
     Example:
         ```python
@@ -101,7 +103,7 @@ def build_ips_sensor(
         chosen = dagster_internals.sensor_selection(sensor, repository)
         manager = getattr(context.resources, io_manager_key)
         keys = [k for k in assets if k in chosen and assets[k][1].io_manager_key == io_manager_key]
-        own, deadline = {key: assets[key][0] for key in keys}, time.monotonic() + linger_seconds
+        own = {key: assets[key][0] for key in keys}
 
         def look(env: Environment) -> Tick:
             now = time.time()
@@ -116,16 +118,14 @@ def build_ips_sensor(
             return tick
 
         with manager.environment(context.log, retry_timeout_seconds=1) as env:
-            external = dagster_internals.external_specs(repository)
-            while True:
-                tick = look(env)
-                events = tick.tables.source_events(context.instance, external)
-                if tick.groups.runs or events or not tick.wait_for_change(deadline):
-                    break
+            tick = look_until_launch(lambda: look(env), linger_seconds)
             requests = [
                 run_request(env, repository, group, in_process=not one_run_per_asset)
                 for group in tick.groups.runs
             ]
+            events = tick.tables.source_events(context.instance, dagster_internals.external_specs(repository))
+        for warning in tick.warnings:
+            context.log.warning(warning)
         lines = [f"{key.to_user_string()}: {tick.lines[key]}" for key in keys]
         for line in lines:
             context.log.info(line)
@@ -154,8 +154,13 @@ def _check_linger(name: str, linger_seconds: float, interval_seconds: int | None
             f"{name}: linger_seconds is {linger_seconds}, and Dagster ends a tick after 60 s. Give at most "
             f"{MAX_LINGER_SECONDS}: the next tick carries on."
         )
-    if linger_seconds and (interval_seconds is None or interval_seconds > linger_seconds):
+    if not linger_seconds:
+        return
+    interval = _DAGSTER_INTERVAL_SECONDS if interval_seconds is None else interval_seconds
+    check_number(name, "minimum_interval_seconds", interval)
+    if interval > linger_seconds:
         raise DefinitionError(
-            f"{name}: linger_seconds is shorter than minimum_interval_seconds (30 by default), so a commit "
-            "would still wait for the next tick. Give minimum_interval_seconds=1."
+            f"{name}: linger_seconds is {linger_seconds} and minimum_interval_seconds is {interval}, so a "
+            "commit would still wait for the next tick. Give, say, linger_seconds=10 and "
+            "minimum_interval_seconds=1."
         )

@@ -17,11 +17,6 @@ _IN_FLIGHT = [
 ]
 
 
-def has_any_ended(instance: dg.DagsterInstance, run_ids: Collection[str]) -> bool:
-    unfinished = dg.RunsFilter(run_ids=list(run_ids), statuses=_IN_FLIGHT) if run_ids else None
-    return unfinished is not None and instance.get_runs_count(unfinished) < len(run_ids)
-
-
 def busy_assets(
     context: dg.SensorEvaluationContext,
     repository: dg.RepositoryDefinition,

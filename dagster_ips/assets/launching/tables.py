@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import dagster as dg
 
@@ -13,7 +13,6 @@ from dagster_ips.batch.catalogs import CatalogConfig, Catalogs
 from dagster_ips.batch.definition import SourceDefinition
 from dagster_ips.errors import CatalogTimeoutError, IPSError, MissingTableError
 from dagster_ips.iceberg import cursor as cursors
-from dagster_ips.iceberg.lake import Lake
 from dagster_ips.iceberg.table import TableState
 
 
@@ -37,22 +36,13 @@ class Tables:
                 self._answers[lake.name, table] = error
         return self._answers[lake.name, table]
 
-    def have_changed(self) -> bool:
-        """Whether a table that was read has had a commit since, or can no longer be read."""
-        try:
-            return any(_version(lake.find(name)) != version for lake, name, version in self._versions())
-        except IPSError:
-            return True
-
     @property
-    def are_in_sql_catalogs(self) -> bool:
-        return all(lake.is_sql for lake, _, _ in self._versions())
-
-    def _versions(self) -> Iterator[tuple[Lake, str, str | None]]:
-        """The tables for which their catalog had an answer, if only that there is no such table."""
-        for (catalog, name), answer in self._answers.items():
-            if isinstance(answer, TableState | MissingTableError):
-                yield self._catalogs.lakes[catalog], name, _version(answer)
+    def are_cheap_to_poll(self) -> bool:
+        """Whether all were read from SQL catalogs that answered. Others may throttle or bill requests."""
+        return all(
+            isinstance(answer, TableState | MissingTableError) and self._catalogs.lakes[catalog].is_sql
+            for (catalog, _), answer in self._answers.items()
+        )
 
     def load(self, source: SourceDefinition) -> TableState:
         if isinstance(answer := self.read(source.table, source.catalog), IPSError):
@@ -94,7 +84,3 @@ class Tables:
         except IPSError as error:
             return error
         return self._answers.get((name, spec.metadata.get(TABLE, "")))
-
-
-def _version(answer: TableState | IPSError | None) -> str | None:
-    return answer.metadata_location if isinstance(answer, TableState) else None

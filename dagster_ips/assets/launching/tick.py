@@ -14,10 +14,9 @@ from dagster_ips.assets import dagster_internals, run_tags
 from dagster_ips.assets.incremental import Incremental
 from dagster_ips.assets.launching.backoff import Backoff, batch_name, series_name
 from dagster_ips.assets.launching.groups import Groups, Launch
-from dagster_ips.assets.launching.in_flight import SLOW_SECONDS, has_any_ended
+from dagster_ips.assets.launching.in_flight import SLOW_SECONDS
 from dagster_ips.assets.launching.requests import checks_to_run, planned_inputs
 from dagster_ips.assets.launching.tables import Tables
-from dagster_ips.assets.launching.waiting import wait_until
 from dagster_ips.assets.metadata import lag_seconds
 from dagster_ips.batch.decision import Mode, Plan, decide
 from dagster_ips.batch.environment import Environment
@@ -51,6 +50,7 @@ class Tick:
     groups: Groups = field(default_factory=Groups)
     lines: dict[dg.AssetKey, str] = field(default_factory=dict)
     """What becomes of each asset, in words."""
+    warnings: list[str] = field(default_factory=list)
     lags: list[dg.AssetObservation] = field(default_factory=list)
     _launched: set[dg.AssetKey] = field(default_factory=set)
     _started: float = field(default_factory=time.monotonic)
@@ -70,15 +70,6 @@ class Tick:
                 if plan and plan.mode is not Mode.NOOP and key not in self._launched:
                     self._observe_lag(key, plan)
 
-    def wait_for_change(self, deadline: float) -> bool:
-        """Whether one of the tables gets a commit, or an awaited run ends, before the deadline."""
-        awaited = set(self.busy.values())
-        return wait_until(
-            lambda: self.tables.have_changed() or has_any_ended(self.context.instance, awaited),
-            deadline,
-            is_service=not self.tables.are_in_sql_catalogs,
-        )
-
     @contextmanager
     def _reporting_errors(self, key: dg.AssetKey) -> Iterator[None]:
         try:
@@ -86,7 +77,7 @@ class Tick:
         except Exception as error:
             text = str(error) if isinstance(error, IPSError) else self.env.describe(error)
             self.lines[key] = " ".join(text.split())
-            self.context.log.warning(f"{key.to_user_string()}: {text}")
+            self.warnings.append(f"{key.to_user_string()}: {text}")
 
     def _upstream(self, key: dg.AssetKey) -> set[dg.AssetKey]:
         asset, incremental = self.assets[key]
