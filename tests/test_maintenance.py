@@ -6,6 +6,7 @@ import dagster as dg
 import pytest
 
 from dagster_ips import (
+    Auto,
     ExternalWrite,
     IPSError,
     MergeAggregates,
@@ -70,6 +71,16 @@ def test_files_are_merged_and_only_snapshots_that_every_consumer_has_read_expire
     maintain(lake, lake.name("latest"))
     assert len(lake.state("latest").snapshots) == 3
     assert lake.run(latest, counts).modes == ["noop", "noop"]
+
+
+def test_the_snapshots_that_an_unpinned_consumer_has_yet_to_read_stay(lake, latest):
+    source = lake.source("latest", pin=False)
+    counts = lake.asset("counts", Auto(), lambda rows: rows.groupBy("v").count(), {"rows": source})
+    lake.run(counts)
+    update(lake, latest, [0])
+    assert maintain(lake, latest)[0]["snapshots_expired"] == 1  # The empty one that a table starts with.
+    assert lake.run(counts)["mode"] == "incremental"
+    assert lake.rows("counts") == [(0, 29), (1, 1)]
 
 
 def test_a_table_that_is_mostly_deleted_rows_is_rewritten_once(lake, latest):

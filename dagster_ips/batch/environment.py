@@ -42,7 +42,7 @@ class Environment:
     tuning_overrides: Mapping[str, int] = field(default_factory=dict)
     does_upkeep: bool = False
     consumers: Callable[[], Iterable[Definition]] = tuple
-    """The incremental assets that are defined beside the run's. Upkeep keeps what their cursors need."""
+    """The incremental assets that are defined beside the run's. Expiry keeps what their cursors need."""
     icdc_prefixes: Mapping[str, str] = field(default_factory=dict)
     """By source, the start of its ICDC tables' names, if the run config gives one."""
     pin_interval_seconds: float = 0

@@ -7,7 +7,7 @@ and drops those that the cursor has passed. The tag of the cursor before the bat
 from __future__ import annotations
 
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -199,3 +199,19 @@ def update(
         f"{table.name}: the cursor could not be pinned ({cause}). If its snapshot expires, the next run "
         "takes the fallback. Allow tags on the table, or set Source(pin=False).",
     )
+
+
+def consumers_snapshots(env: Environment, table: TableState) -> Iterator[int | None]:
+    """Where the assets that read this table have got to, whether or not a pin shows it."""
+    name, uuid = table.name, table.uuid
+    readers = {
+        consumer.table
+        for consumer in env.consumers()
+        if any(each.table == name for each in (*consumer.sources.values(), *consumer.lookups.values()))
+    }
+    for target in filter(None, map(env.lake.find, readers)):
+        for cursor in filter(None, (cursors.find(target, key).cursor for key in cursors.owners(target))):
+            # A lookup's snapshot only shows that it is unchanged, so it is of no use once it is not.
+            lookups = [at for at in cursor.lookups.values() if not at.has_changed]
+            yield from (at.snapshot for at in cursor.sources.values() if at.uuid == uuid)
+            yield from (at.snapshot for at in lookups if at.uuid == uuid)

@@ -13,9 +13,10 @@ from functools import cached_property
 from dagster_ips.arguments import UPKEEP_SWITCH, check_upkeep_switch
 from dagster_ips.batch.decision import Mode, Plan
 from dagster_ips.batch.environment import Environment
+from dagster_ips.batch.pins import consumers_snapshots
 from dagster_ips.errors import DefinitionError
 from dagster_ips.fault_points import FaultPoint, reach
-from dagster_ips.iceberg import compaction, cursor as cursors, retention, services
+from dagster_ips.iceberg import compaction, retention, services
 from dagster_ips.iceberg.manifests import Manifests
 from dagster_ips.iceberg.ranges import ChangeRange
 from dagster_ips.iceberg.schema import Path
@@ -169,7 +170,7 @@ class _Upkeep:
             return
         if not self._is_worth_expiring(needed):
             return
-        needed += self._unpinned_cursors()  # Only now, as this loads each consumer's target.
+        needed += consumers_snapshots(self.env, table)  # Only now, as this loads each consumer's target.
         if self._is_worth_expiring(needed):
             self.procedures.expire(table, retention.expirable(table, needed)[0])
             left = self.env.lake.load(table.name).snapshots
@@ -180,21 +181,6 @@ class _Upkeep:
         _, snapshots = retention.expirable(self.table, needed)
         is_many = len(snapshots) >= max(self.tuning.upkeep_snapshots, len(self.table.snapshots) // 4)
         return is_many or sum(each.count("removed-files-size") for each in snapshots) >= _EXPIRED_BYTES
-
-    def _unpinned_cursors(self) -> Iterator[int | None]:
-        """Where the assets that read this table have got to, whether or not a pin shows it."""
-        name, uuid = self.table.name, self.table.uuid
-        readers = {
-            consumer.table
-            for consumer in self.env.consumers()
-            if any(each.table == name for each in (*consumer.sources.values(), *consumer.lookups.values()))
-        }
-        for target in filter(None, map(self.env.lake.find, readers)):
-            for cursor in filter(None, (cursors.find(target, key).cursor for key in cursors.owners(target))):
-                # A lookup's snapshot only shows that it is unchanged, so it is of no use once it is not.
-                lookups = [at for at in cursor.lookups.values() if not at.has_changed]
-                yield from (at.snapshot for at in cursor.sources.values() if at.uuid == uuid)
-                yield from (at.snapshot for at in lookups if at.uuid == uuid)
 
     def _compact(self) -> Iterator[str]:
         table, tuning, lake = self.table, self.tuning, self.env.lake

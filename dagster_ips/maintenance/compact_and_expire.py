@@ -117,7 +117,7 @@ def _retrying_conflicts(env: Environment, name: str, compact: Callable[[TableSta
 def _expire(
     env: Environment, procedures: Procedures, table: TableState, keep_ms: int, needed: int | None
 ) -> int:
-    """Expire old snapshots, except the table's own cursors, a stream's last batch, and all from a pin on.
+    """Expire old snapshots, except the table's own cursors, a stream's last batch, and what consumers need.
 
     A pin alone keeps its consumer correct. The snapshots after it let that consumer skip compactions, and see
     rows that came and went.
@@ -132,6 +132,7 @@ def _expire(
             f"{table.name}: snapshots that {owner} has not read are kept. If that asset is gone, drop its "
             "pin with `dagster-ips clean`."
         )
+    before = retention.oldest_ms(table, pins.consumers_snapshots(env, table), before)
     if not any(timestamp < before for timestamp in times.values()):
         return 0
     procedures.expire(table, before)
