@@ -33,9 +33,8 @@ def spark(catalog, pytestconfig):
     with open(__file__) as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         session = start_spark(catalog, **settings)
-    if (
-        is_long
-    ):  # Iceberg serializes Hadoop's thousand default settings for each scan, and needs none of them.
+    if is_long:
+        # Iceberg serializes Hadoop's thousand default settings for each scan, and needs none of them.
         session.sparkContext._jsc.hadoopConfiguration().clear()
     yield session
     session.stop()
