@@ -20,7 +20,7 @@ from dagster_ips.query.plan_reader import read_plan
 from dagster_ips.reasons import NotIncremental
 from dagster_ips.spark import session
 
-_DIGEST_VERSION = 1
+_DIGEST_VERSION = 2
 """Raise it with any change that gives the same query another digest."""
 
 
