@@ -56,8 +56,17 @@ class _Derived(WholeQuery):
 class StageRunner:
     """Runs the stages of a derived plan, in order. A later stage sees the edits of the earlier ones."""
 
-    def __init__(self, inputs: Inputs, batch: Batch, plan: DerivedPlan, names: Mapping[str, str]) -> None:
-        """`names` has the table of each state stage."""
+    def __init__(
+        self,
+        inputs: Inputs,
+        batch: Batch,
+        plan: DerivedPlan,
+        names: Mapping[str, str],
+        *,
+        rebuilds_state: bool = False,
+    ) -> None:
+        """`names` has the table of each state stage. `rebuilds_state` has those computed from the sources."""
+        self._rebuilds_state = rebuilds_state
         self._inputs, self._batch, self._plan = inputs, batch, plan
         self._definition, self._cursor = inputs.plan.definition, inputs.plan.cursor
         self._names = names
@@ -164,9 +173,10 @@ class StageRunner:
             self._add_state(stage, None, Edit(add=rows))
 
     def _from_stored_states(self) -> DataFrame:
-        if self._plan.states and self._batch.has_changed_lookup:
+        fills_from_state = self._plan.states and self._inputs.plan.backfill
+        if fills_from_state and self._batch.has_changed_lookup:
             raise NeedsFallback(Cause.LOOKUP_CHANGED, "a lookup has changed, so the state tables are stale")
-        if self._plan.states and self._definition.is_partial:
+        if fills_from_state and self._definition.is_partial:
             raise NeedsFallback(Cause.STATE_LOST, "a backfill cannot add older rows to the state tables")
         self.state_edits.clear()
         states = self._stored_states()
@@ -181,7 +191,8 @@ class StageRunner:
         ):
             raise NeedsFallback(Cause.LOOKUP_CHANGED, STALE_LOOKUP)
         # A declared strategy has kept the target right so far, and left no state.
-        takes_over = self._plan.states and not self._inputs.plan.is_derived and self._cursor
+        lacks_state = self._rebuilds_state or not self._inputs.plan.is_derived
+        takes_over = self._plan.states and self._cursor and lacks_state
         states = {} if takes_over else self._stored_states()
         try:
             if takes_over:
