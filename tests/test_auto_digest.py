@@ -148,7 +148,7 @@ def test_the_sensor_launches_an_edited_function_once_and_only_a_new_query_is_reb
 def test_an_upgrade_that_changes_every_digest_rebuilds_only_an_edited_function(lake, query, mode):
     create_tables(lake, ["orders"])
     with (
-        mock.patch("dagster_ips.batch.derivation.engine", return_value="an older Spark"),
+        mock.patch("dagster_ips.batch.edits.engine", return_value="an older Spark"),
         mock.patch("dagster_ips.query.builder.expressions_text", return_value=["as it printed them"]),
     ):
         Derived(lake, QUERY).run("full")
@@ -160,7 +160,7 @@ def test_an_upgrade_keeps_the_state_tables(lake):
     create_tables(lake, ["orders"])
     derived = Derived(lake, QUERY.replace("sum", "avg"))
     with (
-        mock.patch("dagster_ips.batch.derivation.engine", return_value="an older Spark"),
+        mock.patch("dagster_ips.batch.edits.engine", return_value="an older Spark"),
         mock.patch("dagster_ips.query.builder.expressions_text", return_value=["as it printed them"]),
     ):
         derived.run("full")

@@ -1,46 +1,75 @@
-"""Under a declared strategy, an edit with no new `code_version` is noticed, and rebuilds nothing."""
+"""What cannot be compared never counts as unchanged, and a change that alters no result rebuilds nothing."""
+
+import datetime as dt
+import json
+import os
+from contextlib import contextmanager
+from unittest import mock
 
 import dagster as dg
+import pytest
 from pyspark.sql import functions as F
 
 import dagster_ips as ips
-from dagster_ips import AppendRows
-from tests.derived import unchecked
+from dagster_ips import AppendRows, ApplyChanges, Auto
+from dagster_ips.iceberg.cursor import Cursor
+from tests.derived import Derived, sql_function, unchecked
 from tests.test_components import incremental, load, project
 
-
-def warnings_of(lake, asset):
-    return " ".join(ips.status(lake.defs(asset))[0].warnings)
-
-
-def batch(lake, asset, **options):
-    lake.insert("t", "(1)")
-    run = lake.run(asset, **options)
-    assert run["mode"] == "incremental"
-    return " ".join(line for line in lake.logs(run) if "old and new logic" in line)
+STRATEGIES = pytest.mark.parametrize(
+    "strategy", [Auto("incremental"), AppendRows()], ids=["Auto", "declared"]
+)
 
 
-def test_an_edit_warns_until_the_target_is_accepted_or_rebuilt(lake):
-    def asset(function, **options):
-        return lake.asset("out", AppendRows(), function, {"t": "t"}, **options)
-
+@pytest.fixture
+def lake(lake):
     lake.create("t", "v int")
-    lake.run(asset(lambda t: t.selectExpr("v * 2 AS v")))
-    reworded = asset(lambda t: t.select((F.col("v") * 2).alias("v")))
-    assert (batch(lake, reworded), warnings_of(lake, reworded)) == ("", "")
+    lake.insert("t", "(1)")
+    return lake
 
-    tripled = asset(lambda t: t.selectExpr("v * 3 AS v"))
-    assert "would mix old and new logic" in warnings_of(lake, tripled)
-    assert "change code_version" in batch(lake, tripled) and "--to current" in batch(lake, tripled)
-    assert "mixes old and new logic" in warnings_of(lake, tripled)
-    assert lake.rows("out") == [(2,), (3,), (3,)]
-    ips.reset(lake.defs(tripled), to="current")
-    assert (warnings_of(lake, tripled), batch(lake, tripled)) == ("", "")
 
-    hidden = unchecked(lambda t: t)
-    assert batch(lake, asset(hidden))
-    assert lake.run(asset(hidden, code_version="2"))["mode"] == "full"
-    assert warnings_of(lake, asset(hidden, code_version="2")) == ""
+def asset(lake, function, strategy=None, **options):
+    return lake.asset("out", strategy or AppendRows(), function, {"t": "t"}, **options)
+
+
+def batch(lake, asset, value=1, **options):
+    """The mode of a run after one more row."""
+    lake.insert("t", f"({value})")
+    return lake.run(asset, **options)["mode"]
+
+
+@contextmanager
+def before_an_upgrade():
+    """Another Python and another Spark, under which the code and the plan have other digests."""
+    with (
+        mock.patch("dagster_ips.query.code_digest.PYTHON_VERSION", "3.0"),
+        mock.patch("dagster_ips.batch.edits.engine", return_value="an older Spark"),
+        mock.patch("dagster_ips.query.builder.expressions_text", return_value=["as it printed them"]),
+    ):
+        yield
+
+
+def test_an_edit_under_a_declared_strategy_rebuilds_unless_a_reset_declines(lake):
+    lake.run(asset(lake, lambda t: t.selectExpr("v * 2 AS v")))
+    assert batch(lake, asset(lake, lambda t: t.select((F.col("v") * 2).alias("v")))) == "incremental"
+    tripled = asset(lake, lambda t: t.selectExpr("v * 3 AS v"))
+    assert ips.status(lake.defs(tripled))[0].state == "behind"
+    assert (lake.run(tripled)["reason"], lake.rows("out")) == ("the query changed", [(3,), (3,)])
+
+    quadrupled = asset(lake, lambda t: t.selectExpr("v * 4 AS v"))
+    ips.reset(lake.defs(quadrupled), to="current")
+    assert [batch(lake, quadrupled), batch(lake, quadrupled)] == ["incremental"] * 2
+    assert lake.rows("out") == [(3,), (3,), (4,), (4,)]
+
+
+def test_an_edit_of_a_query_that_cannot_be_read_rebuilds_only_if_the_rows_differ(lake):
+    def edited(text):
+        return asset(lake, unchecked(lambda t: t.selectExpr(text, "uuid() AS id")))
+
+    lake.run(edited("v * 2 AS v"))
+    assert batch(lake, edited("v + v AS v")) == "incremental"
+    assert batch(lake, edited("v * 3 AS v")) == "full"
+    assert lake.query("SELECT v FROM @out") == [(3,)] * 3
 
 
 class Settings(dg.Config):
@@ -53,14 +82,102 @@ def test_config_counts_as_an_edit_if_it_changes_the_query(lake):
         return t.select((F.col("v") * config.factor).alias("v"))
 
     def given(**config):
-        return {"ops": {asset.op.name: {"config": config}}}
+        return {"ops": {out.op.name: {"config": config}}}
 
-    lake.create("t", "v int")
-    asset = lake.asset("out", AppendRows(), scaled, {"t": "t"})
-    lake.run(asset)
-    assert not batch(lake, asset, config=given(note="only a note"))
-    assert batch(lake, asset, config=given(factor=2))
-    assert "mixes old and new logic" in warnings_of(lake, asset)
+    lake.run(out := asset(lake, scaled))
+    assert batch(lake, out, config=given(note="only a note")) == "incremental"
+    assert (lake.run(out, config=given(factor=2))["mode"], lake.rows("out")) == ("full", [(2,), (2,)])
+
+
+@STRATEGIES
+def test_an_environment_variable_that_reaches_the_query_is_an_edit_that_a_reset_declines(lake, strategy):
+    out = asset(lake, lambda t: t.selectExpr(f"v * {os.environ['FACTOR']} AS v"), strategy)
+    with mock.patch.dict(os.environ, FACTOR="2"):
+        lake.run(out)
+    with mock.patch.dict(os.environ, FACTOR="3"):
+        assert batch(lake, out) == "full"
+    with mock.patch.dict(os.environ, FACTOR="4"):
+        ips.reset(lake.defs(out), to="current")
+        assert batch(lake, out) == "incremental"
+    assert lake.rows("out") == [(3,), (3,), (4,)]
+
+
+def test_a_declared_strategy_may_stamp_rows_with_the_run_and_the_time(lake):
+    def stamped(t, context: dg.AssetExecutionContext):
+        return t.withColumns({"run": F.lit(context.run.run_id), "at": F.lit(dt.datetime.now())})
+
+    lake.run(out := asset(lake, stamped))
+    assert batch(lake, out) == "incremental"
+    assert lake.query("SELECT count(DISTINCT run), count(DISTINCT at) FROM @out") == [(2, 2)]
+
+
+@STRATEGIES
+@pytest.mark.parametrize(("factor", "mode"), [(2, "incremental"), (3, "full")])
+def test_a_sql_file_that_ships_with_an_upgrade_rebuilds_only_if_it_was_edited(
+    lake, tmp_path, strategy, factor, mode
+):
+    def from_file(t):
+        return t.sparkSession.sql((tmp_path / "query.sql").read_text(), t=t)
+
+    (tmp_path / "query.sql").write_text("SELECT v * 2 AS v FROM {t}")
+    with before_an_upgrade():
+        lake.run(asset(lake, from_file, strategy))
+    (tmp_path / "query.sql").write_text(f"SELECT v * {factor} AS v FROM {{t}}")
+    assert batch(lake, asset(lake, from_file, strategy)) == mode
+    assert lake.rows("out") == [(factor,)] * 2
+
+
+def test_an_edit_that_changes_only_a_state_table_is_not_lost_in_an_upgrade(lake):
+    lake.insert("t", "(5), (9)")
+    query = "SELECT v FROM {{t}} WHERE v > {} ORDER BY v DESC LIMIT 1"
+    with before_an_upgrade():
+        Derived(lake, query.format(6), ["t"]).run("full")
+    edited = Derived(lake, query.format(2), ["t"])
+    edited.run()
+    lake.sql("DELETE FROM @t WHERE v = 9")
+    edited.run()
+    assert lake.rows("out") == [(5,)]
+
+
+def test_an_edit_that_changes_only_the_remembered_deletes_rebuilds(lake):
+    def feed(sequence):
+        function = unchecked(lambda t: t.selectExpr("0 AS k", f"{sequence} AS seq", "v = 1 AS is_delete"))
+        return asset(lake, function, ApplyChanges(["k"], sequence_by="seq", delete_when="is_delete"))
+
+    lake.run(feed("if(v = 1, 100, v)"))
+    assert (batch(lake, feed("v"), 2), lake.rows("out")) == ("full", [(0, 2, False)])
+
+
+def test_a_setting_rebuilds_only_a_target_whose_values_it_changes(lake):
+    day = "date(try_to_timestamp(concat('2024-01-0', v, ' extra'), 'yyyy-MM-dd'))"
+    counts = Derived(lake, f"SELECT {day} day, count(*) n FROM {{t}} GROUP BY 1", ["t"])
+    copy = Derived(lake, "SELECT v FROM {t}", ["t"], table="copy", strategy=AppendRows())
+    with lake.setting("spark.sql.legacy.timeParserPolicy", "CORRECTED"):
+        lake.run(counts.asset, copy.asset)
+    lake.insert("t", "(2)")
+    with lake.setting("spark.sql.legacy.timeParserPolicy", "LEGACY"):
+        assert "spark.sql.legacy.timeParserPolicy changed" in counts.run("full")["reason"]
+        copy.run()
+        old_files = lake.data_files("t")
+        lake.insert("t", "(3)")
+        with lake.setting("spark.sql.shuffle.partitions", "2"), lake.without(old_files):
+            assert lake.run(copy.asset)["mode"] == "incremental"
+
+
+def test_a_target_that_an_earlier_release_left_with_mixed_logic_is_rebuilt(lake):
+    as_json = Cursor._json
+
+    def marked_as_mixed(cursor, **more):
+        fields = json.loads(as_json(cursor, **more))
+        fields["verdict"]["is_mixed"] = True
+        return json.dumps(fields)
+
+    lake.run(asset(lake, sql_function("SELECT v * 2 AS v FROM {t}", ["t"])))
+    tripled = asset(lake, sql_function("SELECT v * 3 AS v FROM {t}", ["t"]))
+    ips.reset(lake.defs(tripled), to="current")
+    with mock.patch.object(Cursor, "_json", marked_as_mixed):
+        batch(lake, tripled)
+    assert (lake.run(tripled)["mode"], lake.rows("out")) == ("full", [(3,), (3,)])
 
 
 def test_letter_case_in_yaml_rebuilds_only_where_it_changes_the_rows(lake):

@@ -185,15 +185,18 @@ def test_a_target_that_is_still_right_is_not_rebuilt_and_gains_its_state(lake):
     assert lake.rows("out") == [("a", 30), ("b", 1)]
 
 
-def test_where_the_derived_plan_cannot_serve_a_misfit_only_warns(lake):
+def test_a_misfit_is_refused_where_the_derived_plan_cannot_take_over(lake):
     start(lake)
     sources = {"t": lake.source("t", deletes="ignore")}
-    asset = Derived(lake, TOP, ["t"], strategy=AppendRows(), sources=sources).asset
-    lake.run(asset)
-    lake.insert("t", f"(2, 'a', {FIRST}, 20)")
-    run = lake.run(asset)
-    assert (run["mode"], lake.rows("out")) == ("incremental", [(1, 10), (2, 20)])
-    assert "can get wrong rows, since the sources cannot rebuild" in run["warning"]
+    numbered = "SELECT monotonically_increasing_id() n FROM {t}"
+    for derived, cause in (
+        (Derived(lake, TOP, ["t"], strategy=AppendRows(), sources=sources), "the sources cannot rebuild"),
+        (Derived(lake, numbered, ["t"], strategy=AppendRows(), fallback="fail"), "each batch would need"),
+    ):
+        with pytest.raises(IPSError, match=f"out: .*cannot fit.*cannot take over, since {cause}"):
+            lake.run(derived.asset)
+        assert ips.explain(lake.defs(derived.asset))[0].result == "refused"
+    assert lake.access.find(lake.name("out")) is None
 
 
 def test_a_function_that_reads_its_own_target_is_never_rebuilt(lake):
@@ -206,6 +209,9 @@ def test_a_function_that_reads_its_own_target_is_never_rebuilt(lake):
     lake.run(asset)
     lake.insert("t", f"(2, 'a', {FIRST}, 5), (3, 'b', {FIRST}, 5)")
     assert (lake.run(asset)["verdict"], lake.rows("out")) == ("unknown", [("a",), ("b",)])
+    lake.insert("t", f"(4, 'c', {FIRST}, 5)")
+    lake.run(lake.asset("out", AppendRows(), lambda t: unseen(t.where("v > 0")), {"t": "t"}))
+    assert lake.rows("out") == [("a",), ("b",), ("c",)]
 
 
 @pytest.mark.parametrize("strategy", [AppendRows(), ips.Auto()])
@@ -225,7 +231,7 @@ def test_reading_a_source_by_name_is_an_error_before_any_write(lake, strategy):
     assert lake.rows("out") == lake.rows("t")
 
 
-def test_a_strategy_that_fits_has_its_query_read_once(lake):
+def test_a_strategy_that_fits_costs_one_more_call_in_each_batch(lake):
     start(lake)
     calls = lake.spark.sparkContext.accumulator(0)
 
@@ -236,7 +242,7 @@ def test_a_strategy_that_fits_has_its_query_read_once(lake):
     asset = lake.asset("out", AppendRows(), positive, {"t": "t"})
     lake.run(asset)
     lake.insert("t", f"(2, 'a', {FIRST}, 5)")
-    assert (lake.run(asset)["verdict"], calls.value) == ("fits", 2 + 1)
+    assert (lake.run(asset)["verdict"], calls.value) == ("fits", 2 + 2)
 
 
 def test_reading_the_query_leaves_no_view_in_the_way_of_the_real_call(lake):

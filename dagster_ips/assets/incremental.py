@@ -18,7 +18,7 @@ from dagster_ips.assets.dagster_internals import specs
 from dagster_ips.batch.definition import Definition
 from dagster_ips.batch.inputs import Function
 from dagster_ips.errors import IPSError
-from dagster_ips.query.code_digest import PYTHON_VERSION, Depth, code_digest
+from dagster_ips.query.code_digest import code_digest, function_digest
 from dagster_ips.spark.config.settings import SECRET_NAMES
 
 DEFINITION = "dagster_ips/definition"
@@ -64,7 +64,7 @@ class Incremental:
     def _code_digest(self) -> str:
         """Not made at decoration, when the helpers below the function are not defined yet."""
         given: str | None = getattr(self.function, CODE_DIGEST, None)
-        return given or f"{PYTHON_VERSION}:{code_digest(self.function, Depth.CLOSURES)}"
+        return given or function_digest(self.function, takes_config=bool(self.other_parameters))
 
     @property
     def other_parameters(self) -> list[str]:

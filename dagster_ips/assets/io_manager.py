@@ -35,6 +35,7 @@ class SourceConfig:
     from_snapshot: str | None = None
     has_ranges: bool = False
     full_refresh: bool = False
+    discard_history: bool = False
 
 
 @dataclass(frozen=True)
@@ -118,6 +119,9 @@ class IPSIOManager(dg.ConfigurableIOManager):
                 default_value=False,
                 description="Set to true to rebuild this incremental asset from all its sources. The run tag "
                 f"{FULL_REFRESH_TAG}=true does so for every asset of the run.",
+            ),
+            "discard_history": optional(
+                bool, "Set to true to let a full refresh or a backfill erase what the sources no longer have."
             ),
             "from_snapshot": optional(
                 dg.Any, "The cursor when the run was requested. The committed one counts."
@@ -229,6 +233,7 @@ def _source_config(name: str, config: Mapping[str, Any]) -> SourceConfig:
             from_snapshot=None if start in (None, "") else str(start),
             has_ranges=bool(config.get("ranges")),
             full_refresh=bool(config.get("full_refresh")),
+            discard_history=bool(config.get("discard_history")),
         )
     except ValueError:
         raise IPSError(

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 import dagster as dg
 
-from dagster_ips.batch.decision import FULL_REFRESH_TAG
+from dagster_ips.batch.decision import DISCARD_HISTORY_TAG, FULL_REFRESH_TAG
 from dagster_ips.errors import IPSError
 from dagster_ips.iceberg.schema import digest
 
@@ -18,11 +18,11 @@ SERIES_TAG = "ips/retry_series"
 ATTEMPT_TAG = "ips/attempt"
 """A run's number in its series, from 1."""
 CODE_TAG = "ips/code"
-"""Under `Auto`, the digest of the function's code as the sensor saw it."""
+"""The digest of the function's code as the sensor saw it."""
 _OWN_TAGS = (BATCH_TAG, SERIES_TAG, ATTEMPT_TAG, CODE_TAG)
 
 ADOPT_TAG = "ips/adopt_checkpoint"
-USER_TAGS = (FULL_REFRESH_TAG, ADOPT_TAG)
+USER_TAGS = (FULL_REFRESH_TAG, ADOPT_TAG, DISCARD_HISTORY_TAG)
 _TRUE, _FALSE = ("true", "yes", "y", "on", "1"), ("false", "no", "n", "off", "0")
 
 
@@ -61,6 +61,11 @@ def check(context: dg.AssetExecutionContext, table: str) -> None:
             context.log.warning(
                 f"{table}: the run tag {tag} does nothing. The library's are {', '.join(USER_TAGS)}."
             )
+
+
+def may_discard_history(table: str, tags: Mapping[str, str]) -> bool:
+    """The tag names tables, so that a run of several assets erases no history by accident."""
+    return table in (name.strip() for name in tags.get(DISCARD_HISTORY_TAG, "").split(","))
 
 
 def wants_full_refresh(table: str, tags: Mapping[str, str]) -> bool:

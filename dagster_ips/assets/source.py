@@ -107,6 +107,8 @@ class Source:
         range_columns: Source columns to report ranges for.
         start: Where the first run starts: `"full"`, or after `"latest"`, a snapshot id or a time.
         deletes: `"ignore"` keeps removed rows in the target, for sources with retention.
+        rewrites: With `deletes="ignore"`, what to do if an overwrite adds rows that may be new versions of
+            counted rows. `"refuse"` fails the run, and `"append"` counts them as new rows.
         branch: The branch to follow.
         max_snapshots: The most snapshots in one batch.
         max_files: The most added files in one batch.
@@ -142,6 +144,7 @@ class Source:
     range_columns: Sequence[str] = ()
     start: Literal["full", "latest"] | int | dt.datetime = "full"
     deletes: Literal["propagate", "ignore"] = "propagate"
+    rewrites: Literal["refuse", "append"] = "refuse"
     branch: str = "main"
     max_snapshots: int | None = None
     max_files: int | None = None

@@ -60,6 +60,9 @@ def run_step(
         env = replace(
             env, icdc_prefixes={name: f"{env.icdc_namespace}.{prefix}" for name, prefix in prefixes.items()}
         )
+        is_told = any(config.discard_history for config in configs.values())
+        if is_told or run_tags.may_discard_history(definition.table, context.run.tags):
+            definition = replace(definition, may_discard_history=True)
         request = Request(
             full_refresh=full_refresh or any(config.full_refresh for config in configs.values()),
             up_to={name: c.to_snapshot for name, c in configs.items() if c.to_snapshot is not None},

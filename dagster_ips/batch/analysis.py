@@ -4,18 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from pyspark.sql import DataFrame, types as T
 
-from dagster_ips.batch import row_audits, state_tables
+from dagster_ips.batch import rewrites, row_audits, state_tables
 from dagster_ips.batch.decision import Mode, Plan, changed_definition, differs_only_in_case
-from dagster_ips.batch.declared import judge_batch, require_right_rows
+from dagster_ips.batch.declared import function_change, judge_batch, require_right_rows
 from dagster_ips.batch.definition import Output
 from dagster_ips.batch.derivation import Derivation, derive
 from dagster_ips.batch.inputs import Function, Inputs
 from dagster_ips.batch.query_reader import QueryReader
 from dagster_ips.batch.stage_runner import StageRunner
 from dagster_ips.batch.state_tables import StateEdit
+from dagster_ips.batch.stored_rows import StoredRows
 from dagster_ips.batch.target_change import TargetChange, plan_target_change
 from dagster_ips.batch.verdict import Judgement
 from dagster_ips.errors import StrategyError
@@ -121,18 +123,42 @@ def _analyze(inputs: Inputs, output: Output, queries: QueryReader) -> Analysis:
 
     tables = {} if plan.mode is Mode.FULL else state_tables.by_role(inputs.env.lake, plan.cursor)
     batch = make_batch(inputs, queries.function, analyze_output, tables)
-    if judgement:
-        require_right_rows(inputs, queries, judgement, batch)
+    if derivation:
+        derivation.require_usable(inputs)
+    was_compared = False
+    if plan.mode is not Mode.FULL and plan.cursor:
+        at_cursor = partial(make_batch, function=queries.function, analyze=analyze_output, states=tables)
+        stored = StoredRows(inputs, queries, at_cursor, is_derived=derivation is not None)
+        was_compared = _require_right_rows(stored, judgement, derivation)
     if plan.mode is Mode.NOOP:
         return Analysis(verdict=judgement.verdict if judgement else None)
+    rewrites.count_rows_once(plan, inputs.sources, derivation.plan if derivation else None)
     if derivation:
-        found = _derived(inputs, output, batch, derivation)
+        found = _derived(inputs, output, batch, derivation, was_compared=was_compared)
     else:
         found = Analysis(_declared(inputs, output, batch, judgement))
     if _needs_schema(plan) and target_change is None:
         batch.query({source.name: source.new.limit(0) for source in inputs.sources}, Scope.EMPTY)
     found = replace(found, target_change=target_change, verdict=judgement.verdict if judgement else None)
     return replace(_with_role_edits(inputs, output, batch, tables, found), warnings=batch.warnings)
+
+
+def _require_right_rows(
+    stored: StoredRows, judgement: Judgement | None, derivation: Derivation | None
+) -> bool:
+    """Raise `NeedsFallback` unless the stored rows can stay. Returns whether they had to be compared."""
+    queries = stored.queries
+    change = function_change(queries, judgement) if judgement else derivation.change if derivation else None
+    if judgement and not (change and change.is_certain):
+        require_right_rows(stored, judgement)
+    if stored.inputs.plan.mode is Mode.NOOP:  # It would record nothing, and so compare again in each run.
+        return False
+    was_compared = False
+    if change:
+        was_compared = stored.inputs.is_exact = stored.require_unchanged(change)
+    if not (derivation or was_compared) and queries.hides_effect_of_schemas and not queries.alteration:
+        stored.require_same_under_new_schemas()
+    return was_compared
 
 
 def _with_role_edits(
@@ -161,6 +187,7 @@ def _edit(inputs: Inputs, output: Output, batch: Batch, strategy: Strategy, *, h
     if inputs.plan.mode is Mode.FULL:
         return strategy.full_refresh(batch)
     if inputs.plan.backfill:
+        rewrites.require_backfill_keeps_history(inputs.plan, batch, strategy)
         edit = backfill(batch, strategy, f"({output.partition_expr})", inputs.plan.backfill)
         # The rows from before `start` need their state too.
         return (
@@ -187,18 +214,28 @@ def _declared(inputs: Inputs, output: Output, batch: Batch, judgement: Judgement
     raise NeedsFallback(Cause.QUERY_NOT_INCREMENTAL, redact(text, inputs.env.lake.secrets))
 
 
-def _derived(inputs: Inputs, output: Output, batch: Batch, derivation: Derivation) -> Analysis:
-    derivation.require_usable(inputs)
+def _derived(
+    inputs: Inputs, output: Output, batch: Batch, derivation: Derivation, *, was_compared: bool
+) -> Analysis:
     if derivation.plan is None:
         strategy = WholeQuery(output.strategy)
         return Analysis(_edit(inputs, output, batch, strategy, has_work=False), derivation=derivation)
     batch.query.conformed(derivation.plan.output)  # Checks the output before any work is done.
-    stages = StageRunner(inputs, batch, derivation.plan, derivation.state_tables)
-    has_work = inputs.has_changed_rows or not (inputs.plan.cursor and inputs.plan.cursor.query)
-    edit = _edit(inputs, output, batch, stages.as_strategy(), has_work=has_work or derivation.follows_schema)
-    return Analysis(
-        edit, derivation=derivation, state_edits=stages.state_edits or None, estimate=stages.estimate_text
+    # An edit can leave the target's rows as they are, and change those of a state table.
+    is_stale = inputs.plan.mode is not Mode.FULL and (was_compared or derivation.lacks_state)
+    rebuilds_state = is_stale and bool(derivation.plan.states)
+    stages = StageRunner(
+        inputs, batch, derivation.plan, derivation.state_tables, rebuilds_state=rebuilds_state
     )
+    has_work = inputs.has_changed_rows or not (inputs.plan.cursor and inputs.plan.cursor.query)
+    if rebuilds_state:
+        edit = stages.increment()  # It brings every row up to date, so it is any backfill too.
+    else:
+        edit = _edit(
+            inputs, output, batch, stages.as_strategy(), has_work=has_work or derivation.follows_schema
+        )
+    state_edits = (stages.state_edits or None) if derivation.plan.states else []
+    return Analysis(edit, derivation=derivation, state_edits=state_edits, estimate=stages.estimate_text)
 
 
 def make_batch(

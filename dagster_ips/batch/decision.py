@@ -14,6 +14,7 @@ from dagster_ips.reasons import Cause, Reason
 from dagster_ips.spark.partitions import Partitions
 
 FULL_REFRESH_TAG = "ips/full_refresh"
+DISCARD_HISTORY_TAG = "ips/discard_history"
 
 
 class Mode(Enum):
@@ -46,15 +47,41 @@ class Plan(PendingWork):
         )
 
     @property
+    def misfit(self) -> str | None:
+        """Why the declared strategy cannot fit, if the last batch found that of the same function."""
+        verdict = self.cursor.verdict if self.cursor and self.mode is not Mode.FULL else None
+        return verdict.text if verdict and verdict.result == "cannot fit" and not self.has_new_code else None
+
+    @property
     def explanation(self) -> str:
         """The reason and, for a refusal, its remedy."""
         if self.mode is not Mode.REFUSED:
             return self.reason.text
-        loss = " which loses what the sources no longer have," if self.definition.ignores_deletes else ""
-        return (
-            f"{self.definition.table}: {self.reason.text}. Rebuild with the run tag {FULL_REFRESH_TAG}=true,"
-            f"{loss} or move the cursor with `dagster-ips reset`."
+        definition, cause = self.definition, self.reason.cause
+        refusal, reset = (
+            f"{definition.table}: {self.reason.text}.",
+            f"dagster-ips reset {definition.owner} --to",
         )
+        if not self.refresh_loses_history:
+            rebuild = f"Rebuild with the run tag {FULL_REFRESH_TAG}=true"
+            return f"{refusal} {rebuild}, or move the cursor with `dagster-ips reset`."
+        if cause is Cause.REFRESH_REQUESTED:
+            keep = "To keep that history, run without a full refresh, or build a new table beside this one"
+        elif cause is Cause.STATE_LOST and self.is_derived:
+            keep = "To keep the stored rows, restore the state table, or build a new table beside this one"
+        elif cause in (Cause.CURSOR_LOST, Cause.SOURCE_HISTORY_LOST, Cause.TARGET_HAS_OTHER_ROWS):
+            keep = f"To keep the stored rows, place the cursor with `{reset} <snapshot, time or latest>`"
+        else:
+            keep = f"To keep the stored rows, undo the change, or accept it with `{reset} current`"
+        return f"{refusal} {keep}. {lossy_rebuild(definition)}"
+
+
+def lossy_rebuild(definition: Definition) -> str:
+    """The last remedy that a refusal names."""
+    return (
+        f"A run with the tags {FULL_REFRESH_TAG}=true and {DISCARD_HISTORY_TAG}={definition.table} rebuilds "
+        "the target, and loses what the sources no longer have."
+    )
 
 
 def decide(
@@ -88,11 +115,17 @@ def decide(
 def _choose(work: PendingWork, time_zone: str | None) -> tuple[Mode, Reason]:
     definition, cursor = work.definition, work.cursor
     if work.request.full_refresh:
+        if work.refresh_loses_history and not definition.may_discard_history:
+            text = (
+                "the run asks for a full refresh, but the target may hold history that its sources no longer "
+                "have, so nothing was changed"
+            )
+            return Mode.REFUSED, Reason(Cause.REFRESH_REQUESTED, text)
         return Mode.FULL, Reason(
             Cause.REFRESH_REQUESTED, f"the run asks for it, by its config or the tag {FULL_REFRESH_TAG}"
         )
-    if text := renames.undeclared_rename(work):
-        return Mode.REFUSED, Reason(Cause.KEY_CHANGED, text)
+    if rename := renames.undeclared_rename(work):
+        return Mode.REFUSED, Reason(Cause.KEY_CHANGED, rename)
     if work.stored.lost:
         return _fall_back(work, Reason(Cause.CURSOR_LOST, f"the cursor is gone: {work.stored.lost}"))
     if cursor is None:
@@ -116,6 +149,8 @@ def _choose(work: PendingWork, time_zone: str | None) -> tuple[Mode, Reason]:
         text = f"the new code_version is only recorded, as {why}"
         return Mode.INCREMENTAL, Reason(Cause.NEW_CODE_VERSION, text)
     if work.has_new_code:
+        if cursor.is_mixed:
+            return Mode.INCREMENTAL, Reason(Cause.NEW_CODE, "the target has rows from an earlier function")
         return Mode.INCREMENTAL, Reason(
             Cause.NEW_CODE, "the function was edited, which rebuilds the target only if its query differs"
         )
@@ -127,7 +162,11 @@ def _choose(work: PendingWork, time_zone: str | None) -> tuple[Mode, Reason]:
 
 
 def _fall_back(work: PendingWork, obstacle: Reason) -> tuple[Mode, Reason]:
-    if work.definition.is_partial or (work.stored.cursor and work.stored.cursor.is_partial):
+    if (
+        work.definition.is_partial
+        or work.keeps_history
+        or (work.stored.cursor and work.stored.cursor.is_partial)
+    ):
         why = "the target may hold more than its sources can rebuild"
     elif work.definition.fallback == "fail":
         why = "fallback is 'fail'"
@@ -153,6 +192,8 @@ def _first_run(work: PendingWork) -> tuple[Mode, Reason]:
             return Mode.REFUSED, Reason(Cause.TARGET_HAS_OTHER_ROWS, text)
         if definition.is_partial:
             return _fall_back(work, Reason(Cause.CURSOR_LOST, "the cursor was forgotten"))
+    if work.refresh_loses_history:
+        return _fall_back(work, Reason(Cause.CURSOR_LOST, "the cursor was forgotten"))
     return Mode.FULL, Reason(Cause.FIRST_RUN, "first run")
 
 

@@ -40,6 +40,7 @@ class SourceDefinition:
     range_columns: Sequence[str] = ()
     start: str | int | dt.datetime = "full"
     deletes: str = "propagate"
+    rewrites: str = "refuse"
     branch: str = "main"
     max_snapshots: int | None = None
     max_files: int | None = None
@@ -62,6 +63,12 @@ class SourceDefinition:
             ),
             f"deletes is {self.deletes!r}. Use 'propagate' or 'ignore'.": (
                 self.deletes not in ("propagate", "ignore")
+            ),
+            f"rewrites is {self.rewrites!r}. Use 'refuse' or 'append'.": (
+                self.rewrites not in ("refuse", "append")
+            ),
+            "rewrites='append' does nothing without deletes='ignore'. Remove it.": (
+                self.rewrites == "append" and not self.ignores_deletes
             ),
             f"pin is {self.pin!r}. Use True, False or 'lazy'.": type(self.pin) is not bool
             and self.pin != "lazy",
@@ -135,6 +142,8 @@ class Definition:
     """A change to it has the next batch compare the query with the recorded one."""
     config_digest: str | None = None
     """Likewise, for the function's config and resources. Only a run knows it."""
+    may_discard_history: bool = False
+    """The run says that a full refresh or a backfill may erase what the sources no longer have."""
     linger_seconds: float = 0
     is_asset: bool = True
     previous_owners: tuple[str, ...] = ()

@@ -1,66 +1,118 @@
-"""Notice that a function under a declared strategy was edited with no new `code_version`."""
+"""Tell from digests whether the function, or anything that it depends on, has changed since the cursor."""
 
 from __future__ import annotations
 
-from dagster_ips.batch.decision import FULL_REFRESH_TAG, Mode, Plan, differs_only_in_case
-from dagster_ips.batch.definition import Definition
+import datetime as dt
+from collections.abc import Callable
+from dataclasses import dataclass
+
 from dagster_ips.batch.query_reader import QueryReader
-from dagster_ips.iceberg.fingerprint import Verdict
+from dagster_ips.iceberg.fingerprint import QueryFingerprint
+from dagster_ips.iceberg.schema import digest
 from dagster_ips.query.parsing import ParsedQuery, engine
+from dagster_ips.query.volatility import constant_columns
+from dagster_ips.reasons import NotIncremental
+from dagster_ips.spark.value_settings import VERSION, minor_version
 
 
-def is_edited(recorded: Verdict, queries: QueryReader) -> bool:
-    """Whether the function now gives other rows. Where its query cannot be read, any edit counts."""
-    definition = queries.definition
-    has_new_resources = recorded.config not in (None, definition.config_digest)
-    has_new_case = queries.cursor and differs_only_in_case(definition, queries.cursor)
-    if not (has_new_resources or has_new_case or _has_new_code_or_config(recorded, definition)):
-        return False
-    query = queries.before or queries.now
-    plan = query.digest if isinstance(query, ParsedQuery) else None
-    if plan and recorded.query.plan and (plan == recorded.query.plan or _is_comparable(recorded, queries)):
-        return plan != recorded.query.plan
-    return _has_new_code_or_config(recorded, definition)
+@dataclass(frozen=True)
+class FunctionChange:
+    """A difference between today's function and the one that wrote the stored rows."""
+
+    text: str
+    is_certain: bool = False
+    """If not, the digests cannot tell whether any result differs, and only the stored rows can."""
 
 
-def _is_comparable(recorded: Verdict, queries: QueryReader) -> bool:
-    return recorded.query.engine == engine(queries.reader.spark)
-
-
-def _has_new_code_or_config(recorded: Verdict, definition: Definition) -> bool:
-    configs = {each.partition(":")[0] for each in (recorded.config, definition.config_digest) if each}
-    return len(configs) > 1 or recorded.query.has_other_code(definition.code_digest or "")
-
-
-def accepted(verdict: Verdict, definition: Definition) -> Verdict:
-    """The verdict once the user has accepted the stored rows for today's function, whatever its config."""
-    query = verdict.query.model_copy(update={"code": definition.code_digest or "", "plan": None})
-    return verdict.model_copy(update={"query": query, "config": None, "context": None, "is_mixed": False})
-
-
-def warnings_for(plan: Plan, published: Verdict | None = None) -> list[str]:
-    """What a user must know of a declared strategy. Needs no JVM.
-
-    `published` is the verdict of a batch that has just run. Without it, the cursor's is compared with today's
-    code.
-    """
-    verdict, definition = published or (plan.cursor.verdict if plan.cursor else None), plan.definition
-    if verdict is None or (published is None and plan.mode is Mode.FULL):
-        return []
-    is_pending = published is None and _has_new_code_or_config(verdict, definition)
-    found = [verdict.text] if verdict.result == "cannot fit" and not is_pending else []
-    if verdict.is_derived or not (verdict.is_mixed or is_pending):
-        return found
-    state = (
-        "so the target mixes old and new logic"
-        if verdict.is_mixed
-        else "so the target may hold rows of the old logic, and later batches would mix old and new logic"
+def fingerprint(queries: QueryReader, plan: str | None = None) -> QueryFingerprint:
+    """Today's fingerprint, given the digest of the plan."""
+    return QueryFingerprint(
+        code=queries.definition.code_digest or "",
+        engine=engine(queries.reader.spark),
+        plan=plan,
+        config=queries.definition.config_digest,
+        settings=queries.settings,
+        schemas={name: table.schema_id for name, table in queries.tables.items()},
     )
-    rebuild = f"run with the tag {FULL_REFRESH_TAG}=true"
-    if not definition.is_partial:
-        rebuild = f"change code_version, or {rebuild}"
-    return [
-        *found,
-        f"The function or its config was edited with no new code_version, {state}. To rebuild the target, "
-        f"{rebuild}. To accept it as it is, run `dagster-ips reset {definition.owner} --to current`.",
-    ]
+
+
+def find_change(
+    queries: QueryReader,
+    recorded: QueryFingerprint,
+    now: QueryFingerprint,
+    follows_schema: Callable[[], bool],
+) -> FunctionChange | None:
+    """`None` only where the digests show that the function is the same, or a reset has accepted it.
+
+    `follows_schema` tells whether the plan has a new digest for a table's new schema alone.
+    """
+    definition, cursor = queries.definition, queries.cursor
+    if recorded.is_accepted and recorded.has_code(now.code):
+        return None
+    if setting := _changed_setting(recorded, now):
+        return FunctionChange(setting)
+    has_same_version = cursor is None or cursor.definition.code_version == (definition.code_version or "")
+    is_same = recorded.code == now.code and has_same_version and not recorded.has_other_config(now.config)
+    if not (recorded.plan and now.plan):
+        is_comparable = recorded.plan == now.plan or now.is_self_contained
+        if is_same and is_comparable:
+            return None
+        return FunctionChange("the function, its config or something that it uses may have changed")
+    if recorded.plan == now.plan:
+        return None
+    if recorded.engine != now.engine:
+        if is_same and now.is_self_contained and not _has_udf(queries):
+            return None
+        return FunctionChange(f"the query was recorded under {recorded.engine}, and may have changed since")
+    if follows_schema():
+        return None
+    if recorded.code.split(":")[:2] != now.code.split(":")[:2] or not has_same_version:
+        return FunctionChange("the query changed", is_certain=True)
+    if queries.old_schemas:
+        return FunctionChange("the query changed with a source's schema", is_certain=True)
+    if _has_udf(queries):
+        return FunctionChange("the query changed, or a helper, library or file that one of its UDFs uses")
+    return FunctionChange(
+        "the query changed though its code did not. It holds a value that differs between runs, such as "
+        "config, an environment variable, a file's text or datetime.now(). For the time of loading, use "
+        "current_timestamp()",
+        is_certain=True,
+    )
+
+
+def _changed_setting(recorded: QueryFingerprint, now: QueryFingerprint) -> str | None:
+    before, after = recorded.settings, now.settings or {}
+    if before is None:  # Release 0.2.0 recorded none. The stored rows decide if the session has any.
+        before = {VERSION: minor_version(recorded.engine)}
+    names = sorted(name for name in {*before, *after} if before.get(name) != after.get(name))
+    if VERSION in names:
+        return f"Spark's version was {before[VERSION]}, and is now {after[VERSION]}"
+    return f"the Spark setting {', '.join(names)} changed" if names else None
+
+
+def _has_udf(queries: QueryReader) -> bool:
+    query = queries.now
+    return isinstance(query, ParsedQuery) and query.root.catalyst.contains(query.root.java, "PYTHON_UDF")
+
+
+def declared_digest(queries: QueryReader, query: ParsedQuery | NotIncremental | None) -> str | None:
+    """The plan's digest under a declared strategy, where a function may stamp rows with its run."""
+    if not isinstance(query, ParsedQuery):
+        return None
+    stamps = _stamp_columns(queries)
+    if not stamps or len(stamps) == len(query.output.columns):
+        return query.digest
+    rest = query.then(lambda rows: rows.drop(*stamps)).digest
+    return rest and digest([rest, stamps, queries.definition.config_digest])
+
+
+def _stamp_columns(queries: QueryReader) -> list[str]:
+    """The output's literals that differ in each call, or hold the run's id or today's date."""
+    query = queries.now
+    constants = constant_columns(query.root, query.output.columns) if isinstance(query, ParsedQuery) else {}
+    if not constants:
+        return []
+    days = dt.datetime.now(), dt.datetime.now(dt.timezone.utc)
+    marks = [*(day.date().isoformat() for day in days), *filter(None, [queries.reader.env.run_id])]
+    volatile = queries.volatile_columns()
+    return [name for name, text in constants.items() if name in volatile or any(m in text for m in marks)]

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import cached_property
 
 from pyspark.sql import DataFrame
 
+from dagster_ips.batch import rewrites
 from dagster_ips.batch.changes import Changes
 from dagster_ips.batch.decision import Mode, Plan
 from dagster_ips.batch.lookups import lookup_positions
@@ -26,6 +28,8 @@ class Inputs:
     def __init__(self, reader: Reader, plan: Plan, earlier: Inputs | None = None) -> None:
         """`earlier` holds the incremental attempt that this full refresh replaces, whose reads are reused."""
         self.reader, self.env, self.plan = reader, reader.env, plan
+        self.is_exact = plan.mode is Mode.FULL or plan.is_exact
+        """For the next cursor. The analysis may learn better."""
         self.lookup_tables: dict[str, TableState] = {
             name: earlier.lookup_tables[name] if earlier else self.env.load(lookup)
             for name, lookup in plan.definition.lookups.items()
@@ -42,6 +46,20 @@ class Inputs:
             )
             for i, span in enumerate(plan.sources)
         ]
+
+    def at_cursor(self) -> Inputs:
+        """The sources and lookups as the stored rows reflect them, with no change pending."""
+        spans = (replace(s, to_snapshot=s.from_snapshot, goal=s.from_snapshot) for s in self.plan.sources)
+        past = Inputs(self.reader, replace(self.plan, sources=tuple(spans)))
+        recorded = self.plan.cursor.lookups if self.plan.cursor else {}
+        for name, table in self.lookup_tables.items():
+            if (
+                (at := recorded.get(name))
+                and at.uuid == table.uuid
+                and at.snapshot in (None, *table.snapshots)
+            ):
+                past.lookups[name] = self.reader.at(table, at.snapshot)
+        return past
 
     @property
     def tables(self) -> dict[str, TableState]:
@@ -104,6 +122,9 @@ class Inputs:
             states=plan.cursor.states if plan.cursor and plan.mode is not Mode.FULL else {},
             layout=layout,
             is_partial=plan.definition.is_partial,
+            is_exact=self.is_exact and plan.definition.output is not None,
+            keeps_history=rewrites.keeps_history(plan, self.sources),
+            last_rewrite=rewrites.last_rewrite(plan),
             is_asset=plan.definition.is_asset,
             run_id=self.env.run_id,
             previous_owners=plan.previous_owners,

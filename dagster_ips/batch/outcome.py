@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from dagster_ips.batch.decision import Mode, Plan
-from dagster_ips.batch.edits import warnings_for
 from dagster_ips.batch.reading import SourceInput
 from dagster_ips.iceberg.cursor import Cursor
 from dagster_ips.iceberg.extent import Volume
@@ -77,7 +76,9 @@ class Outcome:
 
     @property
     def warnings(self) -> list[str]:
-        return [*warnings_for(self.plan, self.judged), *dict.fromkeys(self.row_warnings)]
+        verdict = self.verdict
+        misfit = [verdict.text] if verdict and verdict.result == "cannot fit" else []
+        return [*misfit, *dict.fromkeys(self.row_warnings)]
 
     @property
     def cost_warning(self) -> str | None:

@@ -68,6 +68,16 @@ class SourceSpan:
         return None
 
     @property
+    def abandoned(self) -> tuple[int, ...]:
+        """The cursors that rollbacks have left behind, this one too if the batch starts elsewhere."""
+        if self.position is None or not self.definition.ignores_deletes:
+            return ()
+        left = (self.position.snapshot,) if self.position.snapshot != self.from_snapshot else ()
+        return tuple(
+            at for at in (*self.position.abandoned, *left) if at is not None and at in self.table.snapshots
+        )
+
+    @property
     def pending_since_ms(self) -> int | None:
         """When the oldest snapshot that this batch takes was committed."""
         steps = history.between(self.table, self.from_snapshot, self.to_snapshot)
@@ -116,10 +126,58 @@ class PendingWork:
 
     @property
     def has_new_code(self) -> bool:
-        """Whether a derived plan's function was edited. Only a run can tell whether its query was too."""
-        return bool(
-            self.cursor and self.cursor.query and self.cursor.query.code != self.definition.code_digest
+        """Whether the function or its config was edited. Only a run can tell whether its query was too."""
+        cursor, definition = self.cursor, self.definition
+        if cursor is None or cursor.function is None or definition.output is None:
+            return False
+        is_same_code = cursor.function.has_code(definition.code_digest or "")
+        return (
+            cursor.is_mixed or not is_same_code or cursor.function.has_other_config(definition.config_digest)
         )
+
+    @property
+    def has_stored_rows(self) -> bool:
+        target = self.target
+        return target is not None and target.head is not None and target.row_count(target.head) != 0
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether the target is known to hold just what the function gave at the cursor."""
+        if self.cursor is None:
+            return not self.has_stored_rows
+        return self.cursor.is_exact and not self.stored.outside_writes
+
+    @property
+    def keeps_history(self) -> bool:
+        """Whether the target may hold rows, or parts of totals, that the sources had lost at the cursor."""
+        if (stored := self.stored.cursor) and stored.keeps_history is not None:
+            return stored.keeps_history
+        if self.cursor is None:
+            return self.definition.is_partial and self.has_stored_rows
+        return self.cursor.is_partial and (
+            self.definition.starts_late or self._has_removals(is_pending=False)
+        )
+
+    @property
+    def refresh_loses_history(self) -> bool:
+        """Like `keeps_history`, but for the sources as they are now."""
+        return self.definition.output is not None and (
+            self.keeps_history or self._has_removals(is_pending=True)
+        )
+
+    def _has_removals(self, *, is_pending: bool) -> bool:
+        """Whether a source whose deletes were ignored may have lost rows, after the cursor or up to it."""
+        spans = {source.name: source for source in self.sources}
+        for name, recorded in (self.cursor.definition.sources or {}).items() if self.cursor else ():
+            span = spans.get(name)
+            if not recorded.ignores_deletes:
+                continue
+            if span is None or span.position is None or span.lost_position:
+                return True
+            at, head = span.position.snapshot, span.table.branch_head(span.definition.branch)
+            if not history.keeps_all_rows(span.table, *((at, head) if is_pending else (None, at))):
+                return True
+        return False
 
     @property
     def has_new_row_audits(self) -> bool:
@@ -142,6 +200,28 @@ def owned_fields(target: TableState | None, layout: Layout | None) -> Fields | N
         for path, each in fields.items()
         if path[0] not in layout.foreign_columns and not path[0].startswith(REPLACEMENT_PREFIX)
     }
+
+
+def outside_writes(work: PendingWork) -> list[int]:
+    """The snapshots by which others changed the target since its last full refresh, unless expired."""
+    target, owners = work.target, (work.definition.owner, *work.previous_owners)
+    if target is None:
+        return []
+    inside = cursors.half_batches(target)
+    found = [snapshot for snapshot in work.stored.outside_writes if snapshot not in inside]
+    since: list[int] = []
+    for snapshot in target.ancestors(work.stored.snapshot):
+        if any(cursors.PREFIX + owner in snapshot.summary for owner in owners):
+            found, since = [*found, *since], []
+            if snapshot.count("total-records") == snapshot.count("added-records"):
+                break  # A full refresh: nothing older is left.
+        elif (
+            snapshot.operation != history.COMPACTION
+            and snapshot.id not in inside
+            and cursors.changes_files(snapshot)
+        ):
+            since.append(snapshot.id)
+    return found
 
 
 def batch_id(owner: str, sources: Sequence[SourceSpan], *, is_full: bool, replaces: int | None = None) -> str:
@@ -190,7 +270,9 @@ def _span(
 ) -> SourceSpan:
     goal = head = table.branch_head(source.branch)
     start = position.snapshot if position else _start(source, table, head) if is_first else None
-    if (bound := request.up_to.get(name)) is not None:
+    if position and source.ignores_deletes and not request.full_refresh and position.uuid == table.uuid:
+        start, goal = _after_rollback(table, position, head)
+    if (bound := request.up_to.get(name)) is not None and start != goal:
         is_after_cursor = start is None or history.between(table, start, bound) is not None
         if is_after_cursor and history.between(table, bound, head) is not None:
             goal = bound
@@ -202,11 +284,22 @@ def _span(
     limits = history.Limits(*sizes, stop_before_removals=source.ignores_deletes)
     end = goal
     if limits != history.Limits() and (steps := history.between(table, start, goal)):
-        end = history.batch_end(steps, limits, _former_heads(table, is_main=head == table.head))
+        end = history.batch_end(steps, limits, former_heads(table, is_main=head == table.head))
     return SourceSpan(name, source, table, position, from_snapshot=start, to_snapshot=end, goal=goal)
 
 
-def _former_heads(table: TableState, *, is_main: bool) -> dict[int, int]:
+def _after_rollback(table: TableState, position: Position, head: int | None) -> tuple[int | None, int | None]:
+    """The start and goal that leave out every snapshot which was read before, as its rows are counted."""
+    at = position.snapshot
+    if at not in table.snapshots or (not position.abandoned and history.between(table, at, head) is not None):
+        return at, head
+    counted = history.lineages(table, [at, *position.abandoned])
+    start = next((snapshot.id for snapshot in table.ancestors(head) if snapshot.id in counted), at)
+    return (at, at) if start == head else (start, head)
+
+
+def former_heads(table: TableState, *, is_main: bool) -> dict[int, int]:
+    """The snapshots that readers have seen as the head, each with the time from which they did."""
     inner = cursors.half_batches(table)
     return {
         at: since for at, since in history.former_heads(table, is_main=is_main).items() if at not in inner
@@ -229,7 +322,7 @@ def snapshot_at(table: TableState, head: int | None, point: int | dt.datetime) -
         )
     moment = point if point.tzinfo else point.replace(tzinfo=dt.timezone.utc)
     ancestors = list(table.ancestors(head))
-    heads = _former_heads(table, is_main=head == table.head)
+    heads = former_heads(table, is_main=head == table.head)
     for snapshot in ancestors:
         if snapshot.id in heads and heads[snapshot.id] <= moment.timestamp() * 1000:
             return snapshot.id

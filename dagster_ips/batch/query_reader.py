@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import io
+import re
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NoReturn
@@ -21,12 +23,15 @@ from dagster_ips.iceberg.cursor import Cursor
 from dagster_ips.iceberg.lake import redact
 from dagster_ips.iceberg.table import TableState
 from dagster_ips.query.named_tables import tables_read_by_name
+from dagster_ips.query.operators import GroupedMap
 from dagster_ips.query.parsing import ParsedQuery, parse_frame, parse_query
 from dagster_ips.query.query import require_frame
 from dagster_ips.query.schema_impact import altered_by_schemas
 from dagster_ips.query.volatility import constant_columns, volatile_columns
 from dagster_ips.reasons import NotIncremental
+from dagster_ips.spark.session import is_connect
 from dagster_ips.spark.types import spark_schema
+from dagster_ips.spark.value_settings import value_settings
 
 
 @dataclass(frozen=True)
@@ -51,13 +56,31 @@ class QueryReader:
     @cached_property
     def before(self) -> ParsedQuery | None:
         """Today's function over the schemas at the cursor, if those differ and it can be read over them."""
-        if not self.old_schemas:
+        return self._over(self.old_schemas)
+
+    def as_recorded(self, schema_ids: Mapping[str, int]) -> ParsedQuery | None:
+        """Like `before`, for the schemas with these ids. It also covers lookups, and `DROP NOT NULL`."""
+        recorded = {
+            name: each
+            for name, table in self.tables.items()
+            for each in table.schemas
+            if each["schema-id"] == schema_ids.get(name) != table.schema_id
+        }
+        return self.before if recorded in ({}, self.old_schemas) else self._over(recorded)
+
+    def _over(self, schemas: Mapping[str, Mapping[str, Any]]) -> ParsedQuery | None:
+        if not schemas:
             return None
         try:
-            old = {name: spark_schema(each) for name, each in self.old_schemas.items()}
-            return self._parse({**self._schemas, **old})
+            return self._parse(
+                {**self._schemas, **{name: spark_schema(each) for name, each in schemas.items()}}
+            )
         except (NotIncremental, IPSError):
             return None
+
+    @cached_property
+    def settings(self) -> dict[str, str]:
+        return value_settings(self.reader.spark)
 
     @cached_property
     def old_schemas(self) -> dict[str, dict[str, Any]]:
@@ -74,15 +97,26 @@ class QueryReader:
     @cached_property
     def alteration(self) -> str | None:
         """How the new schemas can alter the function's output for old rows, as far as that can be read."""
-        positions = self.cursor.sources if self.cursor else {}
-        if all(
-            positions[name].accepted_schema_id == self.tables[name].schema_id for name in self.old_schemas
-        ):
-            return None
-        if isinstance(self.now, NotIncremental):
+        if self._are_schemas_accepted or isinstance(self.now, NotIncremental):
             return None
         fields = {n: (schema.flatten(old), self.tables[n].fields) for n, old in self.old_schemas.items()}
         return altered_by_schemas(self.before, self.now, fields, self._read_again)
+
+    @property
+    def _are_schemas_accepted(self) -> bool:
+        positions = self.cursor.sources if self.cursor else {}
+        return all(positions[n].accepted_schema_id == self.tables[n].schema_id for n in self.old_schemas)
+
+    @property
+    def hides_effect_of_schemas(self) -> bool:
+        """Whether a source has a new schema, and lineage cannot follow its columns to the output."""
+        if self._are_schemas_accepted:
+            return False
+        query = self.now
+        has_grouped_udf = isinstance(query, ParsedQuery) and any(
+            isinstance(n, GroupedMap) for n in query.root.walk()
+        )
+        return has_grouped_udf or not self.is_proved_unaltered
 
     @property
     def is_proved_unaltered(self) -> bool:
@@ -111,6 +145,14 @@ class QueryReader:
         return (f"{catalog or self.reader.env.lake.name}.{table}".lower(), branch) in tables_read_by_name(
             rows
         )
+
+    def may_read_own_target(self, rows: DataFrame) -> bool:
+        if not is_connect(self.reader.spark):
+            return self.reads_by_name(rows, self.definition.table)
+        with redirect_stdout(io.StringIO()) as plan:  # Spark Connect shows a plan only as text.
+            rows.explain(extended=True)
+        name = re.escape(f"{self.reader.env.lake.name}.{self.definition.table}")
+        return re.search(rf"\b{name}\b", plan.getvalue(), re.IGNORECASE) is not None
 
     def require_sources_as_arguments(self, rows: DataFrame) -> None:
         """Raise if this output of the function reads a source by its table's name."""

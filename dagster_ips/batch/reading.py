@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from pyspark.sql import DataFrame, SparkSession
 
@@ -35,7 +35,9 @@ from dagster_ips.query import private_catalog
 from dagster_ips.spark import sql
 from dagster_ips.spark.changed_rows import ChangedRows, read_snapshot
 from dagster_ips.spark.delta import Delta
+from dagster_ips.spark.rows import conform
 from dagster_ips.spark.session import is_connect, refresh
+from dagster_ips.spark.types import spark_schema
 
 T = TypeVar("T")
 
@@ -226,6 +228,10 @@ class SourceInput:
     @cached_property
     def old(self) -> DataFrame:
         return self.reader.at(self.table, self.span.from_snapshot)
+
+    def in_schema(self, schema: Mapping[str, Any]) -> DataFrame:
+        """The old rows with the columns of an earlier schema, which is in Iceberg's JSON form."""
+        return conform(self.reader.snapshot(self.table, self.span.from_snapshot), spark_schema(schema))
 
     @cached_property
     def new(self) -> DataFrame:

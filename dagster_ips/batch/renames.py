@@ -34,7 +34,9 @@ def undeclared_rename(work: PendingWork) -> str | None:
                 f"its cursor has moved on to the key {other.owner}. {remedy(other.owner)}. Otherwise two "
                 "assets write this table: remove one"
             )
-        is_same_asset = other.cursor.code_digest == definition.code_digest and not any(
+        function = other.cursor.function
+        is_same_code = function.has_code(definition.code_digest or "") if function else False
+        is_same_asset = is_same_code and not any(
             other.cursor.definition.differences(definition.fingerprint(None))
         )
         if not stored.cursor and definition.output and other.cursor.is_partial and is_same_asset:

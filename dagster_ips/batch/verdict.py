@@ -6,15 +6,15 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from dagster_ips.batch.derivation import Derivation, derive
-from dagster_ips.batch.edits import is_edited
+from dagster_ips.batch.edits import declared_digest, fingerprint
 from dagster_ips.batch.query_reader import QueryReader
 from dagster_ips.errors import StrategyError
-from dagster_ips.iceberg.fingerprint import QueryFingerprint, Verdict
+from dagster_ips.iceberg.fingerprint import Verdict
 from dagster_ips.iceberg.schema import digest
 from dagster_ips.iceberg.table import TableState
 from dagster_ips.query.explanation import fitting_strategy
 from dagster_ips.query.findings import Findings, KeyLineage, without_strings
-from dagster_ips.query.parsing import ParsedQuery, engine, unreadable_on_error
+from dagster_ips.query.parsing import engine, unreadable_on_error
 from dagster_ips.query.row_independence import opaque_steps
 from dagster_ips.query.volatility import has_volatile_rows, numbered_columns
 from dagster_ips.reasons import NotIncremental
@@ -31,7 +31,12 @@ class Judgement:
     derivation: Derivation | None = None
     """If the derived plan maintains the target."""
     is_new: bool = True
-    """The query was read for it. Otherwise the verdict is the cursor's."""
+    """The strategy was judged for it. Otherwise the verdict is the cursor's."""
+
+    @property
+    def is_refusal(self) -> bool:
+        """Whether neither the strategy nor the derived plan can give right rows."""
+        return self.verdict.result == "cannot fit" and not self.verdict.is_derived
 
 
 @dataclass
@@ -49,7 +54,7 @@ def judge(
     is_refuted: Callable[[KeyLineage], bool] = lambda _: False,
     may_reuse: bool = True,
 ) -> Judgement:
-    """The query is read only if something has changed since the cursor's verdict.
+    """The strategy is judged only if something has changed since the cursor's verdict.
 
     Args:
         queries: Reads the query.
@@ -60,9 +65,12 @@ def judge(
     """
     definition, recorded = queries.definition, queries.cursor.verdict if queries.cursor else None
     context = _context(queries)
-    if may_reuse and recorded and recorded.context == context:
-        is_mixed = recorded.is_mixed and not is_full
-        return Judgement(recorded.model_copy(update={"is_mixed": is_mixed}), recorded.columns, is_new=False)
+    is_reusable = may_reuse and recorded is not None and recorded.context == context and not recorded.is_mixed
+    # A value from outside the code can change the plan, so a query that can be read is read in each batch.
+    is_unreadable = is_reusable and recorded and recorded.query.plan is None
+    plan = None if is_unreadable else declared_digest(queries, queries.now)
+    if is_reusable and recorded and recorded.query.plan == plan:
+        return Judgement(recorded, recorded.columns, is_new=False)
     query, found = queries.now, _findings(queries)
     derivation = derive(queries) if found.misfits else None
     obstacle = _obstacle(queries, derivation, 0 if is_full else target_rows) if derivation else None
@@ -72,22 +80,17 @@ def judge(
     used = [key for key in lineage if not key.mismatch or _name(key) in known or is_refuted(key)]
     is_stored = all(key.can_skip_files for key in lineage)
     has_failed = isinstance(query, NotIncremental) and query.__cause__ is not None
+    volatile = queries.volatile_columns()
     verdict = Verdict(
         result="cannot fit" if found.misfits else "unknown" if found.doubts else "fits",
         text=queries.redacted(_text(queries, found, used, derivation, obstacle)),
-        query=QueryFingerprint(
-            code=definition.code_digest or "",
-            engine=engine(queries.reader.spark),
-            plan=query.digest if isinstance(query, ParsedQuery) else None,
-        ),
-        config=definition.config_digest,
+        query=fingerprint(queries, plan).model_copy(update={"volatile_columns": volatile}),
         context=context if is_stored and not (found.misfits or has_failed) else None,
         columns=_by_source([key for key in used if key.can_skip_files]),
         is_derived=is_derived,
         corrects=is_derived or any(key.declared for key in lineage),
         refuted=[_name(key) for key in used if key.mismatch],
-        volatile_columns=queries.volatile_columns() if definition.strategy.breaks_ties else [],
-        is_mixed=not is_full and _is_mixed(queries),
+        volatile_columns=volatile if definition.strategy.breaks_ties else [],
     )
     return Judgement(verdict, _by_source(used), derivation if is_derived else None)
 
@@ -98,19 +101,10 @@ def _context(queries: QueryReader) -> str:
         [
             definition.fingerprint(queries.reader.env.sessions.time_zone()).model_dump(),
             [definition.code_digest, definition.config_digest, engine(spark), session.is_connect(spark)],
+            queries.settings,
             {name: table.schema for name, table in queries.tables.items()},
         ]
     )
-
-
-def _is_mixed(queries: QueryReader) -> bool:
-    cursor, definition = queries.cursor, queries.definition
-    if cursor is None or cursor.verdict is None:
-        return False
-    has_new_version = cursor.definition.code_version != (definition.code_version or "")
-    if has_new_version and definition.is_partial:  # The user has said that the function changed.
-        return False
-    return cursor.verdict.is_mixed or is_edited(cursor.verdict, queries)
 
 
 def _findings(queries: QueryReader) -> Findings:
@@ -174,9 +168,8 @@ def _text(
         return f"{strategy} {text}.{''.join(keys)}"
     text = f"{strategy} cannot fit the query, as {found.misfits[0]}."
     if obstacle:
-        return (
-            f"{text} The target can get wrong rows, since {obstacle}. Correct the function or the strategy."
-        )
+        remedy = "Correct the function or the strategy"
+        return f"{text} The derived plan cannot take over, since {obstacle}. {remedy}."
     if derivation.plan is None:
         return f"{text} So each batch is a full refresh, as under Auto(). Correct the function."
     declared = fitting_strategy(derivation.plan, queries.definition.lookups.keys())

@@ -53,6 +53,7 @@ def _position(source: SourceInput, snapshot: int | None, seen: int | None, floor
         snapshot=snapshot,
         schema_digest=table.schema_digest,
         schema_id=table.schema_id,
+        abandoned=() if source.is_full else source.span.abandoned,
         event_time=column,
         greatest_event_time=seen,
         has_watermark=bool(marks),

@@ -39,6 +39,8 @@ class Position(Stored):
     has_watermark: bool = False
     watermark: int | None = None
     """Microseconds. `None` with `has_watermark` means that no event time has been seen yet."""
+    abandoned: tuple[int, ...] = ()
+    """Under `deletes="ignore"`, earlier cursors that a rollback left behind. Their rows are counted."""
 
     def schema_in(self, table: TableState) -> dict[str, Any] | None:
         """The schema with which the source was read, or `None` if it has expired."""
@@ -109,6 +111,12 @@ class Cursor(Stored):
     layout: Layout | None = None
     is_partial: bool = False
     """The target may hold more than its sources can rebuild."""
+    is_exact: bool = False
+    """The target is known to hold just what the function gave: no adoption, reset or outside write."""
+    keeps_history: bool | None = None
+    """Whether a partial target does hold more than that. `None` if an earlier release wrote the cursor."""
+    last_rewrite: str | None = None
+    """Changes with each batch that computed old rows again, as after an edit or in a backfill."""
     is_asset: bool = True
     run_id: str | None = None
     previous_owners: tuple[str, ...] = ()
@@ -119,9 +127,13 @@ class Cursor(Stored):
         return least_watermark(self.sources.values())
 
     @property
-    def code_digest(self) -> str | None:
-        query = self.query or (self.verdict.query if self.verdict else None)
-        return query.code if query else None
+    def function(self) -> QueryFingerprint | None:
+        """The fingerprint of the function that wrote the rows. Release 0.1.0 recorded none."""
+        return self.query or (self.verdict.query if self.verdict else None)
+
+    @property
+    def is_mixed(self) -> bool:
+        return bool(self.verdict and self.verdict.is_mixed and not self.verdict.is_derived)
 
     def replaced_properties(self, table: TableState) -> list[str]:
         return [key for name in self.previous_owners if (key := PREFIX + name) in table.properties]
@@ -157,6 +169,12 @@ def migrate(fields: dict[str, Any]) -> dict[str, Any]:
     if fields["version"] == 1:
         tables = {name: position["table"] for name, position in fields["sources"].items()}
         fields = {**fields, "version": 2, "definition": from_version_1(fields["definition"], tables)}
+    # Release 0.2.0 kept the config beside a verdict's query, and showed a reset by what it left out.
+    if (verdict := fields.get("verdict")) and "settings" not in (query := verdict["query"]):
+        query.setdefault("config", verdict.get("config"))
+        query.setdefault("is_accepted", query["config"] is None)
+    if (query := fields.get("query")) and not query["engine"]:
+        query["is_accepted"] = True
     return fields
 
 

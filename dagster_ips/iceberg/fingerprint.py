@@ -92,7 +92,10 @@ class QueryFingerprint(Stored):
     """An asset's query, by which an edit is noticed."""
 
     code: str
-    """The Python version or `SQL`, a colon, and the digest of the code. It is known without a JVM."""
+    """Joined by colons: the Python version or `SQL`, the digest of the code, and any of its dependencies.
+
+    It is known without a JVM.
+    """
     engine: str
     """The versions under which `plan` was made."""
     plan: str | None = None
@@ -102,15 +105,33 @@ class QueryFingerprint(Stored):
     state_tables: list[str] = Field(default_factory=list)
     """In the order of their stages."""
 
-    def differs_from(self, now: QueryFingerprint) -> bool:
-        """An upgrade can change either digest by itself, and is no edit."""
-        if now.plan and (self.plan == now.plan or self.engine == now.engine):
-            return self.plan != now.plan
-        return self.has_other_code(now.code)
+    stages: list[str] = Field(default_factory=list)
+    """For each state table, the digest of its part of the query."""
+    state_columns: list[list[str]] = Field(default_factory=list)
+    """For each state table, each column's role, a colon, and the digest of its argument."""
+    config: str | None = None
+    """Digests of the function's config and of its resources, with a colon between."""
+    settings: dict[str, str] | None = None
+    """Digests of the Spark settings that can change a value. `None` if release 0.2.0 wrote this."""
+    schemas: dict[str, int] = Field(default_factory=dict)
+    """By source and lookup, the id of the schema over which the query was read."""
+    volatile_columns: list[str] = Field(default_factory=list)
+    """The output's columns that differ in each call."""
+    is_accepted: bool = False
+    """A reset has accepted the stored rows for whatever query this code gives in the next batch."""
 
-    def has_other_code(self, code: str) -> bool:
-        """Digests from two versions of Python cannot be compared."""
-        return self.code != code and self.code.partition(":")[0] == code.partition(":")[0]
+    @property
+    def is_self_contained(self) -> bool:
+        """Whether the code's digest covers all that the function builds its query from."""
+        return self.code.count(":") == 1
+
+    def has_code(self, code: str) -> bool:
+        """Release 0.2.0 recorded no digest of the dependencies."""
+        return code == self.code or (self.settings is None and code.startswith(f"{self.code}:"))
+
+    def has_other_config(self, config: str | None) -> bool:
+        """Only a run knows the config."""
+        return None not in (self.config, config) and self.config != config
 
 
 class Verdict(Stored):
@@ -119,10 +140,8 @@ class Verdict(Stored):
     result: Literal["fits", "cannot fit", "unknown"]
     text: str
     query: QueryFingerprint
-    config: str | None = None
-    """Digests of the function's config and of its resources, with a colon between."""
     context: str | None = None
-    """A digest of all that was read. While that is the same, the query is not read again."""
+    """A digest of all that was read. While that and the plan are the same, the verdict stands."""
     columns: dict[str, dict[str, str]] = Field(default_factory=dict)
     """By source, the keys that lineage gives as a column or as its date. Other SQL may hold a secret."""
     is_derived: bool = False
@@ -134,4 +153,4 @@ class Verdict(Stored):
     volatile_columns: list[str] = Field(default_factory=list)
     """Those that differ in each call, if the strategy breaks ties by content."""
     is_mixed: bool = False
-    """Some stored rows come from an earlier version of the function."""
+    """Release 0.2.0 found that some stored rows come from an earlier version of the function."""

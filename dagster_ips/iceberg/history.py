@@ -25,6 +25,27 @@ def between(
     return None
 
 
+def removes_rows(snapshot: Snapshot) -> bool:
+    """Whether the snapshot may have removed a row, going by its summary."""
+    if snapshot.operation in ("append", COMPACTION):
+        return False
+    has_counts = "total-data-files" in snapshot.summary
+    return not has_counts or any(map(snapshot.count, ("deleted-data-files", "added-delete-files")))
+
+
+def keeps_all_rows(table: TableState, start_exclusive: int | None, end_inclusive: int | None) -> bool:
+    """Whether the history shows that no row was removed. A start of `None` is the table's creation."""
+    steps = between(table, start_exclusive, end_inclusive)
+    if steps is None or (start_exclusive is None and steps and steps[0].sequence_number > 1):
+        return False
+    return not any(map(removes_rows, steps))
+
+
+def lineages(table: TableState, tips: Collection[int]) -> set[int]:
+    """These snapshots and their ancestors."""
+    return {snapshot.id for tip in tips for snapshot in table.ancestors(tip)}
+
+
 def segments(
     table: TableState, start: int | None, end: int | None, keeps_rows: Callable[[Snapshot], bool] = bool
 ) -> list[tuple[int | None, int | None]]:
@@ -89,7 +110,10 @@ class Limits:
     files: int | None = None
     rows: int | None = None
     stop_before_removals: bool = False
-    """Keeps a row from being added and removed within one batch, where the two would cancel."""
+    """Keeps a row from being added and then removed within one batch, where the two would cancel.
+
+    A delete stays in one batch with the next rows, so that a reload of the same rows does cancel.
+    """
 
 
 def batch_end(steps: Sequence[Snapshot], limits: Limits, heads: Collection[int]) -> int:
@@ -104,6 +128,7 @@ def batch_end(steps: Sequence[Snapshot], limits: Limits, heads: Collection[int])
         removes = limits.stop_before_removals and snapshot.operation not in ("append", COMPACTION)
         if end is not None and (is_over or removes):
             break
-        if snapshot.id in heads:
+        awaits_reload = limits.stop_before_removals and not rows
+        if snapshot.id in heads and not awaits_reload:
             end = snapshot.id
     return steps[-1].id if end is None else end

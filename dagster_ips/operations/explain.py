@@ -31,7 +31,7 @@ class Explanation:
     table: str
     strategy: str
     result: str
-    """`incremental`, `full` if each batch is a full refresh, `declared` or `error`."""
+    """`incremental`, `full` if each batch is a full refresh, `declared`, `refused` or `error`."""
     text: str
     verdict: str | None = None
     """Under a declared strategy: `fits`, `cannot fit` or `unknown`. The text starts with the reason."""
@@ -72,12 +72,19 @@ def explain(
     with Project(defs) as project:
         for asset in project.select(asset_key):
             try:
-                found = as_in_a_run(asset, config, partial(_explain, project.environment(asset), asset))
+                found = explain_asset(project.environment(asset), asset, config)
             except Exception as error:
                 found = "error", project.describe(asset, error), None
             definition = asset.definition
             results.append(Explanation(asset.key, definition.table, definition.strategy.describe(), *found))
     return tuple(results)
+
+
+def explain_asset(
+    env: Environment, asset: Asset, config: Mapping[str, Any] | None = None
+) -> tuple[str, str, str | None]:
+    """An `Explanation`'s result, text and verdict."""
+    return as_in_a_run(asset, config, partial(_explain, env, asset))
 
 
 def _explain(env: Environment, asset: Asset, given: Mapping[str, Any]) -> tuple[str, str, str | None]:
@@ -99,7 +106,11 @@ def _explain(env: Environment, asset: Asset, given: Mapping[str, Any]) -> tuple[
         derivation = derive(queries)
         if isinstance(derivation.error, AnalysisException):
             raise derivation.error
+        stored_rows = target.total(target.head, "total-records") if target else 0
         if isinstance(definition.strategy, Auto):
+            is_adopted = bool(stored_rows) and not (cursor and cursor.sources)
+            if refusal := derivation.refusal(definition, is_adopted=is_adopted):
+                return "refused", refusal, None
             return (
                 "incremental" if derivation.plan else "full",
                 derivation.text + _on_row_audits(definition.output),
@@ -107,8 +118,10 @@ def _explain(env: Environment, asset: Asset, given: Mapping[str, Any]) -> tuple[
             )
         if isinstance(queries.now, ParsedQuery):
             definition.strategy.check(definition.table, [], queries.now.output)
-        stored_rows = target.total(target.head, "total-records") if target else 0
-        verdict = judge(queries, target_rows=stored_rows, may_reuse=False).verdict
+        judgement = judge(queries, target_rows=stored_rows, may_reuse=False)
+    verdict = judgement.verdict
+    if judgement.is_refusal:
+        return "refused", verdict.text, verdict.result
     heading = (
         "The derived plan:" if verdict.is_derived else "The declared strategy maintains it. Under Auto():"
     )

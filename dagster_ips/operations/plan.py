@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 
 from dagster_ips.batch import state_tables
 from dagster_ips.batch.decision import Mode, Plan, changed_definition
-from dagster_ips.batch.edits import warnings_for
 from dagster_ips.batch.environment import Environment
 from dagster_ips.batch.pending import Request, SourceSpan
 from dagster_ips.iceberg.capture import capture
 from dagster_ips.iceberg.extent import estimate_ranges
 from dagster_ips.iceberg.manifests import Manifests
 from dagster_ips.iceberg.ranges import ChangeRange
+from dagster_ips.operations.explain import explain_asset
 from dagster_ips.operations.project import Asset, Defs, Key, Project
+from dagster_ips.reasons import Cause
 from dagster_ips.strategies.append_rows import AppendRows
 from dagster_ips.strategies.auto import Auto
 
@@ -55,9 +57,10 @@ class AssetPlan:
 
 
 def plan(defs: Defs, asset_key: Key | None = None, *, full_refresh: bool = False) -> tuple[AssetPlan, ...]:
-    """Work out the next batch of incremental assets. It changes nothing and starts no JVM.
+    """Work out the next batch of incremental assets. It changes nothing.
 
-    A cause of fallback that lies in the function's output shows only in a run.
+    A cause of fallback that lies in the function's output shows only in a run. Spark is started only before
+    the first run of an `Auto` asset with `start` or `deletes="ignore"`, whose query may be refused.
 
     Args:
         defs: The definitions, or a list of several code locations'.
@@ -93,8 +96,28 @@ def _plan(project: Project, asset: Asset, request: Request) -> AssetPlan:
         changes = tuple(_change(env, batch, s) for s in batch.sources if batch.mode is not Mode.REFUSED)
     except Exception as error:
         return AssetPlan(*names, "error", project.describe(asset, error))
+    if refusal := _first_refusal(env, asset, batch):
+        return AssetPlan(*names, Mode.REFUSED.value, refusal)
     notes = tuple(_notes(batch, changes))
     return AssetPlan(*names, batch.mode.value, batch.explanation, changes, notes, *_verdict(batch))
+
+
+def _is_unread(batch: Plan) -> bool:
+    """Whether this is the first run of a partial target, which serves only some queries."""
+    return (
+        batch.cursor is None
+        and batch.is_derived
+        and batch.definition.is_partial
+        and batch.mode is not Mode.REFUSED
+    )
+
+
+def _first_refusal(env: Environment, asset: Asset, batch: Plan) -> str | None:
+    if _is_unread(batch):
+        with suppress(Exception):  # Without Java or the run's config, a note refers to `explain`.
+            result, text, _ = explain_asset(env, asset)
+            return text if result == "refused" else None
+    return None
 
 
 def _verdict(batch: Plan) -> tuple[str | None, str]:
@@ -102,7 +125,7 @@ def _verdict(batch: Plan) -> tuple[str | None, str]:
     if definition.output is None or isinstance(definition.strategy, Auto):
         return None, ""
     verdict = cursor.verdict if cursor and not changed_definition(definition, cursor, None) else None
-    if verdict is None or verdict.query.has_other_code(definition.code_digest or ""):
+    if verdict is None or not verdict.query.has_code(definition.code_digest or ""):
         return "unknown", "No batch has read this query yet. `dagster-ips explain` does so now."
     return verdict.result, verdict.text
 
@@ -135,8 +158,11 @@ def _notes(batch: Plan, changes: tuple[PlannedChange, ...]) -> Iterator[str]:
     may_remove = not all(change.is_append_only for change in changes) and not definition.ignores_deletes
     if may_remove and isinstance(definition.strategy, AppendRows) and not batch.is_derived:
         yield "Files were removed or rewritten. If rows went with them, AppendRows takes the fallback."
-    if batch.mode is Mode.INCREMENTAL and batch.is_derived:
+    if _is_unread(batch):
+        yield "The run refuses a query that needs a source's old rows. See `dagster-ips explain`."
+    elif batch.mode is Mode.INCREMENTAL and batch.is_derived and not definition.is_partial:
         yield "The run reads the query, and may then choose a full refresh. See `dagster-ips explain`."
-    yield from (text for text in warnings_for(batch) if text != _verdict(batch)[1])
+    if batch.has_new_code and batch.reason.cause is Cause.NEW_SNAPSHOTS and not definition.is_partial:
+        yield "The function was edited, so the run rebuilds the target if its query differs."
     if batch.stored.outside_writes and definition.output:
         yield f"Snapshots {list(batch.stored.outside_writes)} changed the target from outside, and stay."

@@ -15,12 +15,13 @@ type, `added` for a new field, and `reshaped` for one that was dropped, renamed 
 
 _ANYWHERE = ("*",)
 _NONE: Changes = frozenset()
+_PLAIN_UDF = 100  # PythonEvalType.SQL_BATCHED_UDF
 _IGNORING = {"IsNull", "IsNotNull", "AtLeastNNonNulls", "Count", "Size", "IsNaN"}
 _COMPARING = {"EqualTo", "EqualNullSafe", "LessThan", "LessThanOrEqual", "GreaterThan", "GreaterThanOrEqual"}
 _COMPARING |= {"In", "InSet", "SortOrder", "Rank", "DenseRank", "PercentRank", "WindowSpecDefinition"}
 _PASSING = {"Alias", "AggregateExpression", "WindowExpression", "KnownNotNull", "Coalesce", "If", "CaseWhen"}
 _PASSING |= {"Min", "Max", "MinBy", "MaxBy", "Greatest", "Least", "First", "Last", "AnyValue", "Lag", "Lead"}
-_PASSING |= {"NthValue", "Abs", "UnaryMinus"}
+_PASSING |= {"NthValue"}
 _WRAPPING = {"CreateNamedStruct", "CreateArray", "CreateMap", "CollectList", "CollectSet", "SortArray"}
 _WRAPPING |= {"Explode", "PosExplode", "Inline", "Stack", "GetArrayStructFields"}
 _ORDERING = {"Min", "Max", "MinBy", "MaxBy", "Greatest", "Least", "CollectSet", "SortArray"}
@@ -121,8 +122,12 @@ def _of_numbers(expression: Expression, widened: set[str]) -> set[str] | None:
     """The widenings that a function of numbers hands on, or `None` if its value depends on them."""
     kind, result = expression.kind, expression.type_name
     is_decimal = result.startswith("decimal")
-    if not widened or kind == "PythonUDF":
+    if not widened:
         return set()
+    if kind == "PythonUDF":  # Python's numbers have no width. Those of pandas and Arrow overflow and round.
+        return set() if expression.java.evalType() == _PLAIN_UDF else None
+    if kind in ("Abs", "UnaryMinus"):  # The least int has no opposite.
+        return widened if "int" not in widened or expression.java.failOnError() else None
     if kind in ("Sum", "Average"):  # Spark adds integers as longs, and floats as doubles.
         return widened & {"decimal"}
     if kind == "Cast":

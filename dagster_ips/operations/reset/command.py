@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from dagster_ips.batch.decision import FULL_REFRESH_TAG, changed_definition
-from dagster_ips.batch.definition import Definition
+from dagster_ips.batch.decision import changed_definition, lossy_rebuild
 from dagster_ips.batch.pending import SourceSpan
 from dagster_ips.errors import IPSError
 from dagster_ips.iceberg import history
@@ -97,7 +96,7 @@ def reset(
                 env, definition, to if isinstance(to, Mapping) else dict.fromkeys(definition.sources, to)
             )
         moves = tuple(_move(source, forget) for source in change.sources)
-        warnings = [_on_forgetting(definition)] if forget else [*_on_moving(change, moves)]
+        warnings = [_on_forgetting(change)] if forget else [*_on_moving(change, moves)]
         if not forget and any(source.has_new_schema for source in change.sources):
             warnings.insert(0, _ON_NEW_SCHEMA)
         result = Reset(definition.owner, definition.table, moves, tuple(warnings))
@@ -120,18 +119,18 @@ def _move(source: SourceSpan, forget: bool) -> CursorMove:
     return move
 
 
-def _on_forgetting(definition: Definition) -> str:
+def _on_forgetting(change: CursorChange) -> str:
+    definition = change.definition
     if definition.starts_late:
         return (
             "The next run begins at each source's start, and keeps the target's rows. Changes before that "
             "point are skipped, and those after it are applied even if the target has them. That is your "
             "choice: no run will repair it."
         )
-    if definition.ignores_deletes:
+    if definition.ignores_deletes or change.new.keeps_history:
         return (
-            f"With deletes='ignore' a target that has rows is rebuilt only under the run tag "
-            f"{FULL_REFRESH_TAG}=true, which loses the rows that the source no longer has. Until then runs "
-            "are refused."
+            "The target may hold more than its sources can rebuild, so runs are refused until `reset --to` "
+            f"places the cursor again. {lossy_rebuild(definition)}"
         )
     return "The next run is a full refresh: it replaces all the target's rows with what the sources give now."
 

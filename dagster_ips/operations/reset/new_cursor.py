@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import datetime as dt
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from dagster_ips.batch import pins, row_audits, state_tables
+from dagster_ips.batch.decision import lossy_rebuild
 from dagster_ips.batch.definition import Definition
-from dagster_ips.batch.edits import accepted
 from dagster_ips.batch.environment import Environment
-from dagster_ips.batch.pending import SourceSpan, owned_fields, snapshot_at
+from dagster_ips.batch.pending import PendingWork, Request, SourceSpan, owned_fields, snapshot_at
 from dagster_ips.batch.publishing import advance_cursor
 from dagster_ips.batch.reading import Reader, SourceInput
 from dagster_ips.batch.watermarks import positions
 from dagster_ips.errors import CursorError, IPSError
 from dagster_ips.iceberg import cursor as cursors, schema
-from dagster_ips.iceberg.cursor import Cursor, Layout, Position
-from dagster_ips.iceberg.fingerprint import Fingerprint, QueryFingerprint
+from dagster_ips.iceberg.cursor import Cursor, CursorLookup, Layout, Position
+from dagster_ips.iceberg.fingerprint import Fingerprint, QueryFingerprint, Verdict
 from dagster_ips.iceberg.table import TableState
 from dagster_ips.strategies.apply_changes import ApplyChanges
 from dagster_ips.strategies.auto import Auto
@@ -37,7 +37,8 @@ class CursorChange:
 
 
 def plan_forget(env: Environment, definition: Definition) -> CursorChange:
-    target, old = _read(env, definition, may_be_newer=True)
+    target, stored = _read(env, definition, may_be_newer=True)
+    old = stored if stored and stored.sources else None
     sources = tuple(
         SourceSpan(name, source, table, old.sources.get(name) if old else None)
         for name, source in definition.sources.items()
@@ -48,6 +49,8 @@ def plan_forget(env: Environment, definition: Definition) -> CursorChange:
         base=target.head,
         sources={},
         definition=Fingerprint(),
+        keeps_history=_work(definition, target, stored, sources).refresh_loses_history or None,
+        last_rewrite=stored.last_rewrite if stored else None,
         is_asset=definition.is_asset,
         previous_owners=tuple(definition.owners[1:]),
     )
@@ -60,7 +63,8 @@ def plan_move(env: Environment, definition: Definition, to: Mapping[str, Point])
         raise IPSError(
             f"{definition.table}: it has no source {unknown}. Use one of {list(definition.sources)}."
         )
-    target, old = _read(env, definition, may_be_newer=False)
+    target, stored = _read(env, definition, may_be_newer=False)
+    old = stored if stored and stored.sources else None
     _require_same_history(definition, old)
     sources = []
     for name, source in definition.sources.items():
@@ -69,13 +73,18 @@ def plan_move(env: Environment, definition: Definition, to: Mapping[str, Point])
         sources.append(replace(unmoved, from_snapshot=at, to_snapshot=at, goal=at))
     with Reader(env, definition.owner, definition.table) as reader:
         placed = {source.name: _position(reader, definition, source) for source in sources}
-    query, code = old.query if old else None, definition.code_digest or ""
-    is_declared = definition.output is not None and not isinstance(definition.strategy, Auto)
-    verdict = accepted(old.verdict, definition) if old and old.verdict and is_declared else None
-    if not (verdict.is_derived if verdict else isinstance(definition.strategy, Auto)):
-        query = None
-    elif query is None or query.code != code:
-        query = QueryFingerprint(code=code, engine="")
+    work = _work(definition, target, stored, sources)
+    is_moved = any(s.position is None or s.position.snapshot != s.to_snapshot for s in sources)
+    keeps_history = (
+        work.refresh_loses_history if is_moved or not definition.is_partial else work.keeps_history
+    )
+    if keeps_history and definition.output and not definition.is_partial:
+        raise IPSError(
+            f"{definition.table}: it may hold history that its sources no longer have, which any later full "
+            "refresh would erase. Nothing was changed. Keep deletes='ignore', or give a source "
+            f"start='latest', so that the history stays protected. {lossy_rebuild(definition)}"
+        )
+    query, verdict = _accepted(definition, old, is_moved=is_moved)
     lost = state_tables.lost(env.lake, old)
     recorded = old.states.items() if old else ()
     states = {name: at for name, at in recorded if (name not in lost if at.role else query)}
@@ -91,10 +100,40 @@ def plan_move(env: Environment, definition: Definition, to: Mapping[str, Point])
         row_audits=old.row_audits if old and has_rejected_rows else None,
         layout=_layout(old.layout if old else None, target),
         is_partial=definition.is_partial,
+        keeps_history=keeps_history if definition.is_partial else None,
+        last_rewrite=stored.last_rewrite if stored else None,
         is_asset=definition.is_asset,
         previous_owners=tuple(definition.owners[1:]),
     )
     return CursorChange(definition, target, old, new, tuple(sources))
+
+
+def _work(
+    definition: Definition, target: TableState, stored: Cursor | None, sources: Sequence[SourceSpan]
+) -> PendingWork:
+    return PendingWork(definition, Request(), target, CursorLookup(stored), tuple(sources))
+
+
+def _accepted(
+    definition: Definition, old: Cursor | None, *, is_moved: bool
+) -> tuple[QueryFingerprint | None, Verdict | None]:
+    """The cursor's query and verdict, once the user has accepted the stored rows for today's function."""
+    code = definition.code_digest or ""
+
+    def accept(recorded: QueryFingerprint | None) -> QueryFingerprint:
+        if recorded and is_moved and recorded.has_code(code):  # Only the position was chosen.
+            return recorded
+        update = {"code": code, "config": None, "is_accepted": True}
+        return (recorded or QueryFingerprint(code=code, engine="")).model_copy(update=update)
+
+    if definition.output is None:
+        return None, None
+    if isinstance(definition.strategy, Auto):
+        return accept(old.query if old else None), None
+    unread = Verdict(result="unknown", text="No batch has read this query yet.", query=accept(None))
+    verdict = (old.verdict if old else None) or unread
+    verdict = verdict.model_copy(update={"query": accept(verdict.query), "context": None, "is_mixed": False})
+    return accept(old.query) if old and verdict.is_derived else None, verdict
 
 
 def _require_same_history(definition: Definition, old: Cursor | None) -> None:
@@ -133,7 +172,7 @@ def _read(
         if not (error.is_corrupt or may_be_newer):
             raise
         cursor = None
-    return target, cursor if cursor and cursor.sources else None
+    return target, cursor
 
 
 def _snapshot(definition: Definition, source: SourceSpan, point: Point) -> int | None:

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 from dagster_ips.batch import pins, state_tables
 from dagster_ips.batch.decision import Mode, Plan
-from dagster_ips.batch.edits import warnings_for
 from dagster_ips.batch.environment import Environment
 from dagster_ips.batch.lookups import lookup_positions
 from dagster_ips.batch.pending import SourceSpan
@@ -65,7 +64,7 @@ class AssetStatus:
     lost_state_tables: tuple[str, ...] = ()
     """Those of them that were dropped or altered. The next batch then needs a full refresh."""
     warnings: tuple[str, ...] = ()
-    """Of a strategy that cannot fit, an edit with no new `code_version`, or a cursor that nears expiry."""
+    """Of a strategy that cannot fit, or a cursor that nears expiry."""
 
 
 def status(defs: Defs, asset_key: Key | None = None) -> tuple[AssetStatus, ...]:
@@ -127,7 +126,7 @@ def _status(project: Project, asset: Asset) -> AssetStatus:
         changed_lookups=tuple(name for name, position in lookups.items() if position.has_changed),
         state_tables=tuple(cursor.states),
         lost_state_tables=tuple(lost),
-        warnings=(*warnings_for(plan), *_expiry_warnings(env, plan)),
+        warnings=(*filter(None, [plan.misfit]), *_expiry_warnings(env, plan)),
     )
 
 

@@ -10,15 +10,13 @@ from pyspark.sql import DataFrame, types as T
 from dagster_ips.batch import row_audits, state_tables
 from dagster_ips.batch.analysis import make_batch
 from dagster_ips.batch.decision import Plan, changed_definition
-from dagster_ips.batch.edits import warnings_for
 from dagster_ips.batch.environment import Environment
 from dagster_ips.batch.inputs import Function, Inputs
-from dagster_ips.batch.pending import SourceSpan, owned_fields
+from dagster_ips.batch.pending import SourceSpan, outside_writes, owned_fields
 from dagster_ips.batch.query_reader import QueryReader
 from dagster_ips.batch.reading import Reader
 from dagster_ips.errors import IPSError
-from dagster_ips.iceberg import cursor as cursors, schema
-from dagster_ips.iceberg.history import COMPACTION
+from dagster_ips.iceberg import schema
 from dagster_ips.operations.verify.key_sample import KeySample, draw
 from dagster_ips.operations.verify.options import Options
 from dagster_ips.query.pushdown_barrier import safe_to_filter
@@ -151,7 +149,7 @@ def exceptions(env: Environment, plan: Plan) -> Iterator[str]:
             yield f"The source {name} has deletes='ignore', so rows removed from it stay in the target."
     if isinstance(strategy, RecomputeRange) and strategy.complete_only:
         yield "complete_only holds back grains that the watermark has not passed, so they are not expected."
-    if outside := _outside_writes(plan):
+    if outside := outside_writes(plan):
         yield f"Snapshots {outside} changed the target's rows from outside."
     if reason := changed_definition(definition, plan.cursor, env.sessions.time_zone()):
         yield f"Since the last run {reason.text}."
@@ -159,29 +157,10 @@ def exceptions(env: Environment, plan: Plan) -> Iterator[str]:
         yield f"Rows that fail the audit {audit.name} today are not expected; a run judges each row once."
     if plan.has_new_code:
         yield "The function was edited since the last run."
-    yield from warnings_for(plan)
+    if plan.misfit:
+        yield plan.misfit
     for name in state_tables.lost(env.lake, plan.cursor):
         yield f"The state table {name} is lost, so the next batch needs a full refresh."
     for source_plan in plan.sources:
         if source_plan.has_new_schema:
             yield f"{source_plan.table.name} has a new schema, so only shared columns are compared."
-
-
-def _outside_writes(plan: Plan) -> list[int]:
-    """The snapshots by which others changed the target since its last full refresh, unless expired."""
-    target, owners = plan.target, (plan.definition.owner, *plan.previous_owners)
-    if target is None:
-        return []
-    inside = cursors.half_batches(target)
-    found = [snapshot for snapshot in plan.stored.outside_writes if snapshot not in inside]
-    since: list[int] = []
-    for snapshot in target.ancestors(plan.stored.snapshot):
-        if any(cursors.PREFIX + owner in snapshot.summary for owner in owners):
-            found, since = [*found, *since], []
-            if snapshot.count("total-records") == snapshot.count("added-records"):
-                break  # A full refresh: nothing older is left.
-        elif (
-            snapshot.operation != COMPACTION and snapshot.id not in inside and cursors.changes_files(snapshot)
-        ):
-            since.append(snapshot.id)
-    return found

@@ -1,0 +1,44 @@
+"""The settings of a Spark session that can change the values which a query gives."""
+
+from __future__ import annotations
+
+import re
+
+from pyspark.sql import SparkSession
+
+from dagster_ips.iceberg.schema import digest
+
+VERSION = "spark.version"
+"""Stands for the defaults of all the settings, which change between minor versions."""
+
+# From SQLConf of Spark 3.5 to 4.1: what an expression, a UDF's conversion or an optimizer rule reads to
+# decide a value. A setting that only the parser or the analyzer reads shows in the plan, but not every plan
+# can be read, so those are here too. The time zone is part of the definition.
+_PATTERNS = (
+    r"(\w+\.)*legacy\..*",
+    r"optimizer\.(\w*Legacy.*|excludedRules)",
+    r"ansi\..*",
+    r"binaryOutputStyle|caseSensitive|charAsVarchar|chunkBase64String\..*|columnNameOfCorruptRecord",
+    r"csv\.parser\.columnPruning\..*|decimalOperations\..*|function\..*|icu\..*|mapKeyDedupPolicy",
+    r"json\.enable(ExactStringParsing|PartialResults)|jsonGenerator\..*|variant\.allowDuplicateKeys",
+    r"groupBy(Aliases|Ordinal)|orderByOrdinal|lateralColumnAlias\..*|retainGroupColumns",
+    r"parser\.(escapedStringLiterals|quotedRegexColumnNames)|variable\.substitute",
+    r"preserveCharVarcharTypeInfo|readSideCharPadding|storeAssignmentPolicy|timestampType",
+    r"execution\.pandas\.(convertToArrowArraySafely|inferPandasDictAsMap|structHandlingMode)",
+    r"execution\.pythonUDT?F\.(arrow\.enabled|pandas\..*)|execution\.pyspark\.binaryAsBytes",
+    r"pyspark\.inferNestedDictAsStruct\..*",
+)
+_CHANGES_VALUES = re.compile(rf"spark\.sql\.({'|'.join(_PATTERNS)})")
+
+
+def value_settings(spark: SparkSession) -> dict[str, str]:
+    """Spark's minor version, and a digest of each such setting that the session sets."""
+    given = ((row[0], row[1]) for row in spark.sql("SET").collect())
+    found = {key: digest(value.lower())[:8] for key, value in given if _CHANGES_VALUES.fullmatch(key)}
+    return {VERSION: minor_version(spark.version), **found}
+
+
+def minor_version(text: str) -> str:
+    """`4.1` for a text whose first number is `4.1.2`."""
+    found = re.search(r"\d+\.\d+", text)
+    return found[0] if found else ""
