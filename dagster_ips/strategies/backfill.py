@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
+from pyspark.sql import DataFrame
+
+from dagster_ips.query.pushdown_barrier import safe_to_filter
 from dagster_ips.spark import sql
 from dagster_ips.spark.edit import Edit, replace_keys
 from dagster_ips.spark.keys import profile, select_keys
@@ -14,6 +19,14 @@ from dagster_ips.strategies.batch import Batch
 
 def backfill(batch: Batch, strategy: Strategy, expression: str, partitions: Partitions) -> Edit:
     """Only rows that differ are touched, so that a backfill which changes nothing commits nothing."""
+    edit = _replace_partitions(batch, strategy, expression, partitions)
+    if batch.has_changed_lookup and strategy.state_role and not edit.is_empty:
+        # A later batch would bring the old contents of the lookup back from the state table.
+        return replace(edit, state=strategy.full_refresh(batch).state)
+    return edit
+
+
+def _replace_partitions(batch: Batch, strategy: Strategy, expression: str, partitions: Partitions) -> Edit:
     new = materialize(strategy.within(batch, expression, partitions))
     stored, where = batch.target.rows(like=new), partitions.condition(new, expression)
     is_empty = batch.is_partial and stored.isEmpty()
@@ -24,10 +37,22 @@ def backfill(batch: Batch, strategy: Strategy, expression: str, partitions: Part
         columns = sql.quoted(f.name for f in new.schema.fields if can_be_key(f.dataType)) or [expression]
         keys = profile(select_keys(old.unionByName(new), columns), batch.tuning)
         return replace_keys(old, new, keys, columns, where)
-    # A key's row may have moved here from another partition, and must not stay there as well.
     columns = sql.quoted(strategy.row_keys)
+    if batch.has_changed_lookup:
+        new = _with_moved_rows(batch, strategy, old, new)
+    # A key's row may have moved here from another partition, and must not stay there as well.
     keys = profile(materialize(select_keys(old.unionByName(new), columns)), batch.tuning)
     if not keys.count:
         return Edit()
     old, scan = keys.restrict(stored, batch.target.state, columns)
     return replace_keys(old, new, keys, columns, scan.where)
+
+
+def _with_moved_rows(batch: Batch, strategy: Strategy, old: DataFrame, new: DataFrame) -> DataFrame:
+    """`new`, and the rows of the keys that have left these partitions for others."""
+    columns = sql.quoted(strategy.row_keys)
+    gone = profile(materialize(select_keys(old, columns).subtract(select_keys(new, columns))), batch.tuning)
+    if not gone.count:
+        return new
+    moved, _ = gone.restrict(safe_to_filter(strategy.whole(batch)), batch.target.state, columns)
+    return materialize(new.unionByName(moved))

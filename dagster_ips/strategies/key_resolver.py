@@ -90,7 +90,7 @@ class KeyResolver:
                 ("n_removed = 0", RECOMPUTE if self.is_partial else DUPLICATE),
             ]
         if self.has_changed_lookup:
-            # A removed row may now give another key or version than it did when it was stored.
+            # The version that a removed row had when it was stored is unknown.
             cases.insert(0, ("n_removed > 0", RECOMPUTE))
         whens = " ".join(f"WHEN {test} THEN {sql.text(action)}" for test, action in cases)
         return f"CASE {whens} ELSE '{COMPARE}' END"

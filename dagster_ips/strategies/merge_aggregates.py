@@ -16,13 +16,14 @@ from dagster_ips.spark.edit import Edit
 from dagster_ips.spark.types import kind_of
 from dagster_ips.strategies.base import MERGE_ON_READ, Strategy
 from dagster_ips.strategies.batch import Batch, Input, MappedSource
+from dagster_ips.strategies.changed_lookups import passed_through_keys, with_stored_keys
 from dagster_ips.strategies.columns import (
     require_columns,
     store_names,
 )
 from dagster_ips.strategies.key_fit import KeyFit
 from dagster_ips.strategies.partial_merge import PartialMerge
-from dagster_ips.strategies.slices import recompute
+from dagster_ips.strategies.slices import changed_outputs, recompute
 
 
 @dataclass(frozen=True)
@@ -108,11 +109,17 @@ class MergeAggregates(Strategy):
                 found += _judge_column(name, role, partials.get(columns[name.lower()].id))
         keys = [columns[key.lower()] for key in self.keys]
         found += judge_groups(query.root, names, keys, [c for c in columns.values() if c.id not in partials])
+        found += passed_through_keys(query, sources, self.keys)
         return sum((KeyFit(query, sources, key).for_skipping_files() for key in self.keys), found)
 
     def increment(self, batch: Batch) -> Edit:
         (source,) = batch.sources
-        partials = source.unnetted_change.map(lambda rows: batch.query({source.name: rows}))
+        if not batch.has_changed_lookup:
+            partials = source.unnetted_change.map(lambda rows: batch.query({source.name: rows}))
+        elif change := changed_outputs(batch):
+            partials = with_stored_keys(batch, change, self.keys)
+        else:
+            return Edit()
         merge = PartialMerge(keys=self.keys, sum=self.sum, min=self.min, max=self.max)
         return merge.edit(batch, partials, lambda unsure: recompute(batch, unsure.rows, self.keys))
 

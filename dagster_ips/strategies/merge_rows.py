@@ -27,6 +27,7 @@ from dagster_ips.spark.rows import materialize, union
 from dagster_ips.spark.types import kind_of, tie_order, type_of
 from dagster_ips.strategies.base import MERGE_ON_READ, Strategy
 from dagster_ips.strategies.batch import Batch, Input, MappedSource
+from dagster_ips.strategies.changed_lookups import passed_through_keys, with_stored_keys
 from dagster_ips.strategies.columns import (
     require_columns,
     show_keys,
@@ -102,6 +103,7 @@ class MergeRows(Strategy):
 
     def judge(self, query: ParsedQuery, sources: Sequence[MappedSource]) -> Findings:
         found = sum((KeyFit(query, sources, key).for_skipping_files() for key in self.keys), Findings())
+        found += passed_through_keys(query, sources, self.keys)
         keys, order = (
             [query.columns[n.lower()] for n in names] for names in (self.keys, self.latest_by or ())
         )
@@ -135,6 +137,7 @@ class MergeRows(Strategy):
     def increment(self, batch: Batch) -> Edit:
         if (outputs := changed_outputs(batch)) is None:
             return Edit()
+        outputs = with_stored_keys(batch, outputs, self.keys)
         return self.merge(batch, outputs, lambda keys: recompute(batch, keys, self.keys))
 
     def merge(
