@@ -74,6 +74,8 @@ class StrategyAttributes(Attributes):
     latest_by: Names | None = None
     sequence_by: Names | None = None
     delete_when: str | None = None
+    truncate_when: str | None = None
+    unchanged: str | dict[str, str] | None = None
     history: bool = False
     column: str | None = None
     grain: str | int = "day"
@@ -96,8 +98,14 @@ class StrategyAttributes(Attributes):
         given = {name: value for name, value in given.items() if value is not None or name not in required}
         optional = [field.name for field in fields if field.name not in required]
         _check_fields(self.type, given, required=required, optional=optional)
-        if self.delete_when:
-            given["delete_when"] = str(SqlText.parse(self.delete_when, f"{origin} (delete_when)"))
+        for name in ("delete_when", "truncate_when"):
+            if given.get(name):
+                given[name] = str(SqlText.parse(given[name], f"{origin} ({name})"))
+        if isinstance(self.unchanged, dict):
+            given["unchanged"] = {
+                column: str(SqlText.parse(test, f"{origin} (unchanged)"))
+                for column, test in self.unchanged.items()
+            }
         return kind(**given)
 
 

@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 from typing import ClassVar
 
-from pyspark.sql import Column, DataFrame, functions as F, types as T
+from pyspark.sql import DataFrame, functions as F, types as T
 
 from dagster_ips.errors import DefinitionError, StrategyError
 from dagster_ips.query.findings import Findings
@@ -17,20 +17,23 @@ from dagster_ips.query.parsing import ParsedQuery
 from dagster_ips.query.query import Scope
 from dagster_ips.query.row_independence import combining_operators, needs_other_rows
 from dagster_ips.query.volatility import has_volatile_rows
-from dagster_ips.spark import session, sql
+from dagster_ips.reasons import Cause, NeedsFallback
+from dagster_ips.spark import session
 from dagster_ips.spark.delta import Delta
-from dagster_ips.spark.edit import Edit, replace_keys, without_location
-from dagster_ips.spark.keys import KeySet, profile, select_keys
-from dagster_ips.spark.rows import materialize, union
-from dagster_ips.spark.types import tie_order
+from dagster_ips.spark.edit import Edit
+from dagster_ips.spark.rows import materialize
 from dagster_ips.strategies import deleted_keys
 from dagster_ips.strategies.base import MERGE_ON_READ, Strategy
 from dagster_ips.strategies.batch import Batch, Input, MappedSource
-from dagster_ips.strategies.columns import require_columns, show_keys, store_names
+from dagster_ips.strategies.change_feed import ChangeFeed
+from dagster_ips.strategies.changed_lookups import with_stored_keys
+from dagster_ips.strategies.columns import require_columns, store_names
+from dagster_ips.strategies.feed_checks import check_events, warn_of_ties, warn_of_unresolved
+from dagster_ips.strategies.feed_replay import replay
 from dagster_ips.strategies.merge_rows import MergeRows
-from dagster_ips.strategies.slices import changed_outputs, profile_keys, recompute
-from dagster_ips.strategies.tombstones import Tombstones
-from dagster_ips.strategies.versions import VALID_FROM, VALID_TO, versions, with_validity
+from dagster_ips.strategies.slices import changed_outputs, recompute
+from dagster_ips.strategies.unchanged_values import UnchangedValues
+from dagster_ips.strategies.versions import VALID_FROM, VALID_TO, with_validity
 
 
 @dataclass(frozen=True)
@@ -41,17 +44,24 @@ class ApplyChanges(Strategy):
     table, so a late update revives no key, even with `Source(deletes="ignore")` once the feed drops them.
 
     Args:
-        keys: Columns of the function's output that name a row. NULL equals NULL.
+        keys: Columns of the function's output that name a row. NULL equals NULL, but only a truncate
+            may have NULL in all of them.
         sequence_by: A column or a list that orders a key's events. NULL comes first, and ties go by row
             content. Either gives a warning.
         delete_when: A SQL condition on the function's output that marks an event as a delete.
+        truncate_when: A SQL condition that marks an event as a truncate, which deletes every key as of its
+            place in the sequence.
+        unchanged: The placeholder that an update has in place of a value that did not change, such as
+            Debezium's `"__debezium_unavailable_value"`. Or, by column, a SQL condition that says so, such
+            as `{"city": "city IS NULL"}`. The row then keeps the value of the key's previous event.
         history: Keep every version of a row, as a type 2 dimension. The target gains `valid_from` and
             `valid_to`, in the type of `sequence_by`. `valid_to` is exclusive, and NULL for a current row.
 
     Raises:
         DefinitionError: If `keys` or `sequence_by` is empty, or another argument has the wrong type.
-        StrategyError: In a run, if the output lacks one of these columns, or `delete_when` is no condition
-            on it.
+        StrategyError: In a run, if the output lacks one of these columns, or a condition does not fit
+            it. Also for an event with no key, or with Debezium's placeholder if `unchanged` does not cover
+            that.
 
     Example:
         ```python
@@ -73,6 +83,8 @@ class ApplyChanges(Strategy):
     _: KW_ONLY
     sequence_by: str | Sequence[str]
     delete_when: str | None = None
+    truncate_when: str | None = None
+    unchanged: str | Mapping[str, str] | None = None
     history: bool = False
 
     takes_one_source: ClassVar[bool] = True
@@ -81,12 +93,10 @@ class ApplyChanges(Strategy):
     def __post_init__(self) -> None:
         store_names(self, "keys")
         store_names(self, "sequence_by")
-        if self.delete_when is not None:
-            if not isinstance(self.delete_when, str) or not self.delete_when.strip():
-                raise DefinitionError(
-                    f"ApplyChanges: delete_when is {self.delete_when!r}. Give SQL, such as \"op = 'd'\"."
-                )
-            object.__setattr__(self, "delete_when", self.delete_when.strip())
+        for name, example in (("delete_when", "op = 'd'"), ("truncate_when", "op = 't'")):
+            if (given := getattr(self, name)) is not None:
+                object.__setattr__(self, name, _require_sql(name, given, example))
+        self._store_unchanged()
         if not isinstance(self.history, bool):
             raise DefinitionError(f"ApplyChanges: history is {self.history!r}. Give True or False.")
         if both := sorted({*map(str.lower, self.keys)} & {*map(str.lower, self.sequence_by)}):
@@ -94,28 +104,66 @@ class ApplyChanges(Strategy):
                 f"ApplyChanges: {both} is in keys, so in sequence_by it orders nothing. Remove it there."
             )
 
+    def _store_unchanged(self) -> None:
+        given = self.unchanged
+        if given is None or (isinstance(given, str) and given):
+            return
+        if not (isinstance(given, Mapping) and given and all(isinstance(name, str) for name in given)):
+            raise DefinitionError(
+                f"ApplyChanges: unchanged is {given!r}. Give a placeholder, or SQL conditions by column, "
+                'such as {"city": "city IS NULL"}.'
+            )
+        if needed := sorted({*map(str.lower, given)} & {*map(str.lower, (*self.keys, *self.sequence_by))}):
+            raise DefinitionError(
+                f"ApplyChanges: {needed} is in unchanged, but every event needs its own keys and sequence. "
+                "Remove it there."
+            )
+        tests = {
+            name: _require_sql(f"unchanged[{name!r}]", given[name], f"{name} IS NULL")
+            for name in sorted(given)
+        }
+        object.__setattr__(self, "unchanged", tests)
+
     @property
     def row_keys(self) -> Sequence[str]:
         return [*self.keys, VALID_FROM] if self.history else self.keys
 
     @property
     def state_role(self) -> str | None:
-        return "deletes" if self.delete_when else None
-
-    @property
-    def _merge_rows(self) -> MergeRows:
-        """Chooses among the events that compete for one row of the target."""
-        return MergeRows(self.row_keys, latest_by=self.sequence_by).with_volatile_columns(
-            self.volatile_columns
-        )
+        """One name, whatever else the table holds, so that it is kept when an argument is added."""
+        return "deletes" if self.delete_when or self.truncate_when or self.unchanged else None
 
     @property
     def breaks_ties(self) -> bool:
         return True
 
     @property
-    def _is_delete(self) -> Column:
-        return F.coalesce(F.expr(self.delete_when or "false"), F.lit(False))
+    def _needs_every_event(self) -> bool:
+        """Whether events other than each key's latest can decide the target's rows."""
+        return bool(self.history or self.truncate_when or self.unchanged)
+
+    @property
+    def _by_column(self) -> Mapping[str, str]:
+        return self.unchanged if isinstance(self.unchanged, Mapping) else {}
+
+    @property
+    def _conditions(self) -> dict[str, str]:
+        """All the SQL conditions, by the names that messages give them."""
+        given = {"delete_when": self.delete_when, "truncate_when": self.truncate_when}
+        given |= {f"unchanged[{name!r}]": test for name, test in self._by_column.items()}
+        return {name: test for name, test in given.items() if test}
+
+    def _feed(self, output: DataFrame) -> ChangeFeed:
+        skipped = [*self.row_keys, *self.sequence_by, *([VALID_TO] if self.history else [])]
+        return ChangeFeed(
+            keys=self.keys,
+            sequence_by=self.sequence_by,
+            delete_when=self.delete_when,
+            truncate_when=self.truncate_when,
+            unchanged=UnchangedValues.find(output.schema, self.unchanged, skipped),
+            history=self.history,
+            volatile=self.volatile_columns,
+        )
 
     def with_own_columns(self, table: str, output: DataFrame) -> DataFrame:
         if not self.history:
@@ -126,27 +174,33 @@ class ApplyChanges(Strategy):
     def check(self, table: str, sources: Sequence[Input], output: DataFrame) -> None:
         require_columns(table, output, self.keys, "key")
         require_columns(table, output, self.sequence_by, "sequence_by column")
-        try:
-            kind = output.select(F.expr(self.delete_when or "false")).schema[0].dataType
-            output.where(self._is_delete if isinstance(kind, T.BooleanType) else "true").schema  # noqa: B018
-            cause = None if isinstance(kind, T.BooleanType) else f"it gives a {kind.simpleString()}"
-        except Exception as error:
-            if not session.is_from_spark(error):
-                raise
-            cause = session.explain(error)
-        if cause:
+        if missing := [
+            name for name in self._by_column if name.lower() not in map(str.lower, output.columns)
+        ]:
             raise StrategyError(
-                f"{table}: delete_when {self.delete_when!r} is no condition on the function's columns "
-                f"{output.columns} ({cause}). Return the columns that it needs, or correct it."
+                f"{table}: unchanged names {missing}, which is not among the function's columns "
+                f"{output.columns}. Return it, or correct the strategy."
             )
+        for name, condition in self._conditions.items():
+            if cause := _why_no_condition(output, condition):
+                raise StrategyError(
+                    f"{table}: {name} {condition!r} is no condition on the function's columns "
+                    f"{output.columns} ({cause}). Return the columns that it needs, or correct it."
+                )
+
+    def check_events(self, batch: Batch, events: DataFrame) -> None:
+        """Raise `StrategyError` for an event with no key, or with a placeholder that nothing replaces."""
+        check_events(replace(batch, warnings=[]), self._feed(events), events)
 
     def judge(self, query: ParsedQuery, sources: Sequence[MappedSource]) -> Findings:
         found = MergeRows(self.keys, latest_by=self.sequence_by).judge(query, sources)
-        if has_volatile_rows(query.then(lambda rows: rows.where(self._is_delete)).root):
-            found.misfits.append("delete_when depends on time or chance")
+        for name, condition in self._conditions.items():
+            if has_volatile_rows(query.then(partial(_where, condition)).root):
+                found.misfits.append(f"{name} depends on time or chance")
         event = [query.columns[name.lower()] for name in (*self.keys, *self.sequence_by)]
-        for node in combining_operators(query.root, [s.name for s in sources]) if self.history else ():
-            # A history needs every event, so the query may drop only the repeats of one.
+        names = [source.name for source in sources]
+        for node in combining_operators(query.root, names) if self._needs_every_event else ():
+            # The query may drop only the repeats of an event.
             groups = {key.id for key in node.keys[0]} if isinstance(node, Grouped) else set()
             origins = (below(query.root, node, column) for column in event)
             is_distinct = isinstance(node, Aggregate) and not node.measures
@@ -155,110 +209,77 @@ class ApplyChanges(Strategy):
         return found
 
     def as_query(self, output: DataFrame) -> DataFrame:
-        if self.history:
-            return versions(output, self.keys, self._is_delete, self.volatile_columns)
-        latest = self._merge_rows.latest(output)
-        return latest.where(~self._is_delete) if self.delete_when else latest
+        return self._feed(output).all_rows(output)
 
     def finish(self, batch: Batch, output: DataFrame) -> DataFrame:
+        self.check_events(batch, output)
         return self.as_query(output)
 
     def full_refresh(self, batch: Batch) -> Edit:
         events = materialize(batch.query({source.name: source.new for source in batch.sources}, Scope.WHOLE))
-        self._count_deletes(batch, events)
-        self._warn_of_ties(batch, events)
-        state = (
-            Edit(add=self._deletes_to_store(batch, events), replaces_all=True) if self.delete_when else None
-        )
-        return Edit(add=self.as_query(events), is_materialized=False, replaces_all=True, state=state)
+        feed = self._feed(events)
+        truncates = feed.truncates(events) if check_events(batch, feed, events).truncates else None
+        warn_of_ties(batch, feed, events, truncates)
+        rows = warn_of_unresolved(batch, feed, feed.rows(events, truncates))
+        state = None
+        if self.state_role:
+            state = Edit(add=feed.state(events, truncates, batch.tuning), replaces_all=True)
+        return Edit(add=rows, is_materialized=False, replaces_all=True, state=state)
 
     def increment(self, batch: Batch) -> Edit:
         if (change := changed_outputs(batch)) is None:
             return Edit()
-        change = change.map(materialize)
-        deletes = self._count_deletes(batch, change.added)
-        if not self.history:
-            return self._edit_latest(batch, change)
-        stale = self._stale_keys(batch, change.removed)
-        recomputed = materialize(recompute(batch, stale.rows, self.keys)) if stale else None
-        earlier, state = None, None
-        if self.delete_when:
-            tombstones = Tombstones(batch, self.keys, self._deletes)
-            earlier, state = tombstones.apply(change.added, deletes, stale, recomputed)
-        # The deletes of earlier batches compete as if they had just arrived.
-        events = change.added if earlier is None else change.added.unionByName(earlier)
-        return replace(self._edit_history(batch, events, stale, recomputed), state=state)
+        feed = self._feed(change.added)
+        removed = change.removed if self.truncate_when else None
+        # After a lookup has changed, the function may no longer show which events were truncates.
+        if removed is not None and (batch.has_changed_lookup or not feed.truncates(removed).isEmpty()):
+            text = f"a truncate may be among the events that were removed from {batch.sources[0].table.name}"
+            raise NeedsFallback(Cause.ROWS_REMOVED, text)
+        change = with_stored_keys(batch, change, self.keys).map(materialize)
+        counts = check_events(batch, feed, change.added)
+        if self._needs_every_event:
+            return replay(batch, feed, change, counts)
+        return self._merge_latest(batch, feed, change)
 
-    def _deletes(self, events: DataFrame) -> DataFrame:
-        return self._merge_rows.latest(events.where(self._is_delete))
+    def _merge_latest(self, batch: Batch, feed: ChangeFeed, change: Delta) -> Edit:
+        """Cheaper than a replay, as it reads only the keys and the sequence of the stored rows."""
 
-    def _deletes_to_store(self, batch: Batch, events: DataFrame) -> DataFrame:
-        """A history needs every delete. Otherwise only one that is its key's latest event counts."""
-        if self.history:
-            return self._deletes(events)
-        columns = sql.quoted(self.keys)
-        keys = profile(select_keys(events.where(self._is_delete), columns), batch.tuning)
-        return self._merge_rows.latest(keys.semi_join(events, columns)).where(self._is_delete)
+        def read_again(keys: DataFrame) -> DataFrame:
+            events = materialize(recompute(batch, keys, self.keys))
+            self.check_events(batch, events)
+            return events
 
-    def _stale_keys(self, batch: Batch, removed: DataFrame | None) -> KeySet | None:
-        """The keys that need the source's live events, as the feed has lost one that is stored."""
-        if removed is None:
-            return None
-        keys = profile(select_keys(removed, sql.quoted(self.keys)), batch.tuning, is_small=batch.is_small)
-        return keys if keys.count else None
-
-    def _edit_latest(self, batch: Batch, change: Delta) -> Edit:
-        edit = self._merge_rows.merge(
+        merge_rows = MergeRows(self.keys, latest_by=self.sequence_by)
+        edit = merge_rows.with_volatile_columns(self.volatile_columns).merge(
             deleted_keys.with_deleted_keys(batch),
             change,
-            lambda keys: recompute(batch, keys, self.keys),
+            read_again,
             is_materialized=True,
-            inspect=partial(self._warn_of_ties, batch),
+            inspect=partial(warn_of_ties, batch, feed),
         )
-        return deleted_keys.split(batch, edit, change.added, self._is_delete) if self.delete_when else edit
+        if not self.delete_when:
+            return edit
+        return deleted_keys.split(batch, edit, change.added, F.expr(feed.is_delete))
 
-    def _edit_history(
-        self, batch: Batch, events: DataFrame, stale: KeySet | None, recomputed: DataFrame | None
-    ) -> Edit:
-        columns = sql.quoted(self.keys)
-        touched = select_keys(events, columns)
-        keys = profile_keys(
-            batch, touched.union(stale.rows) if stale else touched, self.keys, [batch.target.state]
-        )
-        if not keys.count:
-            return Edit()
-        stored, scan = batch.target.look_up(keys, self.keys, like=events)
-        stored = materialize(stored)
-        events = events.unionByName(without_location(stored))
-        if stale and recomputed is not None:
-            events = stale.anti_join(events, columns).unionByName(recomputed)
-        self._warn_of_ties(batch, events)
-        new = materialize(versions(events, self.keys, self._is_delete, self.volatile_columns, has_ends=True))
-        columns = sql.quoted(self.row_keys)  # So that a key's other versions are not written again.
-        rows = profile(union(select_keys(each, columns) for each in (stored, new)), batch.tuning)
-        return replace_keys(stored, new, rows, columns, scan.where)
 
-    def _count_deletes(self, batch: Batch, events: DataFrame) -> int:
-        """Also warns of NULLs in the sequence, in the same job."""
-        is_null = F.expr(sql.any_of(f"{name} IS NULL" for name in sql.quoted(self.sequence_by)))
-        deletes, nulls = events.agg(F.count_if(self._is_delete), F.count_if(is_null)).collect()[0]
-        if nulls:
-            batch.warnings.append(
-                f"{nulls:,} of the batch's events have NULL in sequence_by {list(self.sequence_by)}. NULL "
-                "counts as earlier than any value. Fill it in the function if that is not their order."
-            )
-        return int(deletes)
+def _require_sql(name: str, given: object, example: str) -> str:
+    if not isinstance(given, str) or not given.strip():
+        raise DefinitionError(f'ApplyChanges: {name} is {given!r}. Give SQL, such as "{example}".')
+    return given.strip()
 
-    def _warn_of_ties(self, batch: Batch, events: DataFrame) -> None:
-        """An event that was only sent twice is no tie."""
-        names = [*self.keys, *self.sequence_by]
-        content, _ = tie_order(
-            (events.drop(VALID_TO) if self.history else events).schema, self.volatile_columns
-        )
-        hashed = select_keys(events, sql.quoted(names), f"xxhash64({', '.join(content)}) AS content")
-        tied = hashed.groupBy(*hashed.columns[:-1]).agg(F.expr("min(content) != max(content) AS differs"))
-        if shown := show_keys(tied.where("differs"), names):
-            batch.warnings.append(
-                f"Different events have the same key and sequence, such as {shown}. The rows' content "
-                "decided which one counts. Add a column to sequence_by that tells their order."
-            )
+
+def _where(condition: str, rows: DataFrame) -> DataFrame:
+    return rows.where(condition)
+
+
+def _why_no_condition(output: DataFrame, condition: str) -> str | None:
+    try:
+        kind = output.select(F.expr(condition)).schema[0].dataType
+        if not isinstance(kind, T.BooleanType):
+            return f"it gives a {kind.simpleString()}"
+        output.where(condition).schema  # noqa: B018  A window or an aggregate fails only in a filter.
+    except Exception as error:
+        if not session.is_from_spark(error):
+            raise
+        return session.explain(error)
+    return None
