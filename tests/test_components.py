@@ -127,6 +127,28 @@ def test_assets_share_view_names_and_follow_added_and_removed_rows(lake):
     lake.spark.catalog.dropTempView("plays")
 
 
+@pytest.mark.parametrize(
+    "strategy",
+    [{"type": "RecomputeKeys", "keys": "who"}, {"type": "MergeAggregates", "keys": "who", "max": "top"}],
+)
+def test_a_filter_on_range_parameters_drops_no_row_of_the_view(lake, strategy):
+    days = [dt.date(2025, 1, day) for day in (1, 2, 3)]
+    asset = {
+        "sources": {"plays": {"table": "n.plays", "range_columns": ["day"]}},
+        "strategy": strategy,
+        "query": "SELECT who, max(score) AS top FROM plays "
+        "WHERE day BETWEEN :plays_day_lower AND :plays_day_upper GROUP BY who",
+    }
+    assets = incremental(load({"defs.yaml": project(asset, namespace=lake.namespace)}))
+    append(lake, "plays", who=["ann"], day=days[:1], score=[5])
+    append(lake, "plays", who=["ann"], day=days[1:2], score=[7])
+    lake.run(*assets)
+    lake.pyiceberg("plays").delete("score = 7")
+    append(lake, "plays", who=["ann"], day=days[2:], score=[1])
+    assert lake.run(*assets).modes == ["incremental"]
+    assert lake.rows("out") == [("ann", 5)]
+
+
 @pytest.fixture
 def in_tokyo():
     with pytest.MonkeyPatch.context() as patch:

@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import dagster as dg
-from pydantic import BaseModel, ConfigDict, PrivateAttr, ValidationInfo, field_validator
+from pydantic import BaseModel, ConfigDict, PrivateAttr, ValidationInfo, field_validator, model_validator
 
+from dagster_ips.components.sql_scalars import holds_sql, split_at_comma
+from dagster_ips.components.templates import render
 from dagster_ips.components.yaml_checks import check_yaml
 from dagster_ips.errors import DefinitionError
 
@@ -20,6 +22,16 @@ class Attributes(dg.Model):
     """A mapping in `defs.yaml`. Docstrings under its fields are their descriptions in `dg` and editors."""
 
     model_config = ConfigDict(use_attribute_docstrings=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _reject_split_values(cls, given: object) -> object:
+        """Dagster validates before `check_yaml` can run, and would report only an unknown attribute."""
+        if isinstance(given, dict):
+            for mapping in (given, given.get("columns"), given.get("unchanged")):
+                if isinstance(mapping, dict) and (cause := split_at_comma(mapping)):
+                    raise ValueError(cause)
+        return given
 
     @field_validator("*", mode="before")
     @classmethod
@@ -56,9 +68,10 @@ class YamlComponent(dg.Component, Attributes):
         tree = resolution.source_position_tree
         file, line = (Path(tree.position.filename), tree.position.start.line) if tree else (None, 1)
         if file and file.is_file():
-            check_yaml(file, file.read_bytes())
+            check_yaml(file, line)
+        rendered = _render_templates(given, resolution.at_path("attributes"))
         with _prefix_errors(f"{file or context.path}:{line}"):
-            component = cls.model_validate(_render_templates(given, resolution.at_path("attributes")))
+            component = cls.model_validate(rendered)
         component._origin = f"{file}:{line}" if file else None
         return component
 
@@ -90,5 +103,8 @@ def _render_templates(value: Any, context: dg.ResolutionContext) -> Any:
         return [_render_templates(item, context.at_path(index)) for index, item in enumerate(value)]
     if not isinstance(value, str) or "{{" not in value:
         return value
-    result = context.resolve_value(value)
+    tree, path = context.source_position_tree, context.path[1:]
+    place = f"{tree.lookup_closest_and_path(context.path, None)[0]}: " if tree else ""
+    with _prefix_errors(place + ".".join(map(str, path))):
+        result = render(value, context, is_sql=holds_sql(path))
     return as_text(result) if isinstance(result, Scalar) else result

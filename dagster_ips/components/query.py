@@ -6,7 +6,7 @@ import datetime as dt
 import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Any
 
@@ -17,8 +17,10 @@ from dagster_ips.assets.incremental import CODE_DIGEST, SQL_VERSION
 from dagster_ips.batch.changes import Changes
 from dagster_ips.components.sql_text import SqlText, Token, sql_error
 from dagster_ips.errors import DefinitionError, IPSError
-from dagster_ips.iceberg.ranges import EPOCH, UNBOUNDED, micros
+from dagster_ips.iceberg.ranges import EPOCH, UNBOUNDED, micros, to_python
 from dagster_ips.spark import session, sql
+from dagster_ips.spark.rows import union
+from dagster_ips.spark.types import kind_of
 from dagster_ips.strategies.auto import Auto
 from dagster_ips.strategies.base import Strategy
 from dagster_ips.strategies.external_write import ExternalWrite
@@ -40,6 +42,7 @@ class _Parameter:
     source: str
     part: str
     column: str = ""
+    is_tested_for_null: bool = False
 
 
 def asset_function(
@@ -74,7 +77,10 @@ def asset_function(
     def query(**tables: Any) -> DataFrame | None:
         views = {name: given.rows if isinstance(given, Changes) else given for name, given in tables.items()}
         views |= {view: tables[source].removed for view, source in removed.items()}
-        values = {n: _bind(p, tables[p.source], views[p.source], strategy) for n, p in parameters.items()}
+        values = {}
+        for name, parameter in parameters.items():
+            own = [rows for view, rows in views.items() if removed.get(view, view) == parameter.source]
+            values[name] = _bind(parameter, tables[parameter.source], own, strategy)
         result = _run(table, text, views, values, writes=writes)
         return None if writes else result
 
@@ -138,24 +144,33 @@ def _used_parameters(
             raise sql_error(text.origin, token.line, problem)
         if len(set(available[name])) > 1:
             raise sql_error(text.origin, token.line, f"{token.text} could mean two columns. Rename a source")
-        used[name] = available[name][0]
+        is_tested = re.search(rf"(?i){token.text}\s+IS\s+NULL\b", str(text)) is not None
+        used[name] = replace(available[name][0], is_tested_for_null=is_tested)
     return used
 
 
-def _bind(parameter: _Parameter, given: Changes | DataFrame, rows: DataFrame, strategy: Strategy) -> Binding:
+def _bind(parameter: _Parameter, given: Changes, views: Sequence[DataFrame], strategy: Strategy) -> Binding:
+    """A range covers every row of the source's views, so a filter on it never changes the result."""
     if parameter.part in _BATCH_PARTS:
         return "?", getattr(given, parameter.part)
     values = UNBOUNDED
-    # A backfill has no change, and a merge that lost rows rereads older ones: neither lies in the range.
-    if isinstance(given, Changes) and (given.is_append_only or not strategy.takes_one_source):
+    # The other views hold unchanged rows too: those of a recomputed key, or those that a merge reads again.
+    if (given.is_append_only or not strategy.takes_one_source) and not strategy.recomputes:
         changed = given.ranges[parameter.column]
         values = UNBOUNDED if changed.is_empty else changed
     value = getattr(values, parameter.part)
     if parameter.part == "has_nulls":
         return "?", value
-    is_top_level = parameter.column.lower() in map(str.lower, rows.columns)
+    is_top_level = parameter.column.lower() in map(str.lower, views[0].columns)
     path = [parameter.column] if is_top_level else parameter.column.split(".")
-    return _bind_typed(value, rows.selectExpr(sql.quote(*path)).schema[0].dataType)
+    column = union(rows.selectExpr(f"{sql.quote(*path)} AS value") for rows in views)
+    kind = column.schema[0].dataType
+    # Reading the bound takes a job. A query that tests for NULL does without, unless it recomputes old rows.
+    if value is None and (strategy.recomputes or not parameter.is_tested_for_null):
+        end = "min" if parameter.part == "lower" else "max"
+        (found,) = column.selectExpr(f"{end}({sql.stored_value('value', kind_of(kind))})").collect()[0]
+        value = to_python(found, kind_of(kind))
+    return _bind_typed(value, kind)
 
 
 def _bind_typed(value: object, kind: T.DataType) -> Binding:

@@ -46,14 +46,14 @@ class SqlText:
     @classmethod
     def load(cls, given: str, folder: Path, origin: str) -> SqlText:
         """Parse `given`, which is SQL or the name of a `.sql` file in `folder`."""
-        if not _FILE_NAME.fullmatch(given.strip()):
+        if not is_file_name(given):
             return cls.parse(given, origin)
         path = _find_file(folder, given.strip())
         return cls.parse(_read_text(path), str(path))
 
     @classmethod
     def parse(cls, text: str, origin: str) -> SqlText:
-        tokens = list(_tokenize(re.sub(r"\r\n?", "\n", text.lstrip("\ufeff")), origin))
+        tokens = list(tokenize(re.sub(r"\r\n?", "\n", text.lstrip("\ufeff")), origin))
         while tokens and (tokens[-1].kind == "space" or tokens[-1].text == ";"):
             tokens.pop()
         if not tokens:
@@ -94,6 +94,10 @@ class SqlText:
         return "".join(token.text for token in self.tokens)
 
 
+def is_file_name(text: str) -> bool:
+    return bool(_FILE_NAME.fullmatch(text.strip()))
+
+
 def sql_error(origin: str, line: int, problem: str) -> DefinitionError:
     return DefinitionError(f"{origin}, line {line}: {problem}.")
 
@@ -122,7 +126,7 @@ def _read_text(path: Path) -> str:
     raise sql_error(str(path), line, "this is not UTF-8. Save the file as UTF-8")
 
 
-def _tokenize(text: str, origin: str) -> Iterator[Token]:
+def tokenize(text: str, origin: str) -> Iterator[Token]:
     at, line = 0, 1
     while match := _TOKEN.match(text, at):
         kind, end = match.lastgroup or "", match.end()

@@ -1,4 +1,4 @@
-"""Reject what a YAML parser silently drops or misreads: duplicate keys, blank values and octal numbers."""
+"""Reject what a YAML parser silently drops or misreads: duplicate keys, blanks, octal numbers and SQL."""
 
 from __future__ import annotations
 
@@ -9,19 +9,27 @@ from pathlib import Path
 
 import yaml
 
+from dagster_ips.components.sql_scalars import holds_sql, misreading
 from dagster_ips.errors import DefinitionError
 
 
-@lru_cache(maxsize=16)  # Every component in a file calls this.
-def check_yaml(file: Path, content: bytes) -> None:
-    for document in yaml.compose_all(content, yaml.SafeLoader):
-        fields = document.value if isinstance(document, yaml.MappingNode) else []
-        if any(key.value == "type" and str(kind.value).startswith("dagster_ips.") for key, kind in fields):
-            _check(file, document, "")
+def check_yaml(file: Path, line: int) -> None:
+    """Check the document that starts on this line."""
+    source = file.read_text(encoding="utf-8")
+    if document := _documents(source).get(line):
+        _check(file, source, document, "")
 
 
-def _check(file: Path, node: yaml.Node, path: str) -> None:
-    where = f"{file}:{node.start_mark.line + 1}: {path.removeprefix('.attributes.')}"
+@lru_cache(maxsize=16)  # Every component in a file asks for them.
+def _documents(source: str) -> dict[int, yaml.Node]:
+    return {each.start_mark.line + 1: each for each in yaml.compose_all(source, yaml.SafeLoader)}
+
+
+def _check(file: Path, source: str, node: yaml.Node, path: str) -> None:
+    attribute = path.removeprefix(".attributes.")
+    where = f"{file}:{node.start_mark.line + 1}: {attribute}"
+    if isinstance(node, yaml.ScalarNode) and holds_sql([attribute]) and (cause := misreading(node, source)):
+        raise DefinitionError(f"{where}: {cause}.")
     if isinstance(node, yaml.MappingNode):
         seen: dict[str, yaml.Node] = {}
         for key, value in node.value:
@@ -31,10 +39,10 @@ def _check(file: Path, node: yaml.Node, path: str) -> None:
                     f"{file}:{key.start_mark.line + 1}: {key.value} is given twice, and YAML would drop the "
                     "first. Keep one, or put --- between two components."
                 )
-            _check(file, value, f"{path}.{key.value}")
+            _check(file, source, value, path if key.value == "<<" else f"{path}.{key.value}")
     elif isinstance(node, yaml.SequenceNode):
         for item in node.value:
-            _check(file, item, path)
+            _check(file, source, item, path)
     elif not node.value.strip():
         if path.endswith(".strategy.preceding"):
             raise DefinitionError(f"{where} is blank. Give a number of grains, or null for a running total.")
