@@ -129,9 +129,7 @@ def by_hand(events, history):
 @pytest.mark.parametrize(("history", "is_large"), [(False, False), (False, True), (True, True)])
 def test_a_shuffled_feed_with_retention_gives_what_all_its_events_would(lake, history, is_large):
     chance = random.Random(3)
-    events = [
-        (chance.choice([1, 2, 3, 4, 5, 6]), lsn, chance.choice("cuud"), f"c{lsn}") for lsn in range(40)
-    ]
+    events = [(chance.choice([1, 2, 3, 4, 5, 6]), lsn, chance.choice("cuud"), f"c{lsn}") for lsn in range(40)]
     events += chance.sample(events, 8)
     chance.shuffle(events)
     lake.tune(**(AS_IF_LARGE if is_large else {}))
