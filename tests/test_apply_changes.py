@@ -308,7 +308,7 @@ def test_the_time_of_loading_decides_no_tie_and_makes_no_resent_event_new(lake, 
 def test_no_reset_turns_the_latest_rows_into_a_history(lake):
     start(lake, deletes="ignore")
     asset = customers(lake, history=True, deletes="ignore")
-    with pytest.raises(FallbackError, match="loses what the sources no longer have"):
+    with pytest.raises(FallbackError, match="That needs a full refresh"):
         lake.run(asset)
     with pytest.raises(IPSError, match="written with history=False"):
         reset(lake.defs(asset), asset.key, to="current")

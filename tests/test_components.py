@@ -302,6 +302,11 @@ def test_a_source_takes_each_kind_of_pin(pin):
     assert find_incremental(spec({"defs.yaml": text})).definition.sources["plays"].pin == pin
 
 
+def test_a_source_takes_rewrites():
+    text = project({"sources": {"plays": {"table": "n.plays", "deletes": "ignore", "rewrites": "append"}}})
+    assert find_incremental(spec({"defs.yaml": text})).definition.sources["plays"].rewrites == "append"
+
+
 def test_a_blank_that_means_the_default_warns():
     with pytest.warns(UserWarning, match="yaml:7: schedule is blank"):
         assert not load(typed(APPEND, "schedule:")).schedules

@@ -136,6 +136,8 @@ class SourceAttributes(LookupAttributes):
     start: str | int = "full"
     """`full`, `latest`, a snapshot id or an ISO 8601 time."""
     deletes: Literal["propagate", "ignore"] = "propagate"
+    rewrites: Literal["refuse", "append"] = "refuse"
+    """With `deletes: ignore`: `append` takes the rows of an overwrite as new rows."""
     max_snapshots: int | None = None
     max_files: int | None = None
     max_rows: int | None = None

@@ -234,7 +234,9 @@ class ApplyChanges(Strategy):
         # After a lookup has changed, the function may no longer show which events were truncates.
         if removed is not None and (batch.has_changed_lookup or not feed.truncates(removed).isEmpty()):
             text = f"a truncate may be among the events that were removed from {batch.sources[0].table.name}"
-            raise NeedsFallback(Cause.ROWS_REMOVED, text)
+            raise NeedsFallback(
+                Cause.LOOKUP_CHANGED if batch.has_changed_lookup else Cause.ROWS_REMOVED, text
+            )
         change = with_stored_keys(batch, change, self.keys).map(materialize)
         counts = check_events(batch, feed, change.added)
         if self._needs_every_event:
