@@ -74,7 +74,7 @@ def test_a_tag_of_the_users_own_under_our_prefix_only_warns(lake, asset):
     run = lake.run(asset, tags={"ips/team": "video", "full_refresh": "for dbt"})
     assert [line for line in lake.logs(run) if "run tag" in line] == [
         f"{lake.name('out')}: the run tag ips/team does nothing. The library's are ips/full_refresh, "
-        "ips/adopt_checkpoint."
+        "ips/adopt_checkpoint, ips/discard_history."
     ]
 
 

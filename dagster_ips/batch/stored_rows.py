@@ -38,19 +38,24 @@ class StoredRows:
     def require_unchanged(self, change: FunctionChange) -> bool:
         """Raise `NeedsFallback` unless the stored rows can stay. Returns whether they were compared."""
         plan = self.inputs.plan
-        if plan.definition.is_partial:  # The sources cannot rebuild it, so an edit applies to later batches.
-            return False
+        if plan.definition.is_partial:
+            return self._apply_to_later_batches(change, "the sources cannot rebuild the target")
         if change.is_certain:
             raise NeedsFallback(Cause.DEFINITION_CHANGED, change.text)
         if self._is_upgrade_with_known_difference():
             return False
-        if not self.is_derived and self.queries.may_read_own_target(self._output):  # Likewise.
-            return False
+        if not self.is_derived and self.queries.may_read_own_target(self._output):
+            return self._apply_to_later_batches(change, "the function reads its own target")
         self.inputs.env.log.info(f"{plan.definition.table}: comparing the stored rows, as {change.text}.")
         if self.differ:
             text = f"{change.text}, and the stored rows differ from the function's result"
             raise NeedsFallback(Cause.DEFINITION_CHANGED, text)
         return True
+
+    def _apply_to_later_batches(self, change: FunctionChange, why: str) -> bool:
+        table = self.inputs.plan.definition.table
+        self.inputs.env.log.warning(f"{table}: {change.text}. The stored rows stay as they are, as {why}.")
+        return False
 
     def _is_upgrade_with_known_difference(self) -> bool:
         """Whether all that an older release recorded is the same, and the rows may differ by design.

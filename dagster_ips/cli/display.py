@@ -27,8 +27,8 @@ _COLOURS = {
     **dict.fromkeys(("refused", "error", "different", "cannot fit", "failed"), "red"),
 }
 _DIFFERENCE_REMEDY = (
-    "Check that the function is deterministic and fits its strategy, and whether it was edited or its "
-    "cursor reset. Then backfill, or run with the tag ips/full_refresh=true."
+    "Check that the function is deterministic and fits its strategy, and whether its cursor was reset. "
+    "Then backfill, or run with the tag ips/full_refresh=true."
 )
 
 

@@ -1,4 +1,4 @@
-"""What the last release offered still works, and today's code carries on from the tables that it wrote."""
+"""What each release offered still works, and today's code carries on from the tables that it wrote."""
 
 import io
 import itertools
@@ -15,16 +15,16 @@ import pytest
 
 from tests.lake import SMALL
 
-RELEASE = "7193527"
+RELEASES = {"0.1.0": "7193527", "0.2.0": "a85e978"}
 CHECKOUT = Path(__file__).parents[2]
 REGIONS = {"ann": "EU", "bob": "US"}
 
 
-@pytest.fixture(scope="module")
-def release(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("release")
-    done = subprocess.run(["git", "archive", RELEASE], cwd=CHECKOUT, capture_output=True)
-    assert done.returncode == 0, f"Commit {RELEASE} is not in this clone. Run `git fetch --unshallow`."
+@pytest.fixture(params=RELEASES)
+def release(request, tmp_path_factory):
+    folder, commit = tmp_path_factory.mktemp("release"), RELEASES[request.param]
+    done = subprocess.run(["git", "archive", commit], cwd=CHECKOUT, capture_output=True)
+    assert done.returncode == 0, f"Commit {commit} is not in this clone. Run `git fetch --unshallow`."
     with tarfile.open(fileobj=io.BytesIO(done.stdout)) as archive:
         archive.extraction_filter = getattr(tarfile, "data_filter", None)
         archive.extractall(folder)
@@ -102,12 +102,45 @@ def recomputed(orders, clicks):
     }
 
 
-def test_todays_code_carries_on_from_the_release_with_no_rebuild(release, tmp_path):
-    def run(code, stage):
-        run_with(code, "program.py", tmp_path, stage, json.dumps(SMALL), cwd=tmp_path)
-        return from_code(code, (tmp_path / f"{stage}.json").read_text())
+def before_and_after(release, program, folder):
+    """What the program saw under the release, and then under today's code."""
 
-    before, after = run(release, "before"), run(CHECKOUT, "after")
+    def run(code, stage):
+        run_with(code, program, folder, stage, json.dumps(SMALL), cwd=folder)
+        return from_code(code, (folder / f"{stage}.json").read_text())
+
+    return run(release, "before"), run(CHECKOUT, "after")
+
+
+@pytest.mark.parametrize("release", ["0.2.0"], indirect=True)
+def test_state_tables_udfs_feeds_and_quarantines_carry_on_with_no_rebuild(release, tmp_path):
+    _, after = before_and_after(release, "program_0_2.py", tmp_path)
+    first, second = after["runs"]
+
+    # The release applied an edit of `mixed` to later batches only. Deletes rebuild it, as it appends rows.
+    assert (after["planned"].pop("mixed"), first["modes"].pop("mixed")) == ("incremental", "full")
+    assert first["rows"]["mixed"] == [[id, 2] for id in (1, 2, 3, 4)]
+    del second["modes"]["mixed"], second["rows"]["mixed"]
+    assert set(after["planned"].values()) == {"noop"}
+    assert first["modes"] == second["modes"] == dict.fromkeys(after["planned"], "incremental")
+    assert after["protected"] == ["shop.cities"]
+    assert first["rows"]["quarantined"] == [[3], [4]]
+    assert second["rows"] == {
+        "means": [["ann", 10], ["bob", 25]],
+        "doubled_means": [["ann", 20], ["bob", 50]],
+        "lifetime_means": [["ann", 50], ["bob", 50]],
+        "largest": [[4]],
+        "totals": [["ann", 10], ["bob", 50]],
+        "unreadable": [[1, 20], [2, 40], [4, 60]],
+        "small": [[1, 10], [2, 20]],
+        "quarantined": [[4]],
+        "cities": [[1, 10, "Oslo"], [3, 40, "Lima"]],
+    }
+
+
+@pytest.mark.parametrize("release", ["0.1.0"], indirect=True)
+def test_todays_code_carries_on_from_the_first_release_with_no_rebuild(release, tmp_path):
+    before, after = before_and_after(release, "program.py", tmp_path)
 
     targets = ["click_ids", "latest", "by_region", "running", "by_customer", "exported"]
     assert after["planned"] == {f"shop.{name}": "noop" for name in targets}
