@@ -45,14 +45,18 @@ def latest_of_each_day_by_hand(rows):
     return [row for group in _groups(rows, 1).values() for row in latest_by_hand(group)]
 
 
+def with_a_key(rows):
+    return not_three(rows).where("id IS NOT NULL")
+
+
 def undeleted_by_hand(rows):
-    return [row for row in latest_by_hand(rows) if row[2] != -1]
+    return [row for row in latest_by_hand(rows) if row[2] != -1 and row[0] is not None]
 
 
 def versions_by_hand(rows):
     """Each row with its `valid_from` and `valid_to`. A `v` of -1 is a delete."""
     found = []
-    for events in _groups(rows, 0).values():
+    for events in _groups([row for row in rows if row[0] is not None], 0).values():
         winners = [row for tied in _groups(events, 3).values() for row in latest_by_hand(tied)]
         winners.sort(key=lambda row: (row[3] is not None, row[3]))
         ends = [*(row[3] for row in winners[1:]), None]
@@ -153,11 +157,11 @@ STAGES = {
         MergeAggregates(["d"], sum=["v", "ver"], min=["id"]), daily_totals, daily_totals_by_hand
     ),
     "changes": Stage(
-        ApplyChanges("id", sequence_by="ver", delete_when="v = -1"), not_three, undeleted_by_hand
+        ApplyChanges("id", sequence_by="ver", delete_when="v = -1"), with_a_key, undeleted_by_hand
     ),
     "history": Stage(
         ApplyChanges("id", sequence_by="ver", delete_when="v = -1", history=True),
-        not_three,
+        with_a_key,
         versions_by_hand,
         (*COLUMNS, "valid_from", "valid_to"),
     ),

@@ -89,7 +89,10 @@ def test_a_table_that_a_lookback_job_built_is_refused_until_it_is_adopted(lake):
     with pytest.raises(IPSError, match="may hold more than its sources can rebuild"):
         lake.run(asset("2"))
     assert lake.rows("daily") == [(1, 0, "old"), (2, 5, None)]
-    assert lake.refresh(asset())["mode"] == "full"
+    with pytest.raises(IPSError, match="may hold history"):
+        lake.refresh(asset())
+    tags = {"ips/full_refresh": "true", "ips/discard_history": lake.name("daily")}
+    assert lake.run(asset(), tags=tags)["mode"] == "full"
     assert lake.rows("daily") == [(2, 5, None)]
 
 

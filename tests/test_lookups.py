@@ -4,7 +4,7 @@ import dagster as dg
 import pytest
 from pyspark.sql import functions as F
 
-from dagster_ips import AppendRows, MergeAggregates, MergeRows, status
+from dagster_ips import AppendRows, MergeAggregates, status
 from tests import faults
 
 
@@ -31,24 +31,17 @@ def changed_lookups(lake, asset):
     ].changed_lookups
 
 
-@pytest.mark.parametrize(
-    ("strategy", "function"),
-    [(MergeAggregates(["region"], sum=["amount"]), totals), (MergeRows(["region"]), joined)],
-)
-def test_a_removed_row_takes_nothing_from_the_key_that_a_changed_lookup_gives_it(
-    lake, tables, strategy, function
-):
-    asset = lake.asset("out", strategy, function, **tables)
+def test_status_lists_a_changed_lookup_until_the_next_full_refresh(lake, tables):
+    asset = lake.asset("out", AppendRows(), joined, **tables)
     lake.run(asset)
     lake.sql("UPDATE @customers SET region = 'US'")
     assert changed_lookups(lake, asset) == ("customers",)
-    lake.sql("DELETE FROM @orders WHERE customer = 1")
+    lake.insert("orders", "(1, 5)")
     assert lake.run(asset)["mode"] == "incremental"
-    assert lake.query("SELECT amount FROM @out WHERE region = 'US'") == [(20,)]
     assert changed_lookups(lake, asset) == ("customers",)
 
     lake.refresh(asset)
-    assert (lake.rows("out"), changed_lookups(lake, asset)) == ([("US", 20)], ())
+    assert (lake.rows("out"), changed_lookups(lake, asset)) == ([("US", 100), ("US", 20), ("US", 5)], ())
 
 
 def test_rows_are_still_subtracted_after_a_lookup_is_compacted(lake, tables):

@@ -34,10 +34,12 @@ from dagster_ips.spark.rows import materialize
 from dagster_ips.spark.schema_change import output_fields
 from dagster_ips.spark.target import Target
 from dagster_ips.spark.types import spark_schema, type_of
+from dagster_ips.strategies.apply_changes import ApplyChanges
 from dagster_ips.strategies.auto import Auto, WholeQuery
 from dagster_ips.strategies.backfill import backfill
 from dagster_ips.strategies.base import Strategy
 from dagster_ips.strategies.batch import Batch
+from dagster_ips.strategies.changed_lookups import require_fixed_partitions
 
 
 @dataclass(frozen=True)
@@ -133,8 +135,12 @@ def _analyze(inputs: Inputs, output: Output, queries: QueryReader) -> Analysis:
     if plan.mode is Mode.NOOP:
         return Analysis(verdict=judgement.verdict if judgement else None)
     rewrites.count_rows_once(plan, inputs.sources, derivation.plan if derivation else None)
+    if plan.backfill and batch.has_changed_lookup:
+        require_fixed_partitions(batch, queries.now, output.partition_expr or "")
     if derivation:
         found = _derived(inputs, output, batch, derivation, was_compared=was_compared)
+        if isinstance(output.strategy, ApplyChanges) and found.edit.add is not None:
+            output.strategy.check_events(batch, found.edit.add)
     else:
         found = Analysis(_declared(inputs, output, batch, judgement))
     if _needs_schema(plan) and target_change is None:

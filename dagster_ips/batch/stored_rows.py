@@ -41,6 +41,8 @@ class StoredRows:
         if plan.definition.is_partial:
             return self._apply_to_later_batches(change, "the sources cannot rebuild the target")
         if change.is_certain:
+            if not self.is_derived and isinstance(query := self.queries.now, ParsedQuery):
+                self.make_batch(self.inputs).query.conformed(query.output)  # Names any changed column.
             raise NeedsFallback(Cause.DEFINITION_CHANGED, change.text)
         if self._is_upgrade_with_known_difference():
             return False

@@ -83,10 +83,22 @@ def load(location: CodeLocation) -> list[Loaded]:
                     defs.get_repository_def()
             return found
     except Exception as error:
+        if "No components found in YAML file" in str(error):  # Dagster does not say which file.
+            empty = ", ".join(str(file) for file in location.directory.rglob("defs.yaml") if _is_empty(file))
+            raise IPSError(
+                f"{location.name}: {empty or 'a defs.yaml'} has no component. Fill it in, or delete it."
+            ) from error
         raise IPSError(
             f"{location.name}: its definitions did not load ({type(error).__name__}: {error_text(error)}). "
             "Run this command in the Python environment, and with the variables, that Dagster uses."
         ) from error
+
+
+def _is_empty(file: Path) -> bool:
+    try:
+        return not any(yaml.compose_all(file.read_bytes()))
+    except yaml.YAMLError:
+        return False
 
 
 @contextmanager

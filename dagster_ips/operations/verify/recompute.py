@@ -74,13 +74,17 @@ def compare_with_target(
                 inputs, queries, stored, options.sample_keys, options.seed or 0, [*named, *volatile]
             )
         progress(f"calling the function on the {'sample' if sample else 'whole sources'}")
+        # A truncate bears on every key, so a feed that has them is narrowed only once it is applied.
+        early = None if getattr(definition.strategy, "truncate_when", None) else sample
         output = batch.query(
-            {s.name: sample.slice(s) if sample else s.new for s in inputs.sources}, Scope.WHOLE
+            {s.name: early.slice(s) if early else s.new for s in inputs.sources}, Scope.WHOLE
         )
         volatile = queries.volatile_columns(output)
         expected = strategy.with_volatile_columns(volatile).finish(
-            batch, sample.restrict(output) if sample else output
+            batch, early.restrict(output) if early else output
         )
+        if sample and not early:
+            expected = sample.restrict(expected)
         if definition.output.row_audits:
             expected = safe_to_filter(expected).where(row_audits.passes(definition.output.row_audits))
         stored = sample.restrict(stored) if sample else stored
