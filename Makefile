@@ -10,7 +10,7 @@ PYTEST := "$(BIN)/pytest" -n 2 --dist loadfile
 export PATH := $(BIN):$(PATH)
 export DAGSTER_DISABLE_TELEMETRY := 1
 
-.PHONY: help install demo demo-servers dev events flights subscriptions test test-integration test-matrix soak bench check docs format lock clean
+.PHONY: help install demo demo-servers dev events flights subscriptions test test-integration test-matrix soak soak-histories soak-queries bench check docs format lock clean
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-18s%s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -53,8 +53,13 @@ test-integration: $(INSTALLED) ## Run the tests on real servers and a browser; .
 test-matrix: $(INSTALLED) ## Run what is too slow for CI: other catalogs and Spark versions, and the longest tests
 	"$(BIN)/pytest" -m matrix tests $(ARGS)
 
-soak: $(INSTALLED) ## Run many random histories, and thousands of random queries, against a full recompute
-	"$(BIN)/pytest" -n 2 -m soak tests/test_histories.py tests/test_random_queries.py $(ARGS)
+soak: soak-histories soak-queries ## Run both of the following; `make -k soak` goes on after the first fails
+
+soak-histories: $(INSTALLED) ## Run many random histories of every strategy against a full recompute
+	"$(BIN)/pytest" -n 2 -m soak tests/test_histories.py $(ARGS)
+
+soak-queries: $(INSTALLED) ## Run 3,000 random queries against the plain query; CASES=100/7 runs one again
+	"$(BIN)/python" -m tests.random_queries $(CASES)
 
 bench: $(INSTALLED) ## Run the benchmarks, for hours; ARGS=pipeline runs one, and ARGS=--help lists them
 	"$(BIN)/python" -m benchmarks $(ARGS)

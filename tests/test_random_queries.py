@@ -1,33 +1,43 @@
 """Random queries under `Auto`, over random histories: each batch is incremental, and equals the query."""
 
-import os
 from unittest import mock
 
 import pytest
 
 from dagster_ips.spark.delta import Delta
-from tests.random_queries import explore
-
-_QUERIES_PER_HISTORY = 5
-_FIRST_SEED = int(os.environ.get("SOAK_SEED", "100"))
-_HISTORIES = int(os.environ.get("SOAK_QUERIES", "2000")) // _QUERIES_PER_HISTORY
+from tests import random_queries
+from tests.random_queries import oracle
+from tests.random_queries.explore import explore
 
 
 @pytest.mark.parametrize("seed", [1, pytest.param(2, marks=pytest.mark.matrix)])
-def test_a_few_random_queries_are_incremental_and_right(lake, seed):
-    assert explore(lake, seed, queries=4, batches=2) >= 3
+def test_a_few_random_queries_are_incremental_and_right(spark, catalog, seed):
+    report = explore(spark, catalog, seed, range(5), names="ab", batches=2)
+    assert not report.findings, "\n\n".join(report.findings)
+    assert report.counts["incremental batches"] >= 3
 
 
-@pytest.mark.soak
-@pytest.mark.parametrize("seed", range(_FIRST_SEED, _FIRST_SEED + _HISTORIES))
-def test_many_random_queries_are_incremental_and_right(lake, seed):
-    explore(lake, seed, _QUERIES_PER_HISTORY, batches=2)
+def test_a_library_that_forgets_removed_rows_is_caught_and_the_case_is_shrunk(spark, catalog):
+    def as_added(rows):
+        return Delta(rows.drop(*rows.columns[-2:]))
+
+    with mock.patch.object(Delta, "from_consolidated", as_added):
+        report = explore(spark, catalog, 3, [0], attempts=4, names="a", batches=2)
+    (text,) = report.findings
+    assert "wrong rows" in text
+    # The printed case runs as a test, which the sound library passes.
+    scope = {**vars(random_queries), "spark": spark, "catalog": catalog}
+    exec(text[text.index("case = Case(") :], scope)
+    assert len(scope["case"].history.tables["a"].columns) < 8
 
 
-def test_the_generator_notices_a_library_that_forgets_removed_rows(lake):
-    forgetful = mock.patch.object(
-        Delta, "from_consolidated", lambda rows: Delta(rows.drop(*rows.columns[-2:]))
-    )
-    with forgetful, pytest.raises(AssertionError, match="seed 1, batch") as failure:
-        explore(lake, 1, queries=4, batches=2)
-    assert "expected" in str(failure.value.__cause__)
+@pytest.mark.parametrize(
+    ("stored", "is_right"),
+    [([("a", "1"), ("b", "3")], True), ([("a", "1"), ("c", "3")], False), ([("a", "1")], False)],
+)
+def test_a_column_that_depends_on_the_order_of_rows_is_not_compared(stored, is_right):
+    def rows(pairs):
+        return [{"key": key, "first": first} for key, first in pairs]
+
+    results = [rows([("a", "1"), ("b", "2")]), rows([("a", "4"), ("b", "3")])]
+    assert (oracle.determined_difference(rows(stored), results, {}) == "") == is_right
