@@ -32,6 +32,7 @@ class Cause(Enum):
     FULL_IS_CHEAPER = auto()
     SCHEMA_ALTERS_ROWS = auto()
     WRONG_FROM_MISFIT = auto()
+    LIBRARY_FAULT = auto()
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,10 @@ class NeedsFallback(Exception):
     def __init__(self, cause: Cause, text: str) -> None:
         super().__init__(text)
         self.reason = Reason(cause, text)
+
+
+class BrokenInvariant(Exception):
+    """The derived plan did something that a right plan never does. The message says what."""
 
 
 class NotIncremental(NeedsFallback):

@@ -14,6 +14,7 @@ os.environ["PYSPARK_PYTHON"] = sys.executable
 from dagster_ips import IcebergCatalog
 from dagster_ips.batch import declared
 from dagster_ips.landing import run as landing_run
+from dagster_ips.reasons import BrokenInvariant
 from dagster_ips.testing.plugin import ips_lake as ips_lake
 from tests.inbox import Inbox
 from tests.lake import Lake, start_spark
@@ -69,3 +70,12 @@ def no_false_alarm(request, monkeypatch):
     monkeypatch.setattr(declared, "judge", watch)
     yield
     assert request.node.get_closest_marker("misfit") or alarms == []
+
+
+@pytest.fixture(autouse=True)
+def no_broken_invariant(request, monkeypatch):
+    """The full refresh that follows a broken invariant gives the right rows, and would hide the fault."""
+    broken = []
+    monkeypatch.setattr(BrokenInvariant, "__init__", lambda self, what: broken.append(what))
+    yield
+    assert request.node.get_closest_marker("broken_invariant") or broken == []

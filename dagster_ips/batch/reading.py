@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 from pyspark.sql import DataFrame, SparkSession
@@ -32,6 +32,7 @@ from dagster_ips.iceberg.schema import Field
 from dagster_ips.iceberg.table import TableState
 from dagster_ips.phases import Phase
 from dagster_ips.query import private_catalog
+from dagster_ips.query.exact_scans import with_exact_filters
 from dagster_ips.spark import sql
 from dagster_ips.spark.changed_rows import ChangedRows, read_snapshot
 from dagster_ips.spark.delta import Delta
@@ -120,8 +121,10 @@ class Reader:
     def at(self, table: TableState, snapshot: int | None, *more: str) -> DataFrame:
         """A table's rows at a snapshot, with today's schema, and then any `more` expressions."""
         if snapshot is None or table.snapshots[snapshot].schema_id == table.schema_id:
-            return self.snapshot(table, snapshot, *more)
-        return self.read_files(capture_snapshot(Manifests(table), snapshot), f"whole_{table.name}", *more)
+            rows = self.snapshot(table, snapshot, *more)
+        else:
+            rows = self.read_files(capture_snapshot(Manifests(table), snapshot), f"whole_{table.name}", *more)
+        return rows if snapshot is None else with_exact_filters(rows, table)
 
     def snapshot(self, table: TableState | ICDCTable, snapshot: int | None, *more: str) -> DataFrame:
         """A table's rows at a snapshot, with the schema that the table had then."""
@@ -223,7 +226,8 @@ class SourceInput:
         ):
             main = main.coalesce(1)  # Spark groups rows with no shuffle if it knows them to be in one task.
         table = sql.table(readable.catalog, readable.name)
-        return ChangedRows(main, table, readable, needs_netting=self.files.has_copied_rows)
+        prepare = partial(with_exact_filters, table=self.table)
+        return ChangedRows(main, table, readable, needs_netting=self.files.has_copied_rows, prepare=prepare)
 
     @cached_property
     def old(self) -> DataFrame:

@@ -190,6 +190,11 @@ def _apply(inputs: Inputs, function: Function) -> Outcome:
         plan = decide(inputs.plan, env.sessions.time_zone(), obstacle=analysis.obstacle)
         inputs = Inputs(inputs.reader, _accepted(env, plan), earlier=inputs)
         analysis = analyze(inputs, output, function, earlier=analysis)
+    if analysis.obstacle:
+        raise FallbackError(
+            f"{inputs.plan.definition.table}: the batch needs a full refresh, as {inputs.plan.reason.text}. "
+            f"But that cannot be done either, as {analysis.obstacle.text}. Nothing was changed."
+        )
     if inputs.plan.mode is Mode.NOOP:
         return replace(Outcome.of_nothing(inputs.plan), judged=analysis.verdict)
     return execute(inputs, output, analysis)
@@ -200,7 +205,8 @@ def _accepted(env: Environment, plan: Plan) -> Plan:
     if plan.mode is Mode.REFUSED:
         raise FallbackError(plan.explanation)
     if plan.mode is Mode.FULL:
-        env.log.info(f"{plan.definition.table}: full refresh, because: {plan.reason.text}.")
+        log = env.log.warning if plan.reason.cause is Cause.LIBRARY_FAULT else env.log.info
+        log(f"{plan.definition.table}: full refresh, because: {plan.reason.text}.")
     return plan
 
 

@@ -13,14 +13,16 @@ from dagster_ips.batch.decision import Mode
 from dagster_ips.batch.inputs import Inputs
 from dagster_ips.batch.query_tables import EditedTable, SourceTable, UnchangedTable, rows_to_net
 from dagster_ips.batch.state_tables import StateEdit
+from dagster_ips.iceberg import schema
 from dagster_ips.iceberg.lake import redact
 from dagster_ips.iceberg.table import TableState
 from dagster_ips.query import java_errors
 from dagster_ips.query.catalyst import column_names
 from dagster_ips.query.evaluation import Evaluation, Table
 from dagster_ips.query.plan import DerivedPlan
+from dagster_ips.query.repeatability import has_unrepeatable_function
 from dagster_ips.query.stages import Method, Stage
-from dagster_ips.reasons import Cause, NeedsFallback
+from dagster_ips.reasons import BrokenInvariant, Cause, NeedsFallback, Reason
 from dagster_ips.spark import session
 from dagster_ips.spark.edit import Edit
 from dagster_ips.spark.keys import KeySet
@@ -32,6 +34,8 @@ from dagster_ips.strategies.base import Strategy
 from dagster_ips.strategies.batch import Batch
 from dagster_ips.strategies.cost import COMPUTE, Estimate
 from dagster_ips.strategies.stage_edit import STALE_LOOKUP, StageEdit
+
+_BUGS = (AssertionError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
 
 
 @dataclass(frozen=True)
@@ -76,11 +80,28 @@ class StageRunner:
         self._changed = {source.name for source in inputs.sources if source.changed_size}
 
     @cached_property
+    def _may_rewrite(self) -> bool:
+        """Whether computing every row again would change none but those of the batch.
+
+        Only then may cost decide how many rows are computed. Otherwise a rebuild would lose rows or columns
+        that others wrote, apply a changed lookup to old rows, or give them new load times and random values.
+        """
+        target = self._inputs.plan.target
+        stored = {name.lower() for name in schema.columns(target.fields)} if target else set()
+        return (
+            self._inputs.is_exact
+            and stored <= {name.lower() for name in self._plan.output.columns}
+            and not (
+                self._definition.is_partial or self._batch.has_changed_lookup or self._plan.root.volatile
+            )
+        )
+
+    @cached_property
     def _estimate(self) -> Estimate:
         inputs, strategy, tuning = self._inputs, self._definition.strategy, self._batch.tuning
         sizes = [s.table.total(s.span.to_snapshot, "total-records") for s in inputs.sources]
         sizes += [table.total(table.head, "total-records") for table in inputs.lookup_tables.values()]
-        is_free = self._definition.fallback != "fail" and not self._definition.is_partial
+        is_free = self._definition.fallback != "fail" and self._may_rewrite
         return Estimate(
             source_rows=sum(sizes),
             stored_rows=self._batch.target.row_count,
@@ -104,19 +125,28 @@ class StageRunner:
     def _stage_edit(self, stage: Stage, table: TableState | None = None) -> StageEdit:
         # What is computed from state tables alone can always be computed again.
         read, batch = stage.root.tables, self._batch
+        is_partial = batch.is_partial and not read.isdisjoint(self._definition.sources)
+        has_changed_lookup = batch.has_changed_lookup and not read.isdisjoint(self._definition.lookups)
+        is_exact = self._inputs.is_exact and not (is_partial or has_changed_lookup)
         batch = replace(
-            batch,
-            is_partial=batch.is_partial and not read.isdisjoint(self._definition.sources),
-            has_changed_lookup=batch.has_changed_lookup and not read.isdisjoint(self._definition.lookups),
+            batch, is_partial=is_partial, has_changed_lookup=has_changed_lookup, is_exact=is_exact
         )
         if stage is self._plan.target:
             names, to_stored = self._plan.output.columns, batch.query.conformed
             return StageEdit(
-                stage, self._evaluation, batch, names, to_stored, is_target=True, state_keys=self._state_keys
+                stage,
+                self._evaluation,
+                batch,
+                names,
+                to_stored,
+                self._may_rewrite,
+                is_target=True,
+                state_keys=self._state_keys,
             )
         batch = replace(batch, target=Target(self._inputs.env.lake, table, self._inputs.reader.at))
         columns = _state_columns(stage)
-        return StageEdit(stage, self._evaluation, batch, columns.names, partial(conform, schema=columns))
+        to_columns = partial(conform, schema=columns)
+        return StageEdit(stage, self._evaluation, batch, columns.names, to_columns, self._may_rewrite)
 
     def _stored_states(self) -> Mapping[str, TableState | None]:
         """By stage. They are `None` only in the first batch of an asset that starts late."""
@@ -161,9 +191,12 @@ class StageRunner:
             self._build_states()
             return self._stage_edit(self._plan.target).whole()
         except Exception as error:
-            if not java_errors.is_from_data(error):
-                raise
-        self.state_edits.clear()  # A stage may fail on rows that the query filters out. The function decides.
+            reason = self._explain_failure(error)
+        self._batch.warnings.append(
+            f"{reason.text}. The function itself gave the rows of this full refresh, and no state table was "
+            "written, so the next batch may be a full refresh too."
+        )
+        self.state_edits.clear()
         return None
 
     def _build_states(self) -> None:
@@ -207,17 +240,34 @@ class StageRunner:
                 self._add_state(stage, states[stage.name], self._increment(stage, states[stage.name]))
             edit = self._increment(self._plan.target)
         except Exception as error:
-            if not java_errors.is_from_data(error):
-                raise
-            # A key's expression may fail on rows that the query filters out. The full refresh decides.
-            text = (
-                f"the incremental plan failed on rows that the query may not meet ({session.explain(error)})"
-            )
-            raise NeedsFallback(
-                Cause.QUERY_NOT_INCREMENTAL, redact(text, self._inputs.env.lake.secrets)
-            ) from None
+            reason = self._explain_failure(error)
+            raise NeedsFallback(reason.cause, reason.text) from None
         self.estimate_text = self._estimate.text
         return edit
+
+    def _explain_failure(self, error: Exception) -> Reason:
+        """Why the stages failed. Raises the error again if the function would not do any better."""
+        cause = redact(session.explain(error), self._inputs.env.lake.secrets)
+        is_bug = isinstance(error, _BUGS) and not session.is_from_spark(error)
+        if is_bug or java_errors.is_from_plan(error):
+            error = BrokenInvariant(f"its own plan failed with {type(error).__name__} ({cause})")
+        if isinstance(error, BrokenInvariant):
+            return Reason(Cause.LIBRARY_FAULT, self._fault_report(error))
+        if not java_errors.is_from_data(error):
+            raise error
+        # A key's expression may fail on rows that the query filters out. The function decides.
+        text = f"the incremental plan failed on rows that the query may not meet ({cause})"
+        return Reason(Cause.QUERY_NOT_INCREMENTAL, text)
+
+    def _fault_report(self, error: BrokenInvariant) -> str:
+        text = (
+            f"dagster-ips found a fault in itself: {error}. Nothing from the incremental plan was published. "
+            "Please report this message, with the output of `dagster-ips explain`, the sources' schemas, and "
+            "your versions of dagster-ips and Spark"
+        )
+        if has_unrepeatable_function(self._plan.root):
+            text += ". First check that no UDF or encryption in a key or a filter gives random results"
+        return text
 
     def _increment(self, stage: Stage, table: TableState | None = None) -> Edit:
         is_first = self._cursor is None

@@ -61,7 +61,7 @@ def build(catalyst: Catalyst, java: Java, *children: Operator) -> Operator:
             catalyst=catalyst, name=name, java=java, output=output, children=children, why=unknown.why
         )
     types = [column.type.simpleString() for column in output]
-    expressions = expressions_text(catalyst, java, inputs)
+    expressions = expressions_text(catalyst, java)
     details["text"] = digest([name, settings, types, expressions])
     details["only_renames"] = name == "Project" and expressions == list(range(len(inputs)))
     return kind(catalyst=catalyst, name=name, java=java, output=output, children=children, **details)
@@ -107,7 +107,7 @@ def _classify(
     if name == "Aggregate":
         return Aggregate, _aggregate(catalyst, java, inputs), None
     if name == "Window":
-        windows = [w for each in items(java.windowExpressions()) for w in windows_in(Expression(each))]
+        windows = windows_in(catalyst, java)
         details = {
             "keys": (_key_columns(java.partitionSpec(), inputs),),
             "instability": next(filter(None, (window_instability(catalyst, w) for w in windows)), None),

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import json
+import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, lru_cache
+from importlib.resources import files
 from typing import Any
 
 from pyspark.sql import DataFrame, SparkSession, types as T
@@ -113,6 +115,24 @@ class Catalyst:
             self._classes[name] = getattr(self.spark._jvm, name)
         return self._classes[name]
 
+    def compiled(self, name: str) -> Java:
+        """An instance of a class in the folder `java`. The compiler is the one that Spark itself uses."""
+        if name not in self._classes:
+            compiler = self.java_class("org.codehaus.janino.SimpleCompiler")()
+            compiler.setParentClassLoader(self.session.getClass().getClassLoader())
+            compiler.cook((files("dagster_ips.query") / "java" / f"{name}.java").read_text())
+            self._classes[name] = compiler.getClassLoader().loadClass(name).newInstance()
+        return self._classes[name]
+
+    def find(self, trees: Java, class_name: str) -> list[Java]:
+        """The expressions of a class in a Scala sequence of plans or expressions."""
+        return list(self.compiled("Trees").find(trees, f"{_CATALYST}.expressions.{class_name}"))
+
+    def with_new_seeds(self, plan: Java, random_functions: Sequence[Java]) -> Java:
+        """A random value comes from a seed and the row's position, so a seed must never be used twice."""
+        reseeded = {each: each.withNewSeed(secrets.randbits(62)) for each in random_functions}
+        return plan.transformAllExpressionsWithSubqueries(self.rule(reseeded))
+
     def expression_class(self, name: str) -> Java:
         return self.java_class(f"{_CATALYST}.expressions.{name}")
 
@@ -159,7 +179,7 @@ class Catalyst:
             return by_id.get(expression.id, expression)
         if expression.references.isdisjoint(by_id):
             return expression
-        leaves = map(Expression, items(expression.java.collectLeaves()))
+        leaves = map(Expression, self.find(self.seq([expression.java]), "AttributeReference"))
         replacements = {
             leaf.java: by_id[leaf.id].java for leaf in leaves if leaf.id is not None and leaf.id in by_id
         }
@@ -178,7 +198,10 @@ class Catalyst:
         return self.plan_class("Join")(left, right, join_type, self.none, self.plan_class("JoinHint").NONE())
 
     def emptied(self, plan: Java) -> Java:
-        return self.plan_class("Filter")(self.literal(False), plan)
+        return self.plan_class("LocalRelation").fromExternalRows(plan.output(), self.nil)
+
+    def java_type(self, kind: T.DataType) -> Java:
+        return self.java_class("org.apache.spark.sql.types.DataType").fromJson(kind.json())
 
     def type_of(self, expression: Expression) -> T.DataType:
         if isinstance(expression, Column):

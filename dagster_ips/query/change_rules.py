@@ -6,15 +6,18 @@ evaluated on rows that never coexisted, where it might raise an error that the q
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from functools import partial
 
 from pyspark.sql import DataFrame
 
-from dagster_ips.query.catalyst import Java, column_names
+from dagster_ips.query.catalyst import Expression, Java, column_names
 from dagster_ips.query.evaluation import Evaluation, Version
 from dagster_ips.query.operators import Grouped, Join, Operator, RowWise, Scan, Union
+from dagster_ips.query.repeatability import unrepeatable_columns
 from dagster_ips.query.restriction import Restriction
 from dagster_ips.spark.delta import Delta
+from dagster_ips.spark.invariants import ChangedKeys
 from dagster_ips.spark.rows import materialize, union
 
 _VERSIONS = Version.NEW, Version.OLD
@@ -36,11 +39,22 @@ def change_of(batch: Evaluation, node: Operator) -> Delta | None:
     if not any(changes):
         return None
     if isinstance(node, Union):
-        return _total(changes)
+        return _union_change(batch, node, changes)
     if isinstance(node, Join):
         return _join_change(batch, node, changes)
     assert isinstance(node, Grouped)
     return _grouped_change(batch, node, changes)
+
+
+def is_change_exact(node: Operator) -> bool:
+    """Whether the operator's change holds only rows that really came and went.
+
+    A join finds the rows that stayed by cancelling the removed rows against the old ones. Rows do not cancel
+    if a value differs each time that it is computed. The change then only shows which keys to recompute.
+    """
+    outer_sides = [each.children[each.outer_side] for each in node.walk() if isinstance(each, Join)]
+    unrepeatable = unrepeatable_columns(node) if outer_sides else frozenset()
+    return not any(side.volatile or side.ids & unrepeatable for side in outer_sides)
 
 
 def _below_row_wise(node: Operator) -> Operator:
@@ -60,6 +74,20 @@ def _total(changes: Iterable[Delta | None]) -> Delta | None:
     return Delta(union(c.added for c in found), union(removed) if removed else None) if found else None
 
 
+def _union_change(batch: Evaluation, node: Union, changes: list[Delta | None]) -> Delta | None:
+    """The user's own union decides the types, and the names of nested fields."""
+
+    def replayed(sides: list[DataFrame | None]) -> DataFrame:
+        pairs = zip(node.children, sides, strict=True)
+        return batch.replay(
+            node, [node.catalyst.emptied(c.java) if rows is None else rows for c, rows in pairs]
+        )
+
+    added = replayed([change.added if change else None for change in changes])
+    removed = [change.removed if change else None for change in changes]
+    return Delta(added, None if all(rows is None for rows in removed) else replayed(removed))
+
+
 def _computed(node: Operator, change: Delta) -> Delta:
     """For a change that is read twice. Only one that comes out of a join is dear to compute again."""
     return change.materialized() if isinstance(_below_row_wise(node), Join | Union) else change
@@ -70,13 +98,15 @@ def _grouped_change(batch: Evaluation, node: Grouped, changes: list[Delta | None
     if node.has_one_group:
         return Delta(*(batch.rows(node, version) for version in _VERSIONS)).net_or_none()[0]
     order = [node.frame.order] if node.frame else []
-    keys = batch.key_set(
-        union(
-            batch.values(child, change.sides, [*expressions, *order])
+    changed = ChangedKeys.of(
+        (
+            change.map(partial(_keys_of, batch, child, [*expressions, *order]))
             for child, change, expressions in zip(node.children, changes, node.keys, strict=True)
             if change
-        )
+        ),
+        is_small=batch.is_small_batch,
     )
+    keys = batch.profile(changed.keys)
     if not keys.count:
         return None
 
@@ -87,7 +117,16 @@ def _grouped_change(batch: Evaluation, node: Grouped, changes: list[Delta | None
         pairs = zip(node.children, node.keys, strict=True)
         return batch.replay(node, [batch.plan(child, version, Restriction(by, keys)) for child, by in pairs])
 
-    return Delta(*map(rows, _VERSIONS)).net_or_none()[0]
+    new, old = map(rows, _VERSIONS)
+    if node.name in ("Aggregate", "Window") and is_change_exact(node.children[0]):
+        new, old = materialize(new), materialize(old)
+        found = (_keys_of(batch, node, [*node.keys[0], *order], each) for each in (new, old))
+        changed.check(*found, allows_other_keys=bool(node.frame))
+    return Delta(new, old).net_or_none()[0]
+
+
+def _keys_of(batch: Evaluation, node: Operator, keys: Sequence[Expression], rows: DataFrame) -> DataFrame:
+    return batch.values(node, [rows], keys)
 
 
 def _join_change(batch: Evaluation, join: Join, changes: list[Delta | None]) -> Delta | None:

@@ -13,8 +13,8 @@ from dagster_ips.iceberg.table import TableState
 from dagster_ips.query.builder import conjuncts
 from dagster_ips.query.catalyst import Expression, Java
 from dagster_ips.query.expression_cost import is_cheap, is_expensive
-from dagster_ips.query.operators import Constant, Join, Operator, Scan
-from dagster_ips.query.pushdown_barrier import without_pushdown
+from dagster_ips.query.operators import Constant, Join, Operator, RowWise, Scan
+from dagster_ips.query.pushdown_barrier import computed_here, without_pushdown
 from dagster_ips.query.restriction import Restriction
 from dagster_ips.spark import sql
 from dagster_ips.spark.delta import Delta
@@ -57,7 +57,7 @@ class Evaluation:
     def __init__(self, tables: Mapping[str, Table], tuning: Tuning, *, is_small_batch: bool) -> None:
         self.tables = tables
         self.tuning = tuning
-        self._is_small_batch = is_small_batch
+        self.is_small_batch = is_small_batch
 
     def rows(self, node: Operator, version: Version, wanted: Restriction | None = None) -> DataFrame:
         return node.catalyst.to_frame(self.plan(node, version, wanted), node.output)
@@ -95,10 +95,12 @@ class Evaluation:
             )
         return node.catalyst.to_frame(node.catalyst.to_plan(rows, node.output), expressions).toDF(*names)
 
-    def key_set(self, keys: DataFrame, *, exact: Sequence[int] = ()) -> KeySet:
+    def key_set(self, keys: DataFrame) -> KeySet:
         """Runs one job, which also fixes the keys, as they are used several times."""
-        rows = materialize(keys if self._is_small_batch else keys.distinct())
-        return profile(rows, self.tuning, exact=exact, is_small=self._is_small_batch)
+        return self.profile(materialize(keys if self.is_small_batch else keys.distinct()))
+
+    def profile(self, materialized_keys: DataFrame) -> KeySet:
+        return profile(materialized_keys, self.tuning, is_small=self.is_small_batch)
 
     def partners(self, join: Join, side: int, others: Iterable[DataFrame]) -> Restriction | None:
         """The rows of one side of a join that can match these rows of its other side."""
@@ -172,6 +174,8 @@ class Evaluation:
             return plan
         rows, count = node.catalyst.to_frame(plan, [*node.output, *wanted.expressions]), len(node.output)
         keys = rows.columns[count:]
+        if isinstance(node, RowWise):  # Spark would push the filter on, however large its keys grow.
+            rows = computed_here(rows, keys)
         return node.catalyst.to_plan(wanted.apply(rows, keys).drop(*keys), node.output)
 
 

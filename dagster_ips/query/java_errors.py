@@ -6,7 +6,7 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from pyspark.errors import PythonException
+from pyspark.errors import AnalysisException, PythonException
 
 from dagster_ips.errors import ConflictError, IPSError, LostExecutorError
 from dagster_ips.iceberg.lake import redact
@@ -73,6 +73,13 @@ def translate(table: str, error: BaseException, secrets: tuple[str, ...]) -> IPS
     else:
         remedy = "Nothing was left half published; fix the cause and run again."
     return kind(f"{table}: Spark failed: {cause.rstrip('.;')}. {remedy}")
+
+
+def is_from_plan(error: BaseException) -> bool:
+    """Whether Spark refused a plan, or met what it takes for an error of its own."""
+    return isinstance(error, AnalysisException) or (
+        is_from_spark(error) and "[INTERNAL_ERROR" in explain(error)
+    )
 
 
 def is_from_data(error: BaseException) -> bool:

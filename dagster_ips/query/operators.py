@@ -14,6 +14,7 @@ from dagster_ips.spark.types import content_order, is_float, parts
 Keys = tuple[Expression, ...]
 STATE_PREFIX = "state "
 """Starts the name of a state table in a query. No parameter of a function can be named so."""
+_MAX_PUSHED_NODES = 200
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -110,11 +111,26 @@ class RowWise(Operator):
             if self.catalyst.is_volatile(expression) or (below and expression.references & below)
         }
 
+    @cached_property
+    def _random_functions(self) -> list[Java]:
+        return self.catalyst.find(self.java.expressions(), "ExpressionWithRandomSeed")
+
     def push_down(self, expression: Expression, child: int) -> Expression | None:
         known = (self.children[0].ids | self.definitions.keys()) - self.volatile
-        return (
-            self.catalyst.substitute(expression, self.definitions) if expression.references <= known else None
-        )
+        if not expression.references <= known:
+            return None
+        pushed = self.catalyst.substitute(expression, self.definitions)
+        if expression.id is not None or pushed is expression:
+            return pushed
+        # A chain of projections that each use a column twice would double the expression at every step.
+        size = self.catalyst.compiled("Trees").size(pushed.java, _MAX_PUSHED_NODES)
+        return pushed if size < _MAX_PUSHED_NODES else None
+
+    def replay(self, inputs: Sequence[Java]) -> Java:
+        plan = super().replay(inputs)
+        if self.volatile and self._random_functions:
+            return self.catalyst.with_new_seeds(plan, self._random_functions)
+        return plan
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -129,8 +145,14 @@ class Union(Operator):
         )
 
     def push_down(self, expression: Expression, child: int) -> Expression | None:
-        pairs = zip(self.output, self.children[child].output, strict=True)
-        return self.catalyst.substitute(expression, {column.id: given for column, given in pairs})
+        """A union matches the fields of structs by position, so a child may have other names for them."""
+        replacements: dict[int, Expression] = {}
+        for column, given in zip(self.output, self.children[child].output, strict=True):
+            replacements[column.id] = given
+            if column.id in expression.references and column.type.simpleString() != given.type.simpleString():
+                renamed = self.catalyst.cast(given.java, column.java.dataType().asNullable())
+                replacements[column.id] = Expression(renamed)
+        return self.catalyst.substitute(expression, replacements)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -11,6 +11,7 @@ from pyspark.sql import DataFrame
 
 from dagster_ips.query.catalyst import Catalyst, Java, items
 from dagster_ips.reasons import NotIncremental
+from dagster_ips.spark.time_zone import EXCLUDED_RULES
 
 _OPTIMIZER = "org.apache.spark.sql.catalyst.optimizer"
 # These rules prepare a plan for execution. They hide what an operator means, or give a result that differs
@@ -27,7 +28,6 @@ _EXCLUDED_RULES = (
     "LimitPushDownThroughWindow",
     "MergeScalarSubqueries",
     "MergeSubplans",
-    "OptimizeIn",
     "RemoveLiteralFromGroupExpressions",
 )
 # The same, but Spark's setting cannot exclude them.
@@ -39,20 +39,26 @@ _SKIPPED_RULES = (
     "RewriteDistinctAggregates",
 )
 _SETTINGS = {
-    "spark.sql.optimizer.excludedRules": ",".join(f"{_OPTIMIZER}.{rule}" for rule in _EXCLUDED_RULES),
     "spark.sql.constraintPropagation.enabled": "false",
     "spark.sql.debug.maxToStringFields": str(2**31 - 1),
 }
+_LEAST_DRAWN_SEED = 10**9
+"""A smaller seed was typed by the user. Spark draws its own from all 64-bit integers."""
 
 
 @contextmanager
 def planning_settings(catalyst: Catalyst) -> Iterator[None]:
-    """Makes the plan and its text the same however the session is tuned."""
+    """Makes the plan and its text the same however the session is tuned.
+
+    The rules that the session excludes stay excluded, as a rule can change a result.
+    """
     settings = catalyst.spark.conf
-    before = {key: settings.get(key, None) for key in _SETTINGS}
+    excluded = [settings.get(EXCLUDED_RULES, None), *(f"{_OPTIMIZER}.{rule}" for rule in _EXCLUDED_RULES)]
+    wanted = {**_SETTINGS, EXCLUDED_RULES: ",".join(filter(None, excluded))}
+    before = {key: settings.get(key, None) for key in wanted}
     catalyst.activate()
     try:
-        for key, value in _SETTINGS.items():
+        for key, value in wanted.items():
             settings.set(key, value)
         yield
     finally:
@@ -68,16 +74,30 @@ def optimize(catalyst: Catalyst, rows: DataFrame) -> Java:
         plan = plan.transformAllExpressionsWithSubqueries(catalyst.rule(stand_ins))
         if catalyst.contains(plan, "CURRENT_LIKE"):
             raise NotIncremental("it reads a property of the session, such as current_user()")
-    for max_iterations, rules in _batches(catalyst):
-        for _ in range(max_iterations):
-            before = plan
-            for rule in rules:
-                plan = rule(plan)
-            if plan.fastEquals(before):
-                break
+    for max_passes, rules in _batches(catalyst, catalyst.spark.conf.get(EXCLUDED_RULES)):
+        plan = catalyst.compiled("Trees").applyRules(plan, rules, max_passes)
     if stand_ins:
         plan = plan.transformAllExpressionsWithSubqueries(catalyst.rule({v: k for k, v in stand_ins.items()}))
-    return plan
+    return plan if plan.deterministic() else _with_numbered_seeds(catalyst, plan)
+
+
+def apply_rule(catalyst: Catalyst, name: str, plan: Java) -> Java:
+    """Apply a rule that `optimize` leaves out, unless the session excludes it. Needs `planning_settings`."""
+    excluded = [rule.strip() for rule in (catalyst.spark.conf.get(EXCLUDED_RULES) or "").split(",")]
+    is_excluded_by_session = excluded.count(f"{_OPTIMIZER}.{name}") > _EXCLUDED_RULES.count(name)
+    return plan if is_excluded_by_session else catalyst.java_class(f"{_OPTIMIZER}.{name}").apply(plan)
+
+
+def _with_numbered_seeds(catalyst: Catalyst, plan: Java) -> Java:
+    """Spark draws new seeds for each plan. Numbered in order, they give the same digest every time."""
+    numbers: dict[int, int] = {}
+    numbered = {}
+    for function in catalyst.find(catalyst.seq([plan]), "ExpressionWithRandomSeed"):
+        seed = function.seedExpression().eval(None) or 0
+        if abs(seed) >= _LEAST_DRAWN_SEED:
+            number = numbers.setdefault(seed, len(numbers))
+            numbered[function] = function.withNewSeed(_LEAST_DRAWN_SEED + number)
+    return plan.transformAllExpressionsWithSubqueries(catalyst.rule(numbered))
 
 
 def _stand_ins_for_time(catalyst: Catalyst) -> dict[Java, Java]:
@@ -91,14 +111,17 @@ def _stand_ins_for_time(catalyst: Catalyst) -> dict[Java, Java]:
     }
 
 
-@lru_cache(maxsize=2)
-def _batches(catalyst: Catalyst) -> list[tuple[int, list[Java]]]:
-    """The session's own rules in their own order: each batch's greatest number of passes, and its rules."""
+@lru_cache(maxsize=8)
+def _batches(catalyst: Catalyst, excluded_rules: str | None) -> list[tuple[int, Java]]:
+    """The session's own rules in their own order: each batch's greatest number of passes, and its rules.
+
+    Spark leaves out the `excluded_rules` by itself. Here they are only the key of the cache.
+    """
 
     def is_wanted(rule: Java) -> bool:
         return rule.ruleName().rpartition(".")[2] not in (*_EXCLUDED_RULES, *_SKIPPED_RULES)
 
     return [
-        (batch.strategy().maxIterations(), [rule.apply for rule in items(batch.rules()) if is_wanted(rule)])
+        (batch.strategy().maxIterations(), catalyst.seq(filter(is_wanted, items(batch.rules()))))
         for batch in items(catalyst.session.sessionState().optimizer().batches())
     ]

@@ -10,7 +10,8 @@ from pyspark.sql import types as T
 from dagster_ips.query import builder
 from dagster_ips.query.catalyst import Catalyst, Column, Expression, Java, items
 from dagster_ips.query.operators import Aggregate, Constant, Operator
-from dagster_ips.spark.types import is_collated, is_nested, is_storable, kind_of
+from dagster_ips.query.optimizer import apply_rule
+from dagster_ips.spark.types import is_collated, is_nested, is_storable, kind_of, with_text_for_unstorable
 
 ONE_GROUP = "one group"
 """Names the constant key under which an aggregate with no keys is stored."""
@@ -37,6 +38,8 @@ class Measure:
 def measures_of(node: Operator) -> dict[int, Measure] | None:
     """By column id, the measures of an aggregate all of whose results can be combined."""
     if not isinstance(node, Aggregate) or len(node.keys[0]) < len({column.id for column in node.groups}):
+        return None
+    if any(with_text_for_unstorable(column.type) != column.type for column in node.groups):
         return None
     found = {}
     for column, expression in zip(node.output[len(node.groups) :], node.measures, strict=True):
@@ -120,8 +123,7 @@ def _summed_for_average(catalyst: Catalyst, argument: Expression) -> Java:
     kind = catalyst.type_of(argument)
     if kind_of(kind) not in ("int", "long"):
         return argument.java
-    decimal = catalyst.java_class("org.apache.spark.sql.types.DataType").fromJson(T.DecimalType(20, 0).json())
-    return catalyst.cast(argument.java, decimal)
+    return catalyst.cast(argument.java, catalyst.java_type(T.DecimalType(20, 0)))
 
 
 def _finish(
@@ -133,10 +135,24 @@ def _finish(
     ):  # No state row is a count of 0.
         zero = catalyst.cast(catalyst.literal(0), values[-1].dataType())
         values[-1] = catalyst.expression_class("Coalesce")(catalyst.seq([values[-1], zero]))
-    value = values[0]
-    if measure.role == "average":  # Spark's own last step, so that types and rounding are its own.
-        function = expression.java.aggregateFunction()
-        buffers = zip(items(function.aggBufferAttributes()), values, strict=True)
-        given = {b.exprId().id(): Expression(catalyst.cast(v, b.dataType())) for b, v in buffers}
-        value = catalyst.substitute(Expression(function.evaluateExpression()), given).java
+    value = _average(catalyst, expression, *values) if measure.role == "average" else values[0]
     return catalyst.alias(value, column.name, column.java_id)
+
+
+def _average(catalyst: Catalyst, average: Expression, total: Java, count: Java) -> Java:
+    """Spark's own last step of an average, so that the type and the rounding are Spark's too.
+
+    For a short decimal, an optimizer rule averages the unscaled values as doubles, which rounds differently.
+    """
+    plan = catalyst.project([catalyst.alias(average.java, "value")], catalyst.plan_class("OneRowRelation")())
+    optimized = apply_rule(catalyst, "DecimalAggregates", plan).projectList().head().child()
+    inner, *_ = catalyst.find(catalyst.seq([optimized]), "aggregate.AggregateExpression")
+    function = inner.aggregateFunction()
+    if optimized.nodeName() != average.kind:
+        unit = catalyst.literal(10 ** total.dataType().scale())
+        unit = catalyst.cast(unit, catalyst.java_type(T.DecimalType(12, 0)))
+        total = catalyst.expression_class("Multiply")(total, unit)
+    buffers = zip(items(function.aggBufferAttributes()), (total, count), strict=True)
+    given = {b.exprId().id(): Expression(catalyst.cast(v, b.dataType())) for b, v in buffers}
+    value = catalyst.substitute(Expression(function.evaluateExpression()), given).java
+    return optimized.transformUp(catalyst.rule({inner: value}))

@@ -27,8 +27,7 @@ class Placeholders:
         self._names: dict[int, str] = {}
         for name, schema in schemas.items():
             rdd = catalyst.java_class("org.apache.spark.rdd.UnionRDD")(context, parts, any_type)
-            java_schema = catalyst.java_class("org.apache.spark.sql.types.DataType").fromJson(schema.json())
-            frame = catalyst.session.internalCreateDataFrame(rdd, java_schema, False)
+            frame = catalyst.session.internalCreateDataFrame(rdd, catalyst.java_type(schema), False)
             self.frames[name], self._names[rdd.id()] = DataFrame(frame, catalyst.spark), name
 
     @contextmanager

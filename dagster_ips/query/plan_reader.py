@@ -6,7 +6,6 @@ A scalar subquery is a join with a one-row input. A scan has only the columns th
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from functools import partial
 
 from pyspark.sql import functions as F
@@ -16,8 +15,10 @@ from dagster_ips.query import builder
 from dagster_ips.query.catalyst import Catalyst, Expression, Java, items, references_of
 from dagster_ips.query.operators import Aggregate, Constant, Opaque, Operator, RowWise, Scan
 from dagster_ips.query.placeholders import Placeholders
+from dagster_ips.query.subquery_limits import is_unordered_row_number, with_explicit_order
 from dagster_ips.reasons import NotIncremental
 from dagster_ips.spark.rows import materialize
+from dagster_ips.spark.types import can_be_key
 
 _MAX_CONSTANT_ROWS = 10_000
 
@@ -25,7 +26,10 @@ _MAX_CONSTANT_ROWS = 10_000
 def read_plan(catalyst: Catalyst, plan: Java, placeholders: Placeholders) -> Operator:
     def read(java: Java, used: frozenset[int] | None = None) -> Operator:
         """`used` has the ids of the columns that are needed above, or is `None` for all."""
-        name, given = java.nodeName(), items(java.children())
+        name = java.nodeName()
+        if name == "Window" and is_unordered_row_number(catalyst, java):
+            return read(with_explicit_order(catalyst, java), used)
+        given = items(java.children())
         if not given:
             return _leaf(catalyst, java, placeholders, used)
         if name in ("Project", "Aggregate"):
@@ -53,7 +57,7 @@ def read_plan(catalyst: Catalyst, plan: Java, placeholders: Placeholders) -> Ope
         return with_subqueries(catalyst.project(results, node.java), [node])
 
     def with_subqueries(java: Java, children: list[Operator]) -> Operator:
-        subqueries = list(_subqueries(catalyst, map(Expression, items(java.expressions()))))
+        subqueries = [Expression(each) for each in catalyst.find(java.expressions(), "SubqueryExpression")]
         if not subqueries:
             return builder.build(catalyst, java, *children)
         output, values = items(java.output()), {}
@@ -79,17 +83,6 @@ def read_plan(catalyst: Catalyst, plan: Java, placeholders: Placeholders) -> Ope
     return root
 
 
-def _subqueries(
-    catalyst: Catalyst, expressions: Iterator[Expression] | list[Expression]
-) -> Iterator[Expression]:
-    for expression in expressions:
-        if catalyst.contains(expression.java, "PLAN_EXPRESSION"):
-            if expression.kind in ("ScalarSubquery", "Exists", "ListQuery", "LateralSubquery"):
-                yield expression
-            else:
-                yield from _subqueries(catalyst, expression.children)
-
-
 def _one_value(subquery: Operator) -> Operator:
     """The subquery as exactly one row: NULL for none, and an error for several, as in Spark."""
     catalyst, node = subquery.catalyst, subquery
@@ -99,10 +92,10 @@ def _one_value(subquery: Operator) -> Operator:
     if not isinstance(node, Aggregate) or node.groups:
         function = catalyst.expression_class
         count = function("aggregate.Count")(catalyst.seq([catalyst.literal(1)]))
-        measures = [
-            catalyst.alias(f.toAggregateExpression(), "value")
-            for f in (function("aggregate.Max")(value), count)
-        ]
+        # Unlike `first`, a maximum needs no state table of all the rows. But maps have no order.
+        is_ordered = can_be_key(subquery.output[0].type)
+        only = function("aggregate.Max")(value) if is_ordered else function("aggregate.First")(value, False)
+        measures = [catalyst.alias(f.toAggregateExpression(), "value") for f in (only, count)]
         subquery = builder.aggregate([], measures, subquery)
         rows = catalyst.to_frame(subquery.java, subquery.output)
         error = F.raise_error("More than one row returned by a subquery used as an expression.")
@@ -147,6 +140,8 @@ def _leaf(
         content = sorted(map(repr, map(tuple, texts.limit(_MAX_CONSTANT_ROWS + 1).collect())))
         if len(content) > _MAX_CONSTANT_ROWS:
             return outside(why=f"it holds over {_MAX_CONSTANT_ROWS:,} rows of its own. Make them a lookup")
+    elif name == "UnionLoopRef":
+        return outside(why="it uses WITH RECURSIVE, whose change cannot be derived")
     elif name != "OneRowRelation":
         return outside(
             why=f"it reads {_describe(java)}, which is not one of its arguments, so its changes cannot be "

@@ -7,13 +7,21 @@ groups merge, and for a collated column, whose groups hold values that a plain s
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 
-from pyspark.sql import DataFrame
+from pyspark.sql import DataFrame, functions as F
 
 
 def without_pushdown(rows: DataFrame) -> DataFrame:
     """The same rows. The optimizer moves no predicate past one that is non-deterministic."""
     return rows.where("spark_partition_id() >= 0")
+
+
+def computed_here(rows: DataFrame, columns: Sequence[str]) -> DataFrame:
+    """The same rows. No filter moves below a projection in which a column is non-deterministic."""
+    return rows.withColumns(
+        {name: F.expr(f"IF(spark_partition_id() >= 0, {name}, NULL)") for name in columns}
+    )
 
 
 def safe_to_filter(rows: DataFrame) -> DataFrame:

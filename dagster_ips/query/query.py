@@ -9,6 +9,7 @@ from typing import cast
 from pyspark.sql import DataFrame, types as T
 
 from dagster_ips.errors import StrategyError
+from dagster_ips.query.repeatability import with_new_seeds
 from dagster_ips.spark.rows import conform
 
 
@@ -50,7 +51,8 @@ class Query:
         self._schema: T.StructType | None = None
 
     def __call__(self, slices: Mapping[str, DataFrame], scope: Scope = Scope.CHANGE) -> DataFrame:
-        return self.conformed(self._function(slices, scope))
+        output = self.conformed(self._function(slices, scope))
+        return with_new_seeds(output) if scope is Scope.CHANGE else output
 
     def conformed(self, result: object) -> DataFrame:
         """An output of the function, however it was computed, in the types in which it is stored."""

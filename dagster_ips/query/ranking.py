@@ -28,7 +28,7 @@ def descending_row_number(node: Operator) -> tuple[int, list[int]] | None:
         if each.nullOrdering().sql() != "NULLS LAST":
             return None
         order.append(column)
-    return node.output[-1].id, list(dict.fromkeys(order))
+    return (node.output[-1].id, list(dict.fromkeys(order))) if order else None
 
 
 def keeps_only_first(condition: Expression, row_number: int) -> bool:

@@ -119,7 +119,8 @@ def pruning_text(expression: Expression, names: Mapping[int, str]) -> str | None
         return sql.quote(names[expression.id])
     kind, arguments = expression.kind, expression.children
     if kind == "GetStructField":
-        inner, name = pruning_text(arguments[0], names), expression.java.extractFieldName()
+        inner = pruning_text(arguments[0], names)
+        name = arguments[0].java.dataType().apply(expression.java.ordinal()).name()
         path = f"{(inner or '').strip('`')}.{name}"
         is_plain = arguments[0].id is None or "." not in names[arguments[0].id]
         return path if is_plain and "." not in name and _PLAIN_PATH.fullmatch(path) else None

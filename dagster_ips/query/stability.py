@@ -37,10 +37,8 @@ def window_instability(catalyst: Catalyst, window: Expression) -> str | None:
     return aggregate_instability(catalyst, function)
 
 
-def windows_in(expression: Expression) -> list[Expression]:
-    if expression.kind == "WindowExpression":
-        return [expression]
-    return [window for child in expression.children for window in windows_in(child)]
+def windows_in(catalyst: Catalyst, node: Java) -> list[Expression]:
+    return [Expression(each) for each in catalyst.find(node.windowExpressions(), "WindowExpression")]
 
 
 def bounded_frame(

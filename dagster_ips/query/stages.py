@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
+from functools import cached_property
+from itertools import takewhile
 
 from dagster_ips.query import builder
 from dagster_ips.query.catalyst import Expression, column_names
@@ -12,6 +14,7 @@ from dagster_ips.query.operators import (
     STATE_PREFIX,
     Aggregate,
     Frame,
+    FullJoin,
     Grouped,
     Join,
     Operator,
@@ -22,8 +25,11 @@ from dagster_ips.query.operators import (
 from dagster_ips.query.partials import Measure, measures_of, split
 from dagster_ips.query.plan_digest import query_digest
 from dagster_ips.query.ranking import descending_row_number, keeps_only_first
+from dagster_ips.query.repeatability import drawn_columns, is_unrepeatable, unrepeatable_columns
 from dagster_ips.reasons import NotIncremental
-from dagster_ips.spark.types import is_storable, parts
+from dagster_ips.spark.types import is_storable, parts, with_text_for_unstorable
+
+_KEEPING_GROUPS = ("Project", "Aggregate", "Window", "Expand", *builder.ORDERING)
 
 
 class Method(Enum):
@@ -62,6 +68,17 @@ class Stage:
     def name(self) -> str:
         return STATE_PREFIX + query_digest(self.root)
 
+    @cached_property
+    def unrepeatable(self) -> frozenset[int]:
+        """The ids of the columns that may get other values when they are computed again."""
+        return unrepeatable_columns(self.root)
+
+    @property
+    def keeps_every_group(self) -> bool:
+        """Whether each key that the input has is a key of the output too."""
+        above_input = takewhile(lambda node: node is not self.input, self.root.walk())
+        return all(node.name in _KEEPING_GROUPS for node in above_input)
+
     @property
     def is_row_wise(self) -> bool:
         return all(isinstance(node, RowWise | Scan) for node in self.root.walk())
@@ -73,6 +90,8 @@ def cut_into_stages(root: Operator) -> list[Stage]:
 
     def store(node: Operator, purpose: str) -> Operator:
         """Make the operator's rows a state table, and return the scan that stands for it."""
+        if any(with_text_for_unstorable(column.type) != column.type for column in node.output):
+            return _through_text(node, lambda as_text: store(as_text, purpose))
         types = [kind for c in node.output for kind in (c.type, *(member for _, member in parts(c.type)))]
         if unfit := [kind.simpleString() for kind in types if not is_storable(kind)]:
             raise NotIncremental(f"{purpose} needs a state table, and Iceberg cannot store a {unfit[0]}")
@@ -113,11 +132,15 @@ def cut_into_stages(root: Operator) -> list[Stage]:
         measures = measures_of(top)
         if measures and top is node and isinstance(node, Aggregate):
             return split(node, measures, lambda partial: store(partial, "an aggregate's partial results"))
-        if isinstance(top, Grouped) and top.instability and not measures:
-            return store(node, f"the result of {top.instability}, which may differ if it is computed again")
+        if not measures and (instability := _instability(top)):
+            return store(node, f"the result of {instability}, which may differ if it is computed again")
         if isinstance(node, Grouped) and node.has_one_group:
             return over_stored_inputs(node)
-        return replace(node, children=tuple(map(exact, node.children)))
+        children = list(map(exact, node.children))
+        for i, child in enumerate(children):
+            if _repeats_rows(node, i) and drawn_columns(child):
+                children[i] = store(node.children[i], "random values, which several rows may share")
+        return replace(node, children=tuple(children))
 
     def over_stored_inputs(node: Operator) -> Operator:
         """An operator that needs all of its input, with that input in state tables."""
@@ -139,6 +162,43 @@ def cut_into_stages(root: Operator) -> list[Stage]:
             needed |= stage.root.tables
             stages.insert(0, stage)
     return stages
+
+
+def _through_text(node: Operator, store: Callable[[Operator], Operator]) -> Operator:
+    """The operator's rows from a state table, which holds as text the values that Iceberg cannot store."""
+    catalyst, encoded, decoded = node.catalyst, [], []
+    for column in node.output:
+        kind = with_text_for_unstorable(column.type)
+        if kind == column.type:
+            encoded.append(column.java)
+            decoded.append(column.java)
+        else:
+            text = catalyst.alias(
+                catalyst.cast(column.java, catalyst.java_type(kind).asNullable()), column.name
+            )
+            value = catalyst.cast(text.toAttribute(), column.java.dataType().asNullable())
+            encoded.append(text)
+            decoded.append(catalyst.alias(value, column.name, column.java_id))
+    return builder.project(decoded, store(builder.project(encoded, node)))
+
+
+def _instability(node: Operator) -> str | None:
+    """What may give another result on the same rows: the operator, or a limit that is computed with it."""
+    if not isinstance(node, Grouped):
+        return None
+    return node.instability or ("limit" if node.has_one_group and _is_over_limit(node) else None)
+
+
+def _is_over_limit(node: Operator) -> bool:
+    """Whether `over_stored_inputs` leaves a limit between the operator and the state tables."""
+    return any(_keeps_order(c) and (c.name in builder.LIMITS or _is_over_limit(c)) for c in node.children)
+
+
+def _repeats_rows(node: Operator, child: int) -> bool:
+    """Whether one row of the child can give several of the operator's rows."""
+    if isinstance(node, Join):
+        return node.how in ("inner", "left", "right") or child != node.outer_side
+    return isinstance(node, FullJoin) or node.name in ("Generate", "Expand")
 
 
 def _label(node: Operator) -> str:
@@ -248,7 +308,12 @@ def _recomputing(root: Operator) -> Stage | None:
         if stage and (len(pushed) < len(keys) or measures_of(node)):
             break
         if isinstance(node, Grouped):
-            pushed = {i: key for i, key in pushed.items() if key.references}
+            # A stored row could not be found by a key that comes out differently the next time.
+            pushed = {
+                i: key
+                for i, key in pushed.items()
+                if key.references and not is_unrepeatable(node.catalyst, key)
+            }
             order = [i for i, key in keys.items() if node.frame and key.id == node.frame.order.id]
             if not stage and node.frame:
                 if not order:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from dagster_ips.query.catalyst import Expression, items
 from dagster_ips.query.operators import Grouped, Join, Operator, RowWise, Union
+from dagster_ips.query.repeatability import encrypted_columns
 from dagster_ips.reasons import NotIncremental
 
 _POSITIONAL = re.compile(r"\b(monotonically_increasing_id|spark_partition_id|input_file_\w+)\(", re.I)
@@ -70,7 +71,8 @@ def numbered_columns(node: Operator) -> frozenset[int]:
 
 def volatile_columns(root: Operator, names: Sequence[str]) -> list[str]:
     """Those of the output's columns that have other values each time that the query runs."""
-    return [name for name, column in zip(names, root.output, strict=True) if column.id in root.volatile]
+    differing = root.volatile | encrypted_columns(root)
+    return [name for name, column in zip(names, root.output, strict=True) if column.id in differing]
 
 
 def constant_columns(root: Operator, names: Sequence[str]) -> dict[str, str]:

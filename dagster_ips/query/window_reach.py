@@ -107,7 +107,7 @@ def _along_order(node: Operator, key: Expression, time: Expression, row: int) ->
     order, unit = _counted(_before_projections(node.children[0], Expression(first.child()))[0])
     if not (order.is_same(key) or order.is_same(time)):
         return None
-    windows = [w for each in items(node.java.windowExpressions()) for w in windows_in(Expression(each))]
+    windows = windows_in(node.catalyst, node.java)
     ends: list[tuple[float, bool]] = [(0, True)]
     for window in windows:
         frame = window.java.windowSpec().frameSpecification()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import cached_property
 
 from pyspark.sql import DataFrame, SparkSession, Window, functions as F
@@ -24,9 +25,21 @@ def read_snapshot(
 class ChangedRows:
     """The rows of an ICDC table, whose quoted name is `table` and whose main branch is `main`."""
 
-    def __init__(self, main: DataFrame, table: str, icdc: ICDCTable, *, needs_netting: bool) -> None:
-        """`needs_netting`: `raw` may hold rows that were only copied, or that came and went in the batch."""
-        self.main = main
+    def __init__(
+        self,
+        main: DataFrame,
+        table: str,
+        icdc: ICDCTable,
+        *,
+        needs_netting: bool,
+        prepare: Callable[[DataFrame], DataFrame] = lambda rows: rows,
+    ) -> None:
+        """`needs_netting`: `raw` may hold rows that were only copied, or that came and went in the batch.
+
+        `prepare` is applied to each read of the table, before any filter can reach it.
+        """
+        self.main = prepare(main)
+        self._prepare = prepare
         self._table = table
         self._pairs = icdc.pairs
         self.needs_netting = needs_netting
@@ -60,7 +73,9 @@ class ChangedRows:
             for side, snapshot in ((removed, before), (added, after)):
                 if snapshot is not None:
                     side.append(read_snapshot(spark, self._table, snapshot))
-        return Delta(*(union(side or [self.main.limit(0)]) for side in (added, removed)))
+        return Delta(
+            *(self._prepare(union(side)) if side else self.main.limit(0) for side in (added, removed))
+        )
 
     def _deleted_on_one_side(self, before: int | None, after: int | None) -> DataFrame:
         """The weighted rows by which two snapshots of the same files differ. No live row is shuffled."""

@@ -59,6 +59,17 @@ class Filter:
 NO_FILTER = Filter("true", {})
 
 
+@dataclass(frozen=True)
+class _ColumnKey:
+    """An expression whose values bound those of one column."""
+
+    path: Path
+    kind: str
+    """The expression's own type. A range of any other type says nothing about the column."""
+    unit: str | None = None
+    """The unit of time to which the expression truncates the column, if it does."""
+
+
 def bare_name(expression: str) -> str | None:
     """The name in an expression that is nothing more, whatever its brackets and quotes."""
     match = re.fullmatch(rf"[\s(]*{_NAME}[\s)]*", expression)
@@ -67,28 +78,37 @@ def bare_name(expression: str) -> str | None:
 
 def base_column(fields: Fields, expression: str) -> Path | None:
     """The column that an expression is, or is a date, a year or a truncation of."""
-    return _parse(fields, expression)[0]
+    key = _parse(fields, expression)
+    return key.path if key else None
 
 
-def _parse(fields: Fields, expression: str) -> tuple[Path | None, str | None]:
-    """The column in the expression, and the unit of time to which the expression truncates it."""
+def _parse(fields: Fields, expression: str) -> _ColumnKey | None:
+    def key(name: str, kind: str | None = None, unit: str | None = None) -> _ColumnKey | None:
+        path = _find(fields, name)
+        return _ColumnKey(path, kind or fields[path].type, unit) if path else None
+
     if match := _DATE_OF.fullmatch(expression):
-        path, unit = _parse(fields, match[1] or match[2])
-        return path, "day" if unit in (None, "hour") else unit
+        inner = _parse(fields, match[1] or match[2])
+        if inner is None or (inner.unit and inner.kind == "int"):
+            return None
+        return _ColumnKey(inner.path, "date", "day" if inner.unit in (None, "hour") else inner.unit)
     if match := re.fullmatch(_NAME, expression):
-        return _find(fields, match[1]), None
+        return key(match[1])
     if match := _YEAR_OF.fullmatch(expression):
-        return _find(fields, match[1]), "year"
-    for pattern, name_at, unit_at in ((_DATE_TRUNC, 2, 1), (_TRUNC, 1, 2)):
-        if (match := pattern.fullmatch(expression)) and match[unit_at].lower() in UNITS:
-            return _find(fields, match[name_at]), UNITS[match[unit_at].lower()]
-    return None, None
+        return key(match[1], "int", "year")
+    if (match := _DATE_TRUNC.fullmatch(expression)) and (unit := UNITS.get(match[1].lower())):
+        return key(match[2], "timestamptz", unit)
+    match = _TRUNC.fullmatch(expression)
+    unit = UNITS.get(match[2].lower()) if match else None
+    # For a unit under a week, `trunc` gives NULL.
+    return key(match[1], "date", unit) if match and unit not in (None, "day", "hour") else None
 
 
 def _find(fields: Fields, name: str) -> Path | None:
     if name.startswith("`"):
         return schema.find(fields, name[1:-1].replace("``", "`"))
-    path = schema.find(fields, name)
+    exact = tuple(name.split("."))
+    path = exact if exact in fields else schema.find(fields, name)
     return None if path and "." in name and len(path) == 1 else path
 
 
@@ -96,8 +116,8 @@ def filter_for(
     spark: SparkSession, table: TableState, expression: str, kind: str, values: ChangeRange
 ) -> Filter:
     """A filter that keeps each row of the table in which the expression, of type `kind`, is in `values`."""
-    path, unit = _parse(table.fields, expression)
-    field = table.fields[path] if path else None
+    key = _parse(table.fields, expression)
+    field = table.fields[key.path] if key else None
     if not can_prune(kind) or values == UNBOUNDED:
         return NO_FILTER
     candidates = [field] if field else table.fields.values()
@@ -106,14 +126,15 @@ def filter_for(
     if kind == "string" and not (field and _is_identity_partition(table, field.id)):
         # A file's bounds are wrong past their ASCII prefix if it holds a string that is not valid UTF-8.
         values = ChangeRange(tuple(ascii_interval(*span) for span in values.intervals), values.has_nulls)
-    if path and field:
+    if key and field and (key.kind == kind or {key.kind, kind} <= {"int", "long"}):
         stored = None
-        if unit is None and (field.type == kind or {field.type, kind} <= {"int", "long"}):
+        if key.unit is None:
             stored = values
-        elif unit and field.type in TEMPORAL:
-            stored = _before_truncation(spark, values.at_most(sql.MAX_INTERVALS), kind, unit, field.type)
+        elif field.type in TEMPORAL:
+            few = values.at_most(sql.MAX_INTERVALS)
+            stored = _before_truncation(spark, few, key.kind, key.unit, field.type)
         if stored is not None:
-            return Filter(sql.within(sql.quote(*path), field.type, stored), {field: stored})
+            return Filter(sql.within(sql.quote(*key.path), field.type, stored), {field: stored})
     return Filter(sql.within(f"({expression})", kind, values), {})
 
 

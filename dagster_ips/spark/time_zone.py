@@ -12,7 +12,7 @@ from dagster_ips.iceberg.ranges import MICROS_PER_HOUR
 
 TIME_ZONE = "spark.sql.session.timeZone"
 UTC_NAMES = frozenset({"UTC", "Etc/UTC", "GMT", "Etc/GMT", "Z", "+00:00", "UCT", "Zulu", "Universal"})
-_EXCLUDED_RULES = "spark.sql.optimizer.excludedRules"
+EXCLUDED_RULES = "spark.sql.optimizer.excludedRules"
 _UNWRAP_CAST = "org.apache.spark.sql.catalyst.optimizer.UnwrapCastInBinaryComparison"
 
 
@@ -37,15 +37,15 @@ def utc_offsets(spark: SparkSession, moments: Iterable[int]) -> dict[int, tuple[
 @contextmanager
 def exact_date_filters(spark: SparkSession) -> Iterator[None]:
     """Keep Spark from rewriting a filter on `to_date(ts)` as one range of `ts`, where that loses rows."""
-    excluded = spark.conf.get(_EXCLUDED_RULES, None)
+    excluded = spark.conf.get(EXCLUDED_RULES, None)
     if is_utc(spark) or not _has_split_days(spark):
         yield
         return
-    spark.conf.set(_EXCLUDED_RULES, ",".join(filter(None, [excluded, _UNWRAP_CAST])))
+    spark.conf.set(EXCLUDED_RULES, ",".join(filter(None, [excluded, _UNWRAP_CAST])))
     try:
         yield
     finally:
-        spark.conf.set(_EXCLUDED_RULES, excluded) if excluded else spark.conf.unset(_EXCLUDED_RULES)
+        spark.conf.set(EXCLUDED_RULES, excluded) if excluded else spark.conf.unset(EXCLUDED_RULES)
 
 
 @cached({}, key=lambda spark: spark.conf.get(TIME_ZONE))

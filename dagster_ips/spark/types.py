@@ -38,6 +38,25 @@ def is_storable(spark_type: T.DataType) -> bool:
     return spark_type.typeName() in {*_STORABLE, *_ICEBERG_NAMES, "decimal", "struct", "map"}
 
 
+def with_text_for_unstorable(spark_type: T.DataType) -> T.DataType:
+    """The type with strings for its intervals and times of day. A cast there and back loses nothing."""
+    if isinstance(spark_type, T.StructType):
+        return T.StructType(
+            [
+                T.StructField(
+                    each.name, with_text_for_unstorable(each.dataType), each.nullable, each.metadata
+                )
+                for each in spark_type.fields
+            ]
+        )
+    if isinstance(spark_type, T.ArrayType):
+        return T.ArrayType(with_text_for_unstorable(spark_type.elementType), spark_type.containsNull)
+    if isinstance(spark_type, T.MapType):
+        key, value = map(with_text_for_unstorable, (spark_type.keyType, spark_type.valueType))
+        return T.MapType(key, value, spark_type.valueContainsNull)
+    return T.StringType() if spark_type.simpleString().startswith(("interval", "time(")) else spark_type
+
+
 def parts(spark_type: T.DataType, path: Path = ()) -> Iterator[tuple[Path, T.DataType]]:
     """Each nested field as (path, type), under the paths that Iceberg gives them."""
     members: list[tuple[str, T.DataType]] = []

@@ -77,6 +77,8 @@ class Batch:
     """The stored rows may have been computed from other contents of a lookup."""
     state: Target
     """The strategy's state table, which has no rows unless `Strategy.state_role` asks for one."""
+    is_exact: bool = False
+    """The stored rows are known to be the derived plan's own, so only that plan can break an invariant."""
     warnings: list[str] = field(default_factory=list)
     """A strategy adds what the user should know of this batch's rows."""
 

@@ -7,9 +7,11 @@ from dataclasses import dataclass, field, replace
 
 from pyspark.sql import DataFrame, functions as F, types as T
 
+from dagster_ips.reasons import BrokenInvariant
 from dagster_ips.spark import sql
 from dagster_ips.spark.delta import WEIGHT, Delta, with_weight
 from dagster_ips.spark.edit import Edit, Removal, combine, replace_keys, without_location
+from dagster_ips.spark.invariants import REMOVED_ROW_NOT_STORED, ChangedKeys
 from dagster_ips.spark.keys import KeySet, select_keys
 from dagster_ips.spark.packing import Packing
 from dagster_ips.spark.row_counts import RowCounts
@@ -29,13 +31,20 @@ _FACTS = {
     "_ips_is_gone": "bool_or",
     "_ips_differs": "bool_or",
     "_ips_stored": "max",
+    "_ips_is_negative": "bool_or",
 }
-_VERDICTS = (
-    "_ips_is_gone OR _ips_fits AND (NOT _ips_has_removed OR _ips_subtracts AND _ips_survives) "
-    "AS _ips_is_exact",
+_KEPT_FACTS = (
     "_ips_is_gone",
     "_ips_differs",
     "_ips_stored",
+    "_ips_has_removed",
+    "_ips_survives",
+    "_ips_is_negative",
+)
+_VERDICTS = (
+    "_ips_is_gone OR _ips_fits AND (NOT _ips_has_removed OR _ips_subtracts AND _ips_survives) "
+    "AS _ips_is_exact",
+    *_KEPT_FACTS,
 )
 
 
@@ -73,9 +82,15 @@ class PartialMerge:
             "sum(_ips_stored)",
             "count_if(_ips_is_gone)",
             f"count_if({is_written} AND _ips_stored > 0 AND NOT _ips_is_gone)",
+            "count_if(_ips_has_removed AND _ips_stored = 0)",
+            "count_if(_ips_is_negative)",
         )
         totals = coalesce_if_small(merged, keys.count, batch.tuning).selectExpr(*sums)
-        inexact, written, replaced, found, gone, updated = totals.collect()[0]
+        inexact, written, replaced, found, gone, updated, missing, negative = totals.collect()[0]
+        if batch.is_exact and missing:
+            raise BrokenInvariant(REMOVED_ROW_NOT_STORED)
+        if batch.is_exact and negative:
+            raise BrokenInvariant("a count fell below zero")
 
         add = merged.where(f"{is_written} AND NOT _ips_is_gone").selectExpr(*sql.quoted(stored.columns))
         edit = Edit(add=add, add_count=written - gone) if written > gone else Edit()
@@ -89,9 +104,13 @@ class PartialMerge:
             counts = RowCounts(changed=updated, removed=replaced - updated)
             edit = replace(edit, remove=removal, changed=changed, replaced=counts)
         if inexact:
-            unsure = keys.subset(select_keys(merged.where("NOT _ips_is_exact"), columns), inexact)
-            old = unsure.semi_join(located, columns)
-            edit = combine(edit, replace_keys(old, recompute(unsure), keys, columns, scan.where))
+            groups = merged.where("NOT _ips_is_exact")
+            unsure = keys.subset(select_keys(groups, columns), inexact)
+            old, new = unsure.semi_join(located, columns), recompute(unsure)
+            if batch.is_exact:
+                surviving = select_keys(groups.where("_ips_survives"), columns)
+                ChangedKeys.among(unsure.rows, having_rows=surviving).check(select_keys(new, columns))
+            edit = combine(edit, replace_keys(old, new, keys, columns, scan.where))
         return replace(edit, keys=keys)
 
     def _merged(self, batch: Batch, rows: DataFrame, key_count: int) -> DataFrame:
@@ -125,9 +144,7 @@ class PartialMerge:
             )
             .selectExpr(*keys, *arrays, *_VERDICTS)
         )
-        return packing.unpack(
-            gathered, [*self.keys, *measures, "_ips_is_exact", "_ips_is_gone", "_ips_differs", "_ips_stored"]
-        )
+        return packing.unpack(gathered, [*self.keys, *measures, "_ips_is_exact", *_KEPT_FACTS])
 
 
 @dataclass(frozen=True)
@@ -187,6 +204,7 @@ def _combined(
             survives.append(f"{total} != 0")
         if name in value_counts:
             values[q] = f"IF({is_null}, NULL, {values[q]})"
+    counts = (values[sql.quote(name)] for name, each in measures.items() if each.role in ("count", "rows"))
     row_count = next((name for name, measure in measures.items() if measure.role == "rows"), None)
     same = sql.all_of([has(_STORED), *(f"{value} <=> {on(_STORED, q)}" for q, value in values.items())])
     facts = {
@@ -197,6 +215,7 @@ def _combined(
         "_ips_is_gone": f"{has(_STORED)} AND {is_zero(row_count)}",
         "_ips_differs": f"NOT {same}",
         "_ips_stored": f"count_if({WEIGHT} = {_STORED})",
+        "_ips_is_negative": f"coalesce({sql.any_of(f'{count} < 0' for count in counts)}, false)",
     }
     results = {**{f"_ips_{i}": value for i, value in enumerate(values.values())}, **facts}
     grouped = rows.groupBy(*keys).agg(*(F.expr(f"{value} AS {name}") for name, value in results.items()))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -134,13 +134,25 @@ def _changed_keys(batch: Batch, source: Input, expressions: Sequence[str]) -> Da
     return certain.unionByName(keys_of(rest.net()))
 
 
-def replace_recomputed(batch: Batch, keys: KeySet, names: Sequence[str], output: DataFrame) -> Edit:
-    """Put the materialized output in place of the stored rows of these keys."""
+def replace_recomputed(
+    batch: Batch,
+    keys: KeySet,
+    names: Sequence[str],
+    output: DataFrame,
+    check: Callable[[DataFrame | None], None] = lambda _: None,
+) -> Edit:
+    """Put the materialized output in place of the stored rows of these keys.
+
+    `check` is called with those stored rows, or with `None` if reading them again would be expensive.
+    """
     (old, scan), columns = batch.target.look_up(keys, names, like=output), sql.quoted(names)
     if _replaces_much(batch, old, output):
+        check(None)
         kept = keys.anti_join(batch.target.rows(like=output), columns)
         return overwrite(output.unionByName(kept), changed=output.unionByName(without_location(old)))
-    return replace_keys(materialize(old), output, keys, columns, scan.where)
+    old = materialize(old)
+    check(old)
+    return replace_keys(old, output, keys, columns, scan.where)
 
 
 def _replaces_much(batch: Batch, old: DataFrame, output: DataFrame) -> bool:

@@ -4,23 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 
 from pyspark.sql import DataFrame
 
 from dagster_ips.iceberg.bounds import INTEGERS
 from dagster_ips.query.builder import is_key_type
-from dagster_ips.query.change_rules import change_of
+from dagster_ips.query.catalyst import Expression
+from dagster_ips.query.change_rules import change_of, is_change_exact
 from dagster_ips.query.evaluation import Evaluation, Version
 from dagster_ips.query.lineage import below, scanned_columns
 from dagster_ips.query.operators import Scan, has_floats
 from dagster_ips.query.restriction import Restriction
 from dagster_ips.query.stages import Method, Stage
-from dagster_ips.reasons import Cause, NeedsFallback
+from dagster_ips.reasons import BrokenInvariant, Cause, NeedsFallback
 from dagster_ips.spark import sql
 from dagster_ips.spark.delta import Delta
 from dagster_ips.spark.edit import Edit, apply_change, replace_keys
-from dagster_ips.spark.keys import KeySet, profile, select_keys
+from dagster_ips.spark.invariants import REMOVED_ROW_NOT_STORED, ChangedKeys
+from dagster_ips.spark.keys import KeySet, key_names, profile, select_keys
 from dagster_ips.spark.rows import materialize, union
 from dagster_ips.spark.types import is_nested
 from dagster_ips.strategies.batch import Batch
@@ -46,6 +48,8 @@ class StageEdit:
     """The table's columns."""
     conform: Callable[[DataFrame], DataFrame]
     """Casts rows with those columns to the types in which they are stored."""
+    may_rewrite: bool
+    """Whether computing a row that has not changed would give the stored row again."""
     is_target: bool = False
     state_keys: Mapping[str, tuple[Sequence[int], KeySet]] = field(default_factory=dict)
     """For state tables that this batch edits: the positions of their keys, and the keys that changed."""
@@ -62,14 +66,18 @@ class StageEdit:
             return Edit()
         if self.batch.has_changed_lookup and change.removed is not None:
             raise NeedsFallback(Cause.LOOKUP_CHANGED, STALE_LOOKUP)
-        if stage.method is Method.MERGE:
-            return self._merge(change)
-        if stage.method is Method.LATEST:
-            return self._latest(change)
-        if stage.method is Method.RECOMPUTE:
-            keys = self.evaluation.values(stage.input, change.sides, list(stage.keys.values()))
-            return self._recompute(keys, list(stage.keys))
-        return self._apply(change)
+        if stage.method is Method.APPLY:
+            return self._apply(change)
+        if stage.method is Method.RECOMPUTE or (change.removed is not None and not self._can_subtract):
+            return self._recompute(change, stage.keys)
+        return self._merge(change) if stage.method is Method.MERGE else self._latest(change)
+
+    @cached_property
+    def _can_subtract(self) -> bool:
+        """Whether the removed rows, computed now, take away just what they added when they were stored."""
+        stage = self.stage
+        measures = (stage.root.output[i].id for i in stage.measures)
+        return is_change_exact(stage.input) and stage.unrepeatable.isdisjoint(measures)
 
     def _stored_form(self, rows: DataFrame) -> DataFrame:
         return self.conform(rows.toDF(*self.names))
@@ -80,19 +88,17 @@ class StageEdit:
     def _restriction(self, keys: KeySet, positions: Sequence[int]) -> Restriction:
         return Restriction([self.stage.root.output[i] for i in positions], keys)
 
-    def _profile(self, keys: DataFrame, positions: Sequence[int]) -> KeySet:
+    def _profile(self, materialized_keys: DataFrame, positions: Sequence[int]) -> KeySet:
         tables = [self.batch.target.state, *(source.table for source in self.batch.sources)]
-        return profile_keys(
-            self.batch,
-            materialize(keys if self.batch.is_small else keys.distinct()),
-            self._columns(positions),
-            tables,
-        )
+        return profile_keys(self.batch, materialized_keys, self._columns(positions), tables)
+
+    def _key_set(self, keys: DataFrame, positions: Sequence[int]) -> KeySet:
+        return self._profile(materialize(keys if self.batch.is_small else keys.distinct()), positions)
 
     def _rows_of(self, keys: DataFrame) -> DataFrame:
         """The stage's new rows for some of its keys."""
         positions = list(self.stage.keys)
-        return self._new_rows(self._restriction(self._profile(keys, positions), positions))
+        return self._new_rows(self._restriction(self._key_set(keys, positions), positions))
 
     def _new_rows(self, wanted: Restriction) -> DataFrame:
         return materialize(self._stored_form(self.evaluation.rows(self.stage.root, Version.NEW, wanted)))
@@ -101,7 +107,18 @@ class StageEdit:
         stage = self.stage
         strategy = MergeRows(self._columns(list(stage.keys)), latest_by=self._columns(stage.latest_by))
         rivals = change.map(lambda rows: self.evaluation.values(stage.input, [rows], stage.columns))
-        return strategy.merge(self.batch, rivals.map(self._stored_form), self._rows_of)
+        rivals, columns = rivals.map(self._stored_form), sql.quoted(strategy.keys)
+        if rivals.removed is None:
+            return strategy.merge(self.batch, rivals, self._rows_of)
+        added = materialize(rivals.added)
+
+        def read_again(keys: DataFrame) -> DataFrame:
+            keys = keys.select(*key_names(len(columns)))
+            rows = self._rows_of(keys)
+            ChangedKeys.among(keys, having_rows=select_keys(added, columns)).check(select_keys(rows, columns))
+            return rows
+
+        return strategy.merge(self.batch, Delta(added, rivals.removed), read_again, is_materialized=True)
 
     def _merge(self, change: Delta) -> Edit:
         stage, names, positions = self.stage, self.names, list(self.stage.keys)
@@ -126,29 +143,53 @@ class StageEdit:
         partials = change.map(lambda rows: self.evaluation.replay_above(stage.root, stage.input, rows))
         return merge.edit(self.batch, partials.map(self._stored_form), lambda keys: self._rows_of(keys.rows))
 
-    def _recompute(self, changed: DataFrame, positions: Sequence[int]) -> Edit:
-        """Replace the stored rows of these keys. Nothing here needs an old value to be computed again."""
-        keys, frame = self._profile(changed, positions), self.stage.frame
+    def _recompute(self, change: Delta, by: Mapping[int, Expression]) -> Edit:
+        """Replace the stored rows of the changed keys. No old value needs to be computed again for that.
+
+        `by` has each key as an expression over the stage's input, under its position in the output.
+        """
+        stage, positions = self.stage, list(by)
+        key_change = change.map(lambda rows: self.evaluation.values(stage.input, [rows], list(by.values())))
+        changed = ChangedKeys.of([key_change], is_small=self.batch.is_small)
+        keys, columns = self._profile(changed.keys, positions), self._columns(positions)
         if not keys.count:
             return Edit()
-        wanted, columns = self._restriction(keys, positions), self._columns(positions)
-        if frame:
-            return self._recompute_ranges(wanted.widened(frame.above, frame.below), columns)
-        return replace_recomputed(self.batch, keys, columns, self._new_rows(wanted))
 
-    def _recompute_ranges(self, wanted: Restriction, columns: Sequence[str]) -> Edit:
+        def check(new: DataFrame, stored: DataFrame | None = None) -> None:
+            quoted = sql.quoted(columns)
+            changed.check(
+                select_keys(new, quoted),
+                select_keys(stored, quoted) if stored is not None and self.batch.is_exact else None,
+                allows_other_keys=bool(stage.frame),
+                allows_missing_keys=not (stage.keeps_every_group and is_change_exact(stage.input)),
+            )
+
+        wanted = self._restriction(keys, positions)
+        if stage.frame:
+            return self._recompute_ranges(
+                wanted.widened(stage.frame.above, stage.frame.below), columns, check
+            )
+        new = self._new_rows(wanted)
+        return replace_recomputed(self.batch, keys, columns, new, partial(check, new))
+
+    def _recompute_ranges(
+        self, wanted: Restriction, columns: Sequence[str], check: Callable[..., None]
+    ) -> Edit:
         keys, target, quoted = wanted.keys, self.batch.target, sql.quoted(columns)
         scan, kind = keys.filter_for(target.state, quoted), keys.kinds[-1]
         is_large = keys.count > self.batch.tuning.small_batch_rows
-        if is_large and keys.count >= _DENSE_SHARE * target.rows_within(scan.bounds):
+        if is_large and self.may_rewrite and keys.count >= _DENSE_SHARE * target.rows_within(scan.bounds):
             strategy = RecomputeRange(
                 columns[-1], grain=1 if kind in INTEGERS else "day" if kind == "date" else "hour"
             )
             grains, values = strategy.covering(kind, keys.ranges[-1])
-            return strategy.replace(self.batch, self._new_rows(wanted.by_range(values)), grains)
+            new = self._new_rows(wanted.by_range(values))
+            check(new)
+            return strategy.replace(self.batch, new, grains)
         new = self._new_rows(wanted)
-        old = wanted.apply(target.located(new).where(scan.where), quoted)
-        return replace_keys(materialize(old), new, keys, quoted, scan.where)
+        old = materialize(wanted.apply(target.located(new).where(scan.where), quoted))
+        check(new, old)
+        return replace_keys(old, new, keys, quoted, scan.where)
 
     def _apply(self, change: Delta) -> Edit:
         if change.removed is None:
@@ -161,24 +202,30 @@ class StageEdit:
         root, positions = self.stage.root, self._key_positions
         if self.batch.is_partial and not change.removed.isEmpty():
             raise NeedsFallback(Cause.ROWS_REMOVED, "rows were removed from a source")
-        if not positions:
-            return self.replace_all()
-        if root.volatile:
-            changed = self.evaluation.values(root, change.sides, [root.output[i] for i in positions])
-            return self._recompute(changed, positions)
-        change = change.map(self._stored_form)
+        if positions and not root.volatile and self._can_subtract and (edit := self._subtract(change)):
+            return edit
+        repeatable = {
+            i: root.output[i] for i in positions if root.output[i].id not in self.stage.unrepeatable
+        }
+        return self._recompute(change, repeatable) if repeatable else self.replace_all()
+
+    def _subtract(self, change: Delta) -> Edit | None:
+        """Apply the change to the stored rows. `None` if it removes a row that is not stored as it is now."""
+        change, positions = change.map(self._stored_form), self._key_positions
         if inherited := self._inherited_keys():
             positions, keys = inherited
         else:
             change, quoted = change.materialized(), sql.quoted(self._columns(positions))
-            keys = self._profile(union(select_keys(rows, quoted) for rows in change.sides), positions)
+            keys = self._key_set(union(select_keys(rows, quoted) for rows in change.sides), positions)
         if not keys.count:
             return Edit()
         columns = self._columns(positions)
         old, scan = self.batch.target.look_up(keys, columns, like=change.added)
         edit = apply_change(materialize(old), change, keys, sql.quoted(columns), scan.where)
-        # A removed row may not be stored as it was computed now, as when the table was written from outside.
-        return edit or self._recompute(keys.rows, positions)
+        # A write from outside would explain the missing row, and so would a UDF that uses a random salt.
+        if edit is None and self.batch.is_exact and self.stage.root.ids.isdisjoint(self.stage.unrepeatable):
+            raise BrokenInvariant(REMOVED_ROW_NOT_STORED)
+        return edit
 
     def _inherited_keys(self) -> tuple[list[int], KeySet] | None:
         """The changed keys of a state table whose rows this stage only finishes, and their positions."""
@@ -205,6 +252,7 @@ class StageEdit:
         """Columns to find stored rows by, where the query has no keys. Those read from a table come first."""
         root = self.stage.root
         usable = {i: c for i, c in enumerate(root.output) if is_key_type(c) and c.id not in root.volatile}
+        usable = {i: c for i, c in usable.items() if c.id not in self.stage.unrepeatable} or usable
         plain = [
             i for i, column in usable.items() if not has_floats(column.type) and not is_nested(column.type)
         ]

@@ -1,0 +1,342 @@
+"""The derived plan gives Spark's own values: whatever the key's type, the files' layout or the settings."""
+
+import datetime as dt
+import secrets
+from decimal import Decimal
+
+import pytest
+from pyspark.sql import functions as F
+
+import dagster_ips as ips
+from dagster_ips import AppendRows, Auto, MergeAggregates
+from tests.derived import Derived, sql_function
+from tests.lake import AS_IF_LARGE, MERGE_ON_READ
+from tests.test_auto_digest import digest
+
+RULES = "spark.sql.optimizer.excludedRules"
+OPTIMIZER = "org.apache.spark.sql.catalyst.optimizer"
+KEY = "0123456789abcdef"
+
+
+def run_incrementally(lake, asset):
+    run = lake.run(asset)
+    assert run["mode"] == "incremental", run["reason"]
+    return lake.rows("out")
+
+
+@pytest.fixture
+def years(lake):
+    lake.tune(small_table_rows=0)
+    lake.create("t", "id int, day date")
+    for row in ("(1, DATE'2024-03-01')", "(2, DATE'2025-03-01')", "(3, DATE'2026-03-01')"):
+        lake.insert("t", row)
+
+
+def test_a_year_that_is_joined_to_a_bigint_finds_its_rows_and_skips_the_other_years(lake, years):
+    lake.create("rates", "y bigint, rate int")
+    lake.insert("rates", "(2025, 10)")
+    derived = Derived(lake, "SELECT id, rate FROM {t} JOIN {rates} ON year(day) = y", ["t", "rates"])
+    derived.run("full")
+    lake.insert("rates", "(2026, 20)")
+    lake.sql("UPDATE @rates SET rate = 11 WHERE y = 2025")
+    with lake.without(lake.data_files("t", "id = 1")):
+        assert run_incrementally(lake, derived.asset) == [(2, 11), (3, 20)]
+
+
+@pytest.mark.parametrize(
+    ("key", "measure", "strategy"),
+    [
+        ("bigint(year(day))", "count(DISTINCT id)", None),
+        ("bigint(year(day))", "max(id)", MergeAggregates(["k"], max=["n"])),
+        ("trunc(day, 'day')", "count(DISTINCT id)", None),  # Always NULL.
+    ],
+)
+def test_a_group_by_a_function_of_a_date_is_recomputed_from_all_its_rows(lake, years, key, measure, strategy):
+    derived = Derived(lake, f"SELECT {key} k, {measure} n FROM {{t}} GROUP BY 1", ["t"], strategy=strategy)
+    lake.insert("t", "(9, DATE'2026-04-01')")
+    derived.run("full")
+    lake.insert("t", "(4, DATE'2026-05-01')")
+    lake.sql("DELETE FROM @t WHERE id = 9")
+    derived.run()
+
+
+# The column, the table's properties, the filter, two rows that pass, and a further file in which one passes.
+ICEBERG_DISAGREES = {
+    "NaN": ("x double", {}, "x > 0", "(1, 10), (1, 20)", "(2, double('NaN'))"),
+    "negative zero": ("x float", {}, "x >= 0", "(1, 10), (1, 20)", "(2, float('-0.0'))"),
+    "nested": (
+        "x struct<v: double>",
+        {},
+        "x.v > 0",
+        "(1, struct(10D)), (1, struct(20D))",
+        "(2, struct(double('NaN')))",
+    ),
+    "ORC": ("x int", {"write.format.default": "orc"}, "NOT x <=> 3", "(1, 1), (1, 2)", "(2, NULL), (2, 3)"),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "strategy"),
+    [
+        *((name, Auto("incremental")) for name in ICEBERG_DISAGREES),
+        ("NaN", MergeAggregates(["k"], sum=["n"])),
+    ],
+)
+def test_spark_judges_a_filter_whichever_file_a_row_lies_in(lake, name, strategy):
+    column, properties, condition, first, later = ICEBERG_DISAGREES[name]
+    lake.create("t", f"id int, {column}", properties=properties)
+    lake.insert("t", first)
+    function = sql_function(f"SELECT 1 k, count(*) n FROM {{t}} WHERE {condition} GROUP BY 1", ["t"])
+    asset = lake.asset("out", strategy, function, {"t": "t"})
+    lake.run(asset)
+    lake.insert("t", later)
+    assert run_incrementally(lake, asset) == [(1, 3)]
+    if name == "NaN":
+        assert [each.result for each in ips.verify(lake.defs(asset))] == ["equal"]
+        lake.refresh(asset)
+        assert lake.rows("out") == [(1, 3)]
+    lake.sql("DELETE FROM @t WHERE id = 2")
+    assert run_incrementally(lake, asset) == [(1, 2)]
+
+
+def test_a_null_partition_does_not_pass_a_filter_and_other_partitions_are_still_skipped(lake):
+    lake.create("t", "id int, p int", "p")
+    lake.insert("t", "(1, 1), (2, NULL), (3, 3), (4, 9)")
+    asset = lake.asset(
+        "out", Auto(), lambda t: t.where("p < 2 OR p = 3").where("p != 3 OR p = 1"), {"t": "t"}
+    )
+    negated = lake.asset("other", Auto(), lambda t: t.where("p != 3 OR p = 1"), {"t": "t"})
+    with lake.without(lake.data_files("t", "id = 4")):
+        lake.run(asset)
+    lake.run(negated)
+    assert (lake.rows("out"), lake.rows("other")) == ([(1, 1)], [(1, 1), (4, 9)])
+
+
+def test_over_spark_connect_a_filter_on_a_float_is_kept_from_iceberg_too(lake, monkeypatch):
+    monkeypatch.setattr("dagster_ips.query.exact_scans.is_connect", lambda spark: True)
+    lake.create("t", "id int, x double, s struct<v: float, w: int>")
+    lake.insert("t", "(1, double('NaN'), struct(float('NaN'), 1))")
+    lake.run(lake.asset("out", AppendRows(), lambda t: t.where("x > 0 AND s.v > 0").select("id"), {"t": "t"}))
+    assert lake.rows("out") == [(1,)]
+
+
+SIDES = "SELECT struct(a, b) s FROM {t} UNION ALL SELECT struct(b, a) FROM {t} WHERE a > 1"
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        "SELECT struct(a) s FROM {t} WHERE a < 2 UNION ALL SELECT struct(b) FROM {t}",
+        f"SELECT s.a, count(DISTINCT s.b) n FROM ({SIDES}) GROUP BY 1",
+        "SELECT l.a, r.b FROM (SELECT struct(a) s, a FROM {t}) l FULL JOIN "
+        "(SELECT struct(b) s, b FROM {t}) r ON l.s = r.s",
+    ],
+)
+def test_structs_are_matched_by_position_as_spark_matches_them(lake, query):
+    lake.tune(**AS_IF_LARGE, small_table_rows=0)
+    lake.create("t", "a int, b int")
+    lake.insert("t", "(1, 5), (7, 2)")
+    derived = Derived(lake, query, ["t"])
+    derived.run("full")
+    lake.insert("t", "(2, 7)")
+    lake.sql("DELETE FROM @t WHERE a = 1")
+    derived.run()
+
+
+@pytest.mark.parametrize(
+    ("value", "strategy"), [("uuid(7)", Auto("incremental")), ("rand(42)", AppendRows())]
+)
+def test_a_seed_does_not_give_each_batch_the_same_values(lake, value, strategy):
+    lake.create("t", "id int")
+    asset = lake.asset("out", strategy, lambda t: t.selectExpr("id", f"{value} r"), {"t": "t"})
+    for i in range(3):
+        lake.insert("t", f"({i})")
+        assert lake.run(asset)["mode"] == ("incremental" if i else "full")
+    assert len({drawn for _, drawn in lake.rows("out")}) == 3
+
+
+def test_a_random_value_is_drawn_once_for_its_row_on_either_side_of_a_join(lake):
+    def joined(orders, customers):
+        orders, customers = (
+            orders.selectExpr("*", "uuid() of_order"),
+            customers.selectExpr("*", "uuid() of_customer"),
+        )
+        return orders.join(customers, "customer")
+
+    lake.create("orders", "id int, customer int")
+    lake.create("customers", "customer int")
+    lake.insert("orders", "(1, 1), (2, 2)")
+    lake.insert("customers", "(1)")
+    asset = lake.asset("out", Auto("incremental"), joined, {"orders": "orders", "customers": "customers"})
+    lake.run(asset)
+    (first,) = lake.rows("out")
+    lake.insert("orders", "(3, 1), (4, 2)")
+    lake.insert("customers", "(2)")
+    rows = run_incrementally(lake, asset)
+    assert first in rows and len({of_order for _, _, of_order, _ in rows}) == len(rows) == 4
+    assert len({(customer, drawn) for customer, _, _, drawn in rows}) == len({row[3] for row in rows}) == 2
+
+
+def encrypted(column):
+    return F.aes_encrypt(column, F.lit(KEY))
+
+
+def salted(column):
+    return F.udf(lambda text: f"{text}:{secrets.token_hex(8)}")(column)
+
+
+def revealed(lake, hide):
+    plain = f"string(aes_decrypt(secret, '{KEY}'))" if hide is encrypted else "split(secret, ':')[0]"
+    return [value for (value,) in lake.query(f"SELECT {plain} FROM @out")]
+
+
+HIDING = {
+    "distinct": lambda t, hide: t.dropDuplicates(["email"]).select(hide("email").alias("secret")),
+    "latest": lambda t, hide: t.dropDuplicates(["email"]).select("team", hide("email").alias("secret")),
+    "row by row": lambda t, hide: t.select("team", hide("email").alias("secret")),
+    "maximum": lambda t, hide: t.groupBy("team").agg(
+        F.max(hide("email")).alias("secret"), F.count("*").alias("n")
+    ),
+}
+
+
+@pytest.mark.parametrize(("name", "hide"), [*((name, encrypted) for name in HIDING), ("distinct", salted)])
+def test_a_deleted_person_goes_though_their_value_comes_out_differently_each_time(lake, name, hide):
+    lake.create("t", "team int, email string", properties=MERGE_ON_READ)
+    lake.insert("t", "(1, 'ann'), (2, 'bob')")
+    asset = lake.asset("out", Auto("incremental"), lambda t: HIDING[name](t, hide), {"t": "t"})
+    lake.run(asset)
+    lake.insert("t", "(1, 'cat')")
+    lake.sql("DELETE FROM @t WHERE email = 'ann'")
+    run_incrementally(lake, asset)
+    assert revealed(lake, hide) == ["bob", "cat"]
+    if name == "row by row":
+        assert [each.result for each in ips.verify(lake.defs(asset))] == ["equal"]
+
+
+def test_a_deleted_person_does_not_join_a_row_that_arrives_as_they_go(lake):
+    def joined(t, teams):
+        return t.select("team", encrypted("email").alias("secret")).join(teams, "team")
+
+    lake.create("t", "team int, email string")
+    lake.create("teams", "team int")
+    lake.insert("t", "(1, 'ann'), (2, 'bob')")
+    asset = lake.asset("out", Auto("incremental"), joined, {"t": "t", "teams": "teams"})
+    lake.run(asset)
+    lake.sql("DELETE FROM @t WHERE email = 'ann'")
+    lake.insert("teams", "(1), (2)")
+    run_incrementally(lake, asset)
+    assert revealed(lake, encrypted) == ["bob"]
+
+
+def test_a_rank_over_a_limit_among_ties_leaves_no_trace_of_an_earlier_choice(lake):
+    top = "SELECT *, rank() OVER (ORDER BY n) r FROM (SELECT * FROM {t} ORDER BY n DESC LIMIT 1)"
+    lake.create("t", "id int, n int")
+    lake.create("names", "id int, name string")
+    lake.insert("names", "(1, 'a'), (2, 'b'), (3, 'c')")
+    lake.insert("t", "(1, 10)")
+    derived = Derived(lake, f"SELECT id, n, r, name FROM ({top}) JOIN {{names}} USING (id)", ["t", "names"])
+    derived.run("full")
+    lake.insert("t", "(2, 10)")
+    ((winner, *_),) = run_incrementally(lake, derived.asset)
+    lake.sql(f"DELETE FROM @t WHERE id = {winner}")
+    derived.run()
+    lake.insert("t", "(3, 99)")
+    assert run_incrementally(lake, derived.asset) == [(3, 99, 1, "c")]
+
+
+@pytest.mark.parametrize(
+    ("excluded", "mean"), [("", "0.000437"), (f"{OPTIMIZER}.DecimalAggregates", "0.000438")]
+)
+def test_an_average_of_short_decimals_is_rounded_as_the_session_rounds_it(lake, excluded, mean):
+    lake.create("t", "k int, v decimal(10,2)")
+    lake.sql("INSERT INTO @t SELECT 1, IF(id = 0, 0.07, 0) FROM range(159)")
+    derived = Derived(lake, "SELECT k, avg(v) v FROM {t} GROUP BY k", ["t"])
+    with lake.setting(RULES, excluded):
+        derived.run("full")
+        lake.insert("t", "(1, 0)")
+        derived.run()
+    assert lake.rows("out") == [(1, Decimal(mean))]
+
+
+def test_a_day_that_occurs_twice_keeps_all_its_rows(lake):
+    # At 00:01 on 7 November 2010 the clocks there went back to 23:01 on the 6th.
+    lake.create("t", "id int, ts timestamp")
+    with lake.setting("spark.sql.session.timeZone", "America/St_Johns"):
+        sixth = lambda t: t.where(F.to_date("ts") == dt.date(2010, 11, 6)).select("id")  # noqa: E731
+        asset = lake.asset("out", Auto("incremental"), sixth, {"t": "t"})
+        lake.run(asset)
+        lake.insert("t", "(1, TIMESTAMP'2010-11-07 02:00:00Z'), (2, TIMESTAMP'2010-11-07 03:00:00Z')")
+        assert run_incrementally(lake, asset) == [(1,), (2,)]
+
+
+@pytest.mark.parametrize("order", ["ORDER BY at DESC", ""])
+def test_a_subquery_for_the_latest_value_of_another_column_is_incremental(lake, order):
+    lake.create("o", "id int")
+    lake.create("p", "item int, price int, at int")
+    lake.insert("o", "(1), (2), (3)")
+    lake.insert("p", "(1, 10, 5)")
+    query = f"SELECT id, (SELECT price FROM {{p}} p WHERE p.item = o.id {order} LIMIT 1) price FROM {{o}} o"
+    derived = Derived(lake, query, ["o", "p"])
+    derived.run("full")
+    lake.insert("p", "(1, 99, 1), (2, 20, 1), (2, 21, 3), (2, 22, 2)" if order else "(2, 21, 3)")
+    assert run_incrementally(lake, derived.asset) == [(1, 10), (2, 21), (3, None)]
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        "SELECT id FROM (SELECT id, ended - began took FROM {t}) ORDER BY took LIMIT 2",
+        "SELECT string(ended - began) took, avg(id) id FROM {t} GROUP BY ended - began",
+    ],
+)
+def test_an_interval_can_lie_in_a_state_table(lake, query):
+    def row(number, micros):
+        return f"({number}, timestamp_micros(0), timestamp_micros({micros}))"
+
+    lake.create("t", "id int, began timestamp, ended timestamp")
+    lake.insert("t", f"{row(1, 5)}, {row(2, 10**12)}, {row(3, 7)}")
+    derived = Derived(lake, query, ["t"])
+    derived.run("full")
+    lake.insert("t", f"{row(4, -1)}, {row(5, 10**12)}")
+    lake.sql("DELETE FROM @t WHERE id = 1")
+    derived.run()
+
+
+def test_the_reason_for_a_recursive_query_is_in_the_users_words(lake):
+    lake.create("t", "n int")
+    lake.insert("t", "(1)")
+    steps = "WITH RECURSIVE r(n) AS (SELECT n FROM {t} UNION ALL SELECT n + 1 FROM r WHERE n < 2)"
+    assert "WITH RECURSIVE" in Derived(lake, f"{steps} SELECT * FROM r", ["t"]).run("full")["explain"]
+
+
+def test_a_key_that_thirty_projections_each_use_twice_is_not_written_out(lake):
+    def relabelled(t):
+        for i in range(30):
+            t = t.withColumn("c", F.when(F.col("c") == i, i + 2).otherwise(F.col("c")))
+        return t.groupBy("c").agg(F.count_distinct("id").alias("n"))
+
+    lake.create("t", "id int, c int")
+    lake.insert("t", "(1, 0), (2, 1), (3, 50)")
+    derived = Derived(lake, relabelled)
+    derived.run("full")
+    lake.insert("t", "(4, 2)")
+    derived.run()
+
+
+def test_a_udf_or_a_lambda_inside_when_has_the_same_digest_in_each_reading(spark):
+    def nested(limit):
+        def function(orders):
+            value = F.when(F.exists(F.array("n"), lambda n: n > limit), F.udf(lambda n: n, "int")("n"))
+            return orders.select(value.otherwise(F.udf(lambda n: -n, "int")("n")).alias("x"))
+
+        return digest(spark, function)
+
+    assert nested(1) == nested(1) != nested(2)
+
+
+def test_each_value_of_a_long_list_is_part_of_it_and_their_order_is_not(spark):
+    def listing(values):
+        return digest(spark, f"SELECT n FROM {{orders}} WHERE id IN ({', '.join(map(str, values))})")
+
+    assert listing(range(5000)) == listing(reversed(range(5000))) != listing([*range(4999), 5000])
