@@ -16,6 +16,7 @@ from benchmarks.cost import history_cost, pipeline_cost
 from benchmarks.endurance import endurance
 from benchmarks.latency import warm_latency
 from benchmarks.layouts import layout_cost
+from benchmarks.planning import planning_cost
 from benchmarks.report import Table, progress
 from benchmarks.scale import capture_cost, sensor_cost
 from benchmarks.sensor_path import sensor_latency
@@ -35,6 +36,7 @@ NAMES = (
     "history",
     "overhead",
     "shapes",
+    "planning",
     "auto",
     "star",
     "tpch",
@@ -98,6 +100,7 @@ def main(
         "history": lambda site: history_cost(site, rows // 10, min(batches, 6)),
         "overhead": lambda site: overhead(site, batches),
         "shapes": lambda _: shape_cost(),
+        "planning": planning_cost,
         "auto": lambda site: against_declared(site, rows, min(batches, 4)),
         "star": lambda site: star_latency(site, rows, min(batches, 5)),
         "tpch": lambda site: tpch(site, scale or 0.1),
