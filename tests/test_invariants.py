@@ -83,6 +83,7 @@ def changing(lake):
         (ROW_BY_ROW, inventing, "a removed row was not found"),
         (COUNT, inventing, "a removed row was not found"),
         (DISTINCT, inventing, "a removed row was not found"),
+        (LATEST, inventing, "a removed row was not found"),
         (COUNT, repeating, "a count fell below zero"),
         (DISTINCT, reading_every_key, "a key that was not asked for"),
         *((q, skipping_every_file, "no rows were found") for q in (DISTINCT, NESTED, MAXIMUM, LATEST)),

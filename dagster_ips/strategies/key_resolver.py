@@ -21,6 +21,7 @@ REPLACE = "replace"  # The latest of several new rows wins.
 COMPARE = "compare"  # The versions tie, so the rows' content decides.
 RECOMPUTE = "recompute"  # The stored row may be gone, so the source decides.
 DUPLICATE = "duplicate"  # Two live rows have the key, and there is no version.
+MISSING = "missing"  # A removed row was later than the stored one, or nothing is stored. That cannot be.
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class KeyResolver:
     latest_by: Sequence[str]
     is_partial: bool
     has_changed_lookup: bool
+    is_exact: bool
 
     def versions(self, rows: DataFrame, weight: int, *, is_outdated: bool = False) -> DataFrame:
         """Each row's key, version and any location. Rows known to lose get NULL, which reads no column."""
@@ -89,6 +91,8 @@ class KeyResolver:
                 ("n_added > 1", DUPLICATE),
                 ("n_removed = 0", RECOMPUTE if self.is_partial else DUPLICATE),
             ]
+        if self.is_exact:
+            cases.insert(0, (f"n_removed > 0 AND (n_stored = 0 OR {beats('removed', 'stored')})", MISSING))
         if self.has_changed_lookup:
             # The version that a removed row had when it was stored is unknown.
             cases.insert(0, ("n_removed > 0", RECOMPUTE))

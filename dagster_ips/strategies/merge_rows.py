@@ -16,9 +16,11 @@ from dagster_ips.query.parsing import ParsedQuery
 from dagster_ips.query.pushdown_barrier import without_pushdown
 from dagster_ips.query.query import Scope
 from dagster_ips.query.row_independence import combining_operators, judge_ahead_of_latest, needs_other_rows
+from dagster_ips.reasons import BrokenInvariant
 from dagster_ips.spark import sql
 from dagster_ips.spark.delta import WEIGHT, Delta, with_weight
 from dagster_ips.spark.edit import Edit, Removal, combine, overwrite, replace_keys, without_location
+from dagster_ips.spark.invariants import REMOVED_ROW_NOT_STORED
 from dagster_ips.spark.keys import key_names, select_keys
 from dagster_ips.spark.partitions import Partitions
 from dagster_ips.spark.pruning import bare_name
@@ -38,6 +40,7 @@ from dagster_ips.strategies.key_resolver import (
     COMPARE,
     DUPLICATE,
     INSERT,
+    MISSING,
     RECOMPUTE,
     REPLACE,
     UPDATE,
@@ -158,7 +161,9 @@ class MergeRows(Strategy):
         if removed is None and self.latest_by and self._replaces_much(batch, new):
             inspect(new.unionByName(batch.target.rows(like=new)))
             return self._overwrite(new, batch.target.rows(like=new))
-        resolver = KeyResolver(self.keys, self.latest_by or (), batch.is_partial, batch.has_changed_lookup)
+        resolver = KeyResolver(
+            self.keys, self.latest_by or (), batch.is_partial, batch.has_changed_lookup, batch.is_exact
+        )
         versions = resolver.versions(new, weight=1)
         if removed is not None:
             versions = versions.unionByName(materialize(resolver.versions(removed, weight=-1)))
@@ -173,6 +178,8 @@ class MergeRows(Strategy):
         if keys.is_distinct and removed is None and matches.isEmpty():
             return Edit(add=new, add_count=keys.count)
         actions = resolver.resolve(keys, versions.unionByName(without_location(matches)))
+        if actions.any(MISSING):
+            raise BrokenInvariant(REMOVED_ROW_NOT_STORED)
         if actions.any(DUPLICATE):
             self._refuse_duplicates(batch, actions.having(DUPLICATE).rows)
 
