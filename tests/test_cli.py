@@ -92,6 +92,18 @@ def test_status_and_plan_need_no_java_and_print_only_json(lake, write, tmp_path)
 
 
 @pytest.mark.filterwarnings("ignore:.*load_defs")
+def test_an_empty_yaml_file_is_named(tmp_path, monkeypatch):
+    package = tmp_path / f"p{uuid.uuid4().hex[:8]}"
+    (package / "defs" / "orders").mkdir(parents=True)
+    for file in ("__init__.py", "defs/__init__.py", "defs/orders/defs.yaml", "../pyproject.toml"):
+        (package / file).touch()
+    entry = {"autoload_defs_module": {"module_name": f"{package.name}.defs"}}
+    (tmp_path / "workspace.yaml").write_text(json.dumps({"load_from": [entry]}))
+    monkeypatch.chdir(tmp_path)
+    assert "orders/defs.yaml has no component" in cli("status").stderr
+
+
+@pytest.mark.filterwarnings("ignore:.*load_defs")
 def test_a_workspace_loads_every_kind_of_location_and_a_broken_one_hides_none(
     lake, write, tmp_path, monkeypatch
 ):

@@ -182,7 +182,7 @@ def test_incremental_and_ordinary_assets_mix_with_config_resources_and_retries(l
             calls.append(context.retry_number)
         with pytest.raises(IPSError, match=r"context\.partition_key is not available"):
             _ = context.partition_key
-        if not context.retry_number:
+        if not (context.retry_number or is_placeholder(rows.rows)):
             raise OSError
         return rows.rows.selectExpr("id", f"id * {config.factor} + {offset.amount} AS v")
 

@@ -124,16 +124,16 @@ def _analyze(inputs: Inputs, output: Output, queries: QueryReader) -> Analysis:
         return target_change.schema_change.stored_schema
 
     tables = {} if plan.mode is Mode.FULL else state_tables.by_role(inputs.env.lake, plan.cursor)
-    batch = make_batch(inputs, queries.function, analyze_output, tables)
+    batch_of = partial(make_batch, function=queries.function, analyze=analyze_output, states=tables)
     if derivation:
         derivation.require_usable(inputs)
     was_compared = False
     if plan.mode is not Mode.FULL and plan.cursor:
-        at_cursor = partial(make_batch, function=queries.function, analyze=analyze_output, states=tables)
-        stored = StoredRows(inputs, queries, at_cursor, is_derived=derivation is not None)
+        stored = StoredRows(inputs, queries, batch_of, is_derived=derivation is not None)
         was_compared = _require_right_rows(stored, judgement, derivation)
     if plan.mode is Mode.NOOP:
         return Analysis(verdict=judgement.verdict if judgement else None)
+    batch = batch_of(inputs)
     rewrites.count_rows_once(plan, inputs.sources, derivation.plan if derivation else None)
     if plan.backfill and batch.has_changed_lookup:
         require_fixed_partitions(batch, queries.now, output.partition_expr or "")

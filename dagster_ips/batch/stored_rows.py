@@ -45,7 +45,7 @@ class StoredRows:
                 self.make_batch(self.inputs).query.conformed(query.output)  # Names any changed column.
             raise NeedsFallback(Cause.DEFINITION_CHANGED, change.text)
         if self._is_upgrade_with_known_difference():
-            return False
+            return self._vouches_for_lookups()
         if not self.is_derived and self.queries.may_read_own_target(self._output):
             return self._apply_to_later_batches(change, "the function reads its own target")
         self.inputs.env.log.info(f"{plan.definition.table}: comparing the stored rows, as {change.text}.")
@@ -77,6 +77,14 @@ class StoredRows:
         return bool(
             sees_batches or any(at is None or at.has_changed for at in lookups) or outside_writes(plan)
         )
+
+    def _vouches_for_lookups(self) -> bool:
+        """If the cursor records no lookup, only the stored rows can show that none has changed."""
+        positions, cursor = self.inputs.lookup_positions, self.inputs.plan.cursor
+        if not positions or (cursor and cursor.lookups) or self.differ:
+            return False
+        positions |= {name: at.model_copy(update={"has_changed": False}) for name, at in positions.items()}
+        return True
 
     @cached_property
     def _at_cursor(self) -> Inputs:

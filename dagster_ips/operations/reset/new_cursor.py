@@ -94,6 +94,7 @@ def plan_move(env: Environment, definition: Definition, to: Mapping[str, Point])
         base=target.head,
         sources=placed,
         definition=definition.fingerprint(env.sessions.time_zone()),
+        lookups=old.lookups if old else {},
         query=query,
         verdict=verdict,
         states=states,

@@ -7,6 +7,7 @@ import dataclasses
 import inspect
 import json
 import pkgutil
+import re
 import sys
 import typing
 from importlib import import_module
@@ -18,6 +19,15 @@ import dagster_ips as ips
 
 MADE_BY_THE_LIBRARY = ("Capture", "Changes")
 surface = {"code": ips.__file__}
+
+
+def shown(default):
+    """The same text in every process, and after a model has gained a field."""
+    if isinstance(default, pydantic.BaseModel):
+        return f"{type(default).__name__}({default.model_dump(exclude_defaults=True)})"
+    return (
+        repr(sorted(default)) if isinstance(default, frozenset) else re.sub(r" at 0x\w+", "", repr(default))
+    )
 
 
 def is_ours(value):
@@ -44,7 +54,7 @@ def describe_call(path, function):
         position = index if p.kind is p.POSITIONAL_OR_KEYWORD else None
         name = {p.VAR_KEYWORD: "**", p.VAR_POSITIONAL: "*"}.get(p.kind, p.name)
         is_required = p.default is p.empty and "*" not in name
-        surface[f"{path}({name})"] = "required" if is_required else repr(p.default)
+        surface[f"{path}({name})"] = "required" if is_required else shown(p.default)
         if position is not None:
             surface[f"{path}({name}) position"] = position
 
@@ -55,7 +65,7 @@ def describe_fields(path, hint):
         if issubclass(kind, pydantic.BaseModel):
             for name, field in kind.model_fields.items():
                 default = "required" if field.is_required() else field.get_default(call_default_factory=True)
-                surface[f"{path}:{name}"] = default if field.is_required() else repr(default)
+                surface[f"{path}:{name}"] = default if field.is_required() else shown(default)
                 for choice in choices(field.annotation):
                     surface[f"{path}:{name}={choice}"] = "allowed"
                 describe_fields(f"{path}:{name}", field.annotation)
@@ -107,7 +117,7 @@ for name, command in import_module("dagster_ips.cli").main.commands.items():
     for parameter in command.params:
         for flag in parameter.opts:
             default = parameter.to_info_dict()["default"]
-            surface[f"cli {name}({flag})"] = "required" if parameter.required else repr(default)
+            surface[f"cli {name}({flag})"] = "required" if parameter.required else shown(default)
             surface[f"cli {name}({flag}) is a switch"] = (
                 isinstance(parameter, click.Option) and parameter.is_flag
             )
