@@ -72,7 +72,7 @@ def test_a_block_commits_unless_it_fails_or_releases(lake, feed):
     cursors = lake.head("cursors")
     with feed.capture() as nothing:
         assert nothing.is_empty
-    assert (lake.head("cursors"), feed.pinned(), lake.icdc_tables()) == (cursors, {first, last}, [])
+    assert (lake.head("cursors"), feed.pinned(), lake.icdc_tables()) == (cursors, {last}, [])
 
 
 def test_committing_twice_is_harmless_and_a_stale_capture_never_moves_the_cursor_back(lake, feed):

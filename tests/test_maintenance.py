@@ -83,6 +83,21 @@ def test_the_snapshots_that_an_unpinned_consumer_has_yet_to_read_stay(lake, late
     assert lake.rows("counts") == [(0, 29), (1, 1)]
 
 
+def test_a_longer_retention_of_the_table_holds_and_one_that_the_job_recorded_does_not(lake, latest):
+    update(lake, latest, [0])
+    age = "'history.expire.max-snapshot-age-ms'"
+    lake.sql(f"ALTER TABLE @latest SET TBLPROPERTIES ({age} = '{30 * 86_400_000}')")
+    assert maintain(lake, latest)[0]["snapshots_expired"] == 0
+
+    lake.sql(f"ALTER TABLE @latest UNSET TBLPROPERTIES ({age})")
+    assert maintain(lake, latest, keep_snapshots_days=14)[0]["snapshots_expired"] == 0
+    assert maintain(lake, latest)[0]["snapshots_expired"] == 3
+
+    update(lake, latest, [1])
+    lake.sql("ALTER TABLE @latest CREATE OR REPLACE BRANCH main WITH SNAPSHOT RETENTION 30 DAYS")
+    assert maintain(lake, latest)[0]["snapshots_expired"] == 0
+
+
 def test_a_table_that_is_mostly_deleted_rows_is_rewritten_once(lake, latest):
     lake.insert("src", ", ".join(f"({id_}, 1)" for id_ in range(20)))
     lake.run(latest)

@@ -1,6 +1,7 @@
 """How often a consumer commits to its source, and that its cursor stays pinned."""
 
 import time
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -63,8 +64,44 @@ def test_a_consumer_commits_to_its_source_once_for_a_batch(feed, commits):
     for row in range(4):
         heads.append(feed.add(row))
         feed.take()
-    feed.take()
     assert (len(commits), feed.pinned()) == (4, set(heads[-2:]))
+    for _ in range(2):
+        feed.take()
+    assert (len(commits), feed.pinned()) == (5, {heads[-1]})
+
+
+@pytest.mark.parametrize("by", ["sensor", "run"])
+@pytest.mark.parametrize("removal", ["delete", "rollback"])
+def test_the_older_pin_on_a_quiet_source_goes_by_itself(feed, env, commits, by, removal):
+    first, _ = feed.add(1), feed.add(2)
+    consume(env, reader(feed))
+    if removal == "delete":
+        feed.lake.pyiceberg("plays").delete("id = 2")
+    else:
+        feed.lake.pyiceberg("plays").manage_snapshots().rollback_to_snapshot(first).commit()
+    consume(env, reader(feed))
+    for _ in range(2):
+        if by == "sensor":
+            pins.pin_cursor(env, env.plan(reader(feed)), is_sensor=True)
+        else:
+            consume(env, reader(feed))
+    assert (len(commits), feed.pinned()) == (3, {feed.lake.head("plays")})
+
+
+def test_the_sensor_leaves_the_older_pin_on_a_busy_source_to_the_next_batch(feed, env, commits):
+    for row in range(3):
+        feed.add(row)
+        pins.pin_cursor(env, env.plan(reader(feed)), is_sensor=True)
+        consume(env, reader(feed))
+    assert len(commits) == 3
+
+
+def test_the_pins_go_from_a_table_that_an_asset_has_stopped_reading(feed, env):
+    feed.add(1)
+    consume(env, reader(feed))
+    feed.lake.access.catalog.create_table("own.other", feed.lake.pyiceberg("plays").schema())
+    consume(env, replace(reader(feed), sources={"rows": Source("other", table="own.other").to_definition()}))
+    assert feed.pinned() == set()
 
 
 def test_two_sources_on_one_table_share_one_commit(feed, env, commits):

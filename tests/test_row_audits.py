@@ -1,12 +1,16 @@
 """Audits that drop or quarantine the failing rows, and publish the rest."""
 
+from unittest import mock
+
 import dagster as dg
 import pytest
 from pyspark.sql import functions as F
 
 from dagster_ips import AppendRows, Audit, Auto, MergeAggregates, MergeRows, RecomputeRange, explain, verify
+from dagster_ips.batch import state_tables
 from dagster_ips.errors import DefinitionError, IPSError
 from tests import faults
+from tests.deployment import Deployment
 from tests.lake import AS_IF_LARGE, MERGE_ON_READ
 
 QUARANTINE = Audit("is_positive", expect="v > 0", on_failure="quarantine")
@@ -132,7 +136,72 @@ def test_other_audits_sort_the_stored_rows_again_with_no_source_row(lake):
     lake.insert("src", "(4, -4)")
     lake.run(out(lake, AppendRows(), audits=[], source=source))
     assert lake.rows("out") == [(1, 5), (2, -2), (3, -30), (4, -4)]
-    assert lake.access.find(lake.name("out_quarantine")) is None
+    assert quarantined(lake) == [(3, -30)]  # It is the user's table, so it is left as it was.
+
+
+def with_double(rows):
+    return rows.withColumn("w", F.col("v") * 2)
+
+
+def test_a_batch_that_is_not_published_changes_neither_the_quarantine_nor_the_targets_columns(lake):
+    create(lake, "(1, 5), (2, -2)")
+    lake.run(out(lake, Auto()))
+    before = lake.state("out_quarantine").metadata_location
+    lake.insert("src", "(3, -3)")
+
+    with pytest.raises(IPSError, match="nothing was published") as failure:
+        lake.run(out(lake, Auto(), with_double, [QUARANTINE, Audit("never", expect="w < 0")]))
+    assert lake.rows("out") == [(1, 5)]
+    inspect = str(failure.value).partition("Inspect it with ")[2].partition(", fix")[0]
+    assert lake.query(inspect) == [(1, 5, 10)]
+    with faults.killed_at("pinned"), pytest.raises(faults.Crash):
+        lake.run(out(lake, Auto()))
+    assert lake.state("out_quarantine").metadata_location == before
+
+    assert lake.run(out(lake, Auto()))["mode"] == "incremental"
+    lake.run(out(lake, Auto(), lambda rows: with_double(rows).withColumn("id", F.col("id").cast("string"))))
+    assert lake.query("SELECT id, v, w FROM @out_quarantine") == [("2", -2, -4), ("3", -3, -6)]
+    assert sorted(lake.frame("out_quarantine").columns) == ["_ips_audit", "_ips_batch_id", "id", "v", "w"]
+
+
+def test_the_column_of_a_failed_batch_stays_if_a_consumer_has_followed_it(lake):
+    create(lake, "(1, 5)")
+    copy = lake.asset("copy", AppendRows(), same, {"rows": "out"})
+    lake.run(out(lake, Auto(), audits=[]), copy)
+    failing = out(lake, Auto(), with_double, [Audit("never", expect="w < 0")])
+    with faults.at("computed", lambda: lake.run(copy)), pytest.raises(IPSError, match="failed the audit"):
+        lake.run(failing)
+    assert (lake.rows("out"), lake.run(copy)["mode"]) == ([(1, 5, None)], "noop")
+
+
+def test_the_sensor_has_a_quarantine_table_updated_after_a_crash_or_its_loss(lake):
+    create(lake, "(1, -1)")
+    asset = out(lake, MergeRows(["id"]))
+    deployment = Deployment(lake, asset)
+    with faults.killed_at("published"), pytest.raises(faults.Crash):
+        lake.run(asset)
+    (request,) = deployment.tick().run_requests
+    assert deployment.launch(request).success
+    assert (quarantined(lake), deployment.tick().run_requests) == ([(1, -1)], [])
+
+    lake.sql("DROP TABLE @out_quarantine")
+    lake.insert("src", "(2, -2)")
+    assert (lake.run(asset)["mode"], quarantined(lake)) == ("incremental", [(1, -1), (2, -2)])
+
+
+def test_a_quarantine_table_that_a_cursor_names_keeps_its_rows_and_outlives_a_new_name(lake):
+    create(lake, "(1, -1), (2, -2)")
+    source = lake.source("src", deletes="ignore")
+    # As release 0.2.0 stored it.
+    with mock.patch.object(state_tables, "name_for_role", return_value=lake.name("out_quarantine")):
+        lake.run(out(lake, MergeRows(["id"]), source=source))
+    lake.sql("DELETE FROM @src")
+    lake.insert("src", "(2, 2), (3, -3)")
+    assert lake.run(out(lake, MergeRows(["id"]), source=source)).modes[-1] == "incremental"
+    assert (lake.rows("out"), quarantined(lake)) == ([(2, 2)], [(1, -1), (3, -3)])
+
+    lake.run(out(lake, MergeRows(["id"]), source=source, quarantine_table=lake.name("bad")))
+    assert lake.query("SELECT id, v FROM @bad") == quarantined(lake) == [(1, -1), (3, -3)]
 
 
 def test_a_condition_on_chance_puts_each_row_in_exactly_one_table(lake):

@@ -6,8 +6,10 @@ from pyiceberg.schema import Schema
 from pyiceberg.types import FixedType, LongType, NestedField, UUIDType
 from pyspark.sql import functions as F
 
-from dagster_ips import AppendRows, IPSError, MergeRows, RecomputeKeys, reset
+from dagster_ips import AppendRows, Audit, Auto, IPSError, MergeRows, RecomputeKeys, reset
+from dagster_ips.assets.whole_table import write_whole
 from dagster_ips.iceberg.schema import columns
+from tests.lake import AS_IF_LARGE, MERGE_ON_READ
 
 # Column, type, and two values that a careless comparison would take for equal or mangle.
 KEYS = [
@@ -166,3 +168,77 @@ def test_uuid_and_fixed_columns_work_as_keys_and_ranges(lake):
         assert lake.run(keys, latest).modes == ["incremental"] * 2
         assert lake.rows("keys") == lake.query("SELECT u, f, sum(v) FROM @src GROUP BY ALL")
         assert lake.rows("latest") == lake.query("SELECT u, f, max(v) FROM @src GROUP BY ALL")
+
+
+@pytest.mark.parametrize(
+    ("strategy", "mode"), [(Auto("incremental"), "merge-on-read"), (MergeRows(["id"]), "copy-on-write")]
+)
+def test_the_target_moves_to_version_3_when_its_source_gains_a_variant(lake, strategy, mode):
+    lake.create("src", "id int, n int", properties={"format-version": 3})
+    lake.insert("src", "(1, 1), (2, 2), (3, -3)")
+    audits = [Audit("is_positive", expect="n > 0", on_failure="quarantine")]
+    modes = dict.fromkeys(MERGE_ON_READ, mode)
+    asset = lake.asset("out", strategy, same, {"rows": "src"}, audits=audits, table_properties=modes)
+    lake.run(asset)
+    lake.sql("UPDATE @src SET n = 5 WHERE id = 1")
+    lake.run(asset)
+    lake.sql("ALTER TABLE @src ADD COLUMN v variant")
+    lake.sql("INSERT INTO @src SELECT 4, 4, parse_json('4')")
+    lake.sql("UPDATE @src SET v = parse_json('[1]') WHERE id IN (2, 3)")
+
+    held_back = lake.asset("out", strategy, same, {"rows": "src"}, table_properties={"format-version": "2"})
+    with pytest.raises(IPSError, match="out: the output column v is a variant, which needs format version 3"):
+        lake.run(held_back)
+    assert lake.run(asset)["mode"] == "incremental"
+    assert lake.query("SELECT id, n, to_json(v) FROM @out") == [(1, 5, None), (2, 2, "[1]"), (4, 4, "4")]
+    assert lake.query("SELECT id, to_json(v) FROM @out_quarantine") == [(3, "[1]")]
+
+
+@pytest.mark.parametrize("change", ["*", "string(id) AS id"], ids=["added", "replaced"])
+def test_an_ordinary_assets_table_moves_to_version_3_for_a_variant(lake, change):
+    with lake.manager.environment() as env:
+        write_whole(env, lake.name("out"), lake.spark.range(1))
+        write_whole(env, lake.name("out"), lake.spark.range(1).selectExpr(change, "parse_json('[1]') AS v"))
+    assert lake.query("SELECT int(id), to_json(v) FROM @out") == [(0, "[1]")]
+
+
+@pytest.mark.parametrize("version", ["2", "3"])
+def test_a_target_that_accepts_any_schema_is_updated(lake, version):
+    lake.tune(**AS_IF_LARGE)
+    lake.create("src", "id int, n int")
+    lake.insert("src", "(1, 1), (2, 2), (NULL, 3)")
+    properties = {"format-version": version, "write.spark.accept-any-schema": "true"}
+    # Copy-on-write, so that Spark removes the rows in version 2 as well.
+    properties |= dict.fromkeys(MERGE_ON_READ, "copy-on-write") if version == "2" else {}
+    lake.create("out", "n bigint, id int", properties=properties)
+    asset = lake.asset("out", MergeRows(["id"]), same, {"rows": "src"})
+    lake.run(asset)
+    lake.sql("UPDATE @src SET n = n + 10 WHERE n <> 2")
+    assert lake.run(asset)["mode"] == "incremental"
+    assert lake.query("SELECT id, n FROM @out") == lake.rows("src")
+
+
+@pytest.mark.parametrize(
+    "name", ["_deleted", "_FILE", "_Pos", "_spec_id", "_partition", "_row_id", "_IPS_weight"]
+)
+def test_a_reserved_name_is_refused_before_any_write(lake, name):
+    with lake.manager.environment() as env, pytest.raises(IPSError, match=f"named {name}, and .* reserves"):
+        write_whole(env, lake.name("out"), lake.spark.range(1).toDF(name))
+    assert lake.access.tables(lake.namespace) == []
+
+
+def test_incremental_and_landing_assets_refuse_a_reserved_name(lake, inbox):
+    def named(name):
+        return lambda rows: rows.withColumn(name, F.lit(False))
+
+    lake.create("src", "id int")
+    lake.insert("src", "(1)")
+    audits = [Audit("a", expect="id > 0", on_failure="drop")]
+    for name, asset in [
+        ("_deleted", lake.asset("out", Auto(), named("_deleted"), {"rows": "src"})),
+        ("_ips_audit", lake.asset("out", AppendRows(), named("_ips_audit"), {"rows": "src"}, audits=audits)),
+        ("_deleted", inbox.asset(change=named("_deleted"))),
+    ]:
+        with pytest.raises(IPSError, match=f"a column named {name}.*Rename"):
+            lake.run(asset)
+    assert lake.access.tables(lake.namespace) == [lake.name("src")]

@@ -166,7 +166,7 @@ def test_history_expires_by_default_only_in_a_table_of_ours_and_not_before_the_j
     lake.tune(upkeep_snapshots=1)
     asset = latest(lake)
     job = build_maintenance_job([asset], keep_snapshots_days=30)
-    with mock.patch.object(retention, "_DEFAULT_MAX_AGE_MS", 1):
+    with mock.patch.object(retention, "DEFAULT_MAX_AGE_MS", 1):
         assert "expired 1 snapshots" in update(lake, [0], asset)["upkeep"]
         kept = lake.state("latest").snapshots.keys()
 
@@ -177,6 +177,15 @@ def test_history_expires_by_default_only_in_a_table_of_ours_and_not_before_the_j
         update(lake, [4], asset)
 
     assert kept <= lake.state("latest").snapshots.keys()
+
+
+def test_upkeep_sets_nothing_that_deletes_on_a_table_that_we_did_not_create(lake):
+    lake.tune(**EAGER_UPKEEP)
+    lake.create("latest", "id int, d date, v int", properties={"write.metadata.previous-versions-max": 2})
+    update(lake, [0], latest(lake))
+    properties = lake.state("latest").properties
+    assert "commit.manifest.min-count-to-merge" in properties
+    assert "write.metadata.delete-after-commit.enabled" not in properties
 
 
 def test_the_sensor_launches_no_run_for_a_compaction_that_a_batch_is_about_to_follow(lake):
@@ -302,4 +311,4 @@ def test_expiry_goes_by_the_tables_own_retention(properties, refs, needed, expir
     ]
     metadata = {"snapshots": daily, "snapshot-log": daily, "current-snapshot-id": 9}
     table = TableState("a.t", "", {**metadata, "properties": properties, "refs": refs}, None)
-    assert [snapshot.id for snapshot in retention.expirable(table, needed)[1]] == expired
+    assert [snapshot.id for snapshot in retention.expirable(table, needed)] == expired

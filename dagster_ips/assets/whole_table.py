@@ -16,7 +16,7 @@ from dagster_ips.iceberg.schema import widens
 from dagster_ips.iceberg.table import TableState
 from dagster_ips.spark import sql
 from dagster_ips.spark.partition_spec import partition_fields
-from dagster_ips.spark.schema_change import output_fields, plan_schema_change
+from dagster_ips.spark.schema_change import output_fields, plan_schema_change, version_upgrade
 from dagster_ips.spark.types import as_spark_sees
 
 
@@ -53,6 +53,8 @@ def write_whole(env: Environment, table: str, value: object) -> TableState:
         kept = [part.ddl(table, fields) for part in partition_fields(state) if part.fits(fields)]
         partitioned = f"PARTITIONED BY ({', '.join(kept)})" if kept else ""
         statement = f"REPLACE TABLE {name} USING iceberg {partitioned}".replace("{", "{{").replace("}", "}}")
+        for clause in version_upgrade(state, fields):
+            spark.sql(f"ALTER TABLE {name} {clause}")
         spark.sql(f"{statement} AS SELECT * FROM {{rows}}", rows=rows)
     return env.lake.load(table)
 

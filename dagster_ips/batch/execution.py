@@ -8,7 +8,7 @@ from functools import cache
 
 from pyspark.sql import DataFrame
 
-from dagster_ips.batch import state_tables
+from dagster_ips.batch import pins, quarantine, state_tables
 from dagster_ips.batch.analysis import Analysis
 from dagster_ips.batch.counting import count_batch
 from dagster_ips.batch.decision import Mode
@@ -16,11 +16,12 @@ from dagster_ips.batch.definition import Output
 from dagster_ips.batch.inputs import Function, Inputs
 from dagster_ips.batch.outcome import Outcome, Reading
 from dagster_ips.batch.publishing import advance_cursor, advance_shared_cursor
-from dagster_ips.errors import ConflictError, IPSError, StrategyError
+from dagster_ips.errors import ConflictError, StrategyError
 from dagster_ips.fault_points import FaultPoint, reach
 from dagster_ips.iceberg import refs
-from dagster_ips.iceberg.commits import Publication
+from dagster_ips.iceberg.commits import CatalogCommitter, Publication
 from dagster_ips.iceberg.cursor import Cursor, StatePosition
+from dagster_ips.iceberg.table import TableState
 from dagster_ips.phases import Phase
 from dagster_ips.query.query import Scope
 from dagster_ips.spark import sql
@@ -31,11 +32,22 @@ from dagster_ips.spark.staging import Stage
 
 
 def execute(inputs: Inputs, output: Output, analysis: Analysis) -> Outcome:
-    outcome, plan = _publish(inputs, output, analysis), inputs.plan
-    if outcome.cursor and plan.stored.cursor:
-        for unused in plan.stored.cursor.states.keys() - outcome.cursor.states.keys():
-            with suppress(IPSError):  # The batch has landed, and `clean` drops what is left.
-                state_tables.drop(inputs.env, unused)
+    env, definition = inputs.env, inputs.plan.definition
+    quarantine.require_own(env, definition)
+    plan, change = inputs.plan, analysis.target_change
+    target = change.schema_change.apply(inputs.reader.spark, env.lake) if change else plan.target
+    if target is None or (plan.target is None and target.head is not None):
+        raise ConflictError(f"{definition.table}: another run filled it first. Run again.")
+    try:
+        outcome = _publish(inputs, output, analysis, target)
+    except BaseException as error:
+        if not isinstance(error, ConflictError):  # After a conflict, the batch is tried again.
+            _remove_added_columns(inputs, target)
+        raise
+    if outcome.cursor:
+        pins.unpin_left_behind(env, plan)
+    if outcome.cursor and output.quarantine_table:
+        _update_quarantine(inputs, analysis, outcome.cursor)
     text = analysis.derivation.text if analysis.derivation else None
     return replace(
         outcome,
@@ -47,12 +59,33 @@ def execute(inputs: Inputs, output: Output, analysis: Analysis) -> Outcome:
     )
 
 
-def _publish(inputs: Inputs, output: Output, analysis: Analysis) -> Outcome:
+def _remove_added_columns(inputs: Inputs, target: TableState) -> None:
+    """A schema belongs to the whole table, so the columns of a failed batch would show, filled with NULL."""
+    before, lake = inputs.plan.target, inputs.env.lake
+    with suppress(Exception):
+        if before and before.schema_id != target.schema_id and lake.can_commit(target, changes_schema=True):
+            reach(FaultPoint.FAILED)
+            if not pins.may_be_schema_followed(inputs.env, target):  # Its target would have to be rebuilt.
+                CatalogCommitter(lake).remove_added_columns(target, before)
+
+
+def _update_quarantine(inputs: Inputs, analysis: Analysis, cursor: Cursor) -> None:
+    """The batch has landed, so a failure here must not fail it."""
+    env, definition = inputs.env, inputs.plan.definition
+    edit = next((each for each in analysis.role_edits or () if each.role == state_tables.QUARANTINE), None)
+    try:
+        with env.stopwatch.timing(Phase.WRITE):
+            quarantine.update(env, definition, (edit, inputs.plan.cursor, cursor) if edit else None)
+    except Exception as error:
+        env.log.warning(
+            f"{definition.table}: the batch was published, but its quarantine table could not be updated "
+            f"({env.describe(error)}). No row is lost, and the next run updates it."
+        )
+
+
+def _publish(inputs: Inputs, output: Output, analysis: Analysis, target: TableState) -> Outcome:
     env, plan, edit, change = inputs.env, inputs.plan, analysis.edit, analysis.target_change
     definition, owner = plan.definition, plan.definition.owner
-    target = change.schema_change.apply(inputs.reader.spark, env.lake) if change else plan.target
-    if target is None or (plan.target is None and target.head is not None):
-        raise ConflictError(f"{definition.table}: another run filled it first. Run again.")
     readings = {source.name: Reading.of(source) for source in inputs.sources}
     if plan.backfill and edit.is_empty and all(each.edit.is_empty for each in analysis.role_edits or ()):
         return replace(Outcome.of_nothing(plan), readings=readings)
@@ -66,7 +99,7 @@ def _publish(inputs: Inputs, output: Output, analysis: Analysis) -> Outcome:
     if analysis.derivation:
         cursor = cursor.model_copy(update={"query": analysis.derivation.fingerprint})
     with env.stopwatch.timing(Phase.WRITE):
-        cursor = cursor.model_copy(update={"states": _write_states(inputs, analysis, cursor)})
+        cursor = cursor.model_copy(update={"states": _write_states(inputs, analysis, target, cursor)})
     if change is None or edit.is_empty:
         snapshot = advance_cursor(env, definition, plan.sources, target, cursor, drop_branches=stale)
         return _reloaded(inputs, Outcome(plan, target, snapshot, cursor, readings))
@@ -88,7 +121,10 @@ def _publish(inputs: Inputs, output: Output, analysis: Analysis) -> Outcome:
                 inputs, output, edit, staged, snapshot, rows, can_read_old=not schema_change.replaced
             )
         if any(result.blocks for result in audits):
-            raise AuditError(env.lake.name, definition.table, branch, (*analysis.audits, *audits), by_value)
+            # A branch is read with the table's columns, and a snapshot with its own.
+            version = snapshot if plan.target and plan.target.schema_id != target.schema_id else None
+            results = (*analysis.audits, *audits)
+            raise AuditError(env.lake.name, definition.table, branch, results, by_value, version)
         outcome = Outcome(plan, staged, snapshot, cursor, readings, written, counts, by_value, audits)
         publication = Publication(
             owner, cursor, branch, snapshot, stale, change.drop_columns, change.rename_columns
@@ -102,7 +138,9 @@ def _publish(inputs: Inputs, output: Output, analysis: Analysis) -> Outcome:
     return _reloaded(inputs, outcome) if change.drop_columns else outcome
 
 
-def _write_states(inputs: Inputs, analysis: Analysis, cursor: Cursor) -> dict[str, StatePosition]:
+def _write_states(
+    inputs: Inputs, analysis: Analysis, target: TableState, cursor: Cursor
+) -> dict[str, StatePosition]:
     """The state tables for the next cursor: those that the batch writes, and those that it has no word on."""
     keeps_stages = analysis.state_edits is None and (analysis.derivation or not analysis.verdict)
     states = {
@@ -111,7 +149,7 @@ def _write_states(inputs: Inputs, analysis: Analysis, cursor: Cursor) -> dict[st
         if (analysis.role_edits is None if position.role else keeps_stages)
     }
     for state in (*(analysis.state_edits or ()), *(analysis.role_edits or ())):
-        states[state.table] = state_tables.write(inputs.env, inputs.plan.definition, state, cursor)
+        states[state.table] = state_tables.write(inputs.env, inputs.plan.definition, target, state, cursor)
     return states
 
 
@@ -130,6 +168,7 @@ def execute_external(inputs: Inputs, function: Function) -> Outcome:
     target, snapshot = advance_shared_cursor(
         inputs.env, plan.definition, plan.sources, cursor, plan.stored.snapshot
     )
+    pins.unpin_left_behind(inputs.env, plan)
     return Outcome(plan, target, snapshot, cursor, readings)
 
 

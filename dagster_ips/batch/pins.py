@@ -1,13 +1,14 @@
 """Keep a tag on each source at its cursor, so that expiry cannot strand the consumer.
 
 Each commit to a source can make its own writers retry, so a batch makes at most one: it adds the new tag
-and drops those that the cursor has passed. The tag of the cursor before the batch waits for the next one.
+and drops those that the cursor has passed. The tag of the cursor before the batch keeps rows that the source
+has deleted since. It goes with the next batch or, once the source is quiet, in a sensor tick or a no-op run.
 """
 
 from __future__ import annotations
 
 import time
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -16,6 +17,7 @@ from dagster_ips.batch.environment import Environment
 from dagster_ips.batch.pending import PendingWork, SourceSpan
 from dagster_ips.errors import CatalogError, IPSError
 from dagster_ips.iceberg import cursor as cursors, retention, services
+from dagster_ips.iceberg.cursor import Cursor
 from dagster_ips.iceberg.refs import Pin, pins
 from dagster_ips.iceberg.table import MAIN, TableState
 
@@ -39,7 +41,7 @@ def pin(env: Environment, definition: Definition, sources: Sequence[SourceSpan])
 
 
 def pin_cursor(env: Environment, work: PendingWork, *, is_sensor: bool = False) -> None:
-    """Make a pin that was put off for a published cursor. Warns instead of raising.
+    """Make a pin that was put off for a published cursor, and drop passed ones. Warns instead of raising.
 
     The sensor uses no JVM, and pins only a snapshot that nears expiry.
     """
@@ -75,6 +77,11 @@ def _tables(spans: Sequence[SourceSpan]) -> dict[tuple[str, str], TableState]:
     """The distinct sources, but for those in a read-only catalog."""
     writable = (s for s in spans if not (s.definition.catalog and s.definition.catalog.read_only))
     return {(source.table.catalog, source.table.name): source.table for source in writable}
+
+
+def _is_quiet(source: SourceSpan) -> bool:
+    """Whether the cursor is at the source's head."""
+    return _cursor(source) is not None and _cursor(source) == source.table.refs.get(source.definition.branch)
 
 
 def _is_passed(table: TableState, tag: Pin, cursor: int | None) -> bool:
@@ -119,7 +126,10 @@ def _pin(
             for tag in _own(env, definition, table)
             if tag.source not in sources
             or (
-                tag.snapshot != snapshots[tag.source] and _is_passed(table, tag, _cursor(sources[tag.source]))
+                tag.snapshot != snapshots[tag.source]
+                # A tag that is newer than a quiet source's head is on a snapshot that was rolled back.
+                and (_is_quiet(sources[tag.source]) or _is_passed(table, tag, _cursor(sources[tag.source])))
+                and tag.snapshot != _cursor(sources[tag.source])
             )
         ]
         # The tags of a previous key are renamed, so that none is left once `previous_keys` is removed.
@@ -128,13 +138,33 @@ def _pin(
             wanted += [replace(tag, owner=definition.owner) for tag in previous if tag not in drop]
             drop += [tag for tag in previous if tag not in drop]
         add = [tag for tag in dict.fromkeys(wanted) if tag.name not in table.refs]
-        # An eager source drops its passed tag along with its next pin. Others may never make one.
-        has_next_pin = not previous and all(
-            tag.source in sources and sources[tag.source].definition.pin is True for tag in drop
-        )
-        if add or not (has_next_pin or is_sensor or is_too_soon):
+        if is_sensor and not add:
+            # A source with pending work gets its commit from the batch.
+            can_commit = env.lake_of(table).can_commit(table)
+            drop = [t for t in drop if can_commit and t.source in sources and _is_quiet(sources[t.source])]
+        if add or (drop and not is_too_soon):
             env.pinned_at[table.uuid] = time.monotonic()
             update(env, table, add, drop, may_use_spark=not is_sensor)
+
+
+def unpin_left_behind(env: Environment, work: PendingWork) -> None:
+    """After a batch, drop the tags that no later tick or no-op run could. The rest is left to `clean`.
+
+    Those are on a table that only Spark can commit to, or that the asset has stopped reading.
+    """
+    with suppress(IPSError):
+        for name, table in _tables(work.sources).items():
+            if not env.lake_of(table).can_commit(table):
+                ends = {
+                    s.name: s.to_snapshot for s in work.sources if (s.table.catalog, s.table.name) == name
+                }
+                own = _own(env, work.definition, table)
+                update(env, table, (), [t for t in own if _is_passed(table, t, ends.get(t.source))])
+        read = {source.table.uuid for source in work.sources}
+        for position in work.cursor.sources.values() if work.cursor else ():
+            former = None if position.uuid in read else env.lake.find(position.table)
+            if former and former.uuid == position.uuid:
+                update(env, former, (), _own(env, work.definition, former))
 
 
 def unpin_others(env: Environment, definition: Definition, spans: Sequence[SourceSpan]) -> None:
@@ -194,6 +224,12 @@ def update(
                     f"{table.name}: snapshot {tag.snapshot} expired before it could be pinned, so the cursor "
                     f"of {tag.owner} did not move. Try again; snapshots must outlast a batch."
                 )
+    if not add:
+        return env.warn_once(
+            f"unpin {table.name}",
+            f"{table.name}: an older pin could not be dropped ({cause}), so its snapshot cannot expire. "
+            "Allow commits to the table, or run `dagster-ips clean`.",
+        )
     return env.warn_once(
         f"pin {table.name}",
         f"{table.name}: the cursor could not be pinned ({cause}). If its snapshot expires, the next run "
@@ -201,17 +237,33 @@ def update(
     )
 
 
-def consumers_snapshots(env: Environment, table: TableState) -> Iterator[int | None]:
-    """Where the assets that read this table have got to, whether or not a pin shows it."""
-    name, uuid = table.name, table.uuid
+def _consumers_cursors(env: Environment, table: TableState, others: Iterable[str] = ()) -> Iterator[Cursor]:
+    """The cursors in the targets of the known assets that read this table, and in some `others`."""
     readers = {
         consumer.table
         for consumer in env.consumers()
-        if any(each.table == name for each in (*consumer.sources.values(), *consumer.lookups.values()))
+        if any(each.table == table.name for each in (*consumer.sources.values(), *consumer.lookups.values()))
     }
-    for target in filter(None, map(env.lake.find, readers)):
-        for cursor in filter(None, (cursors.find(target, key).cursor for key in cursors.owners(target))):
-            # A lookup's snapshot only shows that it is unchanged, so it is of no use once it is not.
-            lookups = [at for at in cursor.lookups.values() if not at.has_changed]
-            yield from (at.snapshot for at in cursor.sources.values() if at.uuid == uuid)
-            yield from (at.snapshot for at in lookups if at.uuid == uuid)
+    for target in filter(None, map(env.lake.find, readers.union(others))):
+        yield from filter(None, (cursors.find(target, key).cursor for key in cursors.owners(target)))
+
+
+def consumers_snapshots(env: Environment, table: TableState) -> Iterator[int | None]:
+    """Where the assets that read this table have got to, whether or not a pin shows it."""
+    for cursor in _consumers_cursors(env, table):
+        # A lookup's snapshot only shows that it is unchanged, so it is of no use once it is not.
+        lookups = [at for at in cursor.lookups.values() if not at.has_changed]
+        yield from (at.snapshot for at in cursor.sources.values() if at.uuid == table.uuid)
+        yield from (at.snapshot for at in lookups if at.uuid == table.uuid)
+
+
+def may_be_schema_followed(env: Environment, table: TableState) -> bool:
+    """Whether a consumer may have recorded the table's present schema in its cursor."""
+    if any(tag.catalog for tag in pins(table)):  # That consumer's cursor is out of reach.
+        return True
+    return any(
+        (at.uuid, at.schema_digest) == (table.uuid, table.schema_digest)
+        for cursor in _consumers_cursors(env, table, (tag.target for tag in pins(table)))
+        for positions in (cursor.sources, cursor.lookups)
+        for at in positions.values()
+    )

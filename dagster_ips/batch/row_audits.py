@@ -16,16 +16,18 @@ from dagster_ips.batch.decision import Mode
 from dagster_ips.batch.definition import Output
 from dagster_ips.batch.inputs import Inputs
 from dagster_ips.batch.state_tables import StateEdit
+from dagster_ips.errors import IPSError
 from dagster_ips.iceberg.table import TableState
 from dagster_ips.spark.audits import Audit, AuditResult, meets
 from dagster_ips.spark.edit import EVERY_ROW, FILE, Edit, Removal
 from dagster_ips.spark.rows import conform, materialize, sample
+from dagster_ips.spark.schema_change import QUARANTINE_COLUMNS
 from dagster_ips.spark.target import Target
 from dagster_ips.spark.types import spark_schema
 
-ROLES = ("quarantine", "drop")
+ROLES = (state_tables.QUARANTINE, "drop")
 """The values of `on_failure`, each of which has a table. A row that fails both kinds is quarantined."""
-AUDIT, BATCH_ID = "_ips_audit", "_ips_batch_id"
+AUDIT, BATCH_ID = QUARANTINE_COLUMNS
 _FAILED = "_ips_failed"
 
 
@@ -60,6 +62,12 @@ class RowAudits:
                 StateEdit(t.name, spark_schema(t.schema), Edit(), t, r) for r, t in self.tables.items()
             )
             return Split(edit, list(unchanged))
+        if self._audits and (taken := [name for name in columns.names if name in QUARANTINE_COLUMNS]):
+            raise IPSError(
+                f"{self.inputs.plan.definition.table}: the output has a column named {taken[0]}, which "
+                "audits with on_failure add to the rows that they take out. Nothing was written. Rename the "
+                "column."
+            )
         nothing = conform(self.inputs.reader.spark.range(0).drop("id"), columns)
         if self._must_sort_stored_rows(edit, nothing):
             rows = _without(self.target.rows(like=nothing), edit.remove)
@@ -115,9 +123,14 @@ class RowAudits:
         labels = first.alias(AUDIT), F.lit(inputs.plan.batch_id).alias(BATCH_ID)
         rows = marked.where(first.isin([result.audit.name for result in results])).select(*labels, "*")
         rows, count = rows.drop(_FAILED), sum(result.rows_taken_out or 0 for result in results)
-        wanted, table = self.output.quarantine_table if role == "quarantine" else None, self.tables.get(role)
-        if table is None or wanted not in (None, table.name):
-            name = wanted or state_tables.name_for_role(inputs.env, inputs.plan.definition, role, rows.schema)
+        table = self.tables.get(role)
+        if table is None or not state_tables.is_internal(table):
+            name = state_tables.name_for_role(inputs.env, inputs.plan.definition, role, rows.schema)
+            if table and not _replaces_all(edit):
+                # Up to 0.2.0, the quarantine table itself held the state. Its rows move to a state table.
+                stored = Target(inputs.env.lake, table, inputs.reader.at).rows(like=rows)
+                rows = _without(stored, edit.remove).unionByName(rows)
+                count += table.total(table.head, "total-records")
             return StateEdit(
                 name, rows.schema, Edit(add=rows, add_count=count, replaces_all=True), None, role
             )

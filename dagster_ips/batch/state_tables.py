@@ -15,23 +15,29 @@ from pyspark.sql import SparkSession, types as T
 from dagster_ips.batch.decision import Mode, Plan, decide
 from dagster_ips.batch.definition import Definition
 from dagster_ips.batch.environment import Environment
-from dagster_ips.errors import CursorError, IPSError
+from dagster_ips.errors import ConflictError, CursorError, IPSError
 from dagster_ips.fault_points import FaultPoint, reach
-from dagster_ips.iceberg import cursor as cursors, refs, schema
-from dagster_ips.iceberg.commits import Publication
+from dagster_ips.iceberg import cursor as cursors, own_files, placement, refs, schema, services
+from dagster_ips.iceberg.commits import Publication, final_schema
 from dagster_ips.iceberg.cursor import Cursor, StatePosition
 from dagster_ips.iceberg.lake import Lake
 from dagster_ips.iceberg.table import TableState
 from dagster_ips.reasons import Cause, NeedsFallback, Reason
 from dagster_ips.spark import sql
 from dagster_ips.spark.edit import Edit
-from dagster_ips.spark.schema_change import plan_schema_change
+from dagster_ips.spark.procedures import Procedures
+from dagster_ips.spark.schema_change import REPLACEMENT_PREFIX, SchemaChange, plan_schema_change
 from dagster_ips.spark.staging import Stage
 from dagster_ips.strategies.base import MERGE_ON_READ
 
 STATE_OF = "dagster-ips.state-of"
-"""The property that marks a state table. Its value is the target's name."""
+"""The property that marks a state table or a quarantine table. Its value is the target's name."""
 OWNER = "dagster-ips.state-owner"
+TARGET_UUID = "dagster-ips.state-of-uuid"
+"""Tells the target from a later table of the same name."""
+DROPPED = "dagster-ips.state-dropped"
+"""Marks a state table whose files are being deleted."""
+QUARANTINE = "quarantine"
 
 
 @dataclass(frozen=True)
@@ -51,9 +57,22 @@ def namespace(icdc_namespace: str) -> str:
 
 def table_name(env: Environment, definition: Definition, stage: str) -> str:
     """Another query for the stage gives another table, so a table's columns at most get wider."""
-    readable = re.sub(r"[^a-z0-9]+", "_", definition.table.lower()).strip("_")[:60]
     unique = schema.digest([definition.table, definition.owner, stage])[:12]
-    return f"{namespace(env.icdc_namespace)}.{readable}_{unique}"
+    return f"{namespace(env.icdc_namespace)}.{_readable(definition.table)}_{unique}"
+
+
+def _readable(table: str) -> str:
+    return re.sub(r"[^a-z0-9]+", "_", table.lower()).strip("_")[:60]
+
+
+def is_named_for(name: str, target: str) -> bool:
+    """Whether `table_name` gives names like this one to the state tables of that target."""
+    return re.fullmatch(rf".*_state\.{_readable(target)}_[0-9a-f]{{12}}", name) is not None
+
+
+def is_internal(table: TableState) -> bool:
+    """Whether this is a state table. A quarantine table or a user's copy has the same properties."""
+    return STATE_OF in table.properties and is_named_for(table.name, table.properties[STATE_OF])
 
 
 def name_for_role(env: Environment, definition: Definition, role: str, columns: T.StructType) -> str:
@@ -75,7 +94,7 @@ def by_role(lake: Lake, cursor: Cursor | None) -> dict[str, TableState]:
 def at_position(lake: Lake, name: str, position: StatePosition | None) -> TableState | None:
     """The table with the recorded rows as its head, or `None` if those are lost."""
     table = lake.find(name) if position else None
-    if position is None or table is None or table.uuid != position.uuid:
+    if position is None or table is None or table.uuid != position.uuid or DROPPED in table.properties:
         return None
     recorded = table.fields_for_digest(position.schema_digest)
     # A batch that was never published may have added or widened a column, which loses nothing.
@@ -93,18 +112,53 @@ def at_position(lake: Lake, name: str, position: StatePosition | None) -> TableS
     return replace(table, metadata={**table.metadata, "current-snapshot-id": position.snapshot})
 
 
-def write(env: Environment, definition: Definition, state: StateEdit, cursor: Cursor) -> StatePosition:
+def write(
+    env: Environment, definition: Definition, target: TableState, state: StateEdit, cursor: Cursor
+) -> StatePosition:
     """Publish the edit to the state table. `cursor` is the target's next one, but for its `states`."""
-    lake, spark, owner = env.lake, env.sessions.get(state.table), definition.owner
-    table = lake.find(state.table)
+    table = env.lake.find(state.table)
     if state.base is None:
-        table = _ensure_table(spark, lake, definition, state, table)
+        if table and not is_internal(table):
+            raise IPSError(
+                f"{state.table}: {definition.table} needs this name for a table of its own, and did not "
+                "create this one. Rename it."
+            )
+        if table and DROPPED in table.properties:
+            drop(env, state.table)
+            table = None
     elif table is None or table.head != state.base.head:
-        table = _set_back(spark, lake, state.base)
-    if state.base:  # A column follows the source's if that is widened.
-        head, table = table.head, plan_schema_change(state.table, table, state.columns).apply(spark, lake)
-        table = replace(table, metadata={**table.metadata, "current-snapshot-id": head})
-    if state.base and state.edit.is_empty and (recorded := cursor.states.get(state.table)):
+        table = _set_back(env.sessions.get(state.table), env.lake, state.base)
+    recorded = cursor.states.get(state.table) if state.base and state.edit.is_empty else None
+    position = commit(
+        env, definition, target, table, state, cursor.model_copy(update={"states": {}}), recorded
+    )
+    if not recorded:
+        reach(FaultPoint.STATE_WRITTEN)
+    return position
+
+
+def commit(
+    env: Environment,
+    definition: Definition,
+    target: TableState,
+    before: TableState | None,
+    state: StateEdit,
+    cursor: Cursor,
+    recorded: StatePosition | None = None,
+) -> StatePosition:
+    """Create or alter a state table or a quarantine table, and apply the edit on top of `before`.
+
+    With `recorded`, the table has the right rows at that position, and only its columns may change.
+    """
+    lake, spark, owner = env.lake, env.sessions.get(state.table), definition.owner
+    change = _plan_change(definition, target, before, state)
+    if state.base and not state.role:  # The stage's stored rows stay, and so do their types.
+        change = replace(change, replaced={})
+    table = _apply(env, change)
+    if table.head != (before and before.head) or (before and before.uuid != table.uuid):
+        raise ConflictError(f"{table.name}: another run wrote to it first. Run again.")
+    if recorded and not change.replaced:
+        _move_files(env, before, table)
         return recorded.model_copy(update={"schema_digest": table.schema_digest})
     own = cursor.model_copy(
         update={
@@ -114,41 +168,95 @@ def write(env: Environment, definition: Definition, state: StateEdit, cursor: Cu
             "layout": None,
             "query": None,
             "verdict": None,
-            "states": {},
             "row_audits": None,
             "previous_owners": tuple(name for name in cursors.owners(table) if name != owner),
         }
     )
+    dropped, renamed = _dropped_columns(table, change), {new: name for name, new in change.replaced.items()}
     stale = [branch.name for branch in refs.staging_branches(table) if branch.belongs_to(*definition.owners)]
-    branch, committer = refs.new_branch(owner, env.run_id), env.committer(table)
-    stage = Stage(lake, spark, committer, table, branch, env.tuning)
+    branch, committer = refs.new_branch(owner, env.run_id), env.committer(table, changes_schema=bool(dropped))
+    stage = Stage(lake, spark, committer, table, branch, env.tuning, change.replaced)
     try:
         staged, snapshot = stage.write(state.edit, owner, own)
-        committer.publish(staged, Publication(owner, own, branch, snapshot, stale, (), {}))
+        committer.publish(staged, Publication(owner, own, branch, snapshot, stale, dropped, renamed))
     except BaseException:
         stage.discard()
         raise
-    reach(FaultPoint.STATE_WRITTEN)
-    return StatePosition(
-        uuid=table.uuid, snapshot=snapshot, schema_digest=table.schema_digest, role=state.role
-    )
+    if state.base and not state.edit.replaces_all:
+        _move_files(env, before, table)
+    digest = schema.schema_digest(schema.flatten(final_schema(table, dropped, renamed)))
+    return StatePosition(uuid=table.uuid, snapshot=snapshot, schema_digest=digest, role=state.role)
 
 
-def _ensure_table(
-    spark: SparkSession, lake: Lake, definition: Definition, state: StateEdit, table: TableState | None
-) -> TableState:
-    properties = {**MERGE_ON_READ, STATE_OF: definition.table, OWNER: definition.owner}
-    if table and table.properties.get(STATE_OF) != definition.table:
-        other = ", or give another quarantine_table" if state.role == "quarantine" else ""
-        raise IPSError(
-            f"{state.table}: {definition.table} needs this name for a table of its own, and did not create "
-            f"this one. Rename it{other}."
+def _plan_change(
+    definition: Definition, target: TableState, table: TableState | None, state: StateEdit
+) -> SchemaChange:
+    is_state = is_named_for(state.table, table.properties.get(STATE_OF, "") if table else definition.table)
+    folder = state.table.rpartition(".")[2] if is_state else _readable(state.table)
+    properties = placement.properties(target, folder, state.columns.names, table)
+    properties[TARGET_UUID] = target.uuid
+    marks = {STATE_OF: definition.table, OWNER: definition.owner}
+    if table is None:
+        # The user chose a quarantine table's namespace, and with it the default location.
+        location = (
+            placement.location(target, folder) if is_state or placement.has_own_location(target) else None
         )
-    change = plan_schema_change(state.table, table, state.columns, properties=properties)
-    if table and (change.clauses or schema.columns(table.fields) != state.columns.names):
-        _drop_table(spark, lake, table.name)  # It was altered from outside.
-        change = plan_schema_change(state.table, None, state.columns, properties=properties)
-    return change.apply(spark, lake)
+        properties = {**MERGE_ON_READ, **marks, **properties}
+        return plan_schema_change(state.table, None, state.columns, properties=properties, location=location)
+    if not is_state:  # What the user has set on a quarantine table stays.
+        properties = {key: value for key, value in properties.items() if key not in table.properties} | marks
+    columns = T.StructType([f for f in state.columns.fields if not f.name.startswith(REPLACEMENT_PREFIX)])
+    return plan_schema_change(state.table, table, columns, properties=properties)
+
+
+def _apply(env: Environment, change: SchemaChange) -> TableState:
+    spark = env.sessions.get(change.table)
+    try:
+        return change.apply(spark, env.lake)
+    except Exception as error:
+        if isinstance(error, IPSError) or not (change.location and env.lake.is_rest):
+            raise
+        cause = env.describe(error)
+    # A catalog service may allow a table only within the location of its own namespace.
+    table = replace(change, location=None).apply(spark, env.lake)
+    env.log.warning(
+        f"{table.name}: the catalog refused a location with its target ({cause}), so it lies in "
+        f"{table.location}. Protect that namespace like the target, as it holds rows of the sources."
+    )
+    return table
+
+
+def _move_files(env: Environment, before: TableState | None, table: TableState) -> None:
+    """Rewrite the files of a table that has just got another data path. The old ones go when they expire."""
+    if before and before.properties.get(placement.DATA_PATH) != table.properties.get(placement.DATA_PATH):
+        try:
+            Procedures(env.sessions.get(table.name), env.lake.name).rewrite_data_files(
+                table, {"rewrite-all": "true"}
+            )
+        except Exception as error:
+            env.log.warning(
+                f"{table.name}: its new files lie with its target, but the older ones could not be moved "
+                f"there ({env.describe(error)}). Run Iceberg's rewrite_data_files on it, with rewrite-all."
+            )
+
+
+def _dropped_columns(table: TableState, change: SchemaChange) -> list[str]:
+    """A state table keeps the columns that are not written any more, as older snapshots need them."""
+    written = {change.replaced.get(name, name).lower() for name in change.output.names}
+    replaced = {name.lower() for name in change.replaced}
+    dropped = [
+        name
+        for name in schema.columns(table.fields)
+        if name.lower() in replaced or not (name.lower() in written or is_internal(table))
+    ]
+    partitioned = {part["source-id"] for part in table.spec}
+    for path, field in table.fields.items():
+        if path[0] in dropped and field.id in partitioned:
+            raise IPSError(
+                f"{table.name}: the output lost or retyped {path[0]!r}, which this table is partitioned by. "
+                "Drop that partition field, and run again."
+            )
+    return dropped
 
 
 def _set_back(spark: SparkSession, lake: Lake, base: TableState) -> TableState:
@@ -163,14 +271,16 @@ def _set_back(spark: SparkSession, lake: Lake, base: TableState) -> TableState:
 
 
 def drop(env: Environment, name: str) -> None:
-    """Drop a state table, and leave its files. Any other table is left alone."""
-    if (table := env.lake.find(name)) and STATE_OF in table.properties:
+    """Drop a state table, and delete its files. Any other table, a quarantine table too, is left alone."""
+    if (table := env.lake.find(name)) is None or not is_internal(table):
+        return
+    if services.is_in_s3_tables(table):
+        raise IPSError(f"{name}: S3 Tables drops no table without a purge, so it was left. Drop it by hand.")
+    if DROPPED not in table.properties:
         with env.translating_errors(name):
-            _drop_table(env.sessions.get(name), env.lake, name)
-
-
-def _drop_table(spark: SparkSession, lake: Lake, name: str) -> None:
-    spark.sql(f"DROP TABLE IF EXISTS {sql.table(lake.name, name)}")
+            Procedures(env.sessions.get(name), env.lake.name).set_properties(table, {DROPPED: "true"})
+    if (marked := env.lake.find(name)) and DROPPED in marked.properties:
+        own_files.drop(env.lake, marked)
 
 
 def lost(lake: Lake, cursor: Cursor | None) -> list[str]:

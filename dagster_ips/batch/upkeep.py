@@ -6,11 +6,13 @@ a compaction only along with rows that it has to read anyway.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 
 from dagster_ips.arguments import UPKEEP_SWITCH, check_upkeep_switch
+from dagster_ips.batch import quarantine, state_lifetime, state_tables
 from dagster_ips.batch.decision import Mode, Plan
 from dagster_ips.batch.environment import Environment
 from dagster_ips.batch.pins import consumers_snapshots
@@ -55,6 +57,8 @@ def is_on(env: Environment, table: str, properties: Mapping[str, str]) -> bool:
 def before_batch(env: Environment, plan: Plan) -> list[str]:
     """Look after the plan's target and its state tables. Returns what was done, in words."""
     output, target, cursor = plan.definition.output, plan.target, plan.cursor
+    if plan.mode is not Mode.REFUSED and quarantine.is_behind(env, plan):
+        quarantine.update(env, plan.definition)  # Not optional, unlike the rest.
     if not (output and target and cursor) or plan.mode not in (Mode.INCREMENTAL, Mode.FULL):
         return []
     properties = {**target.properties, **output.table_properties}
@@ -67,14 +71,20 @@ def before_batch(env: Environment, plan: Plan) -> list[str]:
     if not _is_time_to_look(target, cursor.base, _tuning(env)):
         return []
     done = keep_fit(env, target, compacts=compacts, declared=output.table_properties)
-    for name, position in cursor.states.items():
-        if (state := env.lake.find(name)) and state.uuid == position.uuid:
-            done += keep_fit(env, _retained_like(state, properties), [position.snapshot], compacts=compacts)
+    with _warning_of_failure(env, target.name):
+        # Read again, as the target's expiry may have released some state.
+        before, target = target, env.lake.load(target.name)
+        for table, current, named in state_lifetime.tables(env, target, [output.quarantine_table]):
+            is_written = current is not None or table.name == output.quarantine_table
+            table = _retained_like(table, properties)
+            done += keep_fit(env, table, [current], named=named, compacts=compacts and is_written)
+        with env.stopwatch.timing(Phase.UPKEEP):
+            done += (f"{name}: dropped" for name in state_lifetime.drop_unused(env, target, before))
     return done
 
 
 def _retained_like(state: TableState, target: Mapping[str, str]) -> TableState:
-    """A state table with its target's retention, as a rollback of the target needs its snapshots too."""
+    """A state table or a quarantine table with its target's retention, unless it states its own."""
     own = {key: value for key, value in state.properties.items() if key != UPKEEP_SWITCH}
     shared = {key: value for key, value in target.items() if key.startswith(_RETENTION)}
     return replace(state, metadata={**state.metadata, "properties": {**shared, **own}})
@@ -99,36 +109,56 @@ def keep_fit(
     table: TableState,
     needed: Iterable[int | None] = (),
     *,
+    named: Collection[int] = (),
     compacts: bool = True,
     declared: Mapping[str, str] | None = None,
 ) -> list[str]:
-    """Do what is due for one table, and keep the `needed` snapshots. A failure is only a warning.
+    """Do what is due for one table. A failure is only a warning.
 
-    `declared` has properties that the table is about to get.
+    `needed` and `named` are as for `retention.expirable`. `declared` has properties that the table is
+    about to get.
     """
     name, done = table.name, list[str]()
     if services.is_in_s3_tables(table):  # That service compacts and expires by itself.
         return done
-    with env.stopwatch.timing(Phase.UPKEEP):
-        try:
-            for step in _Upkeep(env, table, declared or {}).steps(needed, compacts=compacts):
-                done.append(f"{name}: {step}")
-                env.log.info(f"{name}: upkeep {step}.")
-                reach(FaultPoint.UPKEEP_STEP_DONE)
-        except Exception as error:
-            env.warn_once(
-                f"upkeep {name}",
-                f"{name}: its upkeep failed ({env.describe(error)}). No row is affected, and a later batch "
-                f"tries again. If this persists, set the table property {UPKEEP_SWITCH} to false.",
-            )
+    with env.stopwatch.timing(Phase.UPKEEP), _warning_of_failure(env, name):
+        for step in _Upkeep(env, table, declared or {}, named).steps(needed, compacts=compacts):
+            done.append(f"{name}: {step}")
+            env.log.info(f"{name}: upkeep {step}.")
+            reach(FaultPoint.UPKEEP_STEP_DONE)
     return done
+
+
+@contextmanager
+def _warning_of_failure(env: Environment, name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        env.warn_once(
+            f"upkeep {name}",
+            f"{name}: its upkeep failed ({env.describe(error)}). No row is affected, and a later batch "
+            f"tries again. If this persists, set the table property {UPKEEP_SWITCH} to false.",
+        )
+
+
+def has_readable_retention(env: Environment, table: TableState) -> bool:
+    """Warns if it has not."""
+    if key := retention.unreadable_setting(table):
+        env.warn_once(
+            f"retention {table.name}",
+            f"{table.name}: its property {key} is {table.properties[key]!r}, so no snapshot expires. Set "
+            "it to a whole number, 0 or more.",
+        )
+    return key is None
 
 
 class _Upkeep:
     """One table's steps. Each is one of Iceberg's own commits, so a run may be killed between any two."""
 
-    def __init__(self, env: Environment, table: TableState, declared: Mapping[str, str]) -> None:
-        self.env, self.table, self.declared = env, table, declared
+    def __init__(
+        self, env: Environment, table: TableState, declared: Mapping[str, str], named: Collection[int]
+    ) -> None:
+        self.env, self.table, self.declared, self.named = env, table, declared, named
         self.tuning = _tuning(env)
 
     @cached_property
@@ -144,7 +174,10 @@ class _Upkeep:
 
     def _set_properties(self) -> Iterator[str]:
         table = self.table
-        defaults = {**_MERGE_MANIFESTS, **(_DELETE_METADATA if retention.may_delete_files(table) else {})}
+        # Another system may read a table that we did not create by the path of an older metadata file.
+        is_ours = UPKEEP_SWITCH in table.properties or state_tables.STATE_OF in table.properties
+        may_delete = is_ours and retention.may_delete_files(table)
+        defaults = {**_MERGE_MANIFESTS, **(_DELETE_METADATA if may_delete else {})}
         given = {**table.properties, **self.declared}
         if given.get("write.metadata.delete-after-commit.enabled", "true").lower() != "true":
             defaults = _MERGE_MANIFESTS  # A shorter log would only leave more files unlisted.
@@ -161,24 +194,17 @@ class _Upkeep:
             return
         if any(key.startswith(_RETENTION) for key, _ in self.declared.items() - table.properties.items()):
             return  # The batch is about to set a new retention.
-        if key := retention.unreadable_setting(table):
-            self.env.warn_once(
-                f"retention {table.name}",
-                f"{table.name}: its property {key} is {table.properties[key]!r}, so no snapshot expires. Set "
-                "it to a whole number, 0 or more.",
-            )
-            return
-        if not self._is_worth_expiring(needed):
+        if not (has_readable_retention(self.env, table) and self._is_worth_expiring(needed)):
             return
         needed += consumers_snapshots(self.env, table)  # Only now, as this loads each consumer's target.
         if self._is_worth_expiring(needed):
-            self.procedures.expire(table, retention.expirable(table, needed)[0])
+            self.procedures.expire(table, retention.expirable(table, needed, self.named))
             left = self.env.lake.load(table.name).snapshots
             yield f"expired {len(table.snapshots.keys() - left)} snapshots"
 
     def _is_worth_expiring(self, needed: Iterable[int | None]) -> bool:
         """Expiry reads all the table's manifests, however few snapshots it removes."""
-        _, snapshots = retention.expirable(self.table, needed)
+        snapshots = retention.expirable(self.table, needed, self.named)
         is_many = len(snapshots) >= max(self.tuning.upkeep_snapshots, len(self.table.snapshots) // 4)
         return is_many or sum(each.count("removed-files-size") for each in snapshots) >= _EXPIRED_BYTES
 

@@ -16,6 +16,7 @@ from dagster_ips.iceberg.lake import Lake
 from dagster_ips.iceberg.manifests import avro_codec, write_list
 from dagster_ips.iceberg.metadata_file import Update, has_ordered_timestamps
 from dagster_ips.iceberg.new_snapshot import NewSnapshot, new_manifest_list, next_sequence_number
+from dagster_ips.iceberg.refs import staging_branches
 from dagster_ips.iceberg.table import MAIN, TableState, read_bytes, write_bytes
 
 # Java counts a ref's age from its snapshot's time, so a table's own limit could expire a new ref.
@@ -74,6 +75,16 @@ def final_schema(table: TableState, drop: Collection[str], rename: Mapping[str, 
         "identifier-field-ids": [field["id"] for field in kept if field["id"] in identifiers],
         "fields": [{**field, "name": rename.get(field["name"], field["name"])} for field in kept],
     }
+
+
+def _without_fields_after(kind: Any, last_id: int) -> Any:
+    """A type in Iceberg's JSON form, without the fields that have a later id."""
+    if not isinstance(kind, dict):
+        return kind
+    if "fields" in kind:
+        kept = (field for field in kind["fields"] if field["id"] <= last_id)
+        return {**kind, "fields": [{**f, "type": _without_fields_after(f["type"], last_id)} for f in kept]}
+    return {key: _without_fields_after(member, last_id) for key, member in kind.items()}
 
 
 def create_empty(lake: Lake, name: str) -> TableState:
@@ -150,11 +161,40 @@ class CatalogCommitter:
         summary = {**snapshot.summary("append", {}), **cursor.summary(owner)}
 
         def build(latest: TableState) -> Commit:
+            if cursor.layout and latest.schema_id != table.schema_id:
+                raise ConflictError(f"{latest.name}: the table was altered during the batch. Run again.")
             requirements, updates = _move_main(latest, owner, cursor, snapshot.id, drop_branches)
             return requirements, [snapshot.update(latest, location, summary), *updates]
 
         self._commit(table, build, lambda latest: is_published(latest, snapshot.id))
         return snapshot.id
+
+    def remove_added_columns(self, table: TableState, before: TableState) -> None:
+        """Remove the columns and fields that `table` has gained, unless anything may have written to them."""
+        schema = _without_fields_after(table.schema, before.metadata["last-column-id"])
+        updates: list[Update] = [{"action": "set-current-schema", "schema-id": before.schema_id}]
+        if schema["fields"] != before.schema["fields"]:  # A column that was widened stays so.
+            schema = {**schema, "schema-id": max(each["schema-id"] for each in table.schemas) + 1}
+            updates = [
+                {"action": "add-schema", "schema": schema},
+                {"action": "set-current-schema", "schema-id": -1},
+            ]
+        requirements: list[Update] = [
+            {"type": "assert-ref-snapshot-id", "ref": MAIN, "snapshot-id": before.head},
+            {"type": "assert-current-schema-id", "current-schema-id": table.schema_id},
+        ]
+
+        def is_to_stay(latest: TableState) -> bool:
+            ours = {branch.name for branch in staging_branches(latest)}
+            return (
+                schema["fields"] == table.schema["fields"]
+                or (latest.uuid, latest.schema_id) != (before.uuid, table.schema_id)
+                or (latest.specs, latest.metadata.get("sort-orders"))
+                != (before.specs, before.metadata.get("sort-orders"))
+                or any(before.refs.get(name) != at for name, at in latest.refs.items() if name not in ours)
+            )
+
+        self._commit(self.lake.load(table.name), lambda _: (requirements, updates), is_to_stay)
 
     def append_empty(self, table: TableState, summary: Mapping[str, str]) -> None:
         """Commit a snapshot with this summary and no rows, on top of whatever `main` holds."""

@@ -230,7 +230,9 @@ class Lake:
         location = metadata_file.write(table, metadata)
         try:
             swap(self.catalog, table, replace(table, metadata_location=location, metadata=metadata))
-        except iceberg.CommitFailedException:
+        except Exception as error:
+            if retries.is_transient(error) or isinstance(error, PARSE_ERRORS):
+                raise  # The commit may still land.
             # A client that resends a request can be refused because the first attempt succeeded.
             with suppress(Exception):
                 latest = load_state(self.catalog, table.name)

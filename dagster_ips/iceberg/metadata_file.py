@@ -81,7 +81,8 @@ def apply_updates(table: TableState, updates: Sequence[Update]) -> dict[str, Any
             case "add-schema":
                 append("schemas", update["schema"])
             case "set-current-schema":
-                schema = new["schemas"][-1]
+                by_id = {each["schema-id"]: each for each in new["schemas"]}
+                schema = by_id.get(update["schema-id"], new["schemas"][-1])
                 new["current-schema-id"] = schema["schema-id"]
                 if "schema" in new:
                     new["schema"] = schema

@@ -11,7 +11,8 @@ from dagster_ips.iceberg.table import MAIN, Snapshot, TableState
 
 MAX_AGE = "history.expire.max-snapshot-age-ms"
 _MIN_COUNT = "history.expire.min-snapshots-to-keep"
-_DEFAULT_MAX_AGE_MS = 5 * 86_400_000
+_MAX_REF_AGE = "history.expire.max-ref-age-ms"
+DEFAULT_MAX_AGE_MS = 5 * 86_400_000
 
 
 def _own_setting(table: TableState, branch: str, name: str) -> int | None:
@@ -22,7 +23,7 @@ def _own_setting(table: TableState, branch: str, name: str) -> int | None:
 def max_age_ms(table: TableState, branch: str | None = None) -> int:
     """The age at which the table, or one of its branches, lets a snapshot expire."""
     own = _own_setting(table, branch, "max-snapshot-age-ms") if branch else None
-    return own or table.int_property(MAX_AGE, _DEFAULT_MAX_AGE_MS)
+    return own or table.int_property(MAX_AGE, DEFAULT_MAX_AGE_MS)
 
 
 def is_stated(table: TableState) -> bool:
@@ -32,9 +33,8 @@ def is_stated(table: TableState) -> bool:
 
 def unreadable_setting(table: TableState) -> str | None:
     """A property of the retention that is no count. People write -1 for no limit, which would expire all."""
-    return next(
-        (key for key in (MAX_AGE, _MIN_COUNT) if not table.properties.get(key, "0").isdecimal()), None
-    )
+    keys = MAX_AGE, _MIN_COUNT, _MAX_REF_AGE
+    return next((key for key in keys if not table.properties.get(key, "0").isdecimal()), None)
 
 
 def min_count(table: TableState) -> int:
@@ -55,31 +55,63 @@ def own_cursors(table: TableState) -> list[int | None]:
     return [cursors.find(table, owner).snapshot for owner in cursors.owners(table)]
 
 
-def expirable(table: TableState, needed: Iterable[int | None]) -> tuple[int, list[Snapshot]]:
-    """The time to give Iceberg's expiry, and the snapshots that it would then remove.
+def _is_aged_out(table: TableState, name: str, now: int) -> bool:
+    """Whether Iceberg's next expiry removes the ref."""
+    age = _own_setting(table, name, "max-ref-age-ms") or table.int_property(_MAX_REF_AGE, 0)
+    head = table.snapshots.get(table.refs[name])
+    return name != MAIN and head is not None and 0 < age < now - head.timestamp_ms
+
+
+def _cursors_below(table: TableState, retained: set[int]) -> set[int]:
+    """The snapshots from each retained one down to the batch whose cursor it has, as a compaction does."""
+    found, halves = set[int](), cursors.half_batches(table)
+    for start in retained - halves:
+        path = []
+        for each in table.ancestors(start):
+            if each.id != start and each.id in retained:
+                break
+            path.append(each.id)
+            if any(key.startswith(cursors.PREFIX) for key in each.summary):
+                found.update(path)
+                break
+    return found
+
+
+def expirable(
+    table: TableState, needed: Iterable[int | None], named: Iterable[int] = (), age_ms: int | None = None
+) -> list[Snapshot]:
+    """The snapshots that may expire.
 
     Everything stays from the oldest cursor, pin or `needed` snapshot on. So does the snapshot that was the
     head when the retention period began: it may have been in use until a moment ago.
+
+    Args:
+        table: The table.
+        needed: Snapshots to keep, along with all later ones.
+        named: Single snapshots to keep.
+        age_ms: The age at which a snapshot expires, in place of the table's.
     """
-    now = int(time.time() * 1000)
+    now, named = int(time.time() * 1000), set(named)
     kept = [*needed, *own_cursors(table), *(pin.snapshot for pin in refs.pins(table))]
-    start = now - max_age_ms(table)
+    main_age = _own_setting(table, MAIN, "max-snapshot-age-ms")
+    start = now - max(max_age_ms(table) if age_ms is None else age_ms, main_age or 0)
     then = [entry["snapshot-id"] for entry in table.snapshot_log if entry["timestamp-ms"] <= start][-1:]
     before = oldest_ms(table, [*kept, *then], start)
-    main_age = _own_setting(table, MAIN, "max-snapshot-age-ms")
-    # Iceberg goes by a branch's own age, whatever time it is given.
-    if not may_delete_files(table) or (main_age and oldest_ms(table, kept, now) < now - main_age):
-        return before, []
-    retained = set(table.refs.values())
+    # Iceberg goes by a branch's own age, whatever else it is told.
+    if not may_delete_files(table) or (main_age and oldest_ms(table, [*kept, *named], now) < now - main_age):
+        return []
+    heads = {name: head for name, head in table.refs.items() if not _is_aged_out(table, name, now)}
+    retained = {*heads.values(), *named}
     on_branches: set[int] = set()
-    for name, head in table.refs.items():
+    for name, head in heads.items():
         if (table.metadata.get("refs") or {}).get(name, {}).get("type") != "tag":
             age, history = _own_setting(table, name, "max-snapshot-age-ms"), list(table.ancestors(head))
             newest = islice(history, _own_setting(table, name, "min-snapshots-to-keep") or min_count(table))
             young = (each for each in history if each.timestamp_ms >= (now - age if age else before))
             retained |= {each.id for each in (*newest, *young)}
             on_branches |= {each.id for each in history}
-    return before, [
+    retained |= _cursors_below(table, retained)
+    return [
         each
         for each in table.snapshots.values()
         if each.id not in retained and (each.id in on_branches or each.timestamp_ms < before)

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from dagster_ips.arguments import UPKEEP_SWITCH
-from dagster_ips.batch import pins
+from dagster_ips.batch import pins, state_lifetime, upkeep
 from dagster_ips.batch.environment import Environment
 from dagster_ips.errors import IPSError
 from dagster_ips.iceberg import compaction, cursor as cursors, refs, retention, retries
-from dagster_ips.iceberg.table import TableState
+from dagster_ips.iceberg.table import MAIN, TableState
 from dagster_ips.landing import epochs
 from dagster_ips.query import java_errors
 from dagster_ips.spark.procedures import Procedures
 
 _MAX_ATTEMPTS = 3
 _MAX_DELETED_SHARE = 0.3
+_RECORDED_AGE = "dagster-ips.maintenance-retention-ms"
 
 
 @dataclass(frozen=True)
@@ -43,32 +44,62 @@ def maintain(
             f"{name}: no incremental or landing asset writes this table, so it was left alone. "
             "Maintain it where it is written."
         )
-    recorded = {
-        state: position.snapshot
-        for each in found
-        for state, position in (each.cursor.states if each.cursor else {}).items()
-        if env.lake.find(state)
-    }
-    counts = [
-        _maintain(env, each, recorded.get(each), small_file_bytes, keep_ms) for each in (name, *recorded)
-    ]
+    counts = [_maintain(env, name, small_file_bytes, keep_ms)]
+    before, table = table, env.lake.load(name)  # Its expiry may have released some state.
+    if not retention.unreadable_setting(table):
+        keep_ms = _kept_age_ms(table, keep_ms)
+    for state, current, named in state_lifetime.tables(env, table, _quarantine_tables(env, table)):
+        counts.append(_maintain(env, state.name, small_file_bytes, keep_ms, current, named))
+    for dropped in state_lifetime.drop_unused(env, table, before):
+        env.log.info(f"{dropped}: dropped, as no snapshot of {name} needs it.")
     return MaintenanceResult(*map(sum, zip(*counts, strict=True)))
 
 
+def _quarantine_tables(env: Environment, target: TableState) -> list[str]:
+    """Those of the assets that are defined beside the job."""
+    outputs = (asset.output for asset in env.consumers() if asset.table == target.name)
+    return [output.quarantine_table for output in outputs if output and output.quarantine_table]
+
+
 def _maintain(
-    env: Environment, name: str, needed: int | None, small_file_bytes: int, keep_ms: int
+    env: Environment,
+    name: str,
+    small_file_bytes: int,
+    keep_ms: int,
+    needed: int | None = None,
+    named: Collection[int] = (),
 ) -> tuple[int, int, int]:
-    """`needed` is a snapshot to keep: the one of a state table that its target's cursor records."""
+    """Of a state table, `needed` is the snapshot in its target's cursor, and `named` those in older ones."""
     with env.translating_errors(name):
         procedures = Procedures(env.sessions.get(name), env.lake.name)
         data = _retrying_conflicts(env, name, lambda now: _compact_data(procedures, now, small_file_bytes))
         deletes = _retrying_conflicts(env, name, lambda now: _compact_deletes(procedures, now))
         table = env.lake.load(name)
         pins.unpin_passed(env, table)
-        expires_sooner = UPKEEP_SWITCH in table.properties and retention.max_age_ms(table) < keep_ms
-        if expires_sooner and not retention.is_stated(table):  # Upkeep must not expire what this job keeps.
-            procedures.set_properties(table, {retention.MAX_AGE: str(keep_ms)})
-        return data, deletes, _expire(env, procedures, env.lake.load(name), keep_ms, needed)
+        if not upkeep.has_readable_retention(env, table):
+            return data, deletes, 0
+        _record_retention(procedures, table, keep_ms)
+        return data, deletes, _expire(env, procedures, env.lake.load(name), keep_ms, needed, named)
+
+
+def _states_retention(table: TableState) -> bool:
+    """Whether the table has a retention of its own, and not just the one that this job has recorded."""
+    stated = table.properties.get(retention.MAX_AGE)
+    return retention.is_stated(table) and (stated is None or stated != table.properties.get(_RECORDED_AGE))
+
+
+def _kept_age_ms(table: TableState, keep_ms: int) -> int:
+    if not _states_retention(table):
+        return keep_ms
+    return max(keep_ms, retention.max_age_ms(table, MAIN))
+
+
+def _record_retention(procedures: Procedures, table: TableState, keep_ms: int) -> None:
+    """Upkeep must not expire what this job keeps."""
+    if UPKEEP_SWITCH in table.properties and not _states_retention(table):
+        age = max(keep_ms, retention.DEFAULT_MAX_AGE_MS)
+        if age != retention.max_age_ms(table):
+            procedures.set_properties(table, dict.fromkeys((retention.MAX_AGE, _RECORDED_AGE), str(age)))
 
 
 def _compact_data(procedures: Procedures, table: TableState, small_file_bytes: int) -> int:
@@ -115,25 +146,32 @@ def _retrying_conflicts(env: Environment, name: str, compact: Callable[[TableSta
 
 
 def _expire(
-    env: Environment, procedures: Procedures, table: TableState, keep_ms: int, needed: int | None
+    env: Environment,
+    procedures: Procedures,
+    table: TableState,
+    keep_ms: int,
+    needed: int | None,
+    named: Collection[int],
 ) -> int:
     """Expire old snapshots, except the table's own cursors, a stream's last batch, and what consumers need.
 
     A pin alone keeps its consumer correct. The snapshots after it let that consumer skip compactions, and see
     rows that came and went.
     """
-    times = {id_: snapshot.timestamp_ms for id_, snapshot in table.snapshots.items()}
+    age_ms = _kept_age_ms(table, keep_ms)
+    if age_ms > keep_ms:
+        env.log.info(f"{table.name}: its own retention of {age_ms / 86_400_000:g} days is longer, and holds.")
     kept = [needed, *retention.own_cursors(table), *epochs.needed_snapshots(table)]
-    before = retention.oldest_ms(table, kept, int(time.time() * 1000) - keep_ms)
-    pinned = [(times[pin.snapshot], pin.owner) for pin in refs.pins(table) if pin.snapshot in times]
-    if pinned and min(pinned)[0] < before:
-        before, owner = min(pinned)
+    before = retention.oldest_ms(table, kept, int(time.time() * 1000) - age_ms)
+    for owner in {
+        pin.owner for pin in refs.pins(table) if retention.oldest_ms(table, [pin.snapshot], before) < before
+    }:
         env.log.info(
             f"{table.name}: snapshots that {owner} has not read are kept. If that asset is gone, drop its "
             "pin with `dagster-ips clean`."
         )
-    before = retention.oldest_ms(table, pins.consumers_snapshots(env, table), before)
-    if not any(timestamp < before for timestamp in times.values()):
+    expired = retention.expirable(table, [*kept, *pins.consumers_snapshots(env, table)], named, age_ms)
+    if not expired:
         return 0
-    procedures.expire(table, before)
+    procedures.expire(table, expired)
     return len(table.snapshots.keys() - env.lake.load(table.name).snapshots.keys())

@@ -35,7 +35,8 @@ def build_maintenance_job(
         targets: Incremental or landing assets, or the names of their tables.
         name: The job's name.
         io_manager_key: The resource key of the `IPSIOManager`.
-        keep_snapshots_days: How far back a target can still be read or rolled back.
+        keep_snapshots_days: How far back a target can still be read or rolled back. A longer retention
+            that the table or one of its branches states holds.
         small_file_mb: Smaller files are merged, once a partition has five.
         description: Shown in the UI.
         tags: Tags for the job and its runs.

@@ -119,11 +119,14 @@ class AuditError(IPSError):
         branch: str,
         results: tuple[AuditResult, ...],
         changed_values: PartitionValues | None = None,
+        snapshot: int | None = None,
     ) -> None:
+        """`snapshot` is the branch's head, given if the batch has other columns than the table."""
+        version = snapshot or f"'{branch}'"
         failed = ", ".join(f"{r.audit.name} ({r.violations} rows)" for r in results if r.blocks)
         super().__init__(
             f"{table}: the batch failed the audit {failed}, so nothing was published. Inspect it with "
-            f"SELECT * FROM {catalog}.{table} VERSION AS OF '{branch}', fix the source or the function, "
+            f"SELECT * FROM {catalog}.{table} VERSION AS OF {version}, fix the source or the function, "
             "and run again."
         )
         self.branch = branch

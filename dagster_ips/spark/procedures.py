@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from pyspark.sql import Row, SparkSession
 
-from dagster_ips.iceberg.retention import min_count
-from dagster_ips.iceberg.table import TableState
+from dagster_ips.iceberg.table import Snapshot, TableState
 from dagster_ips.spark import sql
 
 
@@ -30,8 +29,10 @@ class Procedures:
     def rewrite_manifests(self, table: TableState) -> int:
         return int(self._call("rewrite_manifests", table)["rewritten_manifests_count"])
 
-    def expire(self, table: TableState, before_ms: int) -> None:
-        arguments = f"older_than => {sql.instant(before_ms)}", f"retain_last => {min_count(table):d}"
+    def expire(self, table: TableState, snapshots: Collection[Snapshot]) -> None:
+        """Expire these snapshots. Iceberg adds only those that are past their branch's own retention."""
+        ids = ", ".join(f"{snapshot.id:d}L" for snapshot in snapshots)
+        arguments = f"older_than => {sql.instant(0)}", f"snapshot_ids => array({ids})"
         self._call("expire_snapshots", table, *arguments, "stream_results => true")
 
     def set_properties(self, table: TableState, properties: Mapping[str, str]) -> None:

@@ -20,6 +20,14 @@ from dagster_ips.spark.types import as_spark_sees, is_storable, kind_of, parts
 
 REPLACEMENT_PREFIX = "_ips_next_"
 """A column whose type cannot change in place is written under this prefix, and renamed when published."""
+QUARANTINE_COLUMNS = ("_ips_audit", "_ips_batch_id")
+"""An asset that reads a quarantine table may pass these on."""
+_OWN_PREFIX = "_ips_"
+# Spark cannot read a column that is named like one of Iceberg's metadata columns.
+_METADATA_COLUMNS = frozenset(
+    {"_file", "_pos", "_deleted", "_spec_id", "_partition", "_row_id", "_last_updated_sequence_number"}
+)
+_VERSION = "format-version"
 
 
 @dataclass(frozen=True)
@@ -33,6 +41,8 @@ class SchemaChange:
     """What follows the name in each `ALTER TABLE` or, with no table before, in the one `CREATE TABLE`."""
     replaced: Mapping[str, str] = field(default_factory=dict)
     """For each output column that cannot be stored in place, the name of its replacement."""
+    location: str | None = None
+    """Of a new table, unless the catalog chooses it."""
 
     @property
     def stored_schema(self) -> T.StructType:
@@ -48,11 +58,14 @@ class SchemaChange:
             return before
         if before is None:
             lake.ensure_namespace(self.table)
+        location = f" LOCATION {sql.text(self.location)}" if self.location else ""
         for clause in self.clauses:
             try:
                 if before:
                     spark.catalog.refreshTable(name)
-                spark.sql(f"{'ALTER TABLE' if before else 'CREATE TABLE IF NOT EXISTS'} {name} {clause}")
+                spark.sql(
+                    f"{'ALTER TABLE' if before else 'CREATE TABLE IF NOT EXISTS'} {name} {clause}{location}"
+                )
             except Exception:
                 now = lake.find(self.table)
                 if now is None or (before and (now.schema_id, now.spec) == (before.schema_id, before.spec)):
@@ -73,6 +86,7 @@ def plan_schema_change(
     partition_by: Sequence[str] = (),
     former_partition_by: Sequence[str] = (),
     properties: Mapping[str, str] | None = None,
+    location: str | None = None,
 ) -> SchemaChange:
     """Of the partitioning, only what differs from `former_partition_by` changes, so others' edits stay."""
     fields, properties = output_fields(table, output), properties or {}
@@ -80,23 +94,44 @@ def plan_schema_change(
         [PartitionField.parse(table, t) for t in by] for by in (partition_by, former_partition_by)
     )
     wanted_ddl = [part.ddl(table, fields) for part in wanted]
+    version = _format_version(table, fields, properties)
     if before is None:
         columns = ", ".join(f"{sql.quote(f.name)} {sql.type_ddl(f.dataType)}" for f in output.fields)
         partitioned = f"PARTITIONED BY ({', '.join(wanted_ddl)})" if wanted else ""
-        version = "3" if any(each.type == "variant" for each in fields.values()) else "2"
-        given = sql.table_properties({"format-version": version, UPKEEP_SWITCH: "true", **properties})
-        return SchemaChange(table, None, output, [f"({columns}) USING iceberg {partitioned} {given}"])
+        given = sql.table_properties({_VERSION: str(version), UPKEEP_SWITCH: "true", **properties})
+        clause = f"({columns}) USING iceberg {partitioned} {given}"
+        return SchemaChange(table, None, output, [clause], location=location)
     clauses, replaced = _column_changes(before, output)
+    clauses = [*version_upgrade(before, fields), *clauses]
     for part in former:
         if part not in wanted and part.is_in(before):
             clauses.append(f"DROP PARTITION FIELD {part.ddl(table, before.fields)}")
     for part, ddl in zip(wanted, wanted_ddl, strict=True):
         if part not in former and not part.is_in(before):
             clauses.append(f"ADD PARTITION FIELD {ddl}")
-    current = {**before.properties, "format-version": str(before.format_version)}
+    current = {**before.properties, _VERSION: str(before.format_version)}
     if differing := {key: value for key, value in properties.items() if current.get(key) != value}:
         clauses.append(f"SET {sql.table_properties(differing)}")
     return SchemaChange(table, before, output, clauses, replaced)
+
+
+def version_upgrade(table: TableState, fields: Fields) -> list[str]:
+    """The ALTER clause that must come before these columns are added, if they need a later format version."""
+    version = _format_version(table.name, fields, {})
+    is_needed = version > max(table.format_version, 2)
+    return [f"SET {sql.table_properties({_VERSION: str(version)})}"] if is_needed else []
+
+
+def _format_version(table: str, fields: Fields, properties: Mapping[str, str]) -> int:
+    """The lowest format version for these columns. Raises if the properties ask for a lower one."""
+    variant = next((path for path, each in fields.items() if each.type == "variant"), None)
+    if variant and properties.get(_VERSION, "").strip() in ("1", "2"):
+        raise IPSError(
+            f"{table}: the output column {'.'.join(variant)} is a variant, which needs format version 3, but "
+            f"table_properties sets {_VERSION} to {properties[_VERSION]}. Set it to 3, or leave the column "
+            "out."
+        )
+    return 3 if variant else 2
 
 
 def stored_schema(output: T.StructType, existing: Fields) -> T.StructType:
@@ -133,6 +168,18 @@ def output_fields(table: str, output: T.StructType) -> dict[Path, schema.Field]:
                 "cannot store. Cast it."
             )
         fields[path] = schema.Field(0, kind_of(kind))
+    for name in output.names:
+        is_own = name.lower().startswith(_OWN_PREFIX) and name not in QUARANTINE_COLUMNS
+        if is_own or name.lower() in _METADATA_COLUMNS:
+            user = (
+                f"dagster-ips reserves names that start with {_OWN_PREFIX}"
+                if is_own
+                else ("Iceberg reserves that name for a metadata column")
+            )
+            raise IPSError(
+                f"{table}: the output has a column named {name}, and {user}. Nothing was written. Rename the "
+                "column."
+            )
     if len({name.lower() for name in output.names}) < len(output.names):
         raise IPSError(f"{table}: the output has two columns of one name ({output.names}). Rename one.")
     return fields

@@ -18,6 +18,7 @@ from dagster_ips.iceberg.lake import Lake, redact
 from dagster_ips.iceberg.table import TableState
 from dagster_ips.spark import sql
 from dagster_ips.spark.edit import EVERY_ROW, FILE, POSITION, Edit, Removal
+from dagster_ips.spark.schema_change import stored_schema
 from dagster_ips.spark.session import explain, refresh
 from dagster_ips.spark.tuning import Tuning
 
@@ -43,6 +44,10 @@ class Stage:
     def _branch(self) -> str:
         return f"{self._table}.{sql.quote(f'branch_{self.branch}')}"
 
+    @property
+    def _accepts_any_schema(self) -> bool:
+        return self.target.properties.get("write.spark.accept-any-schema", "").lower() == "true"
+
     def write(self, edit: Edit, owner: str, cursor: Cursor) -> tuple[TableState, int]:
         """Returns the table afterwards, and the staged snapshot, which carries the cursor.
 
@@ -63,6 +68,10 @@ class Stage:
             self.committer.create_ref(self.target, self.branch, "branch", tip)
         refresh(self.spark, self.lake.name, self.target.name)
         try:
+            if remove and self._has_new_variant(tip):
+                # Iceberg 1.12 fails to scan a snapshot for a variant column that the snapshot's schema lacks.
+                self._add(Edit(), {})
+                tip = self._branch_head(tip, cursor)[1]
             if remove:
                 self._remove(remove)
                 tip = self._branch_head(tip, cursor)[1]
@@ -111,10 +120,17 @@ class Stage:
         """The branch's head, which must be `tip` or its child: Spark recreates a dropped branch from main."""
         state = self.lake.load(self.target.name)
         require_head_unchanged(state, cursor)
+        if state.schema_digest != self.target.schema_digest:
+            raise ConflictError(f"{state.name}: the table was altered while the batch was staged. Run again.")
         head = state.refs.get(self.branch)
         if head is None or tip not in (head, state.snapshots[head].parent):
             raise ConflictError(f"{state.name}: the staging branch was dropped or moved in use. Run again.")
         return state, head
+
+    def _has_new_variant(self, snapshot: int) -> bool:
+        known = self.target.snapshots.get(snapshot)
+        has_variant = any(each.type == "variant" for each in self.target.fields.values())
+        return has_variant and known is not None and known.schema_id != self.target.schema_id
 
     def _remove_located(self, remove: Removal, base: int) -> int | None:
         """Returns the branch's first snapshot, or `None` if Spark must do the removing."""
@@ -136,14 +152,21 @@ class Stage:
         view = f"ips_keys_{uuid.uuid4().hex}"
         # A MERGE joins each stored row to every copy of its key.
         remove.keys.deduplicated().with_join_hint.createTempView(view)
+        matches = remove.keys.equals(remove.columns)
         try:
-            on = sql.all_of([remove.where, remove.keys.equals(remove.columns)])
-            self.spark.sql(f"MERGE INTO {self._branch} USING {view} ON {on} WHEN MATCHED THEN DELETE")
+            if self._accepts_any_schema:  # Spark resolves no column in a MERGE into such a table.
+                where = sql.all_of([remove.where, f"EXISTS (SELECT 1 FROM {view} WHERE {matches})"])
+                self.spark.sql(f"DELETE FROM {self._branch} WHERE {where}")
+            else:
+                on = sql.all_of([remove.where, matches])
+                self.spark.sql(f"MERGE INTO {self._branch} USING {view} ON {on} WHEN MATCHED THEN DELETE")
         finally:
             self.spark.catalog.dropTempView(view)
 
     def _add(self, edit: Edit, summary: Mapping[str, str]) -> None:
         rows = self.spark.table(self._table).limit(0) if edit.add is None else self._in_stored_shape(edit.add)
+        if self._accepts_any_schema:  # Spark then neither casts nor reorders what it writes.
+            rows = rows.to(stored_schema(self.spark.table(self._table).schema, {}))
         options = {f"snapshot-property.{key}": value for key, value in summary.items()}
         tasks = None if edit.add_count is None else edit.add_count // self.tuning.rows_per_write_task + 1
         is_ordered = self.target.metadata.get("default-sort-order-id", 0) != 0

@@ -19,7 +19,6 @@ class Launch:
     definition: Definition
     inputs: Mapping[str, Mapping[str, Any]]
     """For each of the op's inputs, the change that the sensor sees, as run config."""
-    is_derived: bool
     batch: str | None
     """`None` if nothing is pending yet, and the asset only follows another one of its run."""
     series: str

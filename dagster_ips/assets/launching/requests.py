@@ -87,9 +87,7 @@ def _inputs(env: Environment, launch: Launch, group: Group) -> InputConfig:
 def _tags(group: Group) -> dict[str, str]:
     tags = {BATCH_TAG: digest([launch.batch for launch in group.launches])}
     for launch in group.launches:
-        own = {SERIES_TAG: launch.series, BATCH_TAG: launch.batch}
-        if launch.is_derived:
-            own[CODE_TAG] = launch.definition.code_digest
+        own = {SERIES_TAG: launch.series, BATCH_TAG: launch.batch, CODE_TAG: launch.definition.code_digest}
         if launch.attempt > 1 or len(group.launches) == 1:
             own[ATTEMPT_TAG] = str(launch.attempt)
         if len(group.launches) > 1:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from graphlib import TopologicalSorter
 
 import dagster as dg
@@ -18,6 +18,7 @@ from dagster_ips.assets.launching.in_flight import SLOW_SECONDS
 from dagster_ips.assets.launching.requests import checks_to_run, planned_inputs
 from dagster_ips.assets.launching.tables import Tables
 from dagster_ips.assets.metadata import lag_seconds
+from dagster_ips.batch import quarantine
 from dagster_ips.batch.decision import Mode, Plan, decide
 from dagster_ips.batch.environment import Environment
 from dagster_ips.batch.pending import Request, find_pending_work
@@ -26,8 +27,7 @@ from dagster_ips.errors import IPSError
 from dagster_ips.iceberg import cursor as cursors
 from dagster_ips.phases import Phase
 from dagster_ips.query.code_digest import code_digest
-from dagster_ips.reasons import Cause
-from dagster_ips.strategies.auto import Auto
+from dagster_ips.reasons import Cause, Reason
 
 # Dagster ends a tick after 60 s. Past these, ranges are left out, and then assets wait for the next tick.
 _SECONDS_FOR_RANGES, _SECONDS_FOR_PLANS = 10, 40
@@ -102,6 +102,10 @@ class Tick:
         work = find_pending_work(definition, Request(), load=tables.load, find=tables.find)
         plan = decide(work, self.env.sessions.time_zone())
         pin_cursor(self.env, plan, is_sensor=True)
+        with suppress(IPSError):  # The sensor needs no right to that table.
+            if plan.mode is Mode.NOOP and quarantine.is_behind(self.env, plan):
+                reason = Reason(Cause.NEW_AUDITS, "its quarantine table is out of date")
+                plan = replace(plan, mode=Mode.INCREMENTAL, reason=reason)
         return plan, []
 
     def _decide(self, key: dg.AssetKey, plan: Plan | None, unbuilt: Sequence[str]) -> str:
@@ -111,8 +115,10 @@ class Tick:
                 f"waiting for {', '.join(ahead)}; " if ahead else ""
             ) + f"run {self.busy[key]} is in flight"
         pending = plan if plan and plan.mode is not Mode.NOOP and not self._has_run_this_code(plan) else None
-        if pending and not self.busy.keys().isdisjoint(self._upstream(key)) and pending.has_only_compactions:
-            pending = None  # The upstream's upkeep, which its batch is about to follow.
+        if pending and not self.busy.keys().isdisjoint(self._upstream(key)):
+            # The upstream's upkeep or its new columns, which its batch is about to follow.
+            is_early = pending.has_only_compactions or pending.reason.cause is Cause.NEW_SOURCE_SCHEMA
+            pending = None if is_early else pending
         launched = [self.assets[each][1].definition.table for each in self._upstream(key) & self._launched]
         if pending or launched:
             launch = self._launch(key, plan, batch_name(pending) if pending else None)
@@ -155,7 +161,6 @@ class Tick:
             asset,
             definition,
             inputs={name: seen.get(name, {}) for name in incremental.inputs.values()},
-            is_derived=plan.is_derived if plan else isinstance(definition.strategy, Auto),
             batch=batch,
             series=series,
             attempt=failures + 1,

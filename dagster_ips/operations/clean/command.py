@@ -46,7 +46,7 @@ def clean(
 ) -> Cleanup:
     """Drop the ICDC tables, state tables, staging branches and pins that nothing needs.
 
-    No data file is deleted.
+    No data file is deleted, except a dropped state table's own.
 
     Args:
         defs: The definitions. Give those of every code location that uses the catalog, as a list.

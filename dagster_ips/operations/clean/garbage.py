@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from dagster_ips.batch import state_tables
+from dagster_ips.batch import state_lifetime, state_tables
 from dagster_ips.errors import IPSError
 from dagster_ips.iceberg import cursor as cursors, history, icdc, refs
 from dagster_ips.iceberg.cursor import CursorLookup
@@ -80,11 +80,13 @@ class Survey:
                 # One in another namespace is another deployment's, or a copy of an ICDC table's properties.
                 if table in own:
                     self._record(ICDC_TABLE, table, None, (can_drop, reason))
+        # A target that was renamed still names the state tables of its old name.
+        self._named_by = {name: t.name for t in states for name in state_lifetime.named_snapshots(t)}
         for table in states:
             # An asset with a new key has left its own cursor in the table, or has yet to write to it.
             owner = next(iter(cursors.owners(table)), table.properties.get(state_tables.OWNER, ""))
             is_ours = table.name.rpartition(".")[0] == state_tables.namespace(icdc_namespace)
-            if state_tables.OWNER in table.properties and is_ours and rules.owner in (None, owner):
+            if state_tables.is_internal(table) and is_ours and rules.owner in (None, owner):
                 self._record(STATE_TABLE, table, None, self._check_state(table, owner))
             for branch in refs.staging_branches(table):
                 if rules.owner is None or branch.belongs_to(rules.owner):
@@ -142,6 +144,10 @@ class Survey:
         for each in found:
             if each.cursor and table.name in each.cursor.states:
                 return False, f"the cursor of {each.owner} names it"
+        if target and table.name in state_lifetime.named_snapshots(target):
+            return False, f"a snapshot of {target.name} names it"
+        if table.name in self._named_by:
+            return False, f"a snapshot of {self._named_by[table.name]} names it"
         has_ended = self._check_run(own.run_id if own else None, table.metadata["last-updated-ms"])[0]
         if not has_ended or owner in self._busy or self._rules.is_running(owner):
             return False, f"a run of {owner} may be about to publish"
