@@ -1,5 +1,6 @@
 """Random queries under `Auto`, over random histories: each batch is incremental, and equals the query."""
 
+from collections import Counter
 from unittest import mock
 
 import pytest
@@ -12,9 +13,10 @@ from tests.random_queries.explore import explore
 
 @pytest.mark.parametrize("seed", [1, pytest.param(2, marks=pytest.mark.matrix)])
 def test_a_few_random_queries_are_incremental_and_right(spark, catalog, seed):
-    report = explore(spark, catalog, seed, range(4), names="ab", batches=2)
-    assert not report.findings, "\n\n".join(report.findings)
-    assert report.counts["incremental batches"] >= 2
+    counts = Counter()
+    findings = list(explore(spark, catalog, seed, range(4), counts, names="ab", batches=2))
+    assert not findings, "\n\n".join(findings)
+    assert counts["incremental batches"] >= 2
 
 
 def test_a_library_that_forgets_removed_rows_is_caught_and_the_case_is_shrunk(spark, catalog):
@@ -22,8 +24,7 @@ def test_a_library_that_forgets_removed_rows_is_caught_and_the_case_is_shrunk(sp
         return Delta(rows.drop(*rows.columns[-2:]))
 
     with mock.patch.object(Delta, "from_consolidated", as_added):
-        report = explore(spark, catalog, 9, range(3), attempts=3, names="a", batches=2)
-    text = report.findings[0]
+        text = next(explore(spark, catalog, 9, range(3), Counter(), attempts=2, names="a", batches=2))
     assert "wrong rows" in text
     # The printed case runs as a test, which the sound library passes.
     scope = {**vars(random_queries), "spark": spark, "catalog": catalog}

@@ -45,29 +45,23 @@ def _work(arguments, counts):
 
 
 def main(folder):
-    arguments, counts, findings = _arguments(), Counter(), 0
+    arguments, counts = _arguments(), Counter()
+    shrinking = {"attempts": arguments.attempts, "max_shrunk": arguments.max_shrunk}
     catalog = IcebergCatalog.local(folder)
     spark = start_session(catalog, is_long=not arguments.cases and arguments.queries > _SHORT_RUN)
     for seed, indexes in _work(arguments, counts):
-        shrinking = {"attempts": arguments.attempts, "max_shrunk": arguments.max_shrunk - findings}
         try:
-            report = explore(spark, catalog, seed, indexes, **shrinking)
+            for text in explore(spark, catalog, seed, indexes, counts, **shrinking):
+                print(f"\n{text}\n", flush=True)
         except Exception:
             counts["broken histories"] += 1
-            print(f"Seed {seed} could not be played:\n{traceback.format_exc()[:4000]}", flush=True)
-            continue
-        counts.update(report.counts)
-        findings += len(report.findings)
-        for text in report.discards:
-            print(f"Discarded {' '.join(text.split())}")
-        for text in report.findings:
-            print(f"\n{text}\n")
+            print(f"Seed {seed} could not be played:\n{traceback.format_exc()[:6000]}")
         print(f"After seed {seed}: {', '.join(f'{n} {what}' for what, n in counts.items())}", flush=True)
         for tables in filter(Path.is_dir, Path(folder).iterdir()):
             shutil.rmtree(tables)
     spark.stop()
-    print(f"{findings} findings in {counts['checked']} queries.")
-    return 1 if findings or counts["broken histories"] else 0
+    print(f"{counts['findings']} findings in {counts['checked']} queries.")
+    return 1 if counts["findings"] or counts["broken histories"] else 0
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ _OPTIMIZER = "org.apache.spark.sql.catalyst.optimizer"
 _RULES = ["UnwrapCastInBinaryComparison", "DecimalAggregates", "ConstantFolding", "PushDownPredicates"]
 _ZONES = ["America/St_Johns"] * 3 + ["Europe/Berlin", "Asia/Kathmandu", "Pacific/Apia"]
 # A fault needs several things to meet. They meet far more often if each case keeps to a few types.
-_FOCUSES = ["date|timestamp"] * 3 + ["float|double"] * 2 + ["struct", "struct|array|map|variant"]
+_FOCUSES = ["date|timestamp"] * 3 + ["float|double"] * 3 + ["struct", "struct|array|map|variant"]
 _FOCUSES += ["decimal", "int|bigint", "string|binary", ""]
 # How often each group of settings is used, and its alternatives.
 _SETTINGS = [

@@ -23,6 +23,7 @@ from tests.random_queries.sources import Sources
 
 _QUIET = logging.getLogger("tests.random_queries")
 _QUIET.setLevel(logging.CRITICAL)
+_SELF_CHECK = "found a fault in itself"
 _EXCLUDED_RULES = "spark.sql.optimizer.excludedRules"
 _UNWRAP_CAST = "org.apache.spark.sql.catalyst.optimizer.UnwrapCastInBinaryComparison"
 _AFTER_AN_EDIT = (Cause.DEFINITION_CHANGED, Cause.OUTPUT_CHANGED, Cause.SCHEMA_ALTERS_ROWS, Cause.STATE_LOST)
@@ -51,32 +52,30 @@ class _PlainSparkFails(Exception):
 
 def check(spark, catalog, case):
     """What is wrong with the library in this case, or `None`."""
-    return check_all(spark, catalog, [case])[0].finding
+    ((_, result),) = check_all(spark, catalog, {0: case})
+    return result.finding
 
 
 def check_all(spark, catalog, cases):
-    """A result for each of some cases that share a history."""
-    history, read = cases[0].history, {name for case in cases for name in case.tables}
+    """Run cases that share a history, given by index. Yields each index and result as soon as it is known."""
+    history = next(iter(cases.values())).history
+    read = {name for case in cases.values() for name in case.tables}
     tables = {name: table for name, table in history.tables.items() if name in read}
     with closing(Sources(spark, catalog, tables)) as sources:
-        assets = [_Asset(sources, case, f"out{i}") for i, case in enumerate(cases)]
+        going = {index: _Asset(sources, case, f"out{index}") for index, case in cases.items()}
         for number, batch in enumerate(history.batches):
-            due = [asset for asset in assets if asset.is_going and asset.case.runs[-1] >= number]
-            if due:
+            if going:
                 sources.play([step for step in batch if step.table in read])
-            for asset in (asset for asset in due if number in asset.case.runs):
+            for index, asset in [each for each in going.items() if number in each[1].case.runs]:
                 asset.run_and_judge(number)
-    return [asset.result for asset in assets]
+                if asset.result.finding or asset.result.discarded or number == asset.case.runs[-1]:
+                    yield index, going.pop(index).result
 
 
 class _Asset:
     def __init__(self, sources, case, table):
         self.sources, self.spark, self.case, self.table = sources, sources.spark, case, table
         self.result = Result()
-
-    @property
-    def is_going(self):
-        return not (self.result.finding or self.result.discarded)
 
     def run_and_judge(self, batch):
         copies = self.sources.copies
@@ -96,12 +95,14 @@ class _Asset:
             plan = self._run(text).plan
             stored = oracle.read(self.sources.frame(self.table), readings)
         except Exception as error:
+            if _SELF_CHECK in str(error):
+                return Finding("self-check", batch, str(error))
             self._require_plain_spark_works(text)
             self._plain(text, self._iceberg_tables())
             where = traceback.extract_tb(error.__traceback__)
             where = [f"{each.name}:{each.lineno}" for each in where if "dagster_ips" in each.filename][-4:]
             return Finding("error", batch, f"{type(error).__name__}: {str(error)[:700]} (in {where})")
-        if "found a fault in itself" in plan.reason.text:
+        if _SELF_CHECK in plan.reason.text:
             return Finding("self-check", batch, plan.reason.text)
         if (decided := oracle.with_ties_broken(text, stored)) != text:
             expected = self._plain(decided, copies)

@@ -160,7 +160,7 @@ class Expressions:
         for _ in range(_ATTEMPTS):
             is_prunable = self.chance.random() < 0.65
             found = self._comparison(self._prunable() if is_prunable else self.value(depths=(1, 1, 2)))
-            if self.chance.random() < 0.2:
+            if self.chance.random() < 0.15:
                 other = self._comparison(self.value(depths=(0, 0, 1)))
                 found = expression(f"({{}} {self.pick(['AND', 'OR', 'OR NOT'])} {{}})", found, other)
             if (value := self.sample.value(found)) and "true" in value.texts:

@@ -92,14 +92,15 @@ class _Source:
         return [self.insert(size * (8 if is_large else 1)) for size in sizes]
 
     def change(self):
-        changes = [self.insert] * 6 + [self.update, self.delete] * 5
-        changes += [self.delete_by_value, self.roll_back, self.compact]
-        steps = [change() for change in self.chance.sample(changes, self.pick([0, 1, 2, 2, 2, 3]))]
+        """Mostly rows both come and go, as one rich batch costs the library no more than a poor one."""
+        shares = {self.roll_back: 0.06, self.update: 0.55, self.delete: 0.55, self.delete_by_value: 0.07}
+        shares |= {self.insert: 0.85, self.compact: 0.08}
+        steps = [change() for change, share in shares.items() if self.chance.random() < share]
         return [*steps, self.alter()] if self.chance.random() < 0.05 else steps
 
     def insert(self, count=None):
         rows = []
-        for _ in range(count or self.pick([1, 2, 4, 6])):
+        for _ in range(count or self.pick([1, 2, 4, 5, 6])):
             self.last_id += 1
             self.ids.append(self.last_id)
             row = {name: draw_value(self.chance, kind) for name, kind in self.columns.items()}
@@ -107,13 +108,13 @@ class _Source:
         return Insert(self.name, rows)
 
     def _some_ids(self):
-        return self.chance.sample(self.ids, min(len(self.ids), self.pick([1, 2, 4])))
+        return self.chance.sample(self.ids, min(len(self.ids), self.pick([1, 3, 4])))
 
     def _where(self, ids):
         return f"WHERE {self.id} IN ({', '.join(map(str, ids)) or 0})"
 
     def update(self):
-        names = self.chance.sample(list(self.columns)[1:], self.pick([1, 4, 10]))
+        names = self.chance.sample(list(self.columns)[1:], self.pick([1, 6, 12]))
         values = ", ".join(f"{name} = {draw_value(self.chance, self.columns[name])}" for name in names)
         return Statement(self.name, f"UPDATE @ SET {values} {self._where(self._some_ids())}")
 

@@ -44,7 +44,7 @@ class Sample:
 
     def __init__(self, spark, query, name):
         """`name` is for a view of the rows."""
-        self.spark, self._name, self._known = spark, name, {}
+        self.spark, self._name, self._known, self._rows = spark, name, {}, None
         self._java = self._analyzed(query)
         if self._java is None:
             raise Rejected
@@ -56,6 +56,11 @@ class Sample:
         return None
 
     def require_rows(self):
+        if self._rows is None:
+            self._rows = self._collected()
+        return self._rows
+
+    def _collected(self):
         try:
             found = self._java.collectAsList()
         except SPARK_ERRORS as error:

@@ -1,6 +1,7 @@
 """Random queries: operators nested over the tables, with random expressions in each place that takes one."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import count
@@ -12,6 +13,7 @@ from tests.random_queries.registry import registry_of
 from tests.random_queries.sql_tree import Sql, expression, item, listed, query
 from tests.random_queries.values import can_be_key, can_be_stored
 
+_ATTEMPTS = 5
 _KEY = "'0123456789abcdef'"
 _DRAWS = ["uuid()", "uuid()", "rand()", "randn()", "uuid(7)", "rand(42)"]
 # Each gives another value in every call, from which the second expression recovers its argument.
@@ -24,7 +26,7 @@ _DEPENDS_ON_ORDER = re.compile(
     r"(first|last|any)(_value)?|m.._by|mode|listagg|string_agg|.*approx.*|histogram.*|.*sketch.*|.*_agg_.*"
 )
 _JOINS = ["INNER"] * 4 + ["LEFT", "LEFT", "RIGHT", "FULL", "SEMI", "ANTI"]
-_SET_OPERATIONS = ["UNION ALL"] * 4 + ["UNION", "EXCEPT", "EXCEPT ALL", "INTERSECT", "INTERSECT ALL"]
+_SET_OPERATIONS = ["UNION ALL"] * 6 + ["UNION", "EXCEPT", "EXCEPT ALL", "INTERSECT", "INTERSECT ALL"]
 _FRAMES = {
     "integer": ["2 PRECEDING AND CURRENT ROW", "1 PRECEDING AND 2 FOLLOWING", "1 FOLLOWING AND 3 FOLLOWING"],
     "time": ["INTERVAL 1 DAY PRECEDING AND CURRENT ROW", "CURRENT ROW AND INTERVAL 2 DAYS FOLLOWING"],
@@ -74,13 +76,13 @@ class Queries:
 
     def draw(self):
         """A query that runs on the samples, and has rows. Raises `Rejected` otherwise."""
-        if self.chance.random() < 0.18:
-            rows = self.pick([self.tied, self.drawn, self.salted])()
+        if self.chance.random() < 0.2:
+            rows = self._applied(self.pick([self.tied, self.drawn, self.salted]))
             depths = [1, 2] if rows.has_ties else [0, 1, 1, 1] if oracle.ROW_ID in rows.kept else [0, 0, 1]
             rows = self._nested(rows, self.pick(depths))
         else:
             rows = self.filter(self._table()) if self.chance.random() < 0.45 else self._table()
-            rows = self._nested(rows, self.pick([1] * 7 + [2, 2, 3] + ([] if rows.is_table else [0] * 5)))
+            rows = self._nested(rows, self.pick([1] * 7 + [2, 2, 3] + ([] if rows.is_table else [0, 0])))
         is_wide = len(rows.sample.kinds) >= 8 and self.chance.random() < 0.97
         rows = self._storable(self.project(rows) if is_wide else rows)
         rows.sample.require_rows()
@@ -102,9 +104,18 @@ class Queries:
             else:
                 operators = [self.project, self.explode, self.distinct, self.limit, self.latest]
                 operators += [self.filter, self.subquery, self.window] * 2
-                operators += [self.set_operation, self.join, self.aggregate] * 5
-            rows = self.pick(operators)(rows)
+                operators += [self.set_operation, self.join, self.aggregate] * 6
+            rows = self._applied(self.pick(operators), rows)
         return rows
+
+    def _applied(self, operator, *rows):
+        """Tries the same operator again. A new draw of the whole query would favour the simple ones."""
+        for _ in range(_ATTEMPTS):
+            with suppress(Rejected):
+                result = operator(*rows)
+                result.sample.require_rows()
+                return result
+        raise Rejected
 
     def _table(self):
         return Relation(self, query(self.pick(list(self.tables))))
@@ -235,7 +246,9 @@ class Queries:
         how, other = self.pick(_SET_OPERATIONS), self._beside(rows)
         left, right = [], []
         for _ in range(self.pick([1, 2, 3])):
-            value, name = rows.draw.value(is_key=how != "UNION ALL", depths=(0, 0, 0, 1)), self._name()
+            families = ["struct"] if self.chance.random() < 0.2 else None
+            value = rows.draw.value(families, is_key=how != "UNION ALL", depths=(0, 0, 0, 1))
+            name = self._name()
             if twin := other.draw.sample.value(other.draw.twin_of(value, rows.draw)):
                 left.append(item(name, value.sql))
                 right.append(item(name, twin.sql))
@@ -317,8 +330,8 @@ class Queries:
         return self._traced(item(self._name(oracle.DRAWN), self.pick(_DRAWS)))
 
     def salted(self):
-        rows = self.pick([self.distinct, self.latest, self.filter, self.project])(self._table())
+        rows = self.pick([self.distinct, self.distinct, self.latest, self.filter])(self._table())
         form = self.chance.choices(list(_SALTED), [3, 1])[0]
         name, value = self._name(_SALTED[form]), expression(form, rows.draw.value(depths=(0,)).sql)
-        names = [*rows.kept, *self._some_columns(rows, [0, 0, 2])]
+        names = [*rows.kept, *self._some_columns(rows, [0, 0, 0, 2])]
         return self._select(rows, [*map(item, names), item(name, value)], kept=[*rows.kept, name])
