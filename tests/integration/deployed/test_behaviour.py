@@ -204,3 +204,25 @@ def test_a_backfill_replaces_only_its_partitions_and_maintenance_keeps_them(site
     (event,) = job.execute_in_process(resources=site.resources).get_asset_observation_events()
     assert event.event_specific_data.asset_observation.metadata["dagster_ips/snapshots_expired"].value > 0
     site.assert_target_equals(expected)
+
+
+def test_state_lies_with_its_target_and_its_files_go_when_it_is_dropped(site: Site, s3):
+    site.create_plays()
+    audits = [Audit("is_long", expect="seconds > 15", on_failure="quarantine")]
+    site.run(site.asset(lambda plays: plays, MergeRows(["id"]), audits=audits))
+    site.sql("UPDATE {plays} SET seconds = 30 - seconds WHERE id < 3")
+    assert site.run(site.asset(lambda plays: plays, MergeRows(["id"]), audits=audits)) == "incremental"
+    catalog = site.catalog.load()
+    folder = catalog.load_table(site.target).location().rpartition("/")[0]
+    source_files = s3.files(catalog.load_table(site.source).location())
+    assert s3.files(f"{folder}/_ips_state")
+
+    site.run(unaudited := site.asset(lambda plays: plays, MergeRows(["id"])))
+    build_maintenance_job([unaudited], keep_snapshots_days=0).execute_in_process(resources=site.resources)
+
+    assert (catalog.list_tables(f"{site.icdc_namespace}_state"), s3.files(f"{folder}/_ips_state")) == (
+        [],
+        set(),
+    )
+    assert site.sql("SELECT id FROM {target}_quarantine") == [(2,)]
+    assert source_files <= s3.files(catalog.load_table(site.source).location())
