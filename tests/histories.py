@@ -396,8 +396,9 @@ class Histories(RuleBasedStateMachine):
     def _without_rejected(self, rows, columns):
         """Also checks the quarantine, which a run that was stopped may have left ahead of the target."""
         states = cursor.find_latest(self.lake.state("one"), self.keys["one"]).cursor.states
-        at = states[self.lake.name("one_quarantine")].snapshot
-        assert ordered(self._rows("one_quarantine", at, columns)) == ordered(r for r in rows if r[2] == 7)
+        ((name, at),) = ((name, at.snapshot) for name, at in states.items() if at.role == "quarantine")
+        held = self.lake.spark.sql(f"SELECT * FROM {self.lake.catalog.name}.{name} VERSION AS OF {at}")
+        assert ordered(held.select(*columns).collect()) == ordered(r for r in rows if r[2] == 7)
         return [row for row in rows if row[2] != 7 and (row[3] or 0) > 0]
 
     def finish(self):

@@ -132,12 +132,12 @@ def test_verify_and_reset(lake):
     derived.run("full")
 
 
-def test_an_edit_drops_the_old_state_table_and_clean_drops_one_that_nothing_names(lake):
+def test_clean_drops_the_state_tables_that_no_snapshot_names(lake):
     before = built(lake).state_tables()
     derived = Derived(lake, MEANS.replace("avg(n)", "avg(amount)"))
     derived.run("full")
     defs, after = definitions(lake, derived.asset), derived.state_tables()
-    assert len(after) == 1 and after != before
+    assert len(after) == 2 and set(before) < set(after)
     ips.clean(defs, derived.asset.key, older_than=NOW)
     assert derived.state_tables() == after
     lake.sql("DROP TABLE @out")

@@ -90,12 +90,13 @@ def test_a_rewrite_by_another_writer_cancels_or_is_refused(lake, rewrite):
     assert (lake.rows("out"), lake.rows("latest")) == ([("a", 27)], [(1, 11), (2, 5), (3, 1)])
 
 
-def test_a_reload_after_several_deletes_cancels_even_under_a_limit(lake):
+def test_a_reload_after_several_deletes_cancels_even_under_a_limit_and_with_a_new_column(lake):
     start(lake, properties=MERGE_ON_READ)
     lake.run(totals := mart(lake, max_snapshots=1))
     for row in (1, 2):
         lake.sql(f"DELETE FROM @t WHERE id = {row}")
-    lake.insert("t", "(1, 'a', 10), (2, 'a', 5), (3, 'a', 1)")
+    lake.sql("ALTER TABLE @t ADD COLUMN note string")
+    lake.insert("t", "(1, 'a', 10, 'x'), (2, 'a', 5, 'x'), (3, 'a', 1, 'x')")
     lake.run(totals)
     assert lake.rows("out") == [("a", 16)]
 

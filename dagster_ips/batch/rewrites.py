@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from pyspark.sql import DataFrame, Window, functions as F
 
@@ -96,6 +97,16 @@ def count_rows_once(plan: Plan, sources: Sequence[SourceInput], derived: Derived
             continue
         for commit in _commits(span):
             _cancel_or_refuse(plan, source, commit)
+        _cancel_reload_with_new_columns(source)
+
+
+def _cancel_reload_with_new_columns(source: SourceInput) -> None:
+    """Rows that are deleted and inserted again in one batch cancel, also if the table has gained a column."""
+    table, start = source.table, source.span.from_snapshot
+    if start is not None and not source.files.is_append_only:
+        before = [each for each in table.schemas if each["schema-id"] == table.snapshots[start].schema_id]
+        if names := _new_columns(table, source.changed_rows.net, before):
+            _take_out(source, _pair_up(source.changed_rows.net, names)[0])
 
 
 def _cancel_or_refuse(plan: Plan, source: SourceInput, commit: _Commit) -> None:
@@ -103,7 +114,8 @@ def _cancel_or_refuse(plan: Plan, source: SourceInput, commit: _Commit) -> None:
     if not (part.changed_size and _has_rows(source.changed_rows.net.added)):
         return
     change = part.changed_rows.net
-    ignored = {*commit.volatile_columns, *(_new_columns(source.table, change) if commit.is_rewrite else ())}
+    new_columns = _new_columns(source.table, change, source.table.schemas) if commit.is_rewrite else []
+    ignored = {*commit.volatile_columns, *new_columns}
     added = change.added
     if ignored and change.removed is not None:
         copies, rest = _pair_up(change, ignored)
@@ -183,10 +195,10 @@ def _between(source: SourceInput, start: int | None, end: int | None) -> SourceI
     return SourceInput(source.reader, span, batch_id=source.batch_id, manifests=source.manifests)
 
 
-def _new_columns(table: TableState, change: Delta) -> list[str]:
-    """The columns that were added to the table, and have no value in any removed row."""
-    always = set.intersection(*({field["id"] for field in each["fields"]} for each in table.schemas))
-    names = [field["name"] for field in table.schema["fields"] if field["id"] not in always]
+def _new_columns(table: TableState, change: Delta, earlier: Sequence[Mapping[str, Any]]) -> list[str]:
+    """The columns that one of the earlier schemas lacks, and that have no value in any removed row."""
+    known = [{field["id"] for field in each["fields"]} for each in earlier]
+    names = [f["name"] for f in table.schema["fields"] if any(f["id"] not in ids for ids in known)]
     if not names or change.removed is None:
         return []
     counts = change.removed.selectExpr(*(f"count({name})" for name in sql.quoted(names))).collect()[0]

@@ -81,7 +81,11 @@ class _Walk:
                 yield from sorted(digest(list(self.parts(item, dict(seen)))) for item in value)
             elif id(value) not in seen:
                 seen[id(value)] = value  # Keeps the object alive, so that no later one reuses its id.
-                unread += reversed(list(self._children(value)))
+                try:
+                    unread += reversed(list(self._children(value)))
+                except Exception:  # Any object may refuse to be looked into, as Dagster's records do.
+                    self.has_left_out = True
+                    yield type(value).__qualname__
 
     def _children(self, value: object) -> Iterable[object]:
         is_deep = self.depth >= Depth.DEPENDENCIES

@@ -169,11 +169,7 @@ def _examine_namespaces(report: Report, assets: Sequence[Definition]) -> None:
             and any(a.on_failure == "quarantine" for a in output.row_audits)
         ):
             needed[output.quarantine_table.rpartition(".")[0]] = True
-    has_state = any(
-        asset.strategy.state_role or any(audit.on_failure == "drop" for audit in asset.output.row_audits)
-        for asset in assets
-        if asset.output
-    )
+    has_state = any(asset.strategy.state_role or asset.output.row_audits for asset in assets if asset.output)
     if has_state or any(isinstance(asset.strategy, Auto) for asset in outputs):
         needed[state_tables.namespace(env.icdc_namespace)] = has_state
     is_examined = False
