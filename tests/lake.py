@@ -13,7 +13,9 @@ from dagster_ips.iceberg import private_icdc
 from dagster_ips.iceberg.lake import Lake as CatalogAccess
 
 # Tables here have a few rows, so planning and compiling cost more than running.
-QUICK_JVM = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC -XX:ReservedCodeCacheSize=256m"
+QUICK_JVM = (
+    "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC -XX:ReservedCodeCacheSize=256m -XX:+UseTransparentHugePages"
+)
 SMALL = {
     "spark.master": "local[2]",
     "spark.driver.memory": "2g",

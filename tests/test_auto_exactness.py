@@ -288,9 +288,10 @@ def test_a_subquery_for_the_latest_value_of_another_column_is_incremental(lake, 
     [
         "SELECT id FROM (SELECT id, ended - began took FROM {t}) ORDER BY took LIMIT 2",
         "SELECT string(ended - began) took, avg(id) id FROM {t} GROUP BY ended - began",
+        "SELECT id, sum(double(id)) OVER (ORDER BY struct(id, id)) total FROM {t}",
     ],
 )
-def test_an_interval_can_lie_in_a_state_table(lake, query):
+def test_a_state_table_holds_intervals_and_structs_that_repeat_a_name(lake, query):
     def row(number, micros):
         return f"({number}, timestamp_micros(0), timestamp_micros({micros}))"
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from pyspark.sql import DataFrame, SparkSession, types as T
 
-from dagster_ips.spark.types import is_collated
+from dagster_ips.spark.types import is_collated, with_unique_field_names
 
 Java = Any
 """An object in the JVM."""
@@ -217,11 +217,17 @@ class Catalyst:
     def to_frame(self, plan: Java, expressions: Sequence[Expression]) -> DataFrame:
         """The expressions over the plan's rows, under `column_names`.
 
-        A collation is taken off, so that comparing two of these rows compares their bytes.
+        A collation is taken off, so that comparing two of these rows compares their bytes. Each field of a
+        struct gets a name of its own, so that SQL can refer to it.
         """
         named = []
         for expression, name in zip(expressions, column_names(len(expressions)), strict=True):
             java = expression.java
+            if (
+                isinstance(expression, Column)
+                and (kind := with_unique_field_names(expression.type)) != expression.type
+            ):
+                java = self.cast(java, self.java_type(kind).asNullable())
             if isinstance(expression, Column) and is_collated(expression.type):
                 java = self.cast(java, self._without_collation(java.dataType()))
             named.append(self.alias(java, name))

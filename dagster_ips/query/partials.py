@@ -11,7 +11,7 @@ from dagster_ips.query import builder
 from dagster_ips.query.catalyst import Catalyst, Column, Expression, Java, items
 from dagster_ips.query.operators import Aggregate, Constant, Operator
 from dagster_ips.query.optimizer import apply_rule
-from dagster_ips.spark.types import is_collated, is_nested, is_storable, kind_of, with_text_for_unstorable
+from dagster_ips.spark.types import is_collated, is_nested, is_storable, kind_of, storable_form
 
 ONE_GROUP = "one group"
 """Names the constant key under which an aggregate with no keys is stored."""
@@ -39,7 +39,7 @@ def measures_of(node: Operator) -> dict[int, Measure] | None:
     """By column id, the measures of an aggregate all of whose results can be combined."""
     if not isinstance(node, Aggregate) or len(node.keys[0]) < len({column.id for column in node.groups}):
         return None
-    if any(with_text_for_unstorable(column.type) != column.type for column in node.groups):
+    if any(storable_form(column.type) != column.type for column in node.groups):
         return None
     found = {}
     for column, expression in zip(node.output[len(node.groups) :], node.measures, strict=True):

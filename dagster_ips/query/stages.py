@@ -27,7 +27,7 @@ from dagster_ips.query.plan_digest import query_digest
 from dagster_ips.query.ranking import descending_row_number, keeps_only_first
 from dagster_ips.query.repeatability import drawn_columns, is_unrepeatable, unrepeatable_columns
 from dagster_ips.reasons import NotIncremental
-from dagster_ips.spark.types import is_storable, parts, with_text_for_unstorable
+from dagster_ips.spark.types import is_storable, parts, storable_form
 
 _KEEPING_GROUPS = ("Project", "Aggregate", "Window", "Expand", *builder.ORDERING)
 
@@ -90,8 +90,8 @@ def cut_into_stages(root: Operator) -> list[Stage]:
 
     def store(node: Operator, purpose: str) -> Operator:
         """Make the operator's rows a state table, and return the scan that stands for it."""
-        if any(with_text_for_unstorable(column.type) != column.type for column in node.output):
-            return _through_text(node, lambda as_text: store(as_text, purpose))
+        if any(storable_form(column.type) != column.type for column in node.output):
+            return _through_storable_form(node, lambda encoded: store(encoded, purpose))
         types = [kind for c in node.output for kind in (c.type, *(member for _, member in parts(c.type)))]
         if unfit := [kind.simpleString() for kind in types if not is_storable(kind)]:
             raise NotIncremental(f"{purpose} needs a state table, and Iceberg cannot store a {unfit[0]}")
@@ -164,20 +164,20 @@ def cut_into_stages(root: Operator) -> list[Stage]:
     return stages
 
 
-def _through_text(node: Operator, store: Callable[[Operator], Operator]) -> Operator:
-    """The operator's rows from a state table, which holds as text the values that Iceberg cannot store."""
+def _through_storable_form(node: Operator, store: Callable[[Operator], Operator]) -> Operator:
+    """The operator's rows from a state table, which holds each column in its `storable_form`."""
     catalyst, encoded, decoded = node.catalyst, [], []
     for column in node.output:
-        kind = with_text_for_unstorable(column.type)
+        kind = storable_form(column.type)
         if kind == column.type:
             encoded.append(column.java)
             decoded.append(column.java)
         else:
-            text = catalyst.alias(
+            stored = catalyst.alias(
                 catalyst.cast(column.java, catalyst.java_type(kind).asNullable()), column.name
             )
-            value = catalyst.cast(text.toAttribute(), column.java.dataType().asNullable())
-            encoded.append(text)
+            value = catalyst.cast(stored.toAttribute(), column.java.dataType().asNullable())
+            encoded.append(stored)
             decoded.append(catalyst.alias(value, column.name, column.java_id))
     return builder.project(decoded, store(builder.project(encoded, node)))
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 from pyspark.sql import DataFrame, types as T
@@ -38,23 +38,41 @@ def is_storable(spark_type: T.DataType) -> bool:
     return spark_type.typeName() in {*_STORABLE, *_ICEBERG_NAMES, "decimal", "struct", "map"}
 
 
-def with_text_for_unstorable(spark_type: T.DataType) -> T.DataType:
-    """The type with strings for its intervals and times of day. A cast there and back loses nothing."""
+def with_unique_field_names(
+    spark_type: T.DataType, convert: Callable[[T.DataType], T.DataType] = lambda leaf: leaf
+) -> T.DataType:
+    """The type with numbered fields in each struct that repeats a name, as `struct(a, a)` does.
+
+    `convert` gives the type of each value that is not nested.
+    """
     if isinstance(spark_type, T.StructType):
+        is_unique = len({name.lower() for name in spark_type.names}) == len(spark_type.fields)
         return T.StructType(
             [
                 T.StructField(
-                    each.name, with_text_for_unstorable(each.dataType), each.nullable, each.metadata
+                    field.name if is_unique else f"f{i}",
+                    with_unique_field_names(field.dataType, convert),
+                    field.nullable,
+                    field.metadata,
                 )
-                for each in spark_type.fields
+                for i, field in enumerate(spark_type.fields)
             ]
         )
     if isinstance(spark_type, T.ArrayType):
-        return T.ArrayType(with_text_for_unstorable(spark_type.elementType), spark_type.containsNull)
+        return T.ArrayType(with_unique_field_names(spark_type.elementType, convert), spark_type.containsNull)
     if isinstance(spark_type, T.MapType):
-        key, value = map(with_text_for_unstorable, (spark_type.keyType, spark_type.valueType))
+        key, value = (with_unique_field_names(t, convert) for t in (spark_type.keyType, spark_type.valueType))
         return T.MapType(key, value, spark_type.valueContainsNull)
-    return T.StringType() if spark_type.simpleString().startswith(("interval", "time(")) else spark_type
+    return convert(spark_type)
+
+
+def storable_form(spark_type: T.DataType) -> T.DataType:
+    """A type that a state table can hold, with text for intervals. A cast there and back loses nothing."""
+
+    def as_text(leaf: T.DataType) -> T.DataType:
+        return T.StringType() if leaf.simpleString().startswith(("interval", "time(")) else leaf
+
+    return with_unique_field_names(spark_type, as_text)
 
 
 def parts(spark_type: T.DataType, path: Path = ()) -> Iterator[tuple[Path, T.DataType]]:
