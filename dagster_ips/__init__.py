@@ -33,7 +33,7 @@ from dagster_ips.strategies.merge_rows import MergeRows
 from dagster_ips.strategies.recompute_keys import RecomputeKeys
 from dagster_ips.strategies.recompute_range import RecomputeRange
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "AppendRows",
