@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from statistics import median
 
 from pyspark.sql import DataFrame, functions as F
 
-from benchmarks.meter import in_turns, measure
+from benchmarks.meter import Cost, in_turns, measure
 from benchmarks.report import Table
 from benchmarks.site import Site
 from dagster_ips.query.parsing import parse_query
 from dagster_ips.query.plan import derive_plan
 
 Function = Callable[[DataFrame], DataFrame]
-_WARM_UP_ROUNDS, _ROUNDS = 2, 5
+_WARM_UP_ROUNDS, _ROUNDS = 1, 3
 
 
 def _long_list(size: int) -> Function:
@@ -34,7 +34,6 @@ def _nested_when(depth: int, tested: str) -> Function:
 
 
 def planning_cost(site: Site) -> Iterator[Table]:
-    """Each contender calls the function once, as a run does."""
     site.spark.sql("CREATE NAMESPACE planning")
     site.spark.sql("CREATE TABLE planning.t USING iceberg AS SELECT id, int(id) AS c FROM range(1000)")
     queries = {
@@ -43,24 +42,33 @@ def planning_cost(site: Site) -> Iterator[Table]:
         "30 nested `when`": _nested_when(30, "id"),
         "30 projections with a `when`": _nested_when(30, "c"),
     }
-    header = ["Query", "Ratio", "Spark plans it, CPU s", "The library reads it, CPU s"]
+    header = ["Query", "Reading / planning", "Spark's planning, CPU s", "Of that, the function", "Reading"]
     yield Table(header, [[name, *_compare(site, function)] for name, function in queries.items()])
 
 
 def _compare(site: Site, function: Function) -> list[str]:
+    """Spark parses and analyzes the query while the function runs. Reading is all that the library adds."""
     table = site.spark.table("planning.t")
+    seconds: dict[str, list[float]] = {"planning": [], "function": [], "reading": []}
+
+    def without_jit_and_gc(cost: Cost) -> float:
+        return cost.cpu_seconds - cost.runtime_seconds
+
+    def call(frames: Mapping[str, DataFrame]) -> DataFrame:
+        outputs = []
+        seconds["function"].append(without_jit_and_gc(measure(lambda: outputs.append(function(frames["t"])))))
+        return outputs[0]
 
     def plan() -> object:
         return function(table)._jdf.queryExecution().executedPlan()
 
     def read() -> object:
-        query = parse_query(site.spark, {"t": table.schema}, lambda frames: function(frames["t"]))
+        query = parse_query(site.spark, {"t": table.schema}, call)
         return query.digest, derive_plan(query).shape
 
-    seconds: dict[Callable[[], object], list[float]] = {plan: [], read: []}
     for turn in range(_WARM_UP_ROUNDS + _ROUNDS):
-        for contender in in_turns(list(seconds), turn):
-            cost = measure(contender)
-            seconds[contender].append(cost.cpu_seconds - cost.runtime_seconds)
-    planned, was_read = (median(each[_WARM_UP_ROUNDS:]) for each in seconds.values())
-    return [f"{was_read / planned:.2f}", f"{planned:.2f}", f"{was_read:.2f}"]
+        for name, contender in in_turns([("planning", plan), ("reading", read)], turn):
+            seconds[name].append(without_jit_and_gc(measure(contender)))
+        seconds["reading"][-1] -= seconds["function"][-1]
+    planning, calling, reading = (median(each[_WARM_UP_ROUNDS:]) for each in seconds.values())
+    return [f"{value:.2f}" for value in (reading / planning, planning, calling, reading)]

@@ -322,7 +322,8 @@ def test_a_key_that_thirty_projections_each_use_twice_is_not_written_out(lake):
     derived = Derived(lake, relabelled)
     derived.run("full")
     lake.insert("t", "(4, 2)")
-    derived.run()
+    with lake.setting("spark.sql.constraintPropagation.enabled", "true"):
+        derived.run()
 
 
 def test_a_udf_or_a_lambda_inside_when_has_the_same_digest_in_each_reading(spark):
