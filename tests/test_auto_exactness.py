@@ -5,6 +5,7 @@ import secrets
 from decimal import Decimal
 
 import pytest
+from pyspark.ml.feature import Bucketizer
 from pyspark.sql import functions as F
 
 import dagster_ips as ips
@@ -71,6 +72,7 @@ ICEBERG_DISAGREES = {
         "(1, struct(10D)), (1, struct(20D))",
         "(2, struct(double('NaN')))",
     ),
+    "invalid UTF-8": ("x string", {}, "x < 'é'", "(1, 'a'), (1, 'b')", "(2, string(X'C328'))"),
     "ORC": ("x int", {"write.format.default": "orc"}, "NOT x <=> 3", "(1, 1), (1, 2)", "(2, NULL), (2, 3)"),
 }
 
@@ -155,11 +157,56 @@ def test_a_seed_does_not_give_each_batch_the_same_values(lake, value, strategy):
     assert len({drawn for _, drawn in lake.rows("out")}) == 3
 
 
-def test_a_random_value_is_drawn_once_for_its_row_on_either_side_of_a_join(lake):
+def test_a_sample_with_a_seed_does_not_choose_the_same_positions_in_each_batch(lake):
+    lake.create("t", "id bigint")
+    asset = lake.asset("out", AppendRows(), lambda t: t.sample(0.5, seed=42), {"t": "t"})
+    for start in (0, 100):
+        lake.sql(f"INSERT INTO @t SELECT id FROM range({start}, {start + 100})")
+        lake.run(asset)
+    first, second = ({i % 100 for (i,) in lake.rows("out") if i // 100 == batch} for batch in (0, 1))
+    assert first and second and first != second
+
+
+def test_random_values_that_a_union_uses_twice_are_the_same_on_both_sides(lake):
+    def entries(t):
+        t = t.selectExpr("id", "uuid() u")
+        return t.selectExpr("*", "'debit' side").union(t.selectExpr("*", "'credit'"))
+
+    lake.create("t", "id int")
+    asset = lake.asset("out", Auto("incremental"), entries, {"t": "t"})
+    lake.run(asset)
+    lake.insert("t", "(1)")
+    assert "same random values in two places" in lake.run(asset)["reason"]
+    assert lake.query("SELECT count(*), count(DISTINCT u) FROM @out") == [(2, 1)]
+
+
+def test_a_new_row_meets_todays_lookup_also_through_an_aggregate(lake):
+    lake.create("t", "k int")
+    lake.create("rates", "k int, rate int")
+    lake.insert("rates", "(1, 10)")
+    query = "SELECT * FROM {t} JOIN (SELECT k, avg(rate) rate FROM {rates} GROUP BY k) USING (k)"
+    derived = Derived(lake, query, ["t", "rates"], lookups={"rates": lake.source("rates")})
+    derived.run("full")
+    lake.insert("rates", "(2, 20)")
+    lake.insert("t", "(2)")
+    assert "a state table holds its rows" in derived.run("full")["reason"]
+
+
+def test_an_update_that_only_reorders_a_map_is_a_change(lake):
+    lake.create("t", "id int, m map<string, int>")
+    lake.insert("t", "(1, map('a', 1, 'b', 2))")
+    derived = Derived(lake, "SELECT id, map_keys(m)[0] k FROM {t}", ["t"])
+    derived.run("full")
+    lake.sql("UPDATE @t SET m = map('b', 2, 'a', 1)")
+    assert run_incrementally(lake, derived.asset) == [(1, "b")]
+
+
+@pytest.mark.parametrize("drawn", ["uuid()", f"hex(aes_encrypt(string(customer), '{KEY}'))"])
+def test_a_random_value_is_drawn_once_for_its_row_on_either_side_of_a_join(lake, drawn):
     def joined(orders, customers):
         orders, customers = (
             orders.selectExpr("*", "uuid() of_order"),
-            customers.selectExpr("*", "uuid() of_customer"),
+            customers.selectExpr("*", f"{drawn} of_customer"),
         )
         return orders.join(customers, "customer")
 
@@ -174,7 +221,7 @@ def test_a_random_value_is_drawn_once_for_its_row_on_either_side_of_a_join(lake)
     lake.insert("customers", "(2)")
     rows = run_incrementally(lake, asset)
     assert first in rows and len({of_order for _, _, of_order, _ in rows}) == len(rows) == 4
-    assert len({(customer, drawn) for customer, _, _, drawn in rows}) == len({row[3] for row in rows}) == 2
+    assert len({(customer, value) for customer, _, _, value in rows}) == len({row[3] for row in rows}) == 2
 
 
 def encrypted(column):
@@ -342,3 +389,27 @@ def test_each_value_of_a_long_list_is_part_of_it_and_their_order_is_not(spark):
         return digest(spark, f"SELECT n FROM {{orders}} WHERE id IN ({', '.join(map(str, values))})")
 
     assert listing(range(5000)) == listing(reversed(range(5000))) != listing([*range(4999), 5000])
+
+
+def test_a_nested_constant_is_part_of_the_digest(spark):
+    def months(last):
+        names = f"map_from_arrays(sequence(1, 2), array(struct('Jan'), struct('{last}')))"
+        return digest(spark, f"SELECT element_at({names}, n) x FROM {{orders}}")
+
+    assert months("Feb") == months("Feb") != months("Mar")
+
+
+def test_an_edit_of_a_value_inside_a_jvm_udf_rebuilds_the_target(lake):
+    def fine(t):
+        return Bucketizer(splits=[0, 10, 1e9], inputCol="x", outputCol="b").transform(t).toDF("x", "b")
+
+    def coarse(t):
+        return Bucketizer(splits=[0, 100, 1e9], inputCol="x", outputCol="b").transform(t).toDF("x", "b")
+
+    lake.create("t", "x double")
+    derived = Derived(lake, fine)
+    derived.run("full")
+    lake.insert("t", "(50)")
+    derived.run()
+    Derived(lake, coarse).run("full")
+    assert lake.rows("out") == [(50, 0)]

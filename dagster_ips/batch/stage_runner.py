@@ -217,12 +217,22 @@ class StageRunner:
             self._add_state(stage, states[stage.name], Edit())
         return self._stage_edit(self._plan.target).whole()
 
+    @property
+    def _stores_lookup_rows(self) -> bool:
+        """Whether a state table comes from lookups alone. No batch would ever bring it up to date."""
+        lookups = self._definition.lookups.keys()
+        return any(stage.root.tables and stage.root.tables <= lookups for stage in self._plan.states)
+
     def increment(self) -> Edit:
         sources = self._inputs.sources
         if self._batch.has_changed_lookup and not all(
             s.files.is_append_only or s.span.definition.ignores_deletes for s in sources if s.changed_size
         ):
             raise NeedsFallback(Cause.LOOKUP_CHANGED, STALE_LOOKUP)
+        if self._batch.has_changed_lookup and self._stores_lookup_rows:
+            raise NeedsFallback(
+                Cause.LOOKUP_CHANGED, "a lookup has changed, and a state table holds its rows"
+            )
         # A declared strategy has kept the target right so far, and left no state.
         lacks_state = self._rebuilds_state or not self._inputs.plan.is_derived
         takes_over = self._plan.states and self._cursor and lacks_state

@@ -128,6 +128,10 @@ class Catalyst:
         """The expressions of a class in a Scala sequence of plans or expressions."""
         return list(self.compiled("Trees").find(trees, f"{_CATALYST}.expressions.{class_name}"))
 
+    def find_plans(self, plan: Java, class_name: str) -> list[Java]:
+        """The plan's nodes of a class, those in subqueries too."""
+        return list(self.compiled("Trees").find(self.seq([plan]), f"{_CATALYST}.plans.logical.{class_name}"))
+
     def with_new_seeds(self, plan: Java, random_functions: Sequence[Java]) -> Java:
         """A random value comes from a seed and the row's position, so a seed must never be used twice."""
         reseeded = {each: each.withNewSeed(secrets.randbits(62)) for each in random_functions}

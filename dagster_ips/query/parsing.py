@@ -15,7 +15,7 @@ from dagster_ips.query.code_digest import PYTHON_VERSION
 from dagster_ips.query.operators import Opaque, Operator
 from dagster_ips.query.optimizer import optimize, planning_settings
 from dagster_ips.query.placeholders import Placeholders
-from dagster_ips.query.plan_digest import query_digest
+from dagster_ips.query.plan_digest import jvm_functions, query_digest
 from dagster_ips.query.plan_reader import read_plan
 from dagster_ips.reasons import NotIncremental
 from dagster_ips.spark import session
@@ -35,8 +35,8 @@ class ParsedQuery:
 
     @property
     def digest(self) -> str | None:
-        """`None` if an operator is opaque, as an edit of it would not show."""
-        if any(isinstance(node, Opaque) for node in self.root.walk()):
+        """`None` if an operator or a JVM's UDF is opaque, as an edit of it would not show."""
+        if any(isinstance(node, Opaque) for node in self.root.walk()) or jvm_functions(self.root):
             return None
         return digest([query_digest(self.root), [name.lower() for name in self.output.columns]])
 

@@ -10,6 +10,7 @@ from dagster_ips.iceberg.schema import digest
 from dagster_ips.query.operators import GroupedMap, Opaque, Operator, Scan
 from dagster_ips.query.optimizer import planning_settings
 from dagster_ips.query.parsing import ParsedQuery, unreadable_on_error
+from dagster_ips.query.repeatability import shares_a_seed
 from dagster_ips.query.stages import Stage, cut_into_stages
 from dagster_ips.query.volatility import require_volatile_only_as_output
 from dagster_ips.reasons import NotIncremental
@@ -60,4 +61,9 @@ def derive_plan(query: ParsedQuery) -> DerivedPlan:
             if isinstance(node, Opaque):
                 raise NotIncremental(node.why)
             require_volatile_only_as_output(node)
+        if shares_a_seed(query.root):
+            raise NotIncremental(
+                "it uses the same random values in two places, as a union or a join of a DataFrame with "
+                "itself does. Draw them in an asset of their own, and read that"
+            )
         return DerivedPlan(query.root, cut_into_stages(query.root), query.output)

@@ -18,6 +18,11 @@ def query_digest(root: Operator) -> str:
     return below[0] if root.only_renames else digest([root.text, *below])
 
 
+def jvm_functions(root: Operator) -> list[Java]:
+    """The functions of Scala and Java UDFs, such as those of Spark ML. A digest has only their names."""
+    return [udf.function() for udf in root.catalyst.find(root.catalyst.seq([root.java]), "ScalaUDF")]
+
+
 def expressions_text(catalyst: Catalyst, node: Java) -> list[object]:
     """The digest of each of a plan node's expressions, or the position of the input that it passes on."""
     expressions = node.expressions()

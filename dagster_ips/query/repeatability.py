@@ -6,12 +6,14 @@ so does `aes_encrypt`, which draws a random initialization vector.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import secrets
+from collections import Counter
+from collections.abc import Callable, Collection
 
 from pyspark.sql import DataFrame
 
 from dagster_ips.query.catalyst import Catalyst, Expression, Java
-from dagster_ips.query.operators import Aggregate, Operator, RowWise, Union
+from dagster_ips.query.operators import Aggregate, FullJoin, Join, Operator, RowWise, Union
 from dagster_ips.spark.session import is_connect
 
 _Test = Callable[[Catalyst, Java], bool]
@@ -38,10 +40,46 @@ def encrypted_columns(root: Operator) -> frozenset[int]:
 
 
 def drawn_columns(root: Operator) -> frozenset[int]:
-    """The ids of the operator's columns that come from a random function, and not just from the clock."""
-    if not root.volatile:
-        return frozenset()
-    return root.volatile & _columns_from(root, lambda _, trees: _any_is_nondeterministic(trees))
+    """The ids of the operator's columns that are known to be random. The clock is not."""
+    drawn = root.ids & encrypted_columns(root)
+    if root.volatile:
+        drawn |= root.volatile & _columns_from(root, lambda _, trees: _any_is_nondeterministic(trees))
+    return drawn
+
+
+def repeats_rows(node: Operator, child: int) -> bool:
+    """Whether one row of the child can give several of the operator's rows."""
+    if isinstance(node, Join):
+        return node.how in ("inner", "left", "right") or child != node.outer_side
+    return isinstance(node, FullJoin) or node.name in ("Generate", "Expand")
+
+
+def draws_for_lookup_rows(root: Operator, sources: Collection[str]) -> bool:
+    """Whether random values are drawn for rows of a lookup, which the batches then share."""
+    return any(
+        repeats_rows(node, i) and child.tables.isdisjoint(sources) and drawn_columns(child)
+        for node in root.walk()
+        for i, child in enumerate(node.children)
+    )
+
+
+def shares_a_seed(root: Operator) -> bool:
+    """Whether two operators use one seed, as when a DataFrame with `uuid()` is used twice.
+
+    Spark then gives both the same values, but only while they see the same rows in the same order.
+    """
+    if root.java.deterministic():
+        return False
+    seeds = Counter(
+        seed
+        for node in root.walk()
+        if node.children
+        for seed in {
+            each.seedExpression().toString()
+            for each in root.catalyst.find(node.java.expressions(), "ExpressionWithRandomSeed")
+        }
+    )
+    return any(uses > 1 for uses in seeds.values())
 
 
 def with_new_seeds(rows: DataFrame) -> DataFrame:
@@ -52,7 +90,18 @@ def with_new_seeds(rows: DataFrame) -> DataFrame:
     functions = (
         [] if plan.deterministic() else catalyst.find(catalyst.seq([plan]), "ExpressionWithRandomSeed")
     )
-    return catalyst.as_frame(catalyst.with_new_seeds(plan, functions)) if functions else rows
+    samples = catalyst.find_plans(plan, "Sample")
+    if not (functions or samples):
+        return rows
+    shift = secrets.randbits(62)  # The parts of a `randomSplit` share a seed, and so stay disjoint.
+    resampled = {
+        each: each.copy(
+            each.lowerBound(), each.upperBound(), each.withReplacement(), each.seed() ^ shift, each.child()
+        )
+        for each in samples
+    }
+    plan = plan.transformDownWithSubqueries(catalyst.rule(resampled))
+    return catalyst.as_frame(catalyst.with_new_seeds(plan, functions))
 
 
 def _any_is_nondeterministic(trees: Java) -> bool:

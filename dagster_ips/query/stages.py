@@ -14,7 +14,6 @@ from dagster_ips.query.operators import (
     STATE_PREFIX,
     Aggregate,
     Frame,
-    FullJoin,
     Grouped,
     Join,
     Operator,
@@ -23,9 +22,9 @@ from dagster_ips.query.operators import (
     Union,
 )
 from dagster_ips.query.partials import Measure, measures_of, split
-from dagster_ips.query.plan_digest import query_digest
+from dagster_ips.query.plan_digest import jvm_functions, query_digest
 from dagster_ips.query.ranking import descending_row_number, keeps_only_first
-from dagster_ips.query.repeatability import drawn_columns, is_unrepeatable, unrepeatable_columns
+from dagster_ips.query.repeatability import drawn_columns, is_unrepeatable, repeats_rows, unrepeatable_columns
 from dagster_ips.reasons import NotIncremental
 from dagster_ips.spark.types import is_storable, parts, storable_form
 
@@ -99,7 +98,11 @@ def cut_into_stages(root: Operator) -> list[Stage]:
             node = builder.project([node.catalyst.alias(node.catalyst.literal(True), "row")], node)
             return builder.project([], store(node, purpose))
         stage = replace(plan_stage(node), purpose=purpose)
-        states.setdefault(stage.name, stage)
+        same = states.setdefault(stage.name, stage)
+        if same is not stage and jvm_functions(same.root) != jvm_functions(stage.root):
+            raise NotIncremental(
+                "two of its state tables differ only in Scala UDFs, which cannot be compared"
+            )
         columns = tuple(column_names(len(node.output)))
         return Scan(
             catalyst=node.catalyst,
@@ -138,7 +141,7 @@ def cut_into_stages(root: Operator) -> list[Stage]:
             return over_stored_inputs(node)
         children = list(map(exact, node.children))
         for i, child in enumerate(children):
-            if _repeats_rows(node, i) and drawn_columns(child):
+            if repeats_rows(node, i) and drawn_columns(child):
                 children[i] = store(node.children[i], "random values, which several rows may share")
         return replace(node, children=tuple(children))
 
@@ -192,13 +195,6 @@ def _instability(node: Operator) -> str | None:
 def _is_over_limit(node: Operator) -> bool:
     """Whether `over_stored_inputs` leaves a limit between the operator and the state tables."""
     return any(_keeps_order(c) and (c.name in builder.LIMITS or _is_over_limit(c)) for c in node.children)
-
-
-def _repeats_rows(node: Operator, child: int) -> bool:
-    """Whether one row of the child can give several of the operator's rows."""
-    if isinstance(node, Join):
-        return node.how in ("inner", "left", "right") or child != node.outer_side
-    return isinstance(node, FullJoin) or node.name in ("Generate", "Expand")
 
 
 def _label(node: Operator) -> str:

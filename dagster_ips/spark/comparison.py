@@ -55,7 +55,7 @@ def compare(
     """
     columns = sql.quoted(name for name in expected.columns if name not in ignored) or ["'a row' AS row"]
     both = Delta(added=expected, removed=stored).map(lambda side: side.selectExpr(*columns))
-    rows = materialize(both.consolidated())
+    rows = materialize(both.consolidated(sorts_maps=True))
     sums = (ADDED_COPIES, f"greatest({WEIGHT}, 0)", f"greatest(-{WEIGHT}, 0)")
     expected_rows, missing_rows, extra_rows = rows.selectExpr(
         *(f"coalesce(sum({s}), 0)" for s in sums)

@@ -49,20 +49,26 @@ class Delta:
         return union(map(with_weight, self.sides, (1, -1)))
 
     def consolidated(
-        self, *, where: str = "true", is_materialized: bool = False, stored: DataFrame | None = None
+        self,
+        *,
+        where: str = "true",
+        is_materialized: bool = False,
+        stored: DataFrame | None = None,
+        sorts_maps: bool = False,
     ) -> DataFrame:
         """Each distinct row once, with its total `WEIGHT` and its number of `ADDED_COPIES`.
 
         Given `stored` rows, the latter is how often the row is there once the change is applied to them.
         `where` is a condition on those two. Wide rows are materialized while packed, so that a job which
-        reads few of their columns compiles no code for the others.
+        reads few of their columns compiles no code for the others. A query can see the order of a map's
+        entries, so that order tells rows apart, unless `sorts_maps` is set.
         """
         rows, copies = self.weighted(), f"count_if({WEIGHT} > 0)"
         if stored is not None:
             rows, copies = rows.unionByName(with_weight(stored, 0)), f"sum(IF({WEIGHT} < 0, -1, 1))"
         labels = {field.name: field.dataType.json() for field in rows.schema.fields if field.name != WEIGHT}
         packing = Packing.by_label(labels) if len(labels) > MAX_NARROW_COLUMNS else None
-        rows = _consolidate(packing.pack(rows, WEIGHT) if packing else rows, copies).where(where)
+        rows = _consolidate(packing.pack(rows, WEIGHT) if packing else rows, copies, sorts_maps).where(where)
         if is_materialized:
             rows = materialize(rows, is_packed=packing is not None)
         return packing.unpack(rows, [*labels, WEIGHT, ADDED_COPIES]) if packing else rows
@@ -105,13 +111,13 @@ class Delta:
         )
 
 
-def _consolidate(weighted: DataFrame, copies: str) -> DataFrame:
+def _consolidate(weighted: DataFrame, copies: str, sorts_maps: bool) -> DataFrame:
     groups, firsts, restored = [], [], []
     signs: list[str] = []
     for i, field in enumerate(field for field in weighted.schema.fields if field.name != WEIGHT):
         name, kind = sql.quote(field.name), field.dataType
         if is_nested(kind):
-            groups.append(f"{_group_key(name, kind)} AS _ips_{i}")
+            groups.append(f"{_group_key(name, kind, sorts_maps)} AS _ips_{i}")
             firsts.append(f"first({name}) AS {name}")
         else:
             groups.append(name)
@@ -128,10 +134,10 @@ def _consolidate(weighted: DataFrame, copies: str) -> DataFrame:
     return grouped.selectExpr(*restored, WEIGHT, ADDED_COPIES)
 
 
-def _group_key(value: str, kind: T.DataType) -> str:
+def _group_key(value: str, kind: T.DataType, sorts_maps: bool) -> str:
     """Like `comparable`, but cheaper for a long array, as it need not sort in any particular order."""
     if not isinstance(kind, T.ArrayType) or is_nested(kind.elementType):
-        return comparable(value, kind)
+        return comparable(value, kind, sorts_maps=sorts_maps)
     if is_float(kind.elementType):
         return sql.struct([value, f"transform({value}, _ips_item -> {is_negative_zero('_ips_item')})"])
     return value

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 from pyspark.sql import DataFrame, types as T
@@ -111,16 +112,20 @@ def is_negative_zero(value: str) -> str:
     return f"IF({value} = 0, CAST({value} AS STRING) = '-0.0', false)"
 
 
-def comparable(value: str, spark_type: T.DataType, depth: int = 0) -> str:
-    """A stand-in to group and sort by. Spark refuses maps and variants, and merges -0.0 with 0.0."""
-    item = f"_ips_item_{depth}"
+def comparable(value: str, spark_type: T.DataType, depth: int = 0, *, sorts_maps: bool = True) -> str:
+    """A stand-in to group and sort by. Spark refuses maps and variants, and merges -0.0 with 0.0.
+
+    Without `sorts_maps`, two maps differ if their entries are in another order.
+    """
+    item, of = f"_ips_item_{depth}", partial(comparable, sorts_maps=sorts_maps)
     if isinstance(spark_type, T.MapType):
         entry = T.StructType().add("key", spark_type.keyType).add("value", spark_type.valueType)
-        return f"array_sort({comparable(f'map_entries({value})', T.ArrayType(entry), depth)})"
+        entries = of(f"map_entries({value})", T.ArrayType(entry), depth)
+        return f"array_sort({entries})" if sorts_maps else entries
     if isinstance(spark_type, T.ArrayType):
-        return f"transform({value}, {item} -> {comparable(item, spark_type.elementType, depth + 1)})"
+        return f"transform({value}, {item} -> {of(item, spark_type.elementType, depth + 1)})"
     if isinstance(spark_type, T.StructType):
-        members = (comparable(f"{value}.{sql.quote(f.name)}", f.dataType, depth) for f in spark_type.fields)
+        members = (of(f"{value}.{sql.quote(f.name)}", f.dataType, depth) for f in spark_type.fields)
         return f"IF({value} IS NULL, NULL, {sql.struct(members)})"
     if spark_type.typeName() == "variant":  # JSON alone cannot tell a date from a string.
         precise = "map('timestampFormat', 'yyyy-MM-dd HH:mm:ss.SSSSSSXXX')"

@@ -4,11 +4,15 @@
 import java.lang.reflect.*;
 import java.util.*;
 import org.apache.spark.sql.catalyst.trees.TreeNode;
+import org.apache.spark.sql.connector.catalog.Table;
 import org.apache.spark.sql.connector.expressions.Expression;
+import org.apache.spark.sql.connector.expressions.Literal;
 import org.apache.spark.sql.connector.expressions.NamedReference;
+import org.apache.spark.sql.connector.expressions.Transform;
 import org.apache.spark.sql.connector.expressions.aggregate.Aggregation;
 import org.apache.spark.sql.connector.expressions.filter.Predicate;
 import org.apache.spark.sql.execution.datasources.v2.DataSourceV2Relation;
+import org.apache.spark.unsafe.types.UTF8String;
 
 public class ExactScans extends scala.runtime.AbstractFunction1 {
   /** The plan, with each Iceberg table behind a `Gate`. */
@@ -81,8 +85,27 @@ class Gate implements InvocationHandler {
     if (isNegated && operator.equals("<=>")) return false;
     for (Expression child : expression.children()) {
       if (!isSafe(child, isNegated || operator.equals("NOT"))) return false;
+      if (isNonAsciiText(child) && !isOnIdentityPartition(expression)) return false;
     }
     return true;
+  }
+
+  private static boolean isNonAsciiText(Expression expression) {
+    Object value = expression instanceof Literal ? ((Literal) expression).value() : null;
+    if (!(value instanceof UTF8String)) return false;
+    for (byte each : ((UTF8String) value).getBytes()) {
+      if (each < 0) return true;
+    }
+    return false;
+  }
+
+  /** Each file then holds one value of the column, which its partition gives exactly. */
+  private boolean isOnIdentityPartition(Expression predicate) {
+    for (Transform partition : ((Table) table).partitioning()) {
+      boolean isSameColumn = Arrays.toString(partition.references()).equals(Arrays.toString(predicate.references()));
+      if (isSameColumn && partition.name().equals("identity")) return true;
+    }
+    return false;
   }
 
   /** By reflection, as Iceberg's classes need not be visible to the class loader of Spark's own. */

@@ -11,8 +11,9 @@ import org.apache.spark.sql.catalyst.expressions.*;
 import org.apache.spark.sql.catalyst.plans.logical.LogicalPlan;
 import org.apache.spark.sql.catalyst.rules.Rule;
 import org.apache.spark.sql.catalyst.trees.TreeNode;
-import org.apache.spark.sql.types.DataType;
-import org.apache.spark.sql.types.StructField;
+import org.apache.spark.sql.catalyst.util.ArrayData;
+import org.apache.spark.sql.catalyst.util.MapData;
+import org.apache.spark.sql.types.*;
 import org.apache.spark.unsafe.types.UTF8String;
 
 public class Trees {
@@ -26,7 +27,7 @@ public class Trees {
     return plan;
   }
 
-  /** The expressions of a class in these plans or expressions, in preorder. */
+  /** The nodes of a class in these plans or expressions, in preorder. */
   public Object[] find(scala.collection.Iterable trees, String className) throws Exception {
     Class wanted = Class.forName(className, false, Expression.class.getClassLoader());
     List found = new ArrayList();
@@ -158,8 +159,27 @@ class Digester {
   }
 
   private String constant(Object value, DataType type) throws Exception {
-    boolean isNested = value instanceof SpecializedGetters || value instanceof org.apache.spark.sql.catalyst.util.MapData;
-    return value == null ? "NULL" : "=" + text(isNested ? (Object) new Literal(value, type).sql() : value);
+    if (value == null) return "NULL";
+    if (type instanceof UserDefinedType) return constant(value, ((UserDefinedType) type).sqlType());
+    List parts = new ArrayList();
+    if (type instanceof MapType) {
+      parts.add(constant(((MapData) value).keyArray(), new ArrayType(((MapType) type).keyType(), true)));
+      parts.add(constant(((MapData) value).valueArray(), new ArrayType(((MapType) type).valueType(), true)));
+    } else if (type instanceof ArrayType) {
+      for (int i = 0; i < ((ArrayData) value).numElements(); i++) {
+        parts.add(member((SpecializedGetters) value, i, ((ArrayType) type).elementType()));
+      }
+    } else if (type instanceof StructType) {
+      StructField[] fields = ((StructType) type).fields();
+      for (int i = 0; i < fields.length; i++) parts.add(member((SpecializedGetters) value, i, fields[i].dataType()));
+    } else {
+      return "=" + text(value);
+    }
+    return hash(parts);
+  }
+
+  private String member(SpecializedGetters values, int position, DataType type) throws Exception {
+    return constant(values.isNullAt(position) ? null : values.get(position, type), type);
   }
 
   private List fields(scala.Product product) throws Exception {
