@@ -1,6 +1,7 @@
 """The digest of a UDF or of an asset's function covers what its code depends on."""
 
 import importlib
+import random
 import sys
 
 import pytest
@@ -44,6 +45,22 @@ PROJECTS = {
         "def f(v): return (Path(__file__).parent / 'n.txt').read_text()",
         "shop/n.txt": "@",
     },
+    "file beside a dump": {
+        "shop/udfs.py": "import json, os\nP = os.path.join(os.path.dirname(__file__), 'n.json')\n"
+        "def f(v): print(v); return json.dumps(json.load(open(P)).get('a'))",
+        "shop/n.json": "@",
+    },
+    "file in a folder, through a helper": {
+        "shop/udfs.py": "from pathlib import Path\n"
+        "def get(name): return (Path(__file__).parent / 'data' / f'{name}.json').read_text()\n"
+        "def f(v): return get('rates')",
+        "shop/data/rates.json": "@",
+    },
+    "secret, through a helper": {
+        "shop/udfs.py": "import os\ndef env(name): return os.getenv(name)\n"
+        "def f(v): return env('SHOP_SECRET')",
+        "shop/__init__.py": "import os\nos.environ['SHOP_SECRET'] = '@'",
+    },
     "environment variable": {
         "shop/udfs.py": "import os\ndef f(v): return os.environ['SHOP_FACTOR']",
         "shop/__init__.py": "import os\nos.environ['SHOP_FACTOR'] = '@'",
@@ -60,6 +77,7 @@ def install(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(folder)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     monkeypatch.setenv("SHOP_FACTOR", "")
+    monkeypatch.setenv("SHOP_SECRET", "")
 
     def forget():
         for name in [name for name in sys.modules if name.partition(".")[0] in ("shop", "shiny")]:
@@ -85,6 +103,34 @@ def test_an_edit_of_a_dependency_changes_the_digest(install, name):
 
     before, again, after = digests(2), digests(2), digests(3)
     assert before == again and set(before).isdisjoint(after)
+
+
+def test_a_file_that_the_function_writes_is_no_dependency(install):
+    files = {
+        "shop/udfs.py": "import os\nD = os.path.dirname(__file__)\n"
+        "def f(v): open(os.path.join(D, 'log'), 'a').write(open(os.path.join(D, 'n')).read())",
+        "shop/log": "@",
+        "shop/n": "1",
+    }
+    first, second = (code_digest(install(files, edit), Depth.OBJECTS) for edit in (2, 3))
+    assert first == second != code_digest(install({**files, "shop/n": "2"}, 3), Depth.OBJECTS)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "from random import random as draw",
+        "import random; draw = random.Random().gauss",
+        "import numpy; draw = numpy.random.default_rng().random",
+        "import numpy; draw = numpy.random.RandomState()",
+    ],
+)
+def test_the_state_of_a_random_generator_is_no_part_of_the_digest(install, line):
+    def digest():
+        random.random()
+        return code_digest(install({"shop/udfs.py": f"{line}\ndef f(v): return draw()"}, 0), Depth.OBJECTS)
+
+    assert digest() == digest()
 
 
 def test_only_a_function_of_its_own_code_alone_has_no_digest_of_dependencies():

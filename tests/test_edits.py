@@ -7,11 +7,12 @@ from contextlib import contextmanager
 from unittest import mock
 
 import dagster as dg
+import pyspark
 import pytest
 from pyspark.sql import functions as F
 
 import dagster_ips as ips
-from dagster_ips import AppendRows, ApplyChanges, Auto
+from dagster_ips import AppendRows, ApplyChanges, Auto, IPSError
 from dagster_ips.iceberg.cursor import Cursor
 from tests.derived import Derived, sql_function, unchecked
 from tests.test_components import incremental, load, project
@@ -73,20 +74,20 @@ def test_an_edit_of_a_query_that_cannot_be_read_rebuilds_only_if_the_rows_differ
 
 
 class Settings(dg.Config):
-    factor: int = 1
+    max_tokens: int = 1  # It is named like a secret.
     note: str = ""
 
 
 def test_config_counts_as_an_edit_if_it_changes_the_query(lake):
     def scaled(t, config: Settings):
-        return t.select((F.col("v") * config.factor).alias("v"))
+        return t.select((F.col("v") * config.max_tokens).alias("v"))
 
     def given(**config):
         return {"ops": {out.op.name: {"config": config}}}
 
     lake.run(out := asset(lake, scaled))
     assert batch(lake, out, config=given(note="only a note")) == "incremental"
-    assert (lake.run(out, config=given(factor=2))["mode"], lake.rows("out")) == ("full", [(2,), (2,)])
+    assert (lake.run(out, config=given(max_tokens=2))["mode"], lake.rows("out")) == ("full", [(2,), (2,)])
 
 
 @STRATEGIES
@@ -109,6 +110,102 @@ def test_a_declared_strategy_may_stamp_rows_with_the_run_and_the_time(lake):
     lake.run(out := asset(lake, stamped))
     assert batch(lake, out) == "incremental"
     assert lake.query("SELECT count(DISTINCT run), count(DISTINCT at) FROM @out") == [(2, 2)]
+
+
+@contextmanager
+def as_release_0_2():
+    """Cursors lack what that release did not record."""
+    as_json = Cursor._json
+
+    def older(cursor, **more):
+        fields = json.loads(as_json(cursor, **more))
+        query = fields["verdict"]["query"]
+        for name in ("settings", "literals", "volatile_columns"):
+            query.pop(name, None)
+        query.update(
+            engine=f"Spark {pyspark.__version__}", plan="older", config=query["config"].rpartition(":")[0]
+        )
+        return json.dumps(fields)
+
+    with mock.patch.object(Cursor, "_json", older):
+        yield
+
+
+A_NEW_SETTING = "spark.sql.legacy.timeParserPolicy", "LEGACY"
+KEEP_OR_REBUILD = r"nothing was changed.*reset \S+ --to current.*ips/full_refresh"
+
+
+def test_any_stamp_survives_an_upgrade_and_a_comparison(lake):
+    def stamped(t, context: dg.AssetExecutionContext):
+        return t.withColumns({"run": F.lit(context.run.run_id), "short": F.lit(context.run.run_id[:8])})
+
+    with as_release_0_2():
+        lake.run(out := asset(lake, stamped))
+    assert [batch(lake, out), batch(lake, out)] == ["incremental"] * 2
+    with lake.setting(*A_NEW_SETTING):
+        assert batch(lake, out) == "incremental"
+    assert lake.query("SELECT count(DISTINCT run), count(DISTINCT short) FROM @out") == [(4, 4)]
+
+
+def test_an_edit_of_a_literal_column_rebuilds(lake):
+    lake.run(asset(lake, lambda t: t.withColumn("tag", F.lit("a"))))
+    lake.run(asset(lake, lambda t: t.withColumn("tag", F.lit("b"))))
+    assert lake.rows("out") == [(1, "b")]
+
+
+def test_a_function_that_reads_its_target_through_an_action_loses_no_row(lake):
+    name = f"{lake.catalog.name}.{lake.name('out')}"
+
+    def newer(t):
+        return t.where(F.col("v") > (t.sparkSession.table(name).agg(F.max("v")).first()[0] or 0))
+
+    lake.create("out", "v int")
+    with as_release_0_2():
+        lake.run(out := asset(lake, newer))
+    assert [batch(lake, out, 2), batch(lake, out, 3)] == ["incremental"] * 2
+    assert batch(lake, asset(lake, lambda t: newer(t).where("v < 9")), 4) == "incremental"
+    with pytest.raises(IPSError, match=r"reads its own target.*nothing was changed"):
+        lake.run(asset(lake, newer, code_version="2"))
+    assert lake.rows("out") == [(1,), (2,), (3,), (4,)]
+
+
+def test_a_filter_on_the_date_applies_to_later_batches(lake):
+    def recent(t, context: dg.AssetExecutionContext):
+        """The run's tag stands for the days that have passed."""
+        today = dt.date.today().toordinal() + int(context.run.tags["day"])
+        return t.where(F.col("v") + dt.date.today().toordinal() >= today)
+
+    with as_release_0_2():
+        lake.run(out := asset(lake, recent), tags={"day": "1"})
+    assert [batch(lake, out, day, tags={"day": str(day)}) for day in (2, 3)] == ["incremental"] * 2
+    edited = asset(lake, lambda t: t.where("v >= 3"))
+    with pytest.raises(IPSError, match=f"depends on the moment.*{KEEP_OR_REBUILD}"):
+        lake.run(edited)
+    assert lake.rows("out") == [(1,), (2,), (3,)]
+
+
+def test_a_comparison_does_not_erase_an_outside_insert(lake):
+    lake.run(out := asset(lake, lambda t: t, Auto("incremental")))
+    lake.insert("out", "(7)")
+    with lake.setting(*A_NEW_SETTING):
+        with pytest.raises(IPSError, match=f"from outside.*{KEEP_OR_REBUILD}"):
+            batch(lake, out, 2)
+        ips.reset(lake.defs(out), to="current")
+        lake.run(out)
+    assert lake.rows("out") == [(1,), (2,), (7,)]
+
+
+def test_a_setting_that_the_function_makes_is_noticed(lake):
+    def parsed(policy):
+        def function(t):
+            t.sparkSession.conf.set(A_NEW_SETTING[0], policy)
+            return t.selectExpr("day(try_to_timestamp(concat('2024-01-0', v, ' x'), 'yyyy-MM-dd')) AS day")
+
+        with lake.setting(A_NEW_SETTING[0], "CORRECTED"):
+            lake.run(asset(lake, function))
+        return lake.rows("out")
+
+    assert [parsed("CORRECTED"), parsed("LEGACY")] == [[(None,)], [(1,)]]
 
 
 @STRATEGIES

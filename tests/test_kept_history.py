@@ -90,6 +90,27 @@ def test_a_rewrite_by_another_writer_cancels_or_is_refused(lake, rewrite):
     assert (lake.rows("out"), lake.rows("latest")) == ([("a", 27)], [(1, 11), (2, 5), (3, 1)])
 
 
+@pytest.mark.parametrize("properties", [None, MERGE_ON_READ], ids=["copy-on-write", "merge-on-read"])
+def test_filling_a_column_that_the_query_does_not_read_counts_no_row_twice(lake, properties):
+    start(lake, "raw", properties=properties)
+    lake.sql("ALTER TABLE @raw ADD COLUMN c string")
+    lake.run(*(assets := (staging(lake, "*"), mart(lake))))
+    lake.sql("UPDATE @raw SET c = 'x'")
+    assert (lake.run(*assets)["mode"], lake.rows("out")) == ("incremental", [("a", 15)])
+
+
+def test_an_overwrite_passes_through_an_upstream(lake):
+    lake.create("raw", "id int, k string, v int, loaded_at int")
+    lake.insert("raw", "(1, 'a', 5, 1), (2, 'a', 5, 1)")
+    lake.run(*(assets := (staging(lake, "*"), mart(lake))))
+    lake.sql("INSERT OVERWRITE @raw VALUES (1, 'a', 5, 2), (2, 'a', 5, 2)")
+    lake.run(*assets)
+    lake.sql("INSERT OVERWRITE @raw VALUES (3, 'a', 5, 3), (4, 'a', 5, 3)")  # These may be other rows.
+    with pytest.raises(IPSError, match=TWICE):
+        lake.run(*assets)
+    assert lake.rows("out") == [("a", 10)]
+
+
 def test_a_reload_after_several_deletes_cancels_even_under_a_limit_and_with_a_new_column(lake):
     start(lake, properties=MERGE_ON_READ)
     lake.run(totals := mart(lake, max_snapshots=1))

@@ -164,6 +164,17 @@ def test_a_batch_that_is_not_published_changes_neither_the_quarantine_nor_the_ta
     assert sorted(lake.frame("out_quarantine").columns) == ["_ips_audit", "_ips_batch_id", "id", "v", "w"]
 
 
+def test_the_quarantine_table_keeps_its_users_column_and_loses_the_one_that_the_target_lost(lake):
+    create(lake, "(1, 5), (2, -2)")
+    lake.run(out(lake, Auto(), with_double))
+    lake.sql("ALTER TABLE @out_quarantine ADD COLUMN note string")
+    lake.insert("src", "(3, -3)")
+    lake.run(out(lake, Auto(), with_double))
+    lake.run(out(lake, Auto()))
+    assert lake.query("SELECT id, note FROM @out_quarantine") == [(2, None), (3, None)]
+    assert "w" not in lake.frame("out_quarantine").columns
+
+
 def test_the_column_of_a_failed_batch_stays_if_a_consumer_has_followed_it(lake):
     create(lake, "(1, 5)")
     copy = lake.asset("copy", AppendRows(), same, {"rows": "out"})

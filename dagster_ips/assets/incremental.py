@@ -18,7 +18,8 @@ from dagster_ips.assets.dagster_internals import specs
 from dagster_ips.batch.definition import Definition
 from dagster_ips.batch.inputs import Function
 from dagster_ips.errors import IPSError
-from dagster_ips.query.code_digest import code_digest, function_digest
+from dagster_ips.query.code_digest import code_digest, function_digest, outside_digests
+from dagster_ips.query.outside_inputs import secret_digest
 from dagster_ips.spark.config.settings import SECRET_NAMES
 
 DEFINITION = "dagster_ips/definition"
@@ -77,7 +78,12 @@ class Incremental:
         context, config = others.pop("context", None), others.pop("config", None)
         if config is None and context is not None:
             config = context.op_execution_context.op_config
-        digests = (code_digest(_without_secrets(each)) for each in (config, others))
+        secrets: list[object] = []
+        digests = [code_digest(_without_secrets(each, secrets)) for each in (config, others)]
+        # The code's digest is made once in a process, and a variable or a file may change after that.
+        has_dependencies = (self.definition.code_digest or "").count(":") > 1
+        outside = outside_digests(self.function) if has_dependencies else []
+        digests.append(code_digest([secret_digest(code_digest(secrets)) if secrets else None, outside]))
         return replace(self.definition, config_digest=":".join(digests))
 
     def bind(self, given: Mapping[str, Any]) -> Function:
@@ -89,18 +95,20 @@ class Incremental:
         return lambda tables: self.function(**tables, **others)
 
 
-def _without_secrets(value: object) -> object:
-    """The fields of config or of a configurable resource. Even the hash of a weak secret gives it away."""
+def _without_secrets(value: object, secrets: list[object]) -> object:
+    """The fields of config or of a configurable resource. Those named like a secret go to `secrets`."""
     fields = dict(value) if isinstance(value, BaseModel | Mapping) else None
     if fields is None:
         if isinstance(value, list):
-            return [*map(_without_secrets, value)]
+            return [_without_secrets(each, secrets) for each in value]
         return value.value if isinstance(value, Enum) else value
-    return {
-        k: _without_secrets(v)
-        for k, v in sorted(fields.items(), key=lambda item: str(item[0]))
-        if not re.search(SECRET_NAMES, str(k))
-    }
+    kept = {}
+    for name, each in sorted(fields.items(), key=lambda item: str(item[0])):
+        if re.search(SECRET_NAMES, str(name)):
+            secrets.append(each)
+        else:
+            kept[name] = _without_secrets(each, secrets)
+    return kept
 
 
 def find_incremental(spec: dg.AssetSpec) -> Incremental | None:

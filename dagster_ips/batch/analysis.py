@@ -9,18 +9,19 @@ from functools import partial
 from pyspark.sql import DataFrame, types as T
 
 from dagster_ips.batch import rewrites, row_audits, state_tables
-from dagster_ips.batch.decision import Mode, Plan, changed_definition, differs_only_in_case
-from dagster_ips.batch.declared import function_change, judge_batch, require_right_rows
+from dagster_ips.batch.decision import FULL_REFRESH_TAG, Mode, Plan, changed_definition, differs_only_in_case
+from dagster_ips.batch.declared import judge_batch, require_right_rows
 from dagster_ips.batch.definition import Output
 from dagster_ips.batch.derivation import Derivation, derive
 from dagster_ips.batch.inputs import Function, Inputs
+from dagster_ips.batch.observed_call import observe
 from dagster_ips.batch.query_reader import QueryReader
 from dagster_ips.batch.stage_runner import StageRunner
 from dagster_ips.batch.state_tables import StateEdit
 from dagster_ips.batch.stored_rows import StoredRows
 from dagster_ips.batch.target_change import TargetChange, plan_target_change
 from dagster_ips.batch.verdict import Judgement
-from dagster_ips.errors import StrategyError
+from dagster_ips.errors import FallbackError, StrategyError
 from dagster_ips.iceberg.fingerprint import Verdict
 from dagster_ips.iceberg.lake import redact
 from dagster_ips.iceberg.table import TableState
@@ -78,6 +79,8 @@ def analyze(inputs: Inputs, output: Output, function: Function, earlier: Analysi
         obstacle := changed_definition(plan.definition, plan.cursor, env.sessions.time_zone())
     ):
         return Analysis(obstacle=obstacle)
+    if is_full:
+        _require_rebuildable(inputs, function)
     queries = (earlier and earlier.queries) or QueryReader(
         inputs.reader, plan.definition, inputs.tables, function, plan.cursor
     )
@@ -89,6 +92,19 @@ def analyze(inputs: Inputs, output: Output, function: Function, earlier: Analysi
     if edit.add is not None and not edit.is_materialized and is_read_again:
         return replace(found, edit=replace(edit, add=materialize(edit.add)))
     return found
+
+
+def _require_rebuildable(inputs: Inputs, function: Function) -> None:
+    """A function that reads its own target leaves out the stored rows, so a fallback would erase them."""
+    plan, definition = inputs.plan, inputs.plan.definition
+    is_fallback = plan.reason.cause is not Cause.REFRESH_REQUESTED and plan.has_stored_rows
+    if is_fallback and not isinstance(definition.strategy, Auto) and observe(inputs, function).reads_target:
+        raise FallbackError(
+            f"{definition.table}: {plan.reason.text}. That needs a full refresh, but the function reads its "
+            "own target and may leave out the stored rows, so nothing was changed. To keep them, undo the "
+            f"change, or move the cursor with `dagster-ips reset {definition.owner} --to <current or "
+            f"latest>`. The run tag {FULL_REFRESH_TAG}=true replaces them with the function's result."
+        )
 
 
 def _has_work(inputs: Inputs) -> bool:
@@ -129,12 +145,13 @@ def _analyze(inputs: Inputs, output: Output, queries: QueryReader) -> Analysis:
         derivation.require_usable(inputs)
     was_compared = False
     if plan.mode is not Mode.FULL and plan.cursor:
-        stored = StoredRows(inputs, queries, batch_of, is_derived=derivation is not None)
+        depends_on_moment = bool(judgement and judgement.verdict.depends_on_moment)
+        stored = StoredRows(inputs, queries, batch_of, derivation is not None, depends_on_moment)
         was_compared = _require_right_rows(stored, judgement, derivation)
     if plan.mode is Mode.NOOP:
         return Analysis(verdict=judgement.verdict if judgement else None)
     batch = batch_of(inputs)
-    rewrites.count_rows_once(plan, inputs.sources, derivation.plan if derivation else None)
+    rewrites.count_rows_once(plan, inputs.sources, derivation.plan if derivation else None, queries.now)
     if plan.backfill and batch.has_changed_lookup:
         require_fixed_partitions(batch, queries.now, output.partition_expr or "")
     if derivation:
@@ -154,7 +171,7 @@ def _require_right_rows(
 ) -> bool:
     """Raise `NeedsFallback` unless the stored rows can stay. Returns whether they had to be compared."""
     queries = stored.queries
-    change = function_change(queries, judgement) if judgement else derivation.change if derivation else None
+    change = judgement.change if judgement else derivation.change if derivation else None
     if judgement and not (change and change.is_certain):
         require_right_rows(stored, judgement)
     if stored.inputs.plan.mode is Mode.NOOP:  # It would record nothing, and so compare again in each run.

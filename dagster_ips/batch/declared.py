@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from dagster_ips.batch.decision import Mode
 from dagster_ips.batch.edits import FunctionChange, declared_digest, find_change
 from dagster_ips.batch.inputs import Inputs
@@ -29,7 +31,21 @@ def judge_batch(inputs: Inputs, queries: QueryReader) -> Judgement:
         inputs.env.log.info(f"{plan.definition.table}: {judgement.verdict.text}")
     for source in inputs.sources:
         source.columns = {**source.span.definition.columns, **judgement.columns.get(source.name, {})}
-    return judgement
+    change = None if plan.mode is Mode.FULL else _function_change(queries, judgement)
+    if (
+        change
+        and not judgement.derivation
+        and (change.is_momentary or _differs_in_each_call(queries, judgement))
+    ):
+        judgement = replace(
+            judgement, verdict=judgement.verdict.model_copy(update={"depends_on_moment": True})
+        )
+    return replace(judgement, change=change)
+
+
+def _differs_in_each_call(queries: QueryReader, judgement: Judgement) -> bool:
+    plan = judgement.verdict.query.plan
+    return plan is not None and declared_digest(queries.again) not in (None, plan)
 
 
 def _is_refuted(inputs: Inputs, key: KeyLineage) -> bool:
@@ -50,8 +66,7 @@ def _is_refuted(inputs: Inputs, key: KeyLineage) -> bool:
         raise
 
 
-def function_change(queries: QueryReader, judgement: Judgement) -> FunctionChange | None:
-    """How the function differs from the one that wrote the stored rows, if it may."""
+def _function_change(queries: QueryReader, judgement: Judgement) -> FunctionChange | None:
     cursor, derivation = queries.cursor, judgement.derivation
     if cursor is None or not judgement.is_new:
         return None
@@ -64,7 +79,7 @@ def function_change(queries: QueryReader, judgement: Judgement) -> FunctionChang
     recorded = cursor.verdict.query
 
     def follows_schema() -> bool:
-        return declared_digest(queries, queries.as_recorded(recorded.schemas)) == recorded.plan
+        return declared_digest(queries.as_recorded(recorded.schemas)) == recorded.plan
 
     return find_change(queries, recorded, judgement.verdict.query, follows_schema)
 
@@ -76,6 +91,6 @@ def require_right_rows(stored: StoredRows, judgement: Judgement) -> None:
         return
     is_first = verdict.corrects and not (cursor.verdict and cursor.verdict.corrects)
     is_newly_derived = verdict.is_derived and cursor.query is None
-    if (is_first or is_newly_derived) and stored.differ:
+    if (is_newly_derived or (is_first and stored.has_one_result)) and stored.differ:
         text = f"the stored rows are wrong, as they were kept by the declaration alone. {verdict.text}"
         raise NeedsFallback(Cause.WRONG_FROM_MISFIT, text.removesuffix("."))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import datetime as dt
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -22,6 +21,8 @@ class FunctionChange:
     text: str
     is_certain: bool = False
     """If not, the digests cannot tell whether any result differs, and only the stored rows can."""
+    is_momentary: bool = False
+    """The function is the same, and its query depends on the moment, as on the time or the target's rows."""
 
 
 def fingerprint(queries: QueryReader, plan: str | None = None) -> QueryFingerprint:
@@ -52,20 +53,23 @@ def find_change(
     if setting := _changed_setting(recorded, now):
         return FunctionChange(setting)
     has_same_version = cursor is None or cursor.definition.code_version == (definition.code_version or "")
-    is_same = recorded.code == now.code and has_same_version and not recorded.has_other_config(now.config)
+    is_same = queries.is_same_function(recorded)
     if not (recorded.plan and now.plan):
         is_comparable = recorded.plan == now.plan or now.is_self_contained
         if is_same and is_comparable:
             return None
         return FunctionChange("the function, its config or something that it uses may have changed")
-    if recorded.plan == now.plan:
+    has_same_literals = is_same or recorded.has_literals(queries.literals)
+    if recorded.plan == now.plan and has_same_literals:
         return None
     if recorded.engine != now.engine:
         if is_same and now.is_self_contained and not _has_udf(queries):
             return None
         return FunctionChange(f"the query was recorded under {recorded.engine}, and may have changed since")
-    if follows_schema():
+    if has_same_literals and follows_schema():
         return None
+    if is_same and now.literals is not None:  # Only a declared strategy can go on under another plan.
+        return FunctionChange("the query changed though the function did not", is_momentary=True)
     if recorded.code.split(":")[:2] != now.code.split(":")[:2] or not has_same_version:
         return FunctionChange("the query changed", is_certain=True)
     if queries.old_schemas:
@@ -95,24 +99,15 @@ def _has_udf(queries: QueryReader) -> bool:
     return isinstance(query, ParsedQuery) and query.root.catalyst.contains(query.root.java, "PYTHON_UDF")
 
 
-def declared_digest(queries: QueryReader, query: ParsedQuery | NotIncremental | None) -> str | None:
-    """The plan's digest under a declared strategy, where a function may stamp rows with its run."""
+def declared_digest(query: ParsedQuery | NotIncremental | None) -> str | None:
+    """The plan's digest without the output's literal columns, with which a function may stamp its rows."""
     if not isinstance(query, ParsedQuery):
         return None
-    stamps = _stamp_columns(queries)
-    if not stamps or len(stamps) == len(query.output.columns):
+    names = query.output.columns
+    literals = constant_columns(query.root, names)
+    if len(literals) in (0, len(names)):
         return query.digest
-    rest = query.then(lambda rows: rows.drop(*stamps)).digest
-    return rest and digest([rest, stamps, queries.definition.config_digest])
-
-
-def _stamp_columns(queries: QueryReader) -> list[str]:
-    """The output's literals that differ in each call, or hold the run's id or today's date."""
-    query = queries.now
-    constants = constant_columns(query.root, query.output.columns) if isinstance(query, ParsedQuery) else {}
-    if not constants:
-        return []
-    days = dt.datetime.now(), dt.datetime.now(dt.timezone.utc)
-    marks = [*(day.date().isoformat() for day in days), *filter(None, [queries.reader.env.run_id])]
-    volatile = queries.volatile_columns()
-    return [name for name, text in constants.items() if name in volatile or any(m in text for m in marks)]
+    rest = query.then(lambda rows: rows.drop(*literals)).digest
+    return rest and digest(
+        [rest, [(name.lower(), query.columns[name.lower()].type.simpleString()) for name in names]]
+    )

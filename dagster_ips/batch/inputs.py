@@ -90,6 +90,10 @@ class Inputs:
         at = self.lookup_positions
         return {name: self.reader.at(table, at[name].snapshot) for name, table in self.lookup_tables.items()}
 
+    @cached_property
+    def _last_rewrite(self) -> str | None:
+        return rewrites.last_rewrite(self.plan, self.sources)
+
     def arguments(self, slices: Mapping[str, DataFrame], scope: Scope) -> dict[str, DataFrame | Changes]:
         """The function's tables. A source with no slice gets its added rows, which only then need Spark."""
         definition = self.plan.definition
@@ -124,7 +128,7 @@ class Inputs:
             is_partial=plan.definition.is_partial,
             is_exact=self.is_exact and plan.definition.output is not None,
             keeps_history=rewrites.keeps_history(plan, self.sources),
-            last_rewrite=rewrites.last_rewrite(plan),
+            last_rewrite=self._last_rewrite,
             is_asset=plan.definition.is_asset,
             run_id=self.env.run_id,
             previous_owners=plan.previous_owners,

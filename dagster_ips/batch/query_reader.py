@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime as dt
 import io
 import re
 from collections.abc import Mapping
@@ -20,6 +21,7 @@ from dagster_ips.batch.reading import Reader
 from dagster_ips.errors import IPSError, StrategyError
 from dagster_ips.iceberg import schema
 from dagster_ips.iceberg.cursor import Cursor
+from dagster_ips.iceberg.fingerprint import QueryFingerprint
 from dagster_ips.iceberg.lake import redact
 from dagster_ips.iceberg.table import TableState
 from dagster_ips.query.named_tables import tables_read_by_name
@@ -32,6 +34,7 @@ from dagster_ips.reasons import NotIncremental
 from dagster_ips.spark.session import is_connect
 from dagster_ips.spark.types import spark_schema
 from dagster_ips.spark.value_settings import value_settings
+from dagster_ips.strategies.auto import Auto
 
 
 @dataclass(frozen=True)
@@ -80,7 +83,22 @@ class QueryReader:
 
     @cached_property
     def settings(self) -> dict[str, str]:
+        _ = self.now  # The function itself may change a setting.
         return value_settings(self.reader.spark)
+
+    def is_same_function(self, recorded: QueryFingerprint) -> bool:
+        """Whether the code, its version, its config and its dependencies are the recorded ones."""
+        definition, cursor = self.definition, self.cursor
+        return (
+            recorded.code == (definition.code_digest or "")
+            and (cursor is None or cursor.definition.code_version == (definition.code_version or ""))
+            and not recorded.has_other_config(definition.config_digest)
+        )
+
+    @cached_property
+    def literals(self) -> dict[str, str]:
+        """A digest of each output column that is a literal."""
+        return {name.lower(): schema.digest(text) for name, text in _constants(self.now).items()}
 
     @cached_property
     def old_schemas(self) -> dict[str, dict[str, Any]]:
@@ -100,7 +118,7 @@ class QueryReader:
         if self._are_schemas_accepted or isinstance(self.now, NotIncremental):
             return None
         fields = {n: (schema.flatten(old), self.tables[n].fields) for n, old in self.old_schemas.items()}
-        return altered_by_schemas(self.before, self.now, fields, self._read_again)
+        return altered_by_schemas(self.before, self.now, fields, lambda: self.again)
 
     @property
     def _are_schemas_accepted(self) -> bool:
@@ -123,20 +141,37 @@ class QueryReader:
         is_whole = self.before is not None and self.before.digest is not None
         return is_whole and isinstance(self.now, ParsedQuery) and self.alteration is None
 
-    def volatile_columns(self, output: DataFrame | None = None) -> list[str]:
-        """The columns that differ in each call. An output from real rows serves where placeholders do not."""
+    def volatile_columns(self, output: DataFrame | None = None, *, all_literals: bool = False) -> list[str]:
+        """The columns that differ between calls or runs, and with `all_literals` every literal column.
+
+        An output from real rows serves where placeholders do not.
+        """
         query = self.now
         if output is not None and isinstance(query, NotIncremental):
             with suppress(NotIncremental):
                 query = parse_frame(output)
         if isinstance(query, NotIncremental):
             return []
-        found = volatile_columns(query.root, query.output.columns)
-        constants = constant_columns(query.root, query.output.columns)
-        if constants and query is self.now and (again := self._read_again()):
-            later = constant_columns(again.root, again.output.columns)
-            found += [name for name, value in constants.items() if later.get(name) != value]
-        return found
+        constants = _constants(query)
+        later = _constants(self.again) if constants and query is self.now and self.again else constants
+        return volatile_columns(query.root, query.output.columns) + [
+            name
+            for name, text in constants.items()
+            if all_literals or later.get(name) != text or self._is_stamp(name, text)
+        ]
+
+    def _is_stamp(self, name: str, text: str) -> bool:
+        """Whether a literal column differs between runs, as it may under a declared strategy."""
+        if isinstance(self.definition.strategy, Auto):
+            return False
+        if self.cursor and self.cursor.verdict:
+            recorded, now = self.cursor.verdict.query, schema.digest(text)
+            has_changed = (recorded.literals or {}).get(name.lower(), now) != now and not recorded.is_accepted
+            if name in recorded.volatile_columns or (has_changed and self.is_same_function(recorded)):
+                return True
+        # These are known from the first run on, and also in a module's constant, which counts as code.
+        days = (dt.datetime.now(zone).date().isoformat() for zone in (None, dt.timezone.utc))
+        return any(mark in text for mark in (*days, self.reader.env.run_id) if mark)
 
     def redacted(self, text: str) -> str:
         return redact(text, self.reader.env.lake.secrets)
@@ -172,7 +207,9 @@ class QueryReader:
             found[name] = with_added_marked(found[name], evolution)
         return found
 
-    def _read_again(self) -> ParsedQuery | None:
+    @cached_property
+    def again(self) -> ParsedQuery | None:
+        """The query from a second call of the function."""
         again = replace(self).now
         return again if isinstance(again, ParsedQuery) else None
 
@@ -184,6 +221,10 @@ class QueryReader:
             return self.definition.strategy.with_own_columns(self.definition.table, output)
 
         return parse_query(self.reader.spark, schemas, call)
+
+
+def _constants(query: ParsedQuery | NotIncremental) -> dict[str, str]:
+    return constant_columns(query.root, query.output.columns) if isinstance(query, ParsedQuery) else {}
 
 
 class _OnlyRows(Changes):

@@ -14,9 +14,11 @@ from dagster_ips.batch.reading import SourceInput
 from dagster_ips.errors import FallbackError
 from dagster_ips.iceberg import cursor as cursors, history, schema
 from dagster_ips.iceberg.table import Snapshot, TableState
+from dagster_ips.query.operators import Scan
+from dagster_ips.query.parsing import ParsedQuery
 from dagster_ips.query.plan import DerivedPlan
 from dagster_ips.query.stages import Method
-from dagster_ips.reasons import Cause
+from dagster_ips.reasons import Cause, NotIncremental
 from dagster_ips.spark import sql
 from dagster_ips.spark.delta import WEIGHT, Delta
 from dagster_ips.spark.rows import materialize
@@ -39,6 +41,8 @@ class _Commit:
     is_rewrite: bool
     """If not, it is an ordinary batch of an asset whose rows get new values in `volatile_columns`."""
     volatile_columns: Collection[str] = ()
+    may_only_delete: bool = False
+    """It leaves fewer rows, as a copy-on-write DELETE does."""
 
 
 def keeps_history(plan: Plan, sources: Sequence[SourceInput]) -> bool | None:
@@ -59,7 +63,7 @@ def _loses_rows(source: SourceInput) -> bool:
     )
 
 
-def last_rewrite(plan: Plan) -> str | None:
+def last_rewrite(plan: Plan, sources: Sequence[SourceInput]) -> str | None:
     """The cursor's `last_rewrite` after this batch. A rewrite of a source passes through to the target."""
     is_rebuild = plan.mode is Mode.FULL and plan.reason.cause not in _SAME_AS_INCREMENTAL
     follows_rewrite = any(
@@ -67,9 +71,33 @@ def last_rewrite(plan: Plan) -> str | None:
         for s in plan.sources
         if s.position and not s.lost_position and s.position.snapshot not in (None, s.to_snapshot)
     )
-    if plan.target and plan.target.head is not None and (is_rebuild or plan.backfill or follows_rewrite):
+    has_head = plan.definition.output and plan.target and plan.target.head is not None
+    if (
+        plan.target
+        and has_head
+        and (is_rebuild or plan.backfill or follows_rewrite or any(map(_is_rewritten, sources)))
+    ):
         return schema.digest([plan.batch_id, plan.target.head])
     return plan.stored.cursor.last_rewrite if plan.stored.cursor else None
+
+
+def _is_rewritten(source: SourceInput) -> bool:
+    """Whether any writer has rewritten rows of the source, and the target loses the old ones."""
+    span = source.span
+    if span.position is None or span.lost_position or span.definition.ignores_deletes:
+        return False
+    span = replace(span, from_snapshot=span.position.snapshot)
+    for commit in _commits(span):
+        ends = commit.start_exclusive, commit.end_inclusive
+        # A lone DELETE may pass for a rewrite, as it adds no row that could count twice.
+        is_alone = ends == (span.from_snapshot, span.to_snapshot)
+        if commit.is_rewrite and (
+            is_alone
+            or not commit.may_only_delete
+            or _has_rows(_between(source, *ends).changed_rows.net.added)
+        ):
+            return True
+    return False
 
 
 def _last_rewrite_at(table: TableState, snapshot: int | None) -> str | None:
@@ -77,7 +105,12 @@ def _last_rewrite_at(table: TableState, snapshot: int | None) -> str | None:
     return upstream.last_rewrite if upstream else None
 
 
-def count_rows_once(plan: Plan, sources: Sequence[SourceInput], derived: DerivedPlan | None) -> None:
+def count_rows_once(
+    plan: Plan,
+    sources: Sequence[SourceInput],
+    derived: DerivedPlan | None,
+    query: ParsedQuery | NotIncremental,
+) -> None:
     """Under `deletes="ignore"`, take the rows that are counted already out of each source's change.
 
     Raises:
@@ -95,27 +128,42 @@ def count_rows_once(plan: Plan, sources: Sequence[SourceInput], derived: Derived
                 _take_out(source, Delta(rolled_back.changed_rows.net.added))
         if span.definition.rewrites == "append" or _is_idempotent(plan.definition.strategy, derived):
             continue
+        unread = _unread_columns(source, query)
         for commit in _commits(span):
-            _cancel_or_refuse(plan, source, commit)
-        _cancel_reload_with_new_columns(source)
+            _cancel_or_refuse(plan, source, commit, unread)
+        _cancel_reload_with_filled_columns(source, unread)
 
 
-def _cancel_reload_with_new_columns(source: SourceInput) -> None:
-    """Rows that are deleted and inserted again in one batch cancel, also if the table has gained a column."""
+def _unread_columns(source: SourceInput, query: ParsedQuery | NotIncremental) -> list[str]:
+    if isinstance(query, NotIncremental) or query.digest is None:
+        return []
+    scans = (node for node in query.root.walk() if isinstance(node, Scan) and node.table == source.name)
+    read = {name.lower() for scan in scans for name in scan.columns}
+    return [name for name in schema.columns(source.table.fields) if name.lower() not in read]
+
+
+def _cancel_reload_with_filled_columns(source: SourceInput, unread: Collection[str]) -> None:
+    """Rows that are deleted and inserted again in one batch cancel, also if they fill a column.
+
+    That column must have been empty, and be either new or unread by the query.
+    """
     table, start = source.table, source.span.from_snapshot
     if start is not None and not source.files.is_append_only:
         before = [each for each in table.schemas if each["schema-id"] == table.snapshots[start].schema_id]
-        if names := _new_columns(table, source.changed_rows.net, before):
+        candidates = {*_added_since(table, before), *unread}
+        if names := _empty_columns(source.changed_rows.net, sorted(candidates)):
             _take_out(source, _pair_up(source.changed_rows.net, names)[0])
 
 
-def _cancel_or_refuse(plan: Plan, source: SourceInput, commit: _Commit) -> None:
+def _cancel_or_refuse(plan: Plan, source: SourceInput, commit: _Commit, unread: Sequence[str]) -> None:
     part = _between(source, commit.start_exclusive, commit.end_inclusive)
     if not (part.changed_size and _has_rows(source.changed_rows.net.added)):
         return
     change = part.changed_rows.net
-    new_columns = _new_columns(source.table, change, source.table.schemas) if commit.is_rewrite else []
-    ignored = {*commit.volatile_columns, *new_columns}
+    ignored = {*commit.volatile_columns}
+    if commit.is_rewrite:
+        ignored.update(_empty_columns(change, _added_since(source.table, source.table.schemas)))
+        ignored.update(_updated_columns(change, unread))
     added = change.added
     if ignored and change.removed is not None:
         copies, rest = _pair_up(change, ignored)
@@ -184,7 +232,8 @@ def _classify(
     is_replaced = first.parent is None and first.count("added-records") == first.count("total-records")
     is_picked_again = first.count("source-snapshot-id") in counted
     if is_replaced or is_picked_again or (swaps_files and first.parent == start):
-        return _Commit(start, last.id, is_rewrite=True)
+        growth = sum(part.count("added-records") - part.count("deleted-records") for part in written)
+        return _Commit(start, last.id, is_rewrite=True, may_only_delete=growth < 0 and not is_replaced)
     return None
 
 
@@ -195,14 +244,36 @@ def _between(source: SourceInput, start: int | None, end: int | None) -> SourceI
     return SourceInput(source.reader, span, batch_id=source.batch_id, manifests=source.manifests)
 
 
-def _new_columns(table: TableState, change: Delta, earlier: Sequence[Mapping[str, Any]]) -> list[str]:
-    """The columns that one of the earlier schemas lacks, and that have no value in any removed row."""
+def _added_since(table: TableState, earlier: Sequence[Mapping[str, Any]]) -> list[str]:
+    """The columns that one of the earlier schemas lacks."""
     known = [{field["id"] for field in each["fields"]} for each in earlier]
-    names = [f["name"] for f in table.schema["fields"] if any(f["id"] not in ids for ids in known)]
+    return [f["name"] for f in table.schema["fields"] if any(f["id"] not in ids for ids in known)]
+
+
+def _empty_columns(change: Delta, names: Sequence[str]) -> list[str]:
+    """Those of the columns that have no value in any removed row."""
     if not names or change.removed is None:
         return []
     counts = change.removed.selectExpr(*(f"count({name})" for name in sql.quoted(names))).collect()[0]
     return [name for name, count in zip(names, counts, strict=True) if not count]
+
+
+def _updated_columns(change: Delta, unread: Sequence[str]) -> list[str]:
+    """The unread columns that have new values, if the other columns still tell the removed rows apart.
+
+    If they do not, the added rows may be other rows with new ids, which only look the same to the query.
+    """
+    if not unread or change.removed is None:
+        return []
+    values = {f.name: comparable(sql.quote(f.name), f.dataType) for f in change.added.schema.fields}
+    sums = (f"sum(decimal(hash({values[name]})) * {WEIGHT})" for name in unread)
+    balances = change.weighted().selectExpr(*sums).collect()[0]
+    updated = [name for name, balance in zip(unread, balances, strict=True) if balance]
+    others = [F.expr(value) for name, value in values.items() if name not in updated]
+    if not (updated and others):
+        return []
+    copies = change.removed.groupBy(*others).agg(F.count("*").alias("_ips_copies"))
+    return [] if _has_rows(copies.where("_ips_copies > 1")) else updated
 
 
 def _pair_up(change: Delta, ignored: Collection[str]) -> tuple[Delta, Delta]:

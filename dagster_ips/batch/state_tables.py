@@ -172,7 +172,10 @@ def commit(
             "previous_owners": tuple(name for name in cursors.owners(table) if name != owner),
         }
     )
-    dropped, renamed = _dropped_columns(table, change), {new: name for name, new in change.replaced.items()}
+    dropped, renamed = (
+        _dropped_columns(target, table, change),
+        {new: name for name, new in change.replaced.items()},
+    )
     stale = [branch.name for branch in refs.staging_branches(table) if branch.belongs_to(*definition.owners)]
     branch, committer = refs.new_branch(owner, env.run_id), env.committer(table, changes_schema=bool(dropped))
     stage = Stage(lake, spark, committer, table, branch, env.tuning, change.replaced)
@@ -240,15 +243,20 @@ def _move_files(env: Environment, before: TableState | None, table: TableState) 
             )
 
 
-def _dropped_columns(table: TableState, change: SchemaChange) -> list[str]:
-    """A state table keeps the columns that are not written any more, as older snapshots need them."""
+def _dropped_columns(target: TableState, table: TableState, change: SchemaChange) -> list[str]:
+    """A quarantine table loses the columns that the target has lost, and keeps those that its user added.
+
+    A state table keeps the columns that are not written any more, as older snapshots need them.
+    """
     written = {change.replaced.get(name, name).lower() for name in change.output.names}
     replaced = {name.lower() for name in change.replaced}
-    dropped = [
-        name
-        for name in schema.columns(table.fields)
-        if name.lower() in replaced or not (name.lower() in written or is_internal(table))
-    ]
+    lost = {field["name"].lower() for each in target.schemas for field in each["fields"]}
+    lost -= {name.lower() for name in schema.columns(target.fields)}
+    dropped = []
+    for name in schema.columns(table.fields):
+        is_ours = name.lower() in lost or name.startswith(REPLACEMENT_PREFIX)
+        if name.lower() in replaced or (is_ours and name.lower() not in written and not is_internal(table)):
+            dropped.append(name)
     partitioned = {part["source-id"] for part in table.spec}
     for path, field in table.fields.items():
         if path[0] in dropped and field.id in partitioned:

@@ -8,11 +8,13 @@ from functools import cached_property
 
 from pyspark.sql import DataFrame, types as T
 
+from dagster_ips.batch.decision import FULL_REFRESH_TAG
 from dagster_ips.batch.edits import FunctionChange
 from dagster_ips.batch.inputs import Inputs
+from dagster_ips.batch.observed_call import Observation, observe
 from dagster_ips.batch.pending import outside_writes
 from dagster_ips.batch.query_reader import QueryReader
-from dagster_ips.errors import StrategyError
+from dagster_ips.errors import FallbackError, StrategyError
 from dagster_ips.query.parsing import ParsedQuery
 from dagster_ips.query.query import Scope, require_frame
 from dagster_ips.query.volatility import volatile_columns
@@ -34,48 +36,88 @@ class StoredRows:
     queries: QueryReader
     make_batch: Callable[[Inputs], Batch]
     is_derived: bool
+    depends_on_moment: bool = False
 
     def require_unchanged(self, change: FunctionChange) -> bool:
         """Raise `NeedsFallback` unless the stored rows can stay. Returns whether they were compared."""
         plan = self.inputs.plan
+        table = plan.definition.table
+        if change.is_momentary:
+            self.inputs.env.log.info(f"{table}: {change.text}, so the new query applies to new rows only.")
+            return False
         if plan.definition.is_partial:
             return self._apply_to_later_batches(change, "the sources cannot rebuild the target")
-        if change.is_certain:
+        if not self.is_derived and self._observed.reads_target:
+            return self._apply_to_later_batches(change, "the function reads its own target")
+        if change.is_certain and not self.depends_on_moment:
             if not self.is_derived and isinstance(query := self.queries.now, ParsedQuery):
                 self.make_batch(self.inputs).query.conformed(query.output)  # Names any changed column.
             raise NeedsFallback(Cause.DEFINITION_CHANGED, change.text)
-        if self._is_upgrade_with_known_difference():
+        if self._is_plain_upgrade and (self._known_difference or self._may_have_unrecorded_difference):
             return self._vouches_for_lookups()
         if not self.is_derived and self.queries.may_read_own_target(self._output):
             return self._apply_to_later_batches(change, "the function reads its own target")
-        self.inputs.env.log.info(f"{plan.definition.table}: comparing the stored rows, as {change.text}.")
-        if self.differ:
-            text = f"{change.text}, and the stored rows differ from the function's result"
-            raise NeedsFallback(Cause.DEFINITION_CHANGED, text)
-        return True
+        self.inputs.env.log.info(f"{table}: comparing the stored rows, as {change.text}.")
+        if not self.differ:
+            return True
+        text = f"{change.text}, and the stored rows differ from the function's result"
+        if why := self._known_difference:
+            raise FallbackError(
+                f"{table}: {text}. They may differ only because {why}, and a rebuild would erase them, so "
+                "nothing was changed. To keep the stored rows, run "
+                f"`dagster-ips reset {plan.definition.owner} --to current`. To rebuild the target, use the "
+                f"run tag {FULL_REFRESH_TAG}=true."
+            )
+        raise NeedsFallback(Cause.DEFINITION_CHANGED, text)
 
     def _apply_to_later_batches(self, change: FunctionChange, why: str) -> bool:
         table = self.inputs.plan.definition.table
         self.inputs.env.log.warning(f"{table}: {change.text}. The stored rows stay as they are, as {why}.")
         return False
 
-    def _is_upgrade_with_known_difference(self) -> bool:
-        """Whether all that an older release recorded is the same, and the rows may differ by design.
+    @cached_property
+    def _observed(self) -> Observation:
+        return observe(self.inputs, self.queries.function)
 
-        A comparison would then prove no edit, and the rebuild would erase what the user chose to keep.
-        """
-        plan = self.inputs.plan
-        cursor, definition = plan.cursor, plan.definition
+    @property
+    def has_one_result(self) -> bool:
+        """Whether the function's result depends on its tables alone, as far as is known."""
+        return not (self.depends_on_moment or self._observed.reads_target)
+
+    @property
+    def _is_plain_upgrade(self) -> bool:
+        """Whether an older release wrote the cursor, and all that it recorded of the function is the same."""
+        cursor, definition = self.inputs.plan.cursor, self.inputs.plan.definition
         if cursor is None or cursor.is_mixed:
             return False
-        if recorded := cursor.function:
-            is_same = recorded.has_code(definition.code_digest or "")
-            if recorded.settings or not is_same or recorded.has_other_config(definition.config_digest):
-                return False
-        lookups = (cursor.lookups.get(name) for name in definition.lookups)
-        sees_batches = definition.takes_changes and not isinstance(self.queries.now, ParsedQuery)
+        recorded = cursor.function
+        return recorded is None or (
+            not recorded.settings
+            and recorded.has_code(definition.code_digest or "")
+            and not recorded.has_other_config(definition.config_digest)
+        )
+
+    @cached_property
+    def _known_difference(self) -> str | None:
+        """Why the stored rows may differ from the function's result by design, so as to prove no edit."""
+        plan = self.inputs.plan
+        for name, at in plan.cursor.lookups.items() if plan.cursor else ():
+            if table := self.inputs.lookup_tables.get(name):
+                is_lost = at.uuid != table.uuid or at.snapshot not in (None, *table.snapshots)
+                if at.has_changed or is_lost:
+                    return f"the lookup {name} has changed"
+        if outside_writes(plan):
+            return "the target was written to from outside"
+        return "the query depends on the moment at which it runs" if self.depends_on_moment else None
+
+    @property
+    def _may_have_unrecorded_difference(self) -> bool:
+        """Like `_known_difference`, for the causes that older releases did not record."""
+        cursor, definition = self.inputs.plan.cursor, self.inputs.plan.definition
         return bool(
-            sees_batches or any(at is None or at.has_changed for at in lookups) or outside_writes(plan)
+            definition.lookups.keys() - (cursor.lookups.keys() if cursor else ())
+            or (definition.takes_changes and not isinstance(self.queries.now, ParsedQuery))
+            or (not self.is_derived and self._observed.reads_clock)
         )
 
     def _vouches_for_lookups(self) -> bool:
@@ -124,7 +166,8 @@ class StoredRows:
 
         if self.is_derived and isinstance(query, ParsedQuery):  # A derived plan must find its literals again.
             return differs(volatile_columns(query.root, query.output.columns))
-        return _despite_chance(differs, self.queries.volatile_columns(output), output, self._call)
+        volatile = self.queries.volatile_columns(output, all_literals=self._is_plain_upgrade)
+        return _despite_chance(differs, volatile, output, self._call)
 
     def require_same_under_new_schemas(self) -> None:
         """Raise `NeedsFallback` unless the function gives the same for the old rows in either schema."""

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from dagster_ips.batch.derivation import Derivation, derive
-from dagster_ips.batch.edits import declared_digest, fingerprint
+from dagster_ips.batch.edits import FunctionChange, declared_digest, fingerprint
 from dagster_ips.batch.query_reader import QueryReader
 from dagster_ips.errors import StrategyError
 from dagster_ips.iceberg.fingerprint import Verdict
@@ -32,6 +32,8 @@ class Judgement:
     """If the derived plan maintains the target."""
     is_new: bool = True
     """The strategy was judged for it. Otherwise the verdict is the cursor's."""
+    change: FunctionChange | None = None
+    """In a batch, how the function differs from the one that wrote the stored rows, if it may."""
 
     @property
     def is_refusal(self) -> bool:
@@ -66,10 +68,13 @@ def judge(
     definition, recorded = queries.definition, queries.cursor.verdict if queries.cursor else None
     context = _context(queries)
     is_reusable = may_reuse and recorded is not None and recorded.context == context and not recorded.is_mixed
-    # A value from outside the code can change the plan, so a query that can be read is read in each batch.
-    is_unreadable = is_reusable and recorded and recorded.query.plan is None
-    plan = None if is_unreadable else declared_digest(queries, queries.now)
-    if is_reusable and recorded and recorded.query.plan == plan:
+    plan = declared_digest(queries.now)  # A value from outside the code can change it in any batch.
+    if (
+        is_reusable
+        and recorded
+        and recorded.query.plan == plan
+        and recorded.query.has_literals(queries.literals)
+    ):
         return Judgement(recorded, recorded.columns, is_new=False)
     query, found = queries.now, _findings(queries)
     derivation = derive(queries) if found.misfits else None
@@ -81,16 +86,22 @@ def judge(
     is_stored = all(key.can_skip_files for key in lineage)
     has_failed = isinstance(query, NotIncremental) and query.__cause__ is not None
     volatile = queries.volatile_columns()
+    literals = {
+        name: value for name, value in queries.literals.items() if name not in map(str.lower, volatile)
+    }
     verdict = Verdict(
         result="cannot fit" if found.misfits else "unknown" if found.doubts else "fits",
         text=queries.redacted(_text(queries, found, used, derivation, obstacle)),
-        query=fingerprint(queries, plan).model_copy(update={"volatile_columns": volatile}),
+        query=fingerprint(queries, plan).model_copy(
+            update={"volatile_columns": volatile, "literals": literals}
+        ),
         context=context if is_stored and not (found.misfits or has_failed) else None,
         columns=_by_source([key for key in used if key.can_skip_files]),
         is_derived=is_derived,
         corrects=is_derived or any(key.declared for key in lineage),
         refuted=[_name(key) for key in used if key.mismatch],
         volatile_columns=volatile if definition.strategy.breaks_ties else [],
+        depends_on_moment=bool(recorded and recorded.depends_on_moment and not is_full),
     )
     return Judgement(verdict, _by_source(used), derivation if is_derived else None)
 

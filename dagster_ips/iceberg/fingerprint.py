@@ -110,13 +110,15 @@ class QueryFingerprint(Stored):
     state_columns: list[list[str]] = Field(default_factory=list)
     """For each state table, each column's role, a colon, and the digest of its argument."""
     config: str | None = None
-    """Digests of the function's config and of its resources, with a colon between."""
+    """Joined by colons: digests of the config, of the resources, and of secrets, variables and files."""
     settings: dict[str, str] | None = None
     """Digests of the Spark settings that can change a value. `None` if release 0.2.0 wrote this."""
     schemas: dict[str, int] = Field(default_factory=dict)
     """By source and lookup, the id of the schema over which the query was read."""
     volatile_columns: list[str] = Field(default_factory=list)
-    """The output's columns that differ in each call."""
+    """The output's columns that differ between calls or runs."""
+    literals: dict[str, str] | None = None
+    """Under a declared strategy, digests of the other literal columns. `plan` leaves all literal ones out."""
     is_accepted: bool = False
     """A reset has accepted the stored rows for whatever query this code gives in the next batch."""
 
@@ -130,8 +132,13 @@ class QueryFingerprint(Stored):
         return code == self.code or (self.settings is None and code.startswith(f"{self.code}:"))
 
     def has_other_config(self, config: str | None) -> bool:
-        """Only a run knows the config."""
-        return None not in (self.config, config) and self.config != config
+        """Only a run knows the config. Release 0.2.0 recorded only the first two digests."""
+        if self.config is None or config is None:
+            return False
+        return any(old != new for old, new in zip(self.config.split(":"), config.split(":"), strict=False))
+
+    def has_literals(self, literals: Mapping[str, str]) -> bool:
+        return all(literals.get(name) == value for name, value in (self.literals or {}).items())
 
 
 class Verdict(Stored):
@@ -152,5 +159,7 @@ class Verdict(Stored):
     """The keys, as `source.column`, whose declared value a source row has shown to be wrong."""
     volatile_columns: list[str] = Field(default_factory=list)
     """Those that differ in each call, if the strategy breaks ties by content."""
+    depends_on_moment: bool = False
+    """Since the last full refresh, the query has changed while the function did not."""
     is_mixed: bool = False
     """Release 0.2.0 found that some stored rows come from an earlier version of the function."""

@@ -8,6 +8,7 @@ import datetime as dt
 import functools
 import importlib
 import inspect
+import random
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -47,7 +48,15 @@ class Depth(IntEnum):
 
 def code_digest(value: object, depth: Depth = Depth.CONSTANTS) -> str:
     """The result is the same in every process."""
-    return digest(list(_Walk(depth).parts(value, {})))
+    walk = _Walk(depth)
+    return digest([*walk.parts(value, {}), *walk.outside.digests()])
+
+
+def outside_digests(function: object) -> list[str]:
+    """Of the environment variables and files that the function reads, as they are at this moment."""
+    walk = _Walk(Depth.DEPENDENCIES)
+    list(walk.parts(function, {}))
+    return walk.outside.digests()
 
 
 def function_digest(function: object, *, takes_config: bool) -> str:
@@ -69,6 +78,7 @@ class _Walk:
     """The code uses something that can change while the digest stays the same."""
     own_package: str | None = None
     """That of the first function or class. It is the user's own, also where it is in `site-packages`."""
+    outside: outside_inputs.OutsideInputs = dataclasses.field(default_factory=outside_inputs.OutsideInputs)
     _versions: dict[str, str | None] = dataclasses.field(default_factory=dict)
 
     def parts(self, value: object, seen: dict[int, object]) -> Iterator[str]:
@@ -145,12 +155,12 @@ class _Walk:
             ):
                 expanded.add(value)
                 values += [vars(value)[name] for name in names if name in vars(value)]
+        self.outside.add(function, names, values)
         # Type hints name the library in which a pandas or Arrow UDF gets its values.
         hints = [hint for hint in function.__annotations__.values() if isinstance(hint, type)]
         return [
             *(function.__code__, function.__defaults__, function.__kwdefaults__, *values),
             *(self._version(hint.__module__) for hint in hints if self._is_library(hint.__module__)),
-            *outside_inputs.variables_and_files(function, names, values),
         ]
 
     def _imported(self, function: FunctionType) -> Iterator[object]:
@@ -169,6 +179,8 @@ class _Walk:
             return [self._version(value.__name__)] if self._is_library(value.__name__) else ()
         if isinstance(value, Accumulator):
             return ()
+        if isinstance(value, random.Random) or type(value).__module__.startswith("numpy.random"):
+            return [type(value)]  # A generator has another state in each process.
         if isinstance(value, Broadcast):
             return [value.value] if self.depth is Depth.OBJECTS else ()
         if _is_udf(value):

@@ -79,7 +79,10 @@ def compare_with_target(
         output = batch.query(
             {s.name: early.slice(s) if early else s.new for s in inputs.sources}, Scope.WHOLE
         )
-        volatile = queries.volatile_columns(output)
+        stamps = plan.cursor.verdict.query.volatile_columns if plan.cursor.verdict else []
+        volatile = list(
+            dict.fromkeys([*queries.volatile_columns(output), *(n for n in stamps if n in output.columns)])
+        )
         expected = strategy.with_volatile_columns(volatile).finish(
             batch, early.restrict(output) if early else output
         )
