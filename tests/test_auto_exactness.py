@@ -167,6 +167,21 @@ def test_a_sample_with_a_seed_does_not_choose_the_same_positions_in_each_batch(l
     assert first and second and first != second
 
 
+@pytest.mark.misfit
+def test_a_declared_strategy_does_not_draw_again_for_a_lookups_row(lake):
+    def assigned(t, users):
+        return t.join(users.withColumn("arm", F.rand(42)), "k")
+
+    lake.create("t", "k int")
+    lake.create("users", "k int")
+    lake.insert("users", "(1)")
+    asset = lake.asset("out", AppendRows(), assigned, {"t": "t"}, lookups={"users": lake.source("users")})
+    for mode in ("full", "incremental"):
+        lake.insert("t", "(1)")
+        assert lake.run(asset)["mode"] == mode
+    assert lake.query("SELECT count(*), count(DISTINCT arm) FROM @out") == [(2, 1)]
+
+
 def test_random_values_that_a_union_uses_twice_are_the_same_on_both_sides(lake):
     def entries(t):
         t = t.selectExpr("id", "uuid() u")

@@ -279,7 +279,7 @@ def make_batch(
     return Batch(
         table=table,
         sources=inputs.sources,
-        query=Query(table, call, analyze),
+        query=Query(table, call, analyze, keeps_seeds=plan.mode is Mode.FULL),
         target=Target(inputs.env.lake, plan.target, inputs.reader.at, rejected),
         state=Target(inputs.env.lake, states.get(strategy.state_role or ""), inputs.reader.at),
         tuning=inputs.env.tuning,

@@ -15,6 +15,7 @@ from dagster_ips.iceberg.table import TableState
 from dagster_ips.query.explanation import fitting_strategy
 from dagster_ips.query.findings import Findings, KeyLineage, without_strings
 from dagster_ips.query.parsing import engine, unreadable_on_error
+from dagster_ips.query.repeatability import draws_for_lookup_rows
 from dagster_ips.query.row_independence import opaque_steps
 from dagster_ips.query.volatility import has_volatile_rows, numbered_columns
 from dagster_ips.reasons import NotIncremental
@@ -139,6 +140,8 @@ def _findings(queries: QueryReader) -> Findings:
                         f"its column {name} comes from monotonically_increasing_id(), which starts again in "
                         "each batch"
                     )
+            if draws_for_lookup_rows(query.root, definition.sources):
+                found.misfits.append("each batch would draw new random values for the rows of a lookup")
             return found + definition.strategy.judge(query, sources)
     except NotIncremental as failure:
         return Findings(doubts=[failure.why])

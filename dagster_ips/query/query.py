@@ -44,7 +44,11 @@ class Query:
         table: str,
         function: Callable[[Mapping[str, DataFrame], Scope], object],
         analyze: Callable[[DataFrame], T.StructType],
+        *,
+        keeps_seeds: bool,
     ) -> None:
+        """Only the result that replaces the whole target may use the function's own seeds."""
+        self._keeps_seeds = keeps_seeds
         self._table = table
         self._function = function
         self._analyze = analyze
@@ -52,7 +56,7 @@ class Query:
 
     def __call__(self, slices: Mapping[str, DataFrame], scope: Scope = Scope.CHANGE) -> DataFrame:
         output = self.conformed(self._function(slices, scope))
-        return with_new_seeds(output) if scope is Scope.CHANGE else output
+        return output if self._keeps_seeds else with_new_seeds(output)
 
     def conformed(self, result: object) -> DataFrame:
         """An output of the function, however it was computed, in the types in which it is stored."""
