@@ -113,3 +113,9 @@ def unchecked(function):
 def is_placeholder(rows):
     """Whether the library is only reading the query, so that a test's function should not count the call."""
     return rows._jdf.queryExecution().analyzed().nodeName() == "LogicalRDD"
+
+
+def run_incrementally(lake, asset):
+    run = lake.run(asset)
+    assert run["mode"] == "incremental", run["reason"]
+    return lake.rows("out")

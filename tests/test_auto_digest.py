@@ -6,6 +6,7 @@ from unittest import mock
 
 import dagster as dg
 import pytest
+from pyspark.ml.feature import Bucketizer
 from pyspark.sql import functions as F
 
 from dagster_ips.query.parsing import parse_query
@@ -169,3 +170,45 @@ def test_an_upgrade_keeps_the_state_tables(lake):
         lake.insert("orders", f"(9, 1, 'a', NULL, 1, {n})")
         derived.run()
     assert derived.state_tables() == states != []
+
+
+def test_a_udf_or_a_lambda_inside_when_has_the_same_digest_in_each_reading(spark):
+    def nested(limit):
+        def function(orders):
+            value = F.when(F.exists(F.array("n"), lambda n: n > limit), F.udf(lambda n: n, "int")("n"))
+            return orders.select(value.otherwise(F.udf(lambda n: -n, "int")("n")).alias("x"))
+
+        return digest(spark, function)
+
+    assert nested(1) == nested(1) != nested(2)
+
+
+def test_each_value_of_a_long_list_is_part_of_it_and_their_order_is_not(spark):
+    def listing(values):
+        return digest(spark, f"SELECT n FROM {{orders}} WHERE id IN ({', '.join(map(str, values))})")
+
+    assert listing(range(5000)) == listing(reversed(range(5000))) != listing([*range(4999), 5000])
+
+
+def test_a_nested_constant_is_part_of_the_digest(spark):
+    def months(last):
+        names = f"map_from_arrays(sequence(1, 2), array(struct('Jan'), struct('{last}')))"
+        return digest(spark, f"SELECT element_at({names}, n) x FROM {{orders}}")
+
+    assert months("Feb") == months("Feb") != months("Mar")
+
+
+def test_an_edit_of_a_value_inside_a_jvm_udf_rebuilds_the_target(lake):
+    def fine(t):
+        return Bucketizer(splits=[0, 10, 1e9], inputCol="x", outputCol="b").transform(t).toDF("x", "b")
+
+    def coarse(t):
+        return Bucketizer(splits=[0, 100, 1e9], inputCol="x", outputCol="b").transform(t).toDF("x", "b")
+
+    lake.create("t", "x double")
+    derived = Derived(lake, fine)
+    derived.run("full")
+    lake.insert("t", "(50)")
+    derived.run()
+    Derived(lake, coarse).run("full")
+    assert lake.rows("out") == [(50, 0)]

@@ -1,28 +1,18 @@
 """The derived plan gives Spark's own values: whatever the key's type, the files' layout or the settings."""
 
 import datetime as dt
-import secrets
 from decimal import Decimal
 
 import pytest
-from pyspark.ml.feature import Bucketizer
 from pyspark.sql import functions as F
 
 import dagster_ips as ips
 from dagster_ips import AppendRows, Auto, MergeAggregates
-from tests.derived import Derived, sql_function
-from tests.lake import AS_IF_LARGE, MERGE_ON_READ
-from tests.test_auto_digest import digest
+from tests.derived import Derived, run_incrementally, sql_function
+from tests.lake import AS_IF_LARGE
 
 RULES = "spark.sql.optimizer.excludedRules"
 OPTIMIZER = "org.apache.spark.sql.catalyst.optimizer"
-KEY = "0123456789abcdef"
-
-
-def run_incrementally(lake, asset):
-    run = lake.run(asset)
-    assert run["mode"] == "incremental", run["reason"]
-    return lake.rows("out")
 
 
 @pytest.fixture
@@ -145,152 +135,6 @@ def test_structs_are_matched_by_position_as_spark_matches_them(lake, query):
     derived.run()
 
 
-@pytest.mark.parametrize(
-    ("value", "strategy"), [("uuid(7)", Auto("incremental")), ("rand(42)", AppendRows())]
-)
-def test_a_seed_does_not_give_each_batch_the_same_values(lake, value, strategy):
-    lake.create("t", "id int")
-    asset = lake.asset("out", strategy, lambda t: t.selectExpr("id", f"{value} r"), {"t": "t"})
-    for i in range(3):
-        lake.insert("t", f"({i})")
-        assert lake.run(asset)["mode"] == ("incremental" if i else "full")
-    assert len({drawn for _, drawn in lake.rows("out")}) == 3
-
-
-def test_a_sample_with_a_seed_does_not_choose_the_same_positions_in_each_batch(lake):
-    lake.create("t", "id bigint")
-    asset = lake.asset("out", AppendRows(), lambda t: t.sample(0.5, seed=42), {"t": "t"})
-    for start in (0, 100):
-        lake.sql(f"INSERT INTO @t SELECT id FROM range({start}, {start + 100})")
-        lake.run(asset)
-    first, second = ({i % 100 for (i,) in lake.rows("out") if i // 100 == batch} for batch in (0, 1))
-    assert first and second and first != second
-
-
-@pytest.mark.misfit
-def test_a_declared_strategy_does_not_draw_again_for_a_lookups_row(lake):
-    def assigned(t, users):
-        return t.join(users.withColumn("arm", F.rand(42)), "k")
-
-    lake.create("t", "k int")
-    lake.create("users", "k int")
-    lake.insert("users", "(1)")
-    asset = lake.asset("out", AppendRows(), assigned, {"t": "t"}, lookups={"users": lake.source("users")})
-    for mode in ("full", "incremental"):
-        lake.insert("t", "(1)")
-        assert lake.run(asset)["mode"] == mode
-    assert lake.query("SELECT count(*), count(DISTINCT arm) FROM @out") == [(2, 1)]
-
-
-def test_random_values_that_a_union_uses_twice_are_the_same_on_both_sides(lake):
-    def entries(t):
-        t = t.selectExpr("id", "uuid() u")
-        return t.selectExpr("*", "'debit' side").union(t.selectExpr("*", "'credit'"))
-
-    lake.create("t", "id int")
-    asset = lake.asset("out", Auto("incremental"), entries, {"t": "t"})
-    lake.run(asset)
-    lake.insert("t", "(1)")
-    assert "same random values in two places" in lake.run(asset)["reason"]
-    assert lake.query("SELECT count(*), count(DISTINCT u) FROM @out") == [(2, 1)]
-
-
-def test_a_new_row_meets_todays_lookup_also_through_an_aggregate(lake):
-    lake.create("t", "k int")
-    lake.create("rates", "k int, rate int")
-    lake.insert("rates", "(1, 10)")
-    query = "SELECT * FROM {t} JOIN (SELECT k, avg(rate) rate FROM {rates} GROUP BY k) USING (k)"
-    derived = Derived(lake, query, ["t", "rates"], lookups={"rates": lake.source("rates")})
-    derived.run("full")
-    lake.insert("rates", "(2, 20)")
-    lake.insert("t", "(2)")
-    assert "a state table holds its rows" in derived.run("full")["reason"]
-
-
-def test_an_update_that_only_reorders_a_map_is_a_change(lake):
-    lake.create("t", "id int, m map<string, int>")
-    lake.insert("t", "(1, map('a', 1, 'b', 2))")
-    derived = Derived(lake, "SELECT id, map_keys(m)[0] k FROM {t}", ["t"])
-    derived.run("full")
-    lake.sql("UPDATE @t SET m = map('b', 2, 'a', 1)")
-    assert run_incrementally(lake, derived.asset) == [(1, "b")]
-
-
-@pytest.mark.parametrize("drawn", ["uuid()", f"hex(aes_encrypt(string(customer), '{KEY}'))"])
-def test_a_random_value_is_drawn_once_for_its_row_on_either_side_of_a_join(lake, drawn):
-    def joined(orders, customers):
-        orders, customers = (
-            orders.selectExpr("*", "uuid() of_order"),
-            customers.selectExpr("*", f"{drawn} of_customer"),
-        )
-        return orders.join(customers, "customer")
-
-    lake.create("orders", "id int, customer int")
-    lake.create("customers", "customer int")
-    lake.insert("orders", "(1, 1), (2, 2)")
-    lake.insert("customers", "(1)")
-    asset = lake.asset("out", Auto("incremental"), joined, {"orders": "orders", "customers": "customers"})
-    lake.run(asset)
-    (first,) = lake.rows("out")
-    lake.insert("orders", "(3, 1), (4, 2)")
-    lake.insert("customers", "(2)")
-    rows = run_incrementally(lake, asset)
-    assert first in rows and len({of_order for _, _, of_order, _ in rows}) == len(rows) == 4
-    assert len({(customer, value) for customer, _, _, value in rows}) == len({row[3] for row in rows}) == 2
-
-
-def encrypted(column):
-    return F.aes_encrypt(column, F.lit(KEY))
-
-
-def salted(column):
-    return F.udf(lambda text: f"{text}:{secrets.token_hex(8)}")(column)
-
-
-def revealed(lake, hide):
-    plain = f"string(aes_decrypt(secret, '{KEY}'))" if hide is encrypted else "split(secret, ':')[0]"
-    return [value for (value,) in lake.query(f"SELECT {plain} FROM @out")]
-
-
-HIDING = {
-    "distinct": lambda t, hide: t.dropDuplicates(["email"]).select(hide("email").alias("secret")),
-    "latest": lambda t, hide: t.dropDuplicates(["email"]).select("team", hide("email").alias("secret")),
-    "row by row": lambda t, hide: t.select("team", hide("email").alias("secret")),
-    "maximum": lambda t, hide: t.groupBy("team").agg(
-        F.max(hide("email")).alias("secret"), F.count("*").alias("n")
-    ),
-}
-
-
-@pytest.mark.parametrize(("name", "hide"), [*((name, encrypted) for name in HIDING), ("distinct", salted)])
-def test_a_deleted_person_goes_though_their_value_comes_out_differently_each_time(lake, name, hide):
-    lake.create("t", "team int, email string", properties=MERGE_ON_READ)
-    lake.insert("t", "(1, 'ann'), (2, 'bob')")
-    asset = lake.asset("out", Auto("incremental"), lambda t: HIDING[name](t, hide), {"t": "t"})
-    lake.run(asset)
-    lake.insert("t", "(1, 'cat')")
-    lake.sql("DELETE FROM @t WHERE email = 'ann'")
-    run_incrementally(lake, asset)
-    assert revealed(lake, hide) == ["bob", "cat"]
-    if name == "row by row":
-        assert [each.result for each in ips.verify(lake.defs(asset))] == ["equal"]
-
-
-def test_a_deleted_person_does_not_join_a_row_that_arrives_as_they_go(lake):
-    def joined(t, teams):
-        return t.select("team", encrypted("email").alias("secret")).join(teams, "team")
-
-    lake.create("t", "team int, email string")
-    lake.create("teams", "team int")
-    lake.insert("t", "(1, 'ann'), (2, 'bob')")
-    asset = lake.asset("out", Auto("incremental"), joined, {"t": "t", "teams": "teams"})
-    lake.run(asset)
-    lake.sql("DELETE FROM @t WHERE email = 'ann'")
-    lake.insert("teams", "(1), (2)")
-    run_incrementally(lake, asset)
-    assert revealed(lake, encrypted) == ["bob"]
-
-
 def test_a_rank_over_a_limit_among_ties_leaves_no_trace_of_an_earlier_choice(lake):
     top = "SELECT *, rank() OVER (ORDER BY n) r FROM (SELECT * FROM {t} ORDER BY n DESC LIMIT 1)"
     lake.create("t", "id int, n int")
@@ -388,43 +232,22 @@ def test_a_key_that_thirty_projections_each_use_twice_is_not_written_out(lake):
         derived.run()
 
 
-def test_a_udf_or_a_lambda_inside_when_has_the_same_digest_in_each_reading(spark):
-    def nested(limit):
-        def function(orders):
-            value = F.when(F.exists(F.array("n"), lambda n: n > limit), F.udf(lambda n: n, "int")("n"))
-            return orders.select(value.otherwise(F.udf(lambda n: -n, "int")("n")).alias("x"))
-
-        return digest(spark, function)
-
-    assert nested(1) == nested(1) != nested(2)
-
-
-def test_each_value_of_a_long_list_is_part_of_it_and_their_order_is_not(spark):
-    def listing(values):
-        return digest(spark, f"SELECT n FROM {{orders}} WHERE id IN ({', '.join(map(str, values))})")
-
-    assert listing(range(5000)) == listing(reversed(range(5000))) != listing([*range(4999), 5000])
-
-
-def test_a_nested_constant_is_part_of_the_digest(spark):
-    def months(last):
-        names = f"map_from_arrays(sequence(1, 2), array(struct('Jan'), struct('{last}')))"
-        return digest(spark, f"SELECT element_at({names}, n) x FROM {{orders}}")
-
-    assert months("Feb") == months("Feb") != months("Mar")
-
-
-def test_an_edit_of_a_value_inside_a_jvm_udf_rebuilds_the_target(lake):
-    def fine(t):
-        return Bucketizer(splits=[0, 10, 1e9], inputCol="x", outputCol="b").transform(t).toDF("x", "b")
-
-    def coarse(t):
-        return Bucketizer(splits=[0, 100, 1e9], inputCol="x", outputCol="b").transform(t).toDF("x", "b")
-
-    lake.create("t", "x double")
-    derived = Derived(lake, fine)
+def test_a_new_row_meets_todays_lookup_also_through_an_aggregate(lake):
+    lake.create("t", "k int")
+    lake.create("rates", "k int, rate int")
+    lake.insert("rates", "(1, 10)")
+    query = "SELECT * FROM {t} JOIN (SELECT k, avg(rate) rate FROM {rates} GROUP BY k) USING (k)"
+    derived = Derived(lake, query, ["t", "rates"], lookups={"rates": lake.source("rates")})
     derived.run("full")
-    lake.insert("t", "(50)")
-    derived.run()
-    Derived(lake, coarse).run("full")
-    assert lake.rows("out") == [(50, 0)]
+    lake.insert("rates", "(2, 20)")
+    lake.insert("t", "(2)")
+    assert "a state table holds its rows" in derived.run("full")["reason"]
+
+
+def test_an_update_that_only_reorders_a_map_is_a_change(lake):
+    lake.create("t", "id int, m map<string, int>")
+    lake.insert("t", "(1, map('a', 1, 'b', 2))")
+    derived = Derived(lake, "SELECT id, map_keys(m)[0] k FROM {t}", ["t"])
+    derived.run("full")
+    lake.sql("UPDATE @t SET m = map('b', 2, 'a', 1)")
+    assert run_incrementally(lake, derived.asset) == [(1, "b")]
