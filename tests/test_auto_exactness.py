@@ -63,6 +63,13 @@ ICEBERG_DISAGREES = {
         "(2, struct(double('NaN')))",
     ),
     "invalid UTF-8": ("x string", {}, "x < 'é'", "(1, 'a'), (1, 'b')", "(2, string(X'C328'))"),
+    "NULL struct in ORC": (
+        "x struct<v: int>",
+        {"write.format.default": "orc"},
+        "x.v IS NULL",
+        "(1, struct(int(NULL))), (1, struct(int(NULL)))",
+        "(2, NULL), (2, struct(3))",
+    ),
     "ORC": ("x int", {"write.format.default": "orc"}, "NOT x <=> 3", "(1, 1), (1, 2)", "(2, NULL), (2, 3)"),
 }
 
@@ -89,6 +96,14 @@ def test_spark_judges_a_filter_whichever_file_a_row_lies_in(lake, name, strategy
         assert lake.rows("out") == [(1, 3)]
     lake.sql("DELETE FROM @t WHERE id = 2")
     assert run_incrementally(lake, asset) == [(1, 2)]
+
+
+def test_the_range_of_a_field_has_nulls_if_an_orc_file_has_a_null_struct(lake):
+    lake.create("t", "id int, s struct<v: int>", properties={"write.format.default": "orc"})
+    lake.insert("t", "(1, NULL), (2, struct(3))")
+    consumer = ips.Consumer(lake.catalog, "reader", table=lake.name("cursors"))
+    with consumer.capture(lake.name("t"), range_columns=["s.v"]) as capture:
+        assert capture.changes.ranges["s.v"].has_nulls
 
 
 def test_a_null_partition_does_not_pass_a_filter_and_other_partitions_are_still_skipped(lake):

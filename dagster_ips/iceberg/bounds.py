@@ -64,7 +64,9 @@ def file_range(table: TableState, spec_id: int | None, file: DataFile, field: Fi
         by_partition = partition_range(table, spec_id, partition_of(file), field)
         if by_partition != UNBOUNDED:
             return by_partition
-    return ChangeRange(((lower, upper),), has_nulls=nulls != 0)
+    # In ORC, a field of a struct that is NULL counts neither as a value nor as a NULL.
+    values = (file.value_counts or {}).get(field.id, file.record_count)
+    return ChangeRange(((lower, upper),), has_nulls=nulls != 0 or values < file.record_count)
 
 
 def partition_range(table: TableState, spec_id: int, partition: tuple[Any, ...], field: Field) -> ChangeRange:

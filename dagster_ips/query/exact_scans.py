@@ -6,7 +6,7 @@ A row could then be left out when it is added, and subtracted all the same when 
 - Iceberg skips a file of NaN under `x > 0`, and one of -0.0 under `x >= 0`.
 - Iceberg orders UUIDs as numbers, and Spark sees strings.
 - A file's bounds are wrong past their ASCII prefix if the file holds a string that is not valid UTF-8.
-- ORC skips NULLs under `NOT x <=> 3`.
+- ORC skips NULLs under `NOT x <=> 3`, and NULL structs under `s.x IS NULL`.
 - Iceberg applies a filter on partition columns alone by itself, and then lets NULL pass `x <> 3`.
 """
 

@@ -83,11 +83,20 @@ class Gate implements InvocationHandler {
     if (expression instanceof NamedReference) return !INEXACT_TYPES.contains(icebergType((NamedReference) expression));
     String operator = expression instanceof Predicate ? ((Predicate) expression).name() : "";
     if (isNegated && operator.equals("<=>")) return false;
+    boolean keepsNulls = operator.equals(isNegated ? "IS_NOT_NULL" : "IS_NULL");
+    if (keepsNulls && isOnNestedField(expression)) return false;
     for (Expression child : expression.children()) {
       if (!isSafe(child, isNegated || operator.equals("NOT"))) return false;
       if (isNonAsciiText(child) && !isOnIdentityPartition(expression)) return false;
     }
     return true;
+  }
+
+  private static boolean isOnNestedField(Expression predicate) {
+    for (NamedReference column : predicate.references()) {
+      if (column.fieldNames().length > 1) return true;
+    }
+    return false;
   }
 
   private static boolean isNonAsciiText(Expression expression) {
