@@ -70,6 +70,13 @@ ICEBERG_DISAGREES = {
         "(1, struct(int(NULL))), (1, struct(int(NULL)))",
         "(2, NULL), (2, struct(3))",
     ),
+    "Julian date in ORC": (
+        "x date",
+        {"write.format.default": "orc"},
+        "x IN (DATE'0001-01-02', DATE'2026-01-01')",
+        "(1, DATE'2026-01-01'), (1, DATE'2026-01-01')",
+        "(2, DATE'0001-01-02')",
+    ),
     "ORC": ("x int", {"write.format.default": "orc"}, "NOT x <=> 3", "(1, 1), (1, 2)", "(2, NULL), (2, 3)"),
 }
 
@@ -104,6 +111,17 @@ def test_the_range_of_a_field_has_nulls_if_an_orc_file_has_a_null_struct(lake):
     consumer = ips.Consumer(lake.catalog, "reader", table=lake.name("cursors"))
     with consumer.capture(lake.name("t"), range_columns=["s.v"]) as capture:
         assert capture.changes.ranges["s.v"].has_nulls
+
+
+def test_a_key_in_the_year_one_finds_its_rows_in_orc_and_still_skips_files(lake):
+    lake.create("t", "id int, day date", properties={"write.format.default": "orc"})
+    for row in ("(1, DATE'0001-01-02')", "(2, DATE'2026-01-01')"):
+        lake.insert("t", row)
+    derived = Derived(lake, "SELECT day, count(DISTINCT id) n FROM {t} GROUP BY day", ["t"])
+    derived.run("full")
+    lake.insert("t", "(3, DATE'0001-01-02')")
+    with lake.without(lake.data_files("t", "id = 2")):
+        assert run_incrementally(lake, derived.asset) == [(dt.date(1, 1, 2), 2), (dt.date(2026, 1, 1), 1)]
 
 
 def test_a_null_partition_does_not_pass_a_filter_and_other_partitions_are_still_skipped(lake):

@@ -7,6 +7,7 @@ A row could then be left out when it is added, and subtracted all the same when 
 - Iceberg orders UUIDs as numbers, and Spark sees strings.
 - A file's bounds are wrong past their ASCII prefix if the file holds a string that is not valid UTF-8.
 - ORC skips NULLs under `NOT x <=> 3`, and NULL structs under `s.x IS NULL`.
+- ORC reads the statistics of a time before October 1582 by the Julian calendar, which is days off.
 - Iceberg applies a filter on partition columns alone by itself, and then lets NULL pass `x <> 3`.
 """
 

@@ -30,6 +30,8 @@ _DATE_OF = re.compile(r"(?is)\s*(?:(?:to_date|date)\s*\((.+)\)|cast\s*\((.+)\bas
 _DATE_TRUNC = re.compile(rf"(?i)\s*date_trunc\s*\(\s*['\"](\w+)['\"]\s*,{_NAME}\)\s*")
 _TRUNC = re.compile(rf"(?i)\s*trunc\s*\({_NAME},\s*['\"](\w+)['\"]\s*\)\s*")
 _YEAR_OF = re.compile(rf"(?i)\s*year\s*\({_NAME}\)\s*")
+_GREGORIAN_DAY = -141_426
+"""1582-10-16, the first day that is in the Gregorian calendar in every time zone."""
 UNITS = {
     **dict.fromkeys(("year", "yyyy", "yy"), "year"),
     **dict.fromkeys(("month", "mon", "mm"), "month"),
@@ -133,9 +135,21 @@ def filter_for(
         elif field.type in TEMPORAL:
             few = values.at_most(sql.MAX_INTERVALS)
             stored = _before_truncation(spark, few, key.kind, key.unit, field.type)
+        if stored is not None and field.type in TEMPORAL:
+            stored = _with_julian_times_as_one(stored, field.type)
         if stored is not None:
             return Filter(sql.within(sql.quote(*key.path), field.type, stored), {field: stored})
     return Filter(sql.within(f"({expression})", kind, values), {})
+
+
+def _with_julian_times_as_one(values: ChangeRange, kind: str) -> ChangeRange:
+    """Covers the values with no bound before October 1582, by which ORC would skip the wrong rows."""
+    first = _GREGORIAN_DAY * (1 if kind == "date" else MICROS_PER_DAY)
+    spans = (
+        (None if a is None or a < first else a, None if b is None else max(b, first))
+        for a, b in values.intervals
+    )
+    return ChangeRange(tuple(spans), values.has_nulls)
 
 
 def _is_identity_partition(table: TableState, field_id: int) -> bool:

@@ -31,6 +31,7 @@ public class ExactScans extends scala.runtime.AbstractFunction1 {
 /** Stands between Spark and a table or its scan builder, and holds back what Iceberg would answer wrongly. */
 class Gate implements InvocationHandler {
   private static final List INEXACT_TYPES = Arrays.asList(new String[] {"float", "double", "uuid"});
+  private static final long GREGORIAN_DAY = -141426L; // 1582-10-16, in days since the epoch.
   private final Object table;
   private final Object delegate;
 
@@ -87,6 +88,7 @@ class Gate implements InvocationHandler {
     if (keepsNulls && isOnNestedField(expression)) return false;
     for (Expression child : expression.children()) {
       if (!isSafe(child, isNegated || operator.equals("NOT"))) return false;
+      if (isBeforeGregorianCalendar(child)) return false;
       if (isNonAsciiText(child) && !isOnIdentityPartition(expression)) return false;
     }
     return true;
@@ -97,6 +99,13 @@ class Gate implements InvocationHandler {
       if (column.fieldNames().length > 1) return true;
     }
     return false;
+  }
+
+  private static boolean isBeforeGregorianCalendar(Expression expression) {
+    if (!(expression instanceof Literal) || ((Literal) expression).value() == null) return false;
+    String type = ((Literal) expression).dataType().typeName();
+    long unitsPerDay = type.equals("date") ? 1L : type.startsWith("timestamp") ? 86400000000L : 0L;
+    return unitsPerDay > 0 && ((Number) ((Literal) expression).value()).longValue() < GREGORIAN_DAY * unitsPerDay;
   }
 
   private static boolean isNonAsciiText(Expression expression) {
