@@ -272,12 +272,12 @@ def test_complete_only_holds_a_day_until_the_slowest_source_has_passed_it(lake):
     assert lake.query("SELECT day(day), count FROM @copy") == [(1, 2), (2, 2), (3, 1)]
 
 
-def test_null_rows_of_orc_files_pass_the_documented_filter_though_iceberg_skips_them_under_another(lake):
+def test_null_rows_of_orc_files_pass_a_filter_under_which_iceberg_by_itself_skips_them(lake):
     lake.create("src", "id int, v int", properties={"write.format.default": "orc"})
     lake.insert("src", "(1, 1)")
-    asset = lake.asset("out", AppendRows(), lambda rows: rows.where("v IS NULL OR v <> 3"), {"rows": "src"})
+    asset = lake.asset("out", AppendRows(), lambda rows: rows.where("NOT v <=> 3"), {"rows": "src"})
     lake.run(asset)
     lake.insert("src", "(2, NULL)")
     assert (lake.run(asset)["mode"], lake.rows("out")) == ("incremental", [(1, 1), (2, None)])
     found = lake.sql("SELECT id FROM @src WHERE NOT v <=> 3").collect()
-    assert [row.id for row in found] == [1], "Iceberg has mended this: take the limit out of guarantees.md"
+    assert [row.id for row in found] == [1], "Iceberg has mended this: let ExactScans pass such a filter on"

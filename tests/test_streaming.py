@@ -33,8 +33,9 @@ def test_a_backlog_of_a_thousand_snapshots_drains_in_batches_and_resumes_after_a
     calls = []
 
     def fragile(rows):
-        calls.append(rows)
-        assert sum(not is_placeholder(each) for each in calls) != 4, "crash"
+        if not is_placeholder(rows):
+            calls.append(rows)
+            assert len(calls) != 4, "crash"
         return rows.select("c1")
 
     lake.access.catalog.create_table(lake.name("src"), SCHEMA)
