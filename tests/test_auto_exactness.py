@@ -152,6 +152,9 @@ SIDES = "SELECT struct(a, b) s FROM {t} UNION ALL SELECT struct(b, a) FROM {t} W
     "query",
     [
         "SELECT struct(a) s FROM {t} WHERE a < 2 UNION ALL SELECT struct(b) FROM {t}",
+        "SELECT struct(a) s FROM {t} WHERE false UNION ALL SELECT struct(b) FROM {t}",
+        "SELECT s FROM (SELECT struct(a) s FROM {t} UNION SELECT struct(b) FROM {t}) "
+        "WHERE (SELECT count(*) FROM {t} t WHERE s.a = t.b) < 2",
         f"SELECT s.a, count(DISTINCT s.b) n FROM ({SIDES}) GROUP BY 1",
         "SELECT l.a, r.b FROM (SELECT struct(a) s, a FROM {t}) l FULL JOIN "
         "(SELECT struct(b) s, b FROM {t}) r ON l.s = r.s",

@@ -221,17 +221,13 @@ class Catalyst:
     def to_frame(self, plan: Java, expressions: Sequence[Expression]) -> DataFrame:
         """The expressions over the plan's rows, under `column_names`.
 
-        A collation is taken off, so that comparing two of these rows compares their bytes. Each field of a
-        struct gets a name of its own, so that SQL can refer to it.
+        A collation is taken off, so that comparing two of these rows compares their bytes.
         """
         named = []
         for expression, name in zip(expressions, column_names(len(expressions)), strict=True):
             java = expression.java
-            if (
-                isinstance(expression, Column)
-                and (kind := with_unique_field_names(expression.type)) != expression.type
-            ):
-                java = self.cast(java, self.java_type(kind).asNullable())
+            if isinstance(expression, Column) and "struct<" in expression.type.simpleString():
+                java = self._with_own_field_names(expression)
             if isinstance(expression, Column) and is_collated(expression.type):
                 java = self.cast(java, self._without_collation(java.dataType()))
             named.append(self.alias(java, name))
@@ -249,6 +245,15 @@ class Catalyst:
             metadata = column.java.metadata() if column.metadata else None
             named.append(self.alias(java, column.name, column.java_id, metadata))
         return self.project(named, plan)
+
+    def _with_own_field_names(self, column: Column) -> Java:
+        """The column, cast by position to its own type, in which each field has a name that SQL can refer to.
+
+        Spark moves an operator below a union with no cast, so the values may come with other field names.
+        """
+        kind = with_unique_field_names(column.type)
+        java_type = column.java.dataType() if kind == column.type else self.java_type(kind)
+        return self.cast(column.java, java_type.asNullable())
 
     def _without_collation(self, data_type: Java) -> Java:
         utilities = self.java_class("org.apache.spark.sql.util.SchemaUtils")

@@ -78,6 +78,7 @@ def optimize(catalyst: Catalyst, rows: DataFrame) -> Java:
         plan = catalyst.compiled("Trees").applyRules(plan, rules, max_passes)
     if stand_ins:
         plan = plan.transformAllExpressionsWithSubqueries(catalyst.rule({v: k for k, v in stand_ins.items()}))
+    plan = _with_field_names_of(catalyst, rows, plan)
     return plan if plan.deterministic() else _with_numbered_seeds(catalyst, plan)
 
 
@@ -86,6 +87,21 @@ def apply_rule(catalyst: Catalyst, name: str, plan: Java) -> Java:
     excluded = [rule.strip() for rule in (catalyst.spark.conf.get(EXCLUDED_RULES) or "").split(",")]
     is_excluded_by_session = excluded.count(f"{_OPTIMIZER}.{name}") > _EXCLUDED_RULES.count(name)
     return plan if is_excluded_by_session else catalyst.java_class(f"{_OPTIMIZER}.{name}").apply(plan)
+
+
+def _with_field_names_of(catalyst: Catalyst, rows: DataFrame, plan: Java) -> Java:
+    """If Spark drops the first side of a union as empty, structs get the field names of the next side."""
+    if "struct<" not in rows.schema.simpleString().removeprefix("struct<"):
+        return plan
+    named, is_renamed = [], False
+    for column, field in zip(catalyst.output_of(plan), rows.schema.fields, strict=True):
+        if column.type.simpleString() == field.dataType.simpleString():
+            named.append(column.java)
+        else:
+            value = catalyst.cast(column.java, catalyst.java_type(field.dataType).asNullable())
+            named.append(catalyst.alias(value, field.name))
+            is_renamed = True
+    return catalyst.project(named, plan) if is_renamed else plan
 
 
 def _with_numbered_seeds(catalyst: Catalyst, plan: Java) -> Java:
