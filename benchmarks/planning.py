@@ -10,8 +10,8 @@ from pyspark.sql import DataFrame, functions as F
 from benchmarks.meter import Cost, in_turns, measure
 from benchmarks.report import Table
 from benchmarks.site import Site
-from dagster_ips.query.parsing import parse_query
-from dagster_ips.query.plan import derive_plan
+from dagster_ips.query.plan.derived_plan import derive_plan
+from dagster_ips.query.read.parsing import parse_query
 
 Function = Callable[[DataFrame], DataFrame]
 _WARM_UP_ROUNDS, _ROUNDS = 1, 3

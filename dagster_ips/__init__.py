@@ -5,7 +5,7 @@ from dagster_ips.assets.decorator import incremental_asset
 from dagster_ips.assets.io_manager import IPSIOManager
 from dagster_ips.assets.sensor import build_ips_sensor
 from dagster_ips.assets.source import Source, iceberg_source
-from dagster_ips.batch.changes import Changes
+from dagster_ips.batch.capture.changes import Changes
 from dagster_ips.components import IcebergSourceComponent, IncrementalAssetComponent, IPSComponent
 from dagster_ips.consumer.between import changes_between
 from dagster_ips.consumer.capture import Capture

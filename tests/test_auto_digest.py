@@ -9,7 +9,7 @@ import pytest
 from pyspark.ml.feature import Bucketizer
 from pyspark.sql import functions as F
 
-from dagster_ips.query.parsing import parse_query
+from dagster_ips.query.read.parsing import parse_query
 from tests.deployment import Deployment
 from tests.derived import TABLES, Derived, create_tables, sql_function
 
@@ -149,8 +149,8 @@ def test_the_sensor_launches_an_edited_function_once_and_only_a_new_query_is_reb
 def test_an_upgrade_that_changes_every_digest_rebuilds_only_an_edited_function(lake, query, mode):
     create_tables(lake, ["orders"])
     with (
-        mock.patch("dagster_ips.batch.edits.engine", return_value="an older Spark"),
-        mock.patch("dagster_ips.query.builder.expressions_text", return_value=["as it printed them"]),
+        mock.patch("dagster_ips.batch.compile.edits.engine", return_value="an older Spark"),
+        mock.patch("dagster_ips.query.read.builder.expressions_text", return_value=["as it printed them"]),
     ):
         Derived(lake, QUERY).run("full")
     lake.insert("orders", "(9, 1, 'a', NULL, 1, 12)")
@@ -161,8 +161,8 @@ def test_an_upgrade_keeps_the_state_tables(lake):
     create_tables(lake, ["orders"])
     derived = Derived(lake, QUERY.replace("sum", "avg"))
     with (
-        mock.patch("dagster_ips.batch.edits.engine", return_value="an older Spark"),
-        mock.patch("dagster_ips.query.builder.expressions_text", return_value=["as it printed them"]),
+        mock.patch("dagster_ips.batch.compile.edits.engine", return_value="an older Spark"),
+        mock.patch("dagster_ips.query.read.builder.expressions_text", return_value=["as it printed them"]),
     ):
         derived.run("full")
     states = derived.state_tables()

@@ -138,7 +138,7 @@ def test_a_null_partition_does_not_pass_a_filter_and_other_partitions_are_still_
 
 
 def test_over_spark_connect_a_filter_on_a_float_is_kept_from_iceberg_too(lake, monkeypatch):
-    monkeypatch.setattr("dagster_ips.query.exact_scans.is_connect", lambda spark: True)
+    monkeypatch.setattr("dagster_ips.jvm.exact_scans.is_connect", lambda spark: True)
     lake.create("t", "id int, x double, s struct<v: float, w: int>")
     lake.insert("t", "(1, double('NaN'), struct(float('NaN'), 1))")
     lake.run(lake.asset("out", AppendRows(), lambda t: t.where("x > 0 AND s.v > 0").select("id"), {"t": "t"}))

@@ -8,7 +8,7 @@ import pytest
 from pyspark.sql import functions as F
 
 from dagster_ips import Auto
-from dagster_ips.query.code_digest import Depth, code_digest, function_digest
+from dagster_ips.query.identity.code_digest import Depth, code_digest, function_digest
 
 RULES = "class Rules:\n  def apply(self, v): return v * @\n"
 LIBRARY = {

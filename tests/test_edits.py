@@ -43,9 +43,9 @@ def batch(lake, asset, value=1, **options):
 def before_an_upgrade():
     """Another Python and another Spark, under which the code and the plan have other digests."""
     with (
-        mock.patch("dagster_ips.query.code_digest.PYTHON_VERSION", "3.0"),
-        mock.patch("dagster_ips.batch.edits.engine", return_value="an older Spark"),
-        mock.patch("dagster_ips.query.builder.expressions_text", return_value=["as it printed them"]),
+        mock.patch("dagster_ips.query.identity.code_digest.PYTHON_VERSION", "3.0"),
+        mock.patch("dagster_ips.batch.compile.edits.engine", return_value="an older Spark"),
+        mock.patch("dagster_ips.query.read.builder.expressions_text", return_value=["as it printed them"]),
     ):
         yield
 

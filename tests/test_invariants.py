@@ -7,11 +7,11 @@ from pyspark.sql import functions as F
 
 from dagster_ips import Auto
 from dagster_ips.batch import run as batch_run
-from dagster_ips.batch.analysis import Analysis
-from dagster_ips.batch.query_tables import SourceTable
+from dagster_ips.batch.compute.analysis import Analysis
+from dagster_ips.batch.compute.query_tables import SourceTable
 from dagster_ips.errors import FallbackError
-from dagster_ips.query.evaluation import Evaluation
-from dagster_ips.query.restriction import Restriction
+from dagster_ips.query.replay.evaluation import Evaluation
+from dagster_ips.query.replay.restriction import Restriction
 from dagster_ips.reasons import Cause, Reason
 from dagster_ips.spark.pruning import Filter
 from tests.derived import Derived

@@ -8,8 +8,8 @@ import pytest
 
 from dagster_ips import IcebergCatalog, Source
 from dagster_ips.batch import pins
+from dagster_ips.batch.decide.pending import Request
 from dagster_ips.batch.definition import Definition
-from dagster_ips.batch.pending import Request
 from dagster_ips.batch.run import run
 from dagster_ips.errors import DefinitionError
 from dagster_ips.iceberg import lake as access, refs

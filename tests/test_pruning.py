@@ -9,8 +9,8 @@ from pyspark.sql import functions as F
 from dagster_ips import RecomputeKeys
 from dagster_ips.iceberg.extent import volume
 from dagster_ips.iceberg.manifests import Manifests
-from dagster_ips.query.pushdown_barrier import without_pushdown
 from dagster_ips.spark.keys import profile, select_keys
+from dagster_ips.spark.pushdown_barrier import without_pushdown
 from dagster_ips.spark.time_zone import exact_date_filters
 from dagster_ips.spark.tuning import Tuning
 

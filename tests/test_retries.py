@@ -11,7 +11,7 @@ from pyspark.errors.exceptions.connect import UnknownException
 from dagster_ips import AppendRows, IPSError, MergeRows
 from dagster_ips.errors import CatalogError
 from dagster_ips.iceberg.lake import Lake
-from dagster_ips.query import java_errors
+from dagster_ips.jvm import java_errors
 from tests import faults
 from tests.derived import is_placeholder
 

@@ -7,7 +7,7 @@ import pytest
 from pyspark.sql import functions as F
 
 from dagster_ips import AppendRows, Audit, Auto, MergeAggregates, MergeRows, RecomputeRange, explain, verify
-from dagster_ips.batch import state_tables
+from dagster_ips.batch.state import state_tables
 from dagster_ips.errors import DefinitionError, IPSError
 from tests import faults
 from tests.deployment import Deployment

@@ -238,7 +238,7 @@ def test_an_edit_to_a_broken_asset_is_tried_at_once_and_a_reload_is_not(lake, ed
 def test_the_digest_of_code_is_the_same_in_every_process():
     script = MODULE.format(limit=1, divisor=1, addend="(src in {'x', 'y', 'z'})") + (
         "LIMITS['cycle'] = LIMITS\n"
-        "from dagster_ips.query.code_digest import code_digest\nprint(code_digest(export))"
+        "from dagster_ips.query.identity.code_digest import code_digest\nprint(code_digest(export))"
     )
     printed = {
         subprocess.check_output([sys.executable, "-c", script], env={**os.environ, "PYTHONHASHSEED": seed})

@@ -10,7 +10,7 @@ import pytest
 from pyspark.sql import functions as F
 
 from dagster_ips import ApplyChanges, Audit, Auto, clean
-from dagster_ips.batch import state_tables
+from dagster_ips.batch.state import state_tables
 from dagster_ips.iceberg import own_files, placement
 from dagster_ips.iceberg.table import TableState
 from tests import faults

@@ -17,7 +17,7 @@ from dagster_ips import (
     RecomputeRange,
 )
 from dagster_ips.iceberg.deletes import ONLY_LIVE_ROWS
-from dagster_ips.query.expression_cost import is_cheap_to_repeat
+from dagster_ips.query.replay.expression_cost import is_cheap_to_repeat
 from dagster_ips.spark.keys import KeySet
 from dagster_ips.strategies import merge_rows
 from dagster_ips.strategies.key_resolver import KeyResolver

@@ -20,7 +20,7 @@ from dagster_ips.assets.op_builder import KINDS
 from dagster_ips.assets.run_tags import with_refresh_hint
 from dagster_ips.assets.source import AssetLike, CoercibleToAssetKey, Source, table_spec
 from dagster_ips.assets.step import run_step
-from dagster_ips.batch.changes import Changes
+from dagster_ips.batch.capture.changes import Changes
 from dagster_ips.batch.definition import Definition, Output, SourceDefinition
 from dagster_ips.errors import DefinitionError
 from dagster_ips.spark.audits import Audit

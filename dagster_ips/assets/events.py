@@ -12,7 +12,7 @@ import dagster as dg
 from dagster_ips.assets import dagster_internals, partitions
 from dagster_ips.assets.io_manager import Published
 from dagster_ips.assets.metadata import DATA_VERSION, batch_metadata, partition_metadata
-from dagster_ips.batch.decision import Mode
+from dagster_ips.batch.decide.decision import Mode
 from dagster_ips.batch.definition import Definition
 from dagster_ips.batch.outcome import Outcome
 from dagster_ips.spark.row_counts import PartitionValues, RowCounts

@@ -15,11 +15,11 @@ import dagster as dg
 from pydantic import BaseModel
 
 from dagster_ips.assets.dagster_internals import specs
+from dagster_ips.batch.capture.inputs import Function
 from dagster_ips.batch.definition import Definition
-from dagster_ips.batch.inputs import Function
 from dagster_ips.errors import IPSError
-from dagster_ips.query.code_digest import code_digest, function_digest, outside_digests
-from dagster_ips.query.outside_inputs import secret_digest
+from dagster_ips.query.identity.code_digest import code_digest, function_digest, outside_digests
+from dagster_ips.query.identity.outside_inputs import secret_digest
 from dagster_ips.spark.config.settings import SECRET_NAMES
 
 DEFINITION = "dagster_ips/definition"

@@ -18,7 +18,7 @@ from dagster_ips.assets.incremental import known_definitions
 from dagster_ips.assets.metadata import table_metadata
 from dagster_ips.assets.source import TABLE, catalog_in
 from dagster_ips.assets.whole_table import read_whole, write_whole
-from dagster_ips.batch.decision import FULL_REFRESH_TAG
+from dagster_ips.batch.decide.decision import FULL_REFRESH_TAG
 from dagster_ips.batch.environment import LOG, Environment
 from dagster_ips.errors import DefinitionError, IPSError
 from dagster_ips.spark.tuning import check_overrides

@@ -8,7 +8,7 @@ from typing import Any
 
 import dagster as dg
 
-from dagster_ips.batch.decision import Mode, Plan
+from dagster_ips.batch.decide.decision import Mode, Plan
 from dagster_ips.batch.outcome import Outcome, Reading
 from dagster_ips.iceberg.ranges import ChangeRange, to_python
 from dagster_ips.iceberg.schema import columns

@@ -13,7 +13,7 @@ import dagster as dg
 
 from dagster_ips.assets.run_tags import USER_TAGS
 from dagster_ips.assets.source import CoercibleToAssetKey
-from dagster_ips.batch.changes import Changes
+from dagster_ips.batch.capture.changes import Changes
 from dagster_ips.errors import DefinitionError
 
 KINDS = frozenset({"iceberg", "spark"})

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 import dagster as dg
 
-from dagster_ips.batch.decision import DISCARD_HISTORY_TAG, FULL_REFRESH_TAG
+from dagster_ips.batch.decide.decision import DISCARD_HISTORY_TAG, FULL_REFRESH_TAG
 from dagster_ips.errors import IPSError
 from dagster_ips.iceberg.schema import digest
 

@@ -14,10 +14,10 @@ from dagster_ips.assets.events import Reporter
 from dagster_ips.assets.incremental import Incremental
 from dagster_ips.assets.io_manager import IPSIOManager, SourceConfig
 from dagster_ips.assets.whole_table import read_whole
-from dagster_ips.batch.decision import FULL_REFRESH_TAG, Plan
+from dagster_ips.batch.decide.decision import FULL_REFRESH_TAG, Plan
+from dagster_ips.batch.decide.pending import Request
 from dagster_ips.batch.definition import Definition
 from dagster_ips.batch.environment import Environment
-from dagster_ips.batch.pending import Request
 from dagster_ips.batch.run import run
 from dagster_ips.errors import IPSError
 from dagster_ips.spark.audits import AuditError, AuditResult, run_audit

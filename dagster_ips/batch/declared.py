@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from dagster_ips.batch.decision import Mode
-from dagster_ips.batch.edits import FunctionChange, declared_digest, find_change
-from dagster_ips.batch.inputs import Inputs
-from dagster_ips.batch.query_reader import QueryReader
-from dagster_ips.batch.stored_rows import StoredRows
+from dagster_ips.batch.capture.inputs import Inputs
+from dagster_ips.batch.compile.edits import FunctionChange, declared_digest, find_change
+from dagster_ips.batch.compile.query_reader import QueryReader
+from dagster_ips.batch.compile.stored_rows import StoredRows
+from dagster_ips.batch.decide.decision import Mode
 from dagster_ips.batch.verdict import Judgement, judge
 from dagster_ips.errors import StrategyError
-from dagster_ips.query import java_errors
+from dagster_ips.jvm import java_errors
 from dagster_ips.query.findings import KeyLineage
 from dagster_ips.reasons import Cause, NeedsFallback
 

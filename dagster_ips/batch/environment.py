@@ -13,15 +13,15 @@ from pyspark.sql import SparkSession
 
 from dagster_ips.arguments import resolve
 from dagster_ips.batch.catalogs import CatalogConfig, Catalogs
-from dagster_ips.batch.decision import Plan, decide
+from dagster_ips.batch.decide.decision import Plan, decide
+from dagster_ips.batch.decide.pending import Request, find_pending_work
 from dagster_ips.batch.definition import Definition, SourceDefinition
-from dagster_ips.batch.pending import Request, find_pending_work
 from dagster_ips.errors import IPSError
 from dagster_ips.iceberg.commits import CatalogCommitter, Committer
 from dagster_ips.iceberg.lake import Lake
 from dagster_ips.iceberg.table import TableState
+from dagster_ips.jvm import java_errors
 from dagster_ips.phases import Stopwatch
-from dagster_ips.query import java_errors
 from dagster_ips.spark import session
 from dagster_ips.spark.committer import SparkCommitter
 from dagster_ips.spark.partitions import Partitions

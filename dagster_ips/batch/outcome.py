@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from dagster_ips.batch.decision import Mode, Plan
-from dagster_ips.batch.reading import SourceInput
+from dagster_ips.batch.capture.reading import SourceInput
+from dagster_ips.batch.decide.decision import Mode, Plan
 from dagster_ips.iceberg.cursor import Cursor
 from dagster_ips.iceberg.extent import Volume
 from dagster_ips.iceberg.fingerprint import Verdict

@@ -12,9 +12,9 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
+from dagster_ips.batch.decide.pending import PendingWork, SourceSpan
 from dagster_ips.batch.definition import Definition
 from dagster_ips.batch.environment import Environment
-from dagster_ips.batch.pending import PendingWork, SourceSpan
 from dagster_ips.errors import CatalogError, IPSError
 from dagster_ips.iceberg import cursor as cursors, retention, services
 from dagster_ips.iceberg.cursor import Cursor

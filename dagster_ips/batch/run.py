@@ -8,15 +8,15 @@ from contextlib import suppress
 from dataclasses import replace
 
 from dagster_ips.batch import pins, upkeep
-from dagster_ips.batch.analysis import analyze
-from dagster_ips.batch.decision import Mode, Plan, decide
+from dagster_ips.batch.capture.inputs import Function, Inputs
+from dagster_ips.batch.capture.reading import Reader
+from dagster_ips.batch.compute.analysis import analyze
+from dagster_ips.batch.decide.decision import Mode, Plan, decide
+from dagster_ips.batch.decide.pending import Request
 from dagster_ips.batch.definition import Definition
 from dagster_ips.batch.environment import Environment
-from dagster_ips.batch.execution import execute, execute_external
-from dagster_ips.batch.inputs import Function, Inputs
 from dagster_ips.batch.outcome import Outcome
-from dagster_ips.batch.pending import Request
-from dagster_ips.batch.reading import Reader
+from dagster_ips.batch.write.execution import execute, execute_external
 from dagster_ips.errors import (
     ConflictError,
     DefinitionError,

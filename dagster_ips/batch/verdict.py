@@ -5,19 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from dagster_ips.batch.derivation import Derivation, derive
-from dagster_ips.batch.edits import FunctionChange, declared_digest, fingerprint
-from dagster_ips.batch.query_reader import QueryReader
+from dagster_ips.batch.compile.derivation import Derivation, derive
+from dagster_ips.batch.compile.edits import FunctionChange, declared_digest, fingerprint
+from dagster_ips.batch.compile.query_reader import QueryReader
 from dagster_ips.errors import StrategyError
 from dagster_ips.iceberg.fingerprint import Verdict
 from dagster_ips.iceberg.schema import digest
 from dagster_ips.iceberg.table import TableState
-from dagster_ips.query.explanation import fitting_strategy
 from dagster_ips.query.findings import Findings, KeyLineage, without_strings
-from dagster_ips.query.parsing import engine, unreadable_on_error
-from dagster_ips.query.repeatability import draws_for_lookup_rows
+from dagster_ips.query.plan.explanation import fitting_strategy
+from dagster_ips.query.read.parsing import engine, unreadable_on_error
+from dagster_ips.query.read.repeatability import draws_for_lookup_rows
+from dagster_ips.query.read.volatility import has_volatile_rows, numbered_columns
 from dagster_ips.query.row_independence import opaque_steps
-from dagster_ips.query.volatility import has_volatile_rows, numbered_columns
 from dagster_ips.reasons import NotIncremental
 from dagster_ips.spark import session, sql
 

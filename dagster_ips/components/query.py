@@ -14,7 +14,7 @@ from pyspark.errors import AnalysisException
 from pyspark.sql import DataFrame, types as T
 
 from dagster_ips.assets.incremental import CODE_DIGEST, SQL_VERSION
-from dagster_ips.batch.changes import Changes
+from dagster_ips.batch.capture.changes import Changes
 from dagster_ips.components.sql_text import SqlText, Token, sql_error
 from dagster_ips.errors import DefinitionError, IPSError
 from dagster_ips.iceberg.ranges import EPOCH, UNBOUNDED, micros, to_python

@@ -8,11 +8,11 @@ from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING
 
 from dagster_ips.arguments import check_table_name, resolve
-from dagster_ips.batch.changes import Changes
+from dagster_ips.batch.capture.changes import Changes
+from dagster_ips.batch.capture.reading import Reader, SourceInput
+from dagster_ips.batch.decide.pending import SourceSpan, batch_id, snapshot_at
 from dagster_ips.batch.definition import SourceDefinition
 from dagster_ips.batch.environment import Environment
-from dagster_ips.batch.pending import SourceSpan, batch_id, snapshot_at
-from dagster_ips.batch.reading import Reader, SourceInput
 from dagster_ips.consumer.saved import SOURCE
 
 if TYPE_CHECKING:

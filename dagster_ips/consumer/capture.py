@@ -6,11 +6,11 @@ from contextlib import closing
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from dagster_ips.batch.changes import Changes
+from dagster_ips.batch.capture.changes import Changes
+from dagster_ips.batch.capture.reading import Reader, SourceInput
+from dagster_ips.batch.decide.pending import SourceSpan
 from dagster_ips.batch.definition import SourceDefinition
 from dagster_ips.batch.environment import Environment
-from dagster_ips.batch.pending import SourceSpan
-from dagster_ips.batch.reading import Reader, SourceInput
 from dagster_ips.consumer import saved as saving
 from dagster_ips.consumer.saved import SOURCE, SavedCapture
 from dagster_ips.errors import ConflictError, IPSError

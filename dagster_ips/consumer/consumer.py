@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from dagster_ips.arguments import check_flag, check_table_name, resolve
 from dagster_ips.batch import pins
-from dagster_ips.batch.decision import Mode, Plan
+from dagster_ips.batch.capture.inputs import Inputs
+from dagster_ips.batch.capture.reading import Reader
+from dagster_ips.batch.decide.decision import Mode, Plan
+from dagster_ips.batch.decide.pending import Request
 from dagster_ips.batch.definition import Definition, SourceDefinition
 from dagster_ips.batch.environment import Environment
-from dagster_ips.batch.inputs import Inputs
-from dagster_ips.batch.pending import Request
-from dagster_ips.batch.reading import Reader
 from dagster_ips.consumer.capture import Capture
 from dagster_ips.consumer.saved import SOURCE, SavedCapture
 from dagster_ips.errors import DefinitionError, FallbackError

@@ -7,10 +7,10 @@ from contextlib import suppress
 from typing import Literal
 
 from dagster_ips.batch import pins
+from dagster_ips.batch.decide.pending import SourceSpan
 from dagster_ips.batch.definition import Definition, SourceDefinition
 from dagster_ips.batch.environment import Environment
-from dagster_ips.batch.pending import SourceSpan
-from dagster_ips.batch.publishing import advance_shared_cursor
+from dagster_ips.batch.write.publishing import advance_shared_cursor
 from dagster_ips.errors import ConflictError, CursorError, IPSError
 from dagster_ips.iceberg import cursor as cursors, icdc, refs
 from dagster_ips.iceberg.cursor import Cursor, Position

@@ -22,7 +22,7 @@ from dagster_ips.assets.op_builder import KINDS
 from dagster_ips.assets.run_tags import ADOPT_TAG
 from dagster_ips.assets.source import AssetLike, CoercibleToAssetKey, table_spec
 from dagster_ips.assets.step import io_manager
-from dagster_ips.batch.decision import FULL_REFRESH_TAG
+from dagster_ips.batch.decide.decision import FULL_REFRESH_TAG
 from dagster_ips.errors import DefinitionError, IPSError
 from dagster_ips.landing.definition import Landing
 from dagster_ips.landing.run import Landed, land

@@ -7,13 +7,14 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from dagster_ips.arguments import UPKEEP_SWITCH
-from dagster_ips.batch import pins, state_lifetime, upkeep
+from dagster_ips.batch import pins, upkeep
 from dagster_ips.batch.environment import Environment
+from dagster_ips.batch.state import state_lifetime
 from dagster_ips.errors import IPSError
 from dagster_ips.iceberg import compaction, cursor as cursors, refs, retention, retries
 from dagster_ips.iceberg.table import MAIN, TableState
+from dagster_ips.jvm import java_errors
 from dagster_ips.landing import epochs
-from dagster_ips.query import java_errors
 from dagster_ips.spark.procedures import Procedures
 
 _MAX_ATTEMPTS = 3

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
-from dagster_ips.batch import state_tables
-from dagster_ips.batch.decision import Mode, Plan, changed_definition
+from dagster_ips.batch.decide.decision import Mode, Plan, changed_definition
+from dagster_ips.batch.decide.pending import Request, SourceSpan
 from dagster_ips.batch.environment import Environment
-from dagster_ips.batch.pending import Request, SourceSpan
+from dagster_ips.batch.state import state_tables
 from dagster_ips.iceberg.capture import capture
 from dagster_ips.iceberg.extent import estimate_ranges
 from dagster_ips.iceberg.manifests import Manifests

@@ -1,1 +1,1 @@
-"""The user's query: call it, and inspect its plan and its errors. Only this package may use py4j."""
+"""The user's query: read it, derive its incremental plan, and replay its operators over changed rows."""

@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from dagster_ips.query.builder import LIMITS
-from dagster_ips.query.catalyst import Expression, function_of
-from dagster_ips.query.operators import Aggregate, FullJoin, Grouped, Join, Operator, RowWise
+from dagster_ips.jvm.catalyst import Expression, function_of
+from dagster_ips.query.read.builder import LIMITS
+from dagster_ips.query.read.operators import Aggregate, FullJoin, Grouped, Join, Operator, RowWise
 from dagster_ips.spark.pruning import UNITS
 
 _STRING = re.compile(r"'(?:[^'\\]|\\.)*'")

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
-from dagster_ips.query.catalyst import Expression
-from dagster_ips.query.operators import Join, Operator, RowWise, Scan, Union, has_floats
+from dagster_ips.jvm.catalyst import Expression
 from dagster_ips.query.periods import Period
+from dagster_ips.query.read.operators import Join, Operator, RowWise, Scan, Union, has_floats
 from dagster_ips.query.row_independence import follows
 from dagster_ips.query.window_reach import Reach, total_reach, window_reach
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from dagster_ips.query.builder import ORDERING
-from dagster_ips.query.catalyst import Column, Expression, function_of
+from dagster_ips.jvm.catalyst import Column, Expression, function_of
 from dagster_ips.query.findings import Findings, label, shown
-from dagster_ips.query.lineage import below
-from dagster_ips.query.operators import Aggregate, Operator, RowWise, Union
+from dagster_ips.query.plan.lineage import below
+from dagster_ips.query.read.builder import ORDERING
+from dagster_ips.query.read.operators import Aggregate, Operator, RowWise, Union
 from dagster_ips.query.row_independence import combines_rows, follows, needs_other_rows
 
 _ROLES = {"Sum": "sum", "Count": "sum", "Min": "min", "Max": "max"}

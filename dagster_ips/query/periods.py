@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from dagster_ips.iceberg.ranges import MICROS_PER_DAY, MICROS_PER_HOUR
-from dagster_ips.query.catalyst import Expression
+from dagster_ips.jvm.catalyst import Expression
 from dagster_ips.spark.pruning import UNITS
 
 _DAYS = {"day": (1, 1), "week": (7, 7), "month": (28, 31), "quarter": (90, 92), "year": (365, 366)}

@@ -9,7 +9,7 @@ from typing import cast
 from pyspark.sql import DataFrame, types as T
 
 from dagster_ips.errors import StrategyError
-from dagster_ips.query.repeatability import with_new_seeds
+from dagster_ips.query.read.repeatability import with_new_seeds
 from dagster_ips.spark.rows import conform
 
 

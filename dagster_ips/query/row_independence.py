@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence, Set
 
-from dagster_ips.query.builder import ORDERING, conjuncts
-from dagster_ips.query.catalyst import Expression, Java, function_of, items
+from dagster_ips.jvm.catalyst import Expression, Java, function_of, items
 from dagster_ips.query.findings import Findings, label
-from dagster_ips.query.lineage import below
-from dagster_ips.query.operators import Aggregate, Grouped, GroupedMap, Join, Opaque, Operator, Union
+from dagster_ips.query.plan.lineage import below
+from dagster_ips.query.read.builder import ORDERING, conjuncts
+from dagster_ips.query.read.operators import Aggregate, Grouped, GroupedMap, Join, Opaque, Operator, Union
 
 _PICKING = {"First", "Last", "AnyValue", "MaxBy"}
 _RANKS = {"RowNumber", "Rank", "DenseRank"}

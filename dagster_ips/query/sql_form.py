@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from dagster_ips.query.catalyst import Expression, items
-from dagster_ips.query.operators import Scan
-from dagster_ips.query.optimizer import optimize, planning_settings
-from dagster_ips.query.restriction import pruning_text
+from dagster_ips.jvm.catalyst import Expression, items
+from dagster_ips.query.read.operators import Scan
+from dagster_ips.query.read.optimizer import optimize, planning_settings
+from dagster_ips.query.replay.restriction import pruning_text
 from dagster_ips.spark import session
 
 

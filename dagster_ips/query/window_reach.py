@@ -9,10 +9,10 @@ from functools import reduce
 from operator import or_
 
 from dagster_ips.iceberg.ranges import MICROS_PER_DAY
-from dagster_ips.query.catalyst import Expression
-from dagster_ips.query.operators import Aggregate, Grouped, Operator, RowWise
+from dagster_ips.jvm.catalyst import Expression
 from dagster_ips.query.periods import Period, shared_period, truncation
-from dagster_ips.query.stability import windows_in
+from dagster_ips.query.read.operators import Aggregate, Grouped, Operator, RowWise
+from dagster_ips.query.read.stability import windows_in
 from dagster_ips.spark.time_zone import is_utc
 
 _SECOND = 10**6

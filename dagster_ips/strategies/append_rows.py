@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from dagster_ips.query.findings import Findings
-from dagster_ips.query.parsing import ParsedQuery
+from dagster_ips.query.read.parsing import ParsedQuery
 from dagster_ips.query.row_independence import combining_operators, needs_other_rows
 from dagster_ips.reasons import Cause, NeedsFallback
 from dagster_ips.spark.edit import Edit

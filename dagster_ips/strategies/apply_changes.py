@@ -11,12 +11,12 @@ from pyspark.sql import DataFrame, functions as F, types as T
 
 from dagster_ips.errors import DefinitionError, StrategyError
 from dagster_ips.query.findings import Findings
-from dagster_ips.query.lineage import below
-from dagster_ips.query.operators import Aggregate, Grouped
-from dagster_ips.query.parsing import ParsedQuery
+from dagster_ips.query.plan.lineage import below
 from dagster_ips.query.query import Scope
+from dagster_ips.query.read.operators import Aggregate, Grouped
+from dagster_ips.query.read.parsing import ParsedQuery
+from dagster_ips.query.read.volatility import has_volatile_rows
 from dagster_ips.query.row_independence import combining_operators, needs_other_rows
-from dagster_ips.query.volatility import has_volatile_rows
 from dagster_ips.reasons import Cause, NeedsFallback
 from dagster_ips.spark import session
 from dagster_ips.spark.delta import Delta

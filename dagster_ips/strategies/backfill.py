@@ -6,11 +6,11 @@ from dataclasses import replace
 
 from pyspark.sql import DataFrame
 
-from dagster_ips.query.pushdown_barrier import safe_to_filter
 from dagster_ips.spark import sql
 from dagster_ips.spark.edit import Edit, replace_keys
 from dagster_ips.spark.keys import profile, select_keys
 from dagster_ips.spark.partitions import Partitions
+from dagster_ips.spark.pushdown_barrier import safe_to_filter
 from dagster_ips.spark.rows import materialize
 from dagster_ips.spark.types import can_be_key
 from dagster_ips.strategies.base import Strategy

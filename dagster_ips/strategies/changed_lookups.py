@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 from pyspark.sql import DataFrame, functions as F
 
-from dagster_ips.query.catalyst import Expression
+from dagster_ips.jvm.catalyst import Expression
 from dagster_ips.query.findings import Findings, KeyLineage
 from dagster_ips.query.key_origins import Origin, origins
-from dagster_ips.query.operators import Union
-from dagster_ips.query.parsing import ParsedQuery, unreadable_on_error
+from dagster_ips.query.read.operators import Union
+from dagster_ips.query.read.parsing import ParsedQuery, unreadable_on_error
 from dagster_ips.query.row_independence import follows
 from dagster_ips.query.sql_form import sql_for
 from dagster_ips.reasons import Cause, NeedsFallback, NotIncremental

@@ -6,12 +6,12 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from dagster_ips.query.catalyst import Expression
+from dagster_ips.jvm.catalyst import Expression
 from dagster_ips.query.findings import Findings, KeyLineage, label, without_strings
 from dagster_ips.query.key_origins import Origin, origins
-from dagster_ips.query.operators import FullJoin, Grouped, GroupedMap, Join, Opaque, RowWise
-from dagster_ips.query.parsing import ParsedQuery
 from dagster_ips.query.periods import Period
+from dagster_ips.query.read.operators import FullJoin, Grouped, GroupedMap, Join, Opaque, RowWise
+from dagster_ips.query.read.parsing import ParsedQuery
 from dagster_ips.query.row_independence import follows
 from dagster_ips.query.sql_form import gives, parsed, sql_for
 from dagster_ips.query.window_reach import Reach, is_ordered_window

@@ -11,7 +11,7 @@ from pyspark.sql import DataFrame
 from dagster_ips.errors import DefinitionError, StrategyError
 from dagster_ips.query.findings import Findings
 from dagster_ips.query.merge_roles import Partial, judge_groups, partial_results
-from dagster_ips.query.parsing import ParsedQuery
+from dagster_ips.query.read.parsing import ParsedQuery
 from dagster_ips.spark.edit import Edit
 from dagster_ips.spark.types import kind_of
 from dagster_ips.strategies.base import MERGE_ON_READ, Strategy

@@ -10,11 +10,10 @@ from pyspark.sql import DataFrame
 
 from dagster_ips.errors import StrategyError
 from dagster_ips.iceberg.bounds import Bounds, can_prune
-from dagster_ips.query.expression_cost import is_cheap_to_repeat
 from dagster_ips.query.findings import Findings
-from dagster_ips.query.parsing import ParsedQuery
-from dagster_ips.query.pushdown_barrier import without_pushdown
 from dagster_ips.query.query import Scope
+from dagster_ips.query.read.parsing import ParsedQuery
+from dagster_ips.query.replay.expression_cost import is_cheap_to_repeat
 from dagster_ips.query.row_independence import combining_operators, judge_ahead_of_latest, needs_other_rows
 from dagster_ips.reasons import BrokenInvariant
 from dagster_ips.spark import sql
@@ -24,6 +23,7 @@ from dagster_ips.spark.invariants import REMOVED_ROW_NOT_STORED
 from dagster_ips.spark.keys import key_names, select_keys
 from dagster_ips.spark.partitions import Partitions
 from dagster_ips.spark.pruning import bare_name
+from dagster_ips.spark.pushdown_barrier import without_pushdown
 from dagster_ips.spark.row_counts import RowCounts
 from dagster_ips.spark.rows import materialize, union
 from dagster_ips.spark.types import kind_of, tie_order, type_of

@@ -10,8 +10,8 @@ from pyspark.sql import DataFrame, functions as F
 
 from dagster_ips.errors import StrategyError
 from dagster_ips.query.findings import Findings, label
-from dagster_ips.query.operators import FullJoin, Join, Union
-from dagster_ips.query.parsing import ParsedQuery
+from dagster_ips.query.read.operators import FullJoin, Join, Union
+from dagster_ips.query.read.parsing import ParsedQuery
 from dagster_ips.query.row_independence import (
     combining_operators,
     follows,

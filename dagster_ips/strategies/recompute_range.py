@@ -21,15 +21,15 @@ from dagster_ips.iceberg.ranges import (
     union,
 )
 from dagster_ips.query.findings import Findings
-from dagster_ips.query.parsing import ParsedQuery
 from dagster_ips.query.periods import Period
-from dagster_ips.query.pushdown_barrier import without_pushdown
 from dagster_ips.query.query import Scope
+from dagster_ips.query.read.parsing import ParsedQuery
 from dagster_ips.spark import sql
 from dagster_ips.spark.delta import ADDED_COPIES, WEIGHT, Delta, differing
 from dagster_ips.spark.edit import Edit, Removal
 from dagster_ips.spark.partitions import Partitions
 from dagster_ips.spark.pruning import bare_name, base_column, filter_for
+from dagster_ips.spark.pushdown_barrier import without_pushdown
 from dagster_ips.spark.rows import materialize, union as union_rows
 from dagster_ips.spark.time_zone import is_utc
 from dagster_ips.spark.types import kind_of, type_of

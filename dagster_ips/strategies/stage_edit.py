@@ -9,14 +9,14 @@ from functools import cached_property, partial
 from pyspark.sql import DataFrame
 
 from dagster_ips.iceberg.bounds import INTEGERS
-from dagster_ips.query.builder import is_key_type
-from dagster_ips.query.catalyst import Expression
-from dagster_ips.query.change_rules import change_of, is_change_exact
-from dagster_ips.query.evaluation import Evaluation, Version
-from dagster_ips.query.lineage import below, scanned_columns
-from dagster_ips.query.operators import Scan, has_floats
-from dagster_ips.query.restriction import Restriction
-from dagster_ips.query.stages import Method, Stage
+from dagster_ips.jvm.catalyst import Expression
+from dagster_ips.query.plan.lineage import below, scanned_columns
+from dagster_ips.query.plan.stages import Method, Stage
+from dagster_ips.query.read.builder import is_key_type
+from dagster_ips.query.read.operators import Scan, has_floats
+from dagster_ips.query.replay.change_rules import change_of, is_change_exact
+from dagster_ips.query.replay.evaluation import Evaluation, Version
+from dagster_ips.query.replay.restriction import Restriction
 from dagster_ips.reasons import BrokenInvariant, Cause, NeedsFallback
 from dagster_ips.spark import sql
 from dagster_ips.spark.delta import Delta

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 
 from pyspark.sql import DataFrame, functions as F
 
-from dagster_ips.batch.decision import Mode
+from dagster_ips.batch.capture.inputs import Function
+from dagster_ips.batch.decide.decision import Mode
+from dagster_ips.batch.decide.pending import Request
 from dagster_ips.batch.definition import Definition
 from dagster_ips.batch.environment import Environment
-from dagster_ips.batch.inputs import Function
 from dagster_ips.batch.outcome import Outcome
-from dagster_ips.batch.pending import Request
 from dagster_ips.batch.run import run
 from dagster_ips.operations.verify.options import Options
 from dagster_ips.operations.verify.recompute import compare_with_target

@@ -10,7 +10,7 @@ import dagster as dg
 
 from dagster_ips.assets.launching.steps import started_steps
 from dagster_ips.assets.run_tags import ATTEMPT_TAG, BATCH_TAG, SERIES_TAG, is_shared, of_asset, value_for
-from dagster_ips.batch.decision import Plan
+from dagster_ips.batch.decide.decision import Plan
 from dagster_ips.iceberg.schema import digest
 from dagster_ips.iceberg.table import TableState
 

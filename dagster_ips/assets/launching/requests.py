@@ -13,7 +13,7 @@ from dagster_ips.assets.incremental import VERIFY_CHECK
 from dagster_ips.assets.launching.groups import Group, Launch
 from dagster_ips.assets.metadata import ranges_json, snapshot_text
 from dagster_ips.assets.run_tags import ATTEMPT_TAG, BATCH_TAG, CODE_TAG, SERIES_TAG, of_asset
-from dagster_ips.batch.decision import Mode, Plan
+from dagster_ips.batch.decide.decision import Mode, Plan
 from dagster_ips.batch.environment import Environment
 from dagster_ips.iceberg import icdc
 from dagster_ips.iceberg.extent import default_range_columns, estimate_ranges

@@ -18,15 +18,15 @@ from dagster_ips.assets.launching.in_flight import SLOW_SECONDS
 from dagster_ips.assets.launching.requests import checks_to_run, planned_inputs
 from dagster_ips.assets.launching.tables import Tables
 from dagster_ips.assets.metadata import lag_seconds
-from dagster_ips.batch import quarantine
-from dagster_ips.batch.decision import Mode, Plan, decide
+from dagster_ips.batch.decide.decision import Mode, Plan, decide
+from dagster_ips.batch.decide.pending import Request, find_pending_work
 from dagster_ips.batch.environment import Environment
-from dagster_ips.batch.pending import Request, find_pending_work
 from dagster_ips.batch.pins import pin_cursor
+from dagster_ips.batch.state import quarantine
 from dagster_ips.errors import IPSError
 from dagster_ips.iceberg import cursor as cursors
 from dagster_ips.phases import Phase
-from dagster_ips.query.code_digest import code_digest
+from dagster_ips.query.identity.code_digest import code_digest
 from dagster_ips.reasons import Cause, Reason
 
 # Dagster ends a tick after 60 s. Past these, ranges are left out, and then assets wait for the next tick.

@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 import dagster as dg
 
 from dagster_ips.assets.dagster_internals import run_selection
-from dagster_ips.batch import state_tables
 from dagster_ips.batch.environment import Environment
+from dagster_ips.batch.state import state_tables
 from dagster_ips.errors import IPSError
 from dagster_ips.iceberg import icdc
 from dagster_ips.iceberg.table import TableState

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from dagster_ips.batch import state_lifetime, state_tables
+from dagster_ips.batch.state import state_lifetime, state_tables
 from dagster_ips.errors import IPSError
 from dagster_ips.iceberg import cursor as cursors, history, icdc, refs
 from dagster_ips.iceberg.cursor import CursorLookup

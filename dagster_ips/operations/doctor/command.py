@@ -6,11 +6,11 @@ import time
 from collections.abc import Sequence
 from functools import partial
 
-from dagster_ips.batch import state_tables
-from dagster_ips.batch.decision import Mode
+from dagster_ips.batch.capture.reading import Reader
+from dagster_ips.batch.decide.decision import Mode
 from dagster_ips.batch.definition import Definition, SourceDefinition
 from dagster_ips.batch.environment import Environment
-from dagster_ips.batch.reading import Reader
+from dagster_ips.batch.state import state_tables
 from dagster_ips.errors import IPSError
 from dagster_ips.iceberg.capture import capture_snapshot
 from dagster_ips.iceberg.manifests import Manifests

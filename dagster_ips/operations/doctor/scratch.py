@@ -8,8 +8,8 @@ from contextlib import suppress
 
 from pyspark.sql import SparkSession
 
+from dagster_ips.batch.capture.reading import Reader
 from dagster_ips.batch.environment import Environment
-from dagster_ips.batch.reading import Reader
 from dagster_ips.errors import CatalogError, ConflictError, IPSError
 from dagster_ips.iceberg import services
 from dagster_ips.iceberg.capture import capture_snapshot

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from dagster_ips.batch.decision import changed_definition, lossy_rebuild
-from dagster_ips.batch.pending import SourceSpan
+from dagster_ips.batch.decide.decision import changed_definition, lossy_rebuild
+from dagster_ips.batch.decide.pending import SourceSpan
 from dagster_ips.errors import IPSError
 from dagster_ips.iceberg import history
 from dagster_ips.operations.project import Defs, Key, Project

@@ -6,14 +6,16 @@ import datetime as dt
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from dagster_ips.batch import pins, row_audits, state_tables
-from dagster_ips.batch.decision import lossy_rebuild
+from dagster_ips.batch import pins
+from dagster_ips.batch.capture.reading import Reader, SourceInput
+from dagster_ips.batch.capture.watermarks import positions
+from dagster_ips.batch.compute import row_audits
+from dagster_ips.batch.decide.decision import lossy_rebuild
+from dagster_ips.batch.decide.pending import PendingWork, Request, SourceSpan, owned_fields, snapshot_at
 from dagster_ips.batch.definition import Definition
 from dagster_ips.batch.environment import Environment
-from dagster_ips.batch.pending import PendingWork, Request, SourceSpan, owned_fields, snapshot_at
-from dagster_ips.batch.publishing import advance_cursor
-from dagster_ips.batch.reading import Reader, SourceInput
-from dagster_ips.batch.watermarks import positions
+from dagster_ips.batch.state import state_tables
+from dagster_ips.batch.write.publishing import advance_cursor
 from dagster_ips.errors import CursorError, IPSError
 from dagster_ips.iceberg import cursor as cursors, schema
 from dagster_ips.iceberg.cursor import Cursor, CursorLookup, Layout, Position

@@ -7,11 +7,12 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from dagster_ips.batch import pins, state_tables
-from dagster_ips.batch.decision import Mode, Plan
+from dagster_ips.batch import pins
+from dagster_ips.batch.capture.lookups import lookup_positions
+from dagster_ips.batch.decide.decision import Mode, Plan
+from dagster_ips.batch.decide.pending import SourceSpan
 from dagster_ips.batch.environment import Environment
-from dagster_ips.batch.lookups import lookup_positions
-from dagster_ips.batch.pending import SourceSpan
+from dagster_ips.batch.state import state_tables
 from dagster_ips.iceberg.ranges import to_python
 from dagster_ips.operations.project import Asset, Defs, Key, Project
 from dagster_ips.operations.status.lag import lag

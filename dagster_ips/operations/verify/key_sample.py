@@ -9,9 +9,9 @@ from random import Random
 
 from pyspark.sql import DataFrame, functions as F
 
-from dagster_ips.batch.inputs import Inputs
-from dagster_ips.batch.query_reader import QueryReader
-from dagster_ips.batch.reading import Reader, SourceInput
+from dagster_ips.batch.capture.inputs import Inputs
+from dagster_ips.batch.capture.reading import Reader, SourceInput
+from dagster_ips.batch.compile.query_reader import QueryReader
 from dagster_ips.errors import IPSError
 from dagster_ips.iceberg import schema
 from dagster_ips.iceberg.bounds import TEMPORAL
@@ -20,13 +20,13 @@ from dagster_ips.iceberg.manifests import Manifests
 from dagster_ips.iceberg.ranges import MICROS_PER_DAY, ChangeRange
 from dagster_ips.iceberg.table import TableState
 from dagster_ips.query.key_origins import origins
-from dagster_ips.query.operators import has_floats
-from dagster_ips.query.parsing import ParsedQuery
-from dagster_ips.query.pushdown_barrier import safe_to_filter
+from dagster_ips.query.read.operators import has_floats
+from dagster_ips.query.read.parsing import ParsedQuery
 from dagster_ips.query.sql_form import sql_for
 from dagster_ips.query.window_reach import Reach
 from dagster_ips.spark import sql
 from dagster_ips.spark.keys import KeySet, profile, select_keys
+from dagster_ips.spark.pushdown_barrier import safe_to_filter
 from dagster_ips.spark.rows import materialize, union
 from dagster_ips.spark.types import is_nested
 

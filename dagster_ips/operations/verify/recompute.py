@@ -7,23 +7,24 @@ from dataclasses import dataclass, replace
 
 from pyspark.sql import DataFrame, types as T
 
-from dagster_ips.batch import row_audits, state_tables
-from dagster_ips.batch.analysis import make_batch
-from dagster_ips.batch.decision import Plan, changed_definition
+from dagster_ips.batch.capture.inputs import Function, Inputs
+from dagster_ips.batch.capture.reading import Reader
+from dagster_ips.batch.compile.query_reader import QueryReader
+from dagster_ips.batch.compute import row_audits
+from dagster_ips.batch.compute.analysis import make_batch
+from dagster_ips.batch.decide.decision import Plan, changed_definition
+from dagster_ips.batch.decide.pending import SourceSpan, outside_writes, owned_fields
 from dagster_ips.batch.environment import Environment
-from dagster_ips.batch.inputs import Function, Inputs
-from dagster_ips.batch.pending import SourceSpan, outside_writes, owned_fields
-from dagster_ips.batch.query_reader import QueryReader
-from dagster_ips.batch.reading import Reader
+from dagster_ips.batch.state import state_tables
 from dagster_ips.errors import IPSError
 from dagster_ips.iceberg import schema
 from dagster_ips.operations.verify.key_sample import KeySample, draw
 from dagster_ips.operations.verify.options import Options
-from dagster_ips.query.pushdown_barrier import safe_to_filter
 from dagster_ips.query.query import Scope
 from dagster_ips.spark import sql
 from dagster_ips.spark.comparison import Difference, compare
 from dagster_ips.spark.partitions import Partitions
+from dagster_ips.spark.pushdown_barrier import safe_to_filter
 from dagster_ips.strategies.auto import WholeQuery
 from dagster_ips.strategies.merge_aggregates import MergeAggregates
 from dagster_ips.strategies.recompute_range import RecomputeRange

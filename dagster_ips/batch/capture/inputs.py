@@ -1,0 +1,136 @@
+"""All that one batch reads: its sources and lookups, as the function's arguments and as the next cursor."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import cached_property
+
+from pyspark.sql import DataFrame
+
+from dagster_ips.batch.capture import rewrites
+from dagster_ips.batch.capture.changes import Changes
+from dagster_ips.batch.capture.lookups import lookup_positions
+from dagster_ips.batch.capture.reading import Reader, SourceInput
+from dagster_ips.batch.capture.watermarks import positions
+from dagster_ips.batch.decide.decision import Mode, Plan
+from dagster_ips.iceberg.cursor import Cursor, Layout, LookupPosition, Position, least_watermark
+from dagster_ips.iceberg.table import TableState
+from dagster_ips.query.query import Scope
+
+Function = Callable[[Mapping[str, DataFrame | Changes]], object]
+"""The user's function, given its sources and lookups by name."""
+
+
+class Inputs:
+    """Captures each source's change at once. Everything else is read when it is first needed."""
+
+    def __init__(self, reader: Reader, plan: Plan, earlier: Inputs | None = None) -> None:
+        """`earlier` holds the incremental attempt that this full refresh replaces, whose reads are reused."""
+        self.reader, self.env, self.plan = reader, reader.env, plan
+        self.is_exact = plan.mode is Mode.FULL or plan.is_exact
+        """For the next cursor. The analysis may learn better."""
+        self.lookup_tables: dict[str, TableState] = {
+            name: earlier.lookup_tables[name] if earlier else self.env.load(lookup)
+            for name, lookup in plan.definition.lookups.items()
+        }
+        self.sources: list[SourceInput] = [
+            earlier.sources[i].as_full(span, plan.batch_id)
+            if earlier
+            else SourceInput(
+                reader,
+                span,
+                is_full=plan.mode is Mode.FULL,
+                batch_id=plan.batch_id,
+                range_columns=plan.definition.range_columns(span.name, span.table.fields, plan.cursor),
+            )
+            for i, span in enumerate(plan.sources)
+        ]
+
+    def at_cursor(self) -> Inputs:
+        """The sources and lookups as the stored rows reflect them, with no change pending."""
+        spans = (replace(s, to_snapshot=s.from_snapshot, goal=s.from_snapshot) for s in self.plan.sources)
+        past = Inputs(self.reader, replace(self.plan, sources=tuple(spans)))
+        recorded = self.plan.cursor.lookups if self.plan.cursor else {}
+        for name, table in self.lookup_tables.items():
+            if (
+                (at := recorded.get(name))
+                and at.uuid == table.uuid
+                and at.snapshot in (None, *table.snapshots)
+            ):
+                past.lookups[name] = self.reader.at(table, at.snapshot)
+        return past
+
+    @property
+    def tables(self) -> dict[str, TableState]:
+        """The sources and the lookups, by name."""
+        return {**{source.name: source.table for source in self.sources}, **self.lookup_tables}
+
+    @property
+    def has_changed_rows(self) -> bool:
+        return any(source.changed_size for source in self.sources)
+
+    @cached_property
+    def positions(self) -> dict[str, tuple[Position, Position]]:
+        """Each source's position before and after the batch."""
+        may_use_spark = self.plan.definition.output is not None
+        return {source.name: positions(source, may_use_spark=may_use_spark) for source in self.sources}
+
+    @property
+    def watermarks(self) -> tuple[int | None, int | None]:
+        before, after = zip(*self.positions.values(), strict=True)
+        return least_watermark(before), least_watermark(after)
+
+    @cached_property
+    def lookup_positions(self) -> dict[str, LookupPosition]:
+        return lookup_positions(self.env, self.plan, self.lookup_tables)
+
+    @cached_property
+    def lookups(self) -> dict[str, DataFrame]:
+        at = self.lookup_positions
+        return {name: self.reader.at(table, at[name].snapshot) for name, table in self.lookup_tables.items()}
+
+    @cached_property
+    def _last_rewrite(self) -> str | None:
+        return rewrites.last_rewrite(self.plan, self.sources)
+
+    def arguments(self, slices: Mapping[str, DataFrame], scope: Scope) -> dict[str, DataFrame | Changes]:
+        """The function's tables. A source with no slice gets its added rows, which only then need Spark."""
+        definition = self.plan.definition
+        arguments: dict[str, DataFrame | Changes] = {**self.lookups}
+        for source in self.sources:
+            takes_changes = source.name in definition.takes_changes
+            changes = Changes(
+                source.whole if takes_changes and scope is Scope.WHOLE else source,
+                slices.get(source.name),
+                is_empty=scope is Scope.EMPTY,
+                are_rows_added=scope is Scope.WHOLE or definition.strategy.takes_one_source,
+            )
+            arguments[source.name] = changes if takes_changes else changes.rows
+        return arguments
+
+    def next_cursor(self, target: TableState | None = None, layout: Layout | None = None) -> Cursor:
+        """The cursor after this batch. With no `target`, it gets its place when it is committed."""
+        plan = self.plan
+        time_zone = self.env.sessions.time_zone() or (
+            plan.cursor.definition.time_zone if plan.cursor else None
+        )
+        return Cursor(
+            target_uuid=target.uuid if target else "",
+            base=plan.target.head if target and plan.target else None,
+            sources={name: after for name, (_, after) in self.positions.items()},
+            definition=plan.definition.fingerprint(time_zone),
+            lookups=self.lookup_positions,
+            query=plan.cursor.query if plan.cursor and plan.mode is not Mode.FULL else None,
+            verdict=plan.cursor.verdict if plan.cursor and plan.mode is not Mode.FULL else None,
+            states=plan.cursor.states if plan.cursor and plan.mode is not Mode.FULL else {},
+            layout=layout,
+            is_partial=plan.definition.is_partial,
+            is_exact=self.is_exact and plan.definition.output is not None,
+            keeps_history=rewrites.keeps_history(plan, self.sources),
+            last_rewrite=self._last_rewrite,
+            is_asset=plan.definition.is_asset,
+            run_id=self.env.run_id,
+            previous_owners=plan.previous_owners,
+            row_audits=plan.definition.output.row_audits_digest if plan.definition.output else None,
+        )

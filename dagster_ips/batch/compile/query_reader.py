@@ -1,0 +1,244 @@
+"""Read an asset's query over its tables' schemas: today's and, after a change, those at the cursor."""
+
+from __future__ import annotations
+
+import datetime as dt
+import io
+import re
+from collections.abc import Mapping
+from contextlib import redirect_stdout, suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NoReturn
+
+from pyspark.sql import DataFrame, types as T
+
+from dagster_ips.batch.capture.changes import Changes
+from dagster_ips.batch.capture.inputs import Function
+from dagster_ips.batch.capture.output_columns import with_added_marked
+from dagster_ips.batch.capture.reading import Reader
+from dagster_ips.batch.definition import Definition
+from dagster_ips.errors import IPSError, StrategyError
+from dagster_ips.iceberg import schema
+from dagster_ips.iceberg.cursor import Cursor
+from dagster_ips.iceberg.fingerprint import QueryFingerprint
+from dagster_ips.iceberg.lake import redact
+from dagster_ips.iceberg.table import TableState
+from dagster_ips.query.identity.schema_impact import altered_by_schemas
+from dagster_ips.query.query import require_frame
+from dagster_ips.query.read.named_tables import tables_read_by_name
+from dagster_ips.query.read.operators import GroupedMap
+from dagster_ips.query.read.parsing import ParsedQuery, parse_frame, parse_query
+from dagster_ips.query.read.volatility import constant_columns, volatile_columns
+from dagster_ips.reasons import NotIncremental
+from dagster_ips.spark.session import is_connect
+from dagster_ips.spark.types import spark_schema
+from dagster_ips.spark.value_settings import value_settings
+from dagster_ips.strategies.auto import Auto
+
+
+@dataclass(frozen=True)
+class QueryReader:
+    """Calls the function on placeholders, once for each set of schemas, and only when it is asked to."""
+
+    reader: Reader
+    definition: Definition
+    tables: Mapping[str, TableState]
+    """Each source and lookup by name. Only their schemas are read."""
+    function: Function
+    cursor: Cursor | None
+
+    @cached_property
+    def now(self) -> ParsedQuery | NotIncremental:
+        """The query, or why it cannot be read."""
+        try:
+            return self._parse(self._schemas)
+        except NotIncremental as failure:
+            return failure
+
+    @cached_property
+    def before(self) -> ParsedQuery | None:
+        """Today's function over the schemas at the cursor, if those differ and it can be read over them."""
+        return self._over(self.old_schemas)
+
+    def as_recorded(self, schema_ids: Mapping[str, int]) -> ParsedQuery | None:
+        """Like `before`, for the schemas with these ids. It also covers lookups, and `DROP NOT NULL`."""
+        recorded = {
+            name: each
+            for name, table in self.tables.items()
+            for each in table.schemas
+            if each["schema-id"] == schema_ids.get(name) != table.schema_id
+        }
+        return self.before if recorded in ({}, self.old_schemas) else self._over(recorded)
+
+    def _over(self, schemas: Mapping[str, Mapping[str, Any]]) -> ParsedQuery | None:
+        if not schemas:
+            return None
+        try:
+            return self._parse(
+                {**self._schemas, **{name: spark_schema(each) for name, each in schemas.items()}}
+            )
+        except (NotIncremental, IPSError):
+            return None
+
+    @cached_property
+    def settings(self) -> dict[str, str]:
+        _ = self.now  # The function itself may change a setting.
+        return value_settings(self.reader.spark)
+
+    def is_same_function(self, recorded: QueryFingerprint) -> bool:
+        """Whether the code, its version, its config and its dependencies are the recorded ones."""
+        definition, cursor = self.definition, self.cursor
+        return (
+            recorded.code == (definition.code_digest or "")
+            and (cursor is None or cursor.definition.code_version == (definition.code_version or ""))
+            and not recorded.has_other_config(definition.config_digest)
+        )
+
+    @cached_property
+    def literals(self) -> dict[str, str]:
+        """A digest of each output column that is a literal."""
+        return {name.lower(): schema.digest(text) for name, text in _constants(self.now).items()}
+
+    @cached_property
+    def old_schemas(self) -> dict[str, dict[str, Any]]:
+        """For each source whose schema has changed, the one at the cursor."""
+        positions = self.cursor.sources if self.cursor else {}
+        return {
+            name: seen
+            for name, position in positions.items()
+            if (table := self.tables.get(name))
+            and not position.has_schema_of(table)
+            and (seen := position.schema_in(table))
+        }
+
+    @cached_property
+    def alteration(self) -> str | None:
+        """How the new schemas can alter the function's output for old rows, as far as that can be read."""
+        if self._are_schemas_accepted or isinstance(self.now, NotIncremental):
+            return None
+        fields = {n: (schema.flatten(old), self.tables[n].fields) for n, old in self.old_schemas.items()}
+        return altered_by_schemas(self.before, self.now, fields, lambda: self.again)
+
+    @property
+    def _are_schemas_accepted(self) -> bool:
+        positions = self.cursor.sources if self.cursor else {}
+        return all(positions[n].accepted_schema_id == self.tables[n].schema_id for n in self.old_schemas)
+
+    @property
+    def hides_effect_of_schemas(self) -> bool:
+        """Whether a source has a new schema, and lineage cannot follow its columns to the output."""
+        if self._are_schemas_accepted:
+            return False
+        query = self.now
+        has_grouped_udf = isinstance(query, ParsedQuery) and any(
+            isinstance(n, GroupedMap) for n in query.root.walk()
+        )
+        return has_grouped_udf or not self.is_proved_unaltered
+
+    @property
+    def is_proved_unaltered(self) -> bool:
+        is_whole = self.before is not None and self.before.digest is not None
+        return is_whole and isinstance(self.now, ParsedQuery) and self.alteration is None
+
+    def volatile_columns(self, output: DataFrame | None = None, *, all_literals: bool = False) -> list[str]:
+        """The columns that differ between calls or runs, and with `all_literals` every literal column.
+
+        An output from real rows serves where placeholders do not.
+        """
+        query = self.now
+        if output is not None and isinstance(query, NotIncremental):
+            with suppress(NotIncremental):
+                query = parse_frame(output)
+        if isinstance(query, NotIncremental):
+            return []
+        constants = _constants(query)
+        later = _constants(self.again) if constants and query is self.now and self.again else constants
+        return volatile_columns(query.root, query.output.columns) + [
+            name
+            for name, text in constants.items()
+            if all_literals or later.get(name) != text or self._is_stamp(name, text)
+        ]
+
+    def _is_stamp(self, name: str, text: str) -> bool:
+        """Whether a literal column differs between runs, as it may under a declared strategy."""
+        if isinstance(self.definition.strategy, Auto):
+            return False
+        if self.cursor and self.cursor.verdict:
+            recorded, now = self.cursor.verdict.query, schema.digest(text)
+            has_changed = (recorded.literals or {}).get(name.lower(), now) != now and not recorded.is_accepted
+            if name in recorded.volatile_columns or (has_changed and self.is_same_function(recorded)):
+                return True
+        # These are known from the first run on, and also in a module's constant, which counts as code.
+        days = (dt.datetime.now(zone).date().isoformat() for zone in (None, dt.timezone.utc))
+        return any(mark in text for mark in (*days, self.reader.env.run_id) if mark)
+
+    def redacted(self, text: str) -> str:
+        return redact(text, self.reader.env.lake.secrets)
+
+    def reads_by_name(self, rows: DataFrame, table: str, branch: str = "main", catalog: str = "") -> bool:
+        return (f"{catalog or self.reader.env.lake.name}.{table}".lower(), branch) in tables_read_by_name(
+            rows
+        )
+
+    def may_read_own_target(self, rows: DataFrame) -> bool:
+        if not is_connect(self.reader.spark):
+            return self.reads_by_name(rows, self.definition.table)
+        with redirect_stdout(io.StringIO()) as plan:  # Spark Connect shows a plan only as text.
+            rows.explain(extended=True)
+        name = re.escape(f"{self.reader.env.lake.name}.{self.definition.table}")
+        return re.search(rf"\b{name}\b", plan.getvalue(), re.IGNORECASE) is not None
+
+    def require_sources_as_arguments(self, rows: DataFrame) -> None:
+        """Raise if this output of the function reads a source by its table's name."""
+        for name, source in self.definition.sources.items():
+            if self.reads_by_name(rows, source.table, source.branch, self.tables[name].catalog):
+                raise StrategyError(
+                    f"{self.definition.table}: the function reads its source {source.table} by name, so it "
+                    "gets all the latest rows whatever the batch is. Nothing was written. Use its argument "
+                    f"{name} instead."
+                )
+
+    @cached_property
+    def _schemas(self) -> dict[str, T.StructType]:
+        found = {name: self.reader.snapshot(table, None).schema for name, table in self.tables.items()}
+        for name, old in self.old_schemas.items():
+            evolution = schema.evolution(schema.flatten(old), self.tables[name].fields)
+            found[name] = with_added_marked(found[name], evolution)
+        return found
+
+    @cached_property
+    def again(self) -> ParsedQuery | None:
+        """The query from a second call of the function."""
+        again = replace(self).now
+        return again if isinstance(again, ParsedQuery) else None
+
+    def _parse(self, schemas: Mapping[str, T.StructType]) -> ParsedQuery:
+        def call(frames: Mapping[str, DataFrame]) -> DataFrame:
+            given = {n: _OnlyRows(f) if n in self.definition.takes_changes else f for n, f in frames.items()}
+            output = require_frame(self.definition.table, self.function(given))
+            self.require_sources_as_arguments(output)
+            return self.definition.strategy.with_own_columns(self.definition.table, output)
+
+        return parse_query(self.reader.spark, schemas, call)
+
+
+def _constants(query: ParsedQuery | NotIncremental) -> dict[str, str]:
+    return constant_columns(query.root, query.output.columns) if isinstance(query, ParsedQuery) else {}
+
+
+class _OnlyRows(Changes):
+    """Stands for a source that is taken as `Changes`. A plan that uses more than its rows fits one batch."""
+
+    def __init__(self, rows: DataFrame) -> None:
+        self._placeholder = rows
+
+    @property
+    def rows(self) -> DataFrame:
+        return self._placeholder
+
+    def __repr__(self) -> str:
+        return "Changes(placeholder)"
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise NotIncremental("the function uses more of `Changes` than its rows")

@@ -1,0 +1,1 @@
+"""Compute the edits of the target and of its state tables. Nothing is written."""

@@ -1,0 +1,174 @@
+"""Take the rows that fail an audit out of a batch's edit, and put them in a table of their own.
+
+A strategy sees the target and those tables as one, so it replaces and removes a rejected row like any other.
+That is why dropped rows are kept too: a sum that was dropped may become valid with its next row.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from pyspark.sql import Column, DataFrame, functions as F, types as T
+
+from dagster_ips.batch.capture.inputs import Inputs
+from dagster_ips.batch.decide.decision import Mode
+from dagster_ips.batch.definition import Output
+from dagster_ips.batch.state import state_tables
+from dagster_ips.batch.state.state_tables import StateEdit
+from dagster_ips.errors import IPSError
+from dagster_ips.iceberg.table import TableState
+from dagster_ips.spark.audits import Audit, AuditResult, meets
+from dagster_ips.spark.edit import EVERY_ROW, FILE, Edit, Removal
+from dagster_ips.spark.rows import conform, materialize, sample
+from dagster_ips.spark.schema_change import QUARANTINE_COLUMNS
+from dagster_ips.spark.target import Target
+from dagster_ips.spark.types import spark_schema
+
+ROLES = (state_tables.QUARANTINE, "drop")
+"""The values of `on_failure`, each of which has a table. A row that fails both kinds is quarantined."""
+AUDIT, BATCH_ID = QUARANTINE_COLUMNS
+_FAILED = "_ips_failed"
+
+
+def passes(audits: Sequence[Audit]) -> Column:
+    condition = F.lit(True)
+    for audit in audits:
+        condition &= meets(audit)
+    return condition
+
+
+@dataclass(frozen=True)
+class Split:
+    """A batch's edit, divided between the target and the tables of rejected rows."""
+
+    edit: Edit
+    state_edits: Sequence[StateEdit]
+    results: tuple[AuditResult, ...] = ()
+
+
+@dataclass(frozen=True)
+class RowAudits:
+    inputs: Inputs
+    output: Output
+    target: Target
+    tables: Mapping[str, TableState]
+    """By role, those that the cursor records."""
+
+    def split(self, edit: Edit, columns: T.StructType | None) -> Split:
+        """`columns` are the target's. They may be `None` if the edit is empty and the audits are the same."""
+        if columns is None:
+            unchanged = (
+                StateEdit(t.name, spark_schema(t.schema), Edit(), t, r) for r, t in self.tables.items()
+            )
+            return Split(edit, list(unchanged))
+        if self._audits and (taken := [name for name in columns.names if name in QUARANTINE_COLUMNS]):
+            raise IPSError(
+                f"{self.inputs.plan.definition.table}: the output has a column named {taken[0]}, which "
+                "audits with on_failure add to the rows that they take out. Nothing was written. Rename the "
+                "column."
+            )
+        nothing = conform(self.inputs.reader.spark.range(0).drop("id"), columns)
+        if self._must_sort_stored_rows(edit, nothing):
+            rows = _without(self.target.rows(like=nothing), edit.remove)
+            edit = Edit(add=rows if edit.add is None else rows.unionByName(edit.add), replaces_all=True)
+        marked, total, results = self._mark(
+            nothing if edit.add is None else edit.add, is_empty=edit.add is None
+        )
+        by_role = {role: [r for r in results if r.audit.on_failure == role] for role in ROLES}
+        states = [self._state_edit(role, edit, marked, found) for role, found in by_role.items() if found]
+        has_failures = any(result.violations for result in results)
+        if edit.add is not None:
+            add = marked.where(F.size(_FAILED) == 0).drop(_FAILED)
+            edit = replace(edit, add=add, add_count=total, is_materialized=True)
+        if has_failures or any(state.edit.remove for state in states):
+            edit = self._for_the_target_alone(edit)
+        return Split(edit, states, results)
+
+    @property
+    def _audits(self) -> list[Audit]:
+        return sorted(self.output.row_audits, key=lambda audit: ROLES.index(audit.on_failure or ""))
+
+    def _must_sort_stored_rows(self, edit: Edit, like: DataFrame) -> bool:
+        """Whether new audits may put a stored row in another table."""
+        plan = self.inputs.plan
+        if plan.mode is Mode.FULL or not plan.has_new_row_audits or _replaces_all(edit):
+            return False
+        own = replace(self.target, rejected=()).rows(like)
+        has_rejected = any(table.total(table.head, "total-records") for table in self.tables.values())
+        return has_rejected or not own.where(~passes(self._audits)).isEmpty()
+
+    def _mark(self, rows: DataFrame, *, is_empty: bool) -> tuple[DataFrame, int, tuple[AuditResult, ...]]:
+        """The rows with the audits that each fails. A condition may read the time, so it is asked once."""
+        audits = self._audits
+        names = (F.when(~meets(audit), audit.name) for audit in audits)
+        marked = rows.withColumn(_FAILED, F.array_compact(F.array(*names).cast("array<string>")))
+        counts: dict[tuple[str, ...], int] = {}
+        if not is_empty:
+            marked = materialize(marked)
+            counts = {tuple(failed): count for failed, count in marked.groupBy(_FAILED).count().collect()}
+        results = []
+        for audit in audits:
+            failing = sum(count for failed, count in counts.items() if audit.name in failed)
+            shown = marked.where(F.array_contains(_FAILED, audit.name)).drop(_FAILED)
+            table = self.output.quarantine_table if audit.on_failure == "quarantine" else None
+            taken_out = sum(count for failed, count in counts.items() if failed[:1] == (audit.name,))
+            results.append(AuditResult(audit, failing, sample(shown) if failing else (), table, taken_out))
+        return marked, counts.get((), 0), tuple(results)
+
+    def _state_edit(
+        self, role: str, edit: Edit, marked: DataFrame, results: Sequence[AuditResult]
+    ) -> StateEdit:
+        inputs, first = self.inputs, F.get(_FAILED, 0)
+        labels = first.alias(AUDIT), F.lit(inputs.plan.batch_id).alias(BATCH_ID)
+        rows = marked.where(first.isin([result.audit.name for result in results])).select(*labels, "*")
+        rows, count = rows.drop(_FAILED), sum(result.rows_taken_out or 0 for result in results)
+        table = self.tables.get(role)
+        if table is None or not state_tables.is_internal(table):
+            name = state_tables.name_for_role(inputs.env, inputs.plan.definition, role, rows.schema)
+            if table and not _replaces_all(edit):
+                # Up to 0.2.0, the quarantine table itself held the state. Its rows move to a state table.
+                stored = Target(inputs.env.lake, table, inputs.reader.at).rows(like=rows)
+                rows = _without(stored, edit.remove).unionByName(rows)
+                count += table.total(table.head, "total-records")
+            return StateEdit(
+                name, rows.schema, Edit(add=rows, add_count=count, replaces_all=True), None, role
+            )
+        own = Edit(add=rows, add_count=count) if count else Edit()
+        if _replaces_all(edit):
+            own = Edit(add=rows, add_count=count, replaces_all=True)
+        elif edit.remove and table.total(table.head, "total-records"):
+            own = replace(
+                own, remove=_removal_from(Target(inputs.env.lake, table, inputs.reader.at), edit.remove, rows)
+            )
+        return StateEdit(table.name, rows.schema, own, table, role)
+
+    def _for_the_target_alone(self, edit: Edit) -> Edit:
+        remove, changed = edit.remove, edit.changed
+        if remove and remove.located is not None:
+            located = remove.located.where(F.col(FILE).isNotNull())
+            remove = None if located.isEmpty() else replace(remove, located=located)
+        add = None if edit.add is None or (not _replaces_all(edit) and edit.add.isEmpty()) else edit.add
+        changed = None if changed is None else changed.where(passes(self._audits))
+        return replace(edit, add=add, remove=remove, changed=changed, replaced=None)
+
+
+def _replaces_all(edit: Edit) -> bool:
+    return edit.replaces_all or edit.remove is EVERY_ROW
+
+
+def _without(rows: DataFrame, remove: Removal | None) -> DataFrame:
+    if remove is None:
+        return rows
+    outside = rows.where(f"NOT coalesce({remove.where}, false)")
+    if remove.keys is None:
+        return outside
+    return outside.unionByName(remove.keys.anti_join(rows.where(remove.where), remove.columns))
+
+
+def _removal_from(table: Target, remove: Removal, like: DataFrame) -> Removal | None:
+    """The same removal, for another table, unless that has no such row."""
+    rows = table.located(like).where(remove.where)
+    rows = materialize(remove.keys.semi_join(rows, remove.columns) if remove.keys else rows)
+    count = rows.count()
+    return replace(remove, located=rows if FILE in rows.columns else None, count=count) if count else None

@@ -1,0 +1,242 @@
+"""Decide whether pending work is applied incrementally, in full or not at all. Needs no JVM."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from enum import Enum
+
+from dagster_ips.batch.decide import renames
+from dagster_ips.batch.decide.pending import PendingWork, batch_id, owned_fields
+from dagster_ips.batch.definition import Definition
+from dagster_ips.iceberg import history
+from dagster_ips.iceberg.cursor import Cursor
+from dagster_ips.reasons import Cause, Reason
+from dagster_ips.spark.partitions import Partitions
+
+FULL_REFRESH_TAG = "ips/full_refresh"
+DISCARD_HISTORY_TAG = "ips/discard_history"
+
+
+class Mode(Enum):
+    """The values are what metadata and commands show."""
+
+    NOOP = "noop"
+    INCREMENTAL = "incremental"
+    FULL = "full"
+    REFUSED = "refused"
+
+
+@dataclass(frozen=True)
+class Plan(PendingWork):
+    """Pending work, and the decision on it. In a full refresh the sources' spans start from nothing."""
+
+    mode: Mode
+    reason: Reason
+    backfill: Partitions | None = None
+
+    @property
+    def batch_id(self) -> str:
+        is_full = self.mode is Mode.FULL
+        return batch_id(self.definition.owner, self.sources, is_full=is_full, replaces=self.stored.snapshot)
+
+    @property
+    def has_only_compactions(self) -> bool:
+        """Whether the batch is for new snapshots, none of which claims to change a row."""
+        return self.reason.cause is Cause.NEW_SNAPSHOTS and not any(
+            history.segments(source.table, source.from_snapshot, source.goal) for source in self.sources
+        )
+
+    @property
+    def misfit(self) -> str | None:
+        """Why the declared strategy cannot fit, if the last batch found that of the same function."""
+        verdict = self.cursor.verdict if self.cursor and self.mode is not Mode.FULL else None
+        return verdict.text if verdict and verdict.result == "cannot fit" and not self.has_new_code else None
+
+    @property
+    def explanation(self) -> str:
+        """The reason and, for a refusal, its remedy."""
+        if self.mode is not Mode.REFUSED:
+            return self.reason.text
+        definition, cause = self.definition, self.reason.cause
+        refusal, reset = (
+            f"{definition.table}: {self.reason.text}.",
+            f"dagster-ips reset {definition.owner} --to",
+        )
+        if not self.refresh_loses_history:
+            rebuild = f"Rebuild with the run tag {FULL_REFRESH_TAG}=true"
+            return f"{refusal} {rebuild}, or move the cursor with `dagster-ips reset`."
+        if cause is Cause.REFRESH_REQUESTED:
+            keep = "To keep that history, run without a full refresh, or build a new table beside this one"
+        elif cause is Cause.STATE_LOST and self.is_derived:
+            keep = "To keep the stored rows, restore the state table, or build a new table beside this one"
+        elif cause in (Cause.CURSOR_LOST, Cause.SOURCE_HISTORY_LOST, Cause.TARGET_HAS_OTHER_ROWS):
+            keep = f"To keep the stored rows, place the cursor with `{reset} <snapshot, time or latest>`"
+        else:
+            keep = f"To keep the stored rows, undo the change, or accept it with `{reset} current`"
+        return f"{refusal} {keep}. {lossy_rebuild(definition)}"
+
+
+def lossy_rebuild(definition: Definition) -> str:
+    """The last remedy that a refusal names."""
+    return (
+        f"A run with the tags {FULL_REFRESH_TAG}=true and {DISCARD_HISTORY_TAG}={definition.table} rebuilds "
+        "the target, and loses what the sources no longer have."
+    )
+
+
+def decide(
+    work: PendingWork,
+    time_zone: str | None,
+    *,
+    obstacle: Reason | None = None,
+    backfill: Partitions | None = None,
+) -> Plan:
+    """The one place where a batch gets its mode.
+
+    Args:
+        work: What is pending.
+        time_zone: The Spark session's, if it is known.
+        obstacle: Why the analysis found that the batch cannot be incremental.
+        backfill: Partitions to recompute. They wait for a batch in which nothing is pending.
+    """
+    mode, reason = _fall_back(work, obstacle) if obstacle else _choose(work, time_zone)
+    if backfill and mode is Mode.NOOP:
+        count = len(backfill.keys)
+        text = f"backfill of {count} {'partition' if count == 1 else 'partitions'}"
+        mode, reason = Mode.INCREMENTAL, Reason(Cause.BACKFILL, text)
+    else:
+        backfill = None
+    sources = work.sources
+    if mode is Mode.FULL:
+        sources = tuple(replace(source, from_snapshot=None, to_snapshot=source.goal) for source in sources)
+    return Plan(work.definition, work.request, work.target, work.stored, sources, mode, reason, backfill)
+
+
+def _choose(work: PendingWork, time_zone: str | None) -> tuple[Mode, Reason]:
+    definition, cursor = work.definition, work.cursor
+    if work.request.full_refresh:
+        if work.refresh_loses_history and not definition.may_discard_history:
+            text = (
+                "the run asks for a full refresh, but the target may hold history that its sources no longer "
+                "have, so nothing was changed"
+            )
+            return Mode.REFUSED, Reason(Cause.REFRESH_REQUESTED, text)
+        return Mode.FULL, Reason(
+            Cause.REFRESH_REQUESTED, f"the run asks for it, by its config or the tag {FULL_REFRESH_TAG}"
+        )
+    if rename := renames.undeclared_rename(work):
+        return Mode.REFUSED, Reason(Cause.KEY_CHANGED, rename)
+    if work.stored.lost:
+        return _fall_back(work, Reason(Cause.CURSOR_LOST, f"the cursor is gone: {work.stored.lost}"))
+    if cursor is None:
+        return _first_run(work)
+    if (
+        obstacle := changed_definition(definition, cursor, time_zone)
+        or _lost_source(work)
+        or _altered_target(work)
+    ):
+        return _fall_back(work, obstacle)
+    if any(source.from_snapshot != source.to_snapshot for source in work.sources):
+        return Mode.INCREMENTAL, Reason(Cause.NEW_SNAPSHOTS, "new snapshots")
+    if any(source.has_new_schema or source.has_new_event_time for source in work.sources):
+        return Mode.INCREMENTAL, Reason(
+            Cause.NEW_SOURCE_SCHEMA, "a source's schema, or its event_time setting, changed"
+        )
+    if cursor.definition.code_version != (definition.code_version or ""):
+        why = (
+            "the target cannot be rebuilt" if definition.is_partial else "only the SQL's letter case changed"
+        )
+        text = f"the new code_version is only recorded, as {why}"
+        return Mode.INCREMENTAL, Reason(Cause.NEW_CODE_VERSION, text)
+    if work.has_new_code:
+        if cursor.is_mixed:
+            return Mode.INCREMENTAL, Reason(Cause.NEW_CODE, "the target has rows from an earlier function")
+        return Mode.INCREMENTAL, Reason(
+            Cause.NEW_CODE, "the function was edited, which rebuilds the target only if its query differs"
+        )
+    if work.has_new_row_audits:
+        return Mode.INCREMENTAL, Reason(Cause.NEW_AUDITS, "the audits that drop or quarantine rows changed")
+    if work.stored.owner != definition.owner:
+        return Mode.INCREMENTAL, Reason(Cause.NEW_KEY, f"the cursor is carried over from {work.stored.owner}")
+    return Mode.NOOP, Reason(Cause.NOTHING_PENDING, "nothing is pending")
+
+
+def _fall_back(work: PendingWork, obstacle: Reason) -> tuple[Mode, Reason]:
+    if (
+        work.definition.is_partial
+        or work.keeps_history
+        or (work.stored.cursor and work.stored.cursor.is_partial)
+    ):
+        why = "the target may hold more than its sources can rebuild"
+    elif work.definition.fallback == "fail":
+        why = "fallback is 'fail'"
+    else:
+        return Mode.FULL, obstacle
+    text = f"{obstacle.text}. That needs a full refresh, but {why}, so nothing was changed"
+    return Mode.REFUSED, Reason(obstacle.cause, text)
+
+
+def _first_run(work: PendingWork) -> tuple[Mode, Reason]:
+    definition, target = work.definition, work.target
+    if definition.starts_late:
+        return Mode.INCREMENTAL, Reason(Cause.FIRST_RUN, "first run, from the given start")
+    head = target.snapshots[target.head] if target and target.head is not None else None
+    if definition.output and head and head.summary.get("total-data-files") != "0":
+        if work.stored.cursor is None:
+            text = f"it has rows, and {definition.owner} never published to it. "
+            if others := renames.other_writers(work):
+                text += f"{renames.remedy(others[0].owner)}. Otherwise, to"
+            else:
+                text += "To"
+            text += " keep them, adopt the table with Source(start='latest')"
+            return Mode.REFUSED, Reason(Cause.TARGET_HAS_OTHER_ROWS, text)
+        if definition.is_partial:
+            return _fall_back(work, Reason(Cause.CURSOR_LOST, "the cursor was forgotten"))
+    if work.refresh_loses_history:
+        return _fall_back(work, Reason(Cause.CURSOR_LOST, "the cursor was forgotten"))
+    return Mode.FULL, Reason(Cause.FIRST_RUN, "first run")
+
+
+def changed_definition(definition: Definition, cursor: Cursor | None, time_zone: str | None) -> Reason | None:
+    """How the definition differs from the one that the cursor records, if the stored rows depend on that."""
+    if cursor is None:
+        return None
+    for part, difference in cursor.definition.differences(definition.fingerprint(time_zone)):
+        if part != "code_version" or not (definition.is_partial or differs_only_in_case(definition, cursor)):
+            return Reason(Cause.DEFINITION_CHANGED, f"the definition changed: {difference}")
+    if cursor.is_partial and not definition.is_partial:
+        return Reason(Cause.DEFINITION_CHANGED, "the definition changed: start is now 'full'")
+    return None
+
+
+def differs_only_in_case(definition: Definition, cursor: Cursor) -> bool:
+    """Whether the SQL has a new hash for its letter case alone. The run checks that the query is the same."""
+    is_new = cursor.definition.code_version != (definition.code_version or "")
+    is_same_code = cursor.verdict is not None and cursor.verdict.query.code == definition.code_digest
+    return is_new and is_same_code and definition.is_version_from_sql
+
+
+def _lost_source(work: PendingWork) -> Reason | None:
+    for source in work.sources:
+        table, text = source.table, source.lost_position
+        if not text and source.position and table.fields_for_digest(source.position.schema_digest) is None:
+            text = f"the schema that {table.name} had at the cursor has expired"
+        if not text and (redefined := source.evolution.redefined):
+            text = f"the column {'.'.join(redefined[0])} of {table.name} now means another field"
+        if text:
+            return Reason(Cause.SOURCE_HISTORY_LOST, text)
+    return None
+
+
+def _altered_target(work: PendingWork) -> Reason | None:
+    if work.target is None or work.layout is None:
+        return None
+    owned = owned_fields(work.target, work.layout)
+    if owned is None:
+        return Reason(Cause.TARGET_ALTERED, "the target does not have the columns that its cursor records")
+    for path, was in owned.items():
+        now = work.target.fields.get(path)
+        if now is None or now.id != was.id:
+            text = f"the target's column {'.'.join(path)} was dropped, renamed or replaced"
+            return Reason(Cause.TARGET_ALTERED, text)
+    return None

@@ -1,0 +1,194 @@
+"""Carry out a batch: alter the target, stage the edit, audit it and publish it."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache
+
+from pyspark.sql import DataFrame
+
+from dagster_ips.batch import pins
+from dagster_ips.batch.capture.inputs import Function, Inputs
+from dagster_ips.batch.compute.analysis import Analysis
+from dagster_ips.batch.decide.decision import Mode
+from dagster_ips.batch.definition import Output
+from dagster_ips.batch.outcome import Outcome, Reading
+from dagster_ips.batch.state import quarantine, state_tables
+from dagster_ips.batch.write.counting import count_batch
+from dagster_ips.batch.write.publishing import advance_cursor, advance_shared_cursor
+from dagster_ips.errors import ConflictError, StrategyError
+from dagster_ips.fault_points import FaultPoint, reach
+from dagster_ips.iceberg import refs
+from dagster_ips.iceberg.commits import CatalogCommitter, Publication
+from dagster_ips.iceberg.cursor import Cursor, StatePosition
+from dagster_ips.iceberg.table import TableState
+from dagster_ips.phases import Phase
+from dagster_ips.query.query import Scope
+from dagster_ips.spark import sql
+from dagster_ips.spark.audits import AuditError, AuditResult, run_audit
+from dagster_ips.spark.edit import Edit
+from dagster_ips.spark.schema_change import SchemaChange
+from dagster_ips.spark.staging import Stage
+
+
+def execute(inputs: Inputs, output: Output, analysis: Analysis) -> Outcome:
+    env, definition = inputs.env, inputs.plan.definition
+    quarantine.require_own(env, definition)
+    plan, change = inputs.plan, analysis.target_change
+    target = change.schema_change.apply(inputs.reader.spark, env.lake) if change else plan.target
+    if target is None or (plan.target is None and target.head is not None):
+        raise ConflictError(f"{definition.table}: another run filled it first. Run again.")
+    try:
+        outcome = _publish(inputs, output, analysis, target)
+    except BaseException as error:
+        if not isinstance(error, ConflictError):  # After a conflict, the batch is tried again.
+            _remove_added_columns(inputs, target)
+        raise
+    if outcome.cursor:
+        pins.unpin_left_behind(env, plan)
+    if outcome.cursor and output.quarantine_table:
+        _update_quarantine(inputs, analysis, outcome.cursor)
+    text = analysis.derivation.text if analysis.derivation else None
+    return replace(
+        outcome,
+        explanation=text,
+        estimate=analysis.estimate,
+        judged=analysis.verdict,
+        audits=(*analysis.audits, *outcome.audits),
+        row_warnings=analysis.warnings,
+    )
+
+
+def _remove_added_columns(inputs: Inputs, target: TableState) -> None:
+    """A schema belongs to the whole table, so the columns of a failed batch would show, filled with NULL."""
+    before, lake = inputs.plan.target, inputs.env.lake
+    with suppress(Exception):
+        if before and before.schema_id != target.schema_id and lake.can_commit(target, changes_schema=True):
+            reach(FaultPoint.FAILED)
+            if not pins.may_be_schema_followed(inputs.env, target):  # Its target would have to be rebuilt.
+                CatalogCommitter(lake).remove_added_columns(target, before)
+
+
+def _update_quarantine(inputs: Inputs, analysis: Analysis, cursor: Cursor) -> None:
+    """The batch has landed, so a failure here must not fail it."""
+    env, definition = inputs.env, inputs.plan.definition
+    edit = next((each for each in analysis.role_edits or () if each.role == state_tables.QUARANTINE), None)
+    try:
+        with env.stopwatch.timing(Phase.WRITE):
+            quarantine.update(env, definition, (edit, inputs.plan.cursor, cursor) if edit else None)
+    except Exception as error:
+        env.log.warning(
+            f"{definition.table}: the batch was published, but its quarantine table could not be updated "
+            f"({env.describe(error)}). No row is lost, and the next run updates it."
+        )
+
+
+def _publish(inputs: Inputs, output: Output, analysis: Analysis, target: TableState) -> Outcome:
+    env, plan, edit, change = inputs.env, inputs.plan, analysis.edit, analysis.target_change
+    definition, owner = plan.definition, plan.definition.owner
+    readings = {source.name: Reading.of(source) for source in inputs.sources}
+    if plan.backfill and edit.is_empty and all(each.edit.is_empty for each in analysis.role_edits or ()):
+        return replace(Outcome.of_nothing(plan), readings=readings)
+    layout = change.layout(target) if change else plan.layout
+    cursor = inputs.next_cursor(target, layout)
+    # A branch that exists already belongs to a run that will lose to this one, or failed its audit.
+    stale = [branch.name for branch in refs.staging_branches(target) if branch.belongs_to(*definition.owners)]
+    reach(FaultPoint.COMPUTED)
+    if analysis.verdict:
+        cursor = cursor.model_copy(update={"verdict": analysis.verdict, "query": None})
+    if analysis.derivation:
+        cursor = cursor.model_copy(update={"query": analysis.derivation.fingerprint})
+    with env.stopwatch.timing(Phase.WRITE):
+        cursor = cursor.model_copy(update={"states": _write_states(inputs, analysis, target, cursor)})
+    if change is None or edit.is_empty:
+        snapshot = advance_cursor(env, definition, plan.sources, target, cursor, drop_branches=stale)
+        return _reloaded(inputs, Outcome(plan, target, snapshot, cursor, readings))
+
+    branch, committer = (
+        refs.new_branch(owner, env.run_id),
+        env.committer(target, changes_schema=bool(change.drop_columns)),
+    )
+    stage = Stage(
+        env.lake, inputs.reader.spark, committer, target, branch, env.tuning, change.schema_change.replaced
+    )
+    try:
+        with env.stopwatch.timing(Phase.WRITE):
+            staged, snapshot = stage.write(edit, owner, cursor)
+            schema_change, written = change.schema_change, staged.total(snapshot, "added-records")
+            rows = cache(lambda: _output_columns(inputs.reader.snapshot(staged, snapshot), schema_change))
+            audits = _audit(output, edit, rows()) if output.audits else ()
+            counts, by_value = count_batch(
+                inputs, output, edit, staged, snapshot, rows, can_read_old=not schema_change.replaced
+            )
+        if any(result.blocks for result in audits):
+            # A branch is read with the table's columns, and a snapshot with its own.
+            version = snapshot if plan.target and plan.target.schema_id != target.schema_id else None
+            results = (*analysis.audits, *audits)
+            raise AuditError(env.lake.name, definition.table, branch, results, by_value, version)
+        outcome = Outcome(plan, staged, snapshot, cursor, readings, written, counts, by_value, audits)
+        publication = Publication(
+            owner, cursor, branch, snapshot, stale, change.drop_columns, change.rename_columns
+        )
+        advance_cursor(env, definition, plan.sources, staged, cursor, publication)
+    except AuditError:
+        raise  # The branch stays, for the user to inspect.
+    except BaseException:
+        stage.discard()
+        raise
+    return _reloaded(inputs, outcome) if change.drop_columns else outcome
+
+
+def _write_states(
+    inputs: Inputs, analysis: Analysis, target: TableState, cursor: Cursor
+) -> dict[str, StatePosition]:
+    """The state tables for the next cursor: those that the batch writes, and those that it has no word on."""
+    keeps_stages = analysis.state_edits is None and (analysis.derivation or not analysis.verdict)
+    states = {
+        name: position
+        for name, position in cursor.states.items()
+        if (analysis.role_edits is None if position.role else keeps_stages)
+    }
+    for state in (*(analysis.state_edits or ()), *(analysis.role_edits or ())):
+        states[state.table] = state_tables.write(inputs.env, inputs.plan.definition, target, state, cursor)
+    return states
+
+
+def execute_external(inputs: Inputs, function: Function) -> Outcome:
+    """Hand the batch to a function that writes by itself, and commit the cursor afterwards."""
+    plan = inputs.plan
+    # Made before the function runs, as it can fail: a misspelt event time must not follow a write.
+    cursor = inputs.next_cursor()
+    has_work = plan.mode is Mode.FULL or inputs.has_changed_rows
+    if has_work and (result := function(inputs.arguments({}, Scope.CHANGE))) is not None:
+        raise StrategyError(
+            f"{plan.definition.table}: under ExternalWrite the function writes by itself, but it returned "
+            f"{type(result).__name__}. The cursor did not move. Return None, or choose another strategy."
+        )
+    readings = {source.name: Reading.of(source) for source in inputs.sources}
+    target, snapshot = advance_shared_cursor(
+        inputs.env, plan.definition, plan.sources, cursor, plan.stored.snapshot
+    )
+    pins.unpin_left_behind(inputs.env, plan)
+    return Outcome(plan, target, snapshot, cursor, readings)
+
+
+def _reloaded(inputs: Inputs, outcome: Outcome) -> Outcome:
+    """With the target as published. The batch has landed, so a failure here must not fail it."""
+    with suppress(Exception):
+        return replace(outcome, target=inputs.env.lake.load(inputs.plan.definition.table))
+    return outcome
+
+
+def _output_columns(rows: DataFrame, change: SchemaChange) -> DataFrame:
+    names = change.output.names
+    return rows.selectExpr(*(f"{sql.quote(change.replaced.get(n, n))} AS {sql.quote(n)}" for n in names))
+
+
+def _audit(output: Output, edit: Edit, staged: DataFrame) -> tuple[AuditResult, ...]:
+    written = staged if edit.replaces_all else staged.limit(0) if edit.add is None else edit.add
+    return tuple(
+        run_audit(audit, written if audit.scope == "batch" else staged)
+        for audit in output.audits
+        if not audit.on_failure
+    )

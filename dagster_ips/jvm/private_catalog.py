@@ -1,0 +1,82 @@
+"""Give a Spark session a catalog of its own, whose tables are read with a source's credentials."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from pyspark.sql import SparkSession
+
+from dagster_ips.errors import IPSError
+from dagster_ips.iceberg.schema import digest
+from dagster_ips.iceberg.table import TableState
+from dagster_ips.jvm.catalyst import Java
+from dagster_ips.spark import sql
+
+_HADOOP_IO = "org.apache.iceberg.hadoop.HadoopFileIO"
+_RESOLVING_IO = "org.apache.iceberg.io.ResolvingFileIO"
+# For a source's FileIO, one that opens the same locations and the local disk too.
+_FILE_IOS = {
+    _HADOOP_IO: _HADOOP_IO,
+    _RESOLVING_IO: _RESOLVING_IO,
+    "org.apache.iceberg.aws.s3.S3FileIO": _RESOLVING_IO,
+    "org.apache.iceberg.azure.adlsv2.ADLSFileIO": _RESOLVING_IO,
+    "org.apache.iceberg.gcp.gcs.GCSFileIO": _RESOLVING_IO,
+}
+_OF_THE_CATALOG = ("catalog-impl", "lock-impl", "metrics-reporter-impl", "default-namespace", "encryption.")
+
+
+def attach(spark: SparkSession, source: TableState, folder: Path) -> str | None:
+    """Returns the catalog's name, or `None` if the source has a FileIO that only its own catalog can make.
+
+    Spark loads the source for this, so the credentials are those that its catalog vends for it now. They
+    go straight to the catalog, and never into the session's settings.
+    """
+    jvm: Java = spark._jvm
+    table = jvm.org.apache.iceberg.spark.Spark3Util.loadIcebergTable(
+        spark._jsparkSession, sql.table(source.catalog, source.name)
+    )
+    if "table-uuid" in source.metadata and table.uuid().toString() != source.uuid.lower():
+        raise IPSError(
+            f"{source.name}: PyIceberg and Spark see two different tables. Nothing was written. If it was "
+            "just recreated, run again. Otherwise they use different catalogs under the name "
+            f"{source.catalog!r}: start Spark with catalog.spark_config()."
+        )
+    io = table.io()
+    if (file_io := _FILE_IOS.get(io.getClass().getName())) is None:
+        return None
+    properties = {} if file_io == _HADOOP_IO else {**io.properties(), **_vended(io, source)}
+    is_shared_by_tables = file_io == _HADOOP_IO
+    name = f"ips_private_{digest([source.catalog, is_shared_by_tables or source.name])[:12]}"
+    if spark.conf.get(f"spark.sql.catalog.{name}", None) is None:
+        _define(spark, name, source.catalog, folder)
+    elif is_shared_by_tables:
+        return name
+    options = {key: value for key, value in properties.items() if not key.startswith(_OF_THE_CATALOG)}
+    options |= {**_settings(folder), "io-impl": file_io}
+    # Spark builds a catalog once and ignores later settings, so new credentials initialize it again.
+    catalog = spark._jsparkSession.sessionState().catalogManager().catalog(name)
+    catalog.initialize(name, jvm.org.apache.spark.sql.util.CaseInsensitiveStringMap(options))
+    return name
+
+
+def _settings(folder: Path) -> dict[str, str]:
+    return {"type": "hadoop", "warehouse": f"file://{folder}", "cache-enabled": "false"}
+
+
+def _define(spark: SparkSession, name: str, source_catalog: str, folder: Path) -> None:
+    theirs, ours = f"spark.sql.catalog.{source_catalog}.", f"spark.sql.catalog.{name}"
+    jvm: Java = spark._jvm
+    session = jvm.scala.collection.JavaConverters.mapAsJavaMap(spark._jsparkSession.conf().getAll())
+    hadoop = {key.removeprefix(theirs): session[key] for key in session if key.startswith(f"{theirs}hadoop.")}
+    for key, value in {**hadoop, **_settings(folder)}.items():
+        spark.conf.set(f"{ours}.{key}", value)
+    spark.conf.set(ours, "org.apache.iceberg.spark.SparkCatalog")
+
+
+def _vended(io: Java, source: TableState) -> dict[str, str]:
+    """The credentials for the source's data files, if the service gives them by a location's prefix."""
+    if "credentials" not in dir(io):
+        return {}
+    data = source.properties.get("write.data.path", f"{source.location}/data") + "/"
+    matching = [each for each in io.credentials() if data.startswith(each.prefix())]
+    return dict(max(matching, key=lambda each: len(each.prefix())).config()) if matching else {}

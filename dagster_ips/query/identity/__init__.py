@@ -1,0 +1,1 @@
+"""Tell whether a function or its query has changed, and whether a schema change alters its result."""

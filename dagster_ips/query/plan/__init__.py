@@ -1,0 +1,1 @@
+"""Cut a query into stages that can be maintained incrementally, and explain them."""

@@ -1,0 +1,69 @@
+"""Derive the incremental plan from a query."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from pyspark.sql import DataFrame
+
+from dagster_ips.iceberg.schema import digest
+from dagster_ips.query.plan.stages import Stage, cut_into_stages
+from dagster_ips.query.read.operators import GroupedMap, Opaque, Operator, Scan
+from dagster_ips.query.read.optimizer import planning_settings
+from dagster_ips.query.read.parsing import ParsedQuery, unreadable_on_error
+from dagster_ips.query.read.repeatability import shares_a_seed
+from dagster_ips.query.read.volatility import require_volatile_only_as_output
+from dagster_ips.reasons import NotIncremental
+
+
+@dataclass(frozen=True)
+class DerivedPlan:
+    root: Operator
+    """The query as it was written, before any state table."""
+    stages: list[Stage]
+    output: DataFrame
+    """The function's result on placeholders. It has a schema, and cannot be run."""
+
+    @property
+    def states(self) -> list[Stage]:
+        return self.stages[:-1]
+
+    @property
+    def target(self) -> Stage:
+        return self.stages[-1]
+
+    @property
+    def shape(self) -> str:
+        """Unlike the query's digest, it stays the same when Spark prints an expression in a new way."""
+        order = {stage.name: i for i, stage in enumerate(self.states)}
+
+        def of(node: Operator) -> object:
+            read = order.get(node.table, node.text) if isinstance(node, Scan) else None
+            return [node.name, read, [c.type.simpleString() for c in node.output], *map(of, node.children)]
+
+        return digest([[stage.method.name, of(stage.root)] for stage in self.stages])
+
+    @property
+    def state_columns(self) -> list[object]:
+        """Plans of one function that agree in this can share their state tables, whatever the types."""
+        return [(stage.method, [column.name for column in stage.root.output]) for stage in self.states]
+
+    @property
+    def must_replay(self) -> bool:
+        """Whether a full refresh must go through the stages, for later batches to find the same rows."""
+        return bool(self.states) or any(isinstance(node, GroupedMap) for node in self.root.walk())
+
+
+def derive_plan(query: ParsedQuery) -> DerivedPlan:
+    """Raises `NotIncremental` if no plan can be proved right. The function then runs on the whole tables."""
+    with unreadable_on_error(), planning_settings(query.root.catalyst):
+        for node in query.root.walk_up():
+            if isinstance(node, Opaque):
+                raise NotIncremental(node.why)
+            require_volatile_only_as_output(node)
+        if shares_a_seed(query.root):
+            raise NotIncremental(
+                "it uses the same random values in two places, as a union or a join of a DataFrame with "
+                "itself does. Draw them in an asset of their own, and read that"
+            )
+        return DerivedPlan(query.root, cut_into_stages(query.root), query.output)

@@ -1,0 +1,212 @@
+"""Describe a derived plan in words that a user can act on."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+
+from dagster_ips.iceberg.bounds import can_prune
+from dagster_ips.iceberg.table import TableState
+from dagster_ips.jvm.catalyst import Expression
+from dagster_ips.query.findings import shown
+from dagster_ips.query.plan.derived_plan import DerivedPlan
+from dagster_ips.query.plan.lineage import scanned_columns
+from dagster_ips.query.plan.partials import ONE_GROUP
+from dagster_ips.query.plan.stages import Method, Stage
+from dagster_ips.query.read.builder import LIMITS, ORDERING
+from dagster_ips.query.read.operators import (
+    Aggregate,
+    FullJoin,
+    Grouped,
+    GroupedMap,
+    Join,
+    Operator,
+    Scan,
+    Union,
+    has_floats,
+)
+from dagster_ips.spark.pruning import base_column
+
+_JOINS = {"exists": "Subquery", "single": "Scalar subquery"}
+_ROW_WISE = {"Filter": "Filter", "Generate": "Explode", "Expand": "Grouping sets, sliding windows or unpivot"}
+
+
+def explanation(
+    plan: DerivedPlan, tables: Mapping[str, TableState], states: Mapping[str, str], lookups: Collection[str]
+) -> str:
+    """`states` has the table of each state stage."""
+    names = {**{name: table.name for name, table in tables.items()}, **states}
+    lines: list[str] = []
+    advice: list[str] = []
+    for stage in plan.stages:
+        is_target = stage is plan.target
+        columns = (
+            plan.output.columns
+            if is_target
+            else [_shown(stage, [column]) or "none" for column in stage.root.output]
+        )
+        lines.append("Target" if is_target else f"State table {states[stage.name]}, for {stage.purpose}")
+        lines.append(f"  {_method(stage, columns)}")
+        lines += (f"    {line}" for line in _tree(stage.root, stage, names, lookups))
+        advice += _advice(stage)
+    reads = []
+    for table, text in dict.fromkeys(read for stage in plan.stages for read in _keyed_reads(stage)):
+        if table in tables and text is None:
+            reads.append(f"{names[table]}: some changes read all of it, as no key reaches one of its columns")
+        elif table in tables and text:
+            path = base_column(tables[table].fields, text)
+            column, is_laid_out = (
+                ".".join(path or [text]),
+                bool(path) and _is_laid_out_by(tables[table], path or ()),
+            )
+            if path and not can_prune(tables[table].fields[path].type):
+                reads.append(f"{names[table]} by {column}: reads all of it, as that type skips no files")
+                continue
+            how = "it is partitioned or sorted by that" if is_laid_out else "where their bounds allow"
+            reads.append(f"{names[table]} by {column}: skips files, {'as ' * is_laid_out}{how}")
+            if not is_laid_out:
+                advice.append(f"If {names[table]} is large, partition or sort it by {column}.")
+    lines += ["Reads of unchanged rows", *(f"  {line}" for line in reads or ["None"])]
+    if declared := fitting_strategy(plan, lookups):
+        lines.append(f"The same as the declared strategy {declared}.")
+    if advice:
+        lines += ["To make it cheaper", *(f"  {line}" for line in dict.fromkeys(advice))]
+    return "\n".join(lines)
+
+
+def _is_laid_out_by(table: TableState, path: tuple[str, ...]) -> bool:
+    orders = table.metadata.get("sort-orders") or ()
+    order: list[dict[str, object]] = next(
+        (o["fields"] for o in orders if o["order-id"] == table.metadata.get("default-sort-order-id")), []
+    )
+    return any(part.get("source-id") == table.fields[path].id for part in (*table.spec, *order[:1]))
+
+
+def _method(stage: Stage, columns: Sequence[str]) -> str:
+    keys = ", ".join(columns[i] for i in stage.keys)
+    if stage.method is Method.MERGE:
+        return f"Keys: {keys}. The aggregate of the change is combined with the stored one."
+    if stage.method is Method.LATEST:
+        return f"Keys: {keys}. A new row replaces the stored one if it is later."
+    if stage.method is Method.RECOMPUTE:
+        return f"Keys: {keys}. The changed {'ranges' if stage.frame else 'groups'} are recomputed."
+    if stage.method is Method.FINISH:
+        return "Computed again from state when that changes. Only rows that differ are written."
+    return "The rows of the query's change are added and removed."
+
+
+def _shown(stage: Stage, expressions: Sequence[Expression]) -> str:
+    texts = (shown([each], stage.root) for each in expressions)
+    return ", ".join(text for text in texts if text != ONE_GROUP)
+
+
+def _tree(node: Operator, stage: Stage, names: Mapping[str, str], lookups: Collection[str]) -> Iterator[str]:
+    line = _line(node, stage, names, lookups)
+    if line:
+        yield line
+    for child in node.children:
+        yield from (("  " if line else "") + below for below in _tree(child, stage, names, lookups))
+
+
+def _line(node: Operator, stage: Stage, names: Mapping[str, str], lookups: Collection[str]) -> str | None:
+    if isinstance(node, Scan):
+        what = "a lookup, whose changes are not followed" if node.table in lookups else "its change"
+        return f"{names[node.table]}: {what}"
+    if isinstance(node, Join):
+        title = _JOINS.get(node.how, f"{node.how.title()} join")
+        if not node.keys[0]:
+            return f"{title} with no equal keys: a changed row meets all of the other side"
+        return f"{title} on {_shown(stage, node.keys[0])}: changed rows meet their partners"
+    if isinstance(node, Grouped) and node.name != "LocalLimit":
+        kinds = {FullJoin: "Full join", GroupedMap: "Grouped UDF", Aggregate: "Aggregate"}
+        title = kinds.get(type(node), "Limit" if node.name in LIMITS else "Window")
+        if node.has_one_group:
+            return f"{title} over all rows: computed again from state"
+        is_merged = stage.method is Method.MERGE and node.children[0] is stage.input
+        how = "the changed ranges, with their margins" if node.frame else "the changed groups"
+        if stage.method is Method.LATEST and node.children[0] is stage.input:
+            how = "a key is read again only if it loses its latest row"
+        by = _shown(stage, node.keys[0])
+        by = f" by {by}" if by else " of all rows"
+        by += f", ordered by {_shown(stage, [node.frame.order])}" if node.frame else ""
+        return f"{title}{by}: {'partial results of the change' if is_merged else how}"
+    if isinstance(node, Union):
+        return "Union: the changes of its inputs"
+    if node.name in ("Project", "LocalLimit", *ORDERING):
+        return None
+    return f"{_ROW_WISE[node.name]}: applied to the change" if node.children else "Constant rows"
+
+
+def _keyed_reads(stage: Stage) -> Iterator[tuple[str, str | None]]:
+    """Each table whose unchanged rows may be read, with what filters that read, or `None` if nothing does."""
+    for node in stage.root.walk():
+        if isinstance(node, Join | Grouped):
+            order = [node.frame.order] if isinstance(node, Grouped) and node.frame else []
+            for child, keys in zip(node.children, node.keys, strict=True):
+                found = [read for key in (*keys, *order) for read in scanned_columns(child, key)]
+                is_merged = stage.method is Method.MERGE and child is stage.input
+                if not is_merged or _may_recompute(stage):
+                    yield from found or ((table, None) for table in sorted(child.tables))
+
+
+def _may_recompute(stage: Stage) -> bool:
+    """Whether a merge may have to recompute a group that lost rows."""
+    roles = {measure.role for measure in stage.measures.values()}
+    return "rows" not in roles or bool(roles & {"min", "max"}) or _sums_floats(stage)
+
+
+def _sums_floats(stage: Stage) -> bool:
+    return any(m.role == "sum" and has_floats(stage.root.output[i].type) for i, m in stage.measures.items())
+
+
+def _advice(stage: Stage) -> Iterator[str]:
+    roles = {measure.role for measure in stage.measures.values()}
+    if _sums_floats(stage):
+        yield "Sum decimals in place of floats, and a group that loses a row need not be recomputed."
+    if stage.method is Method.MERGE and "rows" not in roles:
+        yield "Add count(*) to the output, and a group that loses rows is seldom recomputed."
+    for node in stage.root.walk():
+        if (
+            isinstance(node, Join)
+            and not node.keys[0]
+            and node.how == "inner"
+            and not any(child.is_from_state for child in node.children)
+        ):
+            yield "A join with no equal keys reads one side whole when the other changes. Try to add a key."
+        if isinstance(node, Grouped) and node.name == "Window" and node.has_one_group:
+            yield "A window with no partition is computed again over all rows. Partition it if you can."
+
+
+def fitting_strategy(plan: DerivedPlan, lookups: Collection[str]) -> str | None:
+    """A declared strategy that maintains the query too, for sessions where `Auto` cannot read it."""
+    stage, columns = plan.target, plan.output.columns
+    scans = [node for node in stage.root.walk() if isinstance(node, Scan) and node.table not in lookups]
+    if plan.states or stage.frame or len({scan.table for scan in scans}) < len(scans):
+        return None
+    is_row_wise = len(scans) == 1 and not any(
+        isinstance(node, Grouped | Union) or (isinstance(node, Join) and not _is_lookup_join(node, lookups))
+        for node in stage.input.walk()
+    )
+    keys = [columns[i] for i in stage.keys]
+    if is_row_wise and stage.method is Method.APPLY:
+        return "AppendRows(), while no rows are removed"
+    if is_row_wise and stage.method is Method.LATEST:
+        latest_by = [columns[i] for i in stage.latest_by]
+        return f"MergeRows({keys}, latest_by={latest_by}), for the function without its window"
+    if is_row_wise and stage.method is Method.MERGE:
+        roles = {"sum": ("sum", "count", "rows"), "min": ("min",), "max": ("max",)}
+        listed = {
+            r: [columns[i] for i, m in stage.measures.items() if m.role in kinds]
+            for r, kinds in roles.items()
+        }
+        return f"MergeAggregates({', '.join([str(keys), *(f'{r}={c}' for r, c in listed.items() if c)])})"
+    passed_on = [
+        name
+        for name, column in zip(columns, stage.root.output, strict=True)
+        if {(scan.table, f"`{name}`") for scan in scans} <= set(scanned_columns(stage.root, column))
+    ]
+    return f"RecomputeKeys({passed_on})" if passed_on and scans else None
+
+
+def _is_lookup_join(join: Join, lookups: Collection[str]) -> bool:
+    sides = (0, 1) if join.how == "inner" else (1 - join.outer_side,)
+    return any(join.children[side].tables <= set(lookups) for side in sides)

@@ -1,0 +1,1 @@
+"""Read the user's function as a tree of operators, from the plan that Spark's optimizer gives."""

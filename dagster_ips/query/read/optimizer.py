@@ -1,0 +1,143 @@
+"""Optimize a query as far as that simplifies it: SQL and DataFrame code then look alike, comma joins have
+keys, and subqueries and set operations are joins."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+
+from pyspark.sql import DataFrame
+
+from dagster_ips.jvm.catalyst import Catalyst, Java, items
+from dagster_ips.reasons import NotIncremental
+from dagster_ips.spark.time_zone import EXCLUDED_RULES
+
+_OPTIMIZER = "org.apache.spark.sql.catalyst.optimizer"
+# These rules prepare a plan for execution. They hide what an operator means, or give a result that differs
+# between processes. Spark still applies them when an operator is replayed.
+_EXCLUDED_RULES = (
+    "CostBasedJoinReorder",
+    "DecimalAggregates",
+    "FoldablePropagation",
+    "InferFiltersFromConstraints",
+    "InferFiltersFromGenerate",
+    "InferWindowGroupLimit",
+    "InjectRuntimeFilter",
+    "LimitPushDown",
+    "LimitPushDownThroughWindow",
+    "MergeScalarSubqueries",
+    "MergeSubplans",
+    "RemoveLiteralFromGroupExpressions",
+)
+# The same, but Spark's setting cannot exclude them.
+_SKIPPED_RULES = (
+    "ExtractGroupingPythonUDFFromAggregate",
+    "ExtractPythonUDFFromAggregate",
+    "ExtractPythonUDFs",
+    "NormalizeFloatingNumbers",
+    "RewriteDistinctAggregates",
+)
+_SETTINGS = {
+    "spark.sql.constraintPropagation.enabled": "false",
+    "spark.sql.debug.maxToStringFields": str(2**31 - 1),
+}
+_LEAST_DRAWN_SEED = 10**9
+"""A smaller seed was typed by the user. Spark draws its own from all 64-bit integers."""
+
+
+@contextmanager
+def planning_settings(catalyst: Catalyst) -> Iterator[None]:
+    """Makes the plan and its text the same however the session is tuned.
+
+    The rules that the session excludes stay excluded, as a rule can change a result.
+    """
+    settings = catalyst.spark.conf
+    excluded = [settings.get(EXCLUDED_RULES, None), *(f"{_OPTIMIZER}.{rule}" for rule in _EXCLUDED_RULES)]
+    wanted = {**_SETTINGS, EXCLUDED_RULES: ",".join(filter(None, excluded))}
+    before = {key: settings.get(key, None) for key in wanted}
+    catalyst.activate()
+    try:
+        for key, value in wanted.items():
+            settings.set(key, value)
+        yield
+    finally:
+        for key, old in before.items():
+            settings.unset(key) if old is None else settings.set(key, old)
+
+
+def optimize(catalyst: Catalyst, rows: DataFrame) -> Java:
+    """The optimized plan, in which the current time is not yet a literal. Needs `planning_settings`."""
+    plan, stand_ins = rows._jdf.queryExecution().analyzed(), {}
+    if catalyst.contains(plan, "CURRENT_LIKE"):
+        stand_ins = _stand_ins_for_time(catalyst)
+        plan = plan.transformAllExpressionsWithSubqueries(catalyst.rule(stand_ins))
+        if catalyst.contains(plan, "CURRENT_LIKE"):
+            raise NotIncremental("it reads a property of the session, such as current_user()")
+    for max_passes, rules in _batches(catalyst, catalyst.spark.conf.get(EXCLUDED_RULES)):
+        plan = catalyst.compiled("Trees").applyRules(plan, rules, max_passes)
+    if stand_ins:
+        plan = plan.transformAllExpressionsWithSubqueries(catalyst.rule({v: k for k, v in stand_ins.items()}))
+    plan = _with_field_names_of(catalyst, rows, plan)
+    return plan if plan.deterministic() else _with_numbered_seeds(catalyst, plan)
+
+
+def apply_rule(catalyst: Catalyst, name: str, plan: Java) -> Java:
+    """Apply a rule that `optimize` leaves out, unless the session excludes it. Needs `planning_settings`."""
+    excluded = [rule.strip() for rule in (catalyst.spark.conf.get(EXCLUDED_RULES) or "").split(",")]
+    is_excluded_by_session = excluded.count(f"{_OPTIMIZER}.{name}") > _EXCLUDED_RULES.count(name)
+    return plan if is_excluded_by_session else catalyst.java_class(f"{_OPTIMIZER}.{name}").apply(plan)
+
+
+def _with_field_names_of(catalyst: Catalyst, rows: DataFrame, plan: Java) -> Java:
+    """If Spark drops the first side of a union as empty, structs get the field names of the next side."""
+    if "struct<" not in rows.schema.simpleString().removeprefix("struct<"):
+        return plan
+    named, is_renamed = [], False
+    for column, field in zip(catalyst.output_of(plan), rows.schema.fields, strict=True):
+        if column.type.simpleString() == field.dataType.simpleString():
+            named.append(column.java)
+        else:
+            value = catalyst.cast(column.java, catalyst.java_type(field.dataType).asNullable())
+            named.append(catalyst.alias(value, field.name))
+            is_renamed = True
+    return catalyst.project(named, plan) if is_renamed else plan
+
+
+def _with_numbered_seeds(catalyst: Catalyst, plan: Java) -> Java:
+    """Spark draws new seeds for each plan. Numbered in order, they give the same digest every time."""
+    numbers: dict[int, int] = {}
+    numbered = {}
+    for function in catalyst.find(catalyst.seq([plan]), "ExpressionWithRandomSeed"):
+        seed = function.seedExpression().eval(None) or 0
+        if abs(seed) >= _LEAST_DRAWN_SEED:
+            number = numbers.setdefault(seed, len(numbers))
+            numbered[function] = function.withNewSeed(_LEAST_DRAWN_SEED + number)
+    return plan.transformAllExpressionsWithSubqueries(catalyst.rule(numbered))
+
+
+def _stand_ins_for_time(catalyst: Catalyst) -> dict[Java, Java]:
+    """For each function of the current time, an expression of its type that no rule can fold."""
+    zone = catalyst.option(catalyst.spark.conf.get("spark.sql.session.timeZone"))
+    new = catalyst.expression_class
+    functions = new("CurrentTimestamp")(), new("Now")(), new("CurrentDate")(zone), new("LocalTimestamp")(zone)
+    return {
+        function: new("BoundReference")(2**31 - 1 - i, function.dataType(), False)
+        for i, function in enumerate(functions)
+    }
+
+
+@lru_cache(maxsize=8)
+def _batches(catalyst: Catalyst, excluded_rules: str | None) -> list[tuple[int, Java]]:
+    """The session's own rules in their own order: each batch's greatest number of passes, and its rules.
+
+    Spark leaves out the `excluded_rules` by itself. Here they are only the key of the cache.
+    """
+
+    def is_wanted(rule: Java) -> bool:
+        return rule.ruleName().rpartition(".")[2] not in (*_EXCLUDED_RULES, *_SKIPPED_RULES)
+
+    return [
+        (batch.strategy().maxIterations(), catalyst.seq(filter(is_wanted, items(batch.rules()))))
+        for batch in items(catalyst.session.sessionState().optimizer().batches())
+    ]

@@ -1,0 +1,154 @@
+"""Find the values that may come out differently when they are computed again from the same row.
+
+Spark's `deterministic` flag does not settle that. Every UDF has the flag unless its author clears it, and
+so does `aes_encrypt`, which draws a random initialization vector.
+"""
+
+from __future__ import annotations
+
+import secrets
+from collections import Counter
+from collections.abc import Callable, Collection
+
+from pyspark.sql import DataFrame
+
+from dagster_ips.jvm.catalyst import Catalyst, Expression, Java
+from dagster_ips.query.read.operators import Aggregate, FullJoin, Join, Operator, RowWise, Union
+from dagster_ips.spark.session import is_connect
+
+_Test = Callable[[Catalyst, Java], bool]
+"""Tells something of a Scala sequence of plans or expressions."""
+
+
+def is_unrepeatable(catalyst: Catalyst, expression: Expression) -> bool:
+    """Whether the expression calls a UDF, or encrypts at random."""
+    return expression.id is None and _is_unrepeatable(catalyst, catalyst.seq([expression.java]))
+
+
+def has_unrepeatable_function(root: Operator) -> bool:
+    return _is_unrepeatable(root.catalyst, root.catalyst.seq([root.java]))
+
+
+def unrepeatable_columns(root: Operator) -> frozenset[int]:
+    """The ids of the columns, at any depth, that come from a UDF or from encryption at random."""
+    return _columns_from(root, _is_unrepeatable)
+
+
+def encrypted_columns(root: Operator) -> frozenset[int]:
+    """The ids of the columns that are encrypted at random, and so are known to differ each time."""
+    return _columns_from(root, _encrypts_at_random)
+
+
+def drawn_columns(root: Operator) -> frozenset[int]:
+    """The ids of the operator's columns that are known to be random. The clock is not."""
+    drawn = root.ids & encrypted_columns(root)
+    if root.volatile:
+        drawn |= root.volatile & _columns_from(root, lambda _, trees: _any_is_nondeterministic(trees))
+    return drawn
+
+
+def repeats_rows(node: Operator, child: int) -> bool:
+    """Whether one row of the child can give several of the operator's rows."""
+    if isinstance(node, Join):
+        return node.how in ("inner", "left", "right") or child != node.outer_side
+    return isinstance(node, FullJoin) or node.name in ("Generate", "Expand")
+
+
+def draws_for_lookup_rows(root: Operator, sources: Collection[str]) -> bool:
+    """Whether random values are drawn for rows of a lookup, which the batches then share."""
+    return any(
+        repeats_rows(node, i) and child.tables.isdisjoint(sources) and drawn_columns(child)
+        for node in root.walk()
+        for i, child in enumerate(node.children)
+    )
+
+
+def shares_a_seed(root: Operator) -> bool:
+    """Whether two operators use one seed, as when a DataFrame with `uuid()` is used twice.
+
+    Spark then gives both the same values, but only while they see the same rows in the same order.
+    """
+    if root.java.deterministic():
+        return False
+    seeds = Counter(
+        seed
+        for node in root.walk()
+        if node.children
+        for seed in {
+            each.seedExpression().toString()
+            for each in root.catalyst.find(node.java.expressions(), "ExpressionWithRandomSeed")
+        }
+    )
+    return any(uses > 1 for uses in seeds.values())
+
+
+def with_new_seeds(rows: DataFrame) -> DataFrame:
+    """The rows with new seeds for their random functions. `rand(42)` would repeat itself in each batch."""
+    if is_connect(rows.sparkSession):
+        return rows
+    catalyst, plan = Catalyst.of(rows.sparkSession), rows._jdf.queryExecution().analyzed()
+    functions = (
+        [] if plan.deterministic() else catalyst.find(catalyst.seq([plan]), "ExpressionWithRandomSeed")
+    )
+    samples = catalyst.find_plans(plan, "Sample")
+    if not (functions or samples):
+        return rows
+    shift = secrets.randbits(62)  # The parts of a `randomSplit` share a seed, and so stay disjoint.
+    resampled = {
+        each: each.copy(
+            each.lowerBound(), each.upperBound(), each.withReplacement(), each.seed() ^ shift, each.child()
+        )
+        for each in samples
+    }
+    plan = plan.transformDownWithSubqueries(catalyst.rule(resampled))
+    return catalyst.as_frame(catalyst.with_new_seeds(plan, functions))
+
+
+def _any_is_nondeterministic(trees: Java) -> bool:
+    return any(not trees.apply(i).deterministic() for i in range(trees.size()))
+
+
+def _is_unrepeatable(catalyst: Catalyst, trees: Java) -> bool:
+    return bool(catalyst.find(trees, "UserDefinedExpression")) or _encrypts_at_random(catalyst, trees)
+
+
+def _encrypts_at_random(catalyst: Catalyst, trees: Java) -> bool:
+    """`aes_encrypt` does, unless its mode is ECB or it is given an initialization vector."""
+    for call in catalyst.find(trees, "objects.StaticInvoke"):
+        if call.functionName() == "aesEncrypt":
+            mode, vector = (Expression(call.arguments().apply(i)) for i in (2, 4))
+            is_ecb = mode.kind == "Literal" and mode.java.toString().upper() == "ECB"
+            if not is_ecb and vector.kind == "Literal" and not vector.java.value():
+                return True
+    return False
+
+
+def _columns_from(root: Operator, test: _Test) -> frozenset[int]:
+    """The ids of the columns that are computed from an expression that passes the test.
+
+    A column of a state table is not among them: its values are stored, and never computed again.
+    """
+    catalyst = root.catalyst
+    if not test(catalyst, catalyst.seq([root.java])):
+        return frozenset()
+    found: set[int] = set()
+    for node in root.walk_up():
+        if isinstance(node, Union):
+            inputs = zip(node.output, *(child.output for child in node.children), strict=True)
+            found |= {column.id for column, *given in inputs if any(each.id in found for each in given)}
+        elif node.children:
+            definitions = _definitions(node)
+            for column in node.ids.difference(*(child.ids for child in node.children)):
+                own = definitions.get(column)
+                used = own.references if own else node.references
+                if used & found or test(
+                    catalyst, catalyst.seq([own.java]) if own else node.java.expressions()
+                ):
+                    found.add(column)
+    return frozenset(found)
+
+
+def _definitions(node: Operator) -> dict[int, Expression]:
+    if isinstance(node, Aggregate):
+        return {c.id: each for c, each in zip(node.output[len(node.groups) :], node.measures, strict=True)}
+    return dict(node.definitions) if isinstance(node, RowWise) else {}

@@ -1,0 +1,172 @@
+"""Derive each operator's change from the changes of its inputs.
+
+Every added row is a row of the new result, and every removed row one of the old result. So no expression is
+evaluated on rows that never coexisted, where it might raise an error that the query itself would not.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+
+from pyspark.sql import DataFrame
+
+from dagster_ips.jvm.catalyst import Expression, Java, column_names
+from dagster_ips.query.read.operators import Grouped, Join, Operator, RowWise, Scan, Union
+from dagster_ips.query.read.repeatability import unrepeatable_columns
+from dagster_ips.query.replay.evaluation import Evaluation, Version
+from dagster_ips.query.replay.restriction import Restriction
+from dagster_ips.spark.delta import Delta
+from dagster_ips.spark.invariants import ChangedKeys
+from dagster_ips.spark.rows import materialize, union
+
+_VERSIONS = Version.NEW, Version.OLD
+"""Those in which the added rows, and the removed rows, have their partners."""
+
+
+def change_of(batch: Evaluation, node: Operator) -> Delta | None:
+    """`None` if the operator's rows are known to be the same as before."""
+    if isinstance(node, Scan):
+        change = batch.tables[node.table].change(node.columns)
+        return change and change.map(lambda rows: rows.toDF(*column_names(len(node.columns))))
+    if isinstance(node, RowWise):
+        below = _below_row_wise(node)
+        change = change_of(batch, below)
+        return change and change.map(lambda rows: batch.replay_above(node, below, rows))
+    changes = [change_of(batch, child) for child in node.children]
+    if isinstance(node, Join):
+        changes = list(map(_netted_if_from_state, node.children, changes))
+    if not any(changes):
+        return None
+    if isinstance(node, Union):
+        return _union_change(batch, node, changes)
+    if isinstance(node, Join):
+        return _join_change(batch, node, changes)
+    assert isinstance(node, Grouped)
+    return _grouped_change(batch, node, changes)
+
+
+def is_change_exact(node: Operator) -> bool:
+    """Whether the operator's change holds only rows that really came and went.
+
+    A join finds the rows that stayed by cancelling the removed rows against the old ones. Rows do not cancel
+    if a value differs each time that it is computed. The change then only shows which keys to recompute.
+    """
+    outer_sides = [each.children[each.outer_side] for each in node.walk() if isinstance(each, Join)]
+    unrepeatable = unrepeatable_columns(node) if outer_sides else frozenset()
+    return not any(side.volatile or side.ids & unrepeatable for side in outer_sides)
+
+
+def _below_row_wise(node: Operator) -> Operator:
+    while isinstance(node, RowWise):
+        (node,) = node.children
+    return node
+
+
+def _netted_if_from_state(node: Operator, change: Delta | None) -> Delta | None:
+    """Partial results often change where the value that is finished from them does not."""
+    return change.net_or_none()[0] if node.is_from_state and change and change.removed is not None else change
+
+
+def _total(changes: Iterable[Delta | None]) -> Delta | None:
+    found = [change for change in changes if change]
+    removed = [change.removed for change in found if change.removed is not None]
+    return Delta(union(c.added for c in found), union(removed) if removed else None) if found else None
+
+
+def _union_change(batch: Evaluation, node: Union, changes: list[Delta | None]) -> Delta | None:
+    """The user's own union decides the types, and the names of nested fields."""
+
+    def replayed(sides: list[DataFrame | None]) -> DataFrame:
+        pairs = zip(node.children, sides, strict=True)
+        return batch.replay(
+            node, [node.catalyst.emptied(c.java) if rows is None else rows for c, rows in pairs]
+        )
+
+    added = replayed([change.added if change else None for change in changes])
+    removed = [change.removed if change else None for change in changes]
+    return Delta(added, None if all(rows is None for rows in removed) else replayed(removed))
+
+
+def _computed(node: Operator, change: Delta) -> Delta:
+    """For a change that is read twice. Only one that comes out of a join is dear to compute again."""
+    return change.materialized() if isinstance(_below_row_wise(node), Join | Union) else change
+
+
+def _grouped_change(batch: Evaluation, node: Grouped, changes: list[Delta | None]) -> Delta | None:
+    """The groups that changed, before and after."""
+    if node.has_one_group:
+        return Delta(*(batch.rows(node, version) for version in _VERSIONS)).net_or_none()[0]
+    order = [node.frame.order] if node.frame else []
+    changed = ChangedKeys.of(
+        (
+            change.map(partial(_keys_of, batch, child, [*expressions, *order]))
+            for child, change, expressions in zip(node.children, changes, node.keys, strict=True)
+            if change
+        ),
+        is_small=batch.is_small_batch,
+    )
+    keys = batch.profile(changed.keys)
+    if not keys.count:
+        return None
+
+    def rows(version: Version) -> DataFrame:
+        if node.frame:
+            reached = Restriction([*node.keys[0], *order], keys).widened(node.frame.above, node.frame.below)
+            return batch.rows(node, version, reached)
+        pairs = zip(node.children, node.keys, strict=True)
+        return batch.replay(node, [batch.plan(child, version, Restriction(by, keys)) for child, by in pairs])
+
+    new, old = map(rows, _VERSIONS)
+    if node.name in ("Aggregate", "Window") and is_change_exact(node.children[0]):
+        new, old = materialize(new), materialize(old)
+        found = (_keys_of(batch, node, [*node.keys[0], *order], each) for each in (new, old))
+        changed.check(*found, allows_other_keys=bool(node.frame))
+    return Delta(new, old).net_or_none()[0]
+
+
+def _keys_of(batch: Evaluation, node: Operator, keys: Sequence[Expression], rows: DataFrame) -> DataFrame:
+    return batch.values(node, [rows], keys)
+
+
+def _join_change(batch: Evaluation, join: Join, changes: list[Delta | None]) -> Delta | None:
+    """The outer side's change with its partners, and the inner side's change with the rows that stayed."""
+    outer, inner = join.outer_side, 1 - join.outer_side
+    outer_change, inner_change = changes[outer], changes[inner]
+
+    def joined(outer_rows: DataFrame, inner_rows: DataFrame | Java) -> DataFrame:
+        return batch.replay(join, [inner_rows, outer_rows] if outer else [outer_rows, inner_rows])
+
+    def with_inner_side(sides: Iterable[DataFrame], wanted: Restriction | None) -> Delta:
+        pairs = zip(sides, _VERSIONS, strict=False)
+        if inner_change:
+            return Delta(*(joined(rows, batch.plan(join.children[inner], v, wanted)) for rows, v in pairs))
+        unchanged = batch.plan(join.children[inner], Version.NEW, wanted)
+        return Delta(*(joined(rows, unchanged) for rows, _ in pairs))
+
+    parts: list[Delta | None] = []
+    is_read_twice = bool(inner_change and outer_change and outer_change.removed is not None)
+    if outer_change:
+        is_narrowed = batch.is_worth_narrowing(join, inner)
+        if is_narrowed or is_read_twice:
+            outer_change = _computed(join.children[outer], outer_change)
+        wanted = batch.partners(join, inner, outer_change.sides) if is_narrowed else None
+        if not wanted or wanted.keys.count or join.how not in ("inner", "semi"):
+            parts.append(with_inner_side(outer_change.sides, wanted))
+    if inner_change:
+        wanted = None
+        if join.how != "inner" or batch.is_worth_narrowing(join, outer):
+            inner_change = _computed(join.children[inner], inner_change)
+            wanted = batch.partners(join, outer, inner_change.sides)
+        if wanted and not wanted.keys.count:
+            return _total(parts)
+        stayed = batch.rows(join.children[outer], Version.OLD, wanted)
+        if outer_change and outer_change.removed is not None:
+            stayed = Delta(stayed, outer_change.removed).net().added
+        if join.how == "inner":
+            parts.append(inner_change.map(lambda rows: joined(stayed, rows)))
+        else:
+            # Whether a row has a partner depends on all of the inner side, so it is joined before and after.
+            stayed, same_keys = materialize(stayed), wanted and Restriction(join.keys[inner], wanted.keys)
+            parts.append(with_inner_side([stayed, stayed], same_keys).net_or_none()[0])
+    return _total(parts)
