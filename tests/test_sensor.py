@@ -13,9 +13,9 @@ import pyarrow as pa
 import pytest
 
 from dagster_ips import AppendRows, Changes, ExternalWrite, build_ips_sensor, iceberg_source
-from dagster_ips.assets.launching import waiting
 from dagster_ips.assets.launching.tick import Tick
 from dagster_ips.errors import DefinitionError
+from dagster_ips.iceberg import polling
 from tests.deployment import Deployment
 from tests.lake import Lake
 
@@ -91,7 +91,7 @@ def lingering(lake, *assets, seconds=15):
 def at_pauses(*actions):
     """Do one action in each pause of a lingering tick, whose clock stands still. A further pause fails."""
     pending = list(actions)
-    return mock.patch.object(waiting, "time", monotonic=lambda: 0, sleep=lambda _: pending.pop(0)())
+    return mock.patch.object(polling, "time", monotonic=lambda: 0, sleep=lambda _: pending.pop(0)())
 
 
 def test_a_lingering_tick_launches_a_run_for_a_commit_that_comes_while_it_waits(lake):
@@ -138,7 +138,7 @@ def test_a_lingering_tick_looks_less_often_at_a_slow_catalog_and_never_after_its
         evaluate(tick, keys)
 
     with (
-        mock.patch.object(waiting, "time", monotonic=lambda: clock[0], sleep=sleep),
+        mock.patch.object(polling, "time", monotonic=lambda: clock[0], sleep=sleep),
         mock.patch.object(Tick, "evaluate", slowly),
         mock.patch.object(dg.SensorEvaluationContext, "log") as log,
     ):

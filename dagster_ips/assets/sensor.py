@@ -14,13 +14,17 @@ from dagster_ips.assets.launching.in_flight import busy_assets
 from dagster_ips.assets.launching.requests import run_request
 from dagster_ips.assets.launching.tables import Tables
 from dagster_ips.assets.launching.tick import Tick
-from dagster_ips.assets.launching.waiting import MAX_LINGER_SECONDS, look_until_launch
 from dagster_ips.batch.environment import Environment
 from dagster_ips.errors import DefinitionError, IPSError
+from dagster_ips.iceberg import polling
 
 # The UI shows a skip reason's newlines as spaces. The tick's log has the lines one below the other.
 _LINE_END = " |\n"
 _DAGSTER_INTERVAL_SECONDS = 30
+# Dagster ends a tick after 60 s, and the tick's last poll may take 40 s.
+MAX_LINGER_SECONDS = 15
+# A lingering tick pauses this many times as long as a poll took, so that it does not keep a core busy.
+_PAUSE_FACTOR = 4
 
 
 def build_ips_sensor(
@@ -105,7 +109,7 @@ def build_ips_sensor(
         keys = [k for k in assets if k in chosen and assets[k][1].io_manager_key == io_manager_key]
         own = {key: assets[key][0] for key in keys}
 
-        def look(env: Environment) -> Tick:
+        def poll(env: Environment) -> Tick:
             now = time.time()
             busy = busy_assets(context, repository, own, heartbeat_timeout_seconds, now)
             backoff = Backoff(context.instance, max_attempts, backoff_seconds, time.time())
@@ -117,8 +121,18 @@ def build_ips_sensor(
             tick.evaluate(keys[offset:] + keys[:offset])
             return tick
 
+        def poll_until_launch(env: Environment) -> Tick:
+            def is_sql() -> bool:
+                return tick.tables.are_cheap_to_poll
+
+            for _ in polling.polls(linger_seconds, is_sql, pause_factor=_PAUSE_FACTOR):
+                tick: Tick = poll(env)
+                if tick.groups.runs:
+                    break
+            return tick
+
         with manager.environment(context.log, retry_timeout_seconds=1) as env:
-            tick = look_until_launch(lambda: look(env), linger_seconds)
+            tick = poll_until_launch(env)
             requests = [
                 run_request(env, repository, group, in_process=not one_run_per_asset)
                 for group in tick.groups.runs

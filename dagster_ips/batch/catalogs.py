@@ -55,6 +55,9 @@ class Catalogs:
         own_packages = config.spark_properties.get("spark.jars.packages", "")
         return without_unused_bundles(name, config.spark_config(), self.lakes[name].schemes, own_packages)
 
+    def are_all_sql(self) -> bool:
+        return all(lake.is_sql for lake in self.lakes.values())
+
     def close(self) -> None:
         for lake in self.lakes.values():
             lake.close()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -26,7 +25,7 @@ from dagster_ips.errors import (
     StrategyError,
 )
 from dagster_ips.fault_points import FaultPoint, reach
-from dagster_ips.iceberg import history, retries
+from dagster_ips.iceberg import history, polling, retries
 from dagster_ips.iceberg.table import TableState
 from dagster_ips.phases import Phase
 from dagster_ips.reasons import Cause, Reason
@@ -37,11 +36,6 @@ from dagster_ips.spark.partitions import Partitions
 _MAX_CONFLICT_RETRIES = 50
 _MAX_LOST_EXECUTOR_RETRIES = 3
 _LINGER_PIN_SECONDS = 60
-_POLL_SECONDS = (0.02, 0.25)
-# A catalog service throttles requests, and may bill them.
-_SERVICE_POLL_SECONDS = (1.0, 5.0)
-# A pause is this share of the wait so far: frequent commits are seen at once, and a quiet catalog is spared.
-_POLL_SHARE = 0.02
 _PERMANENT_ERRORS = (DefinitionError, FallbackError, StrategyError)
 
 
@@ -84,24 +78,20 @@ def run(
 def _linger(env: Environment, definition: Definition, function: Function) -> Iterator[tuple[Outcome, bool]]:
     """Run each batch that arrives, until none has for `linger_seconds`."""
     lingering = replace(env, pin_interval_seconds=_LINGER_PIN_SECONDS)
-    idle_since = time.monotonic()
     try:
         while True:
-            plan = lingering.plan(definition)
-            if plan.mode is not Mode.NOOP:
-                outcome = _run_batch(lingering, definition, function, Request())
-                if outcome.plan.mode is not Mode.NOOP:
-                    yield outcome, False
-                idle_since = time.monotonic()
-                continue
-            if not any(pins.is_throttled(lingering, source.table) for source in plan.sources):
-                pins.pin_cursor(lingering, plan)
-            reach(FaultPoint.POLLED)
-            if (waited := time.monotonic() - idle_since) >= definition.linger_seconds:
+            for _ in polling.polls(definition.linger_seconds, env.catalogs.are_all_sql):
+                plan = lingering.plan(definition)
+                if plan.mode is not Mode.NOOP:
+                    break
+                if not any(pins.is_throttled(lingering, source.table) for source in plan.sources):
+                    pins.pin_cursor(lingering, plan)
+                reach(FaultPoint.POLLED)
+            if plan.mode is Mode.NOOP:
                 break
-            is_sql = all(lake.is_sql for lake in env.catalogs.lakes.values())
-            shortest, longest = _POLL_SECONDS if is_sql else _SERVICE_POLL_SECONDS
-            time.sleep(min(max(waited * _POLL_SHARE, shortest), longest, definition.linger_seconds - waited))
+            outcome = _run_batch(lingering, definition, function, Request())
+            if outcome.plan.mode is not Mode.NOOP:
+                yield outcome, False
     finally:
         with suppress(IPSError):
             pins.pin_cursor(env, env.plan(definition))
