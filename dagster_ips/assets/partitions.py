@@ -79,7 +79,11 @@ def changed_keys(
     start, end = time_span(partitions_def)
     zone, moments = ZoneInfo(partitions_def.timezone), []
     for value, counts in changed.counts.items():
-        time = _parse(value, partitions_def.fmt) if isinstance(value, str) else to_python(value, changed.kind)
+        time = (
+            _parse(value, partitions_def.fmt)
+            if isinstance(value, str)
+            else to_python(value, changed.type_name)
+        )
         if (moment := _unix_time(time, zone)) is not None and start <= moment < end:
             moments.append((moment, counts))
     found: dict[str, RowCounts] = {}

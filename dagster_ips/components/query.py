@@ -20,7 +20,7 @@ from dagster_ips.errors import DefinitionError, IPSError
 from dagster_ips.iceberg.ranges import EPOCH, UNBOUNDED, micros, to_python
 from dagster_ips.spark import session, sql
 from dagster_ips.spark.rows import union
-from dagster_ips.spark.types import kind_of
+from dagster_ips.spark.types import iceberg_type
 from dagster_ips.strategies.auto import Auto
 from dagster_ips.strategies.base import Strategy
 from dagster_ips.strategies.external_write import ExternalWrite
@@ -168,8 +168,8 @@ def _bind(parameter: _Parameter, given: Changes, views: Sequence[DataFrame], str
     # Reading the bound takes a job. A query that tests for NULL does without, unless it recomputes old rows.
     if value is None and (strategy.recomputes or not parameter.is_tested_for_null):
         end = "min" if parameter.part == "lower" else "max"
-        (found,) = column.selectExpr(f"{end}({sql.stored_value('value', kind_of(kind))})").collect()[0]
-        value = to_python(found, kind_of(kind))
+        (found,) = column.selectExpr(f"{end}({sql.stored_value('value', iceberg_type(kind))})").collect()[0]
+        value = to_python(found, iceberg_type(kind))
     return _bind_typed(value, kind)
 
 

@@ -120,7 +120,7 @@ class Catalyst:
         if name not in self._classes:
             compiler = self.java_class("org.codehaus.janino.SimpleCompiler")()
             compiler.setParentClassLoader(self.session.getClass().getClassLoader())
-            compiler.cook((files("dagster_ips.query") / "java" / f"{name}.java").read_text())
+            compiler.cook((files("dagster_ips.jvm") / "java" / f"{name}.java").read_text())
             self._classes[name] = compiler.getClassLoader().loadClass(name).newInstance()
         return self._classes[name]
 

@@ -15,7 +15,7 @@ from dagster_ips.iceberg.refs import new_branch
 from dagster_ips.iceberg.table import TableState
 from dagster_ips.spark import sql
 from dagster_ips.spark.edit import Edit
-from dagster_ips.spark.staging import Stage
+from dagster_ips.spark.staging import StagingWriter
 from dagster_ips.spark.tuning import Tuning
 
 
@@ -70,7 +70,7 @@ class SparkCommitter:
     def commit_cursor_only(
         self, table: TableState, owner: str, cursor: Cursor, drop_branches: Collection[str]
     ) -> int:
-        stage = Stage(self.lake, self.spark, self, table, new_branch(owner, cursor.run_id), Tuning())
+        stage = StagingWriter(self.lake, self.spark, self, table, new_branch(owner, cursor.run_id), Tuning())
         try:
             staged, snapshot = stage.write(Edit(), owner, cursor)
             self.publish(staged, Publication(owner, cursor, stage.branch, snapshot, drop_branches, (), {}))

@@ -14,7 +14,7 @@ from dagster_ips.iceberg.table import TableState
 from dagster_ips.spark import sql
 from dagster_ips.spark.pruning import NO_FILTER, Filter, filter_for
 from dagster_ips.spark.tuning import Tuning
-from dagster_ips.spark.types import kind_of
+from dagster_ips.spark.types import iceberg_type
 
 # What a broadcast's hash table takes for each key, beside 8 bytes for each column.
 _BYTES_PER_ENTRY = 32
@@ -46,7 +46,7 @@ class KeySet:
     rows: DataFrame
     """Has the columns that `key_names` gives, and may repeat a key."""
     count: int
-    kinds: tuple[str, ...]
+    types: tuple[str, ...]
     ranges: tuple[ChangeRange, ...]
     groups: tuple[KeyGroup, ...]
     """Empty where the keys were not counted in groups."""
@@ -56,9 +56,9 @@ class KeySet:
 
     @classmethod
     def of(cls, rows: DataFrame, groups: Sequence[KeyGroup], width: int, tuning: Tuning) -> KeySet:
-        kinds = tuple(kind_of(field.dataType) for field in rows.schema.fields)
-        ranges = tuple(union(group.ranges[i] for group in groups) for i in range(len(kinds)))
-        return cls(rows, sum(group.count for group in groups), kinds, ranges, tuple(groups), width, tuning)
+        types = tuple(iceberg_type(field.dataType) for field in rows.schema.fields)
+        ranges = tuple(union(group.ranges[i] for group in groups) for i in range(len(types)))
+        return cls(rows, sum(group.count for group in groups), types, ranges, tuple(groups), width, tuning)
 
     @property
     def is_distinct(self) -> bool:
@@ -68,44 +68,44 @@ class KeySet:
     @property
     def _are_literals(self) -> bool:
         """Whether each group is one key that can be written as literals. A string may stand for a UUID."""
-        return set(self.kinds) <= INTEGERS and all(
+        return set(self.types) <= INTEGERS and all(
             (values.has_nulls and not values.intervals)
             or (not values.has_nulls and values.lower == values.upper and sql.literal(values.lower, kind))
             for group in self.groups
-            for kind, values in zip(self.kinds, group.ranges, strict=True)
+            for kind, values in zip(self.types, group.ranges, strict=True)
         )
 
     def subset(self, rows: DataFrame, count: int) -> KeySet:
         """Some of these keys, at most `count`, under the same ranges."""
-        return replace(self, rows=select_keys(rows, key_names(len(self.kinds))), count=count, groups=())
+        return replace(self, rows=select_keys(rows, key_names(len(self.types))), count=count, groups=())
 
     def columns(self, positions: Sequence[int]) -> KeySet:
         """The keys in some of their columns alone. It runs no job, and a key may then repeat."""
-        if list(positions) == list(range(len(self.kinds))):
+        if list(positions) == list(range(len(self.types))):
             return self
-        names = key_names(len(self.kinds))
+        names = key_names(len(self.types))
         return replace(
             self,
             rows=select_keys(self.rows, [names[i] for i in positions]),
-            kinds=tuple(self.kinds[i] for i in positions),
+            types=tuple(self.types[i] for i in positions),
             ranges=tuple(self.ranges[i] for i in positions),
             groups=tuple(KeyGroup(g.count, tuple(g.ranges[i] for i in positions)) for g in self.groups),
         )
 
     def within(self, extents: Sequence[ChangeRange]) -> KeySet:
         """Without the groups that lie outside these ranges, one for each column."""
-        names = key_names(len(self.kinds))
+        names = key_names(len(self.types))
         limits = {
             i: extent.at_most(sql.MAX_INTERVALS)
             for i, extent in enumerate(extents)
-            if extent != UNBOUNDED and can_prune(self.kinds[i])
+            if extent != UNBOUNDED and can_prune(self.types[i])
         }
         inside = [
             group for group in self.groups if all(group.ranges[i].overlaps(e) for i, e in limits.items())
         ]
         if len(inside) == len(self.groups):
             return self
-        where = sql.all_of(sql.exactly_within(names[i], self.kinds[i], e) for i, e in limits.items())
+        where = sql.all_of(sql.exactly_within(names[i], self.types[i], e) for i, e in limits.items())
         return KeySet.of(self.rows.where(where), inside, self.width, self.tuning)
 
     def deduplicated(self) -> KeySet:
@@ -114,7 +114,7 @@ class KeySet:
     @property
     def with_join_hint(self) -> DataFrame:
         """The keys, broadcast only below a fixed size, so that the driver's memory is bounded."""
-        size = self.count * (_BYTES_PER_ENTRY + 8 * len(self.kinds) + self.width)
+        size = self.count * (_BYTES_PER_ENTRY + 8 * len(self.types) + self.width)
         is_off = str(self.rows.sparkSession.conf.get("spark.sql.autoBroadcastJoinThreshold")).startswith("-")
         return self.rows.hint("merge" if is_off or size > self.tuning.max_broadcast_bytes else "broadcast")
 
@@ -123,7 +123,7 @@ class KeySet:
         return sql.all_of(
             f"{expression} {'<=>' if values.has_nulls else '='} {name}"
             for expression, name, values in zip(
-                expressions, key_names(len(self.kinds)), self.ranges, strict=True
+                expressions, key_names(len(self.types)), self.ranges, strict=True
             )
         )
 
@@ -131,7 +131,7 @@ class KeySet:
         """A condition for just these keys, where they are few and known. This saves a broadcast."""
         if not 0 < len(self.groups) <= self.tuning.max_literal_keys or not self._are_literals:
             return None
-        tests = (zip(expressions, self.kinds, group.ranges, strict=True) for group in self.groups)
+        tests = (zip(expressions, self.types, group.ranges, strict=True) for group in self.groups)
         return sql.any_of(sql.all_of(sql.exactly_within(*test) for test in each) for each in tests)
 
     def semi_join(self, rows: DataFrame, expressions: Sequence[str]) -> DataFrame:
@@ -162,7 +162,7 @@ class KeySet:
             return NO_FILTER
         return Filter.all_of(
             filter_for(self.rows.sparkSession, table, expression, kind, values)
-            for expression, kind, values in zip(expressions, self.kinds, self.ranges, strict=True)
+            for expression, kind, values in zip(expressions, self.types, self.ranges, strict=True)
             if expression is not None
         )
 
@@ -175,27 +175,27 @@ def profile(
     Times are grouped by day, and the `exact` columns by value, so that one late row adds one day. Failing
     those, the first integer is grouped by magnitude, so that one old id does not span all the ids since.
     """
-    kinds = tuple(kind_of(field.dataType) for field in keys.schema.fields)
-    names = key_names(len(kinds))
-    values = {i: sql.stored_value(names[i], kind) for i, kind in enumerate(kinds) if can_prune(kind)}
+    types = tuple(iceberg_type(field.dataType) for field in keys.schema.fields)
+    names = key_names(len(types))
+    values = {i: sql.stored_value(names[i], kind) for i, kind in enumerate(types) if can_prune(kind)}
     times = [
-        values[i] if kinds[i] == "date" else sql.floor_divide(values[i], MICROS_PER_DAY)
+        values[i] if types[i] == "date" else sql.floor_divide(values[i], MICROS_PER_DAY)
         for i in values
-        if kinds[i] in TEMPORAL
+        if types[i] in TEMPORAL
     ]
-    coarse = [*times, *(values[i] for i in exact if i in values and kinds[i] not in TEMPORAL)]
-    integer = next((i for i, kind in enumerate(kinds) if kind in INTEGERS and not coarse), None)
+    coarse = [*times, *(values[i] for i in exact if i in values and types[i] not in TEMPORAL)]
+    integer = next((i for i, kind in enumerate(types) if kind in INTEGERS and not coarse), None)
     if integer is not None:
         number = f"CAST({names[integer]} AS DOUBLE)"
         coarse = [f"CAST(sign({number}) * log2(abs({number}) + 1) * {_BUCKETS_PER_DOUBLING} AS INT)"]
-    sizes = [_size(name, kind) for name, kind in zip(names, kinds, strict=True)]
+    sizes = [_size(name, kind) for name, kind in zip(names, types, strict=True)]
     measures = ["count(1) AS n", f"max({' + '.join(sizes)}) AS width"]
     measures += [f"count({name}) AS n{i}" for i, name in enumerate(names)]
     measures += [f"{end}({value}) AS {end}{i}" for i, value in values.items() for end in ("min", "max")]
     # Strings come as bytes, as they may be long and need not be valid UTF-8.
-    collected = ["n", "width", *(f"n{i}" for i in range(len(kinds)))] + [
+    collected = ["n", "width", *(f"n{i}" for i in range(len(types)))] + [
         f"substring(CAST({end}{i} AS BINARY), 1, {_MAX_BOUND_BYTES}) AS {end}{i}"
-        if kinds[i] == "string"
+        if types[i] == "string"
         else f"{end}{i}"
         for i in values
         for end in ("min", "max")
@@ -211,9 +211,9 @@ def profile(
         if not group[f"n{i}"]:
             return ChangeRange(has_nulls=True)
         ends = (group[f"min{i}"], group[f"max{i}"]) if i in values else (None, None)
-        return ChangeRange((_decoded(*ends) if kinds[i] == "string" else ends,), group[f"n{i}"] < group["n"])
+        return ChangeRange((_decoded(*ends) if types[i] == "string" else ends,), group[f"n{i}"] < group["n"])
 
-    groups = [KeyGroup(row["n"], tuple(span(row, i) for i in range(len(kinds)))) for row in found if row["n"]]
+    groups = [KeyGroup(row["n"], tuple(span(row, i) for i in range(len(types)))) for row in found if row["n"]]
     if integer is not None and grouping is coarse:
         groups = _clusters(groups, integer)
     return KeySet.of(keys, groups, max((row["width"] or 0 for row in found), default=0), tuning)

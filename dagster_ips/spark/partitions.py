@@ -14,7 +14,7 @@ from dagster_ips.errors import IPSError
 from dagster_ips.iceberg.bounds import TEMPORAL
 from dagster_ips.iceberg.ranges import EPOCH, ChangeRange, micros
 from dagster_ips.spark import sql
-from dagster_ips.spark.types import kind_of, type_of
+from dagster_ips.spark.types import iceberg_type, type_of
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Partitions:
 
     def check_values(self, table: str, rows: DataFrame, expression: str) -> None:
         """Raise if time partitions have an expression that gives neither times nor their keys."""
-        kind = kind_of(type_of(rows, expression))
+        kind = iceberg_type(type_of(rows, expression))
         if not self.windows or kind in TEMPORAL:
             return
         for where in (self.condition(rows, expression), f"{expression} IS NOT NULL"):
@@ -69,7 +69,7 @@ class Partitions:
 
     def condition(self, rows: DataFrame, expression: str) -> str:
         """SQL that holds for exactly the rows in these partitions."""
-        kind = kind_of(type_of(rows, expression))
+        kind = iceberg_type(type_of(rows, expression))
         values = self.values(kind)
         if values is not None:
             return sql.exactly_within(expression, kind, values)

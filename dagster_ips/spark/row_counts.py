@@ -10,7 +10,7 @@ from pyspark.sql import DataFrame, Row, functions as F
 from dagster_ips.iceberg.bounds import TEMPORAL
 from dagster_ips.spark import sql
 from dagster_ips.spark.delta import WEIGHT
-from dagster_ips.spark.types import kind_of, type_of
+from dagster_ips.spark.types import iceberg_type, type_of
 
 _MICROS_PER_MINUTE = 60_000_000
 
@@ -31,7 +31,7 @@ class RowCounts:
 class PartitionValues:
     """The changed rows by their value of the partition expression: text, or a time in Iceberg's units."""
 
-    kind: str
+    type_name: str
     counts: Mapping[int | str | None, RowCounts]
     is_complete: bool = True
     """Whether no value was left out for the limit."""
@@ -48,7 +48,7 @@ def count_by_partition(
     changed: DataFrame, keys: Sequence[str], expression: str, *, minutes: int | None, limit: int
 ) -> PartitionValues:
     """For time partitions, `minutes` divides every window's start, and times are rounded down to that."""
-    kind = kind_of(type_of(changed, expression))
+    kind = iceberg_type(type_of(changed, expression))
     if minutes is None or kind not in TEMPORAL:
         kind, value = "string", f"CAST({expression} AS STRING)"
     elif kind == "date":

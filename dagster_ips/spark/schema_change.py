@@ -16,7 +16,7 @@ from dagster_ips.iceberg.schema import Fields, Path, lowered, widens
 from dagster_ips.iceberg.table import TableState
 from dagster_ips.spark import sql
 from dagster_ips.spark.partition_spec import PartitionField
-from dagster_ips.spark.types import as_spark_sees, is_storable, kind_of, parts
+from dagster_ips.spark.types import as_spark_sees, iceberg_type, is_storable, parts
 
 REPLACEMENT_PREFIX = "_ips_next_"
 """A column whose type cannot change in place is written under this prefix, and renamed when published."""
@@ -145,7 +145,7 @@ def stored_schema(output: T.StructType, existing: Fields) -> T.StructType:
             return T.ArrayType(convert(kind.elementType, *path, "element"))
         if isinstance(kind, T.MapType):
             return T.MapType(convert(kind.keyType, *path, "key"), convert(kind.valueType, *path, "value"))
-        name, wider = kind_of(kind), stored.get(lowered(path), "")
+        name, wider = iceberg_type(kind), stored.get(lowered(path), "")
         name = wider if widens(name, wider) else name
         if name.startswith("decimal"):
             return T.DecimalType(*map(int, name[len("decimal(") : -1].split(",")))
@@ -167,7 +167,7 @@ def output_fields(table: str, output: T.StructType) -> dict[Path, schema.Field]:
                 f"{table}: the output column {'.'.join(path)} has type {kind.simpleString()}, which Iceberg "
                 "cannot store. Cast it."
             )
-        fields[path] = schema.Field(0, kind_of(kind))
+        fields[path] = schema.Field(0, iceberg_type(kind))
     for name in output.names:
         is_own = name.lower().startswith(_OWN_PREFIX) and name not in QUARANTINE_COLUMNS
         if is_own or name.lower() in _METADATA_COLUMNS:
@@ -209,7 +209,7 @@ def _in_place(stored: Mapping[Path, str], name: str, spark_type: T.DataType) -> 
         return None
     clauses = []
     for path, kind in wanted.items():
-        have, want = stored.get(lowered(path)), kind_of(kind)
+        have, want = stored.get(lowered(path)), iceberg_type(kind)
         if have is None:
             if len(path) == 1 or lowered(path[:-1]) in stored:
                 clauses.append(f"ADD COLUMN {sql.quote(*path)} {sql.type_ddl(kind)}")

@@ -24,7 +24,7 @@ from dagster_ips.spark.tuning import Tuning
 
 
 @dataclass(frozen=True)
-class Stage:
+class StagingWriter:
     """One batch's staging branch."""
 
     lake: Lake

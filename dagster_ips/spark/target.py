@@ -123,7 +123,7 @@ class Target:
     def _selective_columns(self, keys: KeySet, columns: Sequence[str]) -> list[str | None]:
         """Leaves out random ids. Their bounds skip nothing, and make Spark compile each batch's scan."""
         names: list[str | None] = [*sql.quoted(columns)]
-        for i, (column, kind, values) in enumerate(zip(columns, keys.kinds, keys.ranges, strict=True)):
+        for i, (column, kind, values) in enumerate(zip(columns, keys.types, keys.ranges, strict=True)):
             if kind in ("int", "long") and len(values.intervals) == 1:
                 others = [None if j == i else name for j, name in enumerate(names)]
                 stored = self.extent(column, keys.filter_for(self.state, others).bounds)

@@ -26,7 +26,7 @@ _MAX_SORT_KEYS = 32
 _STORABLE = frozenset({"boolean", "long", "float", "double", "date", "string", "binary", "variant"})
 
 
-def kind_of(spark_type: T.DataType) -> str:
+def iceberg_type(spark_type: T.DataType) -> str:
     name = spark_type.typeName()
     return spark_type.simpleString() if name == "decimal" else _ICEBERG_NAMES.get(name, name)
 

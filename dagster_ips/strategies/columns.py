@@ -11,7 +11,7 @@ from dagster_ips.iceberg import schema
 from dagster_ips.spark import sql
 from dagster_ips.spark.keys import select_keys
 from dagster_ips.spark.rows import sample
-from dagster_ips.spark.types import can_be_key, is_collated, kind_of, type_of
+from dagster_ips.spark.types import can_be_key, iceberg_type, is_collated, type_of
 from dagster_ips.strategies.batch import Input, MappedSource
 
 
@@ -76,11 +76,11 @@ def required_expression(source: MappedSource, column: str) -> str:
 
 def require_same_type(table: str, sources: Sequence[Input], output: DataFrame, column: str) -> None:
     """Raise if a key changes type on its way through the function, as it would miss its stored rows."""
-    kind = kind_of(type_of(output, sql.quote(column)))
+    kind = iceberg_type(type_of(output, sql.quote(column)))
     for source in sources:
         spark_type = type_of(source.new, required_expression(source, column))
         _refuse_collation(table, f"the expression for {column!r}", spark_type)
-        given = kind_of(spark_type)
+        given = iceberg_type(spark_type)
         if given != kind and not {given, kind} <= {"int", "long"}:
             raise StrategyError(
                 f"{table}: {column!r} is a {kind} in the output but a {given} in {source.table.name}. "

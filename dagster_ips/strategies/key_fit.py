@@ -16,7 +16,7 @@ from dagster_ips.query.row_independence import follows
 from dagster_ips.query.sql_form import gives, parsed, sql_for
 from dagster_ips.query.window_reach import Reach, is_ordered_window
 from dagster_ips.spark.pruning import base_column
-from dagster_ips.spark.types import kind_of
+from dagster_ips.spark.types import iceberg_type
 from dagster_ips.strategies.batch import MappedSource
 from dagster_ips.strategies.columns import expression_for, mapping_for
 
@@ -232,4 +232,4 @@ def _is_declared(origin: Origin, declared: str | None) -> bool:
 
 def _has_its_type(origin: Origin, declared: str) -> bool:
     pair: list[Expression | None] = [parsed(origin.scan, declared), origin.expression]
-    return len({each and kind_of(origin.scan.catalyst.type_of(each)) for each in pair}) == 1
+    return len({each and iceberg_type(origin.scan.catalyst.type_of(each)) for each in pair}) == 1

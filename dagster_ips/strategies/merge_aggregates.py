@@ -13,7 +13,7 @@ from dagster_ips.query.findings import Findings
 from dagster_ips.query.merge_roles import Partial, judge_groups, partial_results
 from dagster_ips.query.read.parsing import ParsedQuery
 from dagster_ips.spark.edit import Edit
-from dagster_ips.spark.types import kind_of
+from dagster_ips.spark.types import iceberg_type
 from dagster_ips.strategies.base import MERGE_ON_READ, Strategy
 from dagster_ips.strategies.batch import Batch, Input, MappedSource
 from dagster_ips.strategies.changed_lookups import passed_through_keys, with_stored_keys
@@ -138,4 +138,4 @@ def _judge_column(name: str, role: str, partial: Partial | None) -> Findings:
 
 
 def _kinds(rows: DataFrame) -> dict[str, str]:
-    return {field.name.lower(): kind_of(field.dataType) for field in rows.schema.fields}
+    return {field.name.lower(): iceberg_type(field.dataType) for field in rows.schema.fields}

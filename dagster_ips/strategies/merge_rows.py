@@ -26,7 +26,7 @@ from dagster_ips.spark.pruning import bare_name
 from dagster_ips.spark.pushdown_barrier import without_pushdown
 from dagster_ips.spark.row_counts import RowCounts
 from dagster_ips.spark.rows import materialize, union
-from dagster_ips.spark.types import kind_of, tie_order, type_of
+from dagster_ips.spark.types import iceberg_type, tie_order, type_of
 from dagster_ips.strategies.base import MERGE_ON_READ, Strategy
 from dagster_ips.strategies.batch import Batch, Input, MappedSource
 from dagster_ips.strategies.changed_lookups import passed_through_keys, with_stored_keys
@@ -236,7 +236,7 @@ class MergeRows(Strategy):
         if not self.latest_by or batch.target.row_count < batch.tuning.large_target_rows:
             return False
         name = sql.quote(self.latest_by[0])
-        kind = kind_of(type_of(new, name))
+        kind = iceberg_type(type_of(new, name))
         newest = batch.target.extent(self.latest_by[0], within).upper if can_prune(kind) else None
         if (bound := sql.literal(newest, kind)) is None:
             return False

@@ -32,7 +32,7 @@ from dagster_ips.spark.pruning import bare_name, base_column, filter_for
 from dagster_ips.spark.pushdown_barrier import without_pushdown
 from dagster_ips.spark.rows import materialize, union as union_rows
 from dagster_ips.spark.time_zone import is_utc
-from dagster_ips.spark.types import kind_of, type_of
+from dagster_ips.spark.types import iceberg_type, type_of
 from dagster_ips.strategies.base import Strategy
 from dagster_ips.strategies.batch import Batch, Input, MappedSource
 from dagster_ips.strategies.columns import (
@@ -110,11 +110,11 @@ class RecomputeRange(Strategy):
 
     def check(self, table: str, sources: Sequence[Input], output: DataFrame) -> None:
         require_columns(table, output, [self.column], "range column")
-        self._require_fit(table, kind_of(type_of(output, sql.quote(self.column))))
+        self._require_fit(table, iceberg_type(type_of(output, sql.quote(self.column))))
         require_same_type(table, sources, output, self.column)
 
     def judge(self, query: ParsedQuery, sources: Sequence[MappedSource]) -> Findings:
-        kind = kind_of(query.columns[self.column.lower()].type)
+        kind = iceberg_type(query.columns[self.column.lower()].type)
         margins = Margins(
             preceding=math.inf if self.preceding is None else self.preceding,
             following=self.following,
@@ -254,12 +254,12 @@ class RecomputeRange(Strategy):
 
     def _in_source(self, source: Input) -> tuple[str, str]:
         expression = f"({required_expression(source, self.column)})"
-        kind = kind_of(type_of(source.new, expression))
+        kind = iceberg_type(type_of(source.new, expression))
         self._require_fit(source.table.name, kind)
         return expression, kind
 
     def _in_output(self, output: DataFrame) -> tuple[str, str]:
-        return sql.quote(self.column), kind_of(type_of(output, sql.quote(self.column)))
+        return sql.quote(self.column), iceberg_type(type_of(output, sql.quote(self.column)))
 
     def _last_complete(self, watermark: int | None) -> int | None:
         return None if watermark is None else grain_of(watermark, str(self.grain)) - 1

@@ -14,7 +14,7 @@ from dagster_ips.spark.keys import KeySet, profile
 from dagster_ips.spark.partitions import Partitions
 from dagster_ips.spark.pruning import bare_name, filter_for
 from dagster_ips.spark.rows import materialize
-from dagster_ips.spark.types import kind_of, type_of
+from dagster_ips.spark.types import iceberg_type, type_of
 from dagster_ips.strategies.batch import Batch
 from dagster_ips.strategies.columns import expression_for, mapping_for
 
@@ -64,7 +64,7 @@ def recompute(batch: Batch, keys: DataFrame, columns: Sequence[str]) -> DataFram
 
 def note_partition_scan(batch: Batch, result: DataFrame, expression: str, partitions: Partitions) -> None:
     """Count in the batch's metadata what a filter on these partitions is expected to read."""
-    kind = kind_of(type_of(result, expression))
+    kind = iceberg_type(type_of(result, expression))
     values = partitions.values(kind)
     for source in batch.sources:
         mapped = expression_for(source, bare_name(expression) or "") or expression[1:-1]

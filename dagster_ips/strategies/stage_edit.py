@@ -176,7 +176,7 @@ class StageEdit:
         self, wanted: Restriction, columns: Sequence[str], check: Callable[..., None]
     ) -> Edit:
         keys, target, quoted = wanted.keys, self.batch.target, sql.quoted(columns)
-        scan, kind = keys.filter_for(target.state, quoted), keys.kinds[-1]
+        scan, kind = keys.filter_for(target.state, quoted), keys.types[-1]
         is_large = keys.count > self.batch.tuning.small_batch_rows
         if is_large and self.may_rewrite and keys.count >= _DENSE_SHARE * target.rows_within(scan.bounds):
             strategy = RecomputeRange(

@@ -8,7 +8,7 @@ from pyspark.sql import DataFrame, types as T
 
 from dagster_ips.iceberg.schema import Evolution, Fields, lowered, widens
 from dagster_ips.spark import sql
-from dagster_ips.spark.types import as_spark_sees, kind_of, parts
+from dagster_ips.spark.types import as_spark_sees, iceberg_type, parts
 
 _FROM_SOURCE = "dagster_ips.added"
 
@@ -45,7 +45,7 @@ def unexplained_change(
     `is_unaltered` says that lineage has proved the old rows' values to be the same under the new schemas.
     """
     before = {lowered(path): as_spark_sees(field.type) for path, field in recorded.items()}
-    now = {lowered(path): kind_of(kind) for path, kind in parts(output)}
+    now = {lowered(path): iceberg_type(kind) for path, kind in parts(output)}
     untouched = {
         field.name.lower()
         for field in output.fields

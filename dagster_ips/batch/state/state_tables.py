@@ -27,7 +27,7 @@ from dagster_ips.spark import sql
 from dagster_ips.spark.edit import Edit
 from dagster_ips.spark.procedures import Procedures
 from dagster_ips.spark.schema_change import REPLACEMENT_PREFIX, SchemaChange, plan_schema_change
-from dagster_ips.spark.staging import Stage
+from dagster_ips.spark.staging import StagingWriter
 from dagster_ips.strategies.base import MERGE_ON_READ
 
 STATE_OF = "dagster-ips.state-of"
@@ -178,7 +178,7 @@ def commit(
     )
     stale = [branch.name for branch in refs.staging_branches(table) if branch.belongs_to(*definition.owners)]
     branch, committer = refs.new_branch(owner, env.run_id), env.committer(table, changes_schema=bool(dropped))
-    stage = Stage(lake, spark, committer, table, branch, env.tuning, change.replaced)
+    stage = StagingWriter(lake, spark, committer, table, branch, env.tuning, change.replaced)
     try:
         staged, snapshot = stage.write(state.edit, owner, own)
         committer.publish(staged, Publication(owner, own, branch, snapshot, stale, dropped, renamed))

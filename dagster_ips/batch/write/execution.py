@@ -29,7 +29,7 @@ from dagster_ips.spark import sql
 from dagster_ips.spark.audits import AuditError, AuditResult, run_audit
 from dagster_ips.spark.edit import Edit
 from dagster_ips.spark.schema_change import SchemaChange
-from dagster_ips.spark.staging import Stage
+from dagster_ips.spark.staging import StagingWriter
 
 
 def execute(inputs: Inputs, output: Output, analysis: Analysis) -> Outcome:
@@ -109,7 +109,7 @@ def _publish(inputs: Inputs, output: Output, analysis: Analysis, target: TableSt
         refs.new_branch(owner, env.run_id),
         env.committer(target, changes_schema=bool(change.drop_columns)),
     )
-    stage = Stage(
+    stage = StagingWriter(
         env.lake, inputs.reader.spark, committer, target, branch, env.tuning, change.schema_change.replaced
     )
     try:

@@ -57,7 +57,7 @@ class KeySample:
     def slice(self, source: SourceInput) -> DataFrame:
         """At least the source rows from which the keys' output comes."""
         trails = self.trails[source.name]
-        ranges = tuple(map(_widened, self.keys.ranges, self.keys.kinds, trails))
+        ranges = tuple(map(_widened, self.keys.ranges, self.keys.types, trails))
         texts = [trail.sql if trail else None for trail in trails]
         return source.new.where(replace(self.keys, ranges=ranges).filter_for(source.table, texts).where)
 

@@ -11,7 +11,7 @@ from dagster_ips.jvm.catalyst import Catalyst, Column, Expression, Java, items
 from dagster_ips.query.read import builder
 from dagster_ips.query.read.operators import Aggregate, Constant, Operator
 from dagster_ips.query.read.optimizer import apply_rule
-from dagster_ips.spark.types import is_collated, is_nested, is_storable, kind_of, storable_form
+from dagster_ips.spark.types import iceberg_type, is_collated, is_nested, is_storable, storable_form
 
 ONE_GROUP = "one group"
 """Names the constant key under which an aggregate with no keys is stored."""
@@ -121,7 +121,7 @@ def split(
 def _summed_for_average(catalyst: Catalyst, argument: Expression) -> Java:
     """Spark sums integers as doubles for an average. As decimals they can be subtracted again exactly."""
     kind = catalyst.type_of(argument)
-    if kind_of(kind) not in ("int", "long"):
+    if iceberg_type(kind) not in ("int", "long"):
         return argument.java
     return catalyst.cast(argument.java, catalyst.java_type(T.DecimalType(20, 0)))
 

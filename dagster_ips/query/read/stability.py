@@ -8,7 +8,7 @@ from dagster_ips.iceberg.ranges import MICROS_PER_DAY
 from dagster_ips.jvm.catalyst import Catalyst, Column, Expression, Java, function_of, items
 from dagster_ips.query.read.operators import Frame, Operator, RowWise, has_floats
 from dagster_ips.spark.time_zone import is_utc
-from dagster_ips.spark.types import is_collated, kind_of
+from dagster_ips.spark.types import iceberg_type, is_collated
 
 _EXACT_AGGREGATES = {"Count", "Min", "Max", "Sum", "BitAndAgg", "BitOrAgg", "BitXorAgg", "Percentile"}
 _RANKS = {"Rank", "DenseRank", "PercentRank", "CumeDist"}
@@ -20,7 +20,7 @@ def aggregate_instability(catalyst: Catalyst, measure: Expression) -> str | None
     types = [catalyst.type_of(argument) for argument in function.children]
     is_exact = not any(has_floats(kind) or is_collated(kind) for kind in types)
     # Spark sums a decimal's average as decimals, and any other as doubles.
-    is_decimal_average = function.kind == "Average" and kind_of(types[0]).startswith("decimal")
+    is_decimal_average = function.kind == "Average" and iceberg_type(types[0]).startswith("decimal")
     if function.kind == "Count" or is_decimal_average or (function.kind in _EXACT_AGGREGATES and is_exact):
         return None
     return str(function.java.prettyName())
@@ -56,12 +56,12 @@ def bounded_frame(
         if not _is_range(frame):
             return None
         for end in (frame.lower(), frame.upper()):
-            offset = _offset(Expression(end), kind_of(order.type))
+            offset = _offset(Expression(end), iceberg_type(order.type))
             if offset is None:
                 return None
             offsets.append(offset if orders[0].isAscending() else -offset)
     # A day of the calendar is longer or shorter where the clocks change.
-    slack = MICROS_PER_DAY if kind_of(order.type) == "timestamptz" and not is_utc(catalyst.spark) else 0
+    slack = MICROS_PER_DAY if iceberg_type(order.type) == "timestamptz" and not is_utc(catalyst.spark) else 0
     return Frame(order, below=slack - min(offsets), above=slack + max(offsets))
 
 
@@ -73,7 +73,7 @@ def by_time(frame: Frame | None, below: Operator) -> Frame | None:
     time = next((column for column in below.output if column.id == count.children[0].id), None)
     if time and count.kind == "UnixDate":
         return Frame(time, frame.below, frame.above)
-    if time and (kind_of(time.type), kind_of(frame.order.type)) == ("timestamptz", "long"):
+    if time and (iceberg_type(time.type), iceberg_type(frame.order.type)) == ("timestamptz", "long"):
         return Frame(time, (frame.below + 1) * 10**6, (frame.above + 1) * 10**6)
     return frame
 

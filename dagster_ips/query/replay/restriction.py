@@ -81,14 +81,14 @@ class Restriction:
         """`columns` has the SQL that gives each expression's value in these rows."""
         if not self.ends_with_range:
             return self.keys.semi_join(rows, columns)
-        rows = rows.where(sql.exactly_within(columns[-1], self.keys.kinds[-1], self.keys.ranges[-1]))
+        rows = rows.where(sql.exactly_within(columns[-1], self.keys.types[-1], self.keys.ranges[-1]))
         exact = range(len(columns) - 1)
         return self.keys.columns(exact).semi_join(rows, columns[:-1]) if exact else rows
 
     def scan_filter(self, table: TableState | None, names: Mapping[int, str]) -> Filter:
         """A predicate that lets Iceberg skip files. `names` has the table's columns by id."""
         filters = []
-        for expression, kind, values in zip(self.expressions, self.keys.kinds, self.keys.ranges, strict=True):
+        for expression, kind, values in zip(self.expressions, self.keys.types, self.keys.ranges, strict=True):
             if (in_time := _as_time(expression, values)) is not None:
                 expression, kind, values = in_time
             if table and (text := pruning_text(expression, names)):
