@@ -26,7 +26,7 @@ from dagster_ips import (
     iceberg_source,
     incremental_asset,
 )
-from dagster_ips.strategies.base import Strategy
+from dagster_ips.engine.strategies.base import Strategy
 
 Function = Callable[[DataFrame], DataFrame]
 _WARM_UP = 3

@@ -9,7 +9,7 @@ from pyspark.sql import DataFrame, functions as F
 from benchmarks import by_hand
 from benchmarks.playback import Feed, dated, latest, totals
 from dagster_ips import Auto, MergeAggregates, MergeRows, iceberg_source, incremental_asset
-from dagster_ips.strategies.base import Strategy
+from dagster_ips.engine.strategies.base import Strategy
 
 
 class Pipeline:

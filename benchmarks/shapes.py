@@ -18,7 +18,7 @@ from dagster_ips import (
     iceberg_source,
     incremental_asset,
 )
-from dagster_ips.strategies.base import Strategy
+from dagster_ips.engine.strategies.base import Strategy
 
 _VALUES = [f"c{i}" for i in range(1000)]
 _DOUBLES = ["id", *(f"CAST(id + {i} AS DOUBLE) AS {name}" for i, name in enumerate(_VALUES))]

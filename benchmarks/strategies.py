@@ -25,8 +25,8 @@ from dagster_ips import (
     iceberg_source,
     incremental_asset,
 )
+from dagster_ips.engine.strategies.base import Strategy
 from dagster_ips.spark.delta import Delta
-from dagster_ips.strategies.base import Strategy
 
 
 def dated_totals(events: DataFrame) -> DataFrame:

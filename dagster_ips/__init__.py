@@ -10,6 +10,14 @@ from dagster_ips.components import IcebergSourceComponent, IncrementalAssetCompo
 from dagster_ips.consumer.between import changes_between
 from dagster_ips.consumer.capture import Capture
 from dagster_ips.consumer.consumer import Consumer
+from dagster_ips.engine.strategies.append_rows import AppendRows
+from dagster_ips.engine.strategies.apply_changes import ApplyChanges
+from dagster_ips.engine.strategies.auto import Auto
+from dagster_ips.engine.strategies.external_write import ExternalWrite
+from dagster_ips.engine.strategies.merge_aggregates import MergeAggregates
+from dagster_ips.engine.strategies.merge_rows import MergeRows
+from dagster_ips.engine.strategies.recompute_keys import RecomputeKeys
+from dagster_ips.engine.strategies.recompute_range import RecomputeRange
 from dagster_ips.errors import IPSError
 from dagster_ips.iceberg.ranges import ChangeRange
 from dagster_ips.landing.asset import landing_asset
@@ -24,14 +32,6 @@ from dagster_ips.operations.status.command import status
 from dagster_ips.operations.verify.check import build_verify_check
 from dagster_ips.operations.verify.command import verify
 from dagster_ips.spark.audits import Audit
-from dagster_ips.strategies.append_rows import AppendRows
-from dagster_ips.strategies.apply_changes import ApplyChanges
-from dagster_ips.strategies.auto import Auto
-from dagster_ips.strategies.external_write import ExternalWrite
-from dagster_ips.strategies.merge_aggregates import MergeAggregates
-from dagster_ips.strategies.merge_rows import MergeRows
-from dagster_ips.strategies.recompute_keys import RecomputeKeys
-from dagster_ips.strategies.recompute_range import RecomputeRange
 
 __version__ = "0.3.0"
 

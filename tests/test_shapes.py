@@ -10,12 +10,13 @@ import pytest
 from pyspark.sql import functions as F
 
 from dagster_ips import MergeAggregates, MergeRows, RecomputeKeys
+from dagster_ips.engine.strategies import recompute_keys
+from dagster_ips.engine.writers import partial_merge
 from dagster_ips.spark import delta
 from dagster_ips.spark.delta import Delta
 from dagster_ips.spark.keys import KeySet, profile, select_keys
 from dagster_ips.spark.rows import MAX_NARROW_COLUMNS
 from dagster_ips.spark.tuning import Tuning
-from dagster_ips.strategies import partial_merge, recompute_keys
 from tests.lake import ordered
 
 WIDE = MAX_NARROW_COLUMNS + 1

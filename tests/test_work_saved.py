@@ -16,11 +16,11 @@ from dagster_ips import (
     RecomputeKeys,
     RecomputeRange,
 )
+from dagster_ips.engine.strategies import merge_rows
+from dagster_ips.engine.writers.key_resolver import KeyResolver
 from dagster_ips.iceberg.deletes import ONLY_LIVE_ROWS
 from dagster_ips.query.replay.expression_cost import is_cheap_to_repeat
 from dagster_ips.spark.keys import KeySet
-from dagster_ips.strategies import merge_rows
-from dagster_ips.strategies.key_resolver import KeyResolver
 from tests.lake import AS_IF_LARGE, MERGE_ON_READ, ordered
 
 JAN = {day: f"DATE '2026-01-{day:02}'" for day in range(1, 32)}

@@ -22,11 +22,11 @@ from dagster_ips.assets.source import AssetLike, CoercibleToAssetKey, Source, ta
 from dagster_ips.assets.step import run_step
 from dagster_ips.batch.capture.changes import Changes
 from dagster_ips.batch.definition import Definition, Output, SourceDefinition
+from dagster_ips.engine.strategies.auto import Auto
+from dagster_ips.engine.strategies.base import Strategy
+from dagster_ips.engine.strategies.external_write import ExternalWrite
 from dagster_ips.errors import DefinitionError
 from dagster_ips.spark.audits import Audit
-from dagster_ips.strategies.auto import Auto
-from dagster_ips.strategies.base import Strategy
-from dagster_ips.strategies.external_write import ExternalWrite
 
 _AUTO = Auto()
 _SINGLE_RUN = dg.BackfillPolicy.single_run()

@@ -9,6 +9,10 @@ from typing import Literal
 
 from dagster_ips.arguments import check_table_name, check_upkeep_switch
 from dagster_ips.batch.catalogs import CatalogConfig
+from dagster_ips.engine.strategies.auto import Auto
+from dagster_ips.engine.strategies.base import Strategy
+from dagster_ips.engine.strategies.columns import mapping_for
+from dagster_ips.engine.strategies.external_write import ExternalWrite
 from dagster_ips.errors import DefinitionError
 from dagster_ips.iceberg import schema
 from dagster_ips.iceberg.cursor import Cursor
@@ -17,10 +21,6 @@ from dagster_ips.iceberg.schema import Fields
 from dagster_ips.spark.audits import Audit
 from dagster_ips.spark.partition_spec import PartitionField
 from dagster_ips.spark.pruning import base_column
-from dagster_ips.strategies.auto import Auto
-from dagster_ips.strategies.base import Strategy
-from dagster_ips.strategies.columns import mapping_for
-from dagster_ips.strategies.external_write import ExternalWrite
 
 
 def _check(table: str, rules: Mapping[str, object]) -> None:

@@ -14,17 +14,17 @@ from dagster_ips.components.base import Attributes
 from dagster_ips.components.catalog import CatalogAttributes
 from dagster_ips.components.query import audit_function
 from dagster_ips.components.sql_text import SqlText
+from dagster_ips.engine.strategies.append_rows import AppendRows
+from dagster_ips.engine.strategies.apply_changes import ApplyChanges
+from dagster_ips.engine.strategies.auto import Auto
+from dagster_ips.engine.strategies.base import Strategy
+from dagster_ips.engine.strategies.external_write import ExternalWrite
+from dagster_ips.engine.strategies.merge_aggregates import MergeAggregates
+from dagster_ips.engine.strategies.merge_rows import MergeRows
+from dagster_ips.engine.strategies.recompute_keys import RecomputeKeys
+from dagster_ips.engine.strategies.recompute_range import RecomputeRange
 from dagster_ips.errors import DefinitionError
 from dagster_ips.spark.audits import Audit
-from dagster_ips.strategies.append_rows import AppendRows
-from dagster_ips.strategies.apply_changes import ApplyChanges
-from dagster_ips.strategies.auto import Auto
-from dagster_ips.strategies.base import Strategy
-from dagster_ips.strategies.external_write import ExternalWrite
-from dagster_ips.strategies.merge_aggregates import MergeAggregates
-from dagster_ips.strategies.merge_rows import MergeRows
-from dagster_ips.strategies.recompute_keys import RecomputeKeys
-from dagster_ips.strategies.recompute_range import RecomputeRange
 
 Names = str | list[str]
 _STRATEGIES: dict[str, type[Strategy]] = {

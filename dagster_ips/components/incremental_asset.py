@@ -24,8 +24,8 @@ from dagster_ips.components.scaffolding import AssetScaffolder
 from dagster_ips.components.schedule import SCHEDULED_TAG, ScheduleAttributes, VerifyAttributes
 from dagster_ips.components.sql_text import SqlText
 from dagster_ips.components.tables import TableComponent
+from dagster_ips.engine.strategies.auto import Auto
 from dagster_ips.errors import DefinitionError
-from dagster_ips.strategies.auto import Auto
 
 
 @dg.scaffold_with(AssetScaffolder)

@@ -16,14 +16,14 @@ from pyspark.sql import DataFrame, types as T
 from dagster_ips.assets.incremental import CODE_DIGEST, SQL_VERSION
 from dagster_ips.batch.capture.changes import Changes
 from dagster_ips.components.sql_text import SqlText, Token, sql_error
+from dagster_ips.engine.strategies.auto import Auto
+from dagster_ips.engine.strategies.base import Strategy
+from dagster_ips.engine.strategies.external_write import ExternalWrite
 from dagster_ips.errors import DefinitionError, IPSError
 from dagster_ips.iceberg.ranges import EPOCH, UNBOUNDED, micros, to_python
 from dagster_ips.spark import session, sql
 from dagster_ips.spark.rows import union
 from dagster_ips.spark.types import iceberg_type
-from dagster_ips.strategies.auto import Auto
-from dagster_ips.strategies.base import Strategy
-from dagster_ips.strategies.external_write import ExternalWrite
 
 STAGED = "staged"
 _READS = ("SELECT", "WITH", "FROM", "TABLE", "VALUES", "(")

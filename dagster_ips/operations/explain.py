@@ -15,12 +15,12 @@ from dagster_ips.batch.compile.query_reader import QueryReader
 from dagster_ips.batch.definition import Output
 from dagster_ips.batch.environment import Environment
 from dagster_ips.batch.verdict import judge
+from dagster_ips.engine.strategies.auto import Auto
 from dagster_ips.errors import IPSError
 from dagster_ips.iceberg import cursor as cursors
 from dagster_ips.operations.project import Asset, Defs, Key, Project
 from dagster_ips.operations.run_context import as_in_a_run
 from dagster_ips.query.read.parsing import ParsedQuery
-from dagster_ips.strategies.auto import Auto
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,8 @@ from dagster_ips.batch.decide.decision import Mode, Plan, changed_definition
 from dagster_ips.batch.decide.pending import Request, SourceSpan
 from dagster_ips.batch.environment import Environment
 from dagster_ips.batch.state import state_tables
+from dagster_ips.engine.strategies.append_rows import AppendRows
+from dagster_ips.engine.strategies.auto import Auto
 from dagster_ips.iceberg.capture import capture
 from dagster_ips.iceberg.extent import estimate_ranges
 from dagster_ips.iceberg.manifests import Manifests
@@ -17,8 +19,6 @@ from dagster_ips.iceberg.ranges import ChangeRange
 from dagster_ips.operations.explain import explain_asset
 from dagster_ips.operations.project import Asset, Defs, Key, Project
 from dagster_ips.reasons import Cause
-from dagster_ips.strategies.append_rows import AppendRows
-from dagster_ips.strategies.auto import Auto
 
 
 @dataclass(frozen=True)

@@ -19,12 +19,12 @@ from dagster_ips.assets.incremental import incremental_assets
 from dagster_ips.assets.io_manager import IPSIOManager
 from dagster_ips.batch.definition import Definition, SourceDefinition
 from dagster_ips.batch.environment import Environment
+from dagster_ips.engine.strategies.auto import Auto
 from dagster_ips.errors import IPSError
 from dagster_ips.operations.project import Asset
 from dagster_ips.operations.run_context import as_in_a_run
 from dagster_ips.operations.verify.options import Options
 from dagster_ips.spark.rows import materialize
-from dagster_ips.strategies.auto import Auto
 from dagster_ips.testing import histories as generator
 from dagster_ips.testing.replay import ROW, Replay
 

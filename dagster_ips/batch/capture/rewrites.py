@@ -11,6 +11,10 @@ from pyspark.sql import DataFrame, Window, functions as F
 from dagster_ips.batch.capture.reading import SourceInput
 from dagster_ips.batch.decide.decision import DISCARD_HISTORY_TAG, Mode, Plan, lossy_rebuild
 from dagster_ips.batch.decide.pending import SourceSpan, former_heads
+from dagster_ips.engine.batch import Batch
+from dagster_ips.engine.strategies.apply_changes import ApplyChanges
+from dagster_ips.engine.strategies.base import Strategy
+from dagster_ips.engine.strategies.merge_rows import MergeRows
 from dagster_ips.errors import FallbackError
 from dagster_ips.iceberg import cursor as cursors, history, schema
 from dagster_ips.iceberg.table import Snapshot, TableState
@@ -23,10 +27,6 @@ from dagster_ips.spark import sql
 from dagster_ips.spark.delta import WEIGHT, Delta
 from dagster_ips.spark.rows import materialize
 from dagster_ips.spark.types import comparable
-from dagster_ips.strategies.apply_changes import ApplyChanges
-from dagster_ips.strategies.base import Strategy
-from dagster_ips.strategies.batch import Batch
-from dagster_ips.strategies.merge_rows import MergeRows
 
 # A full refresh for one of these gives the rows that an incremental batch would have given.
 _SAME_AS_INCREMENTAL = (Cause.FULL_IS_CHEAPER, Cause.ROWS_REMOVED)

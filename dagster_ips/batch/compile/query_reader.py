@@ -18,6 +18,7 @@ from dagster_ips.batch.capture.inputs import Function
 from dagster_ips.batch.capture.output_columns import with_added_marked
 from dagster_ips.batch.capture.reading import Reader
 from dagster_ips.batch.definition import Definition
+from dagster_ips.engine.strategies.auto import Auto
 from dagster_ips.errors import IPSError, StrategyError
 from dagster_ips.iceberg import schema
 from dagster_ips.iceberg.cursor import Cursor
@@ -34,7 +35,6 @@ from dagster_ips.reasons import NotIncremental
 from dagster_ips.spark.session import is_connect
 from dagster_ips.spark.types import spark_schema
 from dagster_ips.spark.value_settings import value_settings
-from dagster_ips.strategies.auto import Auto
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,9 @@ from dagster_ips.batch.compile.observed_call import Observation, observe
 from dagster_ips.batch.compile.query_reader import QueryReader
 from dagster_ips.batch.decide.decision import FULL_REFRESH_TAG
 from dagster_ips.batch.decide.pending import outside_writes
+from dagster_ips.engine.batch import Batch
+from dagster_ips.engine.strategies.auto import WholeQuery
+from dagster_ips.engine.strategies.base import Strategy
 from dagster_ips.errors import FallbackError, StrategyError
 from dagster_ips.query.query import Scope, require_frame
 from dagster_ips.query.read.parsing import ParsedQuery
@@ -23,9 +26,6 @@ from dagster_ips.spark import session, sql
 from dagster_ips.spark.comparison import compare
 from dagster_ips.spark.rows import conform
 from dagster_ips.spark.types import comparable, is_float, parts
-from dagster_ips.strategies.auto import WholeQuery
-from dagster_ips.strategies.base import Strategy
-from dagster_ips.strategies.batch import Batch
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,12 @@ from dagster_ips.batch.definition import Output
 from dagster_ips.batch.state import state_tables
 from dagster_ips.batch.state.state_tables import StateEdit
 from dagster_ips.batch.verdict import Judgement
+from dagster_ips.engine.batch import Batch
+from dagster_ips.engine.changed_lookups import require_fixed_partitions
+from dagster_ips.engine.strategies.apply_changes import ApplyChanges
+from dagster_ips.engine.strategies.auto import Auto, WholeQuery
+from dagster_ips.engine.strategies.base import Strategy
+from dagster_ips.engine.writers.backfill import backfill
 from dagster_ips.errors import FallbackError, StrategyError
 from dagster_ips.iceberg.fingerprint import Verdict
 from dagster_ips.iceberg.lake import redact
@@ -43,12 +49,6 @@ from dagster_ips.spark.rows import materialize
 from dagster_ips.spark.schema_change import output_fields
 from dagster_ips.spark.target import Target
 from dagster_ips.spark.types import spark_schema, type_of
-from dagster_ips.strategies.apply_changes import ApplyChanges
-from dagster_ips.strategies.auto import Auto, WholeQuery
-from dagster_ips.strategies.backfill import backfill
-from dagster_ips.strategies.base import Strategy
-from dagster_ips.strategies.batch import Batch
-from dagster_ips.strategies.changed_lookups import require_fixed_partitions
 
 
 @dataclass(frozen=True)

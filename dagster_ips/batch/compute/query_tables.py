@@ -9,6 +9,7 @@ from functools import cached_property
 from pyspark.sql import DataFrame
 
 from dagster_ips.batch.capture.reading import SourceInput
+from dagster_ips.engine.cost import Estimate
 from dagster_ips.iceberg.bounds import Bounds
 from dagster_ips.iceberg.extent import volume
 from dagster_ips.iceberg.table import TableState
@@ -17,7 +18,6 @@ from dagster_ips.spark import sql
 from dagster_ips.spark.delta import Delta
 from dagster_ips.spark.edit import Edit, without_location
 from dagster_ips.spark.tuning import Tuning
-from dagster_ips.strategies.cost import Estimate
 
 _MAX_SMALL_FILES = 32
 

@@ -13,6 +13,11 @@ from dagster_ips.batch.compute.query_tables import EditedTable, SourceTable, Unc
 from dagster_ips.batch.decide.decision import Mode
 from dagster_ips.batch.state import state_tables
 from dagster_ips.batch.state.state_tables import StateEdit
+from dagster_ips.engine.batch import Batch
+from dagster_ips.engine.cost import COMPUTE, Estimate
+from dagster_ips.engine.strategies.auto import Auto, WholeQuery
+from dagster_ips.engine.strategies.base import Strategy
+from dagster_ips.engine.writers.stage import STALE_LOOKUP, StageEdit
 from dagster_ips.iceberg import schema
 from dagster_ips.iceberg.lake import redact
 from dagster_ips.iceberg.table import TableState
@@ -29,11 +34,6 @@ from dagster_ips.spark.keys import KeySet
 from dagster_ips.spark.rows import conform, materialize
 from dagster_ips.spark.schema_change import stored_schema
 from dagster_ips.spark.target import Target
-from dagster_ips.strategies.auto import Auto, WholeQuery
-from dagster_ips.strategies.base import Strategy
-from dagster_ips.strategies.batch import Batch
-from dagster_ips.strategies.cost import COMPUTE, Estimate
-from dagster_ips.strategies.stage_edit import STALE_LOOKUP, StageEdit
 
 _BUGS = (AssertionError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
 

@@ -7,13 +7,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from dagster_ips.batch.definition import Definition, SourceDefinition
+from dagster_ips.engine.strategies.auto import Auto
 from dagster_ips.errors import CursorError, DefinitionError, IPSError
 from dagster_ips.iceberg import cursor as cursors, history, schema
 from dagster_ips.iceberg.cursor import Cursor, CursorLookup, Layout, Position
 from dagster_ips.iceberg.schema import Evolution, Fields
 from dagster_ips.iceberg.table import TableState
 from dagster_ips.spark.schema_change import REPLACEMENT_PREFIX
-from dagster_ips.strategies.auto import Auto
 
 
 @dataclass(frozen=True)

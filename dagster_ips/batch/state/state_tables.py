@@ -15,6 +15,7 @@ from pyspark.sql import SparkSession, types as T
 from dagster_ips.batch.decide.decision import Mode, Plan, decide
 from dagster_ips.batch.definition import Definition
 from dagster_ips.batch.environment import Environment
+from dagster_ips.engine.strategies.base import MERGE_ON_READ
 from dagster_ips.errors import ConflictError, CursorError, IPSError
 from dagster_ips.fault_points import FaultPoint, reach
 from dagster_ips.iceberg import cursor as cursors, own_files, placement, refs, schema, services
@@ -28,7 +29,6 @@ from dagster_ips.spark.edit import Edit
 from dagster_ips.spark.procedures import Procedures
 from dagster_ips.spark.schema_change import REPLACEMENT_PREFIX, SchemaChange, plan_schema_change
 from dagster_ips.spark.staging import StagingWriter
-from dagster_ips.strategies.base import MERGE_ON_READ
 
 STATE_OF = "dagster-ips.state-of"
 """The property that marks a state table or a quarantine table. Its value is the target's name."""

@@ -11,6 +11,7 @@ from dagster_ips.batch.decide.decision import Mode
 from dagster_ips.batch.definition import Definition, SourceDefinition
 from dagster_ips.batch.environment import Environment
 from dagster_ips.batch.state import state_tables
+from dagster_ips.engine.strategies.auto import Auto
 from dagster_ips.errors import IPSError
 from dagster_ips.iceberg.capture import capture_snapshot
 from dagster_ips.iceberg.manifests import Manifests
@@ -20,7 +21,6 @@ from dagster_ips.operations.project import Defs, Key, Project
 from dagster_ips.spark import sql
 from dagster_ips.spark.config.settings import ICEBERG_VERSION, runtime_package
 from dagster_ips.spark.session import is_connect
-from dagster_ips.strategies.auto import Auto
 
 _OTHER_CATALOG = "Put the targets in another catalog, and give this one as Source(catalog=...)."
 _SYNC_CLOCKS = "Synchronize the clocks: Java refuses a table whose timestamps go back by over a minute."

@@ -16,13 +16,13 @@ from dagster_ips.batch.definition import Definition
 from dagster_ips.batch.environment import Environment
 from dagster_ips.batch.state import state_tables
 from dagster_ips.batch.write.publishing import advance_cursor
+from dagster_ips.engine.strategies.apply_changes import ApplyChanges
+from dagster_ips.engine.strategies.auto import Auto
 from dagster_ips.errors import CursorError, IPSError
 from dagster_ips.iceberg import cursor as cursors, schema
 from dagster_ips.iceberg.cursor import Cursor, CursorLookup, Layout, Position
 from dagster_ips.iceberg.fingerprint import Fingerprint, QueryFingerprint, Verdict
 from dagster_ips.iceberg.table import TableState
-from dagster_ips.strategies.apply_changes import ApplyChanges
-from dagster_ips.strategies.auto import Auto
 
 Point = int | dt.datetime | str
 """A snapshot id, a time, `"latest"`, or `"current"` for where the cursor is."""

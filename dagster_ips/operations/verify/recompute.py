@@ -16,6 +16,9 @@ from dagster_ips.batch.decide.decision import Plan, changed_definition
 from dagster_ips.batch.decide.pending import SourceSpan, outside_writes, owned_fields
 from dagster_ips.batch.environment import Environment
 from dagster_ips.batch.state import state_tables
+from dagster_ips.engine.strategies.auto import WholeQuery
+from dagster_ips.engine.strategies.merge_aggregates import MergeAggregates
+from dagster_ips.engine.strategies.recompute_range import RecomputeRange
 from dagster_ips.errors import IPSError
 from dagster_ips.iceberg import schema
 from dagster_ips.operations.verify.key_sample import KeySample, draw
@@ -25,9 +28,6 @@ from dagster_ips.spark import sql
 from dagster_ips.spark.comparison import Difference, compare
 from dagster_ips.spark.partitions import Partitions
 from dagster_ips.spark.pushdown_barrier import safe_to_filter
-from dagster_ips.strategies.auto import WholeQuery
-from dagster_ips.strategies.merge_aggregates import MergeAggregates
-from dagster_ips.strategies.recompute_range import RecomputeRange
 
 
 @dataclass(frozen=True)

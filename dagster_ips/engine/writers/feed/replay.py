@@ -9,16 +9,16 @@ from dataclasses import replace
 
 from pyspark.sql import DataFrame, functions as F
 
+from dagster_ips.engine.batch import Batch
+from dagster_ips.engine.inputs.function_input import profile_keys, recompute
+from dagster_ips.engine.writers.feed.change_feed import ChangeFeed
+from dagster_ips.engine.writers.feed.checks import EventCounts, check_events, warn_of_ties, warn_of_unresolved
+from dagster_ips.engine.writers.feed.versions import VALID_TO
 from dagster_ips.spark import sql
 from dagster_ips.spark.delta import Delta
 from dagster_ips.spark.edit import Edit, replace_keys, without_location
 from dagster_ips.spark.keys import KeySet, profile, select_keys
 from dagster_ips.spark.rows import materialize, union
-from dagster_ips.strategies.batch import Batch
-from dagster_ips.strategies.change_feed import ChangeFeed
-from dagster_ips.strategies.feed_checks import EventCounts, check_events, warn_of_ties, warn_of_unresolved
-from dagster_ips.strategies.slices import profile_keys, recompute
-from dagster_ips.strategies.versions import VALID_TO
 
 _IS_ROW, _HAS_ORIGINAL = "_ips_is_row", "_ips_has_original"
 

@@ -9,6 +9,14 @@ from typing import ClassVar
 
 from pyspark.sql import DataFrame, functions as F
 
+from dagster_ips.engine.batch import Batch, Input, MappedSource
+from dagster_ips.engine.key_fit import KeyFit, Margins
+from dagster_ips.engine.strategies.base import Strategy
+from dagster_ips.engine.strategies.columns import (
+    require_columns,
+    require_same_type,
+    required_expression,
+)
 from dagster_ips.errors import DefinitionError, StrategyError
 from dagster_ips.iceberg.bounds import TEMPORAL
 from dagster_ips.iceberg.ranges import (
@@ -33,14 +41,6 @@ from dagster_ips.spark.pushdown_barrier import without_pushdown
 from dagster_ips.spark.rows import materialize, union as union_rows
 from dagster_ips.spark.time_zone import is_utc
 from dagster_ips.spark.types import iceberg_type, type_of
-from dagster_ips.strategies.base import Strategy
-from dagster_ips.strategies.batch import Batch, Input, MappedSource
-from dagster_ips.strategies.columns import (
-    require_columns,
-    require_same_type,
-    required_expression,
-)
-from dagster_ips.strategies.key_fit import KeyFit, Margins
 
 
 @dataclass(frozen=True)

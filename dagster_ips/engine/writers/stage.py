@@ -8,6 +8,12 @@ from functools import cached_property, partial
 
 from pyspark.sql import DataFrame
 
+from dagster_ips.engine.batch import Batch
+from dagster_ips.engine.inputs.function_input import profile_keys
+from dagster_ips.engine.strategies.merge_rows import MergeRows
+from dagster_ips.engine.strategies.recompute_keys import replace_recomputed
+from dagster_ips.engine.strategies.recompute_range import RecomputeRange
+from dagster_ips.engine.writers.partial_merge import PartialMerge
 from dagster_ips.iceberg.bounds import INTEGERS
 from dagster_ips.jvm.catalyst import Expression
 from dagster_ips.query.plan.lineage import below, scanned_columns
@@ -25,12 +31,6 @@ from dagster_ips.spark.invariants import REMOVED_ROW_NOT_STORED, ChangedKeys
 from dagster_ips.spark.keys import KeySet, key_names, profile, select_keys
 from dagster_ips.spark.rows import materialize, union
 from dagster_ips.spark.types import is_nested
-from dagster_ips.strategies.batch import Batch
-from dagster_ips.strategies.merge_rows import MergeRows
-from dagster_ips.strategies.partial_merge import PartialMerge
-from dagster_ips.strategies.recompute_keys import replace_recomputed
-from dagster_ips.strategies.recompute_range import RecomputeRange
-from dagster_ips.strategies.slices import profile_keys
 
 STALE_LOOKUP = "rows changed after a lookup did, so their old results are unknown. Make the lookup a source"
 _MAX_KEY_COLUMNS = 8

@@ -6,15 +6,19 @@ from dataclasses import dataclass
 
 from pyspark.sql import DataFrame, functions as F
 
+from dagster_ips.engine.batch import Batch
+from dagster_ips.engine.strategies.columns import show_keys
+from dagster_ips.engine.writers.feed.change_feed import ChangeFeed
+from dagster_ips.engine.writers.feed.unchanged_values import (
+    DEBEZIUM_PLACEHOLDER,
+    IS_UNRESOLVED,
+    UnchangedValues,
+)
+from dagster_ips.engine.writers.feed.versions import VALID_FROM, VALID_TO
 from dagster_ips.errors import StrategyError
 from dagster_ips.spark import sql
 from dagster_ips.spark.keys import select_keys
 from dagster_ips.spark.types import tie_order
-from dagster_ips.strategies.batch import Batch
-from dagster_ips.strategies.change_feed import ChangeFeed
-from dagster_ips.strategies.columns import show_keys
-from dagster_ips.strategies.unchanged_values import DEBEZIUM_PLACEHOLDER, IS_UNRESOLVED, UnchangedValues
-from dagster_ips.strategies.versions import VALID_FROM, VALID_TO
 
 _AFTERWARDS = 'With deletes="ignore" or a late start, then run `dagster-ips reset` with `--to current`.'
 

@@ -9,14 +9,14 @@ from typing import Any, ClassVar, TypeVar
 
 from pyspark.sql import DataFrame
 
+from dagster_ips.engine.batch import Batch, Input, MappedSource
+from dagster_ips.engine.inputs.function_input import note_partition_scan
 from dagster_ips.query.findings import Findings
 from dagster_ips.query.query import Scope
 from dagster_ips.query.read.parsing import ParsedQuery
 from dagster_ips.spark.edit import Edit
 from dagster_ips.spark.partitions import Partitions
 from dagster_ips.spark.pushdown_barrier import safe_to_filter
-from dagster_ips.strategies.batch import Batch, Input, MappedSource
-from dagster_ips.strategies.slices import note_partition_scan
 
 MERGE_ON_READ = {"write.merge.mode": "merge-on-read", "write.delete.granularity": "partition"}
 

@@ -8,6 +8,17 @@ from typing import ClassVar
 
 from pyspark.sql import DataFrame, functions as F
 
+from dagster_ips.engine.batch import Batch, Input, MappedSource
+from dagster_ips.engine.inputs.function_input import profile_keys
+from dagster_ips.engine.key_fit import KeyFit
+from dagster_ips.engine.strategies.base import MERGE_ON_READ, Strategy
+from dagster_ips.engine.strategies.columns import (
+    require_columns,
+    require_same_type,
+    required_expression,
+    show_keys,
+    store_names,
+)
 from dagster_ips.errors import StrategyError
 from dagster_ips.query.findings import Findings, label
 from dagster_ips.query.read.operators import FullJoin, Join, Union
@@ -21,17 +32,6 @@ from dagster_ips.spark.delta import Delta
 from dagster_ips.spark.edit import Edit, overwrite, replace_keys, without_location
 from dagster_ips.spark.keys import KeySet, key_names, select_keys
 from dagster_ips.spark.rows import materialize, union
-from dagster_ips.strategies.base import MERGE_ON_READ, Strategy
-from dagster_ips.strategies.batch import Batch, Input, MappedSource
-from dagster_ips.strategies.columns import (
-    require_columns,
-    require_same_type,
-    required_expression,
-    show_keys,
-    store_names,
-)
-from dagster_ips.strategies.key_fit import KeyFit
-from dagster_ips.strategies.slices import profile_keys
 
 _KEY = "_ips_key"
 

@@ -8,9 +8,9 @@ from typing import Any, ClassVar, Literal
 
 from pyspark.sql import DataFrame
 
+from dagster_ips.engine.batch import Batch
+from dagster_ips.engine.strategies.base import MERGE_ON_READ, Strategy
 from dagster_ips.errors import DefinitionError
-from dagster_ips.strategies.base import MERGE_ON_READ, Strategy
-from dagster_ips.strategies.batch import Batch
 
 
 @dataclass(frozen=True)

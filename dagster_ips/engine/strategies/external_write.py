@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from dagster_ips.strategies.base import Strategy
+from dagster_ips.engine.strategies.base import Strategy
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 
 from pyspark.sql import DataFrame, functions as F
 
+from dagster_ips.engine.batch import Batch, Input, MappedSource
+from dagster_ips.engine.strategies.columns import expression_for, mapping_for
 from dagster_ips.jvm.catalyst import Expression
 from dagster_ips.query.findings import Findings, KeyLineage
 from dagster_ips.query.key_origins import Origin, origins
@@ -18,8 +20,6 @@ from dagster_ips.spark import session
 from dagster_ips.spark.delta import Delta
 from dagster_ips.spark.pruning import bare_name
 from dagster_ips.spark.types import type_of
-from dagster_ips.strategies.batch import Batch, Input, MappedSource
-from dagster_ips.strategies.columns import expression_for, mapping_for
 
 
 def passed_through_keys(query: ParsedQuery, sources: Sequence[MappedSource], keys: Sequence[str]) -> Findings:

@@ -9,11 +9,11 @@ from dataclasses import replace
 
 from pyspark.sql import Column, DataFrame, functions as F
 
+from dagster_ips.engine.batch import Batch
 from dagster_ips.spark.edit import EVERY_ROW, FILE, Edit, Removal
 from dagster_ips.spark.keys import select_keys
 from dagster_ips.spark.row_counts import RowCounts
 from dagster_ips.spark.rows import coalesce_if_small, materialize, union
-from dagster_ips.strategies.batch import Batch
 
 
 def with_deleted_keys(batch: Batch) -> Batch:

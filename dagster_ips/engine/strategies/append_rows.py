@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
+from dagster_ips.engine.batch import Batch, MappedSource
+from dagster_ips.engine.strategies.base import Strategy
 from dagster_ips.query.findings import Findings
 from dagster_ips.query.read.parsing import ParsedQuery
 from dagster_ips.query.row_independence import combining_operators, needs_other_rows
 from dagster_ips.reasons import Cause, NeedsFallback
 from dagster_ips.spark.edit import Edit
-from dagster_ips.strategies.base import Strategy
-from dagster_ips.strategies.batch import Batch, MappedSource
 
 
 @dataclass(frozen=True)

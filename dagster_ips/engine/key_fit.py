@@ -6,6 +6,8 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from dagster_ips.engine.batch import MappedSource
+from dagster_ips.engine.strategies.columns import expression_for, mapping_for
 from dagster_ips.jvm.catalyst import Expression
 from dagster_ips.query.findings import Findings, KeyLineage, label, without_strings
 from dagster_ips.query.key_origins import Origin, origins
@@ -17,8 +19,6 @@ from dagster_ips.query.sql_form import gives, parsed, sql_for
 from dagster_ips.query.window_reach import Reach, is_ordered_window
 from dagster_ips.spark.pruning import base_column
 from dagster_ips.spark.types import iceberg_type
-from dagster_ips.strategies.batch import MappedSource
-from dagster_ips.strategies.columns import expression_for, mapping_for
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,18 @@ from typing import ClassVar
 
 from pyspark.sql import DataFrame, functions as F, types as T
 
+from dagster_ips.engine.batch import Batch, Input, MappedSource
+from dagster_ips.engine.changed_lookups import with_stored_keys
+from dagster_ips.engine.inputs.function_input import changed_outputs, recompute
+from dagster_ips.engine.strategies.base import MERGE_ON_READ, Strategy
+from dagster_ips.engine.strategies.columns import require_columns, store_names
+from dagster_ips.engine.strategies.merge_rows import MergeRows
+from dagster_ips.engine.writers.feed import deleted_keys
+from dagster_ips.engine.writers.feed.change_feed import ChangeFeed
+from dagster_ips.engine.writers.feed.checks import check_events, warn_of_ties, warn_of_unresolved
+from dagster_ips.engine.writers.feed.replay import replay
+from dagster_ips.engine.writers.feed.unchanged_values import UnchangedValues
+from dagster_ips.engine.writers.feed.versions import VALID_FROM, VALID_TO, with_validity
 from dagster_ips.errors import DefinitionError, StrategyError
 from dagster_ips.query.findings import Findings
 from dagster_ips.query.plan.lineage import below
@@ -22,18 +34,6 @@ from dagster_ips.spark import session
 from dagster_ips.spark.delta import Delta
 from dagster_ips.spark.edit import Edit
 from dagster_ips.spark.rows import materialize
-from dagster_ips.strategies import deleted_keys
-from dagster_ips.strategies.base import MERGE_ON_READ, Strategy
-from dagster_ips.strategies.batch import Batch, Input, MappedSource
-from dagster_ips.strategies.change_feed import ChangeFeed
-from dagster_ips.strategies.changed_lookups import with_stored_keys
-from dagster_ips.strategies.columns import require_columns, store_names
-from dagster_ips.strategies.feed_checks import check_events, warn_of_ties, warn_of_unresolved
-from dagster_ips.strategies.feed_replay import replay
-from dagster_ips.strategies.merge_rows import MergeRows
-from dagster_ips.strategies.slices import changed_outputs, recompute
-from dagster_ips.strategies.unchanged_values import UnchangedValues
-from dagster_ips.strategies.versions import VALID_FROM, VALID_TO, with_validity
 
 
 @dataclass(frozen=True)

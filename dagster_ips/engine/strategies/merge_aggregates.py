@@ -8,22 +8,22 @@ from typing import ClassVar
 
 from pyspark.sql import DataFrame
 
+from dagster_ips.engine.batch import Batch, Input, MappedSource
+from dagster_ips.engine.changed_lookups import passed_through_keys, with_stored_keys
+from dagster_ips.engine.inputs.function_input import changed_outputs, recompute
+from dagster_ips.engine.key_fit import KeyFit
+from dagster_ips.engine.strategies.base import MERGE_ON_READ, Strategy
+from dagster_ips.engine.strategies.columns import (
+    require_columns,
+    store_names,
+)
+from dagster_ips.engine.writers.partial_merge import PartialMerge
 from dagster_ips.errors import DefinitionError, StrategyError
 from dagster_ips.query.findings import Findings
 from dagster_ips.query.merge_roles import Partial, judge_groups, partial_results
 from dagster_ips.query.read.parsing import ParsedQuery
 from dagster_ips.spark.edit import Edit
 from dagster_ips.spark.types import iceberg_type
-from dagster_ips.strategies.base import MERGE_ON_READ, Strategy
-from dagster_ips.strategies.batch import Batch, Input, MappedSource
-from dagster_ips.strategies.changed_lookups import passed_through_keys, with_stored_keys
-from dagster_ips.strategies.columns import (
-    require_columns,
-    store_names,
-)
-from dagster_ips.strategies.key_fit import KeyFit
-from dagster_ips.strategies.partial_merge import PartialMerge
-from dagster_ips.strategies.slices import changed_outputs, recompute
 
 
 @dataclass(frozen=True)

@@ -6,13 +6,13 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from pyspark.sql import DataFrame, types as T
 
+from dagster_ips.engine.batch import Input, MappedSource
 from dagster_ips.errors import DefinitionError, StrategyError
 from dagster_ips.iceberg import schema
 from dagster_ips.spark import sql
 from dagster_ips.spark.keys import select_keys
 from dagster_ips.spark.rows import sample
 from dagster_ips.spark.types import can_be_key, iceberg_type, is_collated, type_of
-from dagster_ips.strategies.batch import Input, MappedSource
 
 
 def store_names(strategy: object, argument: str, *, may_be_empty: bool = False) -> None:

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field, replace
 
 from pyspark.sql import DataFrame, functions as F, types as T
 
+from dagster_ips.engine.batch import Batch
+from dagster_ips.engine.inputs.function_input import profile_keys
 from dagster_ips.reasons import BrokenInvariant
 from dagster_ips.spark import sql
 from dagster_ips.spark.delta import WEIGHT, Delta, with_weight
@@ -17,8 +19,6 @@ from dagster_ips.spark.packing import Packing
 from dagster_ips.spark.row_counts import RowCounts
 from dagster_ips.spark.rows import MAX_NARROW_COLUMNS, coalesce_if_small, materialize
 from dagster_ips.spark.types import is_float
-from dagster_ips.strategies.batch import Batch
-from dagster_ips.strategies.slices import profile_keys
 
 # Weights.
 _STORED, _ADDED, _REMOVED = 0, 1, -1

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Sequence
 
 from pyspark.sql import DataFrame
 
+from dagster_ips.engine.batch import Batch
+from dagster_ips.engine.strategies.columns import expression_for, mapping_for
 from dagster_ips.iceberg.table import TableState
 from dagster_ips.query.query import Scope
 from dagster_ips.spark import sql
@@ -15,8 +17,6 @@ from dagster_ips.spark.partitions import Partitions
 from dagster_ips.spark.pruning import bare_name, filter_for
 from dagster_ips.spark.rows import materialize
 from dagster_ips.spark.types import iceberg_type, type_of
-from dagster_ips.strategies.batch import Batch
-from dagster_ips.strategies.columns import expression_for, mapping_for
 
 
 def profile_keys(

@@ -8,6 +8,32 @@ from typing import ClassVar
 
 from pyspark.sql import DataFrame
 
+from dagster_ips.engine.batch import Batch, Input, MappedSource
+from dagster_ips.engine.changed_lookups import passed_through_keys, with_stored_keys
+from dagster_ips.engine.inputs.function_input import (
+    changed_outputs,
+    note_partition_scan,
+    profile_keys,
+    recompute,
+)
+from dagster_ips.engine.key_fit import KeyFit
+from dagster_ips.engine.strategies.base import MERGE_ON_READ, Strategy
+from dagster_ips.engine.strategies.columns import (
+    require_columns,
+    show_keys,
+    store_names,
+)
+from dagster_ips.engine.writers.key_resolver import (
+    COMPARE,
+    DUPLICATE,
+    INSERT,
+    MISSING,
+    RECOMPUTE,
+    REPLACE,
+    UPDATE,
+    KeyActions,
+    KeyResolver,
+)
 from dagster_ips.errors import StrategyError
 from dagster_ips.iceberg.bounds import Bounds, can_prune
 from dagster_ips.query.findings import Findings
@@ -27,27 +53,6 @@ from dagster_ips.spark.pushdown_barrier import without_pushdown
 from dagster_ips.spark.row_counts import RowCounts
 from dagster_ips.spark.rows import materialize, union
 from dagster_ips.spark.types import iceberg_type, tie_order, type_of
-from dagster_ips.strategies.base import MERGE_ON_READ, Strategy
-from dagster_ips.strategies.batch import Batch, Input, MappedSource
-from dagster_ips.strategies.changed_lookups import passed_through_keys, with_stored_keys
-from dagster_ips.strategies.columns import (
-    require_columns,
-    show_keys,
-    store_names,
-)
-from dagster_ips.strategies.key_fit import KeyFit
-from dagster_ips.strategies.key_resolver import (
-    COMPARE,
-    DUPLICATE,
-    INSERT,
-    MISSING,
-    RECOMPUTE,
-    REPLACE,
-    UPDATE,
-    KeyActions,
-    KeyResolver,
-)
-from dagster_ips.strategies.slices import changed_outputs, note_partition_scan, profile_keys, recompute
 
 
 @dataclass(frozen=True)

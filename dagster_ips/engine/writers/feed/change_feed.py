@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 from pyspark.sql import DataFrame, functions as F
 
+from dagster_ips.engine.strategies.merge_rows import MergeRows
+from dagster_ips.engine.writers.feed.unchanged_values import IS_UNRESOLVED, UnchangedValues
+from dagster_ips.engine.writers.feed.versions import VALID_FROM, VALID_TO, versions
 from dagster_ips.spark import sql
 from dagster_ips.spark.keys import profile, select_keys
 from dagster_ips.spark.tuning import Tuning
 from dagster_ips.spark.types import tie_order
-from dagster_ips.strategies.merge_rows import MergeRows
-from dagster_ips.strategies.unchanged_values import IS_UNRESOLVED, UnchangedValues
-from dagster_ips.strategies.versions import VALID_FROM, VALID_TO, versions
 
 _TRUNCATES, _NEXT_TRUNCATE = "_ips_truncates", "_ips_next_truncate"
 _IS_DELETE, _RANK = "_ips_is_delete", "_ips_tie_rank"

@@ -6,6 +6,8 @@ from dataclasses import replace
 
 from pyspark.sql import DataFrame
 
+from dagster_ips.engine.batch import Batch
+from dagster_ips.engine.strategies.base import Strategy
 from dagster_ips.spark import sql
 from dagster_ips.spark.edit import Edit, replace_keys
 from dagster_ips.spark.keys import profile, select_keys
@@ -13,8 +15,6 @@ from dagster_ips.spark.partitions import Partitions
 from dagster_ips.spark.pushdown_barrier import safe_to_filter
 from dagster_ips.spark.rows import materialize
 from dagster_ips.spark.types import can_be_key
-from dagster_ips.strategies.base import Strategy
-from dagster_ips.strategies.batch import Batch
 
 
 def backfill(batch: Batch, strategy: Strategy, expression: str, partitions: Partitions) -> Edit:

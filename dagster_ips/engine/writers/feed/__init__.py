@@ -1,0 +1,1 @@
+"""The writer for a change feed of inserts, updates, deletes and truncates."""
