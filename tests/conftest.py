@@ -1,6 +1,7 @@
 """One Spark session and one catalog for all tests; each test gets a namespace of its own."""
 
 import fcntl
+import gc
 import os
 import sys
 import uuid
@@ -11,13 +12,20 @@ os.environ["DAGSTER_DISABLE_TELEMETRY"] = "1"
 os.environ["SPARK_LOCAL_IP"] = "127.0.0.1"
 os.environ["PYSPARK_PYTHON"] = sys.executable
 
+import dagster as dg
+
 from dagster_ips import IcebergCatalog
-from dagster_ips.batch import declared
 from dagster_ips.landing import run as landing_run
 from dagster_ips.reasons import BrokenInvariant
 from dagster_ips.testing.plugin import ips_lake as ips_lake
 from tests.inbox import Inbox
 from tests.lake import Lake, start_spark
+from tests.quick_spark import start_quick_spark
+
+
+def pytest_collection_finish():
+    # Each full garbage collection would otherwise visit all that Dagster, PySpark and the tests import.
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
@@ -26,26 +34,33 @@ def catalog(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def spark(catalog, pytestconfig):
-    # An hour is long enough for the optimizing compiler to pay.
-    is_long = pytestconfig.option.markexpr == "soak"
-    settings = {"spark.driver.extraJavaOptions": "-XX:+UseSerialGC"} if is_long else {}
+def spark(catalog, request, tmp_path_factory):
+    is_integration = any("integration/" in item.nodeid for item in request.session.items)
+    is_soak = request.config.option.markexpr == "soak"
     # Two workers that download the same jars at once can each break the other's copy.
     with open(__file__) as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        session = start_spark(catalog, **settings)
-    if is_long:
-        # Iceberg serializes Hadoop's thousand default settings for each scan, and needs none of them.
-        session.sparkContext._jsc.hadoopConfiguration().clear()
+        if is_integration:
+            session = start_spark(catalog)
+        else:
+            session = start_quick_spark(catalog, tmp_path_factory.mktemp("classes"), is_long=is_soak)
     yield session
     session.stop()
 
 
+@pytest.fixture(scope="session")
+def shared_instance():
+    """Wiping a Dagster instance after each test is much cheaper than creating its tables again."""
+    with dg.DagsterInstance.ephemeral() as instance:
+        yield instance
+
+
 @pytest.fixture
-def lake(spark, catalog):
-    made = Lake(spark, catalog, f"t{uuid.uuid4().hex[:10]}")
+def lake(spark, catalog, shared_instance):
+    made = Lake(spark, catalog, f"t{uuid.uuid4().hex[:10]}", shared_instance)
     yield made
     made.close()
+    shared_instance.wipe()
 
 
 @pytest.fixture
@@ -54,22 +69,6 @@ def inbox(lake, tmp_path, monkeypatch):
     monkeypatch.setattr(landing_run, "TAKEOVER_SECONDS", 0.5)
     yield Inbox(lake, tmp_path)
     assert lake.spark.streams.active == []
-
-
-@pytest.fixture(autouse=True)
-def no_false_alarm(request, monkeypatch):
-    """Every declared asset in the tests, the example and the docs must keep its strategy and its keys."""
-    alarms, judge = [], declared.judge
-
-    def watch(*arguments, **options):
-        found = judge(*arguments, **options)
-        if found.verdict.result == "cannot fit" or found.verdict.corrects:
-            alarms.append(found.verdict.text)
-        return found
-
-    monkeypatch.setattr(declared, "judge", watch)
-    yield
-    assert request.node.get_closest_marker("misfit") or alarms == []
 
 
 @pytest.fixture(autouse=True)

@@ -77,18 +77,17 @@ class Run:
 
 
 class Lake:
-    def __init__(self, spark, catalog, namespace):
+    def __init__(self, spark, catalog, namespace, instance=None):
         self.spark, self.catalog, self.namespace = spark, catalog, namespace
         self.access = CatalogAccess(catalog.name, catalog.load)
         self.access.catalog.create_namespace_if_not_exists(namespace)
         self.elsewhere = {}
         self.tune()
-        self.instance = dg.DagsterInstance.ephemeral()
+        self.instance = instance or dg.DagsterInstance.ephemeral()
 
     def close(self):
         for access in (self.access, *(access for _, access in self.elsewhere.values())):
             access.close()
-        self.instance.dispose()
 
     def tune(self, **tuning):
         self.manager = IPSIOManager(

@@ -1,6 +1,7 @@
 """A long run of random queries, which goes on after a failure: `python -m tests.random_queries --help`."""
 
 import argparse
+import logging
 import os
 import shutil
 import sys
@@ -11,12 +12,17 @@ from itertools import count
 from pathlib import Path
 
 from dagster_ips import IcebergCatalog
+from tests.quick_spark import start_quick_spark
 from tests.random_queries.explore import explore
-from tests.random_queries.session import start_session
 
 _QUERIES_PER_HISTORY = 50
 _MAX_BROKEN_HISTORIES = 10
 _SHORT_RUN = 500
+_SPARK_SETTINGS = {
+    "spark.master": "local[1]",
+    "spark.driver.memory": "3g",
+    "spark.cleaner.periodicGC.interval": "3min",
+}
 
 
 def _arguments():
@@ -44,11 +50,15 @@ def _work(arguments, counts):
         yield seed, range(min(left + 2, _QUERIES_PER_HISTORY))
 
 
-def main(folder):
+def main(folder, classes):
     arguments, counts = _arguments(), Counter()
     shrinking = {"attempts": arguments.attempts, "max_shrunk": arguments.max_shrunk}
     catalog = IcebergCatalog.local(folder)
-    spark = start_session(catalog, is_long=not arguments.cases and arguments.queries > _SHORT_RUN)
+    os.environ.update(SPARK_LOCAL_IP="127.0.0.1", PYSPARK_PYTHON=sys.executable)
+    is_long = not arguments.cases and arguments.queries > _SHORT_RUN
+    spark = start_quick_spark(catalog, classes, is_long=is_long, **_SPARK_SETTINGS)
+    # PySpark logs the stack of each expression that Spark refuses.
+    logging.disable(logging.ERROR)
     for seed, indexes in _work(arguments, counts):
         try:
             for text in explore(spark, catalog, seed, indexes, counts, **shrinking):
@@ -65,5 +75,8 @@ def main(folder):
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory(prefix="random-queries-") as warehouse:
-        sys.exit(main(warehouse))
+    with (
+        tempfile.TemporaryDirectory(prefix="random-queries-") as warehouse,
+        tempfile.TemporaryDirectory() as classes,
+    ):
+        sys.exit(main(warehouse, classes))
