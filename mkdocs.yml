@@ -5,40 +5,41 @@ use_directory_urls: false
 
 nav:
   - Overview: index.md
-  - Tutorial: tutorial.md
-  - Concepts: concepts.md
-  - Tasks:
+  - Start:
+      - Tutorial: tutorial.md
       - Write the query: queries.md
-      - Declare a strategy: strategies.md
-      - Apply a change feed: change-feeds.md
-      - Replace a lookback job: from-lookback.md
-      - Test an asset: testing.md
-      - Schedule runs: scheduling.md
+      - Deploy: deployment.md
+      - Concepts: concepts.md
+      - Run the example project: example.md
+  - Build:
       - Partition and backfill: backfills.md
       - Audit a batch: audits.md
-      - Rename an asset: renames.md
-      - Compact and expire: maintenance.md
-      - Make batches cheaper: tuning.md
+      - Test and verify: testing.md
+      - Change an asset: editing.md
+      - Use YAML and SQL: yaml.md
+  - Special cases:
+      - Replace a lookback job: from-lookback.md
+      - Keep rows that the sources lack: partial-targets.md
+      - Apply a change feed: change-feeds.md
+      - Declare a strategy: strategies.md
+      - Use another engine or scheduler: any-engine.md
       - Land a stream: landing.md
       - Run with low latency: streaming.md
-      - Write with another engine: any-engine.md
-      - Read changes outside Dagster: capture-api.md
-      - Use YAML and SQL: yaml.md
-      - Deploy: deployment.md
-      - Read another team's catalog: other-catalogs.md
+  - Operate:
+      - Schedule runs: scheduling.md
+      - Compact and expire: maintenance.md
+      - Make batches cheaper: tuning.md
       - Troubleshoot: troubleshooting.md
-      - Run the example project: example.md
   - Reference:
       - Python API: api.md
       - Command line: cli.md
-      - YAML components: components.md
       - Metadata, run tags and run config: runs.md
-      - Catalog and storage properties: catalogs.md
+      - Catalogs and storage: catalogs.md
       - Guarantees and limits: guarantees.md
       - What is written to a source: source-writes.md
       - Stored formats: formats.md
       - Performance: performance.md
-  - Architecture: architecture.md
+      - Architecture: architecture.md
 
 # Under --strict, each of these warnings fails the build.
 validation:

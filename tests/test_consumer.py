@@ -180,7 +180,7 @@ def test_the_documented_examples_run_with_no_java_and_commit_from_another_proces
     catalog = IcebergCatalog.local(tmp_path / "warehouse")
     for _ in range(2):
         PlaybackFeed(events_per_day=50).land(catalog.load())
-    block, save, commit, between = examples("capture-api.md")
+    block, save, commit, between = examples("any-engine.md")[2:]
 
     def is_pending(name):
         return not Consumer(catalog, name, table="ops.cursors").capture("raw.playback").is_empty

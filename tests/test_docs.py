@@ -1,6 +1,7 @@
 """The examples in the manual run, and its API page is complete. `make docs` checks the manual's links."""
 
 import dataclasses
+import datetime as dt
 import importlib
 import pkgutil
 import re
@@ -16,6 +17,15 @@ import dagster_ips as ips
 from dagster_ips.cli import main
 from dagster_ips.spark.tuning import Tuning
 from tests.without_java import CHECKOUT, examples
+
+
+def test_the_readme_example_adds_a_late_row_to_its_day(spark, tmp_path, monkeypatch, capsys):
+    (script,) = re.findall(r"```python\n(.*?)```", (CHECKOUT / "README.md").read_text(), re.DOTALL)
+    monkeypatch.chdir(tmp_path)
+    # The shared session has another catalog of the default name.
+    exec(script.replace('local("warehouse")', 'local("warehouse", name="readme")'), {"__name__": "__main__"})
+    totals = [{"day": dt.date(2026, 1, 1), "seconds": 120}, {"day": dt.date(2026, 1, 30), "seconds": 60}]
+    assert capsys.readouterr().out == f"{totals}\n"
 
 
 def test_the_tutorial_prints_what_it_shows(spark, tmp_path, monkeypatch, capsys):
@@ -80,7 +90,7 @@ def test_the_testing_page_passes_its_own_test_and_loads_its_check(spark, ips_lak
 
 def test_the_deployment_examples_translate_for_spark(monkeypatch):
     monkeypatch.setenv("CATALOG_CREDENTIAL", "client:dummy")
-    for script in [*examples("deployment.md"), *examples("catalogs.md")]:
+    for script in [*examples("deployment.md"), examples("catalogs.md")[0]]:
         names = {}
         exec(script, names)
         assert names["catalog"].spark_config()["spark.sql.catalog.lake.type"] == "rest"
@@ -98,7 +108,7 @@ def test_the_repair_example_leaves_a_sound_table_alone(tmp_path, monkeypatch):
     tables = ips.IcebergCatalog.local("warehouse").load()
     tables.create_namespace("raw")
     before = tables.create_table("raw.plays", pa.schema({"id": pa.int64()})).metadata_location
-    (script,) = examples("source-writes.md")
+    (script,) = examples("troubleshooting.md")
     exec(script, {})
     assert tables.load_table("raw.plays").metadata_location == before
 
@@ -140,6 +150,11 @@ def test_the_api_page_has_every_public_name_and_every_result_class():
     for operation in (ips.doctor, ips.status, ips.plan, ips.explain, ips.verify, ips.reset, ips.clean):
         public += dataclasses_in(typing.get_type_hints(operation)["return"])
     assert [each for each in public if each not in documented] == []
+
+
+def test_the_api_page_lists_every_public_name_for_a_reader_of_the_checkout():
+    rows = re.findall(r"^\| (`.*?) \|", (CHECKOUT / "docs" / "api.md").read_text(), re.MULTILINE)
+    assert set(ips.__all__) - set(re.findall(r"\w+", " ".join(rows))) == set()
 
 
 @pytest.mark.parametrize("page", ["README.md", "CHANGELOG.md", "CONTRIBUTING.md"])

@@ -93,9 +93,9 @@ def test_a_corrected_play_leaves_quarantine(lake, form):
 def test_a_renamed_asset_reads_only_what_is_new(lake, form):
     def asset(edit):
         if form == "python":
-            return from_python(lake, edit(*examples("renames.md")))["paid_orders"]
+            return from_python(lake, edit(*examples("editing.md")))["paid_orders"]
         orders = document("IcebergSource", table="shop.orders")
-        return incremental(from_yaml(lake, edit(*examples("renames.md", "yaml")), orders))[0]
+        return incremental(from_yaml(lake, edit(*examples("editing.md", "yaml")), orders))[0]
 
     lake.create("orders", "id int, amount int")
     lake.insert("orders", "(1, 5)")
@@ -115,7 +115,7 @@ def test_orders_of_another_team_are_joined_and_never_written(lake, form, tmp_pat
     theirs.keep_in(theirs.catalog)
     monkeypatch.setenv("SALES_CATALOG_URI", theirs.catalog.properties["uri"])
     if form == "python":
-        names = from_python(lake, examples("other-catalogs.md")[0].replace('"sales"', repr(name)))
+        names = from_python(lake, examples("catalogs.md")[1].replace('"sales"', repr(name)))
         assets = names["orders"], names["orders_in_euros"]
     else:
         joined = document(
@@ -124,7 +124,7 @@ def test_orders_of_another_team_are_joined_and_never_written(lake, form, tmp_pat
             sources={"orders": "shop.orders", "rates": "shop.rates"},
             query="SELECT id, amount * rate AS euros FROM orders JOIN rates USING (day)",
         )
-        text = examples("other-catalogs.md", "yaml")[0].replace("name: sales", f"name: {name}")
+        text = examples("catalogs.md", "yaml")[0].replace("name: sales", f"name: {name}")
         assets = incremental(from_yaml(lake, text, joined, document("IcebergSource", table="shop.rates")))
     theirs.create("orders", "id int, day int, amount int")
     theirs.insert("orders", "(1, 1, 10)")
