@@ -5,12 +5,14 @@ BIN := $(CURDIR)/.venv/bin
 INSTALLED := .venv/.installed
 
 # Each worker has a JVM of its own. ARGS="-n 0" runs the tests in one process.
-PYTEST := "$(BIN)/pytest" -n 2 --dist loadfile
+PYTEST := "$(BIN)/pytest" -n 2 --durations 20
+# A worker that has finished takes over the other's tests, so that neither core is idle at the end.
+LOCAL_TESTS := --dist worksteal tests --ignore tests/integration
 
 export PATH := $(BIN):$(PATH)
 export DAGSTER_DISABLE_TELEMETRY := 1
 
-.PHONY: help install demo demo-servers dev events flights subscriptions test test-integration test-matrix soak soak-histories soak-queries bench check docs format lock clean
+.PHONY: help install demo demo-servers dev events flights subscriptions test test-breadth test-integration test-matrix soak soak-histories soak-queries bench check docs format lock clean
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-18s%s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -44,11 +46,14 @@ flights: $(INSTALLED) ## Land the next day of departures, arrivals and cancellat
 subscriptions: $(INSTALLED) ## Land the next day of the subscriptions' change feed, likewise
 	@"$(BIN)/python" -m example_project.land subscriptions
 
-test: $(INSTALLED) ## Run the tests that need only a local Spark session
-	$(PYTEST) tests --ignore tests/integration $(ARGS)
+test: $(INSTALLED) ## Run the tests that need only a local Spark session, in about 10 minutes
+	$(PYTEST) $(LOCAL_TESTS) -m "not (breadth or matrix or soak)" $(ARGS)
+
+test-breadth: $(INSTALLED) ## Run the local tests that `make test` leaves out: further cases, and slow tests
+	$(PYTEST) $(LOCAL_TESTS) -m "breadth and not (matrix or soak)" $(ARGS)
 
 test-integration: $(INSTALLED) ## Run the tests on real servers and a browser; .ci/run installs what they need
-	$(PYTEST) tests/integration $(ARGS)
+	$(PYTEST) --dist loadfile tests/integration $(ARGS)
 
 test-matrix: $(INSTALLED) ## Run what is too slow for CI: other catalogs and Spark versions, and the longest tests
 	"$(BIN)/pytest" -m matrix tests $(ARGS)

@@ -67,6 +67,7 @@ class Derived:
     def __init__(self, lake, query, names=None, *, table="out", strategy=None, sources=None, **options):
         """`query` is SQL or a function, whose parameters are named like the tables."""
         self.lake, self.table = lake, table
+        self.stored = None  # The target's rows after the last `run`.
         if isinstance(query, str):
             self.names = names or [name for name in TABLES if f"{{{name}}}" in query]
             self.function = sql_function(query, self.names)
@@ -82,7 +83,7 @@ class Derived:
     def run(self, mode="incremental", **options):
         run = self.lake.run(self.asset, **options)
         assert run["mode"] == mode, run["reason"]
-        self.require_equal()
+        self.stored = self.require_equal()
         return run
 
     def require_equal(self):

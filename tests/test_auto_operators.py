@@ -1,10 +1,14 @@
 """Each operator under `Auto`, with all its sources changing in one batch."""
 
+from contextlib import closing
+from uuid import uuid4
+
 import pytest
 from pyspark.sql import Window, functions as F
 
-from tests.derived import BATCHES, Derived, create_tables
-from tests.lake import AS_IF_LARGE
+from tests.derived import BATCHES, Derived
+from tests.lake import AS_IF_LARGE, Lake
+from tests.recorded import RecordedHistory
 
 JOINED = "{orders} o JOIN {customers} c ON o.customer = c.customer"
 
@@ -115,18 +119,24 @@ QUERIES = {
 }
 
 
+@pytest.fixture(scope="module")
+def history(spark, catalog):
+    with closing(Lake(spark, catalog, f"recorded_{uuid4().hex[:10]}")) as lake:
+        return RecordedHistory(lake, BATCHES)
+
+
 @pytest.mark.parametrize("name", QUERIES)
-def test_operator_follows_appends_updates_deletes_and_a_rollback(lake, name):
+def test_operator_follows_appends_updates_deletes_and_a_rollback(lake, history, name):
     query, states = QUERIES[name]
     derived = Derived(lake, query)
-    create_tables(lake, derived.names)
+    history.replay(lake, derived.names, batches=0)
     first = {table: lake.head(table) for table in derived.names}
     derived.run("full")
-    results = [lake.rows("out")]
-    for statements in BATCHES:
-        derived.apply(statements)
+    results = [derived.stored]
+    for batches in range(1, len(BATCHES) + 1):
+        history.replay(lake, derived.names, batches)
         derived.run()
-        results.append(lake.rows("out"))
+        results.append(derived.stored)
     lake.tune(**AS_IF_LARGE, small_table_rows=0)
     for table, snapshot in first.items():
         lake.rollback(table, snapshot)

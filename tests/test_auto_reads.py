@@ -147,18 +147,17 @@ def test_a_batch_that_changes_most_rows_is_full_unless_that_is_ruled_out(lake, o
     assert "of the cost of a full refresh" in derived.run(mode)["reason"]
 
 
-def test_a_few_rows_that_rewrite_many_large_files_make_a_full_refresh_before_any_is_compared(
-    lake, monkeypatch
-):
+def test_a_few_rows_that_rewrite_many_large_files_make_a_full_refresh_before_any_is_compared(lake):
     lake.create("t", "id long, n long")
     lake.sql("INSERT INTO @t SELECT id, 1 FROM range(0, 3000000, 1, 10)")
     derived = Derived(lake, "SELECT id % 3 AS k, sum(n) AS n FROM {t} GROUP BY 1", ["t"], strategy=Auto())
     derived.run("full")
     lake.sql("DELETE FROM @t WHERE id = 5")
     derived.run("incremental")
+    rewritten = lake.data_files("t", "id IN (1000000, 2000000, 2900000)")
     lake.sql("DELETE FROM @t WHERE id IN (1000000, 2000000, 2900000)")
-    monkeypatch.delattr(Delta, "net_or_none")
-    assert "of the cost of a full refresh" in derived.run("full")["reason"]
+    with lake.without(rewritten):
+        assert "of the cost of a full refresh" in derived.run("full")["reason"]
 
 
 def test_rewritten_files_of_a_source_that_the_query_does_not_read_cost_nothing(lake):
