@@ -2,18 +2,47 @@
 
 from __future__ import annotations
 
-import math
 import os
 import re
+import typing
 from collections.abc import Mapping
-from typing import TypeVar
+from functools import cache
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
 
 from dagster_ips.errors import DefinitionError, IPSError
 
 T = TypeVar("T")
 
 UPKEEP_SWITCH = "dagster-ips.upkeep"
-"""The table property that switches upkeep on or off for one target. A table that we create has it on."""
+"""The table property that switches upkeep on or off. The library sets it to true on a table it creates."""
+
+
+def validate(owner: str, declared_by: object, **values: object) -> None:
+    """Check each value against the type annotation of the same name in a function or a dataclass.
+
+    No value is converted: the string "false" is not a boolean, and True is not a number.
+
+    Args:
+        owner: The table, job or sensor that the error names.
+        declared_by: The function or class that has the annotations.
+        **values: The values to check, by parameter name.
+    """
+    for name, value in values.items():
+        try:
+            _adapter(declared_by, name).validate_python(value, strict=True)
+        except ValidationError as error:
+            # Pydantic reports one error for each member of a union, and each starts with "Input should be".
+            allowed = dict.fromkeys(each["msg"].removeprefix("Input should be ") for each in error.errors())
+            raise DefinitionError(
+                f"{owner}: {name} is {value!r}. It must be {' or '.join(allowed)}."
+            ) from None
+
+
+@cache
+def _adapter(declared_by: object, name: str) -> TypeAdapter[Any]:
+    return TypeAdapter(typing.get_type_hints(declared_by, include_extras=True)[name])
 
 
 def check_table_name(table: object) -> str:
@@ -21,21 +50,15 @@ def check_table_name(table: object) -> str:
         raise DefinitionError(f"{table!r} is not a table's name. Write namespace.table, without the catalog.")
     if found := re.search(r"[#?\t\r\n\0]", table):
         raise DefinitionError(
-            f"{table!r}: a table's name cannot contain {found[0]!r}, as the name becomes part of its files' "
-            "URLs. Choose another name."
+            f"{table!r}: a table's name cannot contain {found[0]!r}, because the name becomes part of the "
+            "URLs of the table's files. Choose another name."
         )
     return table
 
 
-def check_number(owner: str, name: str, value: object, *, minimum: int = 0) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | float) or math.isnan(value) or value < minimum:
-        raise DefinitionError(f"{owner}: {name} is {value!r}. Give a number, {minimum} or more.")
-
-
-def check_flag(owner: str, name: str, value: object) -> None:
-    """Refuse anything but a boolean, as Python takes the text "false" for true."""
-    if value not in (True, False, None):
-        raise DefinitionError(f"{owner}: {name} is {value!r}. Give True or False.")
+def as_text(value: object) -> str:
+    """A setting as the string that Iceberg and Spark expect: `true`, not `True`."""
+    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def resolve(owner: str, setting: str, given: T) -> T | str:
@@ -51,11 +74,15 @@ def resolve(owner: str, setting: str, given: T) -> T | str:
 
 
 def check_upkeep_switch(table: str, properties: Mapping[str, str]) -> bool:
-    """Whether a table's properties leave upkeep on."""
+    """Whether a table's properties leave upkeep on. Raises if the property is misspelt or not a boolean."""
     for key in properties.keys() - {UPKEEP_SWITCH}:
         if re.fullmatch(r"\s*((dagster.?)?ips.)?upkeep\s*", key, re.IGNORECASE):
-            raise DefinitionError(f"{table}: it has the property {key!r}. Name it {UPKEEP_SWITCH}.")
+            raise DefinitionError(
+                f"{table}: the table property {key!r} is misspelt. Name it {UPKEEP_SWITCH}."
+            )
     given = properties.get(UPKEEP_SWITCH, "true")
     if given.strip().lower() not in ("true", "false"):
-        raise DefinitionError(f"{table}: its property {UPKEEP_SWITCH} is {given!r}. Set it to true or false.")
+        raise DefinitionError(
+            f"{table}: the table property {UPKEEP_SWITCH} is {given!r}. Set it to true or false."
+        )
     return given.strip().lower() == "true"

@@ -37,7 +37,7 @@ def land(function=lambda spark: spark, **options):
         (lambda: define(sources={"rows": dg.AssetKey("dbt")}), r"Source\(asset, table="),
         (lambda: define(partition_by=["weeks(ts)"]), "no Iceberg transform"),
         (lambda: define(partitions_def=dg.DailyPartitionsDefinition("2026-01-01")), "partition_expr"),
-        (lambda: define(fallback="skip"), "fallback must be"),
+        (lambda: define(fallback="skip"), "fallback is 'skip'. It must be 'full_refresh' or 'fail'"),
         (lambda: define(gruop_name="x"), "gruop_name"),
         (lambda: define(strategy=ips.RecomputeRange("d", complete_only=True)), "event_time"),
         (
@@ -51,7 +51,7 @@ def land(function=lambda spark: spark, **options):
         (lambda: ips.RecomputeRange("d", grain="week"), "grain is 'week'"),
         (lambda: ips.MergeAggregates(["a"], sum=["a"]), "twice"),
         (lambda: ips.Source(RAW, start="earliest"), "start is 'earliest'"),
-        (lambda: ips.Source(RAW, max_rows=0), "positive integer"),
+        (lambda: ips.Source(RAW, max_rows=0), "raw.plays: max_rows is 0. It must be greater than 0"),
         (lambda: ips.Audit("a"), "either expect"),
         (lambda: ips.Audit("a", violations="SELECT 1"), "a function"),
         (lambda: ips.Audit("a", expect="x", blocking="false"), "blocking is 'false'"),

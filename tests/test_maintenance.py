@@ -15,6 +15,7 @@ from dagster_ips import (
     iceberg_source,
     landing_asset,
 )
+from dagster_ips.iceberg import retention
 from dagster_ips.spark.procedures import Procedures
 from tests import faults
 from tests.lake import QUIET
@@ -91,6 +92,8 @@ def test_a_longer_retention_of_the_table_holds_and_one_that_the_job_recorded_doe
 
     lake.sql(f"ALTER TABLE @latest UNSET TBLPROPERTIES ({age})")
     assert maintain(lake, latest, keep_snapshots_days=14)[0]["snapshots_expired"] == 0
+    assert maintain(lake, latest, keep_snapshots_days=None)[0]["snapshots_expired"] == 0
+    assert retention.max_age_ms(lake.state("latest")) == 14 * 86_400_000
     assert maintain(lake, latest)[0]["snapshots_expired"] == 3
 
     update(lake, latest, [1])
@@ -119,7 +122,7 @@ def test_a_run_and_the_job_each_get_through_when_the_other_overtakes_it(lake, la
     assert any("planned again" in line for line in lake.logs(run))
     assert (run["mode"], lake.rows("latest")) == ("incremental", lake.query(LATEST))
 
-    def overtaken(self, table, options):
+    def overtaken(self, table, options, where):
         patch.stop()
         # Iceberg's own compaction, with a batch between its reading and its commit.
         name = f"{lake.catalog.name}.{table.name}"

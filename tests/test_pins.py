@@ -189,7 +189,7 @@ def test_turning_pins_off_drops_the_tags(feed):
 
 @pytest.mark.parametrize("pin", ["false", "yes", 0, 1, None])
 def test_any_other_value_of_pin_is_refused(pin):
-    with pytest.raises(DefinitionError, match="Use True, False or 'lazy'"):
+    with pytest.raises(DefinitionError, match="It must be a valid boolean or 'lazy'"):
         Source("raw.plays", table="raw.plays", pin=pin)
 
 

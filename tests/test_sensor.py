@@ -151,8 +151,8 @@ def test_a_lingering_tick_looks_less_often_at_a_slow_catalog_and_never_after_its
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"linger_seconds": 16, "minimum_interval_seconds": 1}, "at most 15"),
-        ({"linger_seconds": -1}, "0 or more"),
+        ({"linger_seconds": 16, "minimum_interval_seconds": 1}, "less than or equal to 15"),
+        ({"linger_seconds": -1}, "greater than or equal to 0"),
         ({"linger_seconds": 10}, "minimum_interval_seconds is 30"),
         ({"linger_seconds": 0.5, "minimum_interval_seconds": 1}, "is 0.5 and minimum_interval_seconds is 1"),
         ({"linger_seconds": 10, "minimum_interval_seconds": "1"}, "minimum_interval_seconds is '1'"),

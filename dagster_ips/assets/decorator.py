@@ -10,10 +10,10 @@ from typing import Any, Literal, NoReturn
 
 import dagster as dg
 
-from dagster_ips.arguments import check_flag, check_number, check_table_name
+from dagster_ips.arguments import check_table_name, validate
 from dagster_ips.assets import op_builder, partitions
 from dagster_ips.assets.checks import check_spec
-from dagster_ips.assets.dagster_internals import CallableAsset, Described
+from dagster_ips.assets.dagster_internals import Described
 from dagster_ips.assets.incremental import DEFINITION, Incremental
 from dagster_ips.assets.io_manager import INCREMENTAL_OP
 from dagster_ips.assets.op_builder import KINDS
@@ -25,6 +25,7 @@ from dagster_ips.batch.definition import Definition, Output, SourceDefinition
 from dagster_ips.engine.strategies.auto import Auto
 from dagster_ips.engine.strategies.base import Strategy
 from dagster_ips.engine.strategies.external_write import ExternalWrite
+from dagster_ips.engine.strategies.recompute_range import RecomputeRange
 from dagster_ips.errors import DefinitionError
 from dagster_ips.spark.audits import Audit
 
@@ -39,7 +40,7 @@ def incremental_asset(
     strategy: Strategy = _AUTO,
     lookups: Mapping[str, Source | AssetLike] | None = None,
     partition_by: Sequence[str] = (),
-    table_properties: Mapping[str, str] | None = None,
+    table_properties: Mapping[str, object] | None = None,
     partition_expr: str | None = None,
     audits: Sequence[Audit] = (),
     quarantine_table: str | None = None,
@@ -143,8 +144,8 @@ def incremental_asset(
     """
     check_table_name(table)
     op_builder.check_arguments(table, "incremental_asset", unknown, tags=tags, op_tags=op_tags)
-    check_number(table, "linger_seconds", linger_seconds)
-    check_flag(table, "complete_only", getattr(strategy, "complete_only", False))
+    if isinstance(strategy, RecomputeRange):
+        validate(table, RecomputeRange, complete_only=strategy.complete_only)
     if not isinstance(audits, Collection) or not all(isinstance(audit, Audit) for audit in audits):
         raise DefinitionError(f"{table}: audits is {audits!r}. Give a list of Audit.")
     if any(audit.on_failure == "quarantine" for audit in audits):
@@ -213,9 +214,11 @@ def incremental_asset(
             automation_condition=automation_condition,
             freshness_policy=freshness_policy,
         )
-        build = dg.multi_asset(
-            name=op_builder.op_name(asset_key),
-            specs=[spec],
+        return op_builder.build_asset(
+            spec,
+            partial(run_step, incremental),
+            {name: hints[name] for name in incremental.other_parameters},
+            resource_keys=[*(required_resource_keys or ()), *(resource_defs or ()), io_manager_key],
             ins=ins,
             check_specs=[check_spec(asset_key, audit) for audit in audits],
             can_subset=bool(audits),
@@ -227,23 +230,6 @@ def incremental_asset(
             config_schema=config_schema,
             resource_defs=resource_defs,
         )
-        body = op_builder.op_function(
-            partial(run_step, incremental),
-            {name: hints[name] for name in incremental.other_parameters},
-            inputs=ins,
-            resources=[*(required_resource_keys or ()), *(resource_defs or ()), io_manager_key],
-        )
-        try:
-            return CallableAsset.of(build(body))
-        except dg.DagsterInvalidDefinitionError as error:
-            # Dagster takes any parameter that is no resource or config for another input.
-            unbound = [name for name in incremental.other_parameters if f"['{name}']" in str(error)]
-            if not unbound:
-                raise
-            raise DefinitionError(
-                f"{table}: the function's parameters {unbound} are not in sources or lookups, and are not "
-                "annotated as resources. Add them there, or correct their names."
-            ) from None
 
     return decorate
 

@@ -11,12 +11,15 @@ from typing import Any
 
 import dagster as dg
 
+from dagster_ips.arguments import as_text
+from dagster_ips.assets.dagster_internals import CallableAsset
 from dagster_ips.assets.run_tags import USER_TAGS
-from dagster_ips.assets.source import CoercibleToAssetKey
+from dagster_ips.assets.source import TABLE, CoercibleToAssetKey
 from dagster_ips.batch.capture.changes import Changes
 from dagster_ips.errors import DefinitionError
 
 KINDS = frozenset({"iceberg", "spark"})
+Step = Callable[[dg.AssetExecutionContext, Mapping[str, Any]], Iterator[Any]]
 _ANY_RESOURCE = typing.cast(Any, dg.ResourceParam)[Any]
 
 
@@ -84,7 +87,7 @@ def as_properties(table: str, given: Mapping[str, object] | None) -> dict[str, s
         raise DefinitionError(
             f"{table}: the table properties {unset} have no value. Give text; for an EnvVar, its get_value()."
         )
-    return {k: str(v).lower() if isinstance(v, bool) else str(v) for k, v in (given or {}).items()}
+    return {key: as_text(value) for key, value in (given or {}).items()}
 
 
 def named_parameters(table: str, function: Callable[..., Any]) -> list[str]:
@@ -94,8 +97,35 @@ def named_parameters(table: str, function: Callable[..., Any]) -> list[str]:
     return list(parameters)
 
 
+def build_asset(
+    spec: dg.AssetSpec,
+    step: Step,
+    hints: Mapping[str, Any],
+    *,
+    resource_keys: Iterable[str],
+    ins: Mapping[str, dg.AssetIn],
+    **multi_asset_arguments: Any,
+) -> dg.AssetsDefinition:
+    """An asset whose op runs `step`. `hints` annotates the user's context, config and resource parameters."""
+    build = dg.multi_asset(name=op_name(spec.key), specs=[spec], ins=ins, **multi_asset_arguments)
+    # Dagster takes a parameter that is not a resource or config for an input: it raises, or adds the input.
+    try:
+        asset = build(op_function(step, hints, inputs=ins, resources=resource_keys))
+        unbound = [name for name in hints if name in asset.op.ins]
+    except dg.DagsterInvalidDefinitionError as error:
+        if not (unbound := [name for name in hints if f"'{name}'" in str(error)]):
+            raise
+    if unbound:
+        not_inputs = "are not in sources or lookups, and " if ins else ""
+        raise DefinitionError(
+            f"{spec.metadata[TABLE]}: the function's parameters {unbound} {not_inputs}are not annotated as "
+            "resources. Correct their names, annotate them, or remove them."
+        )
+    return CallableAsset.of(asset)
+
+
 def op_function(
-    step: Callable[[dg.AssetExecutionContext, Mapping[str, Any]], Iterator[Any]],
+    step: Step,
     hints: Mapping[str, Any],
     *,
     inputs: Iterable[str] = (),
@@ -113,8 +143,8 @@ def op_function(
     annotations |= dict.fromkeys(inputs, Any) | dict.fromkeys(resources, _ANY_RESOURCE)
     for name, hint in hints.items():
         annotations.setdefault(name, Any if hint is inspect.Parameter.empty else hint)
-    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
-    parameters = [inspect.Parameter(name, kind, annotation=hint) for name, hint in annotations.items()]
+    by_name = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    parameters = [inspect.Parameter(name, by_name, annotation=hint) for name, hint in annotations.items()]
     body.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     body.__annotations__ = annotations
     return body

@@ -2,11 +2,12 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import dagster as dg
+from pydantic import Field, NonNegativeFloat, PositiveInt
 
-from dagster_ips.arguments import check_flag, check_number
+from dagster_ips.arguments import validate
 from dagster_ips.assets import dagster_internals, heartbeat
 from dagster_ips.assets.incremental import incremental_assets
 from dagster_ips.assets.launching.backoff import Backoff
@@ -22,7 +23,7 @@ from dagster_ips.iceberg import polling
 _LINE_END = " |\n"
 _DAGSTER_INTERVAL_SECONDS = 30
 # Dagster ends a tick after 60 s, and the tick's last poll may take 40 s.
-MAX_LINGER_SECONDS = 15
+_MAX_LINGER_SECONDS = 15
 # A lingering tick pauses this many times as long as a poll took, so that it does not keep a core busy.
 _PAUSE_FACTOR = 4
 
@@ -32,11 +33,11 @@ def build_ips_sensor(
     *,
     name: str = "ips_sensor",
     io_manager_key: str = "ips",
-    max_attempts: int = 5,
-    backoff_seconds: float = 30,
+    max_attempts: PositiveInt = 5,
+    backoff_seconds: NonNegativeFloat = 30,
     one_run_per_asset: bool = False,
-    heartbeat_timeout_seconds: float | None = 120,
-    linger_seconds: float = 0,
+    heartbeat_timeout_seconds: Annotated[float, Field(ge=3 * heartbeat.INTERVAL_SECONDS)] | None = 120,
+    linger_seconds: Annotated[float, Field(ge=0, le=_MAX_LINGER_SECONDS)] = 0,
     minimum_interval_seconds: int | None = None,
     default_status: dg.DefaultSensorStatus = dg.DefaultSensorStatus.STOPPED,
     description: str | None = "Runs incremental assets whose Iceberg sources have changed.",
@@ -88,13 +89,23 @@ def build_ips_sensor(
         defs = dg.Definitions.merge(my_project.defs, dg.Definitions(sensors=[sensor]))
         ```
     """
-    check_number(name, "max_attempts", max_attempts, minimum=1)
-    check_number(name, "backoff_seconds", backoff_seconds)
-    check_flag(name, "one_run_per_asset", one_run_per_asset)
-    if heartbeat_timeout_seconds is not None:
-        least = 3 * heartbeat.INTERVAL_SECONDS
-        check_number(name, "heartbeat_timeout_seconds", heartbeat_timeout_seconds, minimum=least)
-    _check_linger(name, linger_seconds, minimum_interval_seconds)
+    validate(
+        name,
+        build_ips_sensor,
+        max_attempts=max_attempts,
+        backoff_seconds=backoff_seconds,
+        one_run_per_asset=one_run_per_asset,
+        heartbeat_timeout_seconds=heartbeat_timeout_seconds,
+        linger_seconds=linger_seconds,
+        minimum_interval_seconds=minimum_interval_seconds,
+    )
+    interval = _DAGSTER_INTERVAL_SECONDS if minimum_interval_seconds is None else minimum_interval_seconds
+    if 0 < linger_seconds < interval:
+        raise DefinitionError(
+            f"{name}: linger_seconds is {linger_seconds} and minimum_interval_seconds is {interval}, so a "
+            "commit would still wait for the next tick. Linger for longer than the interval, as with "
+            "linger_seconds=10 and minimum_interval_seconds=1."
+        )
     code_digests: dict[dg.AssetKey, str] = {}
 
     def evaluate(context: dg.SensorEvaluationContext) -> dg.SensorResult:
@@ -159,22 +170,3 @@ def build_ips_sensor(
         **sensor_arguments,
     )(evaluate)
     return sensor
-
-
-def _check_linger(name: str, linger_seconds: float, interval_seconds: int | None) -> None:
-    check_number(name, "linger_seconds", linger_seconds)
-    if linger_seconds > MAX_LINGER_SECONDS:
-        raise DefinitionError(
-            f"{name}: linger_seconds is {linger_seconds}, and Dagster ends a tick after 60 s. Give at most "
-            f"{MAX_LINGER_SECONDS}: the next tick carries on."
-        )
-    if not linger_seconds:
-        return
-    interval = _DAGSTER_INTERVAL_SECONDS if interval_seconds is None else interval_seconds
-    check_number(name, "minimum_interval_seconds", interval)
-    if interval > linger_seconds:
-        raise DefinitionError(
-            f"{name}: linger_seconds is {linger_seconds} and minimum_interval_seconds is {interval}, so a "
-            "commit would still wait for the next tick. Give, say, linger_seconds=10 and "
-            "minimum_interval_seconds=1."
-        )

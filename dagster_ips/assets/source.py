@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import datetime as dt
 from collections.abc import Mapping, Sequence, Set
-from dataclasses import KW_ONLY, dataclass, field, fields
-from typing import Any, Literal
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 import dagster as dg
 
 from dagster_ips.arguments import check_table_name
 from dagster_ips.assets.catalog import IcebergCatalog
 from dagster_ips.assets.dagster_internals import Described
-from dagster_ips.batch.definition import SourceDefinition
+from dagster_ips.batch.definition import SourceDefinition, SourceOptions
 from dagster_ips.errors import DefinitionError
 
 TABLE = "dagster_ips/table"
@@ -29,13 +28,9 @@ def table_spec(
     return dg.AssetSpec(metadata=metadata, **spec_arguments).with_io_manager_key(io_manager_key)
 
 
-def catalog_metadata(table: str, catalog: IcebergCatalog | None) -> dict[str, Described]:
-    """Metadata that carries a table's catalog, and shows only its name."""
-    if catalog is None:
-        return {}
-    if not isinstance(catalog, IcebergCatalog):
+def _check_catalog(table: str, catalog: object) -> None:
+    if not isinstance(catalog, IcebergCatalog | None):
         raise DefinitionError(f"{table}: catalog is a {type(catalog).__name__}. Give an IcebergCatalog.")
-    return {CATALOG: Described.of(catalog, getattr(catalog.name, "env_var_name", catalog.name))}
 
 
 def catalog_in(metadata: Mapping[str, Any]) -> IcebergCatalog | None:
@@ -84,6 +79,10 @@ def iceberg_source(
         assert plays.key == dg.AssetKey(["raw", "plays"])
         ```
     """
+    _check_catalog(table, catalog)
+    if catalog:
+        shown_name = getattr(catalog.name, "env_var_name", catalog.name)
+        metadata = {CATALOG: Described.of(catalog, shown_name), **(metadata or {})}
     return table_spec(
         check_table_name(table),
         io_manager_key,
@@ -91,33 +90,35 @@ def iceberg_source(
         description=description,
         group_name=group_name,
         kinds=kinds,
-        metadata={**catalog_metadata(table, catalog), **(metadata or {})},
+        metadata=metadata,
         **spec_arguments,
     )
 
 
 @dataclass(frozen=True)
-class Source:
+class Source(SourceOptions):
     """How an incremental asset reads one table.
 
     Args:
         asset: An `iceberg_source`, an incremental or landing asset, or any asset or key with `table`.
-        table: `namespace.table`, where the asset does not say.
-        columns: For target columns that the strategy names and the source lacks, a SQL expression.
-        range_columns: Source columns to report ranges for.
-        start: Where the first run starts: `"full"`, or after `"latest"`, a snapshot id or a time.
-        deletes: `"ignore"` keeps removed rows in the target, for sources with retention.
+        columns: For each target column that the strategy names and the source lacks, the SQL expression that
+            computes it from the source's columns.
+        range_columns: Source columns for which each batch reports the range of changed values.
+        start: Where the first run starts. `"full"` reads the whole table. `"latest"`, a snapshot id or a time
+            reads only what is committed after that point.
+        deletes: `"ignore"` keeps rows in the target after the source has deleted them, for a source that
+            has a retention period.
         rewrites: With `deletes="ignore"`, what to do if an overwrite adds rows that may be new versions of
-            counted rows. `"refuse"` fails the run, and `"append"` counts them as new rows.
-        branch: The branch to follow.
+            rows already processed. `"refuse"` fails the run, and `"append"` treats them as new rows.
+        branch: The Iceberg branch to read.
         max_snapshots: The most snapshots in one batch.
         max_files: The most added files in one batch.
         max_rows: The most added rows in one batch.
         event_time: The column whose greatest value is the source's watermark.
-        pin: Keep a tag on the source at the cursor, so that it cannot expire. `"lazy"` writes the tag only
-            once the cursor's snapshot nears the table's expiry age, and `False` writes nothing.
-        catalog: The catalog that holds the table, where that is not the IO manager's and the asset does not
-            say.
+        pin: Keep an Iceberg tag on the last snapshot read, so that the snapshot cannot expire. `"lazy"`
+            writes the tag only once the snapshot nears the table's expiry age, and `False` never writes it.
+        table: `namespace.table`, if `asset` does not name its table.
+        catalog: The catalog that holds the table, if that is not the IO manager's and `asset` names none.
 
     Raises:
         DefinitionError: If an argument is invalid, or neither the asset nor `table` names the table.
@@ -140,17 +141,6 @@ class Source:
     asset: AssetLike
     _: KW_ONLY
     table: str | None = None
-    columns: Mapping[str, str] = field(default_factory=dict)
-    range_columns: Sequence[str] = ()
-    start: Literal["full", "latest"] | int | dt.datetime = "full"
-    deletes: Literal["propagate", "ignore"] = "propagate"
-    rewrites: Literal["refuse", "append"] = "refuse"
-    branch: str = "main"
-    max_snapshots: int | None = None
-    max_files: int | None = None
-    max_rows: int | None = None
-    event_time: str | None = None
-    pin: bool | Literal["lazy"] = True
     catalog: IcebergCatalog | None = None
 
     def __post_init__(self) -> None:
@@ -185,7 +175,6 @@ class Source:
                 f"{self.key.to_user_string()}: this asset does not say which Iceberg table it is. Name it, "
                 "with Source(asset, table='namespace.table')."
             )
-        options = {f.name: getattr(self, f.name) for f in fields(SourceDefinition) if f.name != "table"}
-        catalog_metadata(table, self.catalog)  # Raises for anything but a catalog.
-        options["catalog"] = self.catalog or (catalog_in(self.spec.metadata) if self.spec else None)
-        return SourceDefinition(table, **options)
+        _check_catalog(table, self.catalog)
+        catalog = self.catalog or (catalog_in(self.spec.metadata) if self.spec else None)
+        return SourceDefinition(table, catalog=catalog, **self.options())

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import datetime as dt
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
-from typing import Literal
+from dataclasses import KW_ONLY, dataclass, field, fields
+from typing import Any, Literal
 
-from dagster_ips.arguments import check_table_name, check_upkeep_switch
+from pydantic import NonNegativeFloat, PositiveInt
+
+from dagster_ips.arguments import check_table_name, check_upkeep_switch, validate
 from dagster_ips.batch.catalogs import CatalogConfig
 from dagster_ips.engine.strategies.auto import Auto
 from dagster_ips.engine.strategies.base import Strategy
@@ -23,67 +25,55 @@ from dagster_ips.spark.partition_spec import PartitionField
 from dagster_ips.spark.pruning import base_column
 
 
-def _check(table: str, rules: Mapping[str, object]) -> None:
-    """Raise with the first message whose condition holds."""
-    for message, is_broken in rules.items():
-        if is_broken:
-            raise DefinitionError(f"{table}: {message}")
+@dataclass(frozen=True, kw_only=True)
+class SourceOptions:
+    """How a source is read. `Source` documents each option, and the YAML attributes are derived from them."""
+
+    columns: Mapping[str, str] = field(default_factory=dict)
+    range_columns: Sequence[str] = ()
+    start: Literal["full", "latest"] | int | dt.datetime = "full"
+    deletes: Literal["propagate", "ignore"] = "propagate"
+    rewrites: Literal["refuse", "append"] = "refuse"
+    branch: str = "main"
+    max_snapshots: PositiveInt | None = None
+    max_files: PositiveInt | None = None
+    max_rows: PositiveInt | None = None
+    event_time: str | None = None
+    pin: bool | Literal["lazy"] = True
+
+    def options(self) -> dict[str, Any]:
+        return {each.name: getattr(self, each.name) for each in fields(SourceOptions)}
 
 
 @dataclass(frozen=True)
-class SourceDefinition:
-    """A followed table, with the options that `Source` documents."""
+class SourceDefinition(SourceOptions):
+    """A source or lookup table, with validated options."""
 
     table: str
     _: KW_ONLY
-    columns: Mapping[str, str] = field(default_factory=dict)
-    range_columns: Sequence[str] = ()
-    start: str | int | dt.datetime = "full"
-    deletes: str = "propagate"
-    rewrites: str = "refuse"
-    branch: str = "main"
-    max_snapshots: int | None = None
-    max_files: int | None = None
-    max_rows: int | None = None
-    event_time: str | None = None
-    pin: bool | Literal["lazy"] = True
     catalog: CatalogConfig | None = None
     """`None` for the catalog that holds the target."""
 
     def __post_init__(self) -> None:
-        check_table_name(self.table)
+        table = check_table_name(self.table)
         names = (self.range_columns,) if isinstance(self.range_columns, str) else self.range_columns
         object.__setattr__(self, "range_columns", tuple(names))
         object.__setattr__(self, "columns", dict(self.columns))
-        is_point = type(self.start) is int or isinstance(self.start, dt.datetime)
-        limits = [size for size in (self.max_snapshots, self.max_files, self.max_rows) if size is not None]
-        rules = {
-            f"start is {self.start!r}. Use 'full', 'latest', a snapshot id or a datetime.": (
-                self.start not in ("full", "latest") and not is_point
-            ),
-            f"deletes is {self.deletes!r}. Use 'propagate' or 'ignore'.": (
-                self.deletes not in ("propagate", "ignore")
-            ),
-            f"rewrites is {self.rewrites!r}. Use 'refuse' or 'append'.": (
-                self.rewrites not in ("refuse", "append")
-            ),
-            "rewrites='append' does nothing without deletes='ignore'. Remove it.": (
-                self.rewrites == "append" and not self.ignores_deletes
-            ),
-            f"pin is {self.pin!r}. Use True, False or 'lazy'.": type(self.pin) is not bool
-            and self.pin != "lazy",
-            "its catalog has read_only=True, so it cannot be pinned. Remove pin='lazy'.": (
-                self.pin == "lazy" and self.catalog and self.catalog.read_only
-            ),
-            "max_snapshots, max_files and max_rows are sizes. Give a positive integer, or None.": any(
-                type(size) is not int or size < 1 for size in limits
-            ),
-            f"columns is {self.columns!r}. Map each target column's name to a SQL expression.": not all(
-                isinstance(text, str) and text.strip() for pair in self.columns.items() for text in pair
-            ),
-        }
-        _check(self.table, rules)
+        validate(table, SourceOptions, **self.options())
+        if not all(text.strip() for pair in self.columns.items() for text in pair):
+            raise DefinitionError(
+                f"{table}: columns is {self.columns!r}. Map each target column's name to a SQL expression."
+            )
+        if self.rewrites == "append" and not self.ignores_deletes:
+            raise DefinitionError(
+                f"{table}: rewrites='append' does nothing without deletes='ignore'. Remove it."
+            )
         if self.catalog and self.catalog.read_only:
+            if self.pin == "lazy":
+                raise DefinitionError(
+                    f"{table}: its catalog has read_only=True, so the table cannot be pinned. Remove "
+                    "pin='lazy'."
+                )
             object.__setattr__(self, "pin", False)
 
     @property
@@ -134,7 +124,7 @@ class Definition:
     lookups: Mapping[str, SourceDefinition] = field(default_factory=dict)
     takes_changes: frozenset[str] = frozenset()
     """The sources that the function takes as `Changes`."""
-    fallback: str = "full_refresh"
+    fallback: Literal["full_refresh", "fail"] = "full_refresh"
     code_version: str | None = None
     is_version_from_sql: bool = False
     """The code version is a hash of the SQL, which the user did not choose."""
@@ -144,44 +134,58 @@ class Definition:
     """Likewise, for the function's config and resources. Only a run knows it."""
     may_discard_history: bool = False
     """The run says that a full refresh or a backfill may erase what the sources no longer have."""
-    linger_seconds: float = 0
+    linger_seconds: NonNegativeFloat = 0
     is_asset: bool = True
     previous_owners: tuple[str, ...] = ()
     """The keys that the asset had before, under which its cursor may still be stored."""
 
     def __post_init__(self) -> None:
         check_table_name(self.table)
-        strategy, kind = self.strategy, type(self.strategy).__name__
-        if not isinstance(strategy, Strategy):
-            raise DefinitionError(
-                f"{self.table}: strategy is {strategy!r}. Give an instance, such as MergeRows(['id'])."
-            )
+        validate(self.table, Definition, fallback=self.fallback, linger_seconds=self.linger_seconds)
         for text in self.output.partition_by if self.output else ():
             PartitionField.parse(self.table, text)
         check_upkeep_switch(self.table, self.output.table_properties if self.output else {})
-        tables = [s.table for s in (*self.sources.values(), *self.lookups.values()) if not s.catalog]
+        if problem := self._strategy_problem() or self._naming_problem():
+            raise DefinitionError(f"{self.table}: {problem}")
+
+    def _strategy_problem(self) -> str | None:
+        strategy, name = self.strategy, type(self.strategy).__name__
+        if not isinstance(strategy, Strategy):
+            return f"strategy is {strategy!r}. Give an instance, such as MergeRows(['id'])."
+        if strategy.takes_one_source and len(self.sources) > 1:
+            return (
+                f"{name} takes exactly one source, because a join would miss changes to the other table. "
+                "Remove the strategy, move the other sources to lookups, or use RecomputeKeys on the join "
+                "key."
+            )
+        if strategy.recomputes and self.ignores_deletes:
+            return (
+                f"{name} recomputes from the rows that the source still has, so it would erase the history "
+                "that deletes='ignore' keeps. Use MergeAggregates, MergeRows, ApplyChanges or AppendRows."
+            )
+        if isinstance(strategy, Auto) and self.takes_changes:
+            return (
+                f"{sorted(self.takes_changes)} is annotated Changes, but Auto derives the change from the "
+                "query. Annotate the parameter as a DataFrame, or declare a strategy."
+            )
+        return None
+
+    def _naming_problem(self) -> str | None:
+        tables_read = [s.table for s in (*self.sources.values(), *self.lookups.values()) if not s.catalog]
         audits = [audit.name for audit in self.output.audits] if self.output else []
-        rules = {
-            "sources is empty. Name at least one.": not self.sources,
-            f"{kind} takes exactly one source, as a join would miss changes on the other side. Move the "
-            "others to lookups, or use RecomputeKeys on the join key.": (
-                strategy.takes_one_source and len(self.sources) > 1
-            ),
-            "it reads its own target. Write to another table.": self.table in tables,
-            "its quarantine_table is its target, or a table that it reads. Name another.": (
-                self.output and self.output.quarantine_table in (self.table, *tables)
-            ),
-            "a source and a lookup have the same name. Rename one.": self.sources.keys()
-            & self.lookups.keys(),
-            f"{kind} would replace history with what is left of it, so deletes='ignore' cannot hold. Use "
-            "MergeAggregates, MergeRows, ApplyChanges or AppendRows.": strategy.recomputes
-            and self.ignores_deletes,
-            f"{sorted(self.takes_changes)} is annotated Changes, but Auto works out the change by itself. "
-            "Take a DataFrame, or declare a strategy.": isinstance(strategy, Auto) and self.takes_changes,
-            "fallback must be 'full_refresh' or 'fail'.": self.fallback not in ("full_refresh", "fail"),
-            "two audits have the same name. Rename one.": len(set(audits)) < len(audits),
-        }
-        _check(self.table, rules)
+        if not self.sources:
+            return "sources is empty. Name at least one source."
+        if self.table in tables_read:
+            return "the asset reads its own target. Write to another table."
+        if self.output and self.output.quarantine_table in (self.table, *tables_read):
+            return (
+                "quarantine_table is the asset's target, or a table that the asset reads. Name another table."
+            )
+        if self.sources.keys() & self.lookups.keys():
+            return "a source and a lookup have the same name. Rename one."
+        if len(set(audits)) < len(audits):
+            return "two audits have the same name. Rename one."
+        return None
 
     @property
     def owners(self) -> list[str]:

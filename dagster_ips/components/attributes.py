@@ -12,6 +12,7 @@ from dagster_ips.assets.catalog import IcebergCatalog
 from dagster_ips.assets.source import AssetLike, Source
 from dagster_ips.components.base import Attributes
 from dagster_ips.components.catalog import CatalogAttributes
+from dagster_ips.components.generated_fields import with_fields_of
 from dagster_ips.components.query import audit_function
 from dagster_ips.components.sql_text import SqlText
 from dagster_ips.engine.strategies.append_rows import AppendRows
@@ -26,10 +27,9 @@ from dagster_ips.engine.strategies.recompute_range import RecomputeRange
 from dagster_ips.errors import DefinitionError
 from dagster_ips.spark.audits import Audit
 
-Names = str | list[str]
 _STRATEGIES: dict[str, type[Strategy]] = {
-    kind.__name__: kind
-    for kind in (
+    each.__name__: each
+    for each in (
         Auto,
         AppendRows,
         MergeRows,
@@ -49,42 +49,18 @@ _WINDOWS: dict[str, tuple[Any, list[str]]] = {
 }
 
 
-def _check_fields(kind: str, given: dict[str, Any], *, required: list[str], optional: list[str]) -> None:
+def _check_fields(label: str, given: dict[str, Any], *, required: list[str], optional: list[str]) -> None:
     if missing := [name for name in required if name not in given]:
-        raise DefinitionError(f"{kind} needs {missing}. Add it beside `type`.")
+        raise DefinitionError(f"{label} needs {missing}. Add it beside `type`.")
     if extra := [name for name in given if name not in (*required, *optional)]:
-        raise DefinitionError(f"{kind} takes no {extra}; it takes {[*required, *optional]}. Remove it.")
+        raise DefinitionError(f"{label} takes no {extra}; it takes {[*required, *optional]}. Remove it.")
 
 
+@with_fields_of(*_STRATEGIES.values())
 class StrategyAttributes(Attributes):
     """A strategy's name, and its arguments under their Python names."""
 
-    type: Literal[
-        "Auto",
-        "AppendRows",
-        "MergeRows",
-        "RecomputeKeys",
-        "RecomputeRange",
-        "MergeAggregates",
-        "ExternalWrite",
-        "ApplyChanges",
-    ]
-    refresh: Literal["cheapest", "incremental"] = "cheapest"
-    keys: Names | None = None
-    latest_by: Names | None = None
-    sequence_by: Names | None = None
-    delete_when: str | None = None
-    truncate_when: str | None = None
-    unchanged: str | dict[str, str] | None = None
-    history: bool = False
-    column: str | None = None
-    grain: str | int = "day"
-    preceding: int | None = 0
-    following: int = 0
-    complete_only: bool = False
-    sum: Names = Field(default=[])
-    min: Names = Field(default=[])
-    max: Names = Field(default=[])
+    type: Literal[tuple(_STRATEGIES)]  # type: ignore[valid-type]
 
     @field_validator("type", mode="before")
     @classmethod
@@ -92,8 +68,8 @@ class StrategyAttributes(Attributes):
         return next((name for name in _STRATEGIES if name.lower() == str(given).lower()), given)
 
     def build(self, origin: str) -> Strategy:
-        kind, given = _STRATEGIES[self.type], self.model_dump(exclude_unset=True, exclude={"type"})
-        fields = dataclasses.fields(kind)
+        strategy, given = _STRATEGIES[self.type], self.given("type")
+        fields = dataclasses.fields(strategy)
         required = [field.name for field in fields if field.default is dataclasses.MISSING]
         given = {name: value for name, value in given.items() if value is not None or name not in required}
         optional = [field.name for field in fields if field.name not in required]
@@ -101,14 +77,15 @@ class StrategyAttributes(Attributes):
         for name in ("delete_when", "truncate_when"):
             if given.get(name):
                 given[name] = str(SqlText.parse(given[name], f"{origin} ({name})"))
-        if isinstance(self.unchanged, dict):
+        if isinstance(given.get("unchanged"), dict):
             given["unchanged"] = {
                 column: str(SqlText.parse(test, f"{origin} (unchanged)"))
-                for column, test in self.unchanged.items()
+                for column, test in given["unchanged"].items()
             }
-        return kind(**given)
+        return strategy(**given)
 
 
+@with_fields_of(Source, only=["branch"])
 class LookupAttributes(Attributes):
     """A table that the query reads."""
 
@@ -116,39 +93,25 @@ class LookupAttributes(Attributes):
     """`namespace.table`, without the catalog."""
     asset: str | None = None
     """The key of the table's asset, as `raw/playback`, where not exactly one component declares it."""
-    branch: str = "main"
     catalog: CatalogAttributes | None = None
     """The catalog that holds the table, where that is not the IO manager's and no component says so."""
 
     def build(self, asset: AssetLike, catalog: IcebergCatalog | None) -> Source:
-        return Source(
-            asset, catalog=catalog, **self.model_dump(exclude_unset=True, exclude={"asset", "catalog"})
-        )
+        return Source(asset, catalog=catalog, **self.given("asset", "catalog"))
 
 
+@with_fields_of(Source)
 class SourceAttributes(LookupAttributes):
-    """A table whose changes are followed, with the options of `Source`."""
+    """A table whose changes are processed incrementally, with the options of `Source`."""
 
-    columns: dict[str, str] = Field(default={})
-    """For target columns that the strategy names and the source lacks, a SQL expression."""
-    range_columns: list[str] = Field(default=[])
-    """Each gives the query :<source>_<column>_lower, _upper and _has_nulls."""
     start: str | int = "full"
     """`full`, `latest`, a snapshot id or an ISO 8601 time."""
-    deletes: Literal["propagate", "ignore"] = "propagate"
-    rewrites: Literal["refuse", "append"] = "refuse"
-    """With `deletes: ignore`: `append` takes the rows of an overwrite as new rows."""
-    max_snapshots: int | None = None
-    max_files: int | None = None
-    max_rows: int | None = None
-    event_time: str | None = None
-    pin: bool | Literal["lazy"] = True
 
     def build(self, asset: AssetLike, catalog: IcebergCatalog | None) -> Source:
-        given = self.model_dump(exclude_unset=True, exclude={"asset", "catalog"})
-        return Source(asset, catalog=catalog, **{**given, "start": self._parse_start()})
+        options = self.given("asset", "catalog", "start")
+        return Source(asset, catalog=catalog, start=self._parse_start(), **options)
 
-    def _parse_start(self) -> str | int | dt.datetime:
+    def _parse_start(self) -> Any:
         text = str(self.start).strip()
         if text.lstrip("-").isdigit():
             return int(text)
@@ -158,32 +121,25 @@ class SourceAttributes(LookupAttributes):
             return text.lower()
 
 
+@with_fields_of(Audit)
 class AuditAttributes(Attributes):
-    """A check on each staged batch."""
+    """A check on each staged batch, with the arguments of `Audit`."""
 
     name: str
-    expect: str | None = None
-    """A SQL condition that each row must meet."""
     violations: str | None = None
     """A query over the view `staged`, inline or a `.sql` file, that returns the offending rows."""
-    blocking: bool = True
-    scope: Literal["batch", "table"] = "batch"
-    on_failure: Literal["drop", "quarantine"] | None = None
-    """Publish the batch without the rows that fail `expect`."""
 
     def build(self, table: str, folder: Path, origin: str) -> Audit:
-        origin = f"{origin} (audit {self.name})"
-        if self.on_failure and self.blocking and "blocking" in self.model_fields_set:
-            raise DefinitionError(f"Audit {self.name}: with on_failure it blocks nothing. Remove `blocking`.")
-        query = SqlText.load(self.violations, folder, origin) if self.violations else None
-        return Audit(
-            self.name,
-            expect=str(SqlText.parse(self.expect, origin)) if self.expect else None,
-            violations=audit_function(table, query) if query else None,
-            blocking=self.blocking,
-            scope=self.scope,
-            on_failure=self.on_failure,
-        )
+        origin, given = f"{origin} (audit {self.name})", self.given("violations")
+        if given.get("on_failure") and given.get("blocking"):
+            raise DefinitionError(
+                f"Audit {self.name}: an audit with on_failure never blocks a batch. Remove `blocking`."
+            )
+        if given.get("expect"):
+            given["expect"] = str(SqlText.parse(given["expect"], origin))
+        if self.violations:
+            given["violations"] = audit_function(table, SqlText.load(self.violations, folder, origin))
+        return Audit(**given)
 
 
 class PartitionsAttributes(Attributes):
@@ -212,9 +168,9 @@ class PartitionsAttributes(Attributes):
             return dg.TimeWindowPartitionsDefinition(
                 start=given.pop("start_date"), end=given.pop("end_date", None), **given
             )
-        kind, offsets = _WINDOWS[self.type]
+        definition, offsets = _WINDOWS[self.type]
         _check_fields(label, given, required=["start_date"], optional=[*shared, *offsets])
-        windows: dg.PartitionsDefinition[str] = kind(**given)
+        windows: dg.PartitionsDefinition[str] = definition(**given)
         return windows
 
 

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import dagster as dg
 from pydantic import BaseModel, ConfigDict, PrivateAttr, ValidationInfo, field_validator, model_validator
 
+from dagster_ips.arguments import as_text
 from dagster_ips.components.sql_scalars import holds_sql, split_at_comma
 from dagster_ips.components.templates import render
 from dagster_ips.components.yaml_checks import check_yaml
@@ -43,10 +44,9 @@ class Attributes(dg.Model):
             raise ValueError("YAML reads this as true or false. Give a number, or put text in quotes")
         return given
 
-
-def as_text(value: Scalar) -> str:
-    """A YAML scalar as the string that Iceberg and Spark expect: `true`, not `True`."""
-    return str(value).lower() if isinstance(value, bool) else str(value)
+    def given(self, *excluded: str) -> dict[str, Any]:
+        """The attributes that the file sets, as keyword arguments. The others keep their Python defaults."""
+        return self.model_dump(exclude_unset=True, exclude=set(excluded))
 
 
 class YamlComponent(dg.Component, Attributes):

@@ -6,8 +6,9 @@ from pathlib import Path
 import dagster as dg
 from pydantic import Field
 
+from dagster_ips.arguments import as_text
 from dagster_ips.assets.catalog import IcebergCatalog
-from dagster_ips.components.base import Attributes, Scalar, as_text
+from dagster_ips.components.base import Attributes, Scalar
 
 
 class FromEnvironment(Attributes):

@@ -18,7 +18,7 @@ from dagster_ips.components.attributes import (
     SourceAttributes,
     StrategyAttributes,
 )
-from dagster_ips.components.base import Scalar, as_text
+from dagster_ips.components.base import Scalar
 from dagster_ips.components.query import asset_function
 from dagster_ips.components.scaffolding import AssetScaffolder
 from dagster_ips.components.schedule import SCHEDULED_TAG, ScheduleAttributes, VerifyAttributes
@@ -112,7 +112,7 @@ class IncrementalAssetComponent(TableComponent):
             strategy=strategy,
             partition_by=self.partition_by,
             partition_expr=self.partition_expr,
-            table_properties={name: as_text(value) for name, value in self.table_properties.items()},
+            table_properties=self.table_properties,
             audits=[audit.build(self.table, context.path, origin) for audit in self.audits],
             quarantine_table=self.quarantine_table,
             fallback=self.fallback,
@@ -134,13 +134,13 @@ class IncrementalAssetComponent(TableComponent):
 
 def _build_sources(
     given: Mapping[str, str | LookupAttributes],
-    kind: type[LookupAttributes],
+    model: type[LookupAttributes],
     components: Sequence[TableComponent],
     root: Path,
 ) -> dict[str, Source]:
     tables = {}
     for name, entry in given.items():
-        table = kind(table=entry) if isinstance(entry, str) else entry
+        table = model(table=entry) if isinstance(entry, str) else entry
         found = [
             component
             for component in components

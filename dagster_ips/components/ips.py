@@ -9,10 +9,20 @@ from dagster_ips.assets.io_manager import IPSIOManager
 from dagster_ips.assets.sensor import build_ips_sensor
 from dagster_ips.components.base import Attributes, YamlComponent
 from dagster_ips.components.catalog import CatalogAttributes
+from dagster_ips.components.generated_fields import with_fields_of
 from dagster_ips.components.scaffolding import IPSScaffolder
 from dagster_ips.components.schedule import SCHEDULED_TAG
 
+_SENSOR_OPTIONS = (
+    "max_attempts",
+    "backoff_seconds",
+    "one_run_per_asset",
+    "heartbeat_timeout_seconds",
+    "linger_seconds",
+)
 
+
+@with_fields_of(build_ips_sensor, only=_SENSOR_OPTIONS)
 class SensorAttributes(Attributes):
     """The arguments of `build_ips_sensor`."""
 
@@ -22,11 +32,6 @@ class SensorAttributes(Attributes):
     """In Dagster's selection syntax. By default every incremental asset that has no schedule."""
     default_status: Literal["running", "stopped"] = "running"
     minimum_interval_seconds: int = 30
-    max_attempts: int = 5
-    backoff_seconds: float = 30
-    one_run_per_asset: bool = False
-    heartbeat_timeout_seconds: float | None = 120
-    linger_seconds: float = 0
 
     def build(self, io_manager_key: str) -> dg.SensorDefinition:
         chosen = dg.AssetSelection.from_string(self.selection) if self.selection else dg.AssetSelection.all()
@@ -34,13 +39,9 @@ class SensorAttributes(Attributes):
             chosen - dg.AssetSelection.tag(SCHEDULED_TAG, "true"),
             name=self.name or f"{io_manager_key}_sensor",
             io_manager_key=io_manager_key,
-            max_attempts=self.max_attempts,
-            backoff_seconds=self.backoff_seconds,
-            one_run_per_asset=self.one_run_per_asset,
-            heartbeat_timeout_seconds=self.heartbeat_timeout_seconds,
-            linger_seconds=self.linger_seconds,
             minimum_interval_seconds=self.minimum_interval_seconds,
             default_status=dg.DefaultSensorStatus[self.default_status.upper()],
+            **self.model_dump(include=set(_SENSOR_OPTIONS)),
         )
 
 

@@ -3,12 +3,12 @@
 from typing import Literal
 
 import dagster as dg
-from pydantic import Field
 
 from dagster_ips.assets.dagster_internals import DEFER_EVENTS_TAG
 from dagster_ips.assets.op_builder import op_name
 from dagster_ips.assets.run_tags import BATCH_TAG
 from dagster_ips.components.base import Attributes
+from dagster_ips.components.generated_fields import with_fields_of
 from dagster_ips.operations.verify.check import build_verify_check
 
 SCHEDULED_TAG = "ips/scheduled"
@@ -45,16 +45,13 @@ class ScheduleAttributes(Attributes):
         )(request)
 
 
+@with_fields_of(build_verify_check, only=["ignore", "tolerance", "sample_keys", "sample_partitions"])
 class VerifyAttributes(Attributes):
     """An asset check that runs `verify`. The fields are as for `build_verify_check`."""
 
     cron: str | None = None
     timezone: str | None = None
     default_status: Literal["running", "stopped"] = "running"
-    ignore: str | list[str] = Field(default=[])
-    tolerance: float = 0
-    sample_keys: int | None = None
-    sample_partitions: int | None = None
 
     def build(self, asset: dg.AssetsDefinition) -> dg.Definitions:
         return build_verify_check(
@@ -62,8 +59,5 @@ class VerifyAttributes(Attributes):
             cron_schedule=self.cron,
             execution_timezone=self.timezone,
             default_status=dg.DefaultScheduleStatus[self.default_status.upper()],
-            ignore=self.ignore,
-            tolerance=self.tolerance,
-            sample_keys=self.sample_keys,
-            sample_partitions=self.sample_partitions,
+            **self.given("cron", "timezone", "default_status"),
         )

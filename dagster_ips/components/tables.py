@@ -6,11 +6,11 @@ from typing import Any
 import dagster as dg
 from pydantic import Field
 
-from dagster_ips.arguments import check_table_name
+from dagster_ips.arguments import as_text, check_table_name
 from dagster_ips.assets.catalog import IcebergCatalog
 from dagster_ips.assets.source import iceberg_source
 from dagster_ips.components.attributes import PartitionsAttributes
-from dagster_ips.components.base import Scalar, YamlComponent, as_text
+from dagster_ips.components.base import Scalar, YamlComponent
 from dagster_ips.components.catalog import CatalogAttributes
 from dagster_ips.components.scaffolding import SourceScaffolder
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import uuid
 from typing import TYPE_CHECKING, Any, Literal
 
-from dagster_ips.arguments import check_flag, check_table_name, resolve
+from dagster_ips.arguments import check_table_name, resolve, validate
 from dagster_ips.batch import pins
 from dagster_ips.batch.capture.inputs import Inputs
 from dagster_ips.batch.capture.reading import Reader
@@ -82,7 +82,7 @@ class Consumer:
             FallbackError: If the change since the cursor cannot be known, and a full capture is not allowed.
             MissingTableError: If the source does not exist.
         """
-        check_flag(self.table, "full_refresh", full_refresh)
+        validate(self.table, Consumer.capture, full_refresh=full_refresh)
         if options.get("columns"):
             raise DefinitionError(f"{self.table}: a consumer has no strategy to use columns=. Remove it.")
         source = resolve(self.table, "source", source)

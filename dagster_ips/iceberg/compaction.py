@@ -20,30 +20,50 @@ _SIZE_CLASSES = (256 << 10, 2 << 20, 16 << 20)
 _TARGET_FILE_BYTES = 512 << 20
 _MAX_FILES_TO_DECODE, _MAX_MANIFESTS_TO_OPEN = 5000, 300
 _MAX_PARTITIONS = 32
+_MAX_DELETED_SHARE = 0.3
+NO_SIZE_LIMIT = 1 << 62
 _MAX_SMALL_MANIFESTS, _SMALL_MANIFEST_BYTES = 100, 64 << 10
 
 
 @dataclass(frozen=True)
 class Compaction:
-    """What is due. Each range has values of `column`, or is unbounded if there is no such column."""
+    """The files to rewrite. Each range selects partitions by `column`, or is unbounded if that is `None`."""
 
     column: Path | None
     small_data_files: Mapping[int, ChangeRange]
-    """By the size in bytes under which a file is merged."""
+    """By a size in bytes, the partitions in which smaller data files are merged."""
     small_delete_files: Mapping[int, ChangeRange]
     mostly_deleted: ChangeRange
+    """The partitions in which every data file that has deletes is rewritten."""
+    min_input_files: int
+    """A partition with fewer small files is left alone."""
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.small_data_files or self.small_delete_files) and self.mostly_deleted.is_empty
 
 
-def small_file_limit(table: TableState, wanted: int, *, is_deletes: bool = False) -> int:
+def whole_table(table: TableState, small_file_bytes: int) -> Compaction:
+    """The maintenance job's compaction, which covers every partition."""
+    deleted, rows = (table.total(table.head, f"total-{key}") for key in ("position-deletes", "records"))
+    # Format version 3 has at most one deletion vector for each data file, so there is nothing to merge.
+    merges_deletes = table.format_version == 2 and table.total(table.head, "total-delete-files")
+    delete_file_bytes = _small_file_limit(table, NO_SIZE_LIMIT, is_deletes=True)
+    return Compaction(
+        column=None,
+        # Iceberg's default is 384 MB, which would rewrite a whole day's files for a few late rows.
+        small_data_files={_small_file_limit(table, small_file_bytes): UNBOUNDED},
+        small_delete_files={delete_file_bytes: UNBOUNDED} if merges_deletes else {},
+        mostly_deleted=UNBOUNDED if deleted > rows * _MAX_DELETED_SHARE else ChangeRange(),
+        min_input_files=5,
+    )
+
+
+def _small_file_limit(table: TableState, wanted: int, *, is_deletes: bool = False) -> int:
     """Iceberg wants the size under which a file is merged to lie below the size that it writes."""
     if is_deletes:
         return min(wanted, table.int_property("write.delete.target-file-size-bytes", 64 << 20) * 3 // 4)
     return min(wanted, table.int_property("write.target-file-size-bytes", _TARGET_FILE_BYTES) * 3 // 4)
-
-
-def min_input_files(min_files: int) -> int:
-    """A partition that is half way to being due is compacted along with one that is."""
-    return max(min_files // 2, 2)
 
 
 def has_many_manifests(manifests: Manifests) -> bool:
@@ -62,6 +82,7 @@ def has_many_manifests(manifests: Manifests) -> bool:
 def find_compaction(manifests: Manifests, min_files: int, min_deleted_rows: int) -> Compaction:
     """A partition is due with `min_files` small files, or with that many deleted rows if they are half."""
     table = manifests.table
+    min_input_files = max(min_files // 2, 2)
     position, column = _filter_column(table)
     (data, unread), (deletes, _) = _newest(manifests, DATA), _newest(manifests, DELETES)
     deletes = [entry for entry in deletes if not entry.is_equality_delete]
@@ -79,14 +100,14 @@ def find_compaction(manifests: Manifests, min_files: int, min_deleted_rows: int)
         return union(file_range(table, table.spec_id, file, table.fields[column]) for file in files)
 
     def small(entries: Sequence[Entry], *, is_deletes: bool) -> dict[int, ChangeRange]:
-        limits = [small_file_limit(table, size, is_deletes=is_deletes) for size in _SIZE_CLASSES]
+        limits = [_small_file_limit(table, size, is_deletes=is_deletes) for size in _SIZE_CLASSES]
         partitions, due = _grouped(entries, lambda entry: entry.scope).values(), defaultdict(list)
         for files in partitions:
             if limit := _size_class(files, min_files, limits):
                 due[limit].append(group_of(files[0]))
         # Most of a rewrite's cost is fixed. Alone, each partition would soon be due in a batch of its own.
         for files in partitions if due else ():
-            if limit := _size_class(files, min_input_files(min_files), list(due)):
+            if limit := _size_class(files, min_input_files, list(due)):
                 due[limit].append(group_of(files[0]))
         return {limit: values for limit in sorted(due) if not (values := covering(due[limit])).is_empty}
 
@@ -107,6 +128,7 @@ def find_compaction(manifests: Manifests, min_files: int, min_deleted_rows: int)
         small(data, is_deletes=False),
         small(_mergeable(table, deletes), is_deletes=True),
         covering(group for group in removing if is_mostly_deleted(groups.get(group, ()), removing[group])),
+        min_input_files,
     )
 
 

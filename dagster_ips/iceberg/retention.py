@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterable
-from itertools import islice
 
 from dagster_ips.iceberg import cursor as cursors, refs
 from dagster_ips.iceberg.table import MAIN, Snapshot, TableState
@@ -15,37 +14,33 @@ _MAX_REF_AGE = "history.expire.max-ref-age-ms"
 DEFAULT_MAX_AGE_MS = 5 * 86_400_000
 
 
-def _own_setting(table: TableState, branch: str, name: str) -> int | None:
+def _ref_setting(table: TableState, branch: str, name: str) -> int | None:
     value: int | None = (table.metadata.get("refs") or {}).get(branch, {}).get(name)
     return value
 
 
 def max_age_ms(table: TableState, branch: str | None = None) -> int:
     """The age at which the table, or one of its branches, lets a snapshot expire."""
-    own = _own_setting(table, branch, "max-snapshot-age-ms") if branch else None
+    own = _ref_setting(table, branch, "max-snapshot-age-ms") if branch else None
     return own or table.int_property(MAX_AGE, DEFAULT_MAX_AGE_MS)
 
 
-def is_stated(table: TableState) -> bool:
+def is_set(table: TableState) -> bool:
     """Whether someone has said how long the table keeps its snapshots."""
-    return MAX_AGE in table.properties or bool(_own_setting(table, MAIN, "max-snapshot-age-ms"))
+    return MAX_AGE in table.properties or bool(_ref_setting(table, MAIN, "max-snapshot-age-ms"))
 
 
-def unreadable_setting(table: TableState) -> str | None:
+def invalid_setting(table: TableState) -> str | None:
     """A property of the retention that is no count. People write -1 for no limit, which would expire all."""
     keys = MAX_AGE, _MIN_COUNT, _MAX_REF_AGE
     return next((key for key in keys if not table.properties.get(key, "0").isdecimal()), None)
-
-
-def min_count(table: TableState) -> int:
-    return table.int_property(_MIN_COUNT, 1)
 
 
 def may_delete_files(table: TableState) -> bool:
     return table.properties.get("gc.enabled", "true").lower() == "true"
 
 
-def oldest_ms(table: TableState, snapshots: Iterable[int | None], at_most: int) -> int:
+def _oldest_ms(table: TableState, snapshots: Iterable[int | None], at_most: int) -> int:
     """The time of the oldest of these snapshots that the table still has, if that is before `at_most`."""
     return min([at_most, *(table.snapshots[at].timestamp_ms for at in snapshots if at in table.snapshots)])
 
@@ -57,7 +52,7 @@ def own_cursors(table: TableState) -> list[int | None]:
 
 def _is_aged_out(table: TableState, name: str, now: int) -> bool:
     """Whether Iceberg's next expiry removes the ref."""
-    age = _own_setting(table, name, "max-ref-age-ms") or table.int_property(_MAX_REF_AGE, 0)
+    age = _ref_setting(table, name, "max-ref-age-ms") or table.int_property(_MAX_REF_AGE, 0)
     head = table.snapshots.get(table.refs[name])
     return name != MAIN and head is not None and 0 < age < now - head.timestamp_ms
 
@@ -93,22 +88,22 @@ def expirable(
     """
     now, named = int(time.time() * 1000), set(named)
     kept = [*needed, *own_cursors(table), *(pin.snapshot for pin in refs.pins(table))]
-    main_age = _own_setting(table, MAIN, "max-snapshot-age-ms")
+    main_age = _ref_setting(table, MAIN, "max-snapshot-age-ms")
     start = now - max(max_age_ms(table) if age_ms is None else age_ms, main_age or 0)
     then = [entry["snapshot-id"] for entry in table.snapshot_log if entry["timestamp-ms"] <= start][-1:]
-    before = oldest_ms(table, [*kept, *then], start)
+    before = _oldest_ms(table, [*kept, *then], start)
     # Iceberg goes by a branch's own age, whatever else it is told.
-    if not may_delete_files(table) or (main_age and oldest_ms(table, [*kept, *named], now) < now - main_age):
+    if not may_delete_files(table) or (main_age and _oldest_ms(table, [*kept, *named], now) < now - main_age):
         return []
     heads = {name: head for name, head in table.refs.items() if not _is_aged_out(table, name, now)}
     retained = {*heads.values(), *named}
     on_branches: set[int] = set()
     for name, head in heads.items():
         if (table.metadata.get("refs") or {}).get(name, {}).get("type") != "tag":
-            age, history = _own_setting(table, name, "max-snapshot-age-ms"), list(table.ancestors(head))
-            newest = islice(history, _own_setting(table, name, "min-snapshots-to-keep") or min_count(table))
+            age, history = _ref_setting(table, name, "max-snapshot-age-ms"), list(table.ancestors(head))
+            count = _ref_setting(table, name, "min-snapshots-to-keep") or table.int_property(_MIN_COUNT, 1)
             young = (each for each in history if each.timestamp_ms >= (now - age if age else before))
-            retained |= {each.id for each in (*newest, *young)}
+            retained |= {each.id for each in (*history[:count], *young)}
             on_branches |= {each.id for each in history}
     retained |= _cursors_below(table, retained)
     return [

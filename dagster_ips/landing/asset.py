@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 import dagster as dg
 
 from dagster_ips.assets import op_builder, run_tags
-from dagster_ips.assets.dagster_internals import CallableAsset, Described, job_specs
+from dagster_ips.assets.dagster_internals import Described, job_specs
 from dagster_ips.assets.events import step_output
 from dagster_ips.assets.metadata import materialization, snapshot_text, table_metadata
 from dagster_ips.assets.op_builder import KINDS
@@ -54,7 +54,7 @@ def landing_asset(
     checkpoint: str | os.PathLike[str],
     run_seconds: float | None = None,
     trigger_seconds: float = _TRIGGER_SECONDS,
-    table_properties: Mapping[str, str] | None = None,
+    table_properties: Mapping[str, object] | None = None,
     io_manager_key: str = "ips",
     key: CoercibleToAssetKey | None = None,
     name: str | None = None,
@@ -165,9 +165,13 @@ def landing_asset(
             automation_condition=automation_condition,
             freshness_policy=freshness_policy,
         )
-        build = dg.multi_asset(
-            name=op_builder.op_name(asset_key),
-            specs=[spec],
+        hints = op_builder.parameter_hints(function)
+        return op_builder.build_asset(
+            spec,
+            partial(_run_step, declared),
+            {name: hints[name] for name in declared.other_parameters},
+            resource_keys=[*(required_resource_keys or ()), *(resource_defs or ()), io_manager_key],
+            ins={},
             op_tags=op_tags,
             retry_policy=retry_policy,
             pool=pool,
@@ -175,24 +179,6 @@ def landing_asset(
             config_schema=config_schema,
             resource_defs=resource_defs,
         )
-        hints = op_builder.parameter_hints(function)
-        body = op_builder.op_function(
-            partial(_run_step, declared),
-            {name: hints[name] for name in declared.other_parameters},
-            resources=[*(required_resource_keys or ()), *(resource_defs or ()), io_manager_key],
-        )
-        try:
-            built = build(body)
-            unbound = [name for name in declared.other_parameters if name in built.op.ins]
-        except dg.DagsterInvalidDefinitionError as error:
-            if not (unbound := [name for name in declared.other_parameters if f"'{name}'" in str(error)]):
-                raise
-        if unbound:
-            raise DefinitionError(
-                f"{table}: the function's parameters {unbound} are not annotated as resources. A landing "
-                "asset has no inputs: annotate them, or remove them."
-            )
-        return CallableAsset.of(built)
 
     return decorate
 

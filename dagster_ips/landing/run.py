@@ -96,18 +96,18 @@ class _Run:
             if is_free or self._is_ours(table):
                 yield from self._stream(rows, self._check())
         table = self._load()
-        if self._keep_fit(table):
+        if self._run_upkeep(table):
             table = self._load()
         yield Landed(table, table.head, self.unreported, is_last=True)
 
-    def _keep_fit(self, table: TableState) -> list[str]:
+    def _run_upkeep(self, table: TableState) -> list[str]:
         """Only once the stream has stopped: until then, the run must notice a takeover within seconds."""
         has_landed = self.reported != epochs.NO_EPOCH
         if not (has_landed and upkeep.is_on(self.env, table.name, table.properties)):
             return []
         binding = epochs.read_binding(table)
         is_free = binding is not None and binding.run is None
-        return upkeep.keep_fit(self.env, table, epochs.needed_snapshots(table)) if is_free else []
+        return upkeep.run_due_steps(self.env, table, epochs.needed_snapshots(table)) if is_free else []
 
     def _load(self) -> TableState:
         return self.env.lake.load(self.landing.table)

@@ -1,20 +1,19 @@
 """A Dagster job that compacts targets and expires their snapshots."""
 
-import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
-from typing import Any
+from typing import Annotated, Any
 
 import dagster as dg
+from pydantic import Field, FiniteFloat
 
-from dagster_ips.arguments import check_table_name
+from dagster_ips.arguments import check_table_name, validate
 from dagster_ips.assets.dagster_internals import specs
 from dagster_ips.assets.incremental import incremental_assets
 from dagster_ips.assets.op_builder import op_name
 from dagster_ips.assets.source import TABLE
 from dagster_ips.errors import DefinitionError
 from dagster_ips.landing.asset import LANDING
-from dagster_ips.maintenance.compact_and_expire import maintain
+from dagster_ips.maintenance.targets import maintain
 
 
 def build_maintenance_job(
@@ -22,8 +21,8 @@ def build_maintenance_job(
     *,
     name: str = "ips_maintenance",
     io_manager_key: str = "ips",
-    keep_snapshots_days: float = 7,
-    small_file_mb: float = 16,
+    keep_snapshots_days: Annotated[FiniteFloat, Field(ge=0)] | None = None,
+    small_file_mb: Annotated[FiniteFloat, Field(gt=0)] = 16,
     description: str | None = "Compacts targets and expires their snapshots.",
     tags: Mapping[str, str] | None = None,
     executor_def: dg.ExecutorDefinition | None = None,
@@ -35,9 +34,10 @@ def build_maintenance_job(
         targets: Incremental or landing assets, or the names of their tables.
         name: The job's name.
         io_manager_key: The resource key of the `IPSIOManager`.
-        keep_snapshots_days: How far back a target can still be read or rolled back. A longer retention
-            that the table or one of its branches states holds.
-        small_file_mb: Smaller files are merged, once a partition has five.
+        keep_snapshots_days: How far back a target can still be read or rolled back. By default the
+            table's own retention, which is 5 days unless it is set. If the table or one of its branches
+            sets a longer retention, that retention applies.
+        small_file_mb: Data files under this size are merged, once a partition has five of them.
         description: Shown in the UI.
         tags: Tags for the job and its runs.
         executor_def: How the steps are executed.
@@ -60,10 +60,9 @@ def build_maintenance_job(
         weekly = dg.ScheduleDefinition(job=maintenance, cron_schedule="0 3 * * 0")
         ```
     """
-    if not (0 <= keep_snapshots_days < math.inf and 0 < small_file_mb < math.inf):
-        raise DefinitionError(
-            f"{name}: keep_snapshots_days must be 0 or more, and small_file_mb more than 0."
-        )
+    validate(
+        name, build_maintenance_job, keep_snapshots_days=keep_snapshots_days, small_file_mb=small_file_mb
+    )
     if isinstance(targets, str | dg.AssetsDefinition) or not targets:
         raise DefinitionError(f"{name}: targets is {targets!r}. Give a list of incremental assets.")
     tables = dict(_table(name, target) for target in targets)
@@ -78,9 +77,9 @@ def build_maintenance_job(
                     table,
                     must_exist=key is None,  # An asset's table may be yet to come; a name may be misspelt.
                     small_file_bytes=int(small_file_mb * 2**20),
-                    keep_ms=int(keep_snapshots_days * 86_400_000),
+                    keep_ms=None if keep_snapshots_days is None else int(keep_snapshots_days * 86_400_000),
                 )
-            counts = asdict(done)
+            counts = done._asdict()
             summary = ", ".join(f"{count} {what.replace('_', ' ')}" for what, count in counts.items())
             context.log.info(f"{table}: {summary}.")
             if key:

@@ -52,7 +52,7 @@ class Backoff:
 
     def check(self, asset: dg.AssetsDefinition, series: str, batch: str | None) -> tuple[int, str | None]:
         """The failures since the last success, and the reason to launch no run now, if there is one."""
-        found = list(islice(self._failures(asset, series, batch), int(min(self.max_attempts, _MAX_RUNS))))
+        found = list(islice(self._failures(asset, series, batch), min(self.max_attempts, _MAX_RUNS)))
         if not found:
             return 0, None
         # The tag outlives deleted runs. The count covers re-executions, which copy the tag.
@@ -72,7 +72,7 @@ class Backoff:
 
     def _failures(self, asset: dg.AssetsDefinition, series: str, batch: str | None) -> Iterator[_Failure]:
         """Newest first. A shared run that failed before it got to the asset is another asset's failure."""
-        owner, limit = asset.key.to_user_string(), int(min(self.max_attempts, _MAX_RUNS))
+        owner, limit = asset.key.to_user_string(), min(self.max_attempts, _MAX_RUNS)
         records = [
             record
             for tag in (SERIES_TAG, of_asset(SERIES_TAG, owner))
