@@ -22,11 +22,11 @@ class DefinitionError(IPSError):
 
 
 class CatalogError(IPSError):
-    """The catalog or its storage did not answer, or refused."""
+    """The catalog or its storage is unreachable, or rejected a request."""
 
 
 class CatalogTimeoutError(CatalogError):
-    """A REST catalog left a request without an answer."""
+    """A request to a REST catalog timed out."""
 
 
 class MissingTableError(IPSError):
@@ -42,19 +42,19 @@ class CursorError(IPSError):
 
 
 class ConflictError(IPSError):
-    """Another writer moved the target first. Nothing was published."""
+    """Another writer committed to the target first. Nothing was published."""
 
 
 class LostExecutorError(IPSError):
-    """Spark lost an executor, and rows of the batch with it. Nothing was published."""
+    """Spark lost an executor that held checkpointed rows of the batch. Nothing was published."""
 
 
 class CommitUnknownError(IPSError):
-    """The catalog did not say whether a commit landed. Data and cursor landed together or not at all."""
+    """The outcome of a commit is unknown. Either both data and cursor were committed, or neither was."""
 
 
 class FallbackError(IPSError):
-    """A batch needs a full refresh, and the asset may not do one by itself."""
+    """A batch needs a full refresh, and the asset's settings forbid an automatic one."""
 
 
 class StrategyError(IPSError):

@@ -15,7 +15,7 @@ class FaultPoint(Enum):
     CAPTURED = auto()
     """An ICDC table was created."""
     COMPUTED = auto()
-    """The edit is known and the target has its columns. Nothing is staged."""
+    """The rows to write are computed and the target's DDL has run. Nothing is staged."""
     STATE_WRITTEN = auto()
     """A state table has its new rows, which count only once the target is published."""
     ROWS_REMOVED = auto()
@@ -29,7 +29,7 @@ class FaultPoint(Enum):
     COMMIT_PREPARED = auto()
     """A commit is about to be sent to the catalog."""
     COMMIT_APPLIED = auto()
-    """The catalog has applied a commit, and its answer has not arrived."""
+    """The catalog has applied a commit, and its response has not arrived."""
     POLLED = auto()
     """A lingering run found no work."""
     LANDING_CHECKED = auto()

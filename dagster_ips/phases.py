@@ -9,7 +9,7 @@ from enum import Enum
 
 
 class Phase(Enum):
-    """The values are what metadata shows."""
+    """A phase of a batch. The values appear in a materialization's metadata."""
 
     STARTUP = "startup"
     UPKEEP = "upkeep"
@@ -20,7 +20,7 @@ class Phase(Enum):
 
 
 class Stopwatch:
-    """Each second counts for one phase: the innermost, as when Spark starts in the middle of a capture."""
+    """Seconds by phase. When phases nest, as when Spark starts during capture, only the innermost counts."""
 
     def __init__(self) -> None:
         self.seconds = dict.fromkeys(Phase, 0.0)

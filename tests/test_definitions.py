@@ -35,7 +35,7 @@ def land(function=lambda spark: spark, **options):
         (lambda: define(table="raw.plays", key="x"), "reads its own target"),
         (lambda: define(strategy=ips.AppendRows), "Give an instance"),
         (lambda: define(sources={"rows": dg.AssetKey("dbt")}), r"Source\(asset, table="),
-        (lambda: define(partition_by=["weeks(ts)"]), "no Iceberg transform"),
+        (lambda: define(partition_by=["weeks(ts)"]), "not an Iceberg transform"),
         (lambda: define(partitions_def=dg.DailyPartitionsDefinition("2026-01-01")), "partition_expr"),
         (lambda: define(fallback="skip"), "fallback is 'skip'. It must be 'full_refresh' or 'fail'"),
         (lambda: define(gruop_name="x"), "gruop_name"),

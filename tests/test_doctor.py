@@ -58,7 +58,7 @@ def test_a_missing_source_a_lost_file_and_an_encrypted_source_each_fail(lake):
     assert {check: each.result for check, each in found.items()} == {
         f"read {lake.name(table)}": "failed" for table in ("missing", "lost", "locked")
     }
-    with pytest.raises(IPSError, match=r"locked: it uses Iceberg's own encryption.*as a lookup"):
+    with pytest.raises(IPSError, match=r"locked: the table uses Iceberg's own encryption.*as a lookup"):
         lake.run(assets[2])
 
 

@@ -100,7 +100,7 @@ def test_the_function_gets_its_context_config_and_resources_and_must_return_a_st
     [
         ({"table": "plays"}, None, "not a table's name"),
         ({"partition_by": []}, None, "names no column"),
-        ({"partition_by": ["weeks(ts)"]}, None, "no Iceberg transform"),
+        ({"partition_by": ["weeks(ts)"]}, None, "not an Iceberg transform"),
         ({"partition_by": ["days(ts)", "day(ts)"]}, None, "one field twice"),
         ({"checkpoint": ""}, None, "checkpoint is not a path"),
         ({"checkpoint": dg.EnvVar("CHECKPOINT")}, None, "get_value"),

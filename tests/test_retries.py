@@ -48,6 +48,18 @@ def test_over_spark_connect_an_error_is_known_by_the_classes_of_its_causes():
     }
 
 
+def test_an_error_is_known_by_its_condition_and_not_by_its_text(lake):
+    with pytest.raises(Exception, match="UNRESOLVED_COLUMN") as misspelt:
+        lake.spark.sql("SELECT misspelt")
+    with pytest.raises(Exception, match="INTERNAL_ERROR") as quoted:
+        lake.spark.sql("SELECT raise_error('[INTERNAL_ERROR] only quoted')").collect()
+    with pytest.raises(Exception, match="INTERNAL_ERROR") as internal:
+        lake.spark._jvm.org.apache.spark.sql.catalyst.expressions.CurrentDatabase().eval(None)
+    assert java_errors.has_condition(misspelt.value, "UNRESOLVED_COLUMN")
+    assert not java_errors.is_from_plan(quoted.value)
+    assert java_errors.is_from_plan(internal.value)
+
+
 @pytest.fixture
 def source(lake):
     lake.create("src", "id int")

@@ -43,7 +43,7 @@ def test_a_right_asset_passes_with_its_config_and_never_reaches_its_own_lake(lak
     assert result.incremental_batches >= 3 and not list(tmp_path.iterdir())
     with pytest.raises(ips.IPSError, match=r"mart.totals: rows must map each of \['banned', 'plays'\]"):
         lake.check(totals, {"plays": ROWS})
-    with pytest.raises(ips.IPSError, match="types of plays cannot be told"):
+    with pytest.raises(ips.IPSError, match="types of plays cannot be inferred"):
         lake.check(totals, {**rows, "plays": [{"account": None}]})
 
 

@@ -18,7 +18,7 @@ from sqlalchemy.engine import URL, make_url
 
 from dagster_ips.arguments import resolve
 from dagster_ips.errors import IPSError
-from dagster_ips.iceberg.pyiceberg_internals import ImpatientRestCatalog
+from dagster_ips.iceberg.pyiceberg_internals import RestCatalogWithTimeouts
 from dagster_ips.spark.config.settings import SECRET_NAMES, spark_settings
 
 # PyIceberg takes these two as nested mappings, and every other property as a string.
@@ -145,7 +145,7 @@ class IcebergCatalog(dg.ConfigurableResource["IcebergCatalog"]):
         name, properties = self.resolved_name(), self.resolved_properties()
         kind = properties.get("type") or ("rest" if properties.get("uri", "").startswith("http") else "")
         if kind.lower() == "rest" and "uri" in properties and "py-catalog-impl" not in properties:
-            return ImpatientRestCatalog(name, **properties)
+            return RestCatalogWithTimeouts(name, **properties)
         return load_catalog(name, **properties)
 
     def spark_config(self) -> dict[str, str]:

@@ -37,9 +37,9 @@ _dry_run = click.option("--dry-run", is_flag=True, help="Show what would be done
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="dagster-ips")
 def main() -> None:
-    """Inspect and repair incremental assets. An asset key is written analytics/playback_daily.
+    """Inspect and repair incremental assets. Write an asset key as analytics/playback_daily.
 
-    The exit status is 0, or 1 when verify finds a difference, or 2 for any error.
+    The exit status is 0 for success, 1 if verify finds a difference, and 2 for any error.
     """
 
 
@@ -65,7 +65,7 @@ def plan_command(call: Invocation, full_refresh: bool) -> int:
 @main.command("doctor")
 @with_definitions
 def doctor_command(call: Invocation) -> int:
-    """Try what pipelines need of the catalog, its storage and Spark, on a scratch table."""
+    """Check that the catalog, its storage and Spark support what the assets need, using a scratch table."""
     diagnoses = doctor(call.defs, call.asset_key)
     _finish_listing(call, diagnoses, display.show_diagnoses)
     return FAILED if any(each.result == "failed" for each in diagnoses) else OK
@@ -90,7 +90,9 @@ def _require_config_parameter(call: Invocation, config: dict[str, Any] | None) -
         with Project(call.defs) as project:
             chosen = project.select(call.asset_key)
         if not any({"config", "context"} & set(asset.incremental.other_parameters) for asset in chosen):
-            raise IPSError(f"No function of {[asset.key for asset in chosen]} takes config. Remove --config.")
+            raise IPSError(
+                f"None of the assets {[asset.key for asset in chosen]} takes config. Remove --config."
+            )
 
 
 @main.command("explain")
@@ -109,15 +111,15 @@ def explain_command(call: Invocation, config: dict[str, Any] | None) -> int:
 @click.option("-p", "--partition", "partitions", multiple=True, help="A partition key, or FIRST...LAST.")
 @_config
 @click.option(
-    "--samples", type=click.IntRange(0), default=10, show_default=True, help="Rows to show of each side."
+    "--samples", type=click.IntRange(0), default=10, show_default=True, help="Missing and extra rows to show."
 )
 @click.option("--ignore", multiple=True, metavar="COLUMN", help="A column to leave out of the comparison.")
 @click.option("--tolerance", type=float, default=0.0, help="By how much floats may differ, such as 1e-9.")
 @click.option("--sample-keys", type=int, metavar="N", help="Compare only N keys, drawn at random.")
-@click.option("--sample-partitions", type=int, metavar="N", help="Compare only N partitions, likewise.")
-@click.option("--seed", type=int, help="Draw the sample of an earlier result again.")
+@click.option("--sample-partitions", type=int, metavar="N", help="Compare only N random partitions.")
+@click.option("--seed", type=int, help="The seed of an earlier result, to repeat its sample.")
 def verify_command(call: Invocation, config: dict[str, Any] | None, **options: Any) -> int:
-    """Compare the target with the function over the whole sources at the cursors."""
+    """Recompute the function over the whole sources, as of the cursors, and compare it with the target."""
     _require_config_parameter(call, config)
     columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
     is_live = call.stderr.is_terminal
@@ -153,7 +155,9 @@ def _parse_points(
 ) -> Point | dict[str, Point] | None:
     points = {name: _parse_point(point) for name, _, point in (text.rpartition("=") for text in texts)}
     if len(points) < len(texts) or ("" in points and len(points) > 1):
-        raise click.BadParameter("Give one POINT for all sources, or SOURCE=POINT once for each that moves.")
+        raise click.BadParameter(
+            "Give one POINT for all sources, or SOURCE=POINT once for each source to move."
+        )
     return points.get("", points or None)
 
 
@@ -164,9 +168,9 @@ def _parse_points(
     multiple=True,
     callback=_parse_points,
     metavar="[SOURCE=]POINT",
-    help="The last snapshot that counts as consumed: an id, an ISO time (UTC by default), latest or current.",
+    help="The last snapshot to treat as processed: an id, an ISO time (UTC by default), latest or current.",
 )
-@click.option("--forget", is_flag=True, help="Make the next run a first run.")
+@click.option("--forget", is_flag=True, help="Forget the cursor, so that the next run is a first run.")
 @_yes
 @_dry_run
 def reset_command(
@@ -192,7 +196,7 @@ def _parse_duration(_context: click.Context, _option: click.Parameter, text: str
     default="1d",
     show_default=True,
     callback=_parse_duration,
-    help="How long a run that the Dagster instance in DAGSTER_HOME does not know counts as live.",
+    help="How long to keep the objects of a run that the Dagster instance in DAGSTER_HOME does not know.",
 )
 @click.option("--saved", is_flag=True, help="Also drop saved captures that are not committed.")
 @_yes
@@ -201,8 +205,8 @@ def clean_command(call: Invocation, older_than: dt.timedelta, saved: bool, yes: 
     """Drop the ICDC tables, state tables, staging branches and pins that nothing needs."""
     if call.failed_locations:
         raise IPSError(
-            f"The assets of {call.failed_locations} would look removed, so nothing was cleaned. "
-            "Fix those code locations so that they load."
+            f"The code locations {call.failed_locations} did not load, so their assets would look removed "
+            "and nothing was cleaned. Fix those code locations so that they load."
         )
     prompt = _Prompt(call, display.show_cleanup, yes=yes, dry_run=dry_run)
     with dg.DagsterInstance.get() if os.environ.get("DAGSTER_HOME") else nullcontext() as instance:

@@ -107,8 +107,8 @@ def show_plans(console: Console, plans: Sequence[AssetPlan]) -> None:
                 ends = f"{s.from_snapshot or 'start'} -> {s.to_snapshot or 'empty'}"
                 files = f"{s.files:,} of {_count(s.files_total, 'file')}"
                 rows = f"{s.rows:,} of {_count(s.rows_total, 'row')}"
-                kind = "appends only" if s.is_append_only else "with removals"
-                _print(console, f"{s.name} ({s.table}): {ends}", f"  {files}, {rows}, {kind}")
+                changes = "appends only" if s.is_append_only else "with removals"
+                _print(console, f"{s.name} ({s.table}): {ends}", f"  {files}, {rows}, {changes}")
                 _print(console, *(f"  {name}: {values}" for name, values in s.ranges.items()))
         if plan.verdict:
             _print(

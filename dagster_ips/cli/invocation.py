@@ -54,7 +54,9 @@ class Invocation:
         for location in locations:
             if location.kind == loading.SERVER:
                 click.echo(
-                    f"{location.name}: skipped, as its code is on a server. Run there, with -m.", err=True
+                    f"{location.name}: skipped, as its code is on a gRPC server. Run the command there, "
+                    "with -m.",
+                    err=True,
                 )
                 continue
             try:
@@ -127,7 +129,9 @@ def _locations(
     if named and not workspaces:
         return [CodeLocation(kind, name, Path.cwd(), attribute) for kind, name in named]
     if named or attribute:
-        raise click.UsageError("Give either a workspace, or -m and -f. --attribute goes with those two.")
+        raise click.UsageError(
+            "Give either --workspace, or --module and --file. --attribute needs --module or --file."
+        )
     default = Path("workspace.yaml")
     if not workspaces and not default.exists():
         raise click.UsageError("There is no workspace.yaml here. Give -m MODULE, -f FILE or -w WORKSPACE.")

@@ -32,7 +32,7 @@ def changes_between(
     """Read the change between any two snapshots of a table, inside a `with` block. No cursor is kept.
 
     Args:
-        catalog: Holds the table.
+        catalog: The catalog that holds the table.
         table: `namespace.table`.
         from_snapshot: Exclusive: an id, a time, or `None` for the table's beginning.
         to_snapshot: Inclusive: an id, a time, or `None` for the table's head.

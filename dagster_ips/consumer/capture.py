@@ -49,12 +49,12 @@ class Capture:
 
     @property
     def changes(self) -> Changes:
-        """Readable until the capture is committed or released."""
+        """The captured change, which can be read until the capture is committed or released."""
         return Changes(self._input())
 
     @property
     def is_empty(self) -> bool:
-        """Whether there is nothing to apply. Commit anyway: the cursor may pass a compaction."""
+        """Whether no row changed. Commit anyway, so that the cursor moves past any compaction."""
         return self._saved.is_empty
 
     @property
@@ -117,8 +117,8 @@ class Capture:
     def __enter__(self) -> Capture:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind is None and not self._is_released:
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        if error_type is None and not self._is_released:
             self.commit()
         else:
             self._release_quietly()
@@ -128,7 +128,7 @@ class Capture:
         return f"Capture({saved.consumer}: {position.table}, {saved.from_snapshot} -> {position.snapshot})"
 
     def _release_quietly(self) -> None:
-        """Release, without hiding how the commit or the user's own code ended."""
+        """Release, and only log a failure, so as not to mask the outcome of the commit or the user's code."""
         try:
             self.release()
         except IPSError as error:

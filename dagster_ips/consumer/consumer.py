@@ -26,9 +26,10 @@ class Consumer:
     """A named reader of one table's changes. Delivery is at least once.
 
     Args:
-        catalog: Holds the source and `table`.
-        name: Names the cursor.
-        table: Keeps the cursor, and is made empty if missing. Many consumers can share one.
+        catalog: The catalog that holds the source and `table`.
+        name: The name under which the consumer's cursor is stored.
+        table: The table whose metadata stores the cursor. It is created, with no rows, if it is missing.
+            Many consumers can share one table.
         icdc_namespace: Where ICDC tables are made.
 
     Raises:
@@ -71,8 +72,8 @@ class Consumer:
         Args:
             source: `namespace.table`.
             full_refresh: Capture the whole table, wherever the cursor is.
-            fallback: What to do when the change since the cursor cannot be known.
-            **options: Those of `Source`, such as `range_columns`, `start` and `max_snapshots`.
+            fallback: What to do if the change since the cursor is unknown, as after its snapshot expired.
+            **options: The options of `Source`, such as `range_columns`, `start` and `max_snapshots`.
 
         Returns:
             The capture, to commit or release.
@@ -84,7 +85,7 @@ class Consumer:
         """
         validate(self.table, Consumer.capture, full_refresh=full_refresh)
         if options.get("columns"):
-            raise DefinitionError(f"{self.table}: a consumer has no strategy to use columns=. Remove it.")
+            raise DefinitionError(f"{self.table}: columns= applies to assets, not consumers. Remove it.")
         source = resolve(self.table, "source", source)
         options = {name: resolve(self.table, name, value) for name, value in options.items()}
         followed = SourceDefinition(source, **options)
@@ -125,7 +126,7 @@ class Consumer:
         if position and position.table != source and not full_refresh:
             raise DefinitionError(
                 f"{self.table}: the consumer {self.name} follows {position.table}, not {source}. Use one "
-                "name for each source, or change over with full_refresh=True."
+                "name for each source, or switch sources with full_refresh=True."
             )
         if plan.mode is Mode.REFUSED:
             raise FallbackError(

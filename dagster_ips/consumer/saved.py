@@ -33,7 +33,7 @@ class SavedCapture(Stored):
     cursor_snapshot: int | None
     """The snapshot of the cursor table that held the consumer's cursor at capture."""
     cursor: Cursor
-    """What a commit stores. Its `run_id` is this capture's own id."""
+    """The cursor that committing the capture stores. Its `run_id` identifies this capture."""
     mode: str
     reason: str
     batch_id: str
@@ -79,7 +79,8 @@ def commit(env: Environment, saved: SavedCapture) -> None:
     followed = SourceDefinition(saved.position.table, pin=saved.pin)
     definition = Definition(saved.consumer, saved.cursor_table, {SOURCE: followed}, is_asset=False)
     source, snapshot = env.lake.find(followed.table), saved.position.snapshot
-    # The capture made its pin, so this commits to the source only if the pin is gone or has become due.
+    # The capture has already pinned its snapshot, so the source gets a commit only if that pin is gone, or a
+    # lazy pin is now due.
     spans = []
     if source and snapshot in source.snapshots:
         spans.append(SourceSpan(SOURCE, followed, source, to_snapshot=snapshot))

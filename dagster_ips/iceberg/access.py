@@ -40,7 +40,7 @@ def _require_readable(io: FileIO, source: TableState, location: str) -> None:
         with suppress(OSError):
             len(io.new_input(location))
             return
-        # A denial has no error type of its own. In an outage the source's credentials fail too.
+        # Access denied has no error type of its own. In an outage this second read fails too, and is retried.
         len(source.io.new_input(location))
     raise CatalogError(
         f"{source.name}: the credentials that the catalog vends for an ICDC table cannot read the source's "

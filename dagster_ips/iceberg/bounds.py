@@ -26,29 +26,29 @@ Bounds = Mapping[Field, ChangeRange]
 """A filter: each of these columns lies in its range. Dates are days, and timestamps microseconds."""
 
 
-def can_prune(kind: str) -> bool:
+def can_prune(type_name: str) -> bool:
     """Whether Spark, Iceberg and Python all sort this type in the same order."""
-    return kind in INTEGERS or kind == "string" or kind.startswith("decimal")
+    return type_name in INTEGERS or type_name == "string" or type_name.startswith("decimal")
 
 
-def _decode(raw: bytes | None, kind: str) -> Any:
-    """Decode a bound by its length in bytes, as bounds written before a widening keep the old width."""
+def _decode(raw: bytes | None, type_name: str) -> Any:
+    """Decode a bound by its length, as it keeps its old width after a widening. `None` if it is unusable."""
     if raw is None:
         return None
-    if kind in INTEGERS:
+    if type_name in INTEGERS:
         return int.from_bytes(raw, "little", signed=True)
-    if kind in _FLOATS:
+    if type_name in _FLOATS:
         (value,) = struct.unpack("<f" if len(raw) == 4 else "<d", raw)
         return None if math.isnan(value) else value
-    if kind.startswith("decimal"):
-        return Decimal(f"{int.from_bytes(raw, 'big', signed=True)}e-{kind[:-1].split(',')[1]}")
-    if kind == "string":
+    if type_name.startswith("decimal"):
+        return Decimal(f"{int.from_bytes(raw, 'big', signed=True)}e-{type_name[:-1].split(',')[1]}")
+    if type_name == "string":
         # Iceberg writes this character for bytes that are not UTF-8, and they may sort anywhere around it.
         text = raw.decode(errors="replace")
         return None if "\ufffd" in text else text
-    if kind == "boolean":
+    if type_name == "boolean":
         return raw != b"\0"
-    return bytes(raw) if kind == "binary" or kind.startswith("fixed") else None
+    return bytes(raw) if type_name == "binary" or type_name.startswith("fixed") else None
 
 
 def file_range(table: TableState, spec_id: int | None, file: DataFile, field: Field) -> ChangeRange:
@@ -85,8 +85,8 @@ def manifest_range(table: TableState, manifest: ManifestFile, field: Field) -> C
     spec = table.specs[manifest.partition_spec_id]
     for part, summary in zip(spec, manifest.partitions or (), strict=False):
         if part.get("source-id") == field.id:
-            kind = "int" if part["transform"] in GRAINS else field.type
-            lower, upper = _decode(summary.lower_bound, kind), _decode(summary.upper_bound, kind)
+            type_name = "int" if part["transform"] in GRAINS else field.type
+            lower, upper = _decode(summary.lower_bound, type_name), _decode(summary.upper_bound, type_name)
             if lower is None or upper is None:
                 continue
             if span := _invert_transform(part["transform"], lower, upper, field.type):
@@ -103,15 +103,15 @@ def may_hold_partition(manifest: ManifestFile, partition: tuple[Any, ...]) -> bo
     return True
 
 
-def _invert_transform(transform: str, lower: Any, upper: Any, kind: str) -> tuple[Any, Any] | None:
-    """The column values that give partition values from `lower` to `upper`."""
-    if transform == "identity" and can_prune(kind):
+def _invert_transform(transform: str, lower: Any, upper: Any, type_name: str) -> tuple[Any, Any] | None:
+    """The interval of column values that a partition transform maps to `lower` through `upper`."""
+    if transform == "identity" and can_prune(type_name):
         return lower, upper
-    if transform in GRAINS and kind in TEMPORAL:
+    if transform in GRAINS and type_name in TEMPORAL:
         # Early Iceberg writers put some times before 1970 one partition too late.
         start = grain_start(lower - 1 if lower < 0 else lower, transform)
         end = grain_start(upper + 1, transform) - 1
-        return (start // MICROS_PER_DAY, end // MICROS_PER_DAY) if kind == "date" else (start, end)
-    if (width := re.fullmatch(r"truncate\[(\d+)]", transform)) and kind in ("int", "long"):
+        return (start // MICROS_PER_DAY, end // MICROS_PER_DAY) if type_name == "date" else (start, end)
+    if (width := re.fullmatch(r"truncate\[(\d+)]", transform)) and type_name in ("int", "long"):
         return lower, upper + int(width[1]) - 1
     return None

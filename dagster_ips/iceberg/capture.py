@@ -58,7 +58,7 @@ class Pair:
 
 @dataclass(frozen=True)
 class ChangeSet:
-    """The change between two snapshots is the sum of its pairs."""
+    """The files that differ between two snapshots. The change in rows is the sum over `pairs`."""
 
     manifests: Manifests
     from_snapshot: int | None
@@ -79,7 +79,7 @@ class ChangeSet:
 
     @property
     def has_copied_rows(self) -> bool:
-        """Whether its files may hold rows that were only copied, or that came and went within it."""
+        """Whether the files may hold rows that were only rewritten, or were added and then removed again."""
         return not self.is_one_step or any(pair.before.files and not pair.same_files for pair in self.pairs)
 
     @property
@@ -94,15 +94,15 @@ def capture_snapshot(manifests: Manifests, snapshot: int | None) -> ChangeSet:
     return ChangeSet(manifests, None, snapshot, (Pair(FileSet(), whole),) if whole.files else (), whole)
 
 
-def capture_sample(manifests: Manifests, snapshot: int | None, files: int, chance: Random) -> ChangeSet:
-    """Up to this many data files of a snapshot, at random. It opens no more manifests than that."""
+def capture_sample(manifests: Manifests, snapshot: int | None, files: int, rng: Random) -> ChangeSet:
+    """A random sample of up to `files` data files of a snapshot, opening at most that many manifests."""
     live = [manifest for manifest in manifests.of(snapshot, DATA).values() if live_files(manifest)]
     if len(live) > files:
         live = list(
-            {m.manifest_path: m for m in chance.choices(live, list(map(live_files, live)), k=files)}.values()
+            {m.manifest_path: m for m in rng.choices(live, list(map(live_files, live)), k=files)}.values()
         )
     entries = manifests.entries(live)
-    chosen = _restrict(manifests, snapshot, chance.sample(entries, min(files, len(entries))))
+    chosen = _restrict(manifests, snapshot, rng.sample(entries, min(files, len(entries))))
     return ChangeSet(manifests, None, snapshot, (Pair(FileSet(), chosen),) if chosen.files else (), chosen)
 
 
@@ -119,7 +119,7 @@ def capture(manifests: Manifests, start_exclusive: int | None, end_inclusive: in
     if not any(pair.before.files for pair in pairs):
         # No delete file here applies to an earlier step's rows, or some pair would have a `before`.
         return ChangeSet(*ends, pairs, _union([pair.after for pair in pairs]))
-    # Comparing the two ends rereads whatever was compacted, and yet can be the smaller of the two.
+    # A direct diff of the two snapshots rereads whatever was compacted, but can still be smaller.
     direct = ChangeSet(*ends, *_diff(*ends))
     stepwise = ChangeSet(*ends, pairs, direct.main, is_one_step=False)
     return min(direct, stepwise, key=lambda change: sum(side.rows for side in change.sides))
@@ -143,7 +143,7 @@ def _may_keep_rows(manifests: Manifests, compaction: Snapshot) -> bool:
 
 
 def _diff(manifests: Manifests, a: int | None, b: int | None) -> tuple[tuple[Pair, ...], FileSet]:
-    """The pairs and the main side for any two snapshots, related or not."""
+    """The pairs, and the ICDC table's main branch, for any two snapshots, whether or not they are related."""
     removed, whole, added = _diff_manifests(manifests, a, b, DATA)
     dropped_deletes, whole_deletes, new_deletes = _diff_manifests(manifests, a, b, DELETES)
     after = _restrict(manifests, b, added, whole)
@@ -163,7 +163,7 @@ def _diff(manifests: Manifests, a: int | None, b: int | None) -> tuple[tuple[Pai
     if affected_after:
         is_unique = len({entry.path for entry in affected_after}) == len(affected_after)
         if is_unique and not dropped_deletes and are_exact(manifests.table, a, b, changed):
-            # Older deletes would only cancel, at the price of a second scan.
+            # Older delete files apply to both sides and cancel out, so leaving them out saves a second scan.
             new = dict.fromkeys(delete for entry in affected_after for delete in index.applying_to(entry))
             sides = (
                 FileSet(data=tuple(affected_before)),
@@ -183,7 +183,10 @@ def _diff(manifests: Manifests, a: int | None, b: int | None) -> tuple[tuple[Pai
 def _diff_manifests(
     manifests: Manifests, a: int | None, b: int | None, content: int
 ) -> tuple[list[Entry], list[ManifestFile], list[Entry]]:
-    """Files only in `a`; manifests wholly new in `b`; other files only in `b`. Reads no shared manifest."""
+    """Returns the files only in `a`, the manifests wholly new in `b`, and the other files only in `b`.
+
+    A manifest that both snapshots share is not read.
+    """
     old, new = manifests.of(a, content), manifests.of(b, content)
     dropped = [manifest for path, manifest in old.items() if path not in new]
     newest_dropped = max((manifest.sequence_number for manifest in dropped), default=-1)

@@ -37,9 +37,12 @@ class Publication:
 
 
 class Committer(Protocol):
-    """Changes a table's refs. `CatalogCommitter` needs no JVM; Spark's is for tables that need Java."""
+    """Changes a table's refs.
 
-    def create_ref(self, table: TableState, name: str, kind: str, snapshot: int) -> None: ...
+    `CatalogCommitter` needs no JVM, and `SparkCommitter` covers the other tables.
+    """
+
+    def create_ref(self, table: TableState, name: str, ref_type: str, snapshot: int) -> None: ...
 
     def drop_refs(self, table: TableState, names: Collection[str]) -> None: ...
 
@@ -77,14 +80,17 @@ def final_schema(table: TableState, drop: Collection[str], rename: Mapping[str, 
     }
 
 
-def _without_fields_after(kind: Any, last_id: int) -> Any:
+def _without_fields_after(json_type: Any, last_id: int) -> Any:
     """A type in Iceberg's JSON form, without the fields that have a later id."""
-    if not isinstance(kind, dict):
-        return kind
-    if "fields" in kind:
-        kept = (field for field in kind["fields"] if field["id"] <= last_id)
-        return {**kind, "fields": [{**f, "type": _without_fields_after(f["type"], last_id)} for f in kept]}
-    return {key: _without_fields_after(member, last_id) for key, member in kind.items()}
+    if not isinstance(json_type, dict):
+        return json_type
+    if "fields" in json_type:
+        kept = (field for field in json_type["fields"] if field["id"] <= last_id)
+        return {
+            **json_type,
+            "fields": [{**f, "type": _without_fields_after(f["type"], last_id)} for f in kept],
+        }
+    return {key: _without_fields_after(member, last_id) for key, member in json_type.items()}
 
 
 def create_empty(lake: Lake, name: str) -> TableState:
@@ -95,8 +101,8 @@ def create_empty(lake: Lake, name: str) -> TableState:
     return lake.load(name)
 
 
-def _set_ref(name: str, kind: str, snapshot: int) -> Update:
-    ref = {"type": kind, "snapshot-id": snapshot, "max-ref-age-ms": REF_AGE_DAYS * 86_400_000}
+def _set_ref(name: str, ref_type: str, snapshot: int) -> Update:
+    ref = {"type": ref_type, "snapshot-id": snapshot, "max-ref-age-ms": REF_AGE_DAYS * 86_400_000}
     return {"action": "set-snapshot-ref", "ref-name": name, **ref}
 
 
@@ -114,8 +120,8 @@ class CatalogCommitter:
 
     lake: Lake
 
-    def create_ref(self, table: TableState, name: str, kind: str, snapshot: int) -> None:
-        update = _set_ref(name, kind, snapshot)
+    def create_ref(self, table: TableState, name: str, ref_type: str, snapshot: int) -> None:
+        update = _set_ref(name, ref_type, snapshot)
         self._commit(table, lambda _: ([], [update]), lambda latest: latest.refs.get(name) == snapshot)
 
     def drop_refs(self, table: TableState, names: Collection[str]) -> None:
@@ -173,7 +179,7 @@ class CatalogCommitter:
         """Remove the columns and fields that `table` has gained, unless anything may have written to them."""
         schema = _without_fields_after(table.schema, before.metadata["last-column-id"])
         updates: list[Update] = [{"action": "set-current-schema", "schema-id": before.schema_id}]
-        if schema["fields"] != before.schema["fields"]:  # A column that was widened stays so.
+        if schema["fields"] != before.schema["fields"]:  # A column that was widened cannot be narrowed again.
             schema = {**schema, "schema-id": max(each["schema-id"] for each in table.schemas) + 1}
             updates = [
                 {"action": "add-schema", "schema": schema},
@@ -184,7 +190,7 @@ class CatalogCommitter:
             {"type": "assert-current-schema-id", "current-schema-id": table.schema_id},
         ]
 
-        def is_to_stay(latest: TableState) -> bool:
+        def must_keep_columns(latest: TableState) -> bool:
             ours = {branch.name for branch in staging_branches(latest)}
             return (
                 schema["fields"] == table.schema["fields"]
@@ -194,7 +200,7 @@ class CatalogCommitter:
                 or any(before.refs.get(name) != at for name, at in latest.refs.items() if name not in ours)
             )
 
-        self._commit(self.lake.load(table.name), lambda _: (requirements, updates), is_to_stay)
+        self._commit(self.lake.load(table.name), lambda _: (requirements, updates), must_keep_columns)
 
     def append_empty(self, table: TableState, summary: Mapping[str, str]) -> None:
         """Commit a snapshot with this summary and no rows, on top of whatever `main` holds."""
@@ -209,7 +215,7 @@ class CatalogCommitter:
         self._commit(table, build, lambda latest: snapshot_id in latest.snapshots)
 
     def repair_timestamps(self, table: TableState) -> bool:
-        """Reorder the log timestamps with an empty commit, as any commit does. Returns whether any moved."""
+        """Put the logs' timestamps in order with an empty commit. Returns whether any was out of order."""
         self._commit(table, lambda _: ([], []), has_ordered_timestamps)
         return not has_ordered_timestamps(table)
 
@@ -292,7 +298,7 @@ class CatalogCommitter:
 
 
 def _move_main(table: TableState, owner: str, cursor: Cursor, snapshot: int, drop: Collection[str]) -> Commit:
-    """The compare-and-swap of `main`, which also stores the cursor and drops branches."""
+    """The commit that compares and swaps `main`, stores the cursor, and drops the branches in `drop`."""
     require_head_unchanged(table, cursor)
     requirement, update = _set_main(table, snapshot)
     copy = {"action": "set-properties", "updates": cursor.copy_for_properties(owner, snapshot)}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from pyiceberg.manifest import DataFile, ManifestFile
 
@@ -13,13 +14,13 @@ from dagster_ips.iceberg.bounds import TEMPORAL, Bounds, file_range, manifest_ra
 from dagster_ips.iceberg.capture import ChangeSet, FileSet, capture
 from dagster_ips.iceberg.history import segments
 from dagster_ips.iceberg.manifests import DATA, DELETES, Entry, Manifests, live_files, live_rows
-from dagster_ips.iceberg.ranges import UNBOUNDED, ChangeRange, to_python, union
+from dagster_ips.iceberg.ranges import UNBOUNDED, ChangeRange, map_bounds, to_python, union
 from dagster_ips.iceberg.schema import Field
 from dagster_ips.iceberg.table import TableState
 
 _UNORDERED_TYPES = ("struct", "list", "map", "variant")
 _MAX_INTERVALS = 1000
-# Past these, an estimate stops at the manifest list: decoding costs about 50 ms for 1,000 files.
+# Above these limits an estimate uses only the manifest list. Decoding 1,000 entries takes about 50 ms.
 _MAX_FILES_TO_DECODE = 5000
 _MAX_MANIFESTS_TO_OPEN = 100
 
@@ -45,17 +46,17 @@ def range_fields(table: TableState, names: Iterable[str]) -> dict[str, Field]:
                 f"{table.name}: there is no column {name!r}. Use one of {schema.columns(table.fields)}."
             )
         parent_types = [table.fields[path[:depth]].type for depth in range(1, len(path))]
-        if table.fields[path].type in _UNORDERED_TYPES or any(kind != "struct" for kind in parent_types):
+        if table.fields[path].type in _UNORDERED_TYPES or any(each != "struct" for each in parent_types):
             raise IPSError(
-                f"{table.name}: column {name!r} is a {table.fields[path].type}, or lies in a list or map, "
-                "and so has no range. Use a column with one plain value for each row."
+                f"{table.name}: column {name!r} is a {table.fields[path].type}, or is nested in a list or "
+                "map, and so has no range. Use a column of a primitive type."
             )
         fields[name] = table.fields[path]
     return fields
 
 
 def default_range_columns(table: TableState, event_time: str | None) -> list[str]:
-    """The event time and the partition columns; else the first time column, number or other plain column."""
+    """The event time and partition columns. Failing those, the first time, integer or other column."""
     plain = {
         path[0]: field
         for path, field in table.fields.items()
@@ -66,7 +67,7 @@ def default_range_columns(table: TableState, event_time: str | None) -> list[str
     }
     named = [name for name, field in plain.items() if field.id in partitioned or name == event_time]
     times, numbers = (
-        [name for name in plain if plain[name].type in kinds] for kinds in (TEMPORAL, ("int", "long"))
+        [name for name in plain if plain[name].type in types] for types in (TEMPORAL, ("int", "long"))
     )
     return named or [*times, *numbers, *plain][:1]
 
@@ -96,9 +97,9 @@ def change_ranges(change: ChangeSet, names: Iterable[str]) -> dict[str, ChangeRa
 
 
 def changed_partitions(change: ChangeSet, field: Field) -> list[ChangeRange] | None:
-    """A column's range in each partition that has a changed row, or `None` if only the rows can tell which.
+    """A column's range in each partition that has a changed row, or `None` if metadata cannot tell.
 
-    That is so where files were rewritten, or have equality deletes: their rows may all be as they were.
+    Metadata cannot tell if files were rewritten or have equality deletes, because every row may be unchanged.
     """
     sides = change.sides
     if change.has_copied_rows or sum(side.files for side in sides) > _MAX_FILES_TO_DECODE:
@@ -149,13 +150,11 @@ def _is_cheap_to_decode(manifests: Sequence[ManifestFile]) -> bool:
 
 
 def _to_python_ranges(fields: Mapping[str, Field], stored: Bounds) -> dict[str, ChangeRange]:
-    return {
-        name: ChangeRange(
-            tuple((to_python(a, field.type), to_python(b, field.type)) for a, b in stored[field].intervals),
-            stored[field].has_nulls,
-        )
-        for name, field in fields.items()
-    }
+    ranges = {}
+    for name, field in fields.items():
+        convert = partial(to_python, type_name=field.type)
+        ranges[name] = map_bounds(stored[field], convert, convert)
+    return ranges
 
 
 def partition_extent(manifests: Manifests, snapshot: int | None, field: Field) -> ChangeRange:
@@ -196,7 +195,7 @@ def _matching_files(
     if not _is_cheap_to_decode(candidates):
         return None
     table, entries = manifests.table, manifests.entries(candidates)
-    # A merged manifest has many old partitions, whose files need no decoding.
+    # Filter by partition first: a merged manifest lists many old partitions, whose entries need no decoding.
     partitions = {
         scope
         for scope, entry in {entry.scope: entry for entry in entries}.items()

@@ -98,7 +98,11 @@ def former_heads(table: TableState, *, is_main: bool) -> dict[int, int]:
 
 
 def _may_end_commit(snapshot: Snapshot) -> bool:
-    """A guess for when there is no log: Java writes one snapshot a statement; others delete, then append."""
+    """Guess, where there is no snapshot log, whether a snapshot was the last of its commit.
+
+    Java writes one snapshot for each statement. Other writers may commit a delete and then an append
+    together.
+    """
     return "iceberg-version" in snapshot.summary or snapshot.operation in ("append", COMPACTION)
 
 
@@ -110,9 +114,9 @@ class Limits:
     files: int | None = None
     rows: int | None = None
     stop_before_removals: bool = False
-    """Keeps a row from being added and then removed within one batch, where the two would cancel.
+    """End a batch before a snapshot that removes rows, so that an insert and its delete do not cancel out.
 
-    A delete stays in one batch with the next rows, so that a reload of the same rows does cancel.
+    A delete stays in the same batch as the inserts after it, so that reloading the same rows does cancel out.
     """
 
 

@@ -8,7 +8,7 @@ import re
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -21,8 +21,8 @@ from pyiceberg.manifest import ManifestFile
 from pyiceberg.schema import Schema
 from pyiceberg.types import LongType, NestedField
 
-from dagster_ips.errors import CatalogError, IPSError, MissingTableError
-from dagster_ips.iceberg import services, unregistered
+from dagster_ips.errors import CatalogError, IPSError
+from dagster_ips.iceberg import retries, services, unregistered
 from dagster_ips.iceberg.access import check_data_access, check_metadata_access
 from dagster_ips.iceberg.capture import ChangeSet, FileSet
 from dagster_ips.iceberg.lake import Lake
@@ -30,6 +30,7 @@ from dagster_ips.iceberg.locator import PARSE_ERRORS, renewing
 from dagster_ips.iceberg.manifests import Entry, in_parallel, read_list, split_by_row_ids, write_list
 from dagster_ips.iceberg.metadata_file import logged_files
 from dagster_ips.iceberg.new_snapshot import empty_row_lineage
+from dagster_ips.iceberg.own_files import drop_with_files
 from dagster_ips.iceberg.pyiceberg_internals import replace_fields, stage_table
 from dagster_ips.iceberg.table import MAIN, TableState, write_bytes
 
@@ -43,15 +44,8 @@ TO_SNAPSHOT = "dagster-ips.to-snapshot"
 CURSOR_TABLE = "dagster-ips.cursor-table"
 CURSOR_SNAPSHOT = "dagster-ips.cursor-snapshot"
 
-_REGISTER_REFUSED = (NotImplementedError, iceberg.ForbiddenError, iceberg.BadRequestError, iceberg.RESTError)
+_REGISTER_REFUSED = (NotImplementedError, iceberg.RESTError)
 _STAGE_REFUSED = (NotImplementedError, iceberg.ForbiddenError, iceberg.BadRequestError)
-_OUTAGES = (
-    iceberg.ServerError,
-    iceberg.ServiceUnavailableError,
-    iceberg.CommitStateUnknownException,
-    iceberg.TooManyRequestsError,
-    iceberg.AuthorizationExpiredError,
-)
 _COPIED_FIELDS = (
     "last-column-id",
     "last-partition-id",
@@ -63,7 +57,7 @@ _COPIED_FIELDS = (
 
 @dataclass(frozen=True)
 class ICDCTable:
-    """What a reader needs of an ICDC table: the name, and a snapshot id for each side of each pair."""
+    """An ICDC table's name, and a snapshot id for the before and after side of each `Pair` of its change."""
 
     name: str
     main: int
@@ -153,8 +147,8 @@ def _stage(lake: Lake, name: str, source: TableState) -> TableState:
         raise _cannot_share(lake, name, source, "S3 Tables would delete the source's files along with it")
     if f"{state.location}/".startswith(f"{source.location}/"):
         raise IPSError(
-            f"{source.name}: its ICDC table would lie inside its own location, where orphan removal would "
-            "delete it. Give IPSIOManager an icdc_namespace whose location is elsewhere."
+            f"{source.name}: its ICDC table would be inside its own location, where remove_orphan_files "
+            "would delete it. Give IPSIOManager an icdc_namespace whose location is elsewhere."
         )
     check_metadata_access(state, source)
     return state
@@ -163,9 +157,9 @@ def _stage(lake: Lake, name: str, source: TableState) -> TableState:
 def _cannot_share(lake: Lake, name: str, source: TableState, cause: str) -> CatalogError:
     return CatalogError(
         f"{source.name}: catalog {lake.name!r} cannot hold a shared ICDC table in {name.rpartition('.')[0]} "
-        f"({cause}). No cursor has moved. Read the change as DataFrames, with no Changes.table and no Spark "
-        "Connect: that needs no such table. Or grant the right to create tables there, in a catalog that "
-        "can stage a table's creation."
+        f"({cause}). No cursor has moved. Read the change as DataFrames, without Changes.table or Spark "
+        "Connect, which needs no shared table. Or grant the right to create tables in that namespace, in a "
+        "catalog that supports staged table creation."
     )
 
 
@@ -174,15 +168,15 @@ def _register(lake: Lake, name: str, location: str, *, is_retry: bool = False) -
     try:
         lake.catalog.register_table(name, location)
     except PARSE_ERRORS:
-        lake.load(name)  # Registered, and then PyIceberg could not model the schema.
-    except _OUTAGES:
-        raise
+        lake.load(name)  # The table was registered, and PyIceberg then failed to parse its schema.
     except iceberg.NoSuchNamespaceError:
         if is_retry:
             raise
         lake.ensure_namespace(name)
         return _register(lake, name, location, is_retry=True)
-    except _REGISTER_REFUSED:
+    except _REGISTER_REFUSED as error:
+        if retries.is_transient(error):
+            raise
         # Staging may not check the namespace, and PyIceberg has no error type for a missing one here.
         if is_retry or lake.catalog.namespace_exists(name.rpartition(".")[0]):
             return False
@@ -229,8 +223,8 @@ def write_snapshots(
             }
             if version >= 3:
                 snapshots[identity] |= empty_row_lineage(source)
-        kind = "branch" if ref == MAIN else "tag"
-        refs[ref] = {"snapshot-id": snapshots[identity]["snapshot-id"], "type": kind}
+        ref_type = "branch" if ref == MAIN else "tag"
+        refs[ref] = {"snapshot-id": snapshots[identity]["snapshot-id"], "type": ref_type}
     main = refs[MAIN]["snapshot-id"]
     if sum(ref["snapshot-id"] == main for ref in refs.values()) == 1:
         # A service could compact and expire an untagged snapshot, which would delete the source's files.
@@ -279,7 +273,7 @@ def _properties(change: ChangeSet, now: int) -> dict[str, str]:
 def _copy_manifests(
     change: ChangeSet, side: FileSet, staged: TableState, written: list[str]
 ) -> list[ManifestFile]:
-    """Copy a side's manifests. A purge would delete shared ones, whatever `gc.enabled` says."""
+    """Copy a side's manifests. Java's purge deletes a table's manifests even if `gc.enabled` is false."""
     groups: dict[str, list[Entry]] = defaultdict(list)
     for entry in (*side.data, *side.deletes):
         groups[entry.manifest.manifest_path].append(entry)
@@ -301,15 +295,11 @@ def is_icdc(table: TableState) -> bool:
 def drop(lake: Lake, name: str, written: MetadataFiles | None = None) -> None:
     """Drop the table and delete its own metadata. Never a purge: that deletes the source's data files."""
     if found := written or _list_metadata_files(lake, name):
-        # Once the table is dropped, nothing leads to its files, and no credentials are vended for them.
-        # So it goes as late as it can, and a drop that was cut short can be repeated.
-        lists = [path for path in found.files if path.rpartition("/")[2].startswith("snap-")]
-        pointers = [path for path in found.files if path.endswith((".json", ".json.gz"))]
-        for files in (sorted({*found.files} - {*lists, *pointers}), lists):
-            lake.with_retries(name, partial(_delete_metadata, found.io, found.location, files))
-        with suppress(MissingTableError):
-            lake.with_retries(name, lambda: lake.catalog.drop_table(name))
-        lake.with_retries(name, lambda: _delete_metadata(found.io, found.location, pointers))
+        lists = {path for path in found.files if path.rpartition("/")[2].startswith("snap-")}
+        metadata_files = {path for path in found.files if path.endswith((".json", ".json.gz"))}
+        manifests = set(found.files) - lists - metadata_files
+        delete = partial(_delete_metadata, found.io, found.location)
+        drop_with_files(lake, name, [manifests, lists], metadata_files, delete)
 
 
 def _list_metadata_files(lake: Lake, name: str) -> MetadataFiles | None:
@@ -326,7 +316,7 @@ def _list_metadata_files(lake: Lake, name: str) -> MetadataFiles | None:
     return MetadataFiles(table.io, table.location, tuple(files))
 
 
-def _delete_metadata(io: FileIO, location: str, files: Sequence[str]) -> None:
+def _delete_metadata(io: FileIO, location: str, files: Collection[str]) -> None:
     def delete(path: str) -> None:
         with suppress(FileNotFoundError):
             io.delete(path)

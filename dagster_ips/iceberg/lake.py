@@ -67,7 +67,7 @@ class Lake:
         self.secrets = secrets
         self.is_read_only = is_read_only
         self.schemes: set[str] = set()
-        """Those of the locations of the tables that were loaded, such as `s3`."""
+        """The URL schemes, such as `s3`, of the tables that have been loaded."""
         self._connect = connect
         self._retry_timeout_seconds = retry_timeout_seconds
         self._catalog: Catalog | None = None
@@ -125,15 +125,15 @@ class Lake:
         if self.is_read_only:
             raise CatalogError(
                 f"{table}: catalog {self.name!r} has read_only=True, so nothing was written. Write to "
-                "another catalog, and give this one as Source(catalog=...)."
+                "another catalog, and pass this catalog as Source(catalog=...)."
             )
 
     def require_branches(self, table: str) -> None:
         if service := services.without_branches(self.catalog):
             raise CatalogError(
-                f"{table}: a batch is staged on a branch of its target, and tables in {service} have none. "
-                "Nothing was written. Put the targets in another catalog, and give this one as "
-                "Source(catalog=...)."
+                f"{table}: a batch is staged on a branch of its target, and tables in {service} have no "
+                "branches. Nothing was written. Put the targets in another catalog, and pass this catalog "
+                "as Source(catalog=...)."
             )
 
     def has_namespace(self, namespace: str) -> bool:
@@ -156,7 +156,10 @@ class Lake:
             self.with_retries(namespace, lambda: self.catalog.drop_namespace(namespace))
 
     def purge(self, table: str) -> None:
-        """Drop a table and delete every file that it names. Never for an ICDC table."""
+        """Drop a table and delete every file that it lists.
+
+        For an ICDC table those are the source's files.
+        """
         self.require_writable(table)
         self.with_retries(table, lambda: self.catalog.purge_table(table))
 
@@ -185,12 +188,13 @@ class Lake:
         if self.is_rest:
             return True
         swap = pointers.find_swap(self.catalog, table, changes_schema=changes_schema)
-        return swap is not None and table.format_version <= 3 and "encryption.key-id" not in table.properties
+        return swap is not None and table.format_version <= 3 and not table.is_encrypted
 
     def commit(self, table: TableState, requirements: Sequence[Update], updates: Sequence[Update]) -> None:
-        """Send one commit, once. A `Transaction` would retry by itself, without the requirements.
+        """Send one commit, with no retry. PyIceberg's `Transaction` would retry without the requirements.
 
-        A REST service checks the requirements. Elsewhere the table must still be exactly as given.
+        A REST service checks the requirements. In other catalogs the commit fails if the table has changed at
+        all since `table` was loaded.
         """
         self.require_writable(table.name)
         try:
@@ -215,16 +219,16 @@ class Lake:
                     f"{table.name}: the catalog refused a commit ({cause}). {_remedy(error, updates)}"
                 ) from None
             raise CommitUnknownError(
-                f"{table.name}: the catalog did not confirm a commit ({cause}). It landed whole or not at "
-                "all; run again when the catalog is up."
+                f"{table.name}: the catalog did not confirm a commit ({cause}). The commit is atomic, so it "
+                "is safe to run again when the catalog is up."
             ) from None
 
     def _swap_metadata(self, table: TableState, updates: Sequence[Update]) -> None:
         swap = pointers.find_swap(self.catalog, table)
         if swap is None:
             raise CatalogError(
-                f"{table.name}: only Spark can commit to it safely in catalog {self.name!r}. Use a SQL or "
-                "REST catalog, Hive with locks, or Glue without a lock table."
+                f"{table.name}: only Spark can commit to this table safely in catalog {self.name!r}. Use a "
+                "SQL or REST catalog, Hive with locks, or Glue without a lock table."
             )
         metadata = metadata_file.apply_updates(table, updates)
         location = metadata_file.write(table, metadata)
@@ -232,7 +236,7 @@ class Lake:
             swap(self.catalog, table, replace(table, metadata_location=location, metadata=metadata))
         except Exception as error:
             if retries.is_transient(error) or isinstance(error, PARSE_ERRORS):
-                raise  # The commit may still land.
+                raise  # The commit may still succeed, so its metadata file must stay.
             # A client that resends a request can be refused because the first attempt succeeded.
             with suppress(Exception):
                 latest = load_state(self.catalog, table.name)

@@ -63,7 +63,7 @@ def load_state(catalog: Catalog, name: str) -> TableState:
 
 
 def renewing(catalog: Catalog, name: str, io: FileIO) -> FileIO:
-    """A table's FileIO, such that it outlasts any credentials which the catalog has vended for it."""
+    """Wrap a table's FileIO so that it renews its credentials, if a REST catalog vended them."""
     is_vended = isinstance(catalog, RestCatalog) and any(
         re.match(r"(s3|gcs|adls)\..*(secret|token)", key) and value != catalog.properties.get(key)
         for key, value in io.properties.items()

@@ -54,7 +54,11 @@ _HEADER = construct_reader(META_SCHEMA, {-1: AvroFileHeader})
 
 
 def in_parallel(function: Callable[[A], B], items: Sequence[A]) -> Iterator[B]:
-    """An ordered `map` on a thread pool, with bounded read-ahead: an object store has high latency."""
+    """An ordered `map` on a thread pool, to hide an object store's latency.
+
+    Unlike PyIceberg's shared executor, this limits read-ahead, which bounds memory. After an error it also
+    waits for the running calls, so that none writes a file once the caller has cleaned up.
+    """
     if len(items) < 2:
         yield from map(function, items)
         return
@@ -65,7 +69,7 @@ def in_parallel(function: Callable[[A], B], items: Sequence[A]) -> Iterator[B]:
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Entry:
-    """A live file. Its statistics stay encoded until asked for, as they are ten times larger decoded."""
+    """A live file's manifest entry. Statistics are decoded on demand, which takes ten times the memory."""
 
     manifest: ManifestFile
     position: int
@@ -77,7 +81,7 @@ class Entry:
     rows: int
     is_equality_delete: bool
     only_target: str | None
-    """The one data file that this delete file can touch, where that is known."""
+    """For a delete file, the only data file that it applies to, if that is known."""
     row_id_offset: int | None
     """If the file inherits its row ids, their offset from the manifest's first row id."""
     raw: bytes
@@ -90,7 +94,7 @@ class Entry:
 
     @property
     def scope(self) -> tuple[int, str]:
-        # By repr, so that a NaN partition equals itself.
+        # The partition, as a key. `repr` makes a NaN partition value equal to itself.
         return self.manifest.partition_spec_id, repr(self.partition)
 
     def decode(self) -> DataFile:
@@ -213,8 +217,8 @@ class Manifests:
         location = self.table.snapshots[snapshot].manifest_list
         if location is None:
             raise IPSError(
-                f"{self.table.name}: snapshot {snapshot} has no manifest list, a form older than "
-                "Iceberg 0.7. Rewrite the table's manifests."
+                f"{self.table.name}: snapshot {snapshot} has no manifest list, as it was written before "
+                "Iceberg 0.7. Run Spark's rewrite_manifests procedure on the table."
             )
         return [row for row in map(self._with_counts, read_list(self.table.io, location)) if live_files(row)]
 
@@ -241,7 +245,10 @@ class Manifests:
     def copy(
         self, manifest: ManifestFile, keep: Sequence[Entry] | None, io: FileIO, folder: str
     ) -> ManifestFile:
-        """Write a manifest with just these entries, or all. Bytes are spliced: re-encoding loses fields."""
+        """Copy a manifest with only the entries in `keep`, or with all of them if that is `None`.
+
+        The entries' bytes are spliced, because re-encoding them with PyIceberg loses fields.
+        """
         path = f"{folder}/{uuid.uuid4().hex}-m.avro"
         if keep is None:
             content = read_bytes(self.table.io, manifest.manifest_path)

@@ -26,7 +26,7 @@ _MAX_SKEW_MS = 60_000
 
 
 def _log_timestamps(table: TableState) -> list[list[int]]:
-    """The times in each of the two logs, followed by that of the last commit."""
+    """The timestamps of the snapshot log and of the metadata log, each followed by the last commit's."""
     logs, last = (table.snapshot_log, table.metadata_log), table.metadata["last-updated-ms"]
     return [[*(entry["timestamp-ms"] for entry in log), last] for log in logs]
 
@@ -96,7 +96,7 @@ def apply_updates(table: TableState, updates: Sequence[Update]) -> dict[str, Any
 
 
 def _in_order(log: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
-    """Raise each timestamp that Java would reject as too early. A healthy log is unchanged."""
+    """Move forward each timestamp that Java would reject as too early. A valid log is unchanged."""
     ordered = [log[0]]
     for entry in log[1:]:
         floor = ordered[-1]["timestamp-ms"]
@@ -122,7 +122,7 @@ def logged_files(metadata: Mapping[str, Any]) -> set[str]:
 
 def delete_unlogged(before: TableState, after: Mapping[str, Any]) -> None:
     """Delete the files that a commit pushed out of the metadata log, if the table asks for that."""
-    if before.properties.get("write.metadata.delete-after-commit.enabled", "").lower() == "true":
+    if before.is_enabled("write.metadata.delete-after-commit.enabled"):
         for location in logged_files(before.metadata) - logged_files(after):
-            with suppress(Exception):  # The commit has landed, and must not be reported as failed.
+            with suppress(Exception):  # The commit has succeeded, and must not be reported as failed.
                 before.io.delete(location)

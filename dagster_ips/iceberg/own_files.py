@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from functools import partial
 from urllib.parse import urlparse
@@ -25,20 +25,36 @@ def drop(lake: Lake, table: TableState) -> None:
     table. So a file that was imported from another table stays.
     """
     lake.require_writable(table.name)
-    pointers = [table.metadata_location, *logged_files(table.metadata)]
-    # Each group is deleted before the one that lists it, so a drop that was cut short can be repeated.
-    for files in lake.with_retries(table.name, lambda: _listed_files(table)):
-        lake.with_retries(table.name, partial(_delete, table, files))
+    groups = lake.with_retries(table.name, lambda: _listed_files(table))
+    metadata_files = [table.metadata_location, *logged_files(table.metadata)]
+    drop_with_files(lake, table.name, groups, metadata_files, partial(_delete, table))
+
+
+def drop_with_files(
+    lake: Lake,
+    name: str,
+    groups: Iterable[Collection[str]],
+    metadata_files: Collection[str],
+    delete: Callable[[Collection[str]], None],
+) -> None:
+    """Delete each group of files, drop the table from the catalog, and then delete its metadata files.
+
+    Each group must come before the group that lists it, so that an interrupted drop can be repeated. The
+    table is dropped late, since nothing leads to its files afterwards and no credentials are vended for them.
+    """
+    for files in groups:
+        lake.with_retries(name, partial(delete, files))
     with suppress(MissingTableError):
-        lake.with_retries(table.name, lambda: lake.catalog.drop_table(table.name))
-    lake.with_retries(table.name, lambda: _delete(table, pointers))
+        lake.with_retries(name, lambda: lake.catalog.drop_table(name))
+    lake.with_retries(name, partial(delete, metadata_files))
 
 
 def _listed_files(table: TableState) -> list[set[str]]:
     """The data and delete files, the manifests, and the manifest lists of all the table's snapshots."""
     lists = {snapshot.manifest_list for snapshot in table.snapshots.values() if snapshot.manifest_list}
-    if "encryption.key-id" in table.properties:
-        return [lists]  # The other files cannot be listed here, nor decrypted by anyone without these.
+    if table.is_encrypted:
+        # Encrypted manifests cannot be listed here. Without the lists, nobody can decrypt the other files.
+        return [lists]
     manifests, files = dict[str, ManifestFile](), set[str]()
     for location in lists:
         with suppress(FileNotFoundError):
@@ -50,7 +66,7 @@ def _listed_files(table: TableState) -> list[set[str]]:
 
 
 def _own_folders(table: TableState, path: str) -> list[str]:
-    """The folders from the file's up to the one that is named for the table, if there is such a folder."""
+    """The file's parent folders, up to the one named after the table. Empty if there is no such folder."""
     name, parts = table.name.rpartition(".")[2], path.split("/")[:-1]
     for depth, part in enumerate(parts):
         # A catalog may add a suffix to the name, or name the folder by the table's UUID.

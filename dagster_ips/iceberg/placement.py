@@ -1,6 +1,6 @@
-"""Store a state table or a quarantine table with its target, under the target's protection.
+"""Store a state or quarantine table in its target's location, with the same encryption and ACLs.
 
-Such a table can hold more than the target shows, such as an email that the query hashes.
+Such a table can hold more than the target shows, such as an email address that the query hashes.
 """
 
 from __future__ import annotations
@@ -47,7 +47,10 @@ def _is_same(first: str, second: str | None) -> bool:
 
 
 def _can_use_paths(target: TableState) -> bool:
-    """Credentials that a catalog vends for a table need not reach beyond the table's location."""
+    """Whether `write.data.path` and its like are usable.
+
+    Vended credentials may only cover the table's location.
+    """
     return not (isinstance(target.io, RenewingIO) or services.is_in_s3_tables(target))
 
 
@@ -55,7 +58,8 @@ def location(target: TableState, folder: str) -> str | None:
     """The location for a new table, or `None` if the catalog chooses it."""
     if has_assigned_location(target):
         return None
-    # Beside the target if that folder is its namespace's, as other engines' orphan removal skips nothing.
+    # Prefer the namespace's folder to the target's own: other engines' orphan removal would delete files
+    # inside the target's location, whatever the folder is called.
     root = target.location if has_own_location(target) else target.location.rpartition("/")[0]
     if not _can_use_paths(target):
         root = target.properties.get(DATA_PATH, root)

@@ -16,7 +16,7 @@ from dagster_ips.iceberg.pyiceberg_internals import update_glue_entry, update_hi
 from dagster_ips.iceberg.table import TableState
 
 Swap = Callable[[Any, TableState, TableState], None]
-"""Points the catalog from one state of a table to the next, or raises `CommitFailedException`."""
+"""Moves the catalog's pointer from the old metadata file to the new, or raises `CommitFailedException`."""
 
 _POINTER = "metadata_location"
 _HIVE_LOCK_SETTINGS = ("engine.hive.lock-enabled", "iceberg.engine.hive.lock-enabled")
@@ -31,17 +31,17 @@ _GLUE_WRITABLE_FIELDS = frozenset(
 def find_swap(catalog: Catalog, table: TableState, *, changes_schema: bool = False) -> Swap | None:
     """The swap function for this catalog and table, or `None` if only Java can commit safely."""
     # Matched by name, as importing a catalog's class needs its optional packages.
-    kinds = {kind.__name__ for kind in type(catalog).__mro__}
-    if "SqlCatalog" in kinds:
+    classes = {each.__name__ for each in type(catalog).__mro__}
+    if "SqlCatalog" in classes:
         return _swap_sql
     if changes_schema:  # Hive and Glue keep a copy of the columns.
         return None
-    if "GlueCatalog" in kinds:
+    if "GlueCatalog" in classes:
         # A writer that relies on a lock table does not check the entry's version.
         return None if "lock-impl" in catalog.properties else _swap_glue
     settings = {**catalog.properties, **table.properties}
     has_locks = all(str(settings.get(key, "true")).lower() == "true" for key in _HIVE_LOCK_SETTINGS)
-    return _swap_hive if "HiveCatalog" in kinds and has_locks else None
+    return _swap_hive if "HiveCatalog" in classes and has_locks else None
 
 
 def _swap_sql(catalog: Any, old: TableState, new: TableState) -> None:
@@ -86,7 +86,7 @@ def _swap_hive(catalog: Any, old: TableState, new: TableState) -> None:
 
 
 def _hive_parameters(old: TableState, new: TableState) -> dict[str, str]:
-    """The table properties and snapshot facts that Java copies into the entry and this commit changes."""
+    """The changed parameters among those that Java copies into a Hive entry, such as the row count."""
     changed = {key: value for key, value in new.properties.items() if old.properties.get(key) != value}
     if len(new.snapshots) != len(old.snapshots):
         changed["snapshot-count"] = str(len(new.snapshots))

@@ -42,8 +42,8 @@ from dagster_ips.iceberg.table import TableState, write_bytes
 
 _MAX_FILES_TO_SEARCH = 20_000
 _SCHEMA = pa.schema(
-    pa.field(name, kind, nullable=False, metadata={"PARQUET:field_id": str(field_id)})
-    for name, kind, field_id in (
+    pa.field(name, data_type, nullable=False, metadata={"PARQUET:field_id": str(field_id)})
+    for name, data_type, field_id in (
         ("file_path", pa.string(), POSITION_DELETE_PATH),
         ("pos", pa.int64(), POSITION_DELETE_PATH - 1),
     )
@@ -83,9 +83,11 @@ def can_write(lake: Lake, table: TableState) -> bool:
 def stage(
     lake: Lake, table: TableState, base: int, branch: str, positions: Mapping[str, Sequence[int]]
 ) -> int | None:
-    """Start a branch that deletes `positions`: by data file path, rows that are all live at `base`.
+    """Create a staging branch whose first snapshot deletes `positions`.
 
-    Returns the new snapshot, or `None` with nothing written if a file is costly to find or has an old spec.
+    `positions` maps a data file's path to row positions, all of which must be live at `base`. Returns the new
+    snapshot. Returns `None`, with nothing written, if a file is expensive to find or has an old partition
+    spec.
     """
     manifests = Manifests(table)
     files = lake.with_retries(table.name, lambda: _find_entries(manifests, base, positions.keys()))

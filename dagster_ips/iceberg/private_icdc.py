@@ -27,7 +27,7 @@ _PROPERTIES = {"read.data-planning-mode": "local", "read.delete-planning-mode": 
 
 @cache
 def _scratch() -> tempfile.TemporaryDirectory[str]:
-    """Deleted when the process ends."""
+    """The folder for this process's ICDC tables, which is deleted when the process ends."""
     return tempfile.TemporaryDirectory(prefix="dagster-ips-icdc-", ignore_cleanup_errors=True)
 
 
@@ -46,7 +46,7 @@ def tasks_open_metadata(change: ChangeSet) -> bool:
 
 
 def create(change: ChangeSet, catalog: str, prefix: str) -> ICDCTable:
-    """`catalog` is the name under which Spark has the folder. No data file is read, copied or moved."""
+    """Write the change as a table. `catalog` is Spark's name for the folder. No data file is touched."""
     name = f"{re.sub(r'[^A-Za-z0-9_]', '_', prefix.rpartition('.')[2])[-100:]}_{uuid.uuid4().hex[:12]}"
     location = folder() / _NAMESPACE / name
     (location / "metadata").mkdir(parents=True)

@@ -48,34 +48,34 @@ class DeleteManifestWriter(ManifestWriterV2):
         return {**super()._meta, "content": "deletes"}
 
 
-class ImpatientRestCatalog(RestCatalog):
-    """Gives up on a service that does not answer. PyIceberg has no timeout, and no public way to its session.
+class RestCatalogWithTimeouts(RestCatalog):
+    """A REST catalog whose requests time out. PyIceberg has no timeout, and its HTTP session is private.
 
-    It takes the properties that Iceberg's Java client has for this.
+    The timeouts are set with the same properties as in Iceberg's Java client.
     """
 
     def __init__(self, name: str, **properties: str) -> None:
         super().__init__(name, **properties)
-        # With `refs`, which the service can impose, all but the newest snapshots would look expired.
+        # The service can impose the mode `refs`, in which all but the newest snapshots would look expired.
         self.properties.pop("snapshot-loading-mode", None)
 
     def _config_headers(self, session: Session) -> None:
-        """Comes before a new session's first request, which may be for a token."""
+        """PyIceberg calls this before a new session's first request, which may be the request for a token."""
         super()._config_headers(session)
         connect, read = (
-            int(self.properties.get(f"rest.client.{kind}-timeout-ms", _REST_TIMEOUT_MS)) / 1000
-            for kind in ("connection", "socket")
+            int(self.properties.get(f"rest.client.{phase}-timeout-ms", _REST_TIMEOUT_MS)) / 1000
+            for phase in ("connection", "socket")
         )
         session.request = partial(session.request, timeout=(connect, read))  # type: ignore[method-assign]
 
 
 def stage_table(catalog: Catalog, name: str, schema: Schema) -> Table:
-    """A table that is not created yet. The public transaction hides the table's FileIO and credentials."""
+    """Stage a table's creation. PyIceberg's public transaction hides the table's FileIO and credentials."""
     return catalog.create_table_transaction(name, schema)._table
 
 
 def load_rest_response(catalog: RestCatalog, name: str) -> Any:
-    """The JSON of a load-table response. PyIceberg has no public way to its authenticated session."""
+    """The JSON of a load-table response. PyIceberg's authenticated HTTP session is private."""
     path = catalog._split_identifier_for_path(name)
     response = catalog._session.get(catalog.url(Endpoints.load_table, prefixed=True, **path))
     response.raise_for_status()
@@ -88,7 +88,7 @@ def table_from_rest_response(catalog: RestCatalog, name: str, body: Mapping[str,
 
 
 def update_glue_entry(catalog: Any, table: str, edit: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
-    """Replace a Glue entry with `edit(entry)`, if its version still holds. `commit_table` rebuilds it."""
+    """Replace a Glue entry with `edit(entry)`, if its version is current. `commit_table` rebuilds it."""
     database, name = catalog.identifier_to_database_and_table(table)
     entry = catalog._get_glue_table(database, name)
     catalog._update_glue_table(database, name, edit(entry), entry["VersionId"])
@@ -97,7 +97,7 @@ def update_glue_entry(catalog: Any, table: str, edit: Callable[[dict[str, Any]],
 def update_hive_entry(
     catalog: Any, table: str, edit: Callable[[dict[str, str]], dict[str, str]], context: Mapping[str, str]
 ) -> None:
-    """Set a Hive entry's parameters to `edit(parameters)`, under its lock. `commit_table` rebuilds it."""
+    """Lock a Hive entry and set its parameters to `edit(parameters)`. `commit_table` would rebuild it."""
     from hive_metastore.ttypes import EnvironmentContext, LockState, UnlockRequest  # type: ignore[import-untyped]
 
     database, name = catalog.identifier_to_database_and_table(table)

@@ -5,17 +5,22 @@ from __future__ import annotations
 import datetime as dt
 import re
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 from typing import Any
+
+from pyiceberg.utils.datetime import datetime_to_micros
 
 Interval = tuple[Any, Any]
 
 MICROS_PER_HOUR = 3_600_000_000
 MICROS_PER_DAY = 24 * MICROS_PER_HOUR
 EPOCH = dt.datetime(1970, 1, 1, tzinfo=dt.timezone.utc)
+
+micros = datetime_to_micros
+"""Microseconds since the epoch. A naive time counts as UTC."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +77,7 @@ class ChangeRange:
         return False
 
     def at_most(self, count: int) -> ChangeRange:
-        """A superset with no more than `count` intervals. Among numbers the widest gaps are kept."""
+        """A superset with at most `count` intervals. For numbers and times, the narrowest gaps are closed."""
         spans = self.intervals
         if len(spans) <= count:
             return self
@@ -113,6 +118,12 @@ def union(ranges: Iterable[ChangeRange]) -> ChangeRange:
     return ChangeRange(tuple(intervals), has_nulls)
 
 
+def map_bounds(values: ChangeRange, lower: Callable[[Any], Any], upper: Callable[[Any], Any]) -> ChangeRange:
+    """Apply one function to each lower bound and another to each upper bound. Unbounded ends stay so."""
+    intervals = ((a if a is None else lower(a), b if b is None else upper(b)) for a, b in values.intervals)
+    return ChangeRange(tuple(intervals), values.has_nulls)
+
+
 def _merged(intervals: Iterable[Interval]) -> tuple[Interval, ...]:
     merged: list[Interval] = []
     for lower, upper in sorted(intervals, key=lambda span: (span[0] is not None, span[0])):
@@ -135,29 +146,23 @@ def _touches(end: Any, start: Any) -> bool:
 UNBOUNDED = ChangeRange(((None, None),), has_nulls=True)
 
 
-def to_python(value: Any, kind: str) -> Any:
+def to_python(value: Any, type_name: str) -> Any:
     """Convert a value from Iceberg's units (days, microseconds). `None` outside Python's range of years."""
     if value is None:
         return None
     try:
-        if kind == "date":
+        if type_name == "date":
             return EPOCH.date() + dt.timedelta(days=value)
-        if kind in ("timestamp", "timestamptz"):
+        if type_name in ("timestamp", "timestamptz"):
             moment = EPOCH + dt.timedelta(microseconds=value)
-            return moment if kind == "timestamptz" else moment.replace(tzinfo=None)
+            return moment if type_name == "timestamptz" else moment.replace(tzinfo=None)
     except OverflowError:
         return None
     return value
 
 
-def micros(moment: dt.datetime) -> int:
-    """Microseconds since the epoch. A naive time counts as UTC."""
-    aware = moment if moment.tzinfo else moment.replace(tzinfo=dt.timezone.utc)
-    return (aware - EPOCH) // dt.timedelta(microseconds=1)
-
-
 def first_day(month: int) -> int:
-    """The first day of a month, both counted from the epoch, in any year."""
+    """The first day of a month, for any year. Months and days are both counted from the epoch."""
     cycles, month = divmod(month, 4800)  # The calendar repeats every 400 years, or 146,097 days.
     return cycles * 146_097 + (dt.date(1970 + month // 12, month % 12 + 1, 1) - EPOCH.date()).days
 

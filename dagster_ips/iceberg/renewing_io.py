@@ -15,7 +15,7 @@ _LONGEST_USE_SECONDS = 60
 
 
 class RenewingIO(FileIO):
-    """Uses credentials for half of their remaining life, and at most a minute. `load` gets the next."""
+    """Calls `load` for new credentials after half of their remaining lifetime, or a minute at most."""
 
     def __init__(self, io: FileIO, load: Callable[[], FileIO]) -> None:
         self._load = load

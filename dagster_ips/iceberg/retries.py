@@ -20,7 +20,7 @@ PROGRAMMING_ERRORS = (
     AssertionError,
     RecursionError,
 )
-"""Errors that come from code, and say nothing about the catalog."""
+"""Errors that indicate a bug, and not a problem with the catalog."""
 
 # By package and class name, as most of these packages are optional.
 _TRANSIENT = {

@@ -15,7 +15,7 @@ _DECIMAL = re.compile(r"decimal\((\d+),(\d+)\)")
 
 @dataclass(frozen=True)
 class Field:
-    """A column, or a part of one. `type` is Iceberg's name, or struct, list or map."""
+    """A column or a nested field. `type` is the Iceberg type's name, or `struct`, `list` or `map`."""
 
     id: int
     type: str
@@ -30,12 +30,12 @@ def flatten(schema: Mapping[str, Any]) -> dict[Path, Field]:
     return dict(_children((), schema))
 
 
-def _children(path: Path, kind: Mapping[str, Any]) -> Iterator[tuple[Path, Field]]:
-    if "fields" in kind:
-        members = [(f["name"], f["id"], f["type"], f.get("initial-default")) for f in kind["fields"]]
+def _children(path: Path, json_type: Mapping[str, Any]) -> Iterator[tuple[Path, Field]]:
+    if "fields" in json_type:
+        members = [(f["name"], f["id"], f["type"], f.get("initial-default")) for f in json_type["fields"]]
     else:
-        parts = ("element",) if kind["type"] == "list" else ("key", "value")
-        members = [(part, kind[f"{part}-id"], kind[part], None) for part in parts]
+        parts = ("element",) if json_type["type"] == "list" else ("key", "value")
+        members = [(part, json_type[f"{part}-id"], json_type[part], None) for part in parts]
     for name, field_id, member, default in members:
         is_leaf = isinstance(member, str)
         type_name = member.replace(" ", "") if is_leaf else member["type"]
@@ -88,7 +88,7 @@ class Evolution:
     added: Mapping[Path, str]
     widened: frozenset[Path]
     redefined: tuple[Path, ...]
-    """Names that now give other values for rows already read."""
+    """Columns whose values changed for rows already processed, as when one is dropped and added again."""
 
 
 def evolution(old: Fields, new: Fields) -> Evolution:

@@ -1,4 +1,4 @@
-"""Recognize the catalog services that lack something of Iceberg's, by what they say of themselves."""
+"""Recognize catalog services that lack an Iceberg feature, by their properties and table locations."""
 
 from __future__ import annotations
 
@@ -17,5 +17,5 @@ def without_branches(catalog: Catalog) -> str | None:
 
 
 def is_in_s3_tables(table: TableState) -> bool:
-    """Amazon S3 Tables stops expiring a table that has a tag or branch, and drops none without a purge."""
+    """S3 Tables stops expiring the snapshots of a table with a tag or branch, and always purges on drop."""
     return urlparse(table.location).netloc.endswith("--table-s3")

@@ -7,9 +7,10 @@ import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 from pyiceberg.io import FileIO
+from pyiceberg.utils.properties import property_as_int
 
 from dagster_ips.errors import IPSError
 from dagster_ips.iceberg.schema import Field, Path, flatten, schema_digest
@@ -78,7 +79,7 @@ class TableState:
     io: FileIO = field(repr=False)
     config: Mapping[str, str] = field(default_factory=dict, repr=False)
     catalog: str = ""
-    """The name of the catalog that it was loaded from."""
+    """The name of the catalog that the table was loaded from."""
 
     @property
     def uuid(self) -> str:
@@ -100,17 +101,26 @@ class TableState:
     def properties(self) -> Mapping[str, str]:
         return self.metadata.get("properties") or {}
 
+    @property
+    def is_encrypted(self) -> bool:
+        """Whether the table uses Iceberg's own encryption, which PyIceberg cannot read."""
+        return "encryption.key-id" in self.properties
+
     def require_unencrypted(self) -> None:
-        if "encryption.key-id" in self.properties:
+        if self.is_encrypted:
             raise IPSError(
-                f"{self.name}: it uses Iceberg's own encryption, so its manifests cannot be read to find "
-                "what changed. Nothing was written. Give it as a lookup, or follow a copy that relies on "
-                "the storage's encryption."
+                f"{self.name}: the table uses Iceberg's own encryption, so its manifests cannot be read to "
+                "find what changed. Nothing was written. Use the table as a lookup, or use a copy that "
+                "relies on the storage's encryption as the source."
             )
+
+    def is_enabled(self, key: str) -> bool:
+        """Whether a boolean property is set. As in Java, only `true` counts."""
+        return self.properties.get(key, "").lower() == "true"
 
     def int_property(self, key: str, default: int) -> int:
         try:
-            return int(self.properties.get(key, default))
+            return cast(int, property_as_int(dict(self.properties), key, default))
         except ValueError:
             raise IPSError(
                 f"{self.name}: its property {key} is {self.properties[key]!r}. Set it to an integer."
@@ -155,7 +165,10 @@ class TableState:
             snapshot = found.parent
 
     def row_count(self, snapshot: int | None) -> int | None:
-        """From the snapshot's summary, unless equality deletes remove rows, as they do not say how many."""
+        """The row count from the snapshot's summary.
+
+        `None` if it is missing, or there are equality deletes.
+        """
         summary = self.snapshots[snapshot].summary if snapshot in self.snapshots else {}
         if "total-records" not in summary or summary.get("total-equality-deletes", "0") != "0":
             return None
@@ -190,7 +203,7 @@ class TableState:
         return self.fields if found is self.schema else flatten(found) if found else None
 
     def schema_for(self, digest: str, schema_id: int | None = None) -> dict[str, Any] | None:
-        """The schema with this digest. Of several, which differ only in order, the one with this id."""
+        """The schema with this digest. If several differ only in column order, prefer `schema_id`."""
         if digest == self.schema_digest and schema_id in (None, self.schema_id):
             return self.schema
         past = sorted(self.schemas, key=lambda each: (each["schema-id"] != schema_id, -each["schema-id"]))

@@ -31,7 +31,7 @@ def create(lake: Lake, staged: TableState, source: TableState, metadata: Mapping
         *({"action": "add-schema", "schema": {**s, "schema-id": i}} for i, s in enumerate(source.schemas)),
     ]
     for old, new in spec_ids(source).items():
-        # A spec is checked against the current schema, which may have lost the spec's column since.
+        # The service validates a spec against the current schema, which may have dropped the spec's column.
         needed = {part["source-id"] for part in source.specs[old]}
         matching = (s for s in reversed(source.schemas) if needed <= {f.id for f in flatten(s).values()})
         schema_id = schema_ids[next(matching, source.schema)["schema-id"]]

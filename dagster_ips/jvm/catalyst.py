@@ -34,19 +34,19 @@ def column_names(count: int, prefix: str = "c") -> list[str]:
 
 
 class Expression:
-    """One of Catalyst's expressions. Each fact costs a call to the JVM, so it is asked for once."""
+    """A Catalyst expression. Each property costs a py4j call, so it is cached."""
 
     def __init__(self, java: Java) -> None:
         self.java = java
 
     @cached_property
     def kind(self) -> str:
-        """The name of its class."""
+        """The expression's class name, such as `Cast` or `Alias`."""
         return str(self.java.nodeName())
 
     @cached_property
     def id(self) -> int | None:
-        """The id of the column that it is, if it is nothing more."""
+        """The attribute's id if the expression is a bare column, and otherwise `None`."""
         return int(self.java.exprId().id()) if self.kind == "AttributeReference" else None
 
     @cached_property
@@ -55,7 +55,10 @@ class Expression:
 
     @cached_property
     def type_name(self) -> str:
-        """Such as `long` or `decimal(9,2)`. Unlike `Catalyst.type_of`, it takes the JVM's own types too."""
+        """Such as `long` or `decimal(9,2)`.
+
+        Unlike `Catalyst.type_of`, this works for types that PySpark lacks.
+        """
         return str(self.java.dataType().typeName())
 
     @cached_property
@@ -86,7 +89,7 @@ def function_of(measure: Expression) -> Expression:
 
 
 class Catalyst:
-    """One session's JVM."""
+    """Access to Catalyst in one session's JVM."""
 
     def __init__(self, spark: SparkSession) -> None:
         self.spark = spark
@@ -116,7 +119,7 @@ class Catalyst:
         return self._classes[name]
 
     def compiled(self, name: str) -> Java:
-        """An instance of a class in the folder `java`. The compiler is the one that Spark itself uses."""
+        """An instance of a class in `jvm/java/`, compiled with Janino, which Spark ships."""
         if name not in self._classes:
             compiler = self.java_class("org.codehaus.janino.SimpleCompiler")()
             compiler.setParentClassLoader(self.session.getClass().getClassLoader())
@@ -133,7 +136,10 @@ class Catalyst:
         return list(self.compiled("Trees").find(self.seq([plan]), f"{_CATALYST}.plans.logical.{class_name}"))
 
     def with_new_seeds(self, plan: Java, random_functions: Sequence[Java]) -> Java:
-        """A random value comes from a seed and the row's position, so a seed must never be used twice."""
+        """Reseed these functions.
+
+        A value depends on the seed and the row's position, so a reused seed repeats it.
+        """
         reseeded = {each: each.withNewSeed(secrets.randbits(62)) for each in random_functions}
         return plan.transformAllExpressionsWithSubqueries(self.rule(reseeded))
 
@@ -161,7 +167,7 @@ class Catalyst:
         return bool(tree.containsPattern(self._classes[key]))
 
     def is_volatile(self, expression: Expression) -> bool:
-        """Whether it depends on time or chance."""
+        """Whether the expression is non-deterministic, or reads the clock as `current_date()` does."""
         java = expression.java
         return expression.id is None and (not java.deterministic() or self.contains(java, "CURRENT_LIKE"))
 
@@ -204,8 +210,8 @@ class Catalyst:
     def emptied(self, plan: Java) -> Java:
         return self.plan_class("LocalRelation").fromExternalRows(plan.output(), self.nil)
 
-    def java_type(self, kind: T.DataType) -> Java:
-        return self.java_class("org.apache.spark.sql.types.DataType").fromJson(kind.json())
+    def java_type(self, data_type: T.DataType) -> Java:
+        return self.java_class("org.apache.spark.sql.types.DataType").fromJson(data_type.json())
 
     def type_of(self, expression: Expression) -> T.DataType:
         if isinstance(expression, Column):
@@ -219,9 +225,9 @@ class Catalyst:
         return tuple(map(Column, items(plan.output()), fields))
 
     def to_frame(self, plan: Java, expressions: Sequence[Expression]) -> DataFrame:
-        """The expressions over the plan's rows, under `column_names`.
+        """Evaluate the expressions over the plan, as a DataFrame whose columns are named by `column_names`.
 
-        A collation is taken off, so that comparing two of these rows compares their bytes.
+        Collations are removed, so that comparing two of these rows compares their bytes.
         """
         named = []
         for expression, name in zip(expressions, column_names(len(expressions)), strict=True):
@@ -237,7 +243,7 @@ class Catalyst:
         return DataFrame(self._dataset_of(self.session, plan), self.spark)
 
     def to_plan(self, rows: DataFrame, output: Sequence[Column]) -> Java:
-        """The rows as a plan with these attributes, so that it can stand for the operator that has them."""
+        """The rows as a plan with these output attributes, to replace the operator that has them."""
         plan, named = rows._jdf.queryExecution().analyzed(), []
         for column, java, field in zip(output, items(plan.output()), rows.schema.fields, strict=True):
             if field.dataType.simpleString() != column.type.simpleString():
@@ -247,12 +253,12 @@ class Catalyst:
         return self.project(named, plan)
 
     def _with_own_field_names(self, column: Column) -> Java:
-        """The column, cast by position to its own type, in which each field has a name that SQL can refer to.
+        """Cast a column by position to its own type, with unique field names that SQL can refer to.
 
-        Spark moves an operator below a union with no cast, so the values may come with other field names.
+        Spark pushes operators below a union without a cast, so a struct may arrive with other field names.
         """
-        kind = with_unique_field_names(column.type)
-        java_type = column.java.dataType() if kind == column.type else self.java_type(kind)
+        unique = with_unique_field_names(column.type)
+        java_type = column.java.dataType() if unique == column.type else self.java_type(unique)
         return self.cast(column.java, java_type.asNullable())
 
     def _without_collation(self, data_type: Java) -> Java:

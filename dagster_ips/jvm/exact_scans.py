@@ -24,7 +24,10 @@ _INEXACT_TYPES = ("float", "double", "uuid")
 
 
 def with_exact_filters(rows: DataFrame, table: TableState) -> DataFrame:
-    """`rows` is a plain read of the table, or of one of its ICDC tables."""
+    """Keep inexact filters from reaching Iceberg.
+
+    `rows` is a plain read of the table or of its ICDC table.
+    """
     if is_connect(rows.sparkSession):
         return _with_hidden_columns(rows, table)
     catalyst = Catalyst.of(rows.sparkSession)
@@ -32,7 +35,7 @@ def with_exact_filters(rows: DataFrame, table: TableState) -> DataFrame:
 
 
 def _with_hidden_columns(rows: DataFrame, table: TableState) -> DataFrame:
-    """Spark Connect gives no access to a scan. But no filter on `greatest(x, x)`, which is x, is pushed."""
+    """Spark Connect hides the scan, so wrap columns in `greatest(x, x)`, which blocks pushdown."""
     is_orc = table.properties.get("write.format.default", "").lower() == "orc"
     partitioned_by = {part.get("source-id") for part in table.spec}
     containers = {path for path, field in table.fields.items() if field.type in ("list", "map")}

@@ -1,8 +1,9 @@
-"""Know a JVM's exception by its class, over py4j or Spark Connect."""
+"""Classify a JVM exception by its class or Spark error condition, over py4j or Spark Connect."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -15,7 +16,7 @@ from dagster_ips.spark.session import explain, is_from_spark
 COMMIT_FAILED = "org.apache.iceberg.exceptions.CommitFailedException"
 VALIDATION = "org.apache.iceberg.exceptions.ValidationException"
 LOST_CHECKPOINT = "org.apache.spark.rdd.LocalCheckpointRDD"
-"""It throws a plain SparkException, and only ever because a block is lost."""
+"""This class throws a plain SparkException, and only when a checkpointed block is lost."""
 
 _FROM_DATA = (
     "java.lang.ArithmeticException",
@@ -33,57 +34,80 @@ _CONNECT_CAUSE = re.compile(
 )
 
 
+def _java_causes(error: BaseException) -> Iterator[Any]:
+    """The JVM's exception behind a py4j error, and then its causes. Spark Connect has none."""
+    java: Any = getattr(error, "java_exception", None) or getattr(error, "_origin", None)
+    for _ in range(_MAX_CAUSES):
+        if java is None:
+            return
+        yield java
+        java = java.getCause()
+
+
 def classes(error: BaseException) -> set[str]:
     """The classes of the exception and its causes, their superclasses, and the classes that threw them."""
     found: set[str] = set()
     with suppress(Exception):  # The JVM may be gone.
-        java: Any = getattr(error, "java_exception", None) or getattr(error, "_origin", None)
-        if java is None and type(error).__module__.startswith("pyspark.errors.exceptions.connect"):
+        if type(error).__module__.startswith("pyspark.errors.exceptions.connect"):
             # Spark Connect hands over the causes only as a rendered stack.
-            for kind, frames in _CONNECT_CAUSE.findall(getattr(error, "_stacktrace", None) or ""):
-                found |= {kind, *re.findall(r"\tat ([\w.$]+)\.[^.(]+\(", frames)}
-        for _ in range(_MAX_CAUSES):
-            if java is None:
-                break
-            kind, stack = java.getClass(), java.getStackTrace()
-            while kind is not None:
-                found.add(kind.getName())
-                kind = kind.getSuperclass()
+            for name, frames in _CONNECT_CAUSE.findall(getattr(error, "_stacktrace", None) or ""):
+                found |= {name, *re.findall(r"\tat ([\w.$]+)\.[^.(]+\(", frames)}
+        for java in _java_causes(error):
+            java_class, stack = java.getClass(), java.getStackTrace()
+            while java_class is not None:
+                found.add(java_class.getName())
+                java_class = java_class.getSuperclass()
             found |= {stack[i].getClassName() for i in range(min(len(stack), _TOP_FRAMES))}
-            java = java.getCause()
     return found
 
 
+def has_condition(error: BaseException, prefix: str) -> bool:
+    """Whether the error or one of its causes has a Spark error condition such as `UNRESOLVED_COLUMN`."""
+    with suppress(Exception):  # The JVM may be gone.
+        for each in (error, *_java_causes(error)):
+            # Spark 3.5 calls a condition an error class.
+            getter = next((name for name in ("getCondition", "getErrorClass") if name in dir(each)), None)
+            if getter and (getattr(each, getter)() or "").startswith(prefix):
+                return True
+    return False
+
+
 def translate(table: str, error: BaseException, secrets: tuple[str, ...]) -> IPSError:
-    """One of our errors for a Spark failure, with a remedy and no Java stack."""
+    """Convert a Spark failure to an `IPSError` with a remedy and no Java stack trace."""
     cause = redact(explain(error), secrets)
-    thrown, kind = classes(error), IPSError
+    thrown, error_type = classes(error), IPSError
+    is_unresolved = has_condition(error, "UNRESOLVED_COLUMN")
     if COMMIT_FAILED in thrown:
-        kind, remedy = ConflictError, "Another writer came first; run again."
+        error_type, remedy = ConflictError, "Another writer came first; run again."
     elif LOST_CHECKPOINT in thrown:
-        kind, remedy = LostExecutorError, "Run again. If executors keep being lost, give them more memory."
-    elif re.search(r"UNRESOLVED_COLUMN.*? name `(_row_id|_last_updated_sequence_number|_file|_pos)`", cause):
-        remedy = "Changed rows have no metadata columns once rows are removed. Use a key of the source's own."
+        error_type, remedy = (
+            LostExecutorError,
+            "Run again. If executors keep being lost, give them more memory.",
+        )
+    elif is_unresolved and re.search(r"name `(_row_id|_last_updated_sequence_number|_file|_pos)`", cause):
+        remedy = (
+            "Changed rows have no metadata columns once rows are removed from the source. Use one of the "
+            "source's own columns as the key."
+        )
     elif isinstance(error, NotImplementedError) and "localCheckpoint" in cause:
         remedy = "Spark Connect 3.5 cannot checkpoint rows. Use Spark 4, or Spark 3.5 without Connect."
-    elif "UNRESOLVED_COLUMN" in cause:
+    elif is_unresolved:
         remedy = "Correct the column's name in the function, strategy, source, audit or partition_expr."
     elif re.search("ClassNotFound|NoClassDefFound|No suitable driver|Cannot find catalog plugin", cause):
+        # Matched by text: Iceberg reports a class that it cannot load only in the message.
         remedy = "A jar is missing: start Spark with catalog.spark_config(), or add it to your own jars."
     else:
-        remedy = "Nothing was left half published; fix the cause and run again."
-    return kind(f"{table}: Spark failed: {cause.rstrip('.;')}. {remedy}")
+        remedy = "Nothing was partly published. Fix the cause and run again."
+    return error_type(f"{table}: Spark failed: {cause.rstrip('.;')}. {remedy}")
 
 
 def is_from_plan(error: BaseException) -> bool:
-    """Whether Spark refused a plan, or met what it takes for an error of its own."""
-    return isinstance(error, AnalysisException) or (
-        is_from_spark(error) and "[INTERNAL_ERROR" in explain(error)
-    )
+    """Whether Spark rejected a plan, or reported an internal error."""
+    return isinstance(error, AnalysisException) or has_condition(error, "INTERNAL_ERROR")
 
 
 def is_from_data(error: BaseException) -> bool:
-    """Whether an expression failed on a value, or Spark refused a plan. An outage is neither."""
+    """Whether an expression failed on a value, or Spark rejected a plan. False for an outage."""
     return is_from_spark(error) and (
         isinstance(error, PythonException) or not classes(error).isdisjoint(_FROM_DATA)
     )

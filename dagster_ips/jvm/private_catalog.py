@@ -1,4 +1,4 @@
-"""Give a Spark session a catalog of its own, whose tables are read with a source's credentials."""
+"""Add a catalog for private ICDC tables to a Spark session. They are read with the source's credentials."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from dagster_ips.spark import sql
 
 _HADOOP_IO = "org.apache.iceberg.hadoop.HadoopFileIO"
 _RESOLVING_IO = "org.apache.iceberg.io.ResolvingFileIO"
-# For a source's FileIO, one that opens the same locations and the local disk too.
+# For each FileIO that a source may have, one that opens the same locations and also the local disk.
 _FILE_IOS = {
     _HADOOP_IO: _HADOOP_IO,
     _RESOLVING_IO: _RESOLVING_IO,
@@ -22,14 +22,20 @@ _FILE_IOS = {
     "org.apache.iceberg.azure.adlsv2.ADLSFileIO": _RESOLVING_IO,
     "org.apache.iceberg.gcp.gcs.GCSFileIO": _RESOLVING_IO,
 }
-_OF_THE_CATALOG = ("catalog-impl", "lock-impl", "metrics-reporter-impl", "default-namespace", "encryption.")
+_CATALOG_ONLY_PROPERTIES = (
+    "catalog-impl",
+    "lock-impl",
+    "metrics-reporter-impl",
+    "default-namespace",
+    "encryption.",
+)
 
 
 def attach(spark: SparkSession, source: TableState, folder: Path) -> str | None:
-    """Returns the catalog's name, or `None` if the source has a FileIO that only its own catalog can make.
+    """Define the private catalog and return its name, or `None` if the source has a custom FileIO.
 
-    Spark loads the source for this, so the credentials are those that its catalog vends for it now. They
-    go straight to the catalog, and never into the session's settings.
+    Spark loads the source here, to get the credentials that its catalog currently vends. They are passed
+    straight to the private catalog, and never stored in the session's settings.
     """
     jvm: Java = spark._jvm
     table = jvm.org.apache.iceberg.spark.Spark3Util.loadIcebergTable(
@@ -37,8 +43,8 @@ def attach(spark: SparkSession, source: TableState, folder: Path) -> str | None:
     )
     if "table-uuid" in source.metadata and table.uuid().toString() != source.uuid.lower():
         raise IPSError(
-            f"{source.name}: PyIceberg and Spark see two different tables. Nothing was written. If it was "
-            "just recreated, run again. Otherwise they use different catalogs under the name "
+            f"{source.name}: PyIceberg and Spark see two different tables. Nothing was written. If the "
+            "table was just recreated, run again. Otherwise the two use different catalogs under the name "
             f"{source.catalog!r}: start Spark with catalog.spark_config()."
         )
     io = table.io()
@@ -51,7 +57,9 @@ def attach(spark: SparkSession, source: TableState, folder: Path) -> str | None:
         _define(spark, name, source.catalog, folder)
     elif is_shared_by_tables:
         return name
-    options = {key: value for key, value in properties.items() if not key.startswith(_OF_THE_CATALOG)}
+    options = {
+        key: value for key, value in properties.items() if not key.startswith(_CATALOG_ONLY_PROPERTIES)
+    }
     options |= {**_settings(folder), "io-impl": file_io}
     # Spark builds a catalog once and ignores later settings, so new credentials initialize it again.
     catalog = spark._jsparkSession.sessionState().catalogManager().catalog(name)

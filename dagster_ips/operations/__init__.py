@@ -1,1 +1,1 @@
-"""What an operator can ask of incremental assets: status, plan, verify, reset and clean."""
+"""The operations behind the command line: status, plan, explain, verify, reset, clean and doctor."""

@@ -94,7 +94,7 @@ class Project:
         return self._open(asset.resources[asset.incremental.io_manager_key])
 
     def environments(self) -> list[Environment]:
-        """One for each IO manager, also for one that no asset uses any more."""
+        """An environment for each IO manager, including one that no asset uses."""
         return [self._open(manager) for manager in {id(m): m for m in self._managers}.values()]
 
     def describe(self, asset: Asset, error: Exception) -> str:

@@ -1,1 +1,1 @@
-"""The work done in Spark: changed rows, strategies, staged writes and audits."""
+"""Building blocks on PySpark's public API: sessions, deltas, key sets, DDL, staged writes and audits."""

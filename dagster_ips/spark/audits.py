@@ -21,11 +21,11 @@ class Audit:
     Args:
         name: The check's name: letters, digits and underscores.
         expect: A SQL condition that each row must meet. A row for which it is NULL does not meet it.
-        violations: In place of `expect`, a function from the rows to those that offend.
+        violations: In place of `expect`, a function that takes the rows and returns those that fail.
         blocking: Whether a failure stops the batch from being published. Otherwise it warns.
         scope: `"batch"` sees the rows that the batch wrote, and `"table"` the whole staged table.
         on_failure: With `expect`, publish the batch without the rows that fail, and warn. `"drop"` leaves
-            them out, and `"quarantine"` moves them to the asset's `quarantine_table`. `blocking` then is
+            them out, and `"quarantine"` moves them to the asset's `quarantine_table`. `blocking` is then
             `False`.
 
     Raises:
@@ -66,7 +66,9 @@ class Audit:
         if not isinstance(self.expect, str | None) or not (
             self.violations is None or callable(self.violations)
         ):
-            raise DefinitionError(f"Audit {self.name}: give expect= SQL as text, or violations= a function.")
+            raise DefinitionError(
+                f"Audit {self.name}: expect= takes a SQL string, and violations= takes a function."
+            )
         if not isinstance(self.blocking, bool):
             raise DefinitionError(f"Audit {self.name}: blocking is {self.blocking!r}. Give True or False.")
         if self.scope not in ("batch", "table"):
@@ -78,7 +80,8 @@ class Audit:
             )
         if self.on_failure and (self.violations or self.scope == "table"):
             raise DefinitionError(
-                f"Audit {self.name}: on_failure judges each row by itself. Give expect=, and no scope."
+                f"Audit {self.name}: on_failure applies to single rows, so it needs expect=. Remove "
+                "violations= and scope='table'."
             )
         if self.on_failure:
             object.__setattr__(self, "blocking", False)
@@ -91,7 +94,10 @@ class AuditResult:
     sample: Sample
     quarantine_table: str | None = None
     rows_taken_out: int | None = None
-    """Under `on_failure`. A row that fails several such audits counts for the first."""
+    """The rows that `on_failure` dropped or quarantined.
+
+    A row that fails several audits counts for the first.
+    """
 
     def __add__(self, later: AuditResult) -> AuditResult:
         taken_out = (

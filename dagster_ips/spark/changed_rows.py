@@ -15,7 +15,10 @@ from dagster_ips.spark.rows import union
 def read_snapshot(
     spark: SparkSession, table: str, snapshot: int, *more: str, file_open_bytes: int | None = None
 ) -> DataFrame:
-    """`table` is quoted. The rows have that snapshot's schema, which may not be today's."""
+    """Read a snapshot of `table`, a quoted name.
+
+    The rows have that snapshot's schema, not the current one.
+    """
     relation = f"{table} VERSION AS OF {snapshot:d}"
     if file_open_bytes is not None and not spark.version.startswith("3."):  # Spark 3 has no such clause.
         relation += f" WITH ('file-open-cost' = '{file_open_bytes:d}')"
@@ -34,9 +37,9 @@ class ChangedRows:
         needs_netting: bool,
         prepare: Callable[[DataFrame], DataFrame] = lambda rows: rows,
     ) -> None:
-        """`needs_netting`: `raw` may hold rows that were only copied, or that came and went in the batch.
+        """Pass `needs_netting` if the files may hold rows that were rewritten, or added and removed again.
 
-        `prepare` is applied to each read of the table, before any filter can reach it.
+        `prepare` is applied to each read of the table, before any filter can be pushed down to it.
         """
         self.main = prepare(main)
         self._prepare = prepare

@@ -29,9 +29,9 @@ class SparkCommitter:
         self.spark.catalog.refreshTable(name)
         self.spark.sql(f"ALTER TABLE {name} {clause}")
 
-    def create_ref(self, table: TableState, name: str, kind: str, snapshot: int) -> None:
+    def create_ref(self, table: TableState, name: str, ref_type: str, snapshot: int) -> None:
         where = f"AS OF VERSION {snapshot:d} RETAIN {REF_AGE_DAYS} DAYS"
-        self._alter(table, f"CREATE {kind} IF NOT EXISTS {sql.quote(name)} {where}")
+        self._alter(table, f"CREATE {ref_type} IF NOT EXISTS {sql.quote(name)} {where}")
 
     def update_tags(self, table: TableState, add: Mapping[str, int], drop: Collection[str]) -> None:
         for name, snapshot in add.items():

@@ -11,9 +11,9 @@ from pyspark.sql import Column, DataFrame, Window, functions as F, types as T
 from dagster_ips.spark import sql
 from dagster_ips.spark.delta import ADDED_COPIES, WEIGHT, Delta
 from dagster_ips.spark.rows import Sample, materialize, sample
-from dagster_ips.spark.types import comparable, parts
+from dagster_ips.spark.types import comparable, has_floats
 
-# A floating sum depends on the order of its terms, in about these last digits.
+# A floating-point sum depends on the order of its terms, by about this relative error.
 _RELATIVE_ERROR = {"double": 1e-12, "float": 1e-6}
 _VALUES, _REST, _NUMBERS, _RANK, _IS_CLOSE = (
     f"_ips_{name}" for name in ("values", "rest", "numbers", "rank", "close")
@@ -31,9 +31,9 @@ class Difference:
     missing_sample: Sample = ()
     extra_sample: Sample = ()
     missing_columns: tuple[str, ...] = ()
-    """In the function's output, and not in the target. Rows are compared without them."""
+    """Columns that the function returns and the target lacks. Rows are compared without them."""
     extra_columns: tuple[str, ...] = ()
-    """Published by the asset, and no longer in the function's output."""
+    """Columns that the asset has published, and that the function does not return now."""
 
     @property
     def exists(self) -> bool:
@@ -49,9 +49,10 @@ def compare(
     tolerance: float = 0,
     samples: int = 0,
 ) -> Difference:
-    """Floating numbers in the columns `summed` may differ in their last digits. All else is exact.
+    """Compare two multisets of rows. Values must be equal, except for floats in the columns `summed`.
 
-    They may also differ by `tolerance`, which is relative to their size, or absolute below a size of 1.
+    Those floats may differ in their last digits, or by `tolerance`. The tolerance is relative, and absolute
+    for values below 1.
     """
     columns = sql.quoted(name for name in expected.columns if name not in ignored) or ["'a row' AS row"]
     both = Delta(added=expected, removed=stored).map(lambda side: side.selectExpr(*columns))
@@ -62,7 +63,7 @@ def compare(
     ).collect()[0]
     stored_rows = expected_rows - missing_rows + extra_rows
     missing, extra = Delta.from_consolidated(rows).sides
-    inexact = [f.name for f in missing.schema.fields if f.name in summed and _has_floats(f.dataType)]
+    inexact = [f.name for f in missing.schema.fields if f.name in summed and has_floats(f.dataType)]
     if missing_rows and extra_rows and inexact:
         missing, extra = _without_near_pairs(missing, extra, inexact, tolerance)
         pairs = missing_rows - missing.count()
@@ -77,24 +78,24 @@ def compare(
     )
 
 
-def _has_floats(kind: T.DataType) -> bool:
-    return any(k.typeName() in _RELATIVE_ERROR for k in (kind, *(member for _, member in parts(kind))))
-
-
 def _without_near_pairs(
     missing: DataFrame, extra: DataFrame, inexact: list[str], tolerance: float
 ) -> tuple[DataFrame, DataFrame]:
-    """Among rows that agree in all else, pair the two sides in order. Rounding would split close values."""
+    """Remove the pairs of a missing and an extra row that differ only by floating-point error.
+
+    Rows that are equal in their other values are sorted by their floats, and paired by rank. Rounding the
+    floats instead would separate close values on either side of a boundary.
+    """
     fields = missing.schema.fields
     rows = Delta(added=missing, removed=extra).weighted()
     values = {
         f.name: F.expr(comparable(sql.quote(f.name), f.dataType)).alias(f"f{i}") for i, f in enumerate(fields)
     }
     rows = rows.withColumn(_VALUES, F.struct(*(values[name] for name in inexact)))
-    kind = rows.schema[_VALUES].dataType
+    data_type = rows.schema[_VALUES].dataType
     exact = [value for name, value in values.items() if name not in inexact]
-    rows = rows.withColumn(_REST, F.struct(*exact, _blanked(F.col(_VALUES), kind).alias("shape")))
-    rows = rows.withColumn(_NUMBERS, _numbers(F.col(_VALUES), kind))
+    rows = rows.withColumn(_REST, F.struct(*exact, _blanked(F.col(_VALUES), data_type).alias("shape")))
+    rows = rows.withColumn(_NUMBERS, _numbers(F.col(_VALUES), data_type))
     rows = rows.withColumn(_RANK, F.row_number().over(Window.partitionBy(_REST, WEIGHT).orderBy(_NUMBERS)))
     pair = Window.partitionBy(_REST, _RANK)
     rows = rows.select(
@@ -115,26 +116,26 @@ def _is_near(a: Column, b: Column, tolerance: float) -> Column:
     return x.eqNullSafe(y) | (gap < a["error"] * size) | is_tolerated
 
 
-def _blanked(value: Column, kind: T.DataType) -> Column:
-    """A comparable value, which holds only structs and arrays, without its floating numbers."""
-    if isinstance(kind, T.StructType):
-        members = (_blanked(value[f.name], f.dataType).alias(f.name) for f in kind.fields)
+def _blanked(value: Column, data_type: T.DataType) -> Column:
+    """The result of `comparable`, with each float replaced by whether it is NULL."""
+    if isinstance(data_type, T.StructType):
+        members = (_blanked(value[f.name], f.dataType).alias(f.name) for f in data_type.fields)
         return F.when(value.isNotNull(), F.struct(*members))
-    if isinstance(kind, T.ArrayType):
-        element_type = kind.elementType
+    if isinstance(data_type, T.ArrayType):
+        element_type = data_type.elementType
         return F.transform(value, lambda element: _blanked(element, element_type))
-    return value.isNull() if kind.typeName() in _RELATIVE_ERROR else value
+    return value.isNull() if data_type.typeName() in _RELATIVE_ERROR else value
 
 
-def _numbers(value: Column, kind: T.DataType) -> Column:
-    """The floating numbers of a comparable value as one array, each with the error that it may have."""
-    if isinstance(kind, T.StructType):
+def _numbers(value: Column, data_type: T.DataType) -> Column:
+    """The floats in a result of `comparable` as one array, each with its allowed relative error."""
+    if isinstance(data_type, T.StructType):
         return F.concat(
-            *(_numbers(value[f.name], f.dataType) for f in kind.fields if _has_floats(f.dataType))
+            *(_numbers(value[f.name], f.dataType) for f in data_type.fields if has_floats(f.dataType))
         )
-    if isinstance(kind, T.ArrayType):
-        element_type = kind.elementType
+    if isinstance(data_type, T.ArrayType):
+        element_type = data_type.elementType
         inner = F.flatten(F.transform(value, lambda element: _numbers(element, element_type)))
         return F.coalesce(inner, F.array().cast("array<struct<value:double,error:double>>"))
-    error = F.lit(_RELATIVE_ERROR[kind.typeName()])
+    error = F.lit(_RELATIVE_ERROR[data_type.typeName()])
     return F.array(F.struct(value.cast("double").alias("value"), error.alias("error")))

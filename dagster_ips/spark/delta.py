@@ -1,4 +1,4 @@
-"""The one type for a change to a bag of rows."""
+"""A delta: the rows added to and removed from a multiset of rows."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from dagster_ips.spark.session import core_count
 from dagster_ips.spark.types import can_be_key, comparable, is_float, is_negative_zero, is_nested
 
 WEIGHT = "_ips_weight"
-"""The one encoding of a row's sign: copies added less copies removed. A stored row has the weight 0."""
+"""The column that holds a row's multiplicity: copies added minus copies removed. A stored row has 0."""
 ADDED_COPIES = "_ips_added"
 _SIGNS = "_ips_signs"
 _TASKS_PER_CORE = 3
@@ -26,7 +26,7 @@ def with_weight(rows: DataFrame, weight: int) -> DataFrame:
 
 @dataclass(frozen=True)
 class Delta:
-    """Rows added and rows removed. `removed` is `None` where it is known without a job that none were."""
+    """Rows added and rows removed. `removed` is `None` if it is known to be empty without running a job."""
 
     added: DataFrame
     removed: DataFrame | None = None
@@ -58,10 +58,12 @@ class Delta:
     ) -> DataFrame:
         """Each distinct row once, with its total `WEIGHT` and its number of `ADDED_COPIES`.
 
-        Given `stored` rows, the latter is how often the row is there once the change is applied to them.
-        `where` is a condition on those two. Wide rows are materialized while packed, so that a job which
-        reads few of their columns compiles no code for the others. A query can see the order of a map's
-        entries, so that order tells rows apart, unless `sorts_maps` is set.
+        If `stored` rows are given, `ADDED_COPIES` is the number of copies after the delta is applied to them.
+        `where` is a condition on those two columns. Two maps with their entries in different orders count as
+        different, since a query can see that order, unless `sorts_maps` is set.
+
+        Wide rows are materialized while packed into arrays, so that a job which reads few columns compiles no
+        code for the others.
         """
         rows, copies = self.weighted(), f"count_if({WEIGHT} > 0)"
         if stored is not None:
@@ -86,9 +88,10 @@ class Delta:
         return (net if removed else Delta(net.added) if added else None), added, removed
 
     def materialized(self) -> Delta:
-        """The same change, with both sides computed once and together.
+        """The same delta, with both sides computed once, in one job.
 
-        Each side then has the partitions of both, so they are capped: they would double with each join.
+        Each side then has the Spark partitions of both. Their number is capped, or it would double with each
+        join.
         """
         if self.removed is None:
             return self.map(materialize)
@@ -96,7 +99,11 @@ class Delta:
         return Delta(*(rows.where(f"{WEIGHT} {sign} 0").drop(WEIGHT) for sign in "><"))
 
     def checksums(self, group: str) -> DataFrame:
-        """For each value `g` of an expression, its `n` added rows and whether it `differs` for certain."""
+        """Compare the two sides by checksum, for each value `g` of the expression `group`.
+
+        `n` is the number of added rows. If `differs` is true the sides differ; if false, they probably do
+        not.
+        """
         content = (
             sql.quote(f.name) if can_be_key(f.dataType) else comparable(sql.quote(f.name), f.dataType)
             for f in self.added.schema.fields
@@ -115,14 +122,14 @@ def _consolidate(weighted: DataFrame, copies: str, sorts_maps: bool) -> DataFram
     groups, firsts, restored = [], [], []
     signs: list[str] = []
     for i, field in enumerate(field for field in weighted.schema.fields if field.name != WEIGHT):
-        name, kind = sql.quote(field.name), field.dataType
-        if is_nested(kind):
-            groups.append(f"{_group_key(name, kind, sorts_maps)} AS _ips_{i}")
+        name, data_type = sql.quote(field.name), field.dataType
+        if is_nested(data_type):
+            groups.append(f"{_group_key(name, data_type, sorts_maps)} AS _ips_{i}")
             firsts.append(f"first({name}) AS {name}")
         else:
             groups.append(name)
-        if is_float(kind):  # Grouping turns -0.0 into 0.0, so the sign is grouped beside it.
-            zero = f"CAST('-0.0' AS {kind.typeName()})"
+        if is_float(data_type):  # Grouping turns -0.0 into 0.0, so the sign is grouped beside it.
+            zero = f"CAST('-0.0' AS {data_type.typeName()})"
             restored.append(f"IF({_SIGNS}[{len(signs)}], {zero}, {name}) AS {name}")
             signs.append(is_negative_zero(name))
         else:
@@ -134,11 +141,11 @@ def _consolidate(weighted: DataFrame, copies: str, sorts_maps: bool) -> DataFram
     return grouped.selectExpr(*restored, WEIGHT, ADDED_COPIES)
 
 
-def _group_key(value: str, kind: T.DataType, sorts_maps: bool) -> str:
+def _group_key(value: str, data_type: T.DataType, sorts_maps: bool) -> str:
     """Like `comparable`, but cheaper for a long array, as it need not sort in any particular order."""
-    if not isinstance(kind, T.ArrayType) or is_nested(kind.elementType):
-        return comparable(value, kind, sorts_maps=sorts_maps)
-    if is_float(kind.elementType):
+    if not isinstance(data_type, T.ArrayType) or is_nested(data_type.elementType):
+        return comparable(value, data_type, sorts_maps=sorts_maps)
+    if is_float(data_type.elementType):
         return sql.struct([value, f"transform({value}, _ips_item -> {is_negative_zero('_ips_item')})"])
     return value
 
@@ -149,6 +156,6 @@ def differing(consolidated: DataFrame) -> DataFrame:
 
 
 def repeat(consolidated: DataFrame, times: str) -> DataFrame:
-    """Each row as often as the expression says, and not at all where that is under 1."""
+    """Repeat each row `times` times, and drop the rows where that SQL expression is below 1."""
     copies = F.expr(f"explode(sequence(1L, {times}))").alias("_ips_copy")
     return consolidated.where(f"{times} > 0").select("*", copies).drop(WEIGHT, ADDED_COPIES, "_ips_copy")

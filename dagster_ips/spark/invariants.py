@@ -15,7 +15,8 @@ from dagster_ips.spark.rows import materialize
 REMOVED_ROW_NOT_STORED = "a removed row was not found among the stored rows"
 
 _FLAGS = "_ips_flags"
-# What is known of a key: it was asked for, it gained or lost a row, and it has new or old rows.
+# Flags for a key: it is to be recomputed, an input row was added or removed, and it has new or old output
+# rows.
 _ASKED, _ADDED, _REMOVED, _NEW, _OLD = (1 << bit for bit in range(5))
 
 
@@ -27,14 +28,17 @@ class ChangedKeys:
 
     @classmethod
     def of(cls, changes: Iterable[Delta], *, is_small: bool) -> ChangedKeys:
-        """From the keys of added and removed rows. They are computed once."""
+        """Build from deltas that hold only the key columns. The keys are materialized."""
         flags = _ASKED | _ADDED, _ASKED | _REMOVED
         rows = _union((keys, flag) for each in changes for keys, flag in zip(each.sides, flags, strict=False))
         return cls(materialize(rows if is_small else _by_key(rows)))
 
     @classmethod
     def among(cls, keys: DataFrame, *, having_rows: DataFrame) -> ChangedKeys:
-        """From keys that are cheap to read. Those that are also in `having_rows` must have new rows."""
+        """Build from `keys`, without materializing.
+
+        Keys that are also in `having_rows` must have new rows.
+        """
         return cls(_union([(keys, _ASKED), (having_rows, _ADDED)]))
 
     @property
@@ -57,22 +61,22 @@ class ChangedKeys:
             allows_other_keys: Whether neighbouring keys are recomputed too, as under a window's frame.
             allows_missing_keys: Whether a filter may drop all the rows of a key.
         """
-        # For each fault, the flags that its keys have and the flag that they lack.
-        faults: dict[str, tuple[int, int]] = {}
+        # For each violation, the flags that an offending key has, and the flag that it lacks.
+        violations: dict[str, tuple[int, int]] = {}
         if not allows_other_keys:
-            faults["a recomputed row belongs to a key that was not asked for"] = _NEW, _ASKED
+            violations["a recomputed row belongs to a key that was not asked for"] = _NEW, _ASKED
         if not allows_missing_keys:
-            faults["no rows were found for a key that changed"] = _ASKED | _ADDED, _NEW
+            violations["no rows were found for a key that changed"] = _ASKED | _ADDED, _NEW
             if old is not None:
-                faults[REMOVED_ROW_NOT_STORED] = _REMOVED, _OLD
-        if not faults:
+                violations[REMOVED_ROW_NOT_STORED] = _REMOVED, _OLD
+        if not violations:
             return
         found = [(new, _NEW)] if old is None else [(new, _NEW), (old, _OLD)]
         flags = _by_key(self._flagged.union(_union(found))).select(_FLAGS)
-        is_broken = " OR ".join(f"{_FLAGS} & {has | lacks} = {has}" for has, lacks in faults.values())
+        is_broken = " OR ".join(f"{_FLAGS} & {has | lacks} = {has}" for has, lacks in violations.values())
         for (broken,) in flags.where(is_broken).coalesce(1).limit(1).collect():
             raise BrokenInvariant(
-                next(t for t, (has, lacks) in faults.items() if broken & (has | lacks) == has)
+                next(t for t, (has, lacks) in violations.items() if broken & (has | lacks) == has)
             )
 
 

@@ -1,4 +1,4 @@
-"""A set of keys that stays in Spark, with the literal bounds that let scans for them skip files."""
+"""A set of keys in a DataFrame, with bounds on the driver that let a scan for those keys skip files."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class KeyGroup:
 
 @dataclass(frozen=True)
 class KeySet:
-    """Keys, with statistics that cover at least those keys."""
+    """Keys, with statistics that cover all of them and possibly other values too."""
 
     rows: DataFrame
     """Has the columns that `key_names` gives, and may repeat a key."""
@@ -51,7 +51,7 @@ class KeySet:
     groups: tuple[KeyGroup, ...]
     """Empty where the keys were not counted in groups."""
     width: int
-    """The most bytes that the strings, binaries and nested values of one key take."""
+    """The max bytes of one key's variable-length values: strings, binaries and nested values."""
     tuning: Tuning
 
     @classmethod
@@ -67,20 +67,25 @@ class KeySet:
 
     @property
     def _are_literals(self) -> bool:
-        """Whether each group is one key that can be written as literals. A string may stand for a UUID."""
+        """Whether each group is one key of integers or times.
+
+        Strings are out, as they may be Iceberg UUIDs.
+        """
         return set(self.types) <= INTEGERS and all(
             (values.has_nulls and not values.intervals)
-            or (not values.has_nulls and values.lower == values.upper and sql.literal(values.lower, kind))
+            or (
+                not values.has_nulls and values.lower == values.upper and sql.literal(values.lower, type_name)
+            )
             for group in self.groups
-            for kind, values in zip(self.types, group.ranges, strict=True)
+            for type_name, values in zip(self.types, group.ranges, strict=True)
         )
 
     def subset(self, rows: DataFrame, count: int) -> KeySet:
-        """Some of these keys, at most `count`, under the same ranges."""
+        """A subset of these keys, with at most `count` rows. The ranges are kept as they are."""
         return replace(self, rows=select_keys(rows, key_names(len(self.types))), count=count, groups=())
 
     def columns(self, positions: Sequence[int]) -> KeySet:
-        """The keys in some of their columns alone. It runs no job, and a key may then repeat."""
+        """The keys projected to these columns. No job runs, so the result may repeat a key."""
         if list(positions) == list(range(len(self.types))):
             return self
         names = key_names(len(self.types))
@@ -93,7 +98,7 @@ class KeySet:
         )
 
     def within(self, extents: Sequence[ChangeRange]) -> KeySet:
-        """Without the groups that lie outside these ranges, one for each column."""
+        """The keys without the groups that lie outside `extents`, which has one range for each column."""
         names = key_names(len(self.types))
         limits = {
             i: extent.at_most(sql.MAX_INTERVALS)
@@ -161,8 +166,8 @@ class KeySet:
         if table is None:
             return NO_FILTER
         return Filter.all_of(
-            filter_for(self.rows.sparkSession, table, expression, kind, values)
-            for expression, kind, values in zip(expressions, self.types, self.ranges, strict=True)
+            filter_for(self.rows.sparkSession, table, expression, type_name, values)
+            for expression, type_name, values in zip(expressions, self.types, self.ranges, strict=True)
             if expression is not None
         )
 
@@ -170,25 +175,28 @@ class KeySet:
 def profile(
     keys: DataFrame, tuning: Tuning, *, exact: Collection[int] = (), is_small: bool = False
 ) -> KeySet:
-    """Count keys and find their ranges, in one job whose result has a fixed greatest size.
+    """Count keys and find their ranges, in a job whose collected result is bounded in size.
 
-    Times are grouped by day, and the `exact` columns by value, so that one late row adds one day. Failing
-    those, the first integer is grouped by magnitude, so that one old id does not span all the ids since.
+    Times are grouped by day and the `exact` columns by value, so that one late row widens a scan by only one
+    day. Without such columns, the first integer column is grouped by magnitude, so that one old id does not
+    make a scan cover all the ids since.
     """
     types = tuple(iceberg_type(field.dataType) for field in keys.schema.fields)
     names = key_names(len(types))
-    values = {i: sql.stored_value(names[i], kind) for i, kind in enumerate(types) if can_prune(kind)}
+    values = {
+        i: sql.stored_value(names[i], type_name) for i, type_name in enumerate(types) if can_prune(type_name)
+    }
     times = [
         values[i] if types[i] == "date" else sql.floor_divide(values[i], MICROS_PER_DAY)
         for i in values
         if types[i] in TEMPORAL
     ]
     coarse = [*times, *(values[i] for i in exact if i in values and types[i] not in TEMPORAL)]
-    integer = next((i for i, kind in enumerate(types) if kind in INTEGERS and not coarse), None)
+    integer = next((i for i, type_name in enumerate(types) if type_name in INTEGERS and not coarse), None)
     if integer is not None:
         number = f"CAST({names[integer]} AS DOUBLE)"
         coarse = [f"CAST(sign({number}) * log2(abs({number}) + 1) * {_BUCKETS_PER_DOUBLING} AS INT)"]
-    sizes = [_size(name, kind) for name, kind in zip(names, types, strict=True)]
+    sizes = [_size(name, type_name) for name, type_name in zip(names, types, strict=True)]
     measures = ["count(1) AS n", f"max({' + '.join(sizes)}) AS width"]
     measures += [f"count({name}) AS n{i}" for i, name in enumerate(names)]
     measures += [f"{end}({value}) AS {end}{i}" for i, value in values.items() for end in ("min", "max")]
@@ -220,7 +228,7 @@ def profile(
 
 
 def _clusters(groups: Sequence[KeyGroup], column: int) -> list[KeyGroup]:
-    """Join the groups that only a narrow gap in this column parts. Each interval costs a test of each row."""
+    """Merge groups with only a narrow gap between them in this column. Each interval costs a test per row."""
     nulls = [group for group in groups if not group.ranges[column].intervals]
     ordered = sorted((g for g in groups if g.ranges[column].intervals), key=lambda g: g.ranges[column].lower)
     spans = [group.ranges[column] for group in ordered]
@@ -236,17 +244,17 @@ def _clusters(groups: Sequence[KeyGroup], column: int) -> list[KeyGroup]:
     ]
 
 
-def _size(column: str, kind: str) -> str:
-    """About how many bytes a value takes beyond its 8 in the row."""
-    if kind in ("string", "binary"):
+def _size(column: str, type_name: str) -> str:
+    """SQL that estimates a value's size in bytes, beyond its fixed 8 bytes in a Spark row."""
+    if type_name in ("string", "binary"):
         return f"coalesce(octet_length({column}), 0)"
-    if kind in ("struct", "list"):  # An element takes 8 bytes or more, and 3 characters or more as text.
+    if type_name in ("struct", "list"):  # An element takes 8 bytes or more, and 3 characters or more as text.
         return f"coalesce(octet_length(CAST({column} AS STRING)) * 3L, 0)"
-    return "16" if kind.startswith("decimal") else "0"
+    return "16" if type_name.startswith("decimal") else "0"
 
 
 def _decoded(lower: bytes, upper: bytes) -> Interval:
-    """An interval of Python strings that covers one of Spark's, whose ends may be cut short."""
+    """Decode string bounds, which may be truncated or invalid UTF-8, to an interval that covers them."""
     first, last = (end.decode(errors="replace") for end in (lower, upper))
     last += "\ufffd" if len(upper) == _MAX_BOUND_BYTES else ""
     return ascii_interval(first, last) if "\ufffd" in first + last else (first, last)

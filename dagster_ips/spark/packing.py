@@ -1,4 +1,4 @@
-"""Fold the columns of wide rows into a few arrays, so that a plan's size does not follow their number."""
+"""Pack the columns of wide rows into a few arrays, so that a plan's size does not grow with their number."""
 
 from __future__ import annotations
 
@@ -13,26 +13,29 @@ from dagster_ips.spark import sql
 
 @dataclass(frozen=True)
 class Packing:
-    """Spark plans and compiles each column of a group by on its own, but an array as one loop."""
+    """Columns packed into arrays.
+
+    In an aggregate Spark generates code for each column, but one loop for an array.
+    """
 
     arrays: Mapping[str, Sequence[str]]
     """The columns in each array, by the array's name."""
 
     @classmethod
     def by_label(cls, labels: Mapping[str, Hashable]) -> Packing:
-        """Columns with the same label share an array, so they must have the same type."""
+        """Put the columns that have the same label in one array. Those columns must have the same type."""
         columns = defaultdict(list)
         for name, label in labels.items():
             columns[label].append(name)
         return cls({f"_ips_array_{i}": names for i, names in enumerate(columns.values())})
 
     def pack(self, rows: DataFrame, *kept: str) -> DataFrame:
-        """The arrays, and the `kept` expressions."""
+        """Select the arrays, and the `kept` expressions."""
         arrays = (f"array({', '.join(sql.quoted(names))}) AS {array}" for array, names in self.arrays.items())
         return rows.selectExpr(*arrays, *kept)
 
     def unpack(self, rows: DataFrame, columns: Sequence[str]) -> DataFrame:
-        """These columns, each from its array if it has one."""
+        """Select these columns, taking each packed one from its array."""
         elements = {
             name: f"{array}[{i}] AS {sql.quote(name)}"
             for array, names in self.arrays.items()

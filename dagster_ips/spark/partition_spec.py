@@ -11,10 +11,10 @@ from dagster_ips.iceberg.schema import Fields
 from dagster_ips.iceberg.table import TableState
 from dagster_ips.spark import sql
 
-_TIMES = {f"{unit}{s}": unit for unit in ("year", "month", "day", "hour") for s in ("", "s")}
-_TIMES |= {"date": "day", "date_hour": "hour"}
-# How the names of the types that each transform takes begin.
-_TAKES = {
+_TIME_TRANSFORMS = {f"{unit}{s}": unit for unit in ("year", "month", "day", "hour") for s in ("", "s")}
+_TIME_TRANSFORMS |= {"date": "day", "date_hour": "hour"}
+# For each transform, the prefixes of the Iceberg type names that it accepts.
+_ACCEPTED_TYPES = {
     **dict.fromkeys(("year", "month", "day"), ("date", "timestamp")),
     "hour": ("timestamp",),
     "bucket": ("int", "long", "decimal", "date", "time", "string", "uuid", "fixed", "binary"),
@@ -26,7 +26,7 @@ _TAKES = {
 class PartitionField:
     column: str
     transform: str
-    """In Iceberg's words: identity, day, bucket[16]."""
+    """As in Iceberg's metadata, such as `identity`, `day` or `bucket[16]`."""
 
     @classmethod
     def parse(cls, table: str, text: str) -> PartitionField:
@@ -34,15 +34,15 @@ class PartitionField:
         if not call:
             return cls(_unquoted(text), "identity")
         name, inside = call[1].lower(), call[2]
-        if name in _TIMES or name == "identity":
-            return cls(_unquoted(inside), _TIMES.get(name, name))
+        if name in _TIME_TRANSFORMS or name == "identity":
+            return cls(_unquoted(inside), _TIME_TRANSFORMS.get(name, name))
         sized = re.fullmatch(r"\s*(?P<n>[1-9]\d*)\s*,(?P<c>.+)", inside)
         sized = sized or re.fullmatch(r"(?P<c>.+),\s*(?P<n>[1-9]\d*)\s*", inside)
         if name in ("bucket", "truncate") and sized:
             return cls(_unquoted(sized["c"]), f"{name}[{sized['n']}]")
         raise DefinitionError(
-            f"{table}: partition_by has {text!r}, which is no Iceberg transform. Use a column, years(c), "
-            "months(c), days(c), hours(c), bucket(n, c) or truncate(n, c)."
+            f"{table}: partition_by has {text!r}, which is not an Iceberg transform. Use a column, "
+            "years(c), months(c), days(c), hours(c), bucket(n, c) or truncate(n, c)."
         )
 
     def ddl(self, table: str, fields: Fields) -> str:
@@ -58,13 +58,14 @@ class PartitionField:
         if not self.fits(fields):
             raise IPSError(
                 f"{table}: partition_by applies {name} to {self.column!r}, which has type "
-                f"{fields[path].type}. Cast the column to one of {list(_TAKES[name])}, or use another."
+                f"{fields[path].type}. Cast the column to one of {list(_ACCEPTED_TYPES[name])}, or use "
+                "another transform."
             )
         return f"{name}({size}, {sql.quote(*path)})" if size else f"{name}s({sql.quote(*path)})"
 
     def fits(self, fields: Fields) -> bool:
         path, name = schema.find(fields, self.column), self.transform.partition("[")[0]
-        return path is not None and fields[path].type.startswith(_TAKES.get(name, ""))
+        return path is not None and fields[path].type.startswith(_ACCEPTED_TYPES.get(name, ""))
 
     def is_in(self, table: TableState) -> bool:
         path = schema.find(table.fields, self.column)

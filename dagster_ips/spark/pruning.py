@@ -18,9 +18,10 @@ from dagster_ips.iceberg.ranges import (
     ascii_interval,
     grain_of,
     grain_start,
+    map_bounds,
     to_python,
 )
-from dagster_ips.iceberg.schema import Fields, Path
+from dagster_ips.iceberg.schema import Field, Fields, Path, lowered
 from dagster_ips.iceberg.table import TableState
 from dagster_ips.spark import sql
 from dagster_ips.spark.time_zone import is_utc, utc_offsets
@@ -44,9 +45,9 @@ UNITS = {
 
 @dataclass(frozen=True)
 class Filter:
-    """A predicate that only saves reading, and may let other rows through.
+    """A predicate that lets a scan skip files. It keeps every wanted row, and may keep other rows too.
 
-    `where` is the predicate as SQL, and `bounds` the same as ranges.
+    `where` is the predicate as SQL, and `bounds` is the same predicate as a range for each column.
     """
 
     where: str
@@ -62,48 +63,66 @@ NO_FILTER = Filter("true", {})
 
 
 @dataclass(frozen=True)
-class _ColumnKey:
-    """An expression whose values bound those of one column."""
+class ColumnExpression:
+    """A column, or its date, year or truncation: an expression whose range gives a range of the column."""
 
     path: Path
-    kind: str
-    """The expression's own type. A range of any other type says nothing about the column."""
+    sql: str
+    result_type: str | None = None
+    """The Iceberg type of the function's result, or `None` for the bare column."""
     unit: str | None = None
-    """The unit of time to which the expression truncates the column, if it does."""
+    """The period to which the function truncates the column. Minutes and seconds count as `hour`."""
+
+    def as_date(self) -> ColumnExpression | None:
+        if self.result_type == "int":
+            return None
+        unit = "day" if self.unit in (None, "hour") else self.unit
+        return ColumnExpression(self.path, f"CAST({self.sql} AS DATE)", "date", unit)
+
+    def year(self) -> ColumnExpression:
+        return ColumnExpression(self.path, f"year({self.sql})", "int", "year")
+
+    def date_trunc(self, unit: str) -> ColumnExpression | None:
+        if (period := UNITS.get(unit.lower())) is None:
+            return None
+        return ColumnExpression(self.path, f"date_trunc({sql.text(unit)}, {self.sql})", "timestamptz", period)
+
+    def trunc(self, unit: str) -> ColumnExpression | None:
+        if (period := UNITS.get(unit.lower())) in (None, "day", "hour"):
+            return None  # For a unit under a week, `trunc` gives NULL.
+        return ColumnExpression(self.path, f"trunc({self.sql}, {sql.text(unit)})", "date", period)
 
 
 def bare_name(expression: str) -> str | None:
-    """The name in an expression that is nothing more, whatever its brackets and quotes."""
+    """The column's name if the expression is just a column, ignoring parentheses and backticks."""
     match = re.fullmatch(rf"[\s(]*{_NAME}[\s)]*", expression)
     return match and (match[1][1:-1].replace("``", "`") if match[1].startswith("`") else match[1])
 
 
 def base_column(fields: Fields, expression: str) -> Path | None:
     """The column that an expression is, or is a date, a year or a truncation of."""
-    key = _parse(fields, expression)
-    return key.path if key else None
+    parsed = _parse(fields, expression)
+    return parsed.path if parsed else None
 
 
-def _parse(fields: Fields, expression: str) -> _ColumnKey | None:
-    def key(name: str, kind: str | None = None, unit: str | None = None) -> _ColumnKey | None:
+def _parse(fields: Fields, expression: str) -> ColumnExpression | None:
+    """Parse SQL that the user wrote, as in `Source(columns=)`."""
+
+    def column(name: str) -> ColumnExpression | None:
         path = _find(fields, name)
-        return _ColumnKey(path, kind or fields[path].type, unit) if path else None
+        return ColumnExpression(path, name) if path else None
 
-    if match := _DATE_OF.fullmatch(expression):
-        inner = _parse(fields, match[1] or match[2])
-        if inner is None or (inner.unit and inner.kind == "int"):
-            return None
-        return _ColumnKey(inner.path, "date", "day" if inner.unit in (None, "hour") else inner.unit)
     if match := re.fullmatch(_NAME, expression):
-        return key(match[1])
-    if match := _YEAR_OF.fullmatch(expression):
-        return key(match[1], "int", "year")
-    if (match := _DATE_TRUNC.fullmatch(expression)) and (unit := UNITS.get(match[1].lower())):
-        return key(match[2], "timestamptz", unit)
-    match = _TRUNC.fullmatch(expression)
-    unit = UNITS.get(match[2].lower()) if match else None
-    # For a unit under a week, `trunc` gives NULL.
-    return key(match[1], "date", unit) if match and unit not in (None, "day", "hour") else None
+        return column(match[1])
+    if (match := _DATE_OF.fullmatch(expression)) and (inner := _parse(fields, match[1] or match[2])):
+        return inner.as_date()
+    if (match := _YEAR_OF.fullmatch(expression)) and (inner := column(match[1])):
+        return inner.year()
+    if (match := _DATE_TRUNC.fullmatch(expression)) and (inner := column(match[2])):
+        return inner.date_trunc(match[1])
+    if (match := _TRUNC.fullmatch(expression)) and (inner := column(match[1])):
+        return inner.trunc(match[2])
+    return None
 
 
 def _find(fields: Fields, name: str) -> Path | None:
@@ -115,41 +134,54 @@ def _find(fields: Fields, name: str) -> Path | None:
 
 
 def filter_for(
-    spark: SparkSession, table: TableState, expression: str, kind: str, values: ChangeRange
+    spark: SparkSession, table: TableState, expression: str, type_name: str, values: ChangeRange
 ) -> Filter:
-    """A filter that keeps each row of the table in which the expression, of type `kind`, is in `values`."""
-    key = _parse(table.fields, expression)
-    field = table.fields[key.path] if key else None
-    if not can_prune(kind) or values == UNBOUNDED:
-        return NO_FILTER
-    candidates = [field] if field else table.fields.values()
-    if kind == "string" and any(candidate.type == "uuid" for candidate in candidates):
-        return NO_FILTER  # Iceberg orders UUIDs unlike the strings that Spark sees.
-    if kind == "string" and not (field and _is_identity_partition(table, field.id)):
+    """A filter that keeps every row in which the SQL expression, of type `type_name`, lies in `values`."""
+    parsed = _parse(table.fields, expression)
+    if parsed and (found := column_filter(spark, table, parsed, type_name, values)):
+        return found
+    fields = [table.fields[parsed.path]] if parsed else list(table.fields.values())
+    safe = _safe_range(type_name, values, fields, is_exact=False)
+    return NO_FILTER if safe is None else Filter(sql.within(f"({expression})", type_name, safe), {})
+
+
+def column_filter(
+    spark: SparkSession, table: TableState, expression: ColumnExpression, type_name: str, values: ChangeRange
+) -> Filter | None:
+    """Like `filter_for`, but on the bare column, so that Iceberg skips files. `None` if there is none."""
+    matching = (path for path in table.fields if lowered(path) == lowered(expression.path))
+    path = expression.path if expression.path in table.fields else next(matching, None)
+    if path is None:
+        return None
+    field = table.fields[path]
+    result_type = expression.result_type or field.type
+    if result_type != type_name and not {result_type, type_name} <= {"int", "long"}:
+        return None  # A range of another type says nothing about the column.
+    stored = _safe_range(type_name, values, [field], is_exact=_is_identity_partition(table, field.id))
+    if stored is None or (expression.unit and field.type not in TEMPORAL):
+        return None
+    if expression.unit:
+        few = stored.at_most(sql.MAX_INTERVALS)
+        stored = _invert_truncation(spark, few, result_type, expression.unit, field.type)
+    if field.type in TEMPORAL:
+        # ORC would skip the wrong rows by a bound before October 1582, as it uses the Julian calendar there.
+        first = _GREGORIAN_DAY * (1 if field.type == "date" else MICROS_PER_DAY)
+        stored = map_bounds(stored, lambda a: None if a < first else a, lambda b: max(b, first))
+    return Filter(sql.within(sql.quote(*path), field.type, stored), {field: stored})
+
+
+def _safe_range(
+    type_name: str, values: ChangeRange, fields: Iterable[Field], *, is_exact: bool
+) -> ChangeRange | None:
+    """A superset of `values` that Iceberg can safely compare with these fields' bounds, if there is one."""
+    if not can_prune(type_name) or values == UNBOUNDED:
+        return None
+    if type_name == "string" and any(field.type == "uuid" for field in fields):
+        return None  # Iceberg orders UUIDs unlike the strings that Spark sees.
+    if type_name == "string" and not is_exact:
         # A file's bounds are wrong past their ASCII prefix if it holds a string that is not valid UTF-8.
-        values = ChangeRange(tuple(ascii_interval(*span) for span in values.intervals), values.has_nulls)
-    if key and field and (key.kind == kind or {key.kind, kind} <= {"int", "long"}):
-        stored = None
-        if key.unit is None:
-            stored = values
-        elif field.type in TEMPORAL:
-            few = values.at_most(sql.MAX_INTERVALS)
-            stored = _before_truncation(spark, few, key.kind, key.unit, field.type)
-        if stored is not None and field.type in TEMPORAL:
-            stored = _with_julian_times_as_one(stored, field.type)
-        if stored is not None:
-            return Filter(sql.within(sql.quote(*key.path), field.type, stored), {field: stored})
-    return Filter(sql.within(f"({expression})", kind, values), {})
-
-
-def _with_julian_times_as_one(values: ChangeRange, kind: str) -> ChangeRange:
-    """Covers the values with no bound before October 1582, by which ORC would skip the wrong rows."""
-    first = _GREGORIAN_DAY * (1 if kind == "date" else MICROS_PER_DAY)
-    spans = (
-        (None if a is None or a < first else a, None if b is None else max(b, first))
-        for a, b in values.intervals
-    )
-    return ChangeRange(tuple(spans), values.has_nulls)
+        return ChangeRange(tuple(ascii_interval(*span) for span in values.intervals), values.has_nulls)
+    return values
 
 
 def _is_identity_partition(table: TableState, field_id: int) -> bool:
@@ -160,41 +192,41 @@ def _is_identity_partition(table: TableState, field_id: int) -> bool:
     )
 
 
-def _before_truncation(
-    spark: SparkSession, keys: ChangeRange, key_kind: str, unit: str, column_kind: str
+def _invert_truncation(
+    spark: SparkSession, keys: ChangeRange, key_type: str, unit: str, column_type: str
 ) -> ChangeRange:
-    """Covers the values of a date or time column that give these keys when truncated to the unit.
+    """A range that covers the values of a date or time column which, truncated to `unit`, give these keys.
 
-    The work is done in local time, where a day or a month is one interval.
+    The range is computed in local time, where a day or a month is one interval.
     """
     # A date or a time with no zone can pass through the session's zone too, by an implicit cast.
     starts = {
         "date": lambda day: day * MICROS_PER_DAY,
         "int": lambda year: grain_start(year - 1970, "year"),
-    }.get(key_kind, int)
-    spans = [(_usable(a, starts), _usable(b, starts)) for a, b in keys.intervals]
+    }.get(key_type, int)
+    spans = [(_bound_in_micros(a, starts), _bound_in_micros(b, starts)) for a, b in keys.intervals]
     offsets = utc_offsets(spark, (end for span in spans for end in span if end is not None))
     local = []
     for first, last in spans:
         if first is not None:
             least, most = offsets[first]
-            first += least if key_kind == "timestamptz" else least - most
+            first += least if key_type == "timestamptz" else least - most
         if last is not None:
-            last = _period_end(last + (offsets[last][1] if key_kind == "timestamptz" else 0), unit)
+            last = _period_end(last + (offsets[last][1] if key_type == "timestamptz" else 0), unit)
         local.append((first, last))
-    if column_kind == "timestamptz" and not is_utc(spark):
+    if column_type == "timestamptz" and not is_utc(spark):
         offsets = utc_offsets(spark, (end for span in local for end in span if end is not None))
         local = [
             (None if a is None else a - offsets[a][1], None if b is None else b - offsets[b][0])
             for a, b in local
         ]
-    size = MICROS_PER_DAY if column_kind == "date" else 1
+    size = MICROS_PER_DAY if column_type == "date" else 1
     stored = ((None if a is None else a // size, None if b is None else b // size) for a, b in local)
     return ChangeRange(tuple(stored), keys.has_nulls)
 
 
-def _usable(value: int | None, to_micros: Callable[[int], int]) -> int | None:
-    """A key in microseconds. Outside the years 1 to 9999 it bounds nothing."""
+def _bound_in_micros(value: int | None, to_micros: Callable[[int], int]) -> int | None:
+    """A bound in microseconds, or `None` (unbounded) outside the years 1 to 9999."""
     return None if value is None or to_python(to_micros(value), "timestamp") is None else to_micros(value)
 
 

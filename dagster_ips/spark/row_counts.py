@@ -17,7 +17,7 @@ _MICROS_PER_MINUTE = 60_000_000
 
 @dataclass(frozen=True)
 class RowCounts:
-    """A removed and an added row with the same key are one changed row."""
+    """Numbers of rows. A removed row and an added row with the same key count as one changed row."""
 
     added: int = 0
     changed: int = 0
@@ -29,36 +29,40 @@ class RowCounts:
 
 @dataclass(frozen=True)
 class PartitionValues:
-    """The changed rows by their value of the partition expression: text, or a time in Iceberg's units."""
+    """Row counts for each value of `partition_expr`. A value is a string, or a time in Iceberg's units."""
 
     type_name: str
     counts: Mapping[int | str | None, RowCounts]
     is_complete: bool = True
-    """Whether no value was left out for the limit."""
+    """False if there were more values than the limit, and some are missing."""
     are_counts_exact: bool = True
-    """False where the rows were not compared, so that a row which stays may be counted."""
+    """False if old and new rows were not compared, so that an unchanged row may be counted."""
 
 
 def count_rows(changed: DataFrame, keys: Sequence[str]) -> RowCounts:
-    """`changed` has a `WEIGHT`. `keys` are SQL expressions."""
+    """Count the rows of `changed`, which has a `WEIGHT` column. `keys` are SQL expressions."""
     return sum(map(_counts, _count_by(changed, "0", keys).collect()), RowCounts())
 
 
 def count_by_partition(
     changed: DataFrame, keys: Sequence[str], expression: str, *, minutes: int | None, limit: int
 ) -> PartitionValues:
-    """For time partitions, `minutes` divides every window's start, and times are rounded down to that."""
-    kind = iceberg_type(type_of(changed, expression))
-    if minutes is None or kind not in TEMPORAL:
-        kind, value = "string", f"CAST({expression} AS STRING)"
-    elif kind == "date":
-        value = sql.stored_value(expression, kind)
+    """Count the rows for each value of the expression, for up to `limit` values.
+
+    For time partitions, times are rounded down to a multiple of `minutes`, which must divide the start of
+    every partition.
+    """
+    type_name = iceberg_type(type_of(changed, expression))
+    if minutes is None or type_name not in TEMPORAL:
+        type_name, value = "string", f"CAST({expression} AS STRING)"
+    elif type_name == "date":
+        value = sql.stored_value(expression, type_name)
     else:
         step = minutes * _MICROS_PER_MINUTE
-        steps = sql.floor_divide(sql.stored_value(expression, kind), step)
+        steps = sql.floor_divide(sql.stored_value(expression, type_name), step)
         value = f"IF({expression} IS NULL, NULL, greatest({steps}, {-(2**63 // step)}) * {step}L)"
     found = _count_by(changed, value, keys).orderBy(F.desc("value")).limit(limit + 1).collect()
-    return PartitionValues(kind, {row.value: _counts(row) for row in found[:limit]}, len(found) <= limit)
+    return PartitionValues(type_name, {row.value: _counts(row) for row in found[:limit]}, len(found) <= limit)
 
 
 def _count_by(changed: DataFrame, value: str, keys: Sequence[str]) -> DataFrame:

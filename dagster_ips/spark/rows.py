@@ -1,4 +1,4 @@
-"""Small operations on DataFrames that every strategy needs."""
+"""Small operations on DataFrames: union, checkpoint, conform to a schema, and sample."""
 
 from __future__ import annotations
 
@@ -23,9 +23,11 @@ def union(frames: Iterable[DataFrame]) -> DataFrame:
 
 
 def materialize(rows: DataFrame, *, eager: bool = False, is_packed: bool = False) -> DataFrame:
-    """Compute once. Unlike a cached plan, it can never be recomputed to other values, only lost.
+    """Checkpoint the rows locally.
 
-    `is_packed` says that the rows have few columns, but are computed from many.
+    Unlike `cache()`, this never recomputes them, which could give other values.
+
+    Pass `is_packed` for rows that have few columns, but are computed from many.
     """
     settings = rows.sparkSession.conf
     is_wide = is_packed or len(rows.columns) > MAX_NARROW_COLUMNS

@@ -21,7 +21,7 @@ from dagster_ips.spark.types import as_spark_sees, iceberg_type, is_storable, pa
 REPLACEMENT_PREFIX = "_ips_next_"
 """A column whose type cannot change in place is written under this prefix, and renamed when published."""
 QUARANTINE_COLUMNS = ("_ips_audit", "_ips_batch_id")
-"""An asset that reads a quarantine table may pass these on."""
+"""The only reserved names that an output may have, since an asset may read a quarantine table."""
 _OWN_PREFIX = "_ips_"
 # Spark cannot read a column that is named like one of Iceberg's metadata columns.
 _METADATA_COLUMNS = frozenset(
@@ -38,11 +38,11 @@ class SchemaChange:
     before: TableState | None
     output: T.StructType
     clauses: Sequence[str]
-    """What follows the name in each `ALTER TABLE` or, with no table before, in the one `CREATE TABLE`."""
+    """The text after the table's name in each `ALTER TABLE` or, for a new table, in `CREATE TABLE`."""
     replaced: Mapping[str, str] = field(default_factory=dict)
     """For each output column that cannot be stored in place, the name of its replacement."""
     location: str | None = None
-    """Of a new table, unless the catalog chooses it."""
+    """The location of a new table, or `None` if the catalog chooses it."""
 
     @property
     def stored_schema(self) -> T.StructType:
@@ -88,7 +88,11 @@ def plan_schema_change(
     properties: Mapping[str, str] | None = None,
     location: str | None = None,
 ) -> SchemaChange:
-    """Of the partitioning, only what differs from `former_partition_by` changes, so others' edits stay."""
+    """Plan the DDL that creates the table, or that lets the existing table store `output`.
+
+    Only the difference between `partition_by` and `former_partition_by` is applied to the partition spec, so
+    that partition fields which someone added by hand stay.
+    """
     fields, properties = output_fields(table, output), properties or {}
     wanted, former = (
         [PartitionField.parse(table, t) for t in by] for by in (partition_by, former_partition_by)
@@ -138,22 +142,26 @@ def stored_schema(output: T.StructType, existing: Fields) -> T.StructType:
     """The output's columns as they are stored: nullable, with no collation, and as wide as existing ones."""
     stored = {lowered(path): each.type for path, each in existing.items()}
 
-    def convert(kind: T.DataType, *path: str) -> T.DataType:
-        if isinstance(kind, T.StructType):
-            return struct(kind, *path)
-        if isinstance(kind, T.ArrayType):
-            return T.ArrayType(convert(kind.elementType, *path, "element"))
-        if isinstance(kind, T.MapType):
-            return T.MapType(convert(kind.keyType, *path, "key"), convert(kind.valueType, *path, "value"))
-        name, wider = iceberg_type(kind), stored.get(lowered(path), "")
+    def convert(data_type: T.DataType, *path: str) -> T.DataType:
+        if isinstance(data_type, T.StructType):
+            return struct(data_type, *path)
+        if isinstance(data_type, T.ArrayType):
+            return T.ArrayType(convert(data_type.elementType, *path, "element"))
+        if isinstance(data_type, T.MapType):
+            return T.MapType(
+                convert(data_type.keyType, *path, "key"), convert(data_type.valueType, *path, "value")
+            )
+        name, wider = iceberg_type(data_type), stored.get(lowered(path), "")
         name = wider if widens(name, wider) else name
         if name.startswith("decimal"):
             return T.DecimalType(*map(int, name[len("decimal(") : -1].split(",")))
         plain = {"int": T.IntegerType, "long": T.LongType, "double": T.DoubleType, "string": T.StringType}
-        return plain[name]() if name in plain else kind
+        return plain[name]() if name in plain else data_type
 
-    def struct(kind: T.StructType, *path: str) -> T.StructType:
-        return T.StructType([T.StructField(f.name, convert(f.dataType, *path, f.name)) for f in kind.fields])
+    def struct(data_type: T.StructType, *path: str) -> T.StructType:
+        return T.StructType(
+            [T.StructField(f.name, convert(f.dataType, *path, f.name)) for f in data_type.fields]
+        )
 
     return struct(output)
 
@@ -161,32 +169,34 @@ def stored_schema(output: T.StructType, existing: Fields) -> T.StructType:
 def output_fields(table: str, output: T.StructType) -> dict[Path, schema.Field]:
     """The output's fields in Iceberg's terms. Raises if Iceberg cannot store them."""
     fields = {}
-    for path, kind in parts(output):
-        if not is_storable(kind):
+    for path, data_type in parts(output):
+        if not is_storable(data_type):
             raise IPSError(
-                f"{table}: the output column {'.'.join(path)} has type {kind.simpleString()}, which Iceberg "
-                "cannot store. Cast it."
+                f"{table}: the output column {'.'.join(path)} has type {data_type.simpleString()}, which "
+                "Iceberg cannot store. Cast it to a type that Iceberg has."
             )
-        fields[path] = schema.Field(0, iceberg_type(kind))
+        fields[path] = schema.Field(0, iceberg_type(data_type))
     for name in output.names:
         is_own = name.lower().startswith(_OWN_PREFIX) and name not in QUARANTINE_COLUMNS
         if is_own or name.lower() in _METADATA_COLUMNS:
-            user = (
+            reason = (
                 f"dagster-ips reserves names that start with {_OWN_PREFIX}"
                 if is_own
-                else ("Iceberg reserves that name for a metadata column")
+                else "Iceberg reserves that name for a metadata column"
             )
             raise IPSError(
-                f"{table}: the output has a column named {name}, and {user}. Nothing was written. Rename the "
-                "column."
+                f"{table}: the output has a column named {name}, and {reason}. Nothing was written. Rename "
+                "the column."
             )
     if len({name.lower() for name in output.names}) < len(output.names):
-        raise IPSError(f"{table}: the output has two columns of one name ({output.names}). Rename one.")
+        raise IPSError(
+            f"{table}: the output has two columns with the same name ({output.names}). Rename one."
+        )
     return fields
 
 
 def _column_changes(target: TableState, output: T.StructType) -> tuple[list[str], dict[str, str]]:
-    """ALTER clauses that lose nothing, and the output columns that can only be stored by replacing one."""
+    """The ALTER clauses that add and widen columns, and the replacement for each column that needs one."""
     stored: dict[str, dict[Path, str]] = defaultdict(dict)
     for path, each in target.fields.items():
         stored[path[0].lower()][lowered(path)] = as_spark_sees(each.type)
@@ -208,13 +218,13 @@ def _in_place(stored: Mapping[Path, str], name: str, spark_type: T.DataType) -> 
     if not stored.keys() <= set(map(lowered, wanted)):
         return None
     clauses = []
-    for path, kind in wanted.items():
-        have, want = stored.get(lowered(path)), iceberg_type(kind)
+    for path, data_type in wanted.items():
+        have, want = stored.get(lowered(path)), iceberg_type(data_type)
         if have is None:
             if len(path) == 1 or lowered(path[:-1]) in stored:
-                clauses.append(f"ADD COLUMN {sql.quote(*path)} {sql.type_ddl(kind)}")
+                clauses.append(f"ADD COLUMN {sql.quote(*path)} {sql.type_ddl(data_type)}")
         elif widens(have, want):
-            clauses.append(f"ALTER COLUMN {sql.quote(*path)} TYPE {sql.type_ddl(kind)}")
+            clauses.append(f"ALTER COLUMN {sql.quote(*path)} TYPE {sql.type_ddl(data_type)}")
         elif have != want and not widens(want, have):
             return None
     return clauses

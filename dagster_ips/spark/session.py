@@ -13,14 +13,12 @@ from pyspark.sql import SparkSession
 from dagster_ips.errors import IPSError
 from dagster_ips.phases import Phase, Stopwatch
 from dagster_ips.spark import sql
-from dagster_ips.spark.config.settings import EXTENSIONS
+from dagster_ips.spark.config.settings import EXTENSIONS, LISTS, join_lists
 from dagster_ips.spark.time_zone import TIME_ZONE, UTC_NAMES, exact_date_filters
-
-_LISTS = ("spark.jars", "spark.jars.packages", "spark.sql.extensions")
 
 
 def active_session() -> SparkSession | None:
-    """The process's session, also from another thread. Starts nothing."""
+    """The process's active session, even if another thread started it. Never starts one."""
     try:
         return SparkSession.active()
     except Exception:
@@ -28,7 +26,7 @@ def active_session() -> SparkSession | None:
 
 
 def refresh(spark: SparkSession, catalog: str, table: str) -> None:
-    """Have Spark see the table's last commit. That costs a load, which is spared where nothing is cached."""
+    """Make Spark see the table's last commit. This reloads the table, so it is skipped if caching is off."""
     if spark.conf.get(f"spark.sql.catalog.{catalog}.cache-enabled", None) != "false":
         spark.catalog.refreshTable(sql.table(catalog, table))
 
@@ -48,15 +46,15 @@ def explain(error: BaseException) -> str:
 
 
 def launch_settings(catalogs: Mapping[str, Mapping[str, str]]) -> dict[str, str]:
-    """What a new JVM needs for these catalogs, given each one's settings. The first one's settings win.
+    """The settings to start a JVM with, given each catalog's settings. In a conflict the first catalog wins.
 
-    The catalogs' properties follow later, to keep them off the JVM's command line.
+    The catalogs' own properties are set later, to keep their secrets off the JVM's command line.
     """
     static: dict[str, str] = {}
     for settings in catalogs.values():
         for key, value in settings.items():
-            if key in static and key in _LISTS:
-                static[key] = ",".join(dict.fromkeys(f"{static[key]},{value}".split(",")))
+            if key in static and key in LISTS:
+                static[key] = join_lists(static[key], value)
             elif key == "spark.redaction.regex" and static.get(key, value) != value:
                 static[key] += f"|{value}"
             elif not key.startswith("spark.sql.catalog."):
@@ -89,7 +87,11 @@ class Sessions:
         *,
         configured: Mapping[str, object] | None = None,
     ) -> None:
-        """`catalogs` may grow. `settings` gives those of each, and `start` takes those for a new JVM."""
+        """`catalogs` are the names of the catalogs to attach, and more may be added to it later.
+
+        `settings` returns each catalog's Spark settings, and `start` starts a session with the given
+        settings.
+        """
         self.stopwatch = Stopwatch()
         self._catalogs = catalogs
         self._attached: set[str] = set()
@@ -100,7 +102,7 @@ class Sessions:
         self._settings_to_restore = ExitStack()
 
     def close(self) -> None:
-        """Put back the session's settings."""
+        """Restore the session's settings."""
         self._settings_to_restore.close()
 
     @property

@@ -25,7 +25,7 @@ from dagster_ips.spark.tuning import Tuning
 
 @dataclass(frozen=True)
 class StagingWriter:
-    """One batch's staging branch."""
+    """Writes one batch to its staging branch."""
 
     lake: Lake
     spark: SparkSession
@@ -46,13 +46,14 @@ class StagingWriter:
 
     @property
     def _accepts_any_schema(self) -> bool:
-        return self.target.properties.get("write.spark.accept-any-schema", "").lower() == "true"
+        return self.target.is_enabled("write.spark.accept-any-schema")
 
     def write(self, edit: Edit, owner: str, cursor: Cursor) -> tuple[TableState, int]:
-        """Returns the table afterwards, and the staged snapshot, which carries the cursor.
+        """Stage the edit. Returns the table's new state, and the staged snapshot, which carries the cursor.
 
-        Rows are removed first and added last, as only an append or overwrite can carry the cursor
-        without a session setting that would stamp other writes too.
+        Rows are removed first and added last. Only an append or overwrite can put the cursor in its
+        snapshot's summary; a DELETE or MERGE would need a session setting, which would also affect other
+        writes.
         """
         self._refuse_wap()
         require_head_unchanged(self.target, cursor)
@@ -78,7 +79,8 @@ class StagingWriter:
             reach(FaultPoint.ROWS_REMOVED)
             self._add(edit, cursor.summary(owner))
         except Exception:
-            self._branch_head(tip, cursor)  # A conflict explains the failure, and deserves another try.
+            # Raises `ConflictError`, which is retried, if a conflict was the cause.
+            self._branch_head(tip, cursor)
             raise
         state, staged = self._branch_head(tip, cursor)
         if not cursor.summary(owner).items() <= state.snapshots[staged].summary.items():
@@ -102,18 +104,18 @@ class StagingWriter:
             if self.lake.load(self.target.name).metadata_location != self.target.metadata_location:
                 raise  # Another writer may be the cause.
             raise CatalogError(
-                f"{self.target.name}: the catalog made no branch to stage the batch on "
-                f"({redact(explain(error), self.lake.secrets)}). No row was written. Check that it "
-                "supports branches, with `dagster-ips doctor`, and its permissions."
+                f"{self.target.name}: the catalog could not create a branch to stage the batch on "
+                f"({redact(explain(error), self.lake.secrets)}). No row was written. Run `dagster-ips "
+                "doctor` to check that the catalog supports branches, and check its permissions."
             ) from None
 
     def _refuse_wap(self) -> None:
-        if self.target.properties.get("write.wap.enabled", "").lower() == "true":
+        if self.target.is_enabled("write.wap.enabled"):
             for setting in ("spark.wap.id", "spark.wap.branch"):
                 if self.spark.conf.get(setting, None):
                     raise IPSError(
-                        f"{self.target.name}: the session sets {setting}, which would divert the batch. "
-                        "Unset it: batches are staged on a branch of their own."
+                        f"{self.target.name}: the session sets {setting}, which would send the batch's "
+                        "writes elsewhere. Unset it: each batch is staged on a branch of its own."
                     )
 
     def _branch_head(self, tip: int | None, cursor: Cursor) -> tuple[TableState, int]:
@@ -124,7 +126,10 @@ class StagingWriter:
             raise ConflictError(f"{state.name}: the table was altered while the batch was staged. Run again.")
         head = state.refs.get(self.branch)
         if head is None or tip not in (head, state.snapshots[head].parent):
-            raise ConflictError(f"{state.name}: the staging branch was dropped or moved in use. Run again.")
+            raise ConflictError(
+                f"{state.name}: the staging branch was dropped or moved while the batch was written to it. "
+                "Run again."
+            )
         return state, head
 
     def _has_new_variant(self, snapshot: int) -> bool:
@@ -133,7 +138,10 @@ class StagingWriter:
         return has_variant and known is not None and known.schema_id != self.target.schema_id
 
     def _remove_located(self, remove: Removal, base: int) -> int | None:
-        """Returns the branch's first snapshot, or `None` if Spark must do the removing."""
+        """Write position deletes from the driver.
+
+        Returns the new snapshot, or `None` if Spark must delete.
+        """
         if remove.located is None or remove.count > self.tuning.max_position_deletes:
             return None
         if not position_deletes.can_write(self.lake, self.target):  # The schema change may have ruled it out.

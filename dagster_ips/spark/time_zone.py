@@ -21,7 +21,7 @@ def is_utc(spark: SparkSession) -> bool:
 
 
 def utc_offsets(spark: SparkSession, moments: Iterable[int]) -> dict[int, tuple[int, int]]:
-    """For each moment, the zone's least and greatest offset within two days of it. All in microseconds."""
+    """For each moment, the zone's min and max UTC offset within two days of it. All in microseconds."""
     wanted = set(moments)
     if not wanted or is_utc(spark):
         return dict.fromkeys(wanted, (0, 0))
@@ -45,12 +45,18 @@ def exact_date_filters(spark: SparkSession) -> Iterator[None]:
     try:
         yield
     finally:
-        spark.conf.set(EXCLUDED_RULES, excluded) if excluded else spark.conf.unset(EXCLUDED_RULES)
+        if excluded:
+            spark.conf.set(EXCLUDED_RULES, excluded)
+        else:
+            spark.conf.unset(EXCLUDED_RULES)
 
 
 @cached({}, key=lambda spark: spark.conf.get(TIME_ZONE))
 def _has_split_days(spark: SparkSession) -> bool:
-    """Whether clocks went back over midnight on a day from 1840 to 2040, so that the day before resumed."""
+    """Whether the zone's clocks ever went back across midnight, from 1840 to 2040.
+
+    A date is then two intervals.
+    """
 
     def midnight(days_later: int) -> str:
         return f"unix_micros(CAST(date_from_unix_date(CAST(id AS INT) + {days_later}) AS TIMESTAMP_LTZ))"

@@ -1,4 +1,4 @@
-"""The size thresholds at which a batch changes its method. They change its cost, and never its result."""
+"""The size thresholds at which a batch switches method. They affect its cost, and never its result."""
 
 from __future__ import annotations
 
@@ -26,39 +26,39 @@ class Tuning:
     small_batch_rows: int = 2000
     """A change of up to this many rows is read in one task, and its keys are listed one by one."""
     small_batch_files: int = 8
-    """The most files that such a change may have to be read in one task."""
+    """The max number of files for a change to be read in one task."""
     small_table_rows: int = 100_000
-    """`Auto` reads an unpartitioned dimension of up to this many rows whole, with no job to narrow it."""
+    """A join reads an unpartitioned table of up to this many rows whole, with no job to find keys."""
     large_target_rows: int = 500_000
-    """From this size, `MergeRows` spends a job on proving that it need not read the stored versions."""
+    """From this target size, `MergeRows` runs a job to prove that it need not read the stored versions."""
     max_checkpoint_rows: int = 200_000
-    """Of a larger change, `MergeRows` reads the files again for each job, if the function is cheap."""
+    """Above this many changed rows, `MergeRows` rereads files, and does not checkpoint a cheap query."""
     file_open_bytes: int = 128 << 10
-    """The least that a file counts for when a scan is cut into tasks. More on a larger cluster."""
+    """The min size that a file counts as when a scan is split into tasks. Higher on a larger cluster."""
     max_literal_keys: int = 8
     """Up to this many integer keys become a filter, not a join."""
     max_key_groups: int = 2000
-    """The most groups of keys, each with its own bounds, that are collected on the driver."""
+    """The max number of key groups, each with its own bounds, that are collected on the driver."""
     max_broadcast_bytes: int = 48 << 20
-    """Larger sets of keys are joined by sorting."""
+    """Key sets up to this size are broadcast. Larger ones use a sort-merge join."""
     max_grains: int = 5000
-    """The most grains that `RecomputeRange` collects before it merges neighbours."""
+    """The max number of grains, such as days, that `RecomputeRange` collects before merging some."""
     max_range_intervals: int = 200
-    """The most intervals in a filter of `RecomputeRange`."""
+    """The max number of intervals in a filter of `RecomputeRange`."""
     max_partition_values: int = 200_000
-    """The most values of `partition_expr` that are collected to mark Dagster's partitions."""
+    """The max number of values of `partition_expr` that are collected to mark Dagster's partitions."""
     max_compared_rows: int = 100_000
     """Up to this many rewritten rows of a range are compared one by one. More are compared by checksum."""
     max_position_deletes: int = 250_000
     """Up to this many rows are deleted by position on the driver. More take a `MERGE` or overwrite."""
     max_position_delete_files: int = 2000
-    """The most data files that those rows may lie in."""
+    """The max number of data files in which the driver deletes rows by position."""
     single_task_rows: int = 1_500_000
     """Up to this many computed rows are grouped in one task, with no shuffle. Less on a larger cluster."""
     rows_per_write_task: int = 1_000_000
     """The rows in each task of a write with no shuffle. Less on a larger cluster."""
     max_unshuffled_tasks: int = 8
-    """A write that needs more tasks is shuffled, as each task writes a file to every partition it meets."""
+    """A write that needs more tasks is shuffled, since each task writes a file for each partition."""
     upkeep_files: int = 20
     """Upkeep merges a partition's small data files, or its delete files, once it has this many."""
     upkeep_deleted_rows: int = 200_000
@@ -78,7 +78,7 @@ class Tuning:
 
 
 def check_overrides(overrides: Mapping[str, int]) -> None:
-    """Raise `DefinitionError` for a name that is no threshold, or a value that is out of range."""
+    """Raise `DefinitionError` for an unknown setting, or a value that is out of range."""
     names = [field.name for field in fields(Tuning)]
     for name, value in overrides.items():
         if name not in names:

@@ -1,4 +1,4 @@
-"""Spark's types in Iceberg's words, and values made comparable whatever their type."""
+"""Map Spark's types to Iceberg's and back, and make values of any type comparable."""
 
 from __future__ import annotations
 
@@ -27,12 +27,13 @@ _STORABLE = frozenset({"boolean", "long", "float", "double", "date", "string", "
 
 
 def iceberg_type(spark_type: T.DataType) -> str:
+    """The name of the Iceberg type that stores this type, such as `timestamptz` or `decimal(9,2)`."""
     name = spark_type.typeName()
     return spark_type.simpleString() if name == "decimal" else _ICEBERG_NAMES.get(name, name)
 
 
-def as_spark_sees(kind: str) -> str:
-    return "string" if kind == "uuid" else "binary" if kind.startswith("fixed") else kind
+def as_spark_sees(type_name: str) -> str:
+    return "string" if type_name == "uuid" else "binary" if type_name.startswith("fixed") else type_name
 
 
 def is_storable(spark_type: T.DataType) -> bool:
@@ -90,14 +91,21 @@ def parts(spark_type: T.DataType, path: Path = ()) -> Iterator[tuple[Path, T.Dat
         yield from parts(member, (*path, name))
 
 
+def _contains(spark_type: T.DataType, test: Callable[[T.DataType], bool]) -> bool:
+    """Whether the type itself, or any type nested in it, passes the test."""
+    return test(spark_type) or any(test(member) for _, member in parts(spark_type))
+
+
 def can_be_key(spark_type: T.DataType) -> bool:
-    kinds = [spark_type, *(member for _, member in parts(spark_type))]
-    return not any(kind.typeName() in ("map", "variant") for kind in kinds)
+    return not _contains(spark_type, lambda each: each.typeName() in ("map", "variant"))
 
 
 def is_collated(spark_type: T.DataType) -> bool:
-    kinds = [spark_type, *(member for _, member in parts(spark_type))]
-    return any(getattr(kind, "collation", "UTF8_BINARY") != "UTF8_BINARY" for kind in kinds)
+    return _contains(spark_type, lambda each: getattr(each, "collation", "UTF8_BINARY") != "UTF8_BINARY")
+
+
+def has_floats(spark_type: T.DataType) -> bool:
+    return _contains(spark_type, is_float)
 
 
 def type_of(rows: DataFrame, expression: str) -> T.DataType:
@@ -113,9 +121,9 @@ def is_negative_zero(value: str) -> str:
 
 
 def comparable(value: str, spark_type: T.DataType, depth: int = 0, *, sorts_maps: bool = True) -> str:
-    """A stand-in to group and sort by. Spark refuses maps and variants, and merges -0.0 with 0.0.
+    """SQL to group or sort a value by. Spark cannot group by maps and variants, and merges -0.0 with 0.0.
 
-    Without `sorts_maps`, two maps differ if their entries are in another order.
+    Without `sorts_maps`, two maps differ if their entries are in a different order.
     """
     item, of = f"_ips_item_{depth}", partial(comparable, sorts_maps=sorts_maps)
     if isinstance(spark_type, T.MapType):
@@ -140,17 +148,19 @@ def is_nested(spark_type: T.DataType) -> bool:
 
 
 def content_order(schema: T.StructType) -> list[str]:
-    """A row's values, to sort by. In the order of their names, so that moving a column changes nothing."""
+    """Sort keys that order rows by all their values. Columns go by name, so their position has no effect."""
     values = []
     for field in sorted(schema.fields, key=lambda field: field.name.lower()):
-        name, kind = sql.quote(field.name), field.dataType
-        values += [name, f"NOT {is_negative_zero(name)}"] if is_float(kind) else [comparable(name, kind)]
+        name, data_type = sql.quote(field.name), field.dataType
+        values += (
+            [name, f"NOT {is_negative_zero(name)}"] if is_float(data_type) else [comparable(name, data_type)]
+        )
     # Spark's planner slows down sharply with the number of sort keys, and a struct sorts by its members.
     return values if len(values) <= _MAX_SORT_KEYS else [sql.struct(values)]
 
 
 def tie_order(schema: T.StructType, volatile: Collection[str]) -> tuple[list[str], list[str]]:
-    """`content_order` of the columns that are not `volatile`, and of those that are, given in lower case."""
+    """`content_order` of the deterministic columns, and then of the `volatile` ones, named in lower case."""
     stable = [field for field in schema.fields if field.name.lower() not in volatile]
     others = [field for field in schema.fields if field.name.lower() in volatile]
     return content_order(T.StructType(stable)), content_order(T.StructType(others))
@@ -159,19 +169,19 @@ def tie_order(schema: T.StructType, volatile: Collection[str]) -> tuple[list[str
 def spark_schema(schema: Mapping[str, Any]) -> T.StructType:
     """The columns that Spark gives a schema in Iceberg's JSON form."""
 
-    def convert(kind: Any) -> Any:
-        if isinstance(kind, str):
-            name = as_spark_sees(kind.replace(" ", ""))
+    def convert(json_type: Any) -> Any:
+        if isinstance(json_type, str):
+            name = as_spark_sees(json_type.replace(" ", ""))
             return _SPARK_NAMES.get(name, name)
-        if kind["type"] == "list":
-            element, is_nullable = convert(kind["element"]), not kind["element-required"]
+        if json_type["type"] == "list":
+            element, is_nullable = convert(json_type["element"]), not json_type["element-required"]
             return {"type": "array", "elementType": element, "containsNull": is_nullable}
-        if kind["type"] == "map":
-            types = {"keyType": convert(kind["key"]), "valueType": convert(kind["value"])}
-            return {"type": "map", **types, "valueContainsNull": not kind["value-required"]}
+        if json_type["type"] == "map":
+            types = {"keyType": convert(json_type["key"]), "valueType": convert(json_type["value"])}
+            return {"type": "map", **types, "valueContainsNull": not json_type["value-required"]}
         fields = [
             {"name": f["name"], "type": convert(f["type"]), "nullable": not f["required"], "metadata": {}}
-            for f in kind["fields"]
+            for f in json_type["fields"]
         ]
         return {"type": "struct", "fields": fields}
 

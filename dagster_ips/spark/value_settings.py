@@ -9,11 +9,11 @@ from pyspark.sql import SparkSession
 from dagster_ips.iceberg.schema import digest
 
 VERSION = "spark.version"
-"""Stands for the defaults of all the settings, which change between minor versions."""
+"""Recorded in place of the settings' defaults, which change between Spark's minor versions."""
 
-# From SQLConf of Spark 3.5 to 4.1: what an expression, a UDF's conversion or an optimizer rule reads to
-# decide a value. A setting that only the parser or the analyzer reads shows in the plan, but not every plan
-# can be read, so those are here too. The time zone is part of the definition.
+# From SQLConf of Spark 3.5 to 4.1: the settings that affect an expression, a UDF's type conversion or an
+# optimizer rule's result. Settings of the parser and the analyzer are listed too: their effect shows in the
+# logical plan, but Spark Connect hides that. The time zone is recorded with the asset's definition.
 _PATTERNS = (
     r"(\w+\.)*legacy\..*",
     r"optimizer\.(\w*Legacy.*|excludedRules)",
@@ -39,6 +39,6 @@ def value_settings(spark: SparkSession) -> dict[str, str]:
 
 
 def minor_version(text: str) -> str:
-    """`4.1` for a text whose first number is `4.1.2`."""
+    """The major and minor part of the first version in the text: `4.1` for `Spark 4.1.2`."""
     found = re.search(r"\d+\.\d+", text)
     return found[0] if found else ""

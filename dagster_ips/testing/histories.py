@@ -16,7 +16,7 @@ class Step:
 
     source: str
     row: int
-    """Its position among the rows that the user gave."""
+    """The row's position among the rows that the user gave."""
     is_delete: bool = False
 
 
@@ -27,28 +27,27 @@ History = tuple[tuple[Step, ...], ...]
 def histories(
     sizes: Mapping[str, int], deletable: Collection[str], count: int, seed: int
 ) -> Iterator[History]:
-    """The rows in order, then in reverse so that each is late, then shuffled. All but the first delete some.
+    """Generate `count` histories: the rows in order, then reversed so that every row is late, then shuffled.
 
-    Each source has a row from the first batch on, as a function that runs an action may need one.
+    All but the first history also delete rows. Each source gets a row in the first batch, since a function
+    that runs a Spark action may need one.
     """
-    chance = Random(seed)
+    rng = Random(seed)
     for number in range(count):
         rows = {name: [Step(name, row) for row in range(size)] for name, size in sizes.items()}
         for steps in rows.values():
             if number == 1:
                 steps.reverse()
             elif number:
-                chance.shuffle(steps)
+                rng.shuffle(steps)
         batches: list[list[Step]] = [[], [], []]
         for steps in rows.values():
             later = len(steps) - 1
-            cuts = (
-                sorted(chance.randint(0, later) for _ in "ab") if number > 1 else [later // 3, later * 2 // 3]
-            )
+            cuts = sorted(rng.randint(0, later) for _ in "ab") if number > 1 else [later // 3, later * 2 // 3]
             for batch, (start, end) in zip(batches, pairwise([-1, *cuts, later]), strict=True):
                 batch += steps[start + 1 : end + 1]
         if number:
-            live = [step for name in deletable for step in chance.sample(rows[name], len(rows[name]) // 2)]
+            live = [step for name in deletable for step in rng.sample(rows[name], len(rows[name]) // 2)]
             deletes = [Step(step.source, step.row, is_delete=True) for step in live]
             # Some arrive together with the last new rows, and some of the deleted rows come back.
             early = [step for step, row in zip(deletes, live, strict=True) if row not in batches[2]][::2]
@@ -58,7 +57,10 @@ def histories(
 
 
 def shrink(history: History, fails: Callable[[History], int | None]) -> History:
-    """Drop rows, deletes and runs for as long as it still fails. `fails` gives the first batch that does."""
+    """Remove steps and runs while the history still fails.
+
+    `fails` returns the first failing batch, if any.
+    """
     tried = {history}
     while True:
         for smaller in _smaller(history):
@@ -72,7 +74,7 @@ def shrink(history: History, fails: Callable[[History], int | None]) -> History:
 
 
 def _smaller(history: History) -> Iterator[History]:
-    """The largest cuts come first."""
+    """Smaller versions of the history, with the largest reductions first."""
     if len(history) > 2:
         yield _valid([[step for batch in history[:-1] for step in batch], history[-1]])
     steps = [(i, step) for i, batch in enumerate(history) for step in batch]
@@ -99,7 +101,7 @@ def _valid(batches: Sequence[Sequence[Step]]) -> History:
 
 
 def live_rows(history: Sequence[Sequence[Step]]) -> Iterator[set[Step]]:
-    """After each batch, the insert of each row that its source has."""
+    """After each batch, the rows that are in the sources, as their insert steps."""
     live: set[Step] = set()
     for batch in history:
         for step in batch:

@@ -52,7 +52,7 @@ class CheckResult:
 
     batches: int
     incremental_batches: int
-    """The others were full refreshes, as the first of each history is."""
+    """The other batches were full refreshes, as the first batch of each history is."""
     verdict: str | None
     """Under a declared strategy: `fits`, `cannot fit` or `unknown`."""
 
@@ -122,8 +122,8 @@ class ThrowawayLake:
     ) -> CheckResult:
         """Feed an asset these rows in several orders and batches, and compare each result with its function.
 
-        The histories have late rows and deletes. They use tables of their own, and never the asset's IO
-        manager. Audits, `start`, `branch` and `fallback` are left out.
+        A history is one sequence of inserts, deletes and runs, and includes late rows. Histories use
+        temporary tables, never the asset's IO manager. Audits, `start`, `branch` and `fallback` are ignored.
 
         Args:
             asset: An incremental asset that does not use `ExternalWrite`.
@@ -132,8 +132,8 @@ class ThrowawayLake:
             resources: The resources that the function takes.
             ignore: Columns to leave out of the comparison, as for `verify`.
             tolerance: By how much floating-point numbers may differ, as for `verify`.
-            histories: How many to try. Each has up to five runs.
-            seed: Chooses the shuffles, the splits and the deleted rows.
+            histories: How many histories to try. Each has up to five runs.
+            seed: The random seed for the order of the rows, their batches, and the deletes.
 
         Returns:
             The numbers of batches, and the declared strategy's verdict.
@@ -142,25 +142,27 @@ class ThrowawayLake:
             AssertionError: If a result differs or a run fails. It shows the smallest such history.
             IPSError: If `rows` does not match the asset's tables, or one has over 1,000 rows.
         """
-        __tracebackhide__ = True  # Has pytest point at the user's line.
+        __tracebackhide__ = True  # Makes pytest point at the user's line.
         found = incremental_assets([asset]) if isinstance(asset, dg.AssetsDefinition) else {}
         if not found or not found[asset.key][1].definition.output:
-            raise IPSError(f"{asset!r} is no incremental asset that returns a DataFrame. Give one of those.")
+            raise IPSError(
+                f"{asset!r} is not an incremental asset that returns a DataFrame, so it cannot be checked."
+            )
         incremental, options = found[asset.key][1], Options(ignore=ignore, tolerance=tolerance)
         if type(histories) is not int or histories < 1:
             raise IPSError(f"{incremental.definition.table}: histories is {histories!r}. Give 1 or more.")
         definition = _for_a_test(incremental.definition)
         frames = self._numbered(definition, rows)
         sizes = {name: frames[name].count() for name in frames if name in definition.sources}
-        keepers = {source.table for source in definition.sources.values() if source.ignores_deletes}
-        deletable = [name for name in sizes if definition.sources[name].table not in keepers]
+        append_only = {source.table for source in definition.sources.values() if source.ignores_deletes}
+        deletable = [name for name in sizes if definition.sources[name].table not in append_only]
 
         def explore(given: Mapping[str, Any]) -> CheckResult:
             __tracebackhide__ = True
             with ThrowawayLake() as scratch, closing(self._environment(scratch.catalog)) as env:
                 replay = Replay(env, definition, incremental.bind(given), frames, options)
                 for history in generator.histories(sizes, deletable, histories, seed):
-                    _require_right(replay, history)
+                    _assert_history_passes(replay, history)
             verdict = replay.outcomes[-1].verdict
             if verdict and verdict.result == "cannot fit":
                 warnings.warn(f"{definition.table}: {verdict.text}", stacklevel=1)
@@ -187,7 +189,7 @@ class ThrowawayLake:
         names = list({source.table: name for name, source in reversed(tables.items())}.values())
         if not isinstance(rows, Mapping) or not set(names) <= rows.keys() <= tables.keys():
             raise IPSError(
-                f"{definition.table}: rows must map each of {sorted(names)} to its rows, and no other."
+                f"{definition.table}: rows must map each of {sorted(names)} to its rows, with no other keys."
             )
         frames = {}
         for name in sorted(names):
@@ -213,13 +215,13 @@ class ThrowawayLake:
             return spark.createDataFrame([tuple(map(row.get, columns)) for row in rows], columns)
         except (TypeError, ValueError) as error:
             raise IPSError(
-                f"{table}: the columns and types of {name} cannot be told from its rows ({error}). Give "
+                f"{table}: the columns and types of {name} cannot be inferred from its rows ({error}). Give "
                 "dicts, or a DataFrame from lake.spark.createDataFrame(rows, schema)."
             ) from None
 
 
 def _for_a_test(definition: Definition) -> Definition:
-    """Without what names a place in the real lake, or would stop a history for any cause but its rows."""
+    """The definition without its storage locations, and without options that could refuse or skip a batch."""
     output = definition.output
     assert output
     properties = {k: v for k, v in output.table_properties.items() if not k.endswith(("path", "location"))}
@@ -249,7 +251,7 @@ def _test_table(source: SourceDefinition) -> str:
     return f"{source.catalog.resolved_name()}_{source.table}" if source.catalog else source.table
 
 
-def _require_right(replay: Replay, history: generator.History) -> None:
+def _assert_history_passes(replay: Replay, history: generator.History) -> None:
     __tracebackhide__ = True
     if (first := replay.first_failure(history)) is None:
         return

@@ -106,7 +106,10 @@ class Replay:
 
     def _write(self, name: str, rows: DataFrame, *, overwrite: bool) -> None:
         writer = rows.drop(ROW).writeTo(sql.table(self.env.lake.name, self._table_of(name)))
-        writer.overwrite(F.lit(True)) if overwrite else writer.append()
+        if overwrite:
+            writer.overwrite(F.lit(True))
+        else:
+            writer.append()
 
 
 def _line(row: Mapping[str, str | None]) -> str:

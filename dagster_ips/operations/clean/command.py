@@ -15,7 +15,7 @@ from dagster_ips.batch.state import state_tables
 from dagster_ips.errors import IPSError
 from dagster_ips.iceberg import icdc
 from dagster_ips.iceberg.table import TableState
-from dagster_ips.operations.clean.garbage import STATE_TABLE, Leftover, Rules, Survey
+from dagster_ips.operations.clean.garbage import STATE_TABLE, CatalogScan, Leftover, Rules
 from dagster_ips.operations.project import Defs, Key, Project, key_text
 
 _EXECUTING = [dg.DagsterRunStatus.STARTING, dg.DagsterRunStatus.STARTED, dg.DagsterRunStatus.CANCELING]
@@ -51,10 +51,10 @@ def clean(
     Args:
         defs: The definitions. Give those of every code location that uses the catalog, as a list.
         asset_key: Only this asset's objects. It may be one that is no longer defined.
-        instance: Says which runs have ended.
-        older_than: How long a run that the instance does not know counts as live, and how long an asset that
-            is not defined keeps its pins after it last published.
-        saved: Judge saved captures like any other ICDC table, though they are not committed.
+        instance: The Dagster instance, which knows the runs that have ended.
+        older_than: How long to keep the objects of a run that the instance does not know. An asset that is
+            not in `defs` also keeps its pins for this long after it last published.
+        saved: Also drop the ICDC tables of saved captures that have not been committed.
         confirm: Called with the proposal, if it drops anything. Nothing is dropped unless it returns `True`.
 
     Returns:
@@ -89,7 +89,7 @@ def clean(
         )
         if not project.environments():
             raise IPSError("The definitions have no IPSIOManager, so there is no catalog to clean. Add one.")
-        found, env_of = _survey(project, rules)
+        found, env_of = _scan(project, rules)
         is_known = rules.owner in (None, *(asset.key for asset in project.assets))
         if not (is_known or found.dropped or found.kept):
             project.select(asset_key)  # Raises, with the keys that exist.
@@ -98,7 +98,7 @@ def clean(
                 return found
             # A run may have begun during the question. Drop only what was confirmed and is still unused.
             shown = found.dropped
-            found, env_of = _survey(project, rules)
+            found, env_of = _scan(project, rules)
             found = replace(found, dropped=tuple(item for item in found.dropped if item in shown))
         dropped, errors = [], []
         for item in found.dropped:
@@ -123,15 +123,15 @@ def _other_sources(project: Project, env: Environment, unreadable: list[str]) ->
     return list(found.values())
 
 
-def _survey(project: Project, rules: Rules) -> tuple[Cleanup, dict[Leftover, Environment]]:
+def _scan(project: Project, rules: Rules) -> tuple[Cleanup, dict[Leftover, Environment]]:
     """IO managers can share a catalog, so an object may be seen twice. It stays if either view keeps it."""
-    surveys, failures = [], list[str]()
+    scans, failures = [], list[str]()
     for env in project.environments():
         others = _other_sources(project, env, failures)
-        surveys.append((env, Survey(env.lake, env.icdc_namespace, rules, env.lake.all_tables(), others)))
-    kept = dict.fromkeys(item for _, survey in surveys for item in survey.kept)
-    env_of = {item: env for env, survey in surveys for item in survey.to_drop if item not in kept}
-    unreadable = dict.fromkeys([*failures, *(text for _, survey in surveys for text in survey.unreadable)])
+        scans.append((env, CatalogScan(env.lake, env.icdc_namespace, rules, env.lake.all_tables(), others)))
+    kept = dict.fromkeys(item for _, scan in scans for item in scan.kept)
+    env_of = {item: env for env, scan in scans for item in scan.to_drop if item not in kept}
+    unreadable = dict.fromkeys([*failures, *(text for _, scan in scans for text in scan.unreadable)])
     return Cleanup(tuple(env_of), tuple(kept), tuple(unreadable)), env_of
 
 
@@ -151,7 +151,10 @@ def _is_finished(instance: dg.DagsterInstance | None, run_id: str) -> bool | Non
 
 
 def _is_running(instance: dg.DagsterInstance | None, owner: str) -> bool:
-    """Whether a run may be executing the asset. One with no selection runs a whole job, so it counts."""
+    """Whether a run may be executing the asset.
+
+    A run with no asset selection counts, as it runs a whole job.
+    """
     records = instance.get_run_records(dg.RunsFilter(statuses=_EXECUTING)) if instance else ()
     selections = (run_selection(record.dagster_run) for record in records)
     return any(keys is None or dg.AssetKey.from_user_string(owner) in keys for keys in selections)

@@ -46,7 +46,7 @@ class Rules:
     drop_saved: bool = False
 
 
-class Survey:
+class CatalogScan:
     """One scan of a catalog, which sorts the library's objects into `to_drop` and `kept`.
 
     Pins are read first, then ICDC tables, then targets. A run makes its pin while it has its ICDC tables,
@@ -77,13 +77,15 @@ class Survey:
                 can_drop, reason = self._check_icdc(table, owner)
                 if not can_drop:
                     self._busy[owner] = f"{owner} still has the ICDC table {table.name}"
-                # One in another namespace is another deployment's, or a copy of an ICDC table's properties.
+                # An ICDC table in another namespace belongs to another deployment, or only has copied
+                # properties.
                 if table in own:
                     self._record(ICDC_TABLE, table, None, (can_drop, reason))
         # A target that was renamed still names the state tables of its old name.
         self._named_by = {name: t.name for t in states for name in state_lifetime.named_snapshots(t)}
         for table in states:
-            # An asset with a new key has left its own cursor in the table, or has yet to write to it.
+            # After an asset's key has changed, the cursor in the table names the owner. The property is the
+            # fallback for a table that has no cursor yet.
             owner = next(iter(cursors.owners(table)), table.properties.get(state_tables.OWNER, ""))
             is_ours = table.name.rpartition(".")[0] == state_tables.namespace(icdc_namespace)
             if state_tables.is_internal(table) and is_ours and rules.owner in (None, owner):

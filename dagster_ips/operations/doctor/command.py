@@ -1,4 +1,4 @@
-"""Try what pipelines need of the catalogs, the storage and Spark."""
+"""Check that the catalogs, the storage and Spark support what the assets need."""
 
 from __future__ import annotations
 
@@ -15,21 +15,21 @@ from dagster_ips.engine.strategies.auto import Auto
 from dagster_ips.errors import IPSError
 from dagster_ips.iceberg.capture import capture_snapshot
 from dagster_ips.iceberg.manifests import Manifests
-from dagster_ips.operations.doctor.report import Caution, Diagnosis, Report
-from dagster_ips.operations.doctor.scratch import OWNER, Scratch, judge_skew
+from dagster_ips.operations.doctor.report import CheckWarning, Diagnosis, Report
+from dagster_ips.operations.doctor.scratch import OWNER, Scratch, check_clock_skew
 from dagster_ips.operations.project import Defs, Key, Project
 from dagster_ips.spark import sql
 from dagster_ips.spark.config.settings import ICEBERG_VERSION, runtime_package
 from dagster_ips.spark.session import is_connect
 
-_OTHER_CATALOG = "Put the targets in another catalog, and give this one as Source(catalog=...)."
+_OTHER_CATALOG = "Put the targets in another catalog, and pass this catalog as Source(catalog=...)."
 _SYNC_CLOCKS = "Synchronize the clocks: Java refuses a table whose timestamps go back by over a minute."
 
 
 def doctor(defs: Defs, asset_key: Key | None = None) -> tuple[Diagnosis, ...]:
-    """Try what the assets need of their catalogs, storage and Spark. It starts Spark.
+    """Check that the catalogs, the storage and Spark support what the assets need.
 
-    It reads a row of each source, and writes only to scratch tables, which it removes.
+    This starts Spark, reads a row of each source, and writes only to scratch tables, which it removes.
 
     Args:
         defs: The definitions, or a list of several code locations'.
@@ -90,14 +90,14 @@ def _examine(env: Environment, assets: Sequence[Definition]) -> list[Diagnosis]:
         )
     for asset in (asset for asset in assets if env.lake.find(asset.table)):
         report.attempt(
-            f"continue {asset.table}", partial(_next_batch, env, asset), "`dagster-ips plan` tells more."
+            f"continue {asset.table}", partial(_next_batch, env, asset), "Run `dagster-ips plan` for details."
         )
     _examine_namespaces(report, assets)
     return report.diagnoses
 
 
 def _connect(env: Environment, assets: Sequence[Definition]) -> str:
-    """Also loads the tables, as their locations tell which jars Spark needs."""
+    """Connect and load the tables, whose locations determine the jars that Spark needs."""
     for asset in assets:
         env.lake.find(asset.table)
         for source in (*asset.sources.values(), *asset.lookups.values()):
@@ -114,7 +114,7 @@ def _java_and_spark(env: Environment) -> str:
     try:
         runtime_package(spark.version)
     except IPSError:
-        raise Caution(f"{found}: the library is not tested with this Spark.") from None
+        raise CheckWarning(f"{found}: the library is not tested with this Spark.") from None
     return found
 
 
@@ -122,7 +122,7 @@ def _iceberg_jar(env: Environment) -> str:
     spark = env.sessions.get(env.lake.name)
     (version,) = spark.sql(f"SELECT {sql.quote(env.lake.name)}.system.iceberg_version()").collect()[0]
     if version != ICEBERG_VERSION:
-        raise Caution(f"Spark has Iceberg {version}, and the library is tested with {ICEBERG_VERSION}.")
+        raise CheckWarning(f"Spark has Iceberg {version}, and the library is tested with {ICEBERG_VERSION}.")
     return f"Iceberg {version}"
 
 
@@ -145,9 +145,9 @@ def _read(env: Environment, source: SourceDefinition, *, is_source: bool, is_tar
         rows.limit(1).collect()
     if (ahead := table.metadata["last-updated-ms"] / 1000 - time.time()) > 0:
         try:
-            judge_skew(ahead, "The clock of its last writer")
+            check_clock_skew(ahead, "The clock of its last writer")
         except IPSError as error:
-            raise Caution(f"{error} {_SYNC_CLOCKS}") from None
+            raise CheckWarning(f"{error} {_SYNC_CLOCKS}") from None
     return "PyIceberg and Spark read it" if is_source else "Spark reads it"
 
 
@@ -178,13 +178,13 @@ def _examine_namespaces(report: Report, assets: Sequence[Definition]) -> None:
         try:
             remedy = f"Grant the right to create {namespace} and tables in it, and to write their files."
             if not is_needed:
-                remedy += " Queries that keep state tables need that."
+                remedy += " Only queries that keep state tables need this."
             is_created = report.attempt(f"write in {namespace}", scratch.create, remedy, is_needed=is_needed)
             if is_created and not is_examined:
                 is_examined = True
                 _examine_commits(report, scratch, assets)
         finally:
-            if scratch.has_traces:
+            if scratch.needs_cleanup:
                 remedy = f"Drop {scratch.name} yourself, if it is left."
                 report.attempt(f"clean up in {namespace}", scratch.remove, remedy, is_needed=False)
 
@@ -197,7 +197,7 @@ def _examine_commits(report: Report, scratch: Scratch, assets: Sequence[Definiti
     report.attempt(
         "branches",
         scratch.branch,
-        f"Allow branches. If the catalog has none: {_OTHER_CATALOG}",
+        f"Allow branches. If the catalog does not support them: {_OTHER_CATALOG}",
         is_needed=any(asset.output for asset in assets),
     )
     report.attempt(

@@ -12,19 +12,19 @@ from dagster_ips.iceberg.lake import redact
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """One thing that pipelines need, and whether the set-up has it."""
+    """The result of one check of the catalog, the storage or Spark."""
 
     catalog: str
     """The IO manager's catalog."""
     check: str
     result: str
-    """`ok`, `failed` where a pipeline would fail, or `warning` where it would only lack something."""
+    """`ok`, `failed` if a run would fail, or `warning` if only an optional feature is affected."""
     detail: str
     remedy: str = ""
 
 
-class Caution(IPSError):
-    """A check's finding that stops no pipeline."""
+class CheckWarning(IPSError):
+    """A finding that is reported as a warning, since runs still succeed."""
 
 
 @dataclass
@@ -39,6 +39,6 @@ class Report:
             detail, remedy = probe(), ""
         except Exception as error:
             detail = str(error) if isinstance(error, IPSError) else self.env.describe(error)
-            result = "failed" if is_needed and not isinstance(error, Caution) else "warning"
+            result = "failed" if is_needed and not isinstance(error, CheckWarning) else "warning"
         self.diagnoses.append(Diagnosis(lake.name, check, result, redact(detail, lake.secrets), remedy))
         return result == "ok"

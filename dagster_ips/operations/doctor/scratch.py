@@ -1,4 +1,4 @@
-"""Try on a table of the command's own what batches do to sources and targets."""
+"""Try the operations that batches need, on a scratch table."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from dagster_ips.iceberg import services
 from dagster_ips.iceberg.capture import capture_snapshot
 from dagster_ips.iceberg.manifests import Manifests
 from dagster_ips.iceberg.table import MAIN, TableState
-from dagster_ips.operations.doctor.report import Caution
+from dagster_ips.operations.doctor.report import CheckWarning
 from dagster_ips.spark import sql
 
 OWNER = "dagster-ips doctor"
@@ -24,12 +24,14 @@ _REF = "ips_doctor"
 _MAX_SKEW_SECONDS, _NOTABLE_SKEW_SECONDS = 60, 10
 
 
-def judge_skew(seconds: float, whose: str) -> str:
-    """`seconds` is how far another clock is ahead of this machine's, at least."""
+def check_clock_skew(seconds: float, whose: str) -> str:
+    """Raise if another clock is too far off. `seconds` is how far it is ahead of this machine's clock."""
     if abs(seconds) <= _NOTABLE_SKEW_SECONDS:
         return f"within {_NOTABLE_SKEW_SECONDS} s of this machine's"
-    kind = IPSError if abs(seconds) > _MAX_SKEW_SECONDS else Caution
-    raise kind(f"{whose} is {abs(seconds):,.0f} s {'ahead of' if seconds > 0 else 'behind'} this machine's.")
+    error_type = IPSError if abs(seconds) > _MAX_SKEW_SECONDS else CheckWarning
+    raise error_type(
+        f"{whose} is {abs(seconds):,.0f} s {'ahead of' if seconds > 0 else 'behind'} this machine's."
+    )
 
 
 class Scratch:
@@ -47,7 +49,7 @@ class Scratch:
         return self._env.sessions.get(self.name)
 
     @property
-    def has_traces(self) -> bool:
+    def needs_cleanup(self) -> bool:
         return self._is_created or bool(self._new_namespaces)
 
     def create(self) -> str:
@@ -68,7 +70,7 @@ class Scratch:
         return "PyIceberg reads what Spark wrote"
 
     def clocks(self) -> str:
-        """Spark stamps a snapshot, and a REST service the commit."""
+        """Check Spark's clock by a snapshot's timestamp, and a REST catalog's by the commit's."""
         start = time.time()
         self._insert(self._quoted)
         end, table = time.time(), self._load()
@@ -78,7 +80,7 @@ class Scratch:
         }
         skews = {whose: at - min(max(at, start), end) for whose, at in stamps.items()}
         whose = max(skews, key=lambda each: abs(skews[each]))
-        return judge_skew(skews[whose], whose)
+        return check_clock_skew(skews[whose], whose)
 
     def branch(self) -> str:
         self._lake.require_branches(self.name)
@@ -94,7 +96,9 @@ class Scratch:
     def tag(self) -> str:
         table, name = self._load(), f"{_REF}_tag"
         if services.is_in_s3_tables(table):
-            raise Caution("Any tag stops S3 Tables from expiring snapshots, so sources there get no pin.")
+            raise CheckWarning(
+                "Any tag stops S3 Tables from expiring snapshots, so sources there get no pin."
+            )
         self._env.committer(table).update_tags(table, {name: self._head(table)}, ())
         if name not in self._load().refs:
             raise IPSError("The catalog accepted a tag, and did not keep it.")
@@ -118,9 +122,9 @@ class Scratch:
             with suppress(Exception):
                 self._spark.sql(f"CALL {sql.quote(self._lake.name)}.system.fast_forward({arguments})")
         if self._load().head != winner:
-            raise IPSError("The catalog accepted a commit that another writer had overtaken.")
+            raise IPSError("The catalog accepted a commit that was based on an outdated snapshot.")
         who = "" if self._lake.can_commit(stale) else ". Commits go through Spark, so the sensor makes no pin"
-        return f"a commit that was overtaken is refused{who}"
+        return f"a commit based on an outdated snapshot is refused{who}"
 
     def shared_icdc_table(self) -> str:
         table = self._load()
@@ -137,7 +141,8 @@ class Scratch:
         if self._is_created:
             table = self._lake.find(self.name)
             if table and services.is_in_s3_tables(table):
-                self._lake.purge(self.name)  # It drops in no other way, and these files are the table's own.
+                # S3 Tables only drops with a purge. These files are the table's own.
+                self._lake.purge(self.name)
             else:
                 self._spark.sql(f"DROP TABLE {self._quoted} PURGE")
         for namespace in reversed(self._new_namespaces):

@@ -36,7 +36,7 @@ class SourceStatus:
     lag_snapshots: int | None
     """`None` where no lineage leads from the cursor to the head, as after a rollback or expiry."""
     lag_rows: int
-    """Rows written and deleted since the cursor. A rewritten file counts whole."""
+    """Rows written and deleted since the cursor. All the rows of a rewritten file count."""
     lag_seconds: float
     """The age of the oldest change that is not consumed."""
     is_pinned: bool
@@ -57,13 +57,13 @@ class AssetStatus:
     run_id: str | None = None
     watermark: dt.datetime | None = None
     held_back_by: str | None = None
-    """The source with the least watermark."""
+    """The source with the earliest watermark."""
     changed_lookups: tuple[str, ...] = ()
     """Lookups whose rows have changed since the last full refresh. Rows stored before that may be stale."""
     state_tables: tuple[str, ...] = ()
-    """Those of a derived plan, of `ApplyChanges`, and of dropped and quarantined rows."""
+    """The tables that hold the asset's intermediate results, remembered deletes and rejected rows."""
     lost_state_tables: tuple[str, ...] = ()
-    """Those of them that were dropped or altered. The next batch then needs a full refresh."""
+    """The state tables that were dropped or altered. The next batch then needs a full refresh."""
     warnings: tuple[str, ...] = ()
     """Of a strategy that cannot fit, or a cursor that nears expiry."""
 
@@ -76,7 +76,7 @@ def status(defs: Defs, asset_key: Key | None = None) -> tuple[AssetStatus, ...]:
         asset_key: Such as `"analytics/playback_daily"`. By default every incremental asset.
 
     Returns:
-        A status for each asset. One that cannot be read has the state `error`, and hides no other.
+        A status for each asset. An asset that cannot be read gets the state `error`, and raises nothing.
 
     Raises:
         IPSError: If no incremental asset has the key.

@@ -17,7 +17,7 @@ class Lag:
     snapshots: int | None
     """`None` where no lineage leads from the cursor to the head, as after a rollback or expiry."""
     rows: int
-    """Rows written and deleted. A rewritten file counts whole, and compaction not at all."""
+    """Rows written and deleted. All the rows of a rewritten file count, except in a compaction."""
     since_ms: int | None
     """When the oldest change that is not consumed was committed."""
 

@@ -1,4 +1,9 @@
-"""A digest of loaded code, by which an edit of an asset's function or of a UDF is noticed."""
+"""A digest of loaded code, which detects an edit of an asset's function or of a UDF.
+
+Bytecode is hashed, and not source: a UDF arrives unpickled and a notebook's function has no file, and a file
+on disk may be newer than the code that is running. Cursors store these digests, so any change to what is
+hashed makes every asset look edited.
+"""
 
 from __future__ import annotations
 
@@ -29,12 +34,12 @@ PYTHON_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
 _CONSTANTS = str | bytes | int | float | Decimal | dt.date | dt.timedelta | None
 _PURE_PACKAGES = {"pyspark", "collections", "decimal", "functools", "itertools", "math", "operator", "re"}
 _DATA_PACKAGES = {"collections", "datetime", "numpy", "pandas", "re", "types", "uuid"}
-# Builtins, and members of a Spark session, through which a function can read what its code does not hold.
+# Builtins and SparkSession members through which a function can read data from outside its code.
 _OUTSIDE_NAMES = {"open", "eval", "exec", "globals", "__import__", "conf", "read", "table", "catalog"}
 
 
 class Depth(IntEnum):
-    """How much a digest covers. Cursors store digests of `CLOSURES`, so that one must never change."""
+    """How much a digest covers. Each level includes the ones before it."""
 
     CONSTANTS = auto()
     """Constants, dataclasses and functions, with the helpers and constants that those name."""
@@ -43,30 +48,30 @@ class Depth(IntEnum):
     DEPENDENCIES = auto()
     """Also the user's classes, imports in a body, library versions, environment variables and files."""
     OBJECTS = auto()
-    """Also the state of every object, as a UDF is sent it."""
+    """Also the state of every object, as it is pickled with a UDF."""
 
 
 def code_digest(value: object, depth: Depth = Depth.CONSTANTS) -> str:
-    """The result is the same in every process."""
+    """A digest of a function or any other value, which is the same in every process."""
     walk = _Walk(depth)
     return digest([*walk.parts(value, {}), *walk.outside.digests()])
 
 
 def outside_digests(function: object) -> list[str]:
-    """Of the environment variables and files that the function reads, as they are at this moment."""
+    """Digests of the current content of the environment variables and files that the function reads."""
     walk = _Walk(Depth.DEPENDENCIES)
     list(walk.parts(function, {}))
     return walk.outside.digests()
 
 
 def function_digest(function: object, *, takes_config: bool) -> str:
-    """The Python version, the digest of the code and, unless that covers all, the digest of its dependencies.
+    """`<Python version>:<digest of the code>`, followed by `:<digest of its dependencies>` if it has any.
 
-    The parts are joined by colons. `takes_config` says that the function takes more than tables.
+    Pass `takes_config` if the function has parameters other than its tables.
     """
     walk = _Walk(Depth.CLOSURES)
     code = f"{PYTHON_VERSION}:{digest(list(walk.parts(function, {})))}"
-    if walk.has_left_out or takes_config:
+    if walk.is_incomplete or takes_config:
         return f"{code}:{code_digest(function, Depth.DEPENDENCIES)}"
     return code
 
@@ -74,10 +79,10 @@ def function_digest(function: object, *, takes_config: bool) -> str:
 @dataclasses.dataclass
 class _Walk:
     depth: Depth
-    has_left_out: bool = False
+    is_incomplete: bool = False
     """The code uses something that can change while the digest stays the same."""
     own_package: str | None = None
-    """That of the first function or class. It is the user's own, also where it is in `site-packages`."""
+    """The package of the first function or class visited. It counts as user code, even in `site-packages`."""
     outside: outside_inputs.OutsideInputs = dataclasses.field(default_factory=outside_inputs.OutsideInputs)
     _versions: dict[str, str | None] = dataclasses.field(default_factory=dict)
 
@@ -93,8 +98,8 @@ class _Walk:
                 seen[id(value)] = value  # Keeps the object alive, so that no later one reuses its id.
                 try:
                     unread += reversed(list(self._children(value)))
-                except Exception:  # Any object may refuse to be looked into, as Dagster's records do.
-                    self.has_left_out = True
+                except Exception:  # Some objects raise when inspected, as Dagster's records do.
+                    self.is_incomplete = True
                     yield type(value).__qualname__
 
     def _children(self, value: object) -> Iterable[object]:
@@ -109,12 +114,12 @@ class _Walk:
             return value.func, value.args, value.keywords
         if isinstance(value, FunctionType):
             return self._function_in_depth(value) if is_deep else self._function(value)
-        self.has_left_out = True
+        self.is_incomplete = True
         if isinstance(value, MethodType):
             return value.__func__, value.__self__ if is_deep else None
         if dataclasses.is_dataclass(value) and not isinstance(value, type):
-            kind = type(value) if is_deep else type(value).__name__
-            return kind, *(getattr(value, f.name, None) for f in dataclasses.fields(value))
+            class_identity = type(value) if is_deep else type(value).__name__
+            return class_identity, *(getattr(value, f.name, None) for f in dataclasses.fields(value))
         return self._object(value) if is_deep else ()
 
     def _function(self, function: FunctionType) -> list[object]:
@@ -130,7 +135,7 @@ class _Walk:
             or _OUTSIDE_NAMES.intersection(names)
             or any(outside_inputs.imports(function))
         ):
-            self.has_left_out = True
+            self.is_incomplete = True
         named = (getattr(v, "__name__", "") if _library_of(v, function) else v for v in values)
         return [function.__code__, function.__defaults__, function.__kwdefaults__, *named]
 
@@ -145,9 +150,8 @@ class _Walk:
         values = [function.__globals__[name] for name in names if name in function.__globals__]
         values += [*_closure(function), *self._imported(function)]
         expanded = set()
-        for (
-            value
-        ) in values:  # The list grows with the members of each module, as for `package.module.helper`.
+        # The list grows with the members of each module, as for `package.module.helper`.
+        for value in values:
             if (
                 isinstance(value, ModuleType)
                 and value not in expanded
@@ -226,7 +230,7 @@ def _pickled_state(value: object) -> Iterable[object]:
     try:
         reducer = copyreg.dispatch_table.get(type(value))
         reduced = reducer(value) if reducer else value.__reduce_ex__(2)
-    except Exception:  # It is not sent to a worker, but made there by an import.
+    except Exception:  # The object cannot be pickled, so a worker must create it by an import.
         return [type(value)]
     if isinstance(reduced, str):
         return [type(value), reduced]

@@ -12,7 +12,7 @@ from importlib import metadata
 from dagster_ips.iceberg.schema import digest
 
 FRAMEWORKS = frozenset({"dagster", "dagster_ips", "dagster_pyspark", "py4j", "pyspark"})
-"""These build a query or run it. A cursor records Spark's version by itself."""
+"""Packages whose version is left out of digests. A cursor records Spark's version separately."""
 
 
 def package_of(module: str | None) -> str:

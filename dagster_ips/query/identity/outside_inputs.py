@@ -1,4 +1,4 @@
-"""Find what a Python function takes from outside its arguments, globals and closure."""
+"""Find the environment variables and local files that a Python function reads."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _READS = re.compile(r"read\w*|load\w*|fromfile|genfromtxt")
 _WRITES_ITS_PATH = re.compile(r"write_text|write_bytes|touch")
 _WRITES_ITS_ARGUMENT = re.compile(r"to_(csv|json|parquet|pickle)|save\w*|\w*FileHandler")
 _WRITE_MODE = re.compile(r"[wax][bt+]{0,2}")
-_NAMES_OF_THE_RUN = re.compile(r"HOSTNAME|COMPUTERNAME|DAGSTER_RUN_\w+")
+_PER_RUN_VARIABLES = re.compile(r"HOSTNAME|COMPUTERNAME|DAGSTER_RUN_\w+")
 _MAX_NAMES = 100
 _MAX_FOLDER_DEPTH = 3
 _MAX_HASHED_BYTES = 16 * 2**20
@@ -48,9 +48,10 @@ def imports(function: FunctionType) -> Iterator[tuple[str, tuple[str, ...]]]:
 
 @dataclass
 class OutsideInputs:
-    """The environment variables and local files that some functions read, and name in a constant.
+    """The environment variables and local files that a group of functions reads, and names in a constant.
 
-    One function may hold the name, and another read it, as in `get_rates("rates.json")`.
+    The functions are considered together, since one may hold the name and another read it, as in
+    `get_rates("rates.json")`.
     """
 
     _texts: set[str] = field(default_factory=set)
@@ -60,7 +61,7 @@ class OutsideInputs:
     _reads_files: bool = False
 
     def add(self, function: FunctionType, names: Collection[str], values: Iterable[object]) -> None:
-        """`names` are those in its code, and `values` are what it takes from its globals and closure."""
+        """Record one function. `names` are the names in its code, and `values` its globals and closure."""
         codes = list(code_objects(function.__code__))
         defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
         for value in (*(each for code in codes for each in code.co_consts), *values, *defaults):
@@ -76,9 +77,12 @@ class OutsideInputs:
             self._note_uses_of_files(code, variables)
 
     def _note_uses_of_files(self, code: CodeType, variables: Mapping[str, object]) -> None:
-        """A file that the code writes, such as a log, changes in each run and is no input."""
+        """Record whether the code reads files, and which it writes.
+
+        A written file, such as a log, is not an input.
+        """
         last, is_written = "", False
-        depth = None  # Of the stack, while the arguments of `open` are loaded.
+        depth = None  # The stack's depth while the arguments of `open` are loaded.
         for step in dis.get_instructions(code):
             name = step.argval if isinstance(step.argval, str) and step.opname != "LOAD_CONST" else ""
             value = variables.get(name) if step.opname in ("LOAD_GLOBAL", "LOAD_DEREF") else None
@@ -104,14 +108,14 @@ class OutsideInputs:
         found = [
             secret_digest(os.environ[name]) if re.search(SECRET_NAMES, name) else os.environ[name]
             for name in names
-            if not _NAMES_OF_THE_RUN.fullmatch(name)
+            if not _PER_RUN_VARIABLES.fullmatch(name)
         ]
         return (
             found + sorted({*filter(None, map(file_digest, self._paths()))}) if self._reads_files else found
         )
 
     def _paths(self) -> set[Path]:
-        """Each path that the texts can be joined to, from the working directory or a module's folder."""
+        """Every path that the string constants form, from the working directory or a module's folder."""
         texts = {text for text in self._texts - self._written if re.fullmatch(r"[^\n\0]{1,1024}", text)}
         suffixes = [text for text in texts if re.fullmatch(r"\.\w+", text)]
         names = {*texts, *(text + suffix for text in texts for suffix in suffixes)}
@@ -131,7 +135,7 @@ class OutsideInputs:
 
 @functools.cache
 def secret_digest(secret: str) -> str:
-    """Shows nearly every rotation. It is slow to guess from, and too short to single a secret out."""
+    """A 16-bit, slow hash. It detects nearly every rotation of a secret, and is too short to identify one."""
     return hashlib.pbkdf2_hmac("sha256", secret.encode(errors="replace"), b"dagster-ips", 100_000, 2).hex()
 
 

@@ -1,4 +1,4 @@
-"""A digest of what a query computes. Ids, aliases, letter case and unused columns are no part of it."""
+"""A digest of what a query computes, ignoring attribute ids, aliases, letter case and unused columns."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def query_digest(root: Operator) -> str:
 
 
 def jvm_functions(root: Operator) -> list[Java]:
-    """The functions of Scala and Java UDFs, such as those of Spark ML. A digest has only their names."""
+    """The functions of Scala and Java UDFs, such as Spark ML's. A digest covers only their names."""
     return [udf.function() for udf in root.catalyst.find(root.catalyst.seq([root.java]), "ScalaUDF")]
 
 
@@ -40,7 +40,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 def _python_code(catalyst: Catalyst, function: Java) -> str:
-    """The digest of a UDF. Its pickled bytes would not do, as they hold line numbers."""
+    """The digest of a UDF. Its pickled bytes hold line numbers, so they change when unrelated code moves."""
     command = function.command().toArray(catalyst.java_class("scala.reflect.ClassTag").Byte())
     broadcasts = (pickle.loads(Path(each.value().path()).read_bytes()) for each in function.broadcastVars())
     parts = [_Unpickler(io.BytesIO(command)).load(), *broadcasts]

@@ -19,7 +19,7 @@ SourceColumn = tuple[str, str]
 @dataclass
 class _Uses:
     literal_types: Collection[str] = ()
-    """A literal of one of these types counts as a column of no source."""
+    """Literals of these types are tracked like source columns."""
     columns: dict[int, tuple[SourceColumn, ...]] = field(default_factory=dict)
     """By id, the source columns that a column is computed from, in the order of their first use."""
     conditions: set[SourceColumn] = field(default_factory=set)
@@ -61,7 +61,10 @@ def changed_use(
     added: Collection[SourceColumn],
     literal_types: Collection[str] = (),
 ) -> str | None:
-    """What takes other source columns than before. A new column is NULL in old rows, and splits no group."""
+    """Describe an output column, filter or grouping that uses other source columns than before, if any does.
+
+    Grouping by an `added` column does not count: that column is NULL in all old rows, so it splits no group.
+    """
     old, new = _Uses(literal_types), _Uses(literal_types)
     for uses, query in ((old, before), (new, now)):
         for node in query.root.walk_up():

@@ -1,4 +1,4 @@
-"""Tell whether a change to a source's schema can alter the function's output for rows that it has read."""
+"""Tell whether a change to a source's schema can alter the output for rows that were already processed."""
 
 from __future__ import annotations
 
@@ -16,7 +16,11 @@ def altered_by_schemas(
     fields: Mapping[str, tuple[Fields, Fields]],
     read_again: Callable[[], ParsedQuery | None],
 ) -> str | None:
-    """How it can, given each changed source's old and new fields. Passing a column on alters nothing."""
+    """Why the schema changes can alter the output, or `None` if they cannot.
+
+    `fields` has the old and new fields of each changed source. `before` and `now` are the query over each. A
+    column that is only passed through alters nothing.
+    """
     changed: dict[tuple[str, str], Changes] = {}
     added = set()
     for source, (old, new) in fields.items():

@@ -34,7 +34,11 @@ class _Sensitive(Exception):
 
 
 def sensitive_expression(root: Operator, changed: Mapping[tuple[str, str], Changes]) -> str | None:
-    """`changed` is by source and column, in lower case. An unknown function counts as sensitive."""
+    """The SQL of the first expression whose value depends on a changed type, or `None`.
+
+    `changed` is keyed by source and lower-case column name. An unknown function counts as depending on the
+    type.
+    """
     columns: dict[int, Changes] = {}
     try:
         for node in root.walk_up():
@@ -119,14 +123,14 @@ def _of(expression: Expression, columns: Mapping[int, Changes]) -> Changes:
 
 
 def _of_numbers(expression: Expression, widened: set[str]) -> set[str] | None:
-    """The widenings that a function of numbers hands on, or `None` if its value depends on them."""
+    """The widenings that carry over to a numeric function's result, or `None` if they change its value."""
     kind, result = expression.kind, expression.type_name
     is_decimal = result.startswith("decimal")
     if not widened:
         return set()
     if kind == "PythonUDF":  # Python's numbers have no width. Those of pandas and Arrow overflow and round.
         return set() if expression.java.evalType() == _PLAIN_UDF else None
-    if kind in ("Abs", "UnaryMinus"):  # The least int has no opposite.
+    if kind in ("Abs", "UnaryMinus"):  # Negating the smallest int overflows.
         return widened if "int" not in widened or expression.java.failOnError() else None
     if kind in ("Sum", "Average"):  # Spark adds integers as longs, and floats as doubles.
         return widened & {"decimal"}
@@ -135,7 +139,7 @@ def _of_numbers(expression: Expression, widened: set[str]) -> set[str] | None:
         return ({"decimal"} if is_decimal else set()) if is_same else None
     if kind not in _ARITHMETIC or "float" in widened:
         return None
-    if is_decimal:  # At the greatest precision, Spark gives up digits after the point.
+    if is_decimal:  # At precision 38, Spark reduces the scale.
         return None if result.startswith("decimal(38") else widened
     may_overflow = kind in ("Add", "Subtract", "Multiply") and expression.java.evalMode().toString() != "ANSI"
     return None if may_overflow else widened

@@ -22,7 +22,7 @@ from dagster_ips.spark.config.storage_properties import (
 _SQLITE_BUSY_SECONDS = "60"
 _REST_TIMEOUT_MS = "60000"
 
-# These tune PyIceberg's own clients, and do not decide which tables it sees or as whom.
+# These only tune PyIceberg's own clients. They affect neither the tables that it sees nor its identity.
 _CLIENT_TUNING = (
     "py-io-impl",
     "echo",
@@ -100,18 +100,20 @@ def translate(name: str, properties: Mapping[str, str], overrides: Mapping[str, 
 def _translator(name: str, java: Mapping[str, str]) -> Callable[[dict[str, str]], None]:
     uri = java.get("uri", "")
     by_scheme = {"http": "rest", "thrift": "hive", "sqlite": "sql", "postgresql": "sql"}
-    inferred = next((kind for scheme, kind in by_scheme.items() if uri.startswith(scheme)), "")
-    kind = java.get("type", inferred).lower()
-    if not kind or (kind in by_scheme.values() and not uri):
+    inferred = next(
+        (catalog_type for scheme, catalog_type in by_scheme.items() if uri.startswith(scheme)), ""
+    )
+    catalog_type = java.get("type", inferred).lower()
+    if not catalog_type or (catalog_type in by_scheme.values() and not uri):
         raise IPSError(
             f"Catalog {name}: its properties do not say where it is. Give `type` and `uri` in "
             f"IcebergCatalog(properties=...), in .pyiceberg.yaml, or as "
             f"PYICEBERG_CATALOG__{name.upper()}__URI; or use IcebergCatalog.local(path)."
         )
     translators = {"rest": _rest, "sql": _sql, "glue": _glue, "hive": _hive}
-    if kind not in translators:
-        raise UntranslatableError("type", f"set catalog-impl to the Java class for {kind} catalogs")
-    return translators[kind]
+    if catalog_type not in translators:
+        raise UntranslatableError("type", f"set catalog-impl to the Java class for {catalog_type} catalogs")
+    return translators[catalog_type]
 
 
 def _rest(java: dict[str, str]) -> None:
@@ -140,14 +142,14 @@ def _rest_authentication(java: dict[str, str]) -> None:
     auth = {key.removeprefix("auth."): java.pop(key) for key in list(java) if key.startswith("auth.")}
     if "session-timeout-ms" in auth:
         java["auth.session-timeout-ms"] = auth["session-timeout-ms"]
-    kind = auth.get("type")
-    if kind is None:
+    auth_type = auth.get("type")
+    if auth_type is None:
         if "token" in java or "credential" in java:
             java.setdefault("rest.auth.type", "oauth2")
         return
-    if kind not in ("noop", "basic", "oauth2", "google"):
+    if auth_type not in ("noop", "basic", "oauth2", "google"):
         raise UntranslatableError("auth.type", "set rest.auth.type to an AuthManager class, or give a token")
-    java["rest.auth.type"] = "none" if kind == "noop" else kind
+    java["rest.auth.type"] = "none" if auth_type == "noop" else auth_type
     for python_name, java_name in {
         "basic.username": "rest.auth.basic.username",
         "basic.password": "rest.auth.basic.password",
@@ -158,7 +160,7 @@ def _rest_authentication(java: dict[str, str]) -> None:
     }.items():
         if python_name in auth:
             java[java_name] = auth[python_name]
-    if kind == "oauth2":
+    if auth_type == "oauth2":
         java["credential"] = f"{auth.get('oauth2.client_id', '')}:{auth.get('oauth2.client_secret', '')}"
 
 
@@ -202,8 +204,8 @@ def _glue(java: dict[str, str]) -> None:
         java["client.region"] = region
     if not (region and "glue.id" in java):
         remedy = (
-            "Spark would assume that role for Glue too, and could see another account's catalog. Or name "
-            "the catalog for both, with glue.id and glue.region"
+            "Spark would assume that role for Glue too, and could see another account's catalog. "
+            "Alternatively, set glue.id and glue.region, so that both use the same catalog"
         )
         reject_unsupported(java, dict.fromkeys(("s3.role-arn", "client.role-arn"), remedy))
 

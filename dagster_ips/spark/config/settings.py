@@ -10,8 +10,9 @@ from dagster_ips.spark.config.storage_properties import clouds_in_use, is_true
 ICEBERG_VERSION = "1.12.0"
 EXTENSIONS = "org.apache.iceberg.spark.extensions.IcebergSparkSessionExtensions"
 IVY_SETTINGS = Path(__file__).with_name("ivysettings.xml")
+LISTS = ("spark.jars", "spark.jars.packages", "spark.sql.extensions")
 
-# Spark's default pattern, and the other names under which a catalog takes a secret.
+# Spark's default redaction pattern, extended by the other names of a catalog's secret properties.
 SECRET_NAMES = (
     r"(?i)secret|password|token|access[._-]?key|credential|account[._-]key|connection-string"
     r"|authorization|api[._-]?key|sse\.key|cryption-key"
@@ -53,11 +54,8 @@ def spark_settings(
     An override that starts with `spark.` is a whole Spark setting; any other is a property of the catalog.
     """
     session_overrides = {key: value for key, value in overrides.items() if key.startswith("spark.")}
-    catalog = translate(
-        name,
-        {key: value for key, value in properties.items() if key not in pyiceberg_only},
-        {key: value for key, value in overrides.items() if key not in session_overrides},
-    )
+    shared = {key: value for key, value in properties.items() if key not in pyiceberg_only}
+    catalog = translate(name, shared, {k: v for k, v in overrides.items() if k not in session_overrides})
     prefix = f"spark.sql.catalog.{name}"
     settings = {
         "spark.sql.extensions": EXTENSIONS,
@@ -76,30 +74,30 @@ def spark_settings(
     elif jars:
         settings["spark.jars"] = ",".join(jars)
     if jars is not None:
-        given = {key: value for key, value in properties.items() if key not in pyiceberg_only}
-        settings = {f"{prefix}.{key}": value for key, value in _older_names(given).items()} | settings
-
+        # The user's own jars may be of an older Iceberg: before 1.11 for a signer, and 1.8 for SigV4.
+        older: dict[str, str] = {
+            key: shared[key] for key in ("s3.signer.uri", "s3.signer.endpoint") if key in shared
+        }
+        if is_true(shared.get("rest.sigv4-enabled", "")):
+            older["rest.sigv4-enabled"] = "true"
+        settings = {f"{prefix}.{key}": value for key, value in older.items()} | settings
     for key, value in session_overrides.items():
-        is_list = key in ("spark.sql.extensions", "spark.jars", "spark.jars.packages")
-        if is_list and key in settings:
-            settings[key] = ",".join(dict.fromkeys([*settings[key].split(","), *value.split(",")]))
-        else:
-            settings[key] = value
+        settings[key] = join_lists(settings[key], value) if key in LISTS and key in settings else value
     return settings
 
 
-def _older_names(properties: Mapping[str, str]) -> dict[str, str]:
-    """What an Iceberg before 1.8 needs for SigV4, and one before 1.11 for a signer."""
-    older = {key: properties[key] for key in ("s3.signer.uri", "s3.signer.endpoint") if key in properties}
-    return older | (
-        {"rest.sigv4-enabled": "true"} if is_true(properties.get("rest.sigv4-enabled", "")) else {}
-    )
+def join_lists(first: str, second: str) -> str:
+    """Join two comma-separated lists, without duplicates."""
+    return ",".join(dict.fromkeys(f"{first},{second}".split(",")))
 
 
 def without_unused_bundles(
     name: str, settings: Mapping[str, str], schemes_seen: Collection[str], keep: str
 ) -> Mapping[str, str]:
-    """Leave out the clouds that were only guessed, and that no table is in. `keep` is the user's own list."""
+    """Remove the jars of clouds that were added as a guess, and in which no loaded table is stored.
+
+    `keep` is the user's own `spark.jars.packages`, from which nothing is removed.
+    """
     prefix = f"spark.sql.catalog.{name}."
     java = {key.removeprefix(prefix): value for key, value in settings.items() if key.startswith(prefix)}
     unused = {_PACKAGES[cloud] for cloud in clouds_in_use(java) - clouds_in_use(java, schemes_seen)}

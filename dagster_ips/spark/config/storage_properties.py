@@ -7,7 +7,7 @@ AWS_KEYS = ("access-key-id", "secret-access-key", "session-token")
 _SCHEMES = {"aws": ("s3://", "s3a://", "s3n://", "arn:aws"), "gcp": ("gs://",), "azure": ("abfs", "wasb")}
 _PREFIXES = {"aws": ("s3.", "client.", "glue."), "gcp": ("gcs.", "gcp."), "azure": ("adls.",)}
 
-# These tune PyIceberg's own clients, and do not decide which files it sees or as whom.
+# These only tune PyIceberg's own clients. They affect neither the files that it sees nor its identity.
 _CLIENT_TUNING = (
     "s3.retry-strategy-impl",
     "gcs.access",
@@ -93,7 +93,7 @@ def translate_storage(java: dict[str, str]) -> None:
 def clouds_in_use(java: Mapping[str, str], schemes_seen: Collection[str] = ()) -> set[str]:
     """The clouds whose client libraries Spark needs: any of aws, azure and gcp.
 
-    `schemes_seen` are those of the tables that it will read, for when the properties do not tell.
+    `schemes_seen` are the URL schemes of the tables to read. They decide if the properties name no cloud.
     """
     warehouse = java.get("warehouse", "")
     clouds = {
@@ -135,10 +135,10 @@ def _s3_access(java: dict[str, str]) -> None:
         java["s3.remote-signing-enabled"] = "true"
 
     if encryption := java.pop("s3.server-side-encryption", None):
-        kinds = {"AES256": "s3", "aws:kms": "kms", "aws:kms:dsse": "dsse-kms"}
-        if encryption not in kinds:
+        sse_types = {"AES256": "s3", "aws:kms": "kms", "aws:kms:dsse": "dsse-kms"}
+        if encryption not in sse_types:
             raise UntranslatableError("s3.server-side-encryption", "set s3.sse.type")
-        java["s3.sse.type"] = kinds[encryption]
+        java["s3.sse.type"] = sse_types[encryption]
 
 
 def _s3_transport(java: dict[str, str]) -> None:
