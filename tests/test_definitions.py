@@ -53,7 +53,7 @@ def land(function=lambda spark: spark, **options):
         (lambda: ips.Source(RAW, start="earliest"), "start is 'earliest'"),
         (lambda: ips.Source(RAW, max_rows=0), "raw.plays: max_rows is 0. It must be greater than 0"),
         (lambda: ips.Audit("a"), "either expect"),
-        (lambda: ips.Audit("a", violations="SELECT 1"), "a function"),
+        (lambda: ips.Audit("a", violations="SELECT 1"), "violations is .* must be callable"),
         (lambda: ips.Audit("a", expect="x", blocking="false"), "blocking is 'false'"),
         (lambda: define(audits=ips.Audit("a", expect="x")), "list of Audit"),
         (lambda: define(linger_seconds=float("nan")), "linger_seconds is nan"),

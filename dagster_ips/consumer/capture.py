@@ -109,8 +109,8 @@ class Capture:
         saved = SavedCapture.parse(text)
         if saved.catalog != (name := catalog.resolved_name()):
             raise IPSError(
-                f"{saved.position.table}: it was captured in catalog {saved.catalog!r}, not {name!r}."
-                " Pass that catalog."
+                f"{saved.position.table}: the change was captured in catalog {saved.catalog!r}, not "
+                f"{name!r}. Pass that catalog."
             )
         return cls(Environment.connect(catalog, saved.icdc_namespace), saved)
 

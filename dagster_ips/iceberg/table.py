@@ -123,7 +123,7 @@ class TableState:
             return cast(int, property_as_int(dict(self.properties), key, default))
         except ValueError:
             raise IPSError(
-                f"{self.name}: its property {key} is {self.properties[key]!r}. Set it to an integer."
+                f"{self.name}: the table property {key} is {self.properties[key]!r}. Set it to an integer."
             ) from None
 
     @cached_property

@@ -9,6 +9,7 @@ from typing import Literal
 
 from pyspark.sql import Column, DataFrame, functions as F
 
+from dagster_ips.arguments import validate
 from dagster_ips.errors import DefinitionError, IPSError
 from dagster_ips.spark.row_counts import PartitionValues
 from dagster_ips.spark.rows import Sample, sample
@@ -63,21 +64,7 @@ class Audit:
             raise DefinitionError(f"Audit {self.name!r}: name it with letters, digits and underscores only.")
         if bool(self.expect) == (self.violations is not None):
             raise DefinitionError(f"Audit {self.name}: give either expect= or violations=, and not both.")
-        if not isinstance(self.expect, str | None) or not (
-            self.violations is None or callable(self.violations)
-        ):
-            raise DefinitionError(
-                f"Audit {self.name}: expect= takes a SQL string, and violations= takes a function."
-            )
-        if not isinstance(self.blocking, bool):
-            raise DefinitionError(f"Audit {self.name}: blocking is {self.blocking!r}. Give True or False.")
-        if self.scope not in ("batch", "table"):
-            raise DefinitionError(f"Audit {self.name}: scope is {self.scope!r}. Use 'batch' or 'table'.")
-        if self.on_failure not in (None, "drop", "quarantine"):
-            raise DefinitionError(
-                f"Audit {self.name}: on_failure is {self.on_failure!r}. Use 'drop' or 'quarantine'. "
-                "Without it, blocking= chooses between stopping the batch and a warning."
-            )
+        validate(f"Audit {self.name}", Audit, **vars(self))
         if self.on_failure and (self.violations or self.scope == "table"):
             raise DefinitionError(
                 f"Audit {self.name}: on_failure applies to single rows, so it needs expect=. Remove "

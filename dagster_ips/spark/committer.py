@@ -55,8 +55,8 @@ class SparkCommitter:
             if not is_published(now, p.snapshot):
                 require_head_unchanged(now, p.cursor)
                 raise CommitUnknownError(
-                    f"{table.name}: the catalog did not confirm a commit. It landed whole or not at all; "
-                    "run again when the catalog is up."
+                    f"{table.name}: the catalog did not confirm a commit. The commit is atomic, so it is "
+                    "safe to run again when the catalog is up."
                 ) from None
         if p.drop_columns:
             self._alter(table, f"DROP COLUMNS ({', '.join(map(sql.quote, p.drop_columns))})")

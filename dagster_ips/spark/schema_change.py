@@ -71,10 +71,12 @@ class SchemaChange:
                 if now is None or (before and (now.schema_id, now.spec) == (before.schema_id, before.spec)):
                     raise
                 if before:
-                    raise ConflictError(f"{self.table}: another run altered it first. Run again.") from None
+                    raise ConflictError(
+                        f"{self.table}: another run altered the table first. Run again."
+                    ) from None
         after = lake.load(self.table)
         if before is None and _column_changes(after, self.output)[0]:
-            raise ConflictError(f"{self.table}: another run created it with other columns. Run again.")
+            raise ConflictError(f"{self.table}: another run created the table with other columns. Run again.")
         return after
 
 

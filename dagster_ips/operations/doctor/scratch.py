@@ -123,7 +123,11 @@ class Scratch:
                 self._spark.sql(f"CALL {sql.quote(self._lake.name)}.system.fast_forward({arguments})")
         if self._load().head != winner:
             raise IPSError("The catalog accepted a commit that was based on an outdated snapshot.")
-        who = "" if self._lake.can_commit(stale) else ". Commits go through Spark, so the sensor makes no pin"
+        who = (
+            ""
+            if self._lake.can_commit(stale)
+            else ". Commits go through Spark, so the sensor cannot pin snapshots"
+        )
         return f"a commit based on an outdated snapshot is refused{who}"
 
     def shared_icdc_table(self) -> str:
