@@ -121,6 +121,7 @@ def test_a_column_that_the_query_does_not_use_is_no_part_of_it(lake):
     derived.run()
 
 
+@pytest.mark.breadth
 def test_another_process_finds_the_same_digest(spark, catalog, tmp_path):
     script = (
         "from dagster_ips import IcebergCatalog; from tests.lake import start_spark; "

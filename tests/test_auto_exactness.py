@@ -8,6 +8,7 @@ from pyspark.sql import functions as F
 
 import dagster_ips as ips
 from dagster_ips import AppendRows, Auto, MergeAggregates
+from tests.breadth import split
 from tests.derived import Derived, run_incrementally, sql_function
 from tests.lake import AS_IF_LARGE
 
@@ -36,11 +37,13 @@ def test_a_year_that_is_joined_to_a_bigint_finds_its_rows_and_skips_the_other_ye
 
 @pytest.mark.parametrize(
     ("key", "measure", "strategy"),
-    [
-        ("bigint(year(day))", "count(DISTINCT id)", None),
-        ("bigint(year(day))", "max(id)", MergeAggregates(["k"], max=["n"])),
-        ("trunc(day, 'day')", "count(DISTINCT id)", None),  # Always NULL.
-    ],
+    split(
+        [
+            ("bigint(year(day))", "count(DISTINCT id)", None),
+            ("bigint(year(day))", "max(id)", MergeAggregates(["k"], max=["n"])),
+            ("trunc(day, 'day')", "count(DISTINCT id)", None),  # Always NULL.
+        ]
+    ),
 )
 def test_a_group_by_a_function_of_a_date_is_recomputed_from_all_its_rows(lake, years, key, measure, strategy):
     derived = Derived(lake, f"SELECT {key} k, {measure} n FROM {{t}} GROUP BY 1", ["t"], strategy=strategy)
@@ -83,10 +86,12 @@ ICEBERG_DISAGREES = {
 
 @pytest.mark.parametrize(
     ("name", "strategy"),
-    [
-        *((name, Auto("incremental")) for name in ICEBERG_DISAGREES),
-        ("NaN", MergeAggregates(["k"], sum=["n"])),
-    ],
+    split(
+        [
+            *((name, Auto("incremental")) for name in ICEBERG_DISAGREES),
+            ("NaN", MergeAggregates(["k"], sum=["n"])),
+        ]
+    ),
 )
 def test_spark_judges_a_filter_whichever_file_a_row_lies_in(lake, name, strategy):
     column, properties, condition, first, later = ICEBERG_DISAGREES[name]
@@ -150,15 +155,17 @@ SIDES = "SELECT struct(a, b) s FROM {t} UNION ALL SELECT struct(b, a) FROM {t} W
 
 @pytest.mark.parametrize(
     "query",
-    [
-        "SELECT struct(a) s FROM {t} WHERE a < 2 UNION ALL SELECT struct(b) FROM {t}",
-        "SELECT struct(a) s FROM {t} WHERE false UNION ALL SELECT struct(b) FROM {t}",
-        "SELECT s FROM (SELECT struct(a) s FROM {t} UNION SELECT struct(b) FROM {t}) "
-        "WHERE (SELECT count(*) FROM {t} t WHERE s.a = t.b) < 2",
-        f"SELECT s.a, count(DISTINCT s.b) n FROM ({SIDES}) GROUP BY 1",
-        "SELECT l.a, r.b FROM (SELECT struct(a) s, a FROM {t}) l FULL JOIN "
-        "(SELECT struct(b) s, b FROM {t}) r ON l.s = r.s",
-    ],
+    split(
+        [
+            "SELECT struct(a) s FROM {t} WHERE a < 2 UNION ALL SELECT struct(b) FROM {t}",
+            "SELECT struct(a) s FROM {t} WHERE false UNION ALL SELECT struct(b) FROM {t}",
+            "SELECT s FROM (SELECT struct(a) s FROM {t} UNION SELECT struct(b) FROM {t}) "
+            "WHERE (SELECT count(*) FROM {t} t WHERE s.a = t.b) < 2",
+            f"SELECT s.a, count(DISTINCT s.b) n FROM ({SIDES}) GROUP BY 1",
+            "SELECT l.a, r.b FROM (SELECT struct(a) s, a FROM {t}) l FULL JOIN "
+            "(SELECT struct(b) s, b FROM {t}) r ON l.s = r.s",
+        ]
+    ),
 )
 def test_structs_are_matched_by_position_as_spark_matches_them(lake, query):
     lake.tune(**AS_IF_LARGE, small_table_rows=0)
@@ -188,7 +195,7 @@ def test_a_rank_over_a_limit_among_ties_leaves_no_trace_of_an_earlier_choice(lak
 
 
 @pytest.mark.parametrize(
-    ("excluded", "mean"), [("", "0.000437"), (f"{OPTIMIZER}.DecimalAggregates", "0.000438")]
+    ("excluded", "mean"), split([("", "0.000437"), (f"{OPTIMIZER}.DecimalAggregates", "0.000438")])
 )
 def test_an_average_of_short_decimals_is_rounded_as_the_session_rounds_it(lake, excluded, mean):
     lake.create("t", "k int, v decimal(10,2)")
@@ -212,7 +219,7 @@ def test_a_day_that_occurs_twice_keeps_all_its_rows(lake):
         assert run_incrementally(lake, asset) == [(1,), (2,)]
 
 
-@pytest.mark.parametrize("order", ["ORDER BY at DESC", ""])
+@pytest.mark.parametrize("order", split(["ORDER BY at DESC", ""]))
 def test_a_subquery_for_the_latest_value_of_another_column_is_incremental(lake, order):
     lake.create("o", "id int")
     lake.create("p", "item int, price int, at int")
@@ -227,11 +234,13 @@ def test_a_subquery_for_the_latest_value_of_another_column_is_incremental(lake, 
 
 @pytest.mark.parametrize(
     "query",
-    [
-        "SELECT id FROM (SELECT id, ended - began took FROM {t}) ORDER BY took LIMIT 2",
-        "SELECT string(ended - began) took, avg(id) id FROM {t} GROUP BY ended - began",
-        "SELECT id, sum(double(id)) OVER (ORDER BY struct(id, id)) total FROM {t}",
-    ],
+    split(
+        [
+            "SELECT id FROM (SELECT id, ended - began took FROM {t}) ORDER BY took LIMIT 2",
+            "SELECT string(ended - began) took, avg(id) id FROM {t} GROUP BY ended - began",
+            "SELECT id, sum(double(id)) OVER (ORDER BY struct(id, id)) total FROM {t}",
+        ]
+    ),
 )
 def test_a_state_table_holds_intervals_and_structs_that_repeat_a_name(lake, query):
     def row(number, micros):
@@ -253,6 +262,7 @@ def test_the_reason_for_a_recursive_query_is_in_the_users_words(lake):
     assert "WITH RECURSIVE" in Derived(lake, f"{steps} SELECT * FROM r", ["t"]).run("full")["explain"]
 
 
+@pytest.mark.breadth
 def test_a_key_that_thirty_projections_each_use_twice_is_not_written_out(lake):
     def relabelled(t):
         for i in range(30):

@@ -11,6 +11,7 @@ import dagster_ips as ips
 from dagster_ips.cli import main
 from dagster_ips.spark.audits import AuditError
 from tests import faults
+from tests.breadth import split
 from tests.derived import BATCHES, Derived, create_tables
 from tests.lake import AS_BY_SENSOR
 from tests.test_cli_operations import definitions
@@ -34,7 +35,7 @@ def state_table(derived):
     return f"{derived.lake.catalog.name}.{name}"
 
 
-@pytest.mark.parametrize("step", ["state written", "staged", "published"])
+@pytest.mark.parametrize("step", split(["state written", "staged", "published"]))
 def test_a_crash_applies_no_change_twice(lake, step):
     derived = built(lake)
     derived.apply(BATCHES[0])
@@ -44,7 +45,7 @@ def test_a_crash_applies_no_change_twice(lake, step):
     derived.run()
 
 
-@pytest.mark.parametrize("step", ["computed", "state written"])
+@pytest.mark.parametrize("step", split(["computed", "state written"]))
 def test_a_run_that_is_overtaken_leaves_the_state_of_the_winner(lake, step):
     derived = built(lake)
     derived.apply(BATCHES[0])
@@ -84,7 +85,7 @@ def test_a_backlog_drains_in_batches(lake):
     assert derived.run().modes == ["incremental"] * 2
 
 
-@pytest.mark.parametrize("query", [MEANS, "SELECT day, id FROM {orders}"])
+@pytest.mark.parametrize("query", split([MEANS, "SELECT day, id FROM {orders}"]))
 def test_a_late_row_marks_its_partition_and_a_backfill_repairs_one(lake, query):
     days = dg.DailyPartitionsDefinition("2024-01-01", "2024-02-01")
     derived = Derived(lake, query, partitions_def=days, partition_expr="day")
@@ -99,7 +100,7 @@ def test_a_late_row_marks_its_partition_and_a_backfill_repairs_one(lake, query):
     derived.run(**by_sensor)
 
 
-@pytest.mark.parametrize("damage", ["DROP TABLE {}", "ALTER TABLE {} DROP COLUMN c3"])
+@pytest.mark.parametrize("damage", split(["DROP TABLE {}", "ALTER TABLE {} DROP COLUMN c3"]))
 def test_a_lost_state_table_is_a_fallback_that_status_and_plan_foresee(lake, damage):
     derived = built(lake)
     defs, (name,) = definitions(lake, derived.asset), derived.state_tables()

@@ -6,6 +6,7 @@ from uuid import uuid4
 import pytest
 from pyspark.sql import Window, functions as F
 
+from tests.breadth import split
 from tests.derived import BATCHES, Derived
 from tests.lake import AS_IF_LARGE, Lake
 from tests.recorded import RecordedHistory
@@ -117,6 +118,21 @@ QUERIES = {
     "applyInPandas": (grouped_in_pandas, 0),
     "cogroup": (cogrouped, 0),
 }
+# One query for each way of maintaining a result.
+CORE = [
+    "filter",
+    "except all",
+    "full join",
+    "two keys",
+    "exists",
+    "sums",
+    "average",
+    "count distinct",
+    "latest",
+    "range frame",
+    "top",
+    "applyInPandas",
+]
 
 
 @pytest.fixture(scope="module")
@@ -125,7 +141,7 @@ def history(spark, catalog):
         return RecordedHistory(lake, BATCHES)
 
 
-@pytest.mark.parametrize("name", QUERIES)
+@pytest.mark.parametrize("name", split(QUERIES, *CORE))
 def test_operator_follows_appends_updates_deletes_and_a_rollback(lake, history, name):
     query, states = QUERIES[name]
     derived = Derived(lake, query)

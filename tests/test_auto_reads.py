@@ -7,6 +7,7 @@ from dagster_ips import Auto, ChangeRange
 from dagster_ips.spark.delta import Delta
 from dagster_ips.spark.keys import profile
 from dagster_ips.spark.tuning import Tuning
+from tests.breadth import split
 from tests.derived import Derived
 from tests.lake import AS_IF_LARGE, MERGE_ON_READ, ordered
 
@@ -32,6 +33,16 @@ def star(lake):
     return built
 
 
+@pytest.fixture
+def generated_code(lake):
+    """The tests' session interprets its plans, which is slow over millions of rows."""
+    with (
+        lake.setting("spark.sql.codegen.wholeStage", "true"),
+        lake.setting("spark.sql.codegen.factoryMode", "FALLBACK"),
+    ):
+        yield
+
+
 def run_without(derived, files):
     with derived.lake.without(files):
         run = derived.lake.run(derived.asset)
@@ -40,7 +51,7 @@ def run_without(derived, files):
     return run
 
 
-@pytest.mark.parametrize("measures", ["sum(n) s, count(*) m", "avg(n) a", "sum(n) / count(*) r"])
+@pytest.mark.parametrize("measures", split(["sum(n) s, count(*) m", "avg(n) a", "sum(n) / count(*) r"]))
 def test_an_aggregate_over_a_join_reads_no_old_fact_when_only_facts_change(lake, star, measures):
     derived = star(f"SELECT name, {measures} FROM {STAR} GROUP BY name")
     old = lake.data_files("sales")
@@ -61,7 +72,7 @@ def test_keys_skip_files_across_two_joins_in_both_directions(lake, star):
     run_without(derived, others)
 
 
-@pytest.mark.parametrize("first", [0, -50_000])
+@pytest.mark.parametrize("first", split([0, -50_000]))
 def test_one_old_id_among_many_new_ones_reads_no_file_between_them(lake, first):
     for table in ("orders", "items"):
         lake.create(table, "id long, n int")
@@ -130,11 +141,13 @@ def test_a_top_ten_is_finished_from_its_state(lake, star):
 
 @pytest.mark.parametrize(
     ("options", "mode"),
-    [
-        ({"strategy": Auto()}, "full"),
-        ({"strategy": Auto("incremental")}, "incremental"),
-        ({"strategy": Auto(), "fallback": "fail"}, "incremental"),
-    ],
+    split(
+        [
+            ({"strategy": Auto()}, "full"),
+            ({"strategy": Auto("incremental")}, "incremental"),
+            ({"strategy": Auto(), "fallback": "fail"}, "incremental"),
+        ]
+    ),
 )
 def test_a_batch_that_changes_most_rows_is_full_unless_that_is_ruled_out(lake, options, mode):
     lake.create("t", "id long, n long")
@@ -147,7 +160,10 @@ def test_a_batch_that_changes_most_rows_is_full_unless_that_is_ruled_out(lake, o
     assert "of the cost of a full refresh" in derived.run(mode)["reason"]
 
 
-def test_a_few_rows_that_rewrite_many_large_files_make_a_full_refresh_before_any_is_compared(lake):
+@pytest.mark.breadth
+def test_a_few_rows_that_rewrite_many_large_files_make_a_full_refresh_before_any_is_compared(
+    lake, generated_code
+):
     lake.create("t", "id long, n long")
     lake.sql("INSERT INTO @t SELECT id, 1 FROM range(0, 3000000, 1, 10)")
     derived = Derived(lake, "SELECT id % 3 AS k, sum(n) AS n FROM {t} GROUP BY 1", ["t"], strategy=Auto())
@@ -160,7 +176,8 @@ def test_a_few_rows_that_rewrite_many_large_files_make_a_full_refresh_before_any
         assert "of the cost of a full refresh" in derived.run("full")["reason"]
 
 
-def test_rewritten_files_of_a_source_that_the_query_does_not_read_cost_nothing(lake):
+@pytest.mark.breadth
+def test_rewritten_files_of_a_source_that_the_query_does_not_read_cost_nothing(lake, generated_code):
     for table, rows in {"t": 10, "unused": 3_000_000}.items():
         lake.create(table, "id long")
         lake.sql(f"INSERT INTO @{table} SELECT id FROM range(0, {rows}, 1, 10)")

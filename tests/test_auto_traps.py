@@ -9,6 +9,7 @@ from pyspark.sql import functions as F
 from dagster_ips import Auto, Changes
 from dagster_ips.errors import DefinitionError, FallbackError, StrategyError
 from tests import faults
+from tests.breadth import split
 from tests.derived import BATCHES, Derived, create_tables
 from tests.lake import AS_IF_LARGE, MERGE_ON_READ
 
@@ -56,7 +57,9 @@ NOT_INCREMENTAL = {
 }
 
 
-@pytest.mark.parametrize("name", NOT_INCREMENTAL)
+@pytest.mark.parametrize(
+    "name", split(NOT_INCREMENTAL, "collect", "unknown operator", "today in a filter", "age")
+)
 def test_what_cannot_be_proved_is_a_full_refresh_with_its_reason(lake, name):
     query, reason = NOT_INCREMENTAL[name]
     derived = Derived(lake, query)
@@ -124,7 +127,7 @@ def test_a_sum_of_doubles_is_recomputed_and_not_subtracted(lake):
     assert lake.rows("out") == [(1.0, 1), (2.0, 1)]
 
 
-@pytest.mark.parametrize("keys", [["who"], []])
+@pytest.mark.parametrize("keys", split([["who"], []]))
 def test_a_late_row_merges_two_sessions(lake, keys):
     def sessions(t):
         counts = t.groupBy(*keys, F.session_window("ts", "10 minutes")).count()
@@ -153,7 +156,7 @@ LOOSE_KEYS = {
 }
 
 
-@pytest.mark.parametrize("name", LOOSE_KEYS)
+@pytest.mark.parametrize("name", split(LOOSE_KEYS, "float join", "collated"))
 def test_keys_that_spark_compares_loosely(lake, name):
     lake.tune(**AS_IF_LARGE, small_table_rows=0)
     lake.create("t", "id int, x double, s string")
@@ -222,6 +225,7 @@ def test_more_keys_than_can_be_broadcast_or_collected(lake):
     derived.run()
 
 
+@pytest.mark.breadth
 def test_spark_jobs_grow_no_faster_than_the_number_of_joins(lake):
     lake.tune(small_table_rows=0)
     lake.create("t", "k int, v int")

@@ -21,6 +21,7 @@ def test_each_event_keeps_its_latest_report(ips_lake):
     assert (result.verdict, result.incremental_batches) == ("fits", result.batches - 2)
 
 
+@pytest.mark.breadth
 def test_a_late_day_reaches_the_week_after_it(ips_lake):
     totals = [{"event_date": date(2025, 1, day), "account_id": 7, "seconds": day} for day in (1, 7, 8)]
     result = ips_lake.check(playback_rolling_7d, {"totals": totals}, histories=2)

@@ -11,6 +11,7 @@ from tests.random_queries import oracle
 from tests.random_queries.explore import explore
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize("seed", [1, pytest.param(2, marks=pytest.mark.matrix)])
 def test_a_few_random_queries_are_incremental_and_right(spark, catalog, seed):
     counts = Counter()
@@ -19,6 +20,7 @@ def test_a_few_random_queries_are_incremental_and_right(spark, catalog, seed):
     assert counts["incremental batches"] >= 2
 
 
+@pytest.mark.breadth
 def test_a_library_that_forgets_removed_rows_is_caught_and_the_case_is_shrunk(spark, catalog):
     def as_added(rows):
         return Delta(rows.drop(*rows.columns[-2:]))

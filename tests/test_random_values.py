@@ -7,6 +7,7 @@ from pyspark.sql import functions as F
 
 import dagster_ips as ips
 from dagster_ips import AppendRows, Auto
+from tests.breadth import split
 from tests.derived import run_incrementally
 from tests.lake import MERGE_ON_READ
 
@@ -35,7 +36,6 @@ def test_a_sample_with_a_seed_does_not_choose_the_same_positions_in_each_batch(l
     assert first and second and first != second
 
 
-@pytest.mark.misfit
 def test_a_declared_strategy_does_not_draw_again_for_a_lookups_row(lake):
     def assigned(t, users):
         return t.join(users.withColumn("arm", F.rand(42)), "k")
@@ -63,7 +63,7 @@ def test_random_values_that_a_union_uses_twice_are_the_same_on_both_sides(lake):
     assert lake.query("SELECT count(*), count(DISTINCT u) FROM @out") == [(2, 1)]
 
 
-@pytest.mark.parametrize("drawn", ["uuid()", f"hex(aes_encrypt(string(customer), '{KEY}'))"])
+@pytest.mark.parametrize("drawn", split(["uuid()", f"hex(aes_encrypt(string(customer), '{KEY}'))"]))
 def test_a_random_value_is_drawn_once_for_its_row_on_either_side_of_a_join(lake, drawn):
     def joined(orders, customers):
         orders, customers = (
@@ -109,7 +109,9 @@ HIDING = {
 }
 
 
-@pytest.mark.parametrize(("name", "hide"), [*((name, encrypted) for name in HIDING), ("distinct", salted)])
+@pytest.mark.parametrize(
+    ("name", "hide"), split([*((name, encrypted) for name in HIDING), ("distinct", salted)])
+)
 def test_a_deleted_person_goes_though_their_value_comes_out_differently_each_time(lake, name, hide):
     lake.create("t", "team int, email string", properties=MERGE_ON_READ)
     lake.insert("t", "(1, 'ann'), (2, 'bob')")
