@@ -227,4 +227,4 @@ attributes: {{table: {lake.name("orders")}}}
     assert lake.rows("out") == []
     with pytest.raises(Exception, match="building definitions") as refusal:
         asset(query.replace("'a'", ":orders_item_lower"))
-    assert "Auto works out the change" in str(refusal.value.__cause__)
+    assert "Auto derives the change" in str(refusal.value.__cause__)

@@ -43,7 +43,7 @@ def test_the_checkpoint_of_another_table_or_a_dropped_one_is_refused(lake, inbox
     binding = lake.state("raw").properties[epochs.BINDING]
     lake.sql("DROP TABLE @raw")
     lake.create("raw", "id long, ts timestamp", properties={epochs.BINDING: binding})
-    assert "that was dropped" in inbox.refusal()
+    assert "a dropped table of the same name" in inbox.refusal()
 
 
 def test_a_checkpoint_and_a_table_that_are_out_of_step_are_refused(lake, inbox, tmp_path):
@@ -62,9 +62,9 @@ def test_a_checkpoint_and_a_table_that_are_out_of_step_are_refused(lake, inbox, 
     assert inbox.ids() == [0, 1]
 
     lake.rollback("raw", first)
-    assert "it was rolled back" in inbox.refusal()
+    assert "the table was rolled back" in inbox.refusal()
     bury_history(lake)
-    assert "it was rolled back" in inbox.refusal()
+    assert "the table was rolled back" in inbox.refusal()
     inbox.send()
     inbox.adopt()
     assert inbox.ids() == [0, 2]

@@ -61,7 +61,7 @@ def environment(monkeypatch):
         (r'''"t = r'a\nb'"''', r"replaces \\n"),
         ("'coalesce(a, '') = coalesce(b, '')'", "reads '' as one quote"),
         ("t <> '{{name}}'", "'name' is undefined"),
-        ("|\nt <> '{{datetime}}'", "which is no text"),
+        ("|\nt <> '{{datetime}}'", "cannot be written as text"),
         ("t <> '{{1}}'", "around a constant"),
         ("t <> '{{1,2},{3,4}}'", "is a Dagster template"),
         ("t = '{{ env.UNSET }}'", "is not set"),

@@ -37,11 +37,11 @@ class IcebergCatalog(dg.ConfigurableResource["IcebergCatalog"]):
         properties: PyIceberg's catalog properties. They override its config file and environment.
         spark_properties: Overrides of the translation: catalog properties under their Java names, and whole
             Spark settings, which start with `spark.`.
-        pyiceberg_only: Properties to keep from Spark.
+        pyiceberg_only: Properties that are not passed to Spark.
         jars: Paths or URLs of Iceberg's runtime and the drivers, in place of a download from Maven Central.
             An empty list says that Spark already has them.
-        secret_properties: More properties whose values are masked in messages. Those named like a secret or
-            given by an `EnvVar` always are.
+        secret_properties: More properties whose values are masked in messages. A property that is named
+            like a secret, or given as an `EnvVar`, is always masked.
         read_only: For a catalog of sources: write nothing to it, not even a pin.
 
     Raises:
@@ -65,36 +65,16 @@ class IcebergCatalog(dg.ConfigurableResource["IcebergCatalog"]):
         ```
     """
 
-    name: str = Field(description="The catalog's name, in PyIceberg and in Spark.")
-    properties: dict[str, str] = Field(
-        default={},
-        repr=False,
-        description="PyIceberg's catalog properties. They override its config file and environment.",
-    )
-    spark_properties: dict[str, str] = Field(
-        default={},
-        repr=False,
-        description="Overrides of the translation: catalog properties under their Java "
-        "names, and whole Spark settings, which start with `spark.`.",
-    )
-    pyiceberg_only: list[str] = Field(default=[], description="Properties to keep from Spark.")
-    jars: list[str] | None = Field(
-        default=None,
-        description="Paths or URLs of Iceberg's runtime and the drivers, in place of a download from Maven "
-        "Central. An empty list says that Spark already has them.",
-    )
-    secret_properties: list[str] = Field(
-        default=[],
-        description="More properties whose values are masked in messages. Those named like a secret or "
-        "given by an EnvVar always are.",
-    )
-
-    read_only: bool = Field(
-        default=False, description="For a catalog of sources: write nothing to it, not even a pin."
-    )
+    name: str
+    properties: dict[str, str] = Field(default={}, repr=False)
+    spark_properties: dict[str, str] = Field(default={}, repr=False)
+    pyiceberg_only: list[str] = Field(default=[])
+    jars: list[str] | None = None
+    secret_properties: list[str] = Field(default=[])
+    read_only: bool = False
 
     def __init__(self, **data: Any) -> None:
-        # A run gets a copy with plain strings, so record now which values came from an EnvVar.
+        # In a run, Dagster has replaced each EnvVar with a plain string, so record their keys now.
         from_environment = [
             key
             for field in ("properties", "spark_properties")
@@ -128,11 +108,11 @@ class IcebergCatalog(dg.ConfigurableResource["IcebergCatalog"]):
         )
 
     def resolved_name(self) -> str:
-        """The name, also where it is an `EnvVar`."""
+        """The catalog's name, with an `EnvVar` resolved."""
         return resolve("Catalog", "name", self.name)
 
     def resolved_properties(self) -> dict[str, Any]:
-        """The arguments for PyIceberg's `load_catalog`: strings, but for the mappings `auth` and `ssl`.
+        """The arguments for PyIceberg's `load_catalog`: strings, except the mappings `auth` and `ssl`.
 
         Makes a SQLite catalog's file and folder if they are missing.
         """
@@ -143,8 +123,9 @@ class IcebergCatalog(dg.ConfigurableResource["IcebergCatalog"]):
     def load(self) -> Catalog:
         """Connect, and return the PyIceberg catalog."""
         name, properties = self.resolved_name(), self.resolved_properties()
-        kind = properties.get("type") or ("rest" if properties.get("uri", "").startswith("http") else "")
-        if kind.lower() == "rest" and "uri" in properties and "py-catalog-impl" not in properties:
+        uri = properties.get("uri", "")
+        is_rest = properties["type"].lower() == "rest" if properties.get("type") else uri.startswith("http")
+        if is_rest and "uri" in properties and "py-catalog-impl" not in properties:
             return RestCatalogWithTimeouts(name, **properties)
         return load_catalog(name, **properties)
 
@@ -180,8 +161,8 @@ class IcebergCatalog(dg.ConfigurableResource["IcebergCatalog"]):
         for key, value in given:
             if value is None:
                 continue
-            named_like_one = re.search(SECRET_NAMES, key) and not _NOT_SECRET_NAMES.search(key)
-            if named_like_one or key in self.secret_properties:
+            is_secret_name = re.search(SECRET_NAMES, key) and not _NOT_SECRET_NAMES.search(key)
+            if is_secret_name or key in self.secret_properties:
                 found.add(value)
             if key == "credential" or key.lower() == "header.authorization":
                 found.add(re.split("[: ]", value, maxsplit=1)[-1])
@@ -194,9 +175,8 @@ class IcebergCatalog(dg.ConfigurableResource["IcebergCatalog"]):
     def _flat_properties(self) -> dict[str, str]:
         properties = {**self._file_properties(), **self._resolve(self.properties)}
         if self.read_only and properties.get("uri", "").startswith(("sqlite", "postgresql")):
-            properties["init_catalog_tables"] = (
-                "false"  # Both clients would create their tables on connecting.
-            )
+            # PyIceberg and Spark would otherwise create the catalog's own tables when they connect.
+            properties["init_catalog_tables"] = "false"
         return properties
 
     def _file_properties(self) -> dict[str, str]:
@@ -243,16 +223,19 @@ def _create_sqlite_catalog(name: str, uri: str, is_read_only: bool) -> None:
         return
     if is_read_only:
         raise IPSError(
-            f"Catalog {name}: there is no SQLite file {database}, and it is read-only. Correct the path."
+            f"Catalog {name}: there is no SQLite file {database}, and a read-only catalog is never created. "
+            "Correct the path."
         )
     path = Path(database)
     path.parent.mkdir(parents=True, exist_ok=True)
-    # Built elsewhere and linked into place, as processes starting together would race to create its tables.
+    # The file is built in a temporary folder and linked into place. Otherwise processes that start together
+    # would race to create its tables.
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         draft = Path(folder, path.name)
         load_catalog(
             name, type="sql", uri=URL.create("sqlite", database=str(draft)).render_as_string()
         ).close()
-        # Another process was first, or this file system has no links and PyIceberg will make the file.
+        # Either another process created the file first, or this file system has no hard links and PyIceberg
+        # will create the file.
         with suppress(OSError):
             os.link(draft, path)

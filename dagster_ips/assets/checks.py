@@ -25,7 +25,8 @@ def check_spec(key: dg.AssetKey, audit: Audit) -> dg.AssetCheckSpec:
         is_documented = inspect.isroutine(audit.violations) and inspect.getdoc(audit.violations)
         name = getattr(audit.violations, "__name__", "")
         test = (
-            is_documented or f"The function `{name if name.isidentifier() else audit.name}` must find no row."
+            is_documented
+            or f"The function `{name if name.isidentifier() else audit.name}` must return no rows."
         )
     effect = "stops the batch from being published" if audit.blocking else "only warns"
     effect = {"drop": "drops the row", "quarantine": "moves the row to quarantine"}.get(
@@ -43,33 +44,36 @@ def check_result(key: dg.AssetKey, result: AuditResult, branch: str | None) -> d
         metadata["dagster_ips/sample"] = markdown_table(result.sample)
     if branch and count:
         metadata[_STAGED_BRANCH] = branch
-    told = f"{count:,} {'row fails' if count == 1 else 'rows fail'}." if count else "No row fails."
+    description = f"{count:,} {'row fails' if count == 1 else 'rows fail'}." if count else "No row fails."
     if result.quarantine_table:
         metadata["dagster_ips/quarantine_table"] = result.quarantine_table
     if result.rows_taken_out is not None:
         action = "quarantined" if result.quarantine_table else "dropped"
         metadata[f"dagster_ips/rows_{action}"] = result.rows_taken_out
-        told += f" It {action} {result.rows_taken_out:,}." if count else ""
+        description += f" It {action} {result.rows_taken_out:,}." if count else ""
     return dg.AssetCheckResult(
         passed=count == 0,
         asset_key=key,
         check_name=audit.name,
-        description=told,
+        description=description,
         metadata=metadata,
         severity=dg.AssetCheckSeverity.ERROR if audit.blocking else dg.AssetCheckSeverity.WARN,
     )
 
 
-def standing_result(
+def previous_result(
     instance: dg.DagsterInstance, key: dg.AssetKey, audit: Audit, previous_keys: Sequence[str]
 ) -> dg.AssetCheckResult | None:
-    """The result for a run that wrote no row. Without one, Dagster would count the check as not passed."""
+    """The audit's last result, to report again for a run that wrote no rows.
+
+    If a run reports no result, Dagster counts the check as not passed.
+    """
     keys = (
         dg.AssetCheckKey(each, audit.name)
         for each in (key, *map(dg.AssetKey.from_user_string, previous_keys))
     )
     evaluations = (found for each in keys for found in recent_evaluations(instance, each))
-    # A batch that an audit stopped was never published, so its results say nothing of the table.
+    # A batch that an audit blocked was never published, so its results do not describe the table.
     last = next((found for found in evaluations if _STAGED_BRANCH not in found.metadata), None)
     if last is None and audit.scope == "table":
         return None

@@ -16,20 +16,26 @@ from dagster._core.events import AssetMaterializationPlannedData
 from dagster._core.storage.asset_check_execution_record import AssetCheckExecutionRecordStatus
 
 DEFER_EVENTS_TAG = "dagster/defer_asset_events"
-"""A run with this tag plans and materializes no asset by itself, and so leaves its own partition alone."""
+"""In a run with this tag, Dagster logs no planned or materialized events by itself.
+
+The partition key that such a run must carry is therefore not marked as materialized.
+"""
 DEFAULT_EXECUTOR = "default"
 
 LazyDefinitions: type[Any] = type(dg.definitions(lambda: dg.Definitions()))
 """The class of a function under `@dg.definitions`, which Dagster does not export."""
 
 
-class Described(str):
-    """Text that carries an object through an asset's metadata. The UI shows any other as unserializable."""
+class ObjectText(str):
+    """A string that carries a Python object in an asset's metadata.
+
+    The UI shows the string. It would show the object itself as unserializable.
+    """
 
     declared: Any
 
     @classmethod
-    def of(cls, declared: object, shown: str | None = None) -> Described:
+    def of(cls, declared: object, shown: str | None = None) -> ObjectText:
         text = cls(shown or repr(declared))
         text.declared = declared
         return text
@@ -38,8 +44,8 @@ class Described(str):
 class CallableAsset(dg.AssetsDefinition):
     """An asset whose direct call, as in a unit test, runs the user's function and not the op.
 
-    Dagster has no hook for that. It also copies assets with private methods, each of which would lose this
-    class, and may lose the metadata in which the sensor and the commands find the asset's definition.
+    Dagster has no hook for that. The private methods with which Dagster copies an asset are overridden too. A
+    copy would otherwise lose this class, and could lose the metadata that holds the asset's definition.
     """
 
     @staticmethod
@@ -48,7 +54,7 @@ class CallableAsset(dg.AssetsDefinition):
         return asset
 
     def __call__(self, *args: object, **kwargs: object) -> object:
-        (text,) = (v for v in self.get_asset_spec().metadata.values() if isinstance(v, Described))
+        (text,) = (v for v in self.get_asset_spec().metadata.values() if isinstance(v, ObjectText))
         return text.declared.function(*args, **kwargs)
 
     def map_asset_specs(self, fn: Callable[[dg.AssetSpec], dg.AssetSpec]) -> dg.AssetsDefinition:
@@ -79,13 +85,13 @@ def specs(asset: dg.AssetsDefinition) -> list[dg.AssetSpec]:
 
 
 def external_specs(repository: dg.RepositoryDefinition) -> list[dg.AssetSpec]:
-    """The assets that no run can materialize. Nothing public tells them from the others."""
+    """The assets that no run can materialize. No public attribute identifies them."""
     assets = repository.assets_defs_by_key
     return [asset.get_asset_spec(key) for key, asset in assets.items() if not asset.is_executable]
 
 
 def check_specs(repository: dg.RepositoryDefinition, key: dg.AssetKey) -> list[dg.AssetCheckSpec]:
-    """An asset's checks, wherever they are defined. Only the graph finds them by the asset."""
+    """An asset's checks, wherever they are defined. Only the asset graph can look them up by asset."""
     graph = repository.asset_graph
     return [graph.get_check_spec(check) for check in sorted(graph.get(key).check_keys)]
 
@@ -93,7 +99,7 @@ def check_specs(repository: dg.RepositoryDefinition, key: dg.AssetKey) -> list[d
 def check_ops(
     repository: dg.RepositoryDefinition, checks: Iterable[dg.AssetCheckKey]
 ) -> list[dg.OpDefinition]:
-    """The ops that evaluate these checks, likewise."""
+    """The ops that evaluate these checks. Only the asset graph can look them up."""
     nodes = (repository.asset_graph.assets_def_for_key(check).node_def for check in checks)
     return [op for node in nodes for op in node.iterate_op_defs()]
 
@@ -104,17 +110,17 @@ def job_specs(job: dg.JobDefinition) -> list[dg.AssetSpec]:
 
 
 def sensor_selection(sensor: dg.SensorDefinition, repository: dg.RepositoryDefinition) -> set[dg.AssetKey]:
-    """The keys that a sensor targets. Only Dagster parses a selection, and only its graph resolves one."""
+    """The keys that a sensor targets. Resolving a selection needs the asset graph."""
     return set((sensor.asset_selection or dg.AssetSelection.all()).resolve(repository.asset_graph))
 
 
 def run_selection(run: dg.DagsterRun) -> Collection[dg.AssetKey] | None:
-    """The assets that a run selects, or `None` for its whole job. A run that is queued has no events yet."""
+    """The assets that a run selects, or `None` for its whole job. A queued run has no events to tell from."""
     return run.asset_selection
 
 
 def is_from_another_location(run: dg.DagsterRun, context: dg.SensorEvaluationContext) -> bool:
-    """Whether a run is of another code location than the sensor. Locations can have jobs of one name."""
+    """Whether a run belongs to another code location. Two locations can have jobs of the same name."""
     theirs, own = run.remote_job_origin, context.code_location_origin
     return bool(theirs and own and theirs.location_name != own.location_name)
 
@@ -122,13 +128,13 @@ def is_from_another_location(run: dg.DagsterRun, context: dg.SensorEvaluationCon
 def latest_materializations(
     instance: dg.DagsterInstance, keys: Sequence[dg.AssetKey]
 ) -> dict[dg.AssetKey, dg.AssetMaterialization]:
-    """One query for all the keys. The public method takes one for each, on every tick."""
+    """Each asset's last materialization, in one query. The public method needs one query for each key."""
     events = instance.get_latest_materialization_events(keys)
     return {key: e.asset_materialization for key, e in events.items() if e and e.asset_materialization}
 
 
 def config_fields(op: dg.OpDefinition) -> dict[str, dg.Field] | None:
-    """An asset's config schema, as the dict that another asset takes. The public `config_schema` is none."""
+    """An op's config schema as a dict of fields, which the public `config_schema` is not."""
     return dict(getattr(op.config_schema.config_type, "fields", {})) or None
 
 
@@ -137,7 +143,7 @@ def requires_config(op: dg.OpDefinition) -> bool:
 
 
 def last_partition_key(partitions_def: dg.PartitionsDefinition[str]) -> str | None:
-    """The public `get_partition_keys` would list years of hours on every tick."""
+    """The last partition's key. The public `get_partition_keys` would list years of hours on every tick."""
     return partitions_def.get_last_partition_key()
 
 
@@ -148,7 +154,10 @@ def time_span(partitions_def: dg.TimeWindowPartitionsDefinition) -> tuple[float,
 
 
 def partition_key_at(partitions_def: dg.TimeWindowPartitionsDefinition, timestamp: float) -> str:
-    """The key of the window at a Unix time, or of the one before if it is excluded. Lists no other keys."""
+    """The key of the window at a Unix time, without listing all keys.
+
+    If that window is excluded, the key is that of the window before it.
+    """
     return partitions_def.get_partition_key_for_timestamp(timestamp)
 
 
@@ -158,19 +167,19 @@ def input_keys(asset: dg.AssetsDefinition, names: Iterable[str]) -> set[dg.Asset
 
 
 def is_partitioned(job: dg.JobDefinition, key: dg.AssetKey) -> bool:
-    """For an upstream asset, which a step's context shows only if it is an input."""
+    """Whether an upstream asset is partitioned. A step's context tells this only for an input."""
     return job.asset_layer.get(key).partitions_def is not None
 
 
 def executor_name(job: dg.JobDefinition, run_config: Mapping[str, Any]) -> str:
-    """The executor that a run gets, where Dagster's default one leaves the choice to the run's config."""
+    """The name of a run's executor. Under Dagster's default executor, the run config chooses it."""
     if job.executor_def.name != dg.multi_or_in_process_executor.name:
         return str(job.executor_def.name)
     return str(next(iter((run_config.get("execution") or {}).get("config") or ()), DEFAULT_EXECUTOR))
 
 
 def sensor_job(repository: dg.RepositoryDefinition, keys: Iterable[dg.AssetKey]) -> dg.JobDefinition:
-    """The job behind a sensor's runs of these assets, which Dagster makes by itself."""
+    """The implicit job that Dagster builds for a sensor's runs of these assets."""
     return cast(dg.JobDefinition, repository.get_implicit_job_def_for_assets(keys))
 
 
@@ -180,9 +189,11 @@ def are_events_deferred(run: dg.DagsterRun) -> bool:
 
 @contextmanager
 def deferring_events(run: dg.DagsterRun) -> Iterator[None]:
-    """Have an `Output` materialize nothing. It cannot give partitions data versions of their own.
+    """Within the block, an `Output` logs no materialization.
 
-    Only this process's copy of the run gets the tag, and Dagster handles an event before the step resumes.
+    An `Output` cannot give each partition its own data version, so the caller logs those events itself. Only
+    this process's copy of the run gets the tag. Dagster handles a yielded event before it resumes the step,
+    so the tag is still set at that time.
     """
     tags, was_deferred = cast(dict[str, str], run.tags), are_events_deferred(run)
     tags[DEFER_EVENTS_TAG] = "true"
@@ -194,7 +205,7 @@ def deferring_events(run: dg.DagsterRun) -> Iterator[None]:
 
 
 def report_planned(context: dg.AssetExecutionContext, partition: str | None = None) -> None:
-    """Log the event by which the UI shows an asset or partition as running, and then as failed."""
+    """Log a planned materialization. The UI then shows it as running, or as failed if the run fails."""
     step = context.get_step_execution_context().step.key
     planned = AssetMaterializationPlannedData(context.asset_key, partition)
     event = dg.DagsterEvent.build_asset_materialization_planned_event(context.run.job_name, step, planned)
@@ -211,16 +222,19 @@ def added_metadata(context: dg.AssetExecutionContext) -> dict[str, Any]:
 def latest_event_ids(
     instance: dg.DagsterInstance, key: dg.AssetKey, *, planned: bool = False
 ) -> Mapping[str, int]:
-    """Each partition's last materialization, or plan of one. The public method pages through all events."""
+    """The event id of each partition's last materialization, or of its last planned one.
+
+    The public method pages through all the asset's events.
+    """
     types = dg.DagsterEventType
-    kind = types.ASSET_MATERIALIZATION_PLANNED if planned else types.ASSET_MATERIALIZATION
-    return instance.get_latest_storage_id_by_partition(key, kind)
+    event_type = types.ASSET_MATERIALIZATION_PLANNED if planned else types.ASSET_MATERIALIZATION
+    return instance.get_latest_storage_id_by_partition(key, event_type)
 
 
 def latest_tag(
     instance: dg.DagsterInstance, key: dg.AssetKey, tag: str, partitions: Sequence[str]
 ) -> dict[str, str]:
-    """A tag of each partition's last materialization, likewise."""
+    """A tag's value on each partition's last materialization, without paging through all events."""
     found = instance.event_log_storage.get_latest_tags_by_partition(
         key, dg.DagsterEventType.ASSET_MATERIALIZATION, [tag], partitions
     )
@@ -228,19 +242,22 @@ def latest_tag(
 
 
 def recent_evaluations(instance: dg.DagsterInstance, key: dg.AssetCheckKey) -> list[dg.AssetCheckEvaluation]:
-    """A check's last results, newest first. Nothing public finds them by the check."""
+    """A check's last results, newest first. No public method looks them up by check."""
     done = {AssetCheckExecutionRecordStatus.SUCCEEDED, AssetCheckExecutionRecordStatus.FAILED}
     records = instance.event_log_storage.get_asset_check_execution_history(key, limit=20, status=done)
     return [record.evaluation for record in records if record.evaluation]
 
 
 def can_share_with_a_thread(instance: dg.DagsterInstance) -> bool:
-    """An instance in memory has one SQLite connection."""
+    """Whether another thread may use the instance. An in-memory instance has a single SQLite connection."""
     return not instance.is_ephemeral
 
 
 def store_value(instance: dg.DagsterInstance, key: str, value: str) -> None:
-    """In the instance's key-value table. A run tag would rewrite the run, and could undo its new status."""
+    """Store a value in the instance's key-value table.
+
+    Setting a run tag would rewrite the run's row, and could undo a concurrent change of its status.
+    """
     instance.daemon_cursor_storage.set_cursor_values({key: value})
 
 
@@ -249,5 +266,5 @@ def stored_value(instance: dg.DagsterInstance, key: str) -> str | None:
 
 
 def fail_run(instance: dg.DagsterInstance, run: dg.DagsterRun, message: str) -> None:
-    """As Dagster's own run monitoring does, which cannot watch the processes of the default run launcher."""
+    """Mark a run as failed. Dagster's run monitoring does the same, but not for the default run launcher."""
     instance.report_run_failed(run, message)

@@ -13,7 +13,7 @@ import dagster as dg
 from dagster_ips.arguments import check_table_name, validate
 from dagster_ips.assets import op_builder, partitions
 from dagster_ips.assets.checks import check_spec
-from dagster_ips.assets.dagster_internals import Described
+from dagster_ips.assets.dagster_internals import ObjectText
 from dagster_ips.assets.incremental import DEFINITION, Incremental
 from dagster_ips.assets.io_manager import INCREMENTAL_OP
 from dagster_ips.assets.op_builder import KINDS
@@ -72,40 +72,40 @@ def incremental_asset(
     required_resource_keys: Iterable[str] | None = None,
     **unknown: NoReturn,
 ) -> Callable[[Callable[..., Any]], dg.AssetsDefinition]:
-    """Keep an Iceberg table equal to a plain function of other tables, at a cost that follows their change.
+    """Maintain an Iceberg table as a function of other tables, processing only what has changed in them.
 
-    The function has a parameter for each source and lookup, and maybe `context`, `config` and resources. It
-    returns a DataFrame. The arguments from `partitions_def` on are those of Dagster's `@asset`.
+    The function has a parameter for each source and lookup, and optionally `context`, `config` and resources.
+    It returns a DataFrame. `partitions_def` and the arguments after it are those of Dagster's `@asset`.
 
     Args:
-        table: The target, as `namespace.table`. Split at its dots, it is also the default key.
-        sources: By parameter name, the tables whose changes are followed.
-        strategy: How the result is kept up to date. By default that is derived from the query.
-        lookups: By parameter name, tables that are read whole. Their changes rewrite nothing.
+        table: The target, as `namespace.table`. By default the asset's key is `namespace/table`.
+        sources: The tables whose changes trigger a batch, by parameter name.
+        strategy: How the target is updated. By default the incremental plan is derived from the query.
+        lookups: Reference tables, by parameter name. A change to a lookup does not update existing rows.
         partition_by: The target's Iceberg partitioning, as in Spark DDL: `"days(ts)"`.
         table_properties: Iceberg properties for the target.
         partition_expr: With `partitions_def`, the column or SQL expression that gives a row's partition.
-        audits: Checks on each staged batch.
+        audits: Checks that run on each batch before it is published.
         quarantine_table: Where audits with `on_failure="quarantine"` put rows. By default the target's name,
             followed by `_quarantine`.
         fallback: What to do when a batch cannot be applied incrementally.
-        linger_seconds: How long a run that has caught up waits for more.
-        previous_keys: The keys that the asset had before, such as `["staging/plays"]`. Its cursor and pins
-            are carried over from them.
+        linger_seconds: How long a run that has caught up waits for new commits.
+        previous_keys: The asset's keys before a rename, such as `["staging/plays"]`. The asset keeps the
+            cursor and pins that were stored under those keys.
         io_manager_key: The resource key of the `IPSIOManager`.
-        partitions_def: Time-window or static partitions, to mark those that change and to backfill them.
+        partitions_def: Time-window or static partitions. Each batch materializes those that it changes.
         backfill_policy: With `partitions_def`, how a backfill is split into runs. By default it is one run.
         key: The asset's key, in place of the default.
-        name: The last part of the key, in place of the whole default.
+        name: The last part of the key. With it, the table's name is not part of the key.
         key_prefix: Parts to put before the key.
-        description: Shown in the UI, above how to force a full refresh. By default the function's docstring.
+        description: Shown in the UI. By default the function's docstring.
         group_name: The asset's group.
         owners: Email addresses, or teams as `team:name`.
         kinds: The icons that the UI shows.
         tags: The asset's tags. Run tags such as `ips/full_refresh` do not belong here.
         metadata: The asset's definition metadata.
         deps: Further upstream assets, which the function is not given.
-        code_version: A change to it rebuilds the target. Under `Auto` an edited query does so without one.
+        code_version: Changing it rebuilds the target. Under `Auto`, so does an edit of the query.
         automation_condition: When Dagster's declarative automation runs the asset.
         freshness_policy: How recently the asset must have been materialized.
         retry_policy: How Dagster retries a failed step.
@@ -123,7 +123,7 @@ def incremental_asset(
     Raises:
         DefinitionError: If an argument is invalid, or the function's parameters do not match the sources
             and lookups.
-        FallbackError: In a run, if a batch needs a full refresh that the asset may not do by itself.
+        FallbackError: In a run, if a batch needs a full refresh that may not run automatically.
         StrategyError: In a run, if the function's output does not fit the strategy.
 
     Example:
@@ -157,7 +157,7 @@ def incremental_asset(
             f"{table}: no audit has on_failure='quarantine', so quarantine_table would stay empty. Remove it."
         )
     partitions.check_partitions(table, partitions_def, partition_expr)
-    followed, looked_up = _as_sources(sources), _as_sources(lookups or {})
+    source_tables, lookup_tables = _as_sources(sources), _as_sources(lookups or {})
     asset_key = op_builder.asset_key(table, key, name, key_prefix)
     output = Output(
         strategy=strategy,
@@ -180,23 +180,23 @@ def incremental_asset(
         definition = Definition(
             owner=asset_key.to_user_string(),
             table=table,
-            sources={name: source.to_definition() for name, source in followed.items()},
+            sources={name: source.to_definition() for name, source in source_tables.items()},
             output=None if is_external else output,
-            lookups={name: _lookup(table, name, source) for name, source in looked_up.items()},
+            lookups={name: _lookup(table, name, source) for name, source in lookup_tables.items()},
             takes_changes=frozenset(name for name, hint in hints.items() if hint is Changes),
             fallback=fallback,
             linger_seconds=linger_seconds,
             previous_owners=op_builder.previous_owners(table, previous_keys),
         )
-        _check_parameters(definition, function, followed, io_manager_key)
-        first_name = {source.key: name for name, source in reversed(followed.items())}
+        _check_parameters(definition, function, source_tables, io_manager_key)
+        first_name = {source.key: name for name, source in reversed(source_tables.items())}
         incremental = Incremental(
-            definition, function, io_manager_key, {n: first_name[s.key] for n, s in followed.items()}
+            definition, function, io_manager_key, {n: first_name[s.key] for n, s in source_tables.items()}
         )
         ins = {name: dg.AssetIn(k, input_manager_key=io_manager_key) for k, name in first_name.items()}
         upstream = {
             s.key: dg.AssetDep(s.key, partition_mapping=partitions.mapping(partitions_def, s.spec))
-            for s in (*looked_up.values(), *followed.values())
+            for s in (*lookup_tables.values(), *source_tables.values())
         }
         spec = table_spec(
             table,
@@ -204,7 +204,7 @@ def incremental_asset(
             key=asset_key,
             description=with_refresh_hint(inspect.getdoc(function) if description is None else description),
             kinds={"iceberg"} if is_external and kinds is KINDS else kinds,
-            metadata={**(metadata or {}), DEFINITION: Described.of(incremental)},
+            metadata={**(metadata or {}), DEFINITION: ObjectText.of(incremental)},
             deps=[*upstream.values(), *(deps or ())],
             partitions_def=partitions_def,
             group_name=group_name,
@@ -236,7 +236,9 @@ def incremental_asset(
 
 def _as_sources(given: Mapping[str, Source | AssetLike]) -> dict[str, Source]:
     if not isinstance(given, Mapping):
-        raise DefinitionError(f"sources and lookups map parameter names to assets, but one is {given!r}.")
+        raise DefinitionError(
+            f"sources and lookups must map parameter names to assets, but one of them is {given!r}."
+        )
     return {name: source if isinstance(source, Source) else Source(source) for name, source in given.items()}
 
 
@@ -244,7 +246,8 @@ def _lookup(table: str, name: str, source: Source) -> SourceDefinition:
     definition = source.to_definition()
     if definition != SourceDefinition(definition.table, branch=definition.branch, catalog=definition.catalog):
         raise DefinitionError(
-            f"{table}: the lookup {name!r} is read whole. Give it only table=, branch= and catalog=."
+            f"{table}: the lookup {name!r} is read whole, so the options for incremental reading do not "
+            "apply. Give it only table=, branch= and catalog=."
         )
     return definition
 
@@ -260,10 +263,11 @@ def _check_parameters(
             "one for each name in sources and lookups."
         )
     if reserved := [name for name in names if name in ("context", "config", io_manager_key)]:
-        raise DefinitionError(f"{table}: {reserved} cannot name a source or lookup. Rename it.")
+        raise DefinitionError(f"{table}: the names {reserved} are reserved. Rename that source or lookup.")
     if others := sorted(definition.takes_changes - definition.sources.keys()):
         raise DefinitionError(
-            f"{table}: {others} is annotated Changes, but is not in sources. Only sources change."
+            f"{table}: {others} is annotated Changes, but is not in sources. Add it to sources, or annotate "
+            "it as a DataFrame."
         )
     named = (
         f"{definition.strategy.describe()} {definition.output and definition.output.partition_expr}".lower()

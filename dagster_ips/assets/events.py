@@ -18,7 +18,10 @@ from dagster_ips.batch.outcome import Outcome
 from dagster_ips.spark.row_counts import PartitionValues, RowCounts
 
 MAX_MARKED_PARTITIONS = 1000
-"""For one batch, besides those of a backfill. An event costs about 13 ms."""
+"""The most partitions that one batch materializes, not counting a backfill's.
+
+Each event takes about 13 ms.
+"""
 
 
 def step_output(
@@ -69,14 +72,15 @@ class Reporter:
         *,
         is_last: bool,
     ) -> Iterator[dg.AssetMaterialization]:
-        """Those that changed come last, so that the asset's latest materialization is one of them."""
+        """A materialization for each partition that the batch changed, brought up to date, or was asked for.
+
+        Changed partitions come last, so that the asset's latest materialization is one of them.
+        """
         values, is_full = outcome.changed_values, outcome.plan.mode is Mode.FULL
-        is_complete, are_exact = (
-            values is None or values.is_complete,
-            values is None or values.are_counts_exact,
-        )
-        owed = self._out_of_date(outcome) if (is_last or is_full) and is_complete else []
-        keys = [*(key for key in owed if key not in changed), *changed][-MAX_MARKED_PARTITIONS:]
+        is_complete = values is None or values.is_complete
+        are_exact = values is None or values.are_counts_exact
+        caught_up = self._out_of_date(outcome) if (is_last or is_full) and is_complete else []
+        keys = [*(key for key in caught_up if key not in changed), *changed][-MAX_MARKED_PARTITIONS:]
         requested = set(self.requested if is_last else ()).difference(keys)
         keys = [*(key for key in self.requested if key in requested), *keys]
         unchanged = [key for key in keys if key not in changed] if is_complete else []
@@ -112,14 +116,15 @@ class Reporter:
             dagster_internals.report_planned(self.context, key)
 
     def _out_of_date(self, outcome: Outcome) -> list[str]:
-        """The partitions that this batch leaves up to date, and Dagster shows as missing, stale or failed."""
+        """The partitions that are now up to date, but that Dagster shows as missing, stale or failed."""
         if self.spec.partitions_def is None:
             return []
         definition, own = outcome.plan.definition, self._own_events()
         planned = dagster_internals.latest_event_ids(self.context.instance, self.spec.key, planned=True)
         due = {key for key, event in planned.items() if event > own.get(key, 0)}
         keys = self.spec.partitions_def.get_partition_keys()
-        # In such a target, an empty partition may be one that was never read, or that is held back.
+        # If the target starts late, ignores deletes or waits for a watermark, an empty partition may be one
+        # that was never read, and so is not up to date.
         is_whole = not (definition.is_partial or definition.strategy.needs_watermark)
         due.update(key for key in self._behind_upstream(definition, own) if is_whole or key in own)
         if is_whole:
@@ -130,7 +135,7 @@ class Reporter:
         return dagster_internals.latest_event_ids(self.context.instance, self.spec.key)
 
     def _behind_upstream(self, definition: Definition, own: Mapping[str, int]) -> list[str]:
-        """The partitions whose namesake in a source was materialized after them."""
+        """The partitions that are older than the source's partition with the same key."""
         context, behind = self.context, set[str]()
         for source in dagster_internals.input_keys(
             context.assets_def, context.op_def.ins.keys() & definition.sources.keys()
@@ -141,9 +146,10 @@ class Reporter:
         return [key for key in keys if key in behind]
 
     def _provenance(self) -> dict[str, str]:
-        """The tags by which Dagster compares data versions. Without them it compares times.
+        """The tags with which Dagster tracks staleness by data version. Without them it compares times.
 
-        A partition gets none if an upstream is unpartitioned, or each commit there would leave it stale.
+        A partition gets no tags if an upstream asset is unpartitioned. Otherwise each commit to that asset
+        would mark the partition as stale.
         """
         context, parents = self.context, [dep.asset_key for dep in self.spec.deps]
         if self.spec.partitions_def and not all(

@@ -1,4 +1,4 @@
-"""A run's sign of life, by which the sensor tells a slow run from one whose process is gone."""
+"""A run's heartbeat, by which the sensor tells a slow run from one whose process has died."""
 
 from __future__ import annotations
 
@@ -16,14 +16,14 @@ _KEY = "dagster_ips/heartbeat/"
 
 
 def start(instance: dg.DagsterInstance, run_id: str) -> Callable[[], None]:
-    """Beat in a thread, until the function that is returned is called."""
+    """Store a heartbeat every few seconds from a thread. Returns the function that stops the thread."""
     if not dagster_internals.can_share_with_a_thread(instance):
         return lambda: None
     stopped = threading.Event()
 
     def beat() -> None:
         while not stopped.is_set():
-            with suppress(Exception):  # The next beat is the retry.
+            with suppress(Exception):  # The next heartbeat is the retry.
                 dagster_internals.store_value(instance, _KEY + run_id, str(time.time()))
             stopped.wait(INTERVAL_SECONDS)
 
@@ -38,6 +38,6 @@ def start(instance: dg.DagsterInstance, run_id: str) -> Callable[[], None]:
 
 
 def last(instance: dg.DagsterInstance, run_id: str) -> float | None:
-    """When the run last beat, in Unix time."""
+    """The Unix time of the run's last heartbeat."""
     stored = dagster_internals.stored_value(instance, _KEY + run_id)
     return float(stored) if stored else None

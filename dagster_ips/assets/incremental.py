@@ -1,4 +1,4 @@
-"""Find an incremental asset's definition behind Dagster's, and call its function."""
+"""Find an incremental asset's definition and function in a Dagster asset's metadata."""
 
 from __future__ import annotations
 
@@ -24,11 +24,11 @@ from dagster_ips.spark.config.settings import SECRET_NAMES
 
 DEFINITION = "dagster_ips/definition"
 VERIFY_CHECK = "dagster_ips/verify"
-"""The metadata key that marks a check which is too dear to run with each batch."""
+"""The metadata key that marks a check as too expensive to run with each batch."""
 CODE_DIGEST = "dagster_ips_code_digest"
-"""The attribute in which a function that the library builds from SQL has the digest of that SQL."""
+"""On a function that the library builds from SQL, the attribute that holds the digest of the SQL."""
 SQL_VERSION = "dagster_ips_sql_version"
-"""Likewise for the code version that such a function has by default."""
+"""On such a function, the attribute that holds its default code version."""
 
 _DEFINED: WeakValueDictionary[int, Incremental] = WeakValueDictionary()
 
@@ -41,7 +41,7 @@ class Incremental:
     function: Callable[..., Any]
     io_manager_key: str
     inputs: Mapping[str, str]
-    """For each source, the op's input that carries its config. Two sources of one asset share one."""
+    """For each source, the op input that carries its run config. Two sources of one asset share an input."""
 
     def __post_init__(self) -> None:
         _DEFINED[id(self)] = self
@@ -63,7 +63,10 @@ class Incremental:
 
     @cached_property
     def _code_digest(self) -> str:
-        """Not made at decoration, when the helpers below the function are not defined yet."""
+        """Computed on first use.
+
+        At decoration, helpers further down the user's module are not defined yet.
+        """
         given: str | None = getattr(self.function, CODE_DIGEST, None)
         return given or function_digest(self.function, takes_config=bool(self.other_parameters))
 
@@ -80,7 +83,8 @@ class Incremental:
             config = context.op_execution_context.op_config
         secrets: list[object] = []
         digests = [code_digest(_without_secrets(each, secrets)) for each in (config, others)]
-        # The code's digest is made once in a process, and a variable or a file may change after that.
+        # The code's digest is computed once in a process. An environment variable or a file that the function
+        # reads may change after that, so those are digested on every run.
         has_dependencies = (self.definition.code_digest or "").count(":") > 1
         outside = outside_digests(self.function) if has_dependencies else []
         digests.append(code_digest([secret_digest(code_digest(secrets)) if secrets else None, outside]))
@@ -89,7 +93,8 @@ class Incremental:
     def bind(self, given: Mapping[str, Any]) -> Function:
         """The function, with its context, config and resources filled in."""
         others = {name: given[name] for name in self.other_parameters}
-        # An external write has no partitions to filter by, and Dagster Pipes asks the context about them.
+        # Under ExternalWrite the context is passed unchanged. Such an asset has no partitions to filter by,
+        # and Dagster Pipes reads the context's partition attributes.
         if "context" in others and self.definition.output:
             others["context"] = _WithoutPartitions(others["context"], self.definition.table)
         return lambda tables: self.function(**tables, **others)
@@ -125,12 +130,15 @@ def incremental_assets(
 
 
 def known_definitions() -> list[Definition]:
-    """Those of all the incremental assets in this process. Dagster shows a script's run only its own."""
+    """The definitions of all incremental assets in this process.
+
+    In a script, Dagster tells a run only about the assets that the run selects.
+    """
     return [each.definition for reference in _DEFINED.valuerefs() if (each := reference())]
 
 
 class _WithoutPartitions:
-    """A proxy for the run's context that refuses every question about partitions."""
+    """A proxy for the run's context that raises on access to any partition attribute."""
 
     def __init__(self, context: object, table: str) -> None:
         self._context = context
@@ -143,9 +151,9 @@ class _WithoutPartitions:
     def __getattr__(self, name: str) -> Any:
         if name.startswith(("partition_", "asset_partition", "has_partition", "multi_partition")):
             raise IPSError(
-                f"{self._table}: context.{name} is not available in an incremental asset. The function is "
-                "given the changed rows, whatever partitions they are in, so filtering by the run's would "
-                "lose some. Remove the filter; partition_expr does that work."
+                f"{self._table}: context.{name} is not available in an incremental asset. The function gets "
+                "the changed rows of all partitions, so a filter on the run's partition would lose rows. "
+                "Remove the filter: partition_expr assigns rows to partitions."
             )
         value = getattr(self._context, name)
         return _WithoutPartitions(value, self._table) if name == "op_execution_context" else value

@@ -1,4 +1,4 @@
-"""The IO manager: the catalog, Spark and run config for incremental assets, and tables for the rest."""
+"""The IO manager, which gives incremental assets their catalog, Spark session and run config."""
 
 import logging
 from collections.abc import Callable, Iterator, Mapping
@@ -28,7 +28,7 @@ INCREMENTAL_OP = "dagster_ips/incremental"
 
 @dataclass(frozen=True)
 class SourceConfig:
-    """What an incremental asset's input loads as. No table is read until the batch is planned."""
+    """The run config of one source. An incremental asset's input loads as this, and not as a table."""
 
     to_snapshot: int | None = None
     icdc_table: str | None = None
@@ -46,7 +46,7 @@ class Published:
 
 
 class PySparkInRuns(LazyPySparkResource):
-    """Stands in for a `PySparkResource`, which would start a JVM in the sensor and the commands too."""
+    """Replaces a `PySparkResource`, which would also start a JVM in the sensor and in CLI commands."""
 
     def setup_for_execution(self, context: dg.InitResourceContext) -> None:
         if context.run:
@@ -62,9 +62,9 @@ class IPSIOManager(dg.ConfigurableIOManager):
         catalog: Holds the targets, and each source that names no catalog of its own.
         pyspark: A dagster-pyspark resource. By default a session is started with `catalog.spark_config()`
             when one is first needed. A session that is active already is used, and never stopped.
-        icdc_namespace: Where ICDC tables are made.
+        icdc_namespace: The namespace for ICDC tables, which expose a source's changed files without a copy.
         tuning: Size thresholds to override, by name. They change a batch's cost, and never its result.
-        upkeep: Whether runs compact their own tables and expire their snapshots, when that pays.
+        upkeep: Whether runs compact their own tables and expire their old snapshots.
 
     Raises:
         DefinitionError: If `tuning` has an unknown name, or a value that is out of range, or if the catalog
@@ -101,8 +101,8 @@ class IPSIOManager(dg.ConfigurableIOManager):
         check_overrides(data.get("tuning") or {})
         if getattr(data.get("catalog"), "read_only", False):
             raise DefinitionError(
-                "IPSIOManager: its catalog holds the targets, so it cannot have read_only=True. Give a "
-                "read-only catalog as Source(catalog=...)."
+                "IPSIOManager: the manager's catalog holds the targets, so it cannot have read_only=True. "
+                "Give a read-only catalog as Source(catalog=...)."
             )
         if type(eager := data.get("pyspark")) is PySparkResource:
             data["pyspark"] = PySparkInRuns(spark_config=eager.spark_config)
@@ -110,8 +110,8 @@ class IPSIOManager(dg.ConfigurableIOManager):
 
     @classmethod
     def input_config_schema(cls) -> dict[str, dg.Field]:
-        def optional(kind: Any, description: str) -> dg.Field:
-            return dg.Field(dg.Noneable(kind), is_required=False, description=description)
+        def optional(config_type: Any, description: str) -> dg.Field:
+            return dg.Field(dg.Noneable(config_type), is_required=False, description=description)
 
         return {
             "full_refresh": dg.Field(
@@ -124,11 +124,19 @@ class IPSIOManager(dg.ConfigurableIOManager):
                 bool, "Set to true to let a full refresh or a backfill erase what the sources no longer have."
             ),
             "from_snapshot": optional(
-                dg.Any, "The cursor when the run was requested. The committed one counts."
+                dg.Any,
+                "The cursor when the run was requested. For information only: the run starts at the stored "
+                "cursor.",
             ),
-            "to_snapshot": optional(dg.Any, "Bounds the run, if it lies between the cursor and the head."),
+            "to_snapshot": optional(
+                dg.Any,
+                "The last snapshot to process. Ignored unless it lies between the cursor and the source's "
+                "head.",
+            ),
             "icdc_table": optional(str, "The prefix of the ICDC table's name."),
-            "ranges": optional(dict, "The change ranges when the run was requested."),
+            "ranges": optional(
+                dict, "The ranges of changed values when the run was requested. For information only."
+            ),
         }
 
     @contextmanager
@@ -166,7 +174,7 @@ class IPSIOManager(dg.ConfigurableIOManager):
             self._teardown_callbacks.pop()()
 
     def _spark_config(self) -> dict[str, Any]:
-        """Dagster resolves no EnvVar there: in a run it arrives as `{"env": name}`."""
+        """The resource's `spark_config`. Dagster passes an `EnvVar` in it to a run as `{"env": name}`."""
         given = self.pyspark.spark_config if self.pyspark else {}
         return {
             key: dg.EnvVar(value["env"]) if isinstance(value, Mapping) and set(value) == {"env"} else value

@@ -1,4 +1,4 @@
-"""What Dagster shows of a table and of a batch. Numbers stay numbers, so that they are plotted."""
+"""Dagster metadata for a table and for a batch. Numbers are stored as numbers, so that the UI plots them."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ DATA_VERSION = "dagster/data_version"
 
 
 def snapshot_text(snapshot: int | None) -> str | None:
-    """A snapshot id as text, as ids overflow JavaScript's numbers."""
+    """A snapshot id as a string, because the UI's JavaScript would round a 64-bit integer."""
     return None if snapshot is None else str(snapshot)
 
 
@@ -62,12 +62,12 @@ def ranges_json(ranges: Mapping[str, ChangeRange]) -> dict[str, Any]:
     }
 
 
-def _share(reading: Reading) -> float:
+def _share_read(reading: Reading) -> float:
     return reading.read.rows / reading.whole.rows if reading.whole.rows else 0.0
 
 
 def lag_seconds(plan: Plan) -> float:
-    """The age of the oldest commit that the plan takes."""
+    """The age in seconds of the oldest source commit that the batch has to process."""
     waited = [since for source in plan.sources if (since := source.pending_since_ms)]
     return round(max(0.0, time.time() - min(waited) / 1000), 3) if waited else 0.0
 
@@ -98,7 +98,7 @@ def batch_metadata(outcome: Outcome, changed_partitions: int | None = None) -> d
             "files_total": reading.whole.files,
             "rows_read": reading.read.rows,
             "rows_total": reading.whole.rows,
-            "share_read": _share(reading),
+            "share_read": _share_read(reading),
         }
         own |= {f"{source.name}/{key}": value for key, value in facts.items()}
         ranges = "; ".join(f"{name}: {values}" for name, values in reading.ranges.items())
@@ -133,14 +133,17 @@ def batch_metadata(outcome: Outcome, changed_partitions: int | None = None) -> d
 
 
 def partition_metadata(batch: Mapping[str, Any], partition: str, rows: RowCounts | None) -> dict[str, Any]:
-    """A batch's metadata with one partition's row counts, if they are known. The batch's move to `batch/`."""
+    """A batch's metadata with one partition's row counts, if they are known.
+
+    The counts of the whole batch move to keys under `dagster_ips/batch/`.
+    """
     counted = [f"dagster_ips/{name}" for name in _row_counts(RowCounts(), 0)]
     own = _row_counts(rows, rows.added + rows.changed) if rows else {}
-    told = f"In {partition} the batch {_in_words(rows)}" if rows else f"The batch rewrote {partition}"
+    headline = f"In {partition} the batch {_in_words(rows)}" if rows else f"The batch rewrote {partition}"
     summary = batch["dagster_ips/summary"].md_str.replace("The batch ", "In all, it ", 1)
     shared = {key.replace("/", "/batch/") if key in counted else key: value for key, value in batch.items()}
     del shared["dagster_ips/summary"]
-    first = {"summary": dg.MetadataValue.md(f"{told}.\n\n{summary}"), **own}
+    first = {"summary": dg.MetadataValue.md(f"{headline}.\n\n{summary}"), **own}
     return {**{f"dagster_ips/{name}": value for name, value in first.items()}, **shared}
 
 

@@ -41,14 +41,14 @@ def asset_key(
 ) -> dg.AssetKey:
     if key is not None:
         if name or prefix:
-            raise DefinitionError(f"{table}: key cannot be given with name or key_prefix. Choose one way.")
+            raise DefinitionError(f"{table}: key cannot be combined with name or key_prefix. Remove one.")
         return key if isinstance(key, dg.AssetKey) else dg.AssetKey(key)
     default = dg.AssetKey([name] if name else table.split("."))
     return default.with_prefix(prefix) if prefix else default
 
 
 def previous_owners(table: str, keys: Sequence[CoercibleToAssetKey]) -> tuple[str, ...]:
-    """Each key as the text that names its cursor."""
+    """Each previous asset key as the string under which its cursor is stored."""
     names = []
     for key in [keys] if isinstance(keys, str | dg.AssetKey) or not isinstance(keys, Sequence) else keys:
         parts = key.split("/") if isinstance(key, str) else key.path if isinstance(key, dg.AssetKey) else key
@@ -65,7 +65,10 @@ def op_name(key: dg.AssetKey) -> str:
 
 
 def parameter_hints(function: Callable[..., Any]) -> dict[str, Any]:
-    """Resolve each parameter's annotation alone, so that a name imported only for typing affects no other."""
+    """The function's parameter annotations.
+
+    Each is resolved separately, so that a name imported under `TYPE_CHECKING` does not break the others.
+    """
     hints = {}
     for name, parameter in inspect.signature(function).parameters.items():
         hint = hints[name] = parameter.annotation
@@ -85,7 +88,8 @@ def as_properties(table: str, given: Mapping[str, object] | None) -> dict[str, s
         key for key, value in (given or {}).items() if value is None or isinstance(value, dg.EnvVar)
     ]:
         raise DefinitionError(
-            f"{table}: the table properties {unset} have no value. Give text; for an EnvVar, its get_value()."
+            f"{table}: the table properties {unset} have no value. Give strings. For an EnvVar, call its "
+            "get_value()."
         )
     return {key: as_text(value) for key, value in (given or {}).items()}
 
@@ -93,7 +97,10 @@ def as_properties(table: str, given: Mapping[str, object] | None) -> dict[str, s
 def named_parameters(table: str, function: Callable[..., Any]) -> list[str]:
     parameters = inspect.signature(function).parameters
     if any(p.kind not in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) for p in parameters.values()):
-        raise DefinitionError(f"{table}: the function is called by name. Give it no *args, **kwargs or `/`.")
+        raise DefinitionError(
+            f"{table}: the function is called by name, with keyword arguments. Remove its *args, **kwargs or "
+            "`/`."
+        )
     return list(parameters)
 
 

@@ -24,8 +24,8 @@ PartitionsDefinition = dg.PartitionsDefinition[str]
 def check_partitions(table: str, partitions_def: PartitionsDefinition | None, expression: str | None) -> None:
     if (partitions_def is None) != (not expression):
         raise DefinitionError(
-            f"{table}: partitions_def and partition_expr go together. partition_expr is the target column "
-            "or SQL expression that says which partition a row is in."
+            f"{table}: give both partitions_def and partition_expr, or neither. partition_expr is the target "
+            "column or SQL expression that says which partition a row is in."
         )
     if not isinstance(
         partitions_def, dg.TimeWindowPartitionsDefinition | dg.StaticPartitionsDefinition | None
@@ -37,7 +37,10 @@ def check_partitions(table: str, partitions_def: PartitionsDefinition | None, ex
 
 
 def mapping(own: PartitionsDefinition | None, upstream: dg.AssetSpec | None) -> dg.PartitionMapping | None:
-    """The partition mapping to a source. It is read by snapshot, so its partitions must never stop a run."""
+    """The partition mapping to a source.
+
+    A source is read by snapshot and not by partition, so a missing upstream partition must not stop a run.
+    """
     theirs = upstream.partitions_def if upstream else None
     if own is None or (upstream and theirs in (None, own)):
         return None
@@ -55,7 +58,10 @@ def selected(partitions_def: PartitionsDefinition, keys: Sequence[str]) -> Parti
 
 
 def boundary_minutes(partitions_def: PartitionsDefinition | None) -> int | None:
-    """For time partitions, a divisor of 60 that divides the start of every window, in UTC and locally."""
+    """For time partitions, a number of minutes that divides 60 and the start time of every window.
+
+    It holds both in UTC and in the partitions' time zone. For daily partitions in India (UTC+5:30) it is 30.
+    """
     if not isinstance(partitions_def, dg.TimeWindowPartitionsDefinition):
         return None
     minutes = partitions_def.cron_schedule.split()[0]
@@ -69,7 +75,7 @@ def boundary_minutes(partitions_def: PartitionsDefinition | None) -> int | None:
 def changed_keys(
     partitions_def: PartitionsDefinition, changed: PartitionValues | None
 ) -> dict[str, RowCounts]:
-    """The changed rows of each partition, in order. Values outside the definition are left out."""
+    """The changed row counts of each partition, in order. Values outside `partitions_def` are left out."""
     if changed is None or not changed.counts:
         return {}
     if not isinstance(partitions_def, dg.TimeWindowPartitionsDefinition):
@@ -107,7 +113,10 @@ def _parse(text: str, key_format: str) -> dt.date | None:
 
 
 def _unix_time(value: Any, zone: ZoneInfo) -> float | None:
-    """Dates and times with no zone are in the partitions' own. A date means the window starting on it."""
+    """A date or time as Unix time. A value with no time zone is read in `zone`.
+
+    A date becomes its last second, so that it falls in the window that starts on that date at any offset.
+    """
     if value is None:
         return None
     moment: dt.datetime = (

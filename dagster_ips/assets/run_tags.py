@@ -12,11 +12,11 @@ from dagster_ips.errors import IPSError
 from dagster_ips.iceberg.schema import digest
 
 BATCH_TAG = "ips/batch"
-"""Set by the sensor, whose runs carry a partition only because Dagster requires one."""
+"""Marks a run from the sensor or a schedule. Its partition key is only there because Dagster requires one."""
 SERIES_TAG = "ips/retry_series"
-"""Shared by the sensor's runs of one asset from one cursor with the same code."""
+"""The same on all the sensor's attempts to run an asset from one cursor with the same code."""
 ATTEMPT_TAG = "ips/attempt"
-"""A run's number in its series, from 1."""
+"""The attempt's number in its retry series, from 1."""
 CODE_TAG = "ips/code"
 """The digest of the function's code as the sensor saw it."""
 _OWN_TAGS = (BATCH_TAG, SERIES_TAG, ATTEMPT_TAG, CODE_TAG)
@@ -27,7 +27,7 @@ _TRUE, _FALSE = ("true", "yes", "y", "on", "1"), ("false", "no", "n", "off", "0"
 
 
 def of_asset(tag: str, owner: str) -> str:
-    """The name of one of the sensor's tags in a run that several assets share."""
+    """The asset's own variant of a sensor tag, for a run that several assets share."""
     return f"{tag}.{digest([owner])[:8]}"
 
 
@@ -50,21 +50,21 @@ def check(context: dg.AssetExecutionContext, table: str) -> None:
     for tag in sorted(context.run.tags.keys() - {*USER_TAGS, *_OWN_TAGS}):
         if tag.partition(".")[0] in _OWN_TAGS:
             continue
-        folded = tag.strip().lower().removeprefix("dagster_").removeprefix("dagster-")
-        if folded[:4] not in ("ips/", "ips.", "ips_", "ips-"):
+        normalized = tag.strip().lower().removeprefix("dagster_").removeprefix("dagster-")
+        if normalized[:4] not in ("ips/", "ips.", "ips_", "ips-"):
             continue
-        if meant := difflib.get_close_matches(
-            folded, USER_TAGS, n=1, cutoff=0.6 if folded[3] == "/" else 0.9
+        if closest := difflib.get_close_matches(
+            normalized, USER_TAGS, n=1, cutoff=0.6 if normalized[3] == "/" else 0.9
         ):
-            raise IPSError(f"{table}: there is no run tag {tag!r}. Write {meant[0]}, or remove the tag.")
-        if folded[3] == "/":
+            raise IPSError(f"{table}: there is no run tag {tag!r}. Write {closest[0]}, or remove the tag.")
+        if normalized[3] == "/":
             context.log.warning(
-                f"{table}: the run tag {tag} does nothing. The library's are {', '.join(USER_TAGS)}."
+                f"{table}: the run tag {tag} does nothing. The library's run tags are {', '.join(USER_TAGS)}."
             )
 
 
 def may_discard_history(table: str, tags: Mapping[str, str]) -> bool:
-    """The tag names tables, so that a run of several assets erases no history by accident."""
+    """Whether the run's tag lists this table. A plain flag could erase other assets' history by accident."""
     return table in (name.strip() for name in tags.get(DISCARD_HISTORY_TAG, "").split(","))
 
 

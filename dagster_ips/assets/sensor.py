@@ -1,4 +1,4 @@
-"""One sensor for all incremental assets. It keeps no progress of its own, and starts no JVM."""
+"""One sensor for all incremental assets. It stores no cursor of its own, and starts no JVM."""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -19,7 +19,7 @@ from dagster_ips.batch.environment import Environment
 from dagster_ips.errors import DefinitionError, IPSError
 from dagster_ips.iceberg import polling
 
-# The UI shows a skip reason's newlines as spaces. The tick's log has the lines one below the other.
+# The UI shows a skip reason's newlines as spaces, so the lines also get a visible separator.
 _LINE_END = " |\n"
 _DAGSTER_INTERVAL_SECONDS = 30
 # Dagster ends a tick after 60 s, and the tick's last poll may take 40 s.
@@ -46,23 +46,24 @@ def build_ips_sensor(
 ) -> dg.SensorDefinition:
     """Build a sensor that runs the incremental assets whose sources are ahead of their cursors.
 
-    Connected assets share a run, and with it a Spark session. Each still commits, fails and backs off alone.
+    Assets that read or write the same tables share a run, and so a Spark session. Each asset still commits,
+    fails and backs off independently.
 
     Args:
         selection: The assets to run, as anything that Dagster takes for a selection. By default all the
             incremental assets that use this IO manager.
         name: The sensor's name.
         io_manager_key: The resource key of the `IPSIOManager`.
-        max_attempts: After this many failures since the last success, the sensor launches a run at most once
-            an hour, and none for a batch that has failed this many times.
-        backoff_seconds: The wait after the first failure. It doubles with each further one, up to an hour.
-            A success, or a change to the asset's definition or code, starts the count again.
+        max_attempts: After an asset has failed this many times in a row, the sensor retries it at most once
+            an hour, and only if its sources have new snapshots.
+        backoff_seconds: The wait after the first failure. It doubles with each failure, up to an hour.
+            A success, or a change to the asset's definition or code, resets the count.
         one_run_per_asset: Give each asset a run of its own, under the executor of the definitions.
-        heartbeat_timeout_seconds: After a run of these assets has been silent for this long, the sensor takes
-            its process for dead and marks it as failed. `None` leaves that to Dagster's run monitoring.
-        linger_seconds: A tick that has no run to launch keeps looking for up to this long, 15 s at most.
+        heartbeat_timeout_seconds: If a run of these assets sends no heartbeat for this long, the sensor
+            marks the run as failed. `None` leaves that to Dagster's run monitoring.
+        linger_seconds: A tick that has no run to launch keeps polling for up to this long, 15 s at most.
             Unless Dagster evaluates sensors in threads, other sensors wait meanwhile.
-        minimum_interval_seconds: The least time between two ticks. Dagster's default is 30.
+        minimum_interval_seconds: The minimum time between two ticks. Dagster's default is 30.
         default_status: Whether the sensor runs before someone turns it on.
         description: Shown in the UI.
         tags: The sensor's own tags. Its runs do not get them.
@@ -112,7 +113,7 @@ def build_ips_sensor(
         repository = context.repository_def
         if repository is None:
             raise IPSError(
-                f"{name}: the context has no definitions. Use build_sensor_context(definitions=...)."
+                f"{name}: the sensor's context has no definitions. Use build_sensor_context(definitions=...)."
             )
         assets = incremental_assets(repository.assets_defs_by_key.values())
         chosen = dagster_internals.sensor_selection(sensor, repository)
@@ -127,7 +128,8 @@ def build_ips_sensor(
             tick = Tick(
                 context, env, Tables(env.catalogs), assets, busy, backoff, one_run_per_asset, code_digests
             )
-            # Starting somewhere else each minute keeps a slow catalog from starving the same assets.
+            # Start at a different asset each minute, so that a slow catalog does not always leave the same
+            # assets unplanned.
             offset = int(now // 60 * 37) % len(keys) if len(keys) > 100 else 0
             tick.evaluate(keys[offset:] + keys[:offset])
             return tick

@@ -10,7 +10,7 @@ import dagster as dg
 
 from dagster_ips.arguments import check_table_name
 from dagster_ips.assets.catalog import IcebergCatalog
-from dagster_ips.assets.dagster_internals import Described
+from dagster_ips.assets.dagster_internals import ObjectText
 from dagster_ips.batch.definition import SourceDefinition, SourceOptions
 from dagster_ips.errors import DefinitionError
 
@@ -53,7 +53,7 @@ def iceberg_source(
     """Declare an Iceberg table that something outside Dagster writes.
 
     Args:
-        table: `namespace.table`. Split at its dots, it is also the default key.
+        table: `namespace.table`. By default the asset's key is `namespace/table`.
         catalog: The catalog that holds the table, if that is not the IO manager's.
         io_manager_key: The `IPSIOManager` that loads the table for ordinary assets.
         key: The asset's key, in place of the default.
@@ -82,7 +82,7 @@ def iceberg_source(
     _check_catalog(table, catalog)
     if catalog:
         shown_name = getattr(catalog.name, "env_var_name", catalog.name)
-        metadata = {CATALOG: Described.of(catalog, shown_name), **(metadata or {})}
+        metadata = {CATALOG: ObjectText.of(catalog, shown_name), **(metadata or {})}
     return table_spec(
         check_table_name(table),
         io_manager_key,
@@ -100,7 +100,7 @@ class Source(SourceOptions):
     """How an incremental asset reads one table.
 
     Args:
-        asset: An `iceberg_source`, an incremental or landing asset, or any asset or key with `table`.
+        asset: An `iceberg_source`, or an incremental or landing asset. With `table`, any asset or key.
         columns: For each target column that the strategy names and the source lacks, the SQL expression that
             computes it from the source's columns.
         range_columns: Source columns for which each batch reports the range of changed values.
@@ -148,12 +148,12 @@ class Source(SourceOptions):
 
     @property
     def spec(self) -> dg.AssetSpec | None:
-        """`None` for a bare key, of which nothing more is known."""
+        """The asset's spec, or `None` if the asset was given only by its key."""
         if isinstance(self.asset, dg.AssetsDefinition):
             if len(self.asset.keys) != 1:
                 raise DefinitionError(
-                    f"{self.table or 'Source'}: the definition holds {len(self.asset.keys)} assets. Give "
-                    "the key of one, with table=."
+                    f"{self.table or 'Source'}: the AssetsDefinition holds {len(self.asset.keys)} assets. "
+                    "Give the key of one of them, and table=."
                 )
             return self.asset.get_asset_spec()
         return self.asset if isinstance(self.asset, dg.AssetSpec) else None

@@ -9,7 +9,7 @@ from typing import Any
 import dagster as dg
 
 from dagster_ips.assets import dagster_internals, partitions, run_tags
-from dagster_ips.assets.checks import check_result, standing_result
+from dagster_ips.assets.checks import check_result, previous_result
 from dagster_ips.assets.events import Reporter
 from dagster_ips.assets.incremental import Incremental
 from dagster_ips.assets.io_manager import IPSIOManager, SourceConfig
@@ -50,7 +50,9 @@ def run_step(
     with manager.environment(context.log, context.run.run_id) as env:
         if spec.key not in context.selected_asset_keys:
             if full_refresh:
-                context.log.warning(f"{definition.table}: {FULL_REFRESH_TAG} does not apply to checks alone.")
+                context.log.warning(
+                    f"{definition.table}: {FULL_REFRESH_TAG} is ignored, because the run selects only checks."
+                )
             record(_audit_published(env, definition, context))
             yield from checks()
             return
@@ -60,8 +62,8 @@ def run_step(
         env = replace(
             env, icdc_prefixes={name: f"{env.icdc_namespace}.{prefix}" for name, prefix in prefixes.items()}
         )
-        is_told = any(config.discard_history for config in configs.values())
-        if is_told or run_tags.may_discard_history(definition.table, context.run.tags):
+        is_confirmed = any(config.discard_history for config in configs.values())
+        if is_confirmed or run_tags.may_discard_history(definition.table, context.run.tags):
             definition = replace(definition, may_discard_history=True)
         request = Request(
             full_refresh=full_refresh or any(config.full_refresh for config in configs.values()),
@@ -86,17 +88,17 @@ def run_step(
             reporter.report_blocked(failure.changed_values)
             yield from checks(failure.branch)
             raise
-        # After the Output, or Dagster would attach them to the previous materialization.
+        # Check results come after the Output, or Dagster would attach them to the previous materialization.
         yield from checks()
         for audit in definition.output.audits if definition.output else ():
             if audit.name in wanted - audits.keys() and (
-                result := standing_result(context.instance, spec.key, audit, definition.owners[1:])
+                result := previous_result(context.instance, spec.key, audit, definition.owners[1:])
             ):
                 yield result
 
 
 def io_manager(table: str, key: str, given: Mapping[str, Any]) -> IPSIOManager:
-    """The resource of this key among an op's arguments, which must be an `IPSIOManager`."""
+    """The `IPSIOManager` among an op's arguments. Raises if the resource with this key has another type."""
     if not isinstance(manager := given[key], IPSIOManager):
         raise IPSError(
             f"{table}: the resource {key!r} is a {type(manager).__name__}. Make it an IPSIOManager."
@@ -105,18 +107,18 @@ def io_manager(table: str, key: str, given: Mapping[str, Any]) -> IPSIOManager:
 
 
 def _warn_of_unused_config(env: Environment, plan: Plan, configs: Mapping[str, SourceConfig]) -> None:
-    """Only a warning, because a re-execution replays stale config and must still succeed."""
+    """Warn of run config that has no effect. A re-execution replays stale config, so this must not raise."""
     for source in (source for source in plan.sources if source.name in configs):
         config, unused = configs[source.name], []
         if config.to_snapshot not in (None, source.goal):
             unused.append(f"to_snapshot {config.to_snapshot} is not between the cursor and the head")
         if config.from_snapshot not in (None, str(source.from_snapshot)):
-            unused.append("from_snapshot moves no cursor, as `dagster-ips reset` does")
+            unused.append("from_snapshot does not move the cursor; use `dagster-ips reset` for that")
         if config.has_ranges:
-            unused.append("ranges are always worked out from the change")
+            unused.append("ranges are always computed from the changed files")
         namespace = (config.icdc_table or "").rpartition(".")[0]
         if namespace not in ("", env.icdc_namespace, f"{env.lake.name}.{env.icdc_namespace}"):
-            unused.append(f"icdc_table cannot leave the namespace {env.icdc_namespace}")
+            unused.append(f"icdc_table must be in the namespace {env.icdc_namespace}")
         for cause in unused:
             env.log.warning(f"{plan.definition.table}: run config for {source.name} is not used: {cause}.")
 

@@ -28,7 +28,7 @@ def read_whole(env: Environment, table: str, catalog: CatalogConfig | None = Non
 
 
 def write_whole(env: Environment, table: str, value: object) -> TableState:
-    """Replace the rows in one commit. The table keeps its history, so its consumers stay incremental."""
+    """Replace the rows in one commit. The table keeps its history, so downstream assets stay incremental."""
     if not isinstance(getattr(value, "schema", None), T.StructType):
         raise IPSError(f"{table}: the asset returned {type(value).__name__}. Return a Spark DataFrame.")
     rows = cast(DataFrame, value)
@@ -42,8 +42,8 @@ def write_whole(env: Environment, table: str, value: object) -> TableState:
     stored = {path: as_spark_sees(field.type) for path, field in state.fields.items()}
     fields = output_fields(table, rows.schema)
     if all(
-        path in fields and (kind == fields[path].type or widens(kind, fields[path].type))
-        for path, kind in stored.items()
+        path in fields and (stored_type == fields[path].type or widens(stored_type, fields[path].type))
+        for path, stored_type in stored.items()
     ):
         change = plan_schema_change(table, state, rows.schema)
         reorder = _column_order(rows.columns, state) if change.clauses else []

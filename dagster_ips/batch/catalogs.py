@@ -1,4 +1,4 @@
-"""The catalogs that a run reaches: its own, which holds the targets, and any others that sources name."""
+"""The catalogs that a run connects to: the one that holds the targets, and any that sources name."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from dagster_ips.spark.config.settings import without_unused_bundles
 
 
 class CatalogConfig(Protocol):
-    """What is needed of `IcebergCatalog`, which is a Dagster resource."""
+    """The part of `IcebergCatalog` that a batch needs, so that this layer does not import Dagster."""
 
     spark_properties: dict[str, str]
     read_only: bool
@@ -24,7 +24,10 @@ class CatalogConfig(Protocol):
 
 
 class Catalogs:
-    """One client for each catalog, by its name. Each masks the secrets of all."""
+    """One client for each catalog, by name.
+
+    Each client masks the secrets of every catalog in its messages.
+    """
 
     def __init__(self, own: CatalogConfig, retry_timeout_seconds: float) -> None:
         self._retry_timeout_seconds = retry_timeout_seconds
@@ -44,8 +47,9 @@ class Catalogs:
         elif not any(config is each for each in self._checked):
             if config.resolved_properties() != self.configs[name].resolved_properties():
                 raise DefinitionError(
-                    f"{table}: its catalog is named {name!r}, and so is another one with other properties. "
-                    "Spark has one for each name. Give this one another, with IcebergCatalog(name=...)."
+                    f"{table}: its catalog is named {name!r}, but another catalog with different properties "
+                    "has the same name. Spark needs a unique name for each catalog. Rename one, with "
+                    "IcebergCatalog(name=...)."
                 )
             self._checked.append(config)
         return self.lakes[name]

@@ -1,4 +1,4 @@
-"""What an incremental asset or a consumer is, in plain values: what it follows, and what it writes."""
+"""The definition of an incremental asset or a consumer, in plain values: what it reads and writes."""
 
 from __future__ import annotations
 
@@ -78,7 +78,7 @@ class SourceDefinition(SourceOptions):
 
     @property
     def full_name(self) -> str:
-        """Tells the table from one of the same name in another catalog."""
+        """The table's name, prefixed with its catalog if that is not the target's."""
         return f"{self.catalog.resolved_name()}.{self.table}" if self.catalog else self.table
 
     @property
@@ -98,7 +98,7 @@ class Output:
     """For time partitions, a number of minutes that divides the start of every window."""
     audits: Sequence[Audit] = ()
     quarantine_table: str | None = None
-    """If an audit has `on_failure="quarantine"`."""
+    """Set if an audit has `on_failure="quarantine"`."""
 
     @property
     def row_audits(self) -> list[Audit]:
@@ -114,9 +114,9 @@ class Output:
 @dataclass(frozen=True)
 class Definition:
     owner: str
-    """Names the cursor: an asset's key, or a consumer's name."""
+    """The name under which the cursor is stored: an asset's key, or a consumer's name."""
     table: str
-    """Holds the cursor and, with an `output`, the rows."""
+    """The table that stores the cursor and, if there is an `output`, the rows."""
     sources: Mapping[str, SourceDefinition]
     _: KW_ONLY
     output: Output | None = None
@@ -129,15 +129,18 @@ class Definition:
     is_version_from_sql: bool = False
     """The code version is a hash of the SQL, which the user did not choose."""
     code_digest: str | None = None
-    """A change to it has the next batch compare the query with the recorded one."""
+    """A digest of the function's code.
+
+    When it changes, the next batch compares the query with the stored one.
+    """
     config_digest: str | None = None
-    """Likewise, for the function's config and resources. Only a run knows it."""
+    """The same for the function's config and resources. It is known only in a run."""
     may_discard_history: bool = False
-    """The run says that a full refresh or a backfill may erase what the sources no longer have."""
+    """Whether the run allows a full refresh or a backfill to erase rows that the sources no longer have."""
     linger_seconds: NonNegativeFloat = 0
     is_asset: bool = True
     previous_owners: tuple[str, ...] = ()
-    """The keys that the asset had before, under which its cursor may still be stored."""
+    """The asset's keys before a rename, under which its cursor may still be stored."""
 
     def __post_init__(self) -> None:
         check_table_name(self.table)
@@ -189,7 +192,7 @@ class Definition:
 
     @property
     def owners(self) -> list[str]:
-        """Every name that the cursor may have, today's first."""
+        """Every name under which the cursor may be stored, the current one first."""
         return list(dict.fromkeys([self.owner, *self.previous_owners]))
 
     @property

@@ -1,8 +1,10 @@
-"""Keep a tag on each source at its cursor, so that expiry cannot strand the consumer.
+"""Pin each source's cursor snapshot with an Iceberg tag, so that the snapshot cannot expire.
 
-Each commit to a source can make its own writers retry, so a batch makes at most one: it adds the new tag
-and drops those that the cursor has passed. The tag of the cursor before the batch keeps rows that the source
-has deleted since. It goes with the next batch or, once the source is quiet, in a sensor tick or a no-op run.
+A commit to a source can make the source's own writers retry. A batch therefore makes at most one commit to
+each source, which adds the new tag and drops the tags that the cursor has passed.
+
+The tag at the previous cursor must stay until the batch is published. The next batch drops it or, if the
+source gets no new commit, a sensor tick or a no-op run does.
 """
 
 from __future__ import annotations
@@ -21,13 +23,13 @@ from dagster_ips.iceberg.cursor import Cursor
 from dagster_ips.iceberg.refs import Pin, pins
 from dagster_ips.iceberg.table import MAIN, TableState
 
-_DUE_SHARE = 0.75
+_SHARE_OF_MAX_AGE = 0.75
 
 
 def nears_expiry(table: TableState, snapshot: int, branch: str = MAIN) -> bool:
     """Whether the snapshot has reached three quarters of the age at which the table lets it expire."""
     max_age = retention.max_age_ms(table, branch)
-    return time.time() * 1000 - table.snapshots[snapshot].timestamp_ms >= max_age * _DUE_SHARE
+    return time.time() * 1000 - table.snapshots[snapshot].timestamp_ms >= max_age * _SHARE_OF_MAX_AGE
 
 
 def is_throttled(env: Environment, table: TableState) -> bool:
@@ -36,14 +38,17 @@ def is_throttled(env: Environment, table: TableState) -> bool:
 
 
 def pin(env: Environment, definition: Definition, sources: Sequence[SourceSpan]) -> None:
-    """Pin where the batch ends. This comes before publishing, so that the new cursor is never unpinned."""
+    """Pin the batch's end snapshots.
+
+    Call this before publishing, so that the new cursor is never unpinned.
+    """
     _pin(env, definition, sources, {source.name: source.to_snapshot for source in sources})
 
 
 def pin_cursor(env: Environment, work: PendingWork, *, is_sensor: bool = False) -> None:
-    """Make a pin that was put off for a published cursor, and drop passed ones. Warns instead of raising.
+    """Add any deferred pin at the published cursor, and drop older pins. A failure is only a warning.
 
-    The sensor uses no JVM, and pins only a snapshot that nears expiry.
+    The sensor starts no JVM, and pins only a snapshot that nears expiry.
     """
     try:
         snapshots = {source.name: _cursor(source) for source in work.sources}
@@ -60,7 +65,7 @@ def _target_catalog(env: Environment, source: TableState) -> str | None:
     return None if source.catalog == env.lake.name else env.lake.name
 
 
-def _own(env: Environment, definition: Definition, table: TableState) -> list[Pin]:
+def _own_pins(env: Environment, definition: Definition, table: TableState) -> list[Pin]:
     """The consumer's tags, under its present key or a previous one."""
     target = _target_catalog(env, table), definition.table
     return [
@@ -70,29 +75,34 @@ def _own(env: Environment, definition: Definition, table: TableState) -> list[Pi
 
 def is_pinned(env: Environment, definition: Definition, source: SourceSpan) -> bool:
     at = source.name, _cursor(source)
-    return any((tag.source, tag.snapshot) == at for tag in _own(env, definition, source.table))
+    return any((tag.source, tag.snapshot) == at for tag in _own_pins(env, definition, source.table))
 
 
-def _tables(spans: Sequence[SourceSpan]) -> dict[tuple[str, str], TableState]:
-    """The distinct sources, but for those in a read-only catalog."""
+def _writable_tables(spans: Sequence[SourceSpan]) -> dict[tuple[str, str], TableState]:
+    """The distinct source tables, except those in a read-only catalog."""
     writable = (s for s in spans if not (s.definition.catalog and s.definition.catalog.read_only))
     return {(source.table.catalog, source.table.name): source.table for source in writable}
 
 
-def _is_quiet(source: SourceSpan) -> bool:
+def _is_caught_up(source: SourceSpan) -> bool:
     """Whether the cursor is at the source's head."""
     return _cursor(source) is not None and _cursor(source) == source.table.refs.get(source.definition.branch)
 
 
 def _is_passed(table: TableState, tag: Pin, cursor: int | None) -> bool:
-    """A newer tag may belong to a run that is about to publish."""
-    at, pinned = (
-        table.snapshots.get(cursor) if cursor is not None else None,
-        table.snapshots.get(tag.snapshot),
-    )
+    """Whether the tag is older than the cursor. A newer tag may belong to a run that is about to publish."""
+    at = table.snapshots.get(cursor) if cursor is not None else None
+    pinned = table.snapshots.get(tag.snapshot)
     if at is None or pinned is None:
         return False
     return (pinned.sequence_number, pinned.timestamp_ms) < (at.sequence_number, at.timestamp_ms)
+
+
+def _is_obsolete(table: TableState, tag: Pin, source: SourceSpan, pinned_snapshot: int | None) -> bool:
+    if tag.snapshot in (pinned_snapshot, _cursor(source)):
+        return False
+    # If the cursor is at the source's head, a newer tag is on a snapshot that was rolled back.
+    return _is_caught_up(source) or _is_passed(table, tag, _cursor(source))
 
 
 def _pin(
@@ -103,79 +113,74 @@ def _pin(
     *,
     is_sensor: bool = False,
 ) -> None:
-    for name, table in _tables(spans).items():
+    for name, table in _writable_tables(spans).items():
         sources = {s.name: s for s in spans if (s.table.catalog, s.table.name) == name and s.definition.pin}
-        if (
-            is_sensor
-            and not _own(env, definition, table)
-            and all(s.definition.pin is True for s in sources.values())
-        ):
-            continue  # Runs could not pin it, so each tick would fail too.
-        is_too_soon = is_throttled(env, table)
+        own = _own_pins(env, definition, table)
+        if is_sensor and not own and all(s.definition.pin is True for s in sources.values()):
+            continue  # The runs have failed to pin this table, so every tick would fail too.
+        throttled = is_throttled(env, table)
         wanted = [
             Pin(definition.table, definition.owner, source.name, snapshot, _target_catalog(env, table))
             for source in sources.values()
             if (snapshot := snapshots[source.name]) is not None
             and (
-                (source.definition.pin is True and not is_sensor and not is_too_soon)
+                (source.definition.pin is True and not is_sensor and not throttled)
                 or nears_expiry(table, snapshot, source.definition.branch)
             )
         ]
         drop = [
             tag
-            for tag in _own(env, definition, table)
+            for tag in own
             if tag.source not in sources
-            or (
-                tag.snapshot != snapshots[tag.source]
-                # A tag that is newer than a quiet source's head is on a snapshot that was rolled back.
-                and (_is_quiet(sources[tag.source]) or _is_passed(table, tag, _cursor(sources[tag.source])))
-                and tag.snapshot != _cursor(sources[tag.source])
-            )
+            or _is_obsolete(table, tag, sources[tag.source], snapshots[tag.source])
         ]
         # The tags of a previous key are renamed, so that none is left once `previous_keys` is removed.
-        previous = [tag for tag in _own(env, definition, table) if tag.owner != definition.owner]
+        previous = [tag for tag in own if tag.owner != definition.owner]
         if previous and not is_sensor:
             wanted += [replace(tag, owner=definition.owner) for tag in previous if tag not in drop]
             drop += [tag for tag in previous if tag not in drop]
         add = [tag for tag in dict.fromkeys(wanted) if tag.name not in table.refs]
         if is_sensor and not add:
-            # A source with pending work gets its commit from the batch.
+            # If the source has pending work, its batch drops the tags and saves this commit.
             can_commit = env.lake_of(table).can_commit(table)
-            drop = [t for t in drop if can_commit and t.source in sources and _is_quiet(sources[t.source])]
-        if add or (drop and not is_too_soon):
+            drop = [
+                t for t in drop if can_commit and t.source in sources and _is_caught_up(sources[t.source])
+            ]
+        if add or (drop and not throttled):
             env.pinned_at[table.uuid] = time.monotonic()
             update(env, table, add, drop, may_use_spark=not is_sensor)
 
 
 def unpin_left_behind(env: Environment, work: PendingWork) -> None:
-    """After a batch, drop the tags that no later tick or no-op run could. The rest is left to `clean`.
+    """After a batch, drop the tags that no later tick or no-op run could drop.
 
-    Those are on a table that only Spark can commit to, or that the asset has stopped reading.
+    These are tags on a table that only Spark can commit to, or that the asset has stopped reading.
+    `dagster-ips clean` drops any tag that this misses.
     """
     with suppress(IPSError):
-        for name, table in _tables(work.sources).items():
+        for name, table in _writable_tables(work.sources).items():
             if not env.lake_of(table).can_commit(table):
                 ends = {
                     s.name: s.to_snapshot for s in work.sources if (s.table.catalog, s.table.name) == name
                 }
-                own = _own(env, work.definition, table)
+                own = _own_pins(env, work.definition, table)
                 update(env, table, (), [t for t in own if _is_passed(table, t, ends.get(t.source))])
         read = {source.table.uuid for source in work.sources}
         for position in work.cursor.sources.values() if work.cursor else ():
             former = None if position.uuid in read else env.lake.find(position.table)
             if former and former.uuid == position.uuid:
-                update(env, former, (), _own(env, work.definition, former))
+                update(env, former, (), _own_pins(env, work.definition, former))
 
 
 def unpin_others(env: Environment, definition: Definition, spans: Sequence[SourceSpan]) -> None:
-    """After a reset, drop each tag that was there before and that the new cursor is not at."""
+    """After a reset, drop each of the asset's tags that is not at the new cursor."""
     keep = {(source.name, source.to_snapshot) for source in spans if source.definition.pin}
-    for table in _tables(spans).values():
+    for table in _writable_tables(spans).values():
         update(
             env,
             table,
             (),
-            [tag for tag in _own(env, definition, table) if (tag.source, tag.snapshot) not in keep],
+            [tag for tag in _own_pins(env, definition, table) if (tag.source, tag.snapshot) not in keep],
         )
 
 
@@ -199,13 +204,18 @@ def update(
     *,
     may_use_spark: bool = True,
 ) -> None:
-    """Warns if it fails, but raises if a snapshot has expired, as a cursor there would be stranded."""
+    """Add and drop tags in one commit.
+
+    A failure is only a warning, unless a snapshot to pin has expired. A cursor at that snapshot could not
+    continue, so this raises.
+    """
     if add and services.is_in_s3_tables(table):
         add = ()
         env.warn_once(
             f"pin {table.name}",
-            f"{table.name}: the cursor is not pinned, as any tag stops S3 Tables from expiring the table's "
-            "snapshots. Have it keep them for longer than this asset's lag, and set Source(pin=False).",
+            f"{table.name}: the cursor is not pinned, because any tag stops S3 Tables from expiring the "
+            "table's snapshots. Set the table's retention longer than this asset's lag, and set "
+            "Source(pin=False).",
         )
     if not add and not drop:
         return None
@@ -216,13 +226,14 @@ def update(
         except Exception as error:
             cause = env.describe(error)
     else:
-        cause = "only Spark can commit to it safely, and there is no JVM here"
+        cause = "only Spark can commit to the table safely, and this process has no Spark session"
     with suppress(CatalogError):
         for tag in add:
             if tag.snapshot not in env.lake_of(table).load(table.name).snapshots:
                 raise IPSError(
                     f"{table.name}: snapshot {tag.snapshot} expired before it could be pinned, so the cursor "
-                    f"of {tag.owner} did not move. Try again; snapshots must outlast a batch."
+                    f"of {tag.owner} did not move. Run again, and keep the table's snapshots for longer than "
+                    "a batch takes."
                 )
     if not add:
         return env.warn_once(
@@ -232,13 +243,13 @@ def update(
         )
     return env.warn_once(
         f"pin {table.name}",
-        f"{table.name}: the cursor could not be pinned ({cause}). If its snapshot expires, the next run "
-        "takes the fallback. Allow tags on the table, or set Source(pin=False).",
+        f"{table.name}: the cursor could not be pinned ({cause}). If the cursor's snapshot expires, the "
+        "next run needs a full refresh. Allow tags on the table, or set Source(pin=False).",
     )
 
 
 def _consumers_cursors(env: Environment, table: TableState, others: Iterable[str] = ()) -> Iterator[Cursor]:
-    """The cursors in the targets of the known assets that read this table, and in some `others`."""
+    """The cursors of the known assets that read this table, and the cursors in the tables `others`."""
     readers = {
         consumer.table
         for consumer in env.consumers()
@@ -249,9 +260,9 @@ def _consumers_cursors(env: Environment, table: TableState, others: Iterable[str
 
 
 def consumers_snapshots(env: Environment, table: TableState) -> Iterator[int | None]:
-    """Where the assets that read this table have got to, whether or not a pin shows it."""
+    """The snapshots of this table at which its consumers' cursors are, whether or not they are pinned."""
     for cursor in _consumers_cursors(env, table):
-        # A lookup's snapshot only shows that it is unchanged, so it is of no use once it is not.
+        # A lookup's snapshot serves only to detect a change. Once the lookup has changed, it may expire.
         lookups = [at for at in cursor.lookups.values() if not at.has_changed]
         yield from (at.snapshot for at in cursor.sources.values() if at.uuid == table.uuid)
         yield from (at.snapshot for at in lookups if at.uuid == table.uuid)
@@ -259,7 +270,8 @@ def consumers_snapshots(env: Environment, table: TableState) -> Iterator[int | N
 
 def may_be_schema_followed(env: Environment, table: TableState) -> bool:
     """Whether a consumer may have recorded the table's present schema in its cursor."""
-    if any(tag.catalog for tag in pins(table)):  # That consumer's cursor is out of reach.
+    # A consumer in another catalog, whose cursor cannot be read from here.
+    if any(tag.catalog for tag in pins(table)):
         return True
     return any(
         (at.uuid, at.schema_digest) == (table.uuid, table.schema_digest)

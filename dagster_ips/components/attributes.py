@@ -92,9 +92,9 @@ class LookupAttributes(Attributes):
     table: str
     """`namespace.table`, without the catalog."""
     asset: str | None = None
-    """The key of the table's asset, as `raw/playback`, where not exactly one component declares it."""
+    """The key of the table's asset, as `raw/playback`. Needed unless exactly one component declares it."""
     catalog: CatalogAttributes | None = None
-    """The catalog that holds the table, where that is not the IO manager's and no component says so."""
+    """The catalog that holds the table, if that is not the IO manager's and no component names it."""
 
     def build(self, asset: AssetLike, catalog: IcebergCatalog | None) -> Source:
         return Source(asset, catalog=catalog, **self.given("asset", "catalog"))

@@ -27,7 +27,10 @@ class Attributes(dg.Model):
     @model_validator(mode="before")
     @classmethod
     def _reject_split_values(cls, given: object) -> object:
-        """Dagster validates before `check_yaml` can run, and would report only an unknown attribute."""
+        """Report a value that YAML split at a comma.
+
+        Dagster validates before `check_yaml` can run, and would report only an unknown attribute.
+        """
         if isinstance(given, dict):
             for mapping in (given, given.get("columns"), given.get("unchanged")):
                 if isinstance(mapping, dict) and (cause := split_at_comma(mapping)):
@@ -52,7 +55,8 @@ class Attributes(dg.Model):
 class YamlComponent(dg.Component, Attributes):
     """A component whose fields are its YAML schema.
 
-    Not `Resolvable`: that evaluates every string as a Python literal, so the SQL `'a'` would become `a`.
+    It is not a `Resolvable`, which evaluates every string as a Python literal: the SQL `'a'` would become
+    `a`.
     """
 
     _origin: str | None = PrivateAttr(default=None)

@@ -12,7 +12,7 @@ from dagster_ips.components.base import Attributes, Scalar
 
 
 class FromEnvironment(Attributes):
-    """A value that is read when it is needed, and that neither the UI nor an error shows."""
+    """An environment variable that is read when needed. Neither the UI nor an error shows its value."""
 
     env: str
 

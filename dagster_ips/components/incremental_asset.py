@@ -30,7 +30,7 @@ from dagster_ips.errors import DefinitionError
 
 @dg.scaffold_with(AssetScaffolder)
 class IncrementalAssetComponent(TableComponent):
-    """An Iceberg table kept equal to a Spark SQL query, at a cost that follows the change in its sources.
+    """An Iceberg table that is maintained incrementally as the result of a Spark SQL query.
 
     The YAML form of `incremental_asset`. `table`, `sources` and `query` are required. Each table that the
     query reads needs a component of its own, or the key of its asset as `asset`.
@@ -55,13 +55,13 @@ class IncrementalAssetComponent(TableComponent):
     """
 
     sources: dict[str, str | SourceAttributes]
-    """By view name, the tables whose changes are followed: a table's name, or `table` with options."""
+    """The tables whose changes trigger a batch, by view name. Each is a name, or `table` with options."""
     strategy: StrategyAttributes = Field(default=StrategyAttributes(type="Auto"))
-    """By default it is derived from the query."""
+    """How the target is updated. By default the incremental plan is derived from the query."""
     query: str
     """Spark SQL over the views, or the name of a `.sql` file beside this one."""
     lookups: dict[str, str | LookupAttributes] = Field(default={})
-    """By view name, tables that are read whole. Their changes rewrite nothing."""
+    """Reference tables, by view name. A change to a lookup does not update existing rows."""
     partition_by: str | list[str] = Field(default=[])
     """The target's Iceberg partitioning, as in Spark DDL: `days(ts)`."""
     partition_expr: str | None = None
@@ -73,9 +73,9 @@ class IncrementalAssetComponent(TableComponent):
     fallback: Literal["full_refresh", "fail"] = "full_refresh"
     linger_seconds: float = 0
     previous_keys: str | list[str] = Field(default=[])
-    """The keys that the asset had before, as `a/b`. Its cursor and pins are carried over from them."""
+    """The asset's keys before a rename, as `a/b`. The asset keeps the cursor and pins stored under them."""
     code_version: str | int | None = None
-    """A change rebuilds the target. With none, so does an edit of the query, but not of its comments."""
+    """Changing it rebuilds the target. If it is not set, so does an edit of the query other than comments."""
     schedule: str | ScheduleAttributes | None = None
     """A cron expression, or `cron` with options. The sensor then skips this asset."""
     verify: str | VerifyAttributes | None = None
@@ -148,9 +148,9 @@ def _build_sources(
         ]
         if table.asset is None and not found:
             raise DefinitionError(
-                f"{table.table}: no component declares this table, read as {name!r}; they declare "
-                f"{sorted({each.table for each in components})}. Correct the name, add an "
-                "IcebergSourceComponent for it, or give the key of the asset that stands for it as `asset`."
+                f"{table.table}: no component declares this table, which the query reads as {name!r}. The "
+                f"declared tables are {sorted({each.table for each in components})}. Correct the name, add "
+                "an IcebergSourceComponent for the table, or give the key of its asset as `asset`."
             )
         catalogs = [component.own_catalog(root) for component in found]
         if len({catalog and catalog.name for catalog in catalogs}) > 1:

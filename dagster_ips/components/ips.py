@@ -70,7 +70,7 @@ class IPSComponent(YamlComponent):
     tuning: dict[str, int] = Field(default={})
     """Size thresholds to override, by name. They change a batch's cost, and never its result."""
     upkeep: bool = True
-    """Whether runs compact their own tables and expire their snapshots, when that pays."""
+    """Whether runs compact their own tables and expire their snapshots, where that is worth the cost."""
     io_manager_key: str = "ips"
 
     def definitions(self, context: dg.ComponentLoadContext) -> dg.Definitions:

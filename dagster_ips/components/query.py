@@ -37,7 +37,7 @@ Binding = tuple[str, object]
 
 @dataclass(frozen=True)
 class _Parameter:
-    """What a `:name` in the SQL stands for: a part of a source column's range, or a fact of the batch."""
+    """What a `:name` in the SQL stands for: part of a source column's range, or a property of the batch."""
 
     source: str
     part: str
@@ -61,8 +61,8 @@ def asset_function(
     is_auto = isinstance(strategy, Auto)
     if is_auto and (token := next(_parameter_tokens(text), None)):
         problem = (
-            f"{token.text} is a parameter of declared strategies, and Auto works out the change by itself. "
-            "Remove that filter, or declare a strategy"
+            f"{token.text} is available only with a declared strategy. Auto derives the change from the "
+            "query and needs no such filter. Remove the filter, or declare a strategy"
         )
         raise sql_error(text.origin, token.line, problem)
     parameters = _used_parameters(text, sources, writes=writes)
@@ -70,8 +70,8 @@ def asset_function(
         is_used = any(p.source == name for p in parameters.values()) or name in removed.values()
         if not is_used and not text.mentions(name):
             raise DefinitionError(
-                f"{text.origin}: the SQL never reads the source {name!r}. Select from the view {name}, as a "
-                "table named in full is read whole and its changes are not followed."
+                f"{text.origin}: the SQL never reads the source {name!r}. Select from the view {name}. A "
+                "table that the SQL names as namespace.table is read whole, and its changes are not tracked."
             )
 
     def query(**tables: Any) -> DataFrame | None:
@@ -84,9 +84,9 @@ def asset_function(
         result = _run(table, text, views, values, writes=writes)
         return None if writes else result
 
-    kinds = {**dict.fromkeys(sources, DataFrame if is_auto else Changes), **dict.fromkeys(lookups, DataFrame)}
+    hints = {**dict.fromkeys(sources, DataFrame if is_auto else Changes), **dict.fromkeys(lookups, DataFrame)}
     query.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
-        [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, annotation=k) for name, k in kinds.items()]
+        [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, annotation=h) for name, h in hints.items()]
     )
     setattr(query, CODE_DIGEST, f"SQL:{text.version if is_auto else text.version_in_any_case}")
     setattr(query, SQL_VERSION, text.version)
@@ -115,10 +115,10 @@ def _require_distinct(views: Sequence[str]) -> None:
 
 
 def _parameter_tokens(text: SqlText) -> Iterator[Token]:
-    """Any other `:name` is left to Spark: it can be a field's type in STRUCT<a :int>."""
+    """The library's parameters. Any other `:name` is left to Spark, as it may be a type in STRUCT<a :int>."""
     parts = (*_RANGE_PARTS, *_BATCH_PARTS)
     return (
-        token for token in text.tokens if token.kind == "parameter" and token.text.lower().endswith(parts)
+        token for token in text.tokens if token.type == "parameter" and token.text.lower().endswith(parts)
     )
 
 
@@ -150,11 +150,15 @@ def _used_parameters(
 
 
 def _bind(parameter: _Parameter, given: Changes, views: Sequence[DataFrame], strategy: Strategy) -> Binding:
-    """A range covers every row of the source's views, so a filter on it never changes the result."""
+    """A parameter's value.
+
+    A range covers every row of the source's views, so filtering on it drops no row.
+    """
     if parameter.part in _BATCH_PARTS:
         return "?", getattr(given, parameter.part)
     values = UNBOUNDED
-    # The other views hold unchanged rows too: those of a recomputed key, or those that a merge reads again.
+    # The range of the change applies only if the view holds nothing but changed rows. Otherwise the view also
+    # has unchanged rows, of a recomputed key or of a merge that reads them again.
     if (given.is_append_only or not strategy.takes_one_source) and not strategy.recomputes:
         changed = given.ranges[parameter.column]
         values = UNBOUNDED if changed.is_empty else changed
@@ -164,17 +168,23 @@ def _bind(parameter: _Parameter, given: Changes, views: Sequence[DataFrame], str
     is_top_level = parameter.column.lower() in map(str.lower, views[0].columns)
     path = [parameter.column] if is_top_level else parameter.column.split(".")
     column = union(rows.selectExpr(f"{sql.quote(*path)} AS value") for rows in views)
-    kind = column.schema[0].dataType
-    # Reading the bound takes a job. A query that tests for NULL does without, unless it recomputes old rows.
+    column_type = column.schema[0].dataType
+    # An unknown bound is computed with a Spark job. A query that tests the bound for NULL gets NULL instead,
+    # unless the strategy recomputes old rows.
     if value is None and (strategy.recomputes or not parameter.is_tested_for_null):
         end = "min" if parameter.part == "lower" else "max"
-        (found,) = column.selectExpr(f"{end}({sql.stored_value('value', iceberg_type(kind))})").collect()[0]
-        value = to_python(found, iceberg_type(kind))
-    return _bind_typed(value, kind)
+        (found,) = column.selectExpr(
+            f"{end}({sql.stored_value('value', iceberg_type(column_type))})"
+        ).collect()[0]
+        value = to_python(found, iceberg_type(column_type))
+    return _bind_typed(value, column_type)
 
 
-def _bind_typed(value: object, kind: T.DataType) -> Binding:
-    """Bind a value with a cast. Times go as numbers or text: PySpark reads a datetime in the local zone."""
+def _bind_typed(value: object, column_type: T.DataType) -> Binding:
+    """Bind a value with a cast.
+
+    Times are passed as numbers or text, because PySpark assumes the local zone.
+    """
     if isinstance(value, dt.datetime):
         if value.tzinfo:
             return "timestamp_micros(?)", micros(value)
@@ -183,7 +193,7 @@ def _bind_typed(value: object, kind: T.DataType) -> Binding:
         return "date_from_unix_date(?)", (value - EPOCH.date()).days
     elif isinstance(value, Decimal):
         value = f"{value:f}"
-    return f"CAST(? AS {kind.simpleString()})", value
+    return f"CAST(? AS {column_type.simpleString()})", value
 
 
 def _statement(text: SqlText, views: Sequence[str], values: Mapping[str, Binding], *, writes: bool) -> str:
@@ -192,7 +202,7 @@ def _statement(text: SqlText, views: Sequence[str], values: Mapping[str, Binding
         f":{name}": binding[0].replace("?", f":p{i}") for i, (name, binding) in enumerate(values.items())
     }
     body = "".join(
-        markers.get(token.text.lower(), token.text) if token.kind == "parameter" else token.text
+        markers.get(token.text.lower(), token.text) if token.type == "parameter" else token.text
         for token in text.tokens
     )
     body = body.replace("{", "{{").replace("}", "}}")

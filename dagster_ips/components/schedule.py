@@ -32,7 +32,8 @@ class ScheduleAttributes(Attributes):
             key = partitions.get_last_partition_key() if partitions else None
             if partitions and key is None:
                 return dg.SkipReason("The asset has no partition yet, and Dagster needs one for a run.")
-            # Without the tags, the run would backfill and mark the partition whose key Dagster requires.
+            # Dagster requires a partition key. Without these tags, the run would backfill that partition and
+            # mark it as materialized.
             tags = {BATCH_TAG: "schedule", **({DEFER_EVENTS_TAG: "true"} if key else {})}
             return dg.RunRequest(partition_key=key, tags=tags)
 

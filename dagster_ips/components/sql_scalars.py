@@ -1,4 +1,4 @@
-"""Tell where YAML has read SQL as other SQL than was typed."""
+"""Detect SQL that YAML's quoting, comment and line-folding rules would silently change."""
 
 from __future__ import annotations
 
@@ -19,17 +19,17 @@ _SQL_ATTRIBUTES = re.compile(
 _TAGS_AND_ANCHORS = re.compile(r"(?:[!&]\S*\s+(?:#.*\s+)*)*")
 _ESCAPE = re.compile(r"\\(x\w{2}|u\w{4}|U\w{8}|.)", re.DOTALL)
 _SAME_IN_SQL = '"nrt \n'
-"""Escapes that mean in a SQL string what they mean in YAML, and those by which YAML wraps a long line."""
+"""The escapes that mean the same in YAML and in a SQL string, and those with which YAML wraps a line."""
 _EMPTY_STRING = re.compile(r"(?<![^\s(,=<>|])''(?![^\s),=<>!|])")
 
 
 def holds_sql(path: Sequence[str | int]) -> bool:
-    """`path` has the keys and list positions below `attributes`."""
+    """Whether an attribute holds SQL. `path` has the keys and list positions below `attributes`."""
     return bool(_SQL_ATTRIBUTES.fullmatch(".".join(part for part in path if isinstance(part, str))))
 
 
 def misreading(node: yaml.ScalarNode, source: str) -> str | None:
-    """How YAML changes this SQL, and the remedy, if it does. `source` is the whole file."""
+    """If YAML changes this SQL, the cause and the remedy. `source` is the text of the whole file."""
     typed, after = source[node.start_mark.index : node.end_mark.index], source[node.end_mark.index :]
     prefix = _TAGS_AND_ANCHORS.match(typed)
     assert prefix
@@ -80,10 +80,10 @@ def _cut_short(value: str, after: str) -> str | None:
 
 
 def _misread_escape(typed: str, value: str) -> str | None:
-    has_raw_string = any(token.kind == "string" and token.text[0] in "rR" for token in _tokens(value))
+    has_raw_string = any(token.type == "string" and token.text[0] in "rR" for token in _tokens(value))
     for escape in _ESCAPE.finditer(typed):
         code = escape[1]
-        is_not_ascii = len(code) > 1 and int(code[1:], 16) > 127  # As programs that write YAML have it.
+        is_not_ascii = len(code) > 1 and int(code[1:], 16) > 127  # YAML writers escape non-ASCII characters.
         if not (is_not_ascii or code in (" \n" if has_raw_string else _SAME_IN_SQL)):
             return escape[0]
     return None
@@ -102,7 +102,7 @@ def _with_line_breaks(typed: str, style: str | None) -> str:
 
 
 def _tokens(text: str) -> list[Token]:
-    """No tokens for text that is no whole SQL, which fails later with its own cause."""
+    """The text's tokens, or none if it has an unclosed quote or comment. That error is reported later."""
     try:
         return list(tokenize(text, ""))
     except DefinitionError:
@@ -110,4 +110,4 @@ def _tokens(text: str) -> list[Token]:
 
 
 def _code(text: str) -> list[str]:
-    return [token.text for token in _tokens(text) if token.kind not in ("space", "hint")]
+    return [token.text for token in _tokens(text) if token.type not in ("space", "hint")]

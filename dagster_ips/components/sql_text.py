@@ -31,7 +31,7 @@ _FILE_NAME = re.compile(
 
 @dataclass(frozen=True)
 class Token:
-    kind: str
+    type: str
     text: str
     line: int
 
@@ -54,10 +54,10 @@ class SqlText:
     @classmethod
     def parse(cls, text: str, origin: str) -> SqlText:
         tokens = list(tokenize(re.sub(r"\r\n?", "\n", text.lstrip("\ufeff")), origin))
-        while tokens and (tokens[-1].kind == "space" or tokens[-1].text == ";"):
+        while tokens and (tokens[-1].type == "space" or tokens[-1].text == ";"):
             tokens.pop()
         if not tokens:
-            raise DefinitionError(f"{origin}: there is no SQL in it. Write a query.")
+            raise DefinitionError(f"{origin}: there is no SQL. Write a query.")
         open_parens: list[Token] = []
         for token in tokens:
             if token.text == ";":
@@ -74,7 +74,7 @@ class SqlText:
 
     @property
     def code(self) -> list[Token]:
-        return [token for token in self.tokens if token.kind != "space"]
+        return [token for token in self.tokens if token.type != "space"]
 
     @property
     def version(self) -> str:
@@ -84,10 +84,10 @@ class SqlText:
     @property
     def version_in_any_case(self) -> str:
         """Like `version`, and also the same for keywords and names in another letter case."""
-        return digest([token.text if token.kind == "string" else token.text.lower() for token in self.code])
+        return digest([token.text if token.type == "string" else token.text.lower() for token in self.code])
 
     def mentions(self, name: str) -> bool:
-        names = (token.text.strip("`") for token in self.tokens if token.kind in ("word", "quoted"))
+        names = (token.text.strip("`") for token in self.tokens if token.type in ("word", "quoted"))
         return name.lower() in map(str.lower, names)
 
     def __str__(self) -> str:
@@ -129,14 +129,14 @@ def _read_text(path: Path) -> str:
 def tokenize(text: str, origin: str) -> Iterator[Token]:
     at, line = 0, 1
     while match := _TOKEN.match(text, at):
-        kind, end = match.lastgroup or "", match.end()
-        if kind == "unclosed":
+        token_type, end = match.lastgroup or "", match.end()
+        if token_type == "unclosed":
             raise sql_error(origin, line, f"the quote {match[0]} is never closed. Close it")
-        if kind == "comment":
+        if token_type == "comment":
             end = _end_of_comment(text, at, origin, line)
-            kind = "hint" if text.startswith("/*+", at) else "space"
+            token_type = "hint" if text.startswith("/*+", at) else "space"
         found = text[at:end]
-        yield Token(kind, re.sub(r"[^\n]", " ", found) if kind == "space" else found, line)
+        yield Token(token_type, re.sub(r"[^\n]", " ", found) if token_type == "space" else found, line)
         at, line = end, line + found.count("\n")
 
 

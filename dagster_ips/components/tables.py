@@ -21,7 +21,7 @@ class TableComponent(YamlComponent):
     table: str
     """`namespace.table`, without the catalog."""
     key: str | None = None
-    """The asset's key, as `a/b`. By default the table's name, split at its dots."""
+    """The asset's key, as `a/b`. By default `namespace/table`."""
     description: str | None = None
     group_name: str | None = None
     owners: list[str] = Field(default=[])
@@ -65,11 +65,11 @@ class TableComponent(YamlComponent):
         }
         return {name: value for name, value in arguments.items() if value is not None}
 
-    def template_value(self, name: str, kind: type) -> Any:
+    def template_value(self, name: str, expected: type) -> Any:
         value = getattr(self, name)
-        if value is not None and not isinstance(value, kind):
+        if value is not None and not isinstance(value, expected):
             raise ValueError(
-                f"{name} is {value!r}. Give a template, in {{{{ }}}}, that makes a {kind.__name__}."
+                f"{name} is {value!r}. Give a template, in {{{{ }}}}, that makes a {expected.__name__}."
             )
         return value
 

@@ -60,14 +60,14 @@ def whole_table(table: TableState, small_file_bytes: int) -> Compaction:
 
 
 def _small_file_limit(table: TableState, wanted: int, *, is_deletes: bool = False) -> int:
-    """Iceberg wants the size under which a file is merged to lie below the size that it writes."""
+    """The size under which a file is merged. Iceberg requires it to be less than the target file size."""
     if is_deletes:
         return min(wanted, table.int_property("write.delete.target-file-size-bytes", 64 << 20) * 3 // 4)
     return min(wanted, table.int_property("write.target-file-size-bytes", _TARGET_FILE_BYTES) * 3 // 4)
 
 
 def has_many_manifests(manifests: Manifests) -> bool:
-    """Iceberg merges manifests when it commits, but not in a stream's appends."""
+    """Whether small manifests have piled up. Iceberg merges them on commit, except in a streaming append."""
     table = manifests.table
     small = (
         m.partition_spec_id == table.spec_id and m.manifest_length < _SMALL_MANIFEST_BYTES
@@ -80,7 +80,11 @@ def has_many_manifests(manifests: Manifests) -> bool:
 
 
 def find_compaction(manifests: Manifests, min_files: int, min_deleted_rows: int) -> Compaction:
-    """A partition is due with `min_files` small files, or with that many deleted rows if they are half."""
+    """The partitions that are due for compaction.
+
+    A partition is due if it has `min_files` small files, or if at least `min_deleted_rows` and half of its
+    rows are deleted.
+    """
     table = manifests.table
     min_input_files = max(min_files // 2, 2)
     position, column = _filter_column(table)
@@ -105,7 +109,8 @@ def find_compaction(manifests: Manifests, min_files: int, min_deleted_rows: int)
         for files in partitions:
             if limit := _size_class(files, min_files, limits):
                 due[limit].append(group_of(files[0]))
-        # Most of a rewrite's cost is fixed. Alone, each partition would soon be due in a batch of its own.
+        # Most of a rewrite's cost is fixed, so partitions that are halfway to being due are included.
+        # Otherwise each would soon need a rewrite of its own.
         for files in partitions if due else ():
             if limit := _size_class(files, min_input_files, list(due)):
                 due[limit].append(group_of(files[0]))
@@ -116,7 +121,8 @@ def find_compaction(manifests: Manifests, min_files: int, min_deleted_rows: int)
         deleted = sum(entry.rows for entry in removing if entry.only_target in paths)
         if not files or deleted < max(min_deleted_rows, 1, sum(entry.rows for entry in files) / 2):
             return False
-        # Only the filter's own column may rule a manifest out, as the rewrite takes all of its value.
+        # The unread manifests must hold no file that the rewrite would select. The rewrite filters on one
+        # column, so the other partition values cannot rule a manifest out.
         partition = [value if i == position else None for i, value in enumerate(files[0].partition)]
         return not any(
             m.partition_spec_id != table.spec_id or may_hold_partition(m, tuple(partition)) for m in unread
@@ -133,7 +139,7 @@ def find_compaction(manifests: Manifests, min_files: int, min_deleted_rows: int)
 
 
 def _size_class(files: Sequence[Entry], count: int, limits: Sequence[int]) -> int | None:
-    """The least of the limits that this many of the files are smaller than."""
+    """The smallest of the `limits` that at least `count` of the files are under."""
     if len(files) < count:
         return None
     size = sorted(entry.decode().file_size_in_bytes for entry in files)[count - 1]
@@ -141,7 +147,7 @@ def _size_class(files: Sequence[Entry], count: int, limits: Sequence[int]) -> in
 
 
 def _filter_column(table: TableState) -> tuple[int | None, Path | None]:
-    """The first partition field that a range of its column can select: its position, and that column."""
+    """The position and source column of the first partition field that a range filter can select."""
     paths = {field.id: path for path, field in table.fields.items() if can_prune(field.type)}
     for position, part in enumerate(table.spec):
         if part["transform"] in ("identity", *GRAINS) and part.get("source-id") in paths:
@@ -150,7 +156,7 @@ def _filter_column(table: TableState) -> tuple[int | None, Path | None]:
 
 
 def _newest(manifests: Manifests, content: int) -> tuple[list[Entry], list[ManifestFile]]:
-    """The files of the newest manifests of today's partitioning, and the manifests that stay unread."""
+    """The files in the newest manifests of the current partition spec, and the manifests left unread."""
     table = manifests.table
     every = sorted(manifests.of(table.head, content).values(), key=lambda m: -m.sequence_number)
     current = [
@@ -162,7 +168,7 @@ def _newest(manifests: Manifests, content: int) -> tuple[list[Entry], list[Manif
 
 
 def _mergeable(table: TableState, deletes: Sequence[Entry]) -> list[Entry]:
-    """Without the delete files that merging would leave: by default, one for each data file."""
+    """The delete files that merging would remove. By default Iceberg keeps one for each data file."""
     if table.format_version != 2:
         return []
     if table.properties.get("write.delete.granularity", "").lower() == "partition":

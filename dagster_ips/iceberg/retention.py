@@ -26,12 +26,12 @@ def max_age_ms(table: TableState, branch: str | None = None) -> int:
 
 
 def is_set(table: TableState) -> bool:
-    """Whether someone has said how long the table keeps its snapshots."""
+    """Whether the table or its main branch sets a retention, in place of Iceberg's default."""
     return MAX_AGE in table.properties or bool(_ref_setting(table, MAIN, "max-snapshot-age-ms"))
 
 
 def invalid_setting(table: TableState) -> str | None:
-    """A property of the retention that is no count. People write -1 for no limit, which would expire all."""
+    """A retention property that is not a whole number. -1, meant as no limit, would expire every snapshot."""
     keys = MAX_AGE, _MIN_COUNT, _MAX_REF_AGE
     return next((key for key in keys if not table.properties.get(key, "0").isdecimal()), None)
 
@@ -57,8 +57,11 @@ def _is_aged_out(table: TableState, name: str, now: int) -> bool:
     return name != MAIN and head is not None and 0 < age < now - head.timestamp_ms
 
 
-def _cursors_below(table: TableState, retained: set[int]) -> set[int]:
-    """The snapshots from each retained one down to the batch whose cursor it has, as a compaction does."""
+def _ancestors_with_cursor(table: TableState, retained: set[int]) -> set[int]:
+    """The ancestors that each retained snapshot needs, back to the batch that stored its cursor.
+
+    A compaction stores no cursor, so after a rollback to it the cursor is read from an ancestor.
+    """
     found, halves = set[int](), cursors.half_batches(table)
     for start in retained - halves:
         path = []
@@ -77,8 +80,8 @@ def expirable(
 ) -> list[Snapshot]:
     """The snapshots that may expire.
 
-    Everything stays from the oldest cursor, pin or `needed` snapshot on. So does the snapshot that was the
-    head when the retention period began: it may have been in use until a moment ago.
+    The oldest cursor, pin or `needed` snapshot is kept, with all later snapshots. So is the snapshot that
+    was the head when the retention period began, because time travel to that moment reads it.
 
     Args:
         table: The table.
@@ -90,9 +93,10 @@ def expirable(
     kept = [*needed, *own_cursors(table), *(pin.snapshot for pin in refs.pins(table))]
     main_age = _ref_setting(table, MAIN, "max-snapshot-age-ms")
     start = now - max(max_age_ms(table) if age_ms is None else age_ms, main_age or 0)
-    then = [entry["snapshot-id"] for entry in table.snapshot_log if entry["timestamp-ms"] <= start][-1:]
-    before = _oldest_ms(table, [*kept, *then], start)
-    # Iceberg goes by a branch's own age, whatever else it is told.
+    earlier_heads = [entry["snapshot-id"] for entry in table.snapshot_log if entry["timestamp-ms"] <= start]
+    before = _oldest_ms(table, [*kept, *earlier_heads[-1:]], start)
+    # If the main branch sets an age, Iceberg expires everything older, including snapshots that are needed.
+    # In that case expiry must not run at all.
     if not may_delete_files(table) or (main_age and _oldest_ms(table, [*kept, *named], now) < now - main_age):
         return []
     heads = {name: head for name, head in table.refs.items() if not _is_aged_out(table, name, now)}
@@ -105,7 +109,7 @@ def expirable(
             young = (each for each in history if each.timestamp_ms >= (now - age if age else before))
             retained |= {each.id for each in (*history[:count], *young)}
             on_branches |= {each.id for each in history}
-    retained |= _cursors_below(table, retained)
+    retained |= _ancestors_with_cursor(table, retained)
     return [
         each
         for each in table.snapshots.values()

@@ -24,7 +24,7 @@ class Arrivals:
     partitions: set[tuple[int, str]] = field(default_factory=set)
     has_event_time: bool = False
     rows_late: int = 0
-    """Rows in a partition whose period had ended."""
+    """Rows that landed in a time partition after its hour, day, month or year had ended."""
     rows_without_time: int = 0
     rows_overflowing: int = 0
     """Rows so far from 1970 that Iceberg's number for their hour overflows."""
@@ -43,7 +43,10 @@ class Arrivals:
                 self._add_lateness(table, entry, snapshot.timestamp_ms * 1000)
 
     def seconds_late(self, quantile: float) -> float | None:
-        """A quantile over rows, each counted as late as the newest row in its file."""
+        """A quantile of lateness over rows.
+
+        Each row counts with the lateness of the newest row in its file.
+        """
         wanted, seen = quantile * self._rows_by_seconds_late.total(), 0
         for seconds, rows in sorted(self._rows_by_seconds_late.items()):
             seen += rows
@@ -72,7 +75,7 @@ class Arrivals:
             self.rows_late += entry.rows
         max_late, min_late = (max(0.0, (committed - moment) / 1e6) for moment in (oldest, newest))
         self.max_seconds_late = max(self.max_seconds_late or 0.0, max_late)
-        # Three digits keep the histogram small, however many files there are.
+        # Rounding to three significant digits keeps the histogram small, however many files there are.
         self._rows_by_seconds_late[float(f"{min_late:.3g}")] += entry.rows
 
 

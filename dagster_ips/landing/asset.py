@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 import dagster as dg
 
 from dagster_ips.assets import op_builder, run_tags
-from dagster_ips.assets.dagster_internals import Described, job_specs
+from dagster_ips.assets.dagster_internals import ObjectText, job_specs
 from dagster_ips.assets.events import step_output
 from dagster_ips.assets.metadata import materialization, snapshot_text, table_metadata
 from dagster_ips.assets.op_builder import KINDS
@@ -80,12 +80,12 @@ def landing_asset(
 ) -> Callable[[Callable[..., Any]], dg.AssetsDefinition]:
     """Land a stream in an Iceberg table that is partitioned by event time, exactly once.
 
-    The function takes `spark`, and maybe `context`, `config` and resources. It returns a streaming DataFrame.
-    The arguments from `key` on are those of Dagster's `@asset`. There is no `partitions_def`, because a
-    stream has one position, and so a partition's run would have nothing of its own to land.
+    The function takes `spark`, and optionally `context`, `config` and resources. It returns a streaming
+    DataFrame. `key` and the arguments after it are those of Dagster's `@asset`. There is no `partitions_def`,
+    because a stream is read from one checkpoint and cannot be run for a single partition.
 
     Args:
-        table: `namespace.table`. Split at its dots, it is also the default key.
+        table: `namespace.table`. By default the asset's key is `namespace/table`.
         partition_by: Iceberg partitioning, as in Spark DDL: `"hours(event_ts)"`. Lateness is measured on the
             first field that is a time.
         checkpoint: A folder or URI for this table alone, which Spark's driver and executors can reach.
@@ -94,7 +94,7 @@ def landing_asset(
         table_properties: Iceberg properties for the table.
         io_manager_key: The resource key of the `IPSIOManager`.
         key: The asset's key, in place of the default.
-        name: The last part of the key, in place of the whole default.
+        name: The last part of the key. With it, the table's name is not part of the key.
         key_prefix: Parts to put before the key.
         description: Shown in the UI. By default the function's docstring.
         group_name: The asset's group.
@@ -156,7 +156,7 @@ def landing_asset(
             key=asset_key,
             description=inspect.getdoc(function) if description is None else description,
             kinds=kinds,
-            metadata={**(metadata or {}), LANDING: Described.of(declared)},
+            metadata={**(metadata or {}), LANDING: ObjectText.of(declared)},
             deps=deps,
             group_name=group_name,
             owners=owners,
@@ -187,9 +187,9 @@ def _location(table: str, checkpoint: object) -> str:
     text = os.fspath(checkpoint) if isinstance(checkpoint, os.PathLike) else checkpoint
     if not isinstance(text, str) or not text.strip(" /") or isinstance(text, dg.EnvVar):
         raise DefinitionError(
-            f"{table}: checkpoint is not a path. Give a folder or a URI; for an EnvVar, its get_value()."
+            f"{table}: checkpoint is not a path. Give a folder or a URI. For an EnvVar, call its get_value()."
         )
-    # Spark would resolve a relative path against its own folder, wherever that is.
+    # Spark would resolve a relative path against its own working directory, which may differ from ours.
     return text.rstrip("/") if re.match(r"[A-Za-z][\w+.-]+:/", text) else os.path.abspath(text)
 
 
@@ -217,7 +217,7 @@ def _run_step(
             land(env, landing, lambda spark: declared.function(spark=spark, **others), adopt=adopt)
         ) as run,
     ):
-        # Dagster drops this generator unclosed if a cancellation comes while it records an event.
+        # If the run is cancelled while Dagster records an event, Dagster never closes this generator.
         manager.on_teardown(run.close)
         for landed in run:
             if landed.is_last:

@@ -19,7 +19,7 @@ class Checkpoint:
 
     query: str | None = None
     planned: int = NO_EPOCH
-    """The last epoch whose input is fixed. Spark runs it again unless it is also the committed one."""
+    """The last epoch in the offset log. After a restart Spark replays this epoch, unless it was committed."""
     committed: int = NO_EPOCH
 
 
@@ -42,5 +42,6 @@ def read_checkpoint(spark: SparkSession, location: str) -> Checkpoint:
 
 def _read(spark: SparkSession, location: str, pattern: str) -> DataFrame:
     glob = re.sub(r"[\\*?\[\]{}]", r"\\\g<0>", location) + f"/{pattern}"
-    # Given one path, Spark looks in it for a file sink's log, and prints a stack trace on finding a glob.
+    # The path is given twice. With a single path, Spark looks for a file sink's log in it, and prints a stack
+    # trace if the path is a glob.
     return spark.read.text([glob, glob], recursiveFileLookup=True)

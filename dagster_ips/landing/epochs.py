@@ -20,12 +20,15 @@ QUERY, EPOCH = "spark.sql.streaming.queryId", "spark.sql.streaming.epochId"
 BINDING = "dagster-ips.landing"
 RUN = f"{BINDING}.run"
 MARKER = f"{BINDING}.marker"
-"""On a snapshot with no rows, which only tells the sink what epoch the table is at."""
+"""Marks an empty snapshot whose only purpose is to tell Iceberg's sink which epoch the table is at."""
 NO_EPOCH = -1
 
 
 class Binding(Stored):
-    """A table property, which outlives expiry: at `snapshot`, the table held `query` up to `epoch`."""
+    """Binds a table to a streaming query: at `snapshot`, the table held the epochs of `query` up to `epoch`.
+
+    The binding is stored as a table property, so that it survives snapshot expiry.
+    """
 
     version: Literal[1] = 1
     table_uuid: str
@@ -36,9 +39,12 @@ class Binding(Stored):
     sequence_number: int
     partition_by: tuple[str, ...]
     run: str | None
-    """The run that is landing, or was killed while it did."""
+    """The run that is landing, or that was killed while landing. `None` once the run has ended."""
     fault: str | None = None
-    """Why a run found rows missing or doubled. It is kept until the checkpoint is adopted."""
+    """The error of a run that found rows missing or duplicated.
+
+    It is kept until the checkpoint is adopted.
+    """
 
 
 @dataclass(frozen=True)
@@ -97,11 +103,12 @@ def last_landed_epoch(table: TableState, binding: Binding | None) -> LastLandedE
             return LastLandedEpoch(oldest.summary[QUERY], epoch_of(oldest))
         if binding and oldest.parent is not None and oldest.parent == binding.snapshot:
             return recorded
-    # Later snapshots have no parent either, after CREATE OR REPLACE or PyIceberg's expiry.
+    # A snapshot with no parent need not be the table's first. CREATE OR REPLACE and PyIceberg's expiry also
+    # leave one, so the sequence number is checked too.
     if binding is None or oldest is None or (oldest.parent is None and oldest.sequence_number <= 1):
         return LastLandedEpoch(recorded.query)
     has_only_expired = oldest.parent is not None and oldest.sequence_number > binding.sequence_number
-    # A run that ended recorded its last epoch, and any later run would have recorded its start.
+    # If no run is recorded as landing, the last run ended normally and recorded its last epoch.
     return recorded if has_only_expired and binding.run is None else None
 
 
@@ -117,15 +124,15 @@ def snapshots_of(table: TableState, query: str | None) -> list[Snapshot]:
 
 
 def out_of_order(table: TableState, query: str | None) -> tuple[Snapshot, Snapshot] | None:
-    """The first snapshot whose epoch does not follow the one before, and that one."""
+    """The first snapshot whose epoch is not its predecessor's plus one, and that predecessor."""
     steps = pairwise(reversed(snapshots_of(table, query)))
     return next(((new, old) for old, new in steps if epoch_of(new) != epoch_of(old) + 1), None)
 
 
 def needed_snapshots(table: TableState) -> list[int]:
-    """Those that must not expire: the last epoch's, by which the sink skips what has landed."""
+    """The snapshots that must not expire. The sink needs the last epoch's snapshot to skip landed batches."""
     needed = [s.id for s in table.ancestors(table.head) if QUERY in s.summary][:1]
     if binding := read_binding(table):
-        # Two batches out of order are why its runs are refused, until the user adopts the checkpoint.
+        # Two batches out of order are the evidence on which runs fail until the user adopts the checkpoint.
         needed += [s.id for s in out_of_order(table, binding.query) or ()]
     return needed

@@ -28,7 +28,8 @@ from dagster_ips.spark import sql
 from dagster_ips.spark.schema_change import plan_schema_change
 
 POLL_SECONDS = 1.0
-# The sink checks an epoch and commits it in two steps, so two queries that overlap could both land it.
+# How long a new run waits for the previous run to stop. The sink checks an epoch and commits it in two steps,
+# so two overlapping queries could both land that epoch.
 TAKEOVER_SECONDS = 5.0
 
 
@@ -75,7 +76,7 @@ class _Run:
     def __init__(self, env: Environment, landing: Landing, spark: SparkSession, adopt: bool) -> None:
         self.env, self.landing, self.spark, self.adopt = env, landing, spark, adopt
         self.name = sql.table(env.lake.name, landing.table)
-        # A step's retries share their run's id.
+        # The token has a random suffix, because a step's retries share their run's id.
         self.token = f"{env.run_id}/{uuid.uuid4().hex[:8]}"
         self.reported = epochs.NO_EPOCH
         self.unreported = Arrivals()
@@ -91,7 +92,7 @@ class _Run:
             self._record(start.binding.model_copy(update={"run": self.token}))
             time.sleep(TAKEOVER_SECONDS)
             table = self._load()
-            # An older run that ended in the same instant may have overwritten the claim.
+            # An older run that ended at the same moment may have overwritten this run's claim.
             is_free = (binding := epochs.read_binding(table)) is not None and binding.run is None
             if is_free or self._is_ours(table):
                 yield from self._stream(rows, self._check())
@@ -101,7 +102,10 @@ class _Run:
         yield Landed(table, table.head, self.unreported, is_last=True)
 
     def _run_upkeep(self, table: TableState) -> list[str]:
-        """Only once the stream has stopped: until then, the run must notice a takeover within seconds."""
+        """Compact and expire after the stream has stopped.
+
+        While it runs, upkeep would delay noticing a takeover.
+        """
         has_landed = self.reported != epochs.NO_EPOCH
         if not (has_landed and upkeep.is_on(self.env, table.name, table.properties)):
             return []
@@ -122,13 +126,13 @@ class _Run:
             binding = epochs.read_binding(table) if table else None
             landed = epochs.last_landed_epoch(table, binding) if table else LastLandedEpoch()
             cause = checkpoint_checks.mismatch(self.landing, table, binding, landed, checkpoint)
-            # Another run may have claimed the table, or moved both, between their readings.
+            # Read again if another run has claimed the table or landed a batch in the meantime.
             after = self.env.lake.find(name)
             is_same_claim = binding == (epochs.read_binding(after) if after else None)
             if is_same_claim and (not cause or (after and after.head) == (table and table.head)):
                 break
         if table and cursor.upstream_cursor(table, table.head):
-            raise IPSError(f"{name}: an incremental asset owns this table. Land in another.")
+            raise IPSError(f"{name}: an incremental asset owns this table. Land in another table.")
         if cause and not self.adopt:
             raise CheckpointError(f"{name}: {cause}")
         has_planned = landed == LastLandedEpoch(checkpoint.query, checkpoint.planned)
@@ -163,7 +167,7 @@ class _Run:
             self._release(claim.model_copy(update={"query": query}))
 
     def _claim(self, rows: DataFrame, start: _Start) -> Binding:
-        """Make the table fit the stream, and bind it to the checkpoint and to this run."""
+        """Create or evolve the table to fit the stream, and bind it to the checkpoint and to this run."""
         landing, landed = self.landing, start.landed
         change = plan_schema_change(
             landing.table,
@@ -186,23 +190,24 @@ class _Run:
         # The sink skips an epoch only if it finds its snapshot, which may have expired.
         is_hidden = landed.epoch > start.checkpoint.committed and not epochs.snapshots_of(table, landed.query)
         if landed.query and (start.adopted_mismatch or is_hidden):
-            table = self._mark(table, landed)
+            table = self._commit_marker(table, landed)
         claim = epochs.bind(table, landed, landing.partition_by, self.token)
-        # A run that has claimed the table since the check keeps it: that one was given no time to stop.
+        # If another run has claimed the table since the check, leave it the claim. This run has not waited
+        # for that run to stop.
         if epochs.read_binding(self._load()) == start.binding:
             self._record(claim)
         return claim
 
-    def _mark(self, table: TableState, landed: LastLandedEpoch) -> TableState:
+    def _commit_marker(self, table: TableState, landed: LastLandedEpoch) -> TableState:
         if table.format_version < 3 and self.env.lake.can_commit(table):
             CatalogCommitter(self.env.lake).append_empty(table, landed.marker)
         else:
-            sink.mark(self.spark, self.name, landed)
+            sink.commit_marker(self.spark, self.name, landed)
         table = self._load()
         if [epoch_of(snapshot) for snapshot in epochs.snapshots_of(table, landed.query)] != [landed.epoch]:
             raise CheckpointError(
-                f"{table.name}: this Spark cannot record the checkpoint's batch in a table of this format, "
-                "so nothing was landed. Run once with Spark 4."
+                f"{table.name}: this version of Spark cannot record the checkpoint's batch in a table of "
+                "this format version, so nothing was landed. Run once with Spark 4."
             )
         return table
 
@@ -215,8 +220,8 @@ class _Run:
         binding = epochs.read_binding(table)
         if binding is None:
             raise CheckpointError(
-                f"{table.name}: it was recreated, or lost the property {epochs.BINDING}, while this run was "
-                "landing. Run again."
+                f"{table.name}: the table was recreated, or lost the property {epochs.BINDING}, while this "
+                "run was landing. Run again."
             )
         if binding.run != self.token:
             self.env.warn_once("takeover", f"{table.name}: a newer run has taken over, so this one ends.")

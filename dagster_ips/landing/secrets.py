@@ -1,4 +1,4 @@
-"""Keep a stream's passwords out of its errors. Spark hides a source's options, so patterns are matched."""
+"""Redact passwords from a stream's errors. Spark does not expose a source's options, so patterns are used."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from dagster_ips.errors import IPSError
 _SECRETS = (
     r"""(?i)((?:password|secret|token|credentials?|user\.info)[\w.-]*\s*(?:=|->)\s*)("[^"]*"|'[^']*'|\S+)""",
     r"(://)[^/@:\s]*:[^@\s]*(?=@)",
-    # Kafka quotes the word at which a login's settings stop making sense, which may be the password.
+    # Kafka's error quotes the token at which it failed to parse the JAAS config, which may be the password.
     r"(')[^\n]*?(?=' in JAAS config)",
 )
 

@@ -19,7 +19,7 @@ _WATCH_SECONDS = 0.1
 
 
 class Stream:
-    """A running query. A thread watches it, so that a cancellation never interrupts a call to Spark."""
+    """A running query. A thread polls it, so that cancelling the run never interrupts a call to Spark."""
 
     def __init__(self, query: StreamingQuery, run_seconds: float | None) -> None:
         self.id = str(query.id)
@@ -30,7 +30,7 @@ class Stream:
         threading.Thread(target=self._watch, daemon=True).start()
 
     def wait(self, seconds: float) -> bool:
-        """Whether the query has ended."""
+        """Wait up to `seconds` for the query to end, and return whether it has."""
         return self._has_ended.wait(seconds)
 
     def _watch(self) -> None:
@@ -78,12 +78,13 @@ def stream_into(
         writer = writer.trigger(processingTime=f"{round(landing.trigger_seconds * 1000)} milliseconds")
 
     def stop() -> None:
-        # By name, as a cancellation can come before the start has returned.
+        # Find the query by name, because a cancellation can come before `toTable` has returned it.
         for query in spark.streams.active:
             if query is not None and query.name == query_name:
                 query.stop()
 
-    # A Spark Connect server would carry on after a process that exits with this generator suspended.
+    # If the process exits while this generator is suspended, a Spark Connect server would keep the query
+    # running.
     atexit.register(stop)
     try:
         yield Stream(writer.options(**options).queryName(query_name).toTable(name), landing.run_seconds)
@@ -92,9 +93,9 @@ def stream_into(
         stop()
 
 
-def mark(spark: SparkSession, name: str, landed: LastLandedEpoch) -> None:
-    """Commit a marker to a table that PyIceberg cannot write. Spark 3.5 ignores these settings."""
-    # Write options would do, but Spark puts their keys in lower case.
+def commit_marker(spark: SparkSession, name: str, landed: LastLandedEpoch) -> None:
+    """Commit an empty marker snapshot with Spark, for a table that PyIceberg cannot write. Needs Spark 4."""
+    # Session settings are used, because Spark lower-cases the keys of write options.
     settings = {f"spark.sql.iceberg.snapshot-property.{key}": value for key, value in landed.marker.items()}
     try:
         for key, value in settings.items():

@@ -28,7 +28,7 @@ def build_maintenance_job(
     executor_def: dg.ExecutorDefinition | None = None,
     **job_arguments: Any,
 ) -> dg.JobDefinition:
-    """Build a job that compacts each target and expires its snapshots, beside runs and with no row changed.
+    """Build a job that compacts each target and expires its snapshots. It is safe to run alongside batches.
 
     Args:
         targets: Incremental or landing assets, or the names of their tables.
@@ -75,7 +75,8 @@ def build_maintenance_job(
                 done = maintain(
                     env,
                     table,
-                    must_exist=key is None,  # An asset's table may be yet to come; a name may be misspelt.
+                    # An asset's table may not be built yet, but a missing name is probably misspelt.
+                    must_exist=key is None,
                     small_file_bytes=int(small_file_mb * 2**20),
                     keep_ms=None if keep_snapshots_days is None else int(keep_snapshots_days * 86_400_000),
                 )
@@ -117,5 +118,5 @@ def _table(job: str, target: dg.AssetsDefinition | str) -> tuple[str, dg.AssetKe
     shown = getattr(target, "key", target)
     raise DefinitionError(
         f"{job}: {shown} is not an incremental or landing asset that writes its own table. Maintain that "
-        "table where it is written."
+        "table with the system that writes it."
     )

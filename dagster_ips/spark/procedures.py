@@ -30,7 +30,7 @@ class Procedures:
         return int(self._call("rewrite_manifests", table)["rewritten_manifests_count"])
 
     def expire(self, table: TableState, snapshots: Collection[Snapshot]) -> None:
-        """Expire these snapshots. Iceberg adds only those that are past their branch's own retention."""
+        """Expire these snapshots. Iceberg also expires any that are past their branch's own retention."""
         ids = ", ".join(f"{snapshot.id:d}L" for snapshot in snapshots)
         arguments = f"older_than => {sql.instant(0)}", f"snapshot_ids => array({ids})"
         self._call("expire_snapshots", table, *arguments, "stream_results => true")

@@ -1,4 +1,4 @@
-"""Count an asset's failures from the tags and steps of its runs, and say how long it must wait."""
+"""Count an asset's failures from the tags and steps of its runs, and compute the backoff."""
 
 from __future__ import annotations
 
@@ -18,15 +18,15 @@ MAX_BACKOFF_SECONDS = 3600
 _MAX_RUNS = 100
 
 
-def series_name(owner: str, code: str, target: TableState | None, cursor_snapshot: int | None) -> str:
-    """An id that lasts until the cursor moves or the code changes. A rollback, seen in the log, is a move."""
+def retry_series_id(owner: str, code: str, target: TableState | None, cursor_snapshot: int | None) -> str:
+    """An id that all retries share. It changes when the cursor moves, is rolled back, or the code changes."""
     log = target.snapshot_log if target else []
     became_head = [entry for entry in log if entry["snapshot-id"] == cursor_snapshot]
     return digest([owner, code, cursor_snapshot, became_head[-1:]])
 
 
-def batch_name(plan: Plan) -> str:
-    """An id that lasts while the same work is pending. The snapshot log makes it differ after a rollback."""
+def batch_id(plan: Plan) -> str:
+    """An id for the pending work. It includes the target's snapshot log, so it changes after a rollback."""
     log = plan.target.snapshot_log if plan.target else []
     heads = [
         (s.name, s.table.uuid, s.goal, s.table.schema_digest, s.definition.event_time) for s in plan.sources
@@ -40,7 +40,7 @@ class _Failure:
     time: float
     attempt: int
     batch: str | None
-    """`None` if the asset captured its input during the run."""
+    """`None` if the asset ran only because an upstream asset was in the same run."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,8 @@ class Backoff:
         found = list(islice(self._failures(asset, series, batch), min(self.max_attempts, _MAX_RUNS)))
         if not found:
             return 0, None
-        # The tag outlives deleted runs. The count covers re-executions, which copy the tag.
+        # The attempt tag is still right after old runs are deleted. The count is still right after a
+        # re-execution, which copies the tag.
         failures, last = max(len(found), *(each.attempt for each in found)), found[0]
         is_exhausted = failures >= self.max_attempts
         if is_exhausted and batch and {each.batch for each in found} - {None} == {batch}:
@@ -71,7 +72,10 @@ class Backoff:
         return failures, skip if wait > 0 else None
 
     def _failures(self, asset: dg.AssetsDefinition, series: str, batch: str | None) -> Iterator[_Failure]:
-        """Newest first. A shared run that failed before it got to the asset is another asset's failure."""
+        """The asset's failures since its last success, newest first.
+
+        A shared run that failed before it reached the asset's step does not count.
+        """
         owner, limit = asset.key.to_user_string(), min(self.max_attempts, _MAX_RUNS)
         records = [
             record
@@ -80,16 +84,17 @@ class Backoff:
         ]
         for record in sorted(records, key=lambda record: -record.storage_id):
             run = record.dagster_run
-            its_batch, has_succeeded = value_for(run, BATCH_TAG, owner), run.is_success
+            run_batch, has_succeeded = value_for(run, BATCH_TAG, owner), run.is_success
             time = record.end_time or record.update_timestamp.timestamp()
             if is_shared(run) and not has_succeeded:
                 steps = started_steps(self.instance, run.run_id)
                 step = steps.get(asset.op.name)
-                if step is None and (steps or its_batch is None):
+                if step is None and (steps or run_batch is None):
                     continue
                 if step and step.has_ended:
                     has_succeeded, time = step.has_succeeded, step.since
-            # A success that left its own batch pending counts as a failure, or it would repeat on each tick.
-            if has_succeeded and (its_batch is None or its_batch != batch):
+            # A run that succeeded but left its batch pending counts as a failure. Otherwise every tick would
+            # launch it again.
+            if has_succeeded and (run_batch is None or run_batch != batch):
                 return
-            yield _Failure(run.run_id, time, int(value_for(run, ATTEMPT_TAG, owner) or 1), its_batch)
+            yield _Failure(run.run_id, time, int(value_for(run, ATTEMPT_TAG, owner) or 1), run_batch)

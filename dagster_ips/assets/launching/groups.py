@@ -1,4 +1,4 @@
-"""Put the assets that a tick launches into as few runs as they can share."""
+"""Group the assets that a tick launches into as few runs as possible."""
 
 from __future__ import annotations
 
@@ -18,13 +18,13 @@ class Launch:
     asset: dg.AssetsDefinition
     definition: Definition
     inputs: Mapping[str, Mapping[str, Any]]
-    """For each of the op's inputs, the change that the sensor sees, as run config."""
+    """For each of the op's inputs, the pending change that the sensor found, as run config."""
     batch: str | None
-    """`None` if nothing is pending yet, and the asset only follows another one of its run."""
+    """The pending batch's id. `None` if the asset runs only because an upstream asset is in the same run."""
     series: str
     attempt: int
     resource_keys: Set[str]
-    """Those of the asset and of its checks."""
+    """The resources that the asset and its checks require."""
     runs_alone: bool
 
     @property
@@ -33,12 +33,15 @@ class Launch:
         return {self.definition.table, *(source.full_name for source in read)}
 
     @property
-    def setting(self) -> object:
-        """What the steps of a run have in common. A resource that fails to start fails them all."""
+    def run_requirements(self) -> object:
+        """What must be equal for two assets to share a run.
+
+        Resources are included, because a resource that fails to start fails every step of the run.
+        """
         op = self.asset.op
         tags = {key: value for key, value in op.tags.items() if key != "dagster/priority"}
         read = (*self.definition.sources.values(), *self.definition.lookups.values())
-        # The first step starts Spark, with the jars of the catalogs that it knows.
+        # The first step starts Spark, and loads jars only for the catalogs that this step reads.
         catalogs = {source.catalog.resolved_name() for source in read if source.catalog}
         return self.resource_keys, op.pool, tags, catalogs
 
@@ -60,16 +63,19 @@ class Group:
         ours, theirs = self.launches[0], other.launches[0]
         return (
             not (ours.runs_alone or theirs.runs_alone or self.tables.isdisjoint(other.tables))
-            and ours.setting == theirs.setting
-            and not (self._follows_a_retry_in(other) or other._follows_a_retry_in(self))
+            and ours.run_requirements == theirs.run_requirements
+            and not (self._is_downstream_of_a_retry_in(other) or other._is_downstream_of_a_retry_in(self))
             and (
                 None in (self.partitions_def, other.partitions_def)
                 or self.partitions_def == other.partitions_def
             )
         )
 
-    def _follows_a_retry_in(self, other: Group) -> bool:
-        """An asset that keeps failing would keep stopping those downstream, which may have other sources."""
+    def _is_downstream_of_a_retry_in(self, other: Group) -> bool:
+        """Whether an asset of this group is downstream of one that `other` retries.
+
+        In a shared run, each failed retry would skip the downstream asset, which may have other sources.
+        """
         retried = {launch.asset.key for launch in other.launches if launch.attempt > 1}
         return bool(retried) and any(
             retried.intersection(each.asset.dependency_keys) for each in self.launches
@@ -89,9 +95,10 @@ class Groups:
     runs: list[Group] = field(default_factory=list)
 
     def add(self, launch: Launch, upstream: Collection[str], unbuilt: Collection[str]) -> bool:
-        """Add an asset, after those upstream of it. Returns False if it has to wait for a later tick.
+        """Add an asset, after its upstream assets. Returns False if the asset must wait for a later tick.
 
-        With nothing pending, it needs one of the `upstream` tables in its own run, and all the `unbuilt`.
+        An asset with no pending batch is added only if its run also writes one of its `upstream` tables, and
+        all of its `unbuilt` sources.
         """
         merged, absorbed = Group.of(launch), []
         for group in sorted(self.runs, key=lambda group: group.targets.isdisjoint(upstream)):

@@ -1,4 +1,4 @@
-"""Find the assets that a run is already taking care of, and fail the runs whose process is gone."""
+"""Find the assets that are in a queued or started run, and fail the runs whose process has died."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from dagster_ips.assets import dagster_internals, heartbeat, run_tags
 from dagster_ips.assets.launching.steps import Step, started_steps
 
 SLOW_SECONDS = 30
-"""A step that takes longer does not make assets wait that are not downstream of it."""
+"""Once a step of a shared run has taken this long, the run's other assets may be launched separately."""
 _IN_FLIGHT = [
     getattr(dg.DagsterRunStatus, name)
     for name in ("QUEUED", "NOT_STARTED", "STARTING", "STARTED", "CANCELING")
@@ -24,26 +24,24 @@ def busy_assets(
     heartbeat_timeout: float | None,
     now: float,
 ) -> dict[dg.AssetKey, str]:
-    """For each asset that waits for a queued or started run, that run's id. `own` are the sensor's assets."""
+    """For each asset that is in a queued or started run, that run's id. `own` has the sensor's assets."""
     busy: dict[dg.AssetKey, str] = {}
     for record in context.instance.get_run_records(dg.RunsFilter(statuses=_IN_FLIGHT)):
         run = record.dagster_run
         is_ours = repository.has_job(run.job_name) and not dagster_internals.is_from_another_location(
             run, context
         )
-        job, keys = (
-            repository.get_job(run.job_name) if is_ours else None,
-            dagster_internals.run_selection(run),
-        )
+        job = repository.get_job(run.job_name) if is_ours else None
+        keys = dagster_internals.run_selection(run)
         if keys is None:
             keys = [spec.key for spec in dagster_internals.job_specs(job)] if job else []
         assets = {own[key].op.name: own[key] for key in keys if key in own}
         if job and assets and run.status is dg.DagsterRunStatus.STARTED:
             steps = started_steps(context.instance, run.run_id)
-            silence = _silence(context.instance, run, job, assets, steps, now)
+            silence = _seconds_without_heartbeat(context.instance, run, job, assets, steps, now)
             if heartbeat_timeout is not None and silence > heartbeat_timeout:
                 message = (
-                    f"The run has sent no heartbeat for {silence:.0f} s, so its process is taken for dead."
+                    f"The run has sent no heartbeat for {silence:.0f} s, so its process is presumed dead."
                 )
                 dagster_internals.fail_run(context.instance, run, message)
                 context.log.warning(f"Marked run {run.run_id} as failed. {message}")
@@ -54,7 +52,7 @@ def busy_assets(
     return busy
 
 
-def _silence(
+def _seconds_without_heartbeat(
     instance: dg.DagsterInstance,
     run: dg.DagsterRun,
     job: dg.JobDefinition,
@@ -62,21 +60,28 @@ def _silence(
     steps: Mapping[str, Step],
     now: float,
 ) -> float:
-    """For how long heartbeats have been due in vain. With a process for each step, only ours send any."""
+    """How long ago the run's last heartbeat was, or 0 if no heartbeat is expected now.
+
+    If each step has its own process, heartbeats are sent only while one of the library's steps runs.
+    """
     starts = [step.since for key, step in steps.items() if key in own_steps and step.is_running]
-    is_due = starts or dagster_internals.executor_name(job, run.run_config) == dg.in_process_executor.name
-    last = heartbeat.last(instance, run.run_id) if is_due else None
+    is_in_process = dagster_internals.executor_name(job, run.run_config) == dg.in_process_executor.name
+    last = heartbeat.last(instance, run.run_id) if starts or is_in_process else None
     return 0 if last is None else now - max([last, *starts])
 
 
 def _still_waiting(
     assets: Mapping[str, dg.AssetsDefinition], steps: Mapping[str, Step], now: float
 ) -> set[dg.AssetKey]:
-    """The assets of a shared run that it has not finished, less those stuck behind another branch's step."""
+    """The assets that a shared run has not finished.
+
+    If the run is held up by a slow step, only the started assets and their downstream assets count. The
+    others may be launched in a new run.
+    """
     unfinished = {name: a for name, a in assets.items() if name not in steps or not steps[name].has_ended}
     if not any(step.is_running and now - step.since > SLOW_SECONDS for step in steps.values()):
         return {asset.key for asset in unfinished.values()}
     waiting = {asset.key for name, asset in unfinished.items() if name in steps}
-    while below := {a.key for a in unfinished.values() if waiting.intersection(a.dependency_keys)} - waiting:
-        waiting |= below
+    while added := {a.key for a in unfinished.values() if waiting.intersection(a.dependency_keys)} - waiting:
+        waiting |= added
     return waiting

@@ -23,7 +23,7 @@ InputConfig = dict[str, dict[str, Any]]
 
 
 def planned_inputs(env: Environment, plan: Plan, has_time: Callable[[], bool]) -> InputConfig:
-    """For each source, the change that the sensor sees."""
+    """For each source, the pending snapshots and value ranges that the sensor found, as input config."""
     inputs = {}
     for source in plan.sources:
         columns = []
@@ -39,7 +39,7 @@ def planned_inputs(env: Environment, plan: Plan, has_time: Callable[[], bool]) -
 
 
 def checks_to_run(repository: dg.RepositoryDefinition, key: dg.AssetKey) -> list[dg.AssetCheckKey]:
-    """All the asset's checks but `verify`, which has a schedule."""
+    """All the asset's checks except `verify`, which is expensive and has its own schedule."""
     return [
         spec.key
         for spec in dagster_internals.check_specs(repository, key)
@@ -64,7 +64,8 @@ def run_request(
     checks = [spec for key in keys for spec in dagster_internals.check_specs(repository, key)]
     wanted = [check for key in keys for check in checks_to_run(repository, key)]
     return dg.RunRequest(
-        # Dagster drops a request whose key a run has, and any count of runs can repeat.
+        # Dagster drops a request whose run key was used before. The batch and the attempt number can repeat,
+        # as when runs are deleted, so the key has a random suffix.
         run_key=f"{tags[BATCH_TAG]}:{tags.get(ATTEMPT_TAG, 1)}:{uuid.uuid4().hex[:8]}",
         asset_selection=keys,
         asset_check_keys=wanted if len(wanted) < len(checks) else None,
@@ -75,22 +76,30 @@ def run_request(
 
 
 def _inputs(env: Environment, launch: Launch, group: Group) -> InputConfig:
-    """A source that the run itself writes is captured when the asset's turn comes, so nothing bounds it."""
+    """The run config of an asset's inputs.
+
+    A source that the same run writes gets no `to_snapshot`, so that the asset reads the rows that the run
+    adds.
+    """
     inputs = {}
     for name, planned in launch.inputs.items():
         prefix = icdc.name_prefix(env.icdc_namespace, launch.definition.owner, name)
-        seen = {} if launch.definition.sources[name].full_name in group.targets else planned
-        inputs[name] = {**seen, "icdc_table": f"{env.lake.name}.{prefix}"}
+        bounds = {} if launch.definition.sources[name].full_name in group.targets else planned
+        inputs[name] = {**bounds, "icdc_table": f"{env.lake.name}.{prefix}"}
     return inputs
 
 
 def _tags(group: Group) -> dict[str, str]:
     tags = {BATCH_TAG: digest([launch.batch for launch in group.launches])}
     for launch in group.launches:
-        own = {SERIES_TAG: launch.series, BATCH_TAG: launch.batch, CODE_TAG: launch.definition.code_digest}
+        asset_tags = {
+            SERIES_TAG: launch.series,
+            BATCH_TAG: launch.batch,
+            CODE_TAG: launch.definition.code_digest,
+        }
         if launch.attempt > 1 or len(group.launches) == 1:
-            own[ATTEMPT_TAG] = str(launch.attempt)
+            asset_tags[ATTEMPT_TAG] = str(launch.attempt)
         if len(group.launches) > 1:
-            own = {of_asset(tag, launch.definition.owner): value for tag, value in own.items()}
-        tags |= {tag: value for tag, value in own.items() if value}
+            asset_tags = {of_asset(tag, launch.definition.owner): value for tag, value in asset_tags.items()}
+        tags |= {tag: value for tag, value in asset_tags.items() if value}
     return tags

@@ -13,7 +13,7 @@ _STARTS = {_TYPES.STEP_START, _TYPES.STEP_RESTARTED}
 
 @dataclass(frozen=True)
 class Step:
-    """A step that has started, by its last such event."""
+    """A step that has started: its latest start, retry or end event, and the time of that event."""
 
     event: dg.DagsterEventType
     since: float
@@ -32,7 +32,7 @@ class Step:
 
 
 def started_steps(instance: dg.DagsterInstance, run_id: str) -> dict[str, Step]:
-    """By step key, which for an incremental asset is its op's name."""
+    """The run's started steps by step key. An incremental asset's step key is its op's name."""
     records = instance.get_records_for_run(
         run_id, of_type={*_STARTS, *_ENDS, _TYPES.STEP_UP_FOR_RETRY}
     ).records

@@ -1,4 +1,4 @@
-"""The tables that one tick reads, each once, and the events that report their new snapshots."""
+"""Load each table once in a tick, and report new snapshots of external tables to Dagster."""
 
 from __future__ import annotations
 
@@ -17,44 +17,47 @@ from dagster_ips.iceberg.table import TableState
 
 
 class Tables:
-    """The run plans for itself, so a reading that is a moment old can at worst launch a no-op."""
+    """A cache of table metadata.
+
+    A run plans its own batch, so a stale entry at worst launches a no-op run.
+    """
 
     def __init__(self, catalogs: Catalogs) -> None:
         self._catalogs = catalogs
-        self._answers: dict[tuple[str, str], TableState | IPSError] = {}
+        self._results: dict[tuple[str, str], TableState | IPSError] = {}
         self._timeouts: dict[str, IPSError] = {}
 
     def read(self, table: str, catalog: CatalogConfig | None = None) -> TableState | IPSError:
         lake = self._catalogs.open(catalog, table)
-        if (lake.name, table) not in self._answers:
+        if (lake.name, table) not in self._results:
             try:
-                self._answers[lake.name, table] = self._timeouts.get(lake.name) or lake.load(table)
+                self._results[lake.name, table] = self._timeouts.get(lake.name) or lake.load(table)
             except CatalogTimeoutError as error:
-                # Waiting as long for each of its other tables would use up the tick.
-                self._answers[lake.name, table] = self._timeouts[lake.name] = error
+                # A timeout on each of this catalog's other tables would use up the tick.
+                self._results[lake.name, table] = self._timeouts[lake.name] = error
             except IPSError as error:
-                self._answers[lake.name, table] = error
-        return self._answers[lake.name, table]
+                self._results[lake.name, table] = error
+        return self._results[lake.name, table]
 
     @property
     def are_cheap_to_poll(self) -> bool:
-        """Whether all were read from SQL catalogs that answered. Others may throttle or bill requests."""
+        """Whether every table came from a SQL catalog that answered. A service may throttle or bill polls."""
         return all(
-            isinstance(answer, TableState | MissingTableError) and self._catalogs.lakes[catalog].is_sql
-            for (catalog, _), answer in self._answers.items()
+            isinstance(result, TableState | MissingTableError) and self._catalogs.lakes[catalog].is_sql
+            for (catalog, _), result in self._results.items()
         )
 
     def load(self, source: SourceDefinition) -> TableState:
-        if isinstance(answer := self.read(source.table, source.catalog), IPSError):
-            raise answer
-        return answer
+        if isinstance(result := self.read(source.table, source.catalog), IPSError):
+            raise result
+        return result
 
     def find(self, table: str) -> TableState | None:
-        if isinstance(answer := self.read(table), MissingTableError):
+        if isinstance(result := self.read(table), MissingTableError):
             return None
-        if isinstance(answer, IPSError):
-            raise answer
-        return answer
+        if isinstance(result, IPSError):
+            raise result
+        return result
 
     def is_built(self, table: str) -> bool:
         """Whether a table has a snapshot. A first run creates its target before it publishes to it."""
@@ -64,9 +67,9 @@ class Tables:
     def source_events(
         self, instance: dg.DagsterInstance, specs: Sequence[dg.AssetSpec]
     ) -> list[dg.AssetMaterialization]:
-        """A materialization for each external table that was read, if Dagster has no record of its head."""
-        answers = ((spec.key, self._answer_for(spec)) for spec in specs)
-        seen = {key: table for key, table in answers if isinstance(table, TableState)}
+        """A materialization for each external table that was loaded, unless Dagster has recorded its head."""
+        results = ((spec.key, self._result_for(spec)) for spec in specs)
+        seen = {key: table for key, table in results if isinstance(table, TableState)}
         latest, events = dagster_internals.latest_materializations(instance, list(seen)), []
         for key, table in seen.items():
             is_known = key in latest and (latest[key].tags or {}).get(DATA_VERSION) == str(table.head)
@@ -77,10 +80,10 @@ class Tables:
                 events.append(materialization(key, table.head, metadata))
         return events
 
-    def _answer_for(self, spec: dg.AssetSpec) -> TableState | IPSError | None:
+    def _result_for(self, spec: dg.AssetSpec) -> TableState | IPSError | None:
         catalog = catalog_in(spec.metadata)
         try:
             name = catalog.resolved_name() if catalog else self._catalogs.own.name
         except IPSError as error:
             return error
-        return self._answers.get((name, spec.metadata.get(TABLE, "")))
+        return self._results.get((name, spec.metadata.get(TABLE, "")))
