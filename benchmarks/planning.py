@@ -10,7 +10,8 @@ from pyspark.sql import DataFrame, functions as F
 from benchmarks.meter import Cost, in_turns, measure
 from benchmarks.report import Table
 from benchmarks.site import Site
-from dagster_ips.query.plan.derived_plan import derive_plan
+from dagster_ips import Auto
+from dagster_ips.engine.planning import derive_plan
 from dagster_ips.query.read.parsing import parse_query
 
 Function = Callable[[DataFrame], DataFrame]
@@ -64,7 +65,7 @@ def _compare(site: Site, function: Function) -> list[str]:
 
     def read() -> object:
         query = parse_query(site.spark, {"t": table.schema}, call)
-        return query.digest, derive_plan(query).shape
+        return query.digest, derive_plan(query, Auto()).shape
 
     for turn in range(_WARM_UP_ROUNDS + _ROUNDS):
         for name, contender in in_turns([("planning", plan), ("reading", read)], turn):

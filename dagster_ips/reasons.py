@@ -31,7 +31,6 @@ class Cause(Enum):
     LOOKUP_CHANGED = auto()
     FULL_IS_CHEAPER = auto()
     SCHEMA_ALTERS_ROWS = auto()
-    WRONG_FROM_MISFIT = auto()
     LIBRARY_FAULT = auto()
 
 
@@ -44,7 +43,7 @@ class Reason:
 
 
 class NeedsFallback(Exception):
-    """Raised during analysis when the batch cannot be applied incrementally."""
+    """Raised while a batch is computed, when its rows show that it cannot be applied incrementally."""
 
     def __init__(self, cause: Cause, text: str) -> None:
         super().__init__(text)
@@ -52,12 +51,19 @@ class NeedsFallback(Exception):
 
 
 class BrokenInvariant(Exception):
-    """The derived plan did something that a right plan never does. The message says what."""
+    """The derived plan did something that a correct plan never does. The message says what."""
 
 
-class NotIncremental(NeedsFallback):
-    """No incremental plan can be proved right for the query. `why` speaks of the query as "it"."""
+class NotIncremental(Exception):
+    """No incremental plan can be derived from the query. A declared strategy is trusted in its place.
+
+    `why` continues a sentence about the query, as in "it has the operator MapInPandas".
+    """
 
     def __init__(self, why: str) -> None:
-        super().__init__(Cause.QUERY_NOT_INCREMENTAL, f"the query is not incremental, as {why}")
+        super().__init__(f"the query is not incremental, as {why}")
         self.why = why
+
+
+class NeverIncremental(NotIncremental):
+    """The query is known to give wrong rows when it runs in batches, so no strategy is trusted with it."""

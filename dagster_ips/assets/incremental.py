@@ -27,8 +27,6 @@ VERIFY_CHECK = "dagster_ips/verify"
 """The metadata key that marks a check as too expensive to run with each batch."""
 CODE_DIGEST = "dagster_ips_code_digest"
 """On a function that the library builds from SQL, the attribute that holds the digest of the SQL."""
-SQL_VERSION = "dagster_ips_sql_version"
-"""On such a function, the attribute that holds its default code version."""
 
 _DEFINED: WeakValueDictionary[int, Incremental] = WeakValueDictionary()
 
@@ -51,12 +49,10 @@ class Incremental:
 
     def with_spec(self, spec: dg.AssetSpec) -> Incremental:
         """A copy with the spec's key and code version, which Dagster can change after decoration."""
-        version = spec.code_version
         definition = replace(
             self.definition,
             owner=spec.key.to_user_string(),
-            code_version=version,
-            is_version_from_sql=version is not None and version == getattr(self.function, SQL_VERSION, None),
+            code_version=spec.code_version,
             code_digest=self._code_digest if self.definition.output else None,
         )
         return replace(self, definition=definition)

@@ -11,13 +11,12 @@ from pydantic import NonNegativeFloat, PositiveInt
 
 from dagster_ips.arguments import check_table_name, check_upkeep_switch, validate
 from dagster_ips.batch.catalogs import CatalogConfig
+from dagster_ips.engine.columns import mapping_for
 from dagster_ips.engine.strategies.auto import Auto
 from dagster_ips.engine.strategies.base import Strategy
-from dagster_ips.engine.strategies.columns import mapping_for
 from dagster_ips.engine.strategies.external_write import ExternalWrite
 from dagster_ips.errors import DefinitionError
 from dagster_ips.iceberg import schema
-from dagster_ips.iceberg.cursor import Cursor
 from dagster_ips.iceberg.fingerprint import Fingerprint, SourceFingerprint
 from dagster_ips.iceberg.schema import Fields
 from dagster_ips.spark.audits import Audit
@@ -126,8 +125,6 @@ class Definition:
     """The sources that the function takes as `Changes`."""
     fallback: Literal["full_refresh", "fail"] = "full_refresh"
     code_version: str | None = None
-    is_version_from_sql: bool = False
-    """The code version is a hash of the SQL, which the user did not choose."""
     code_digest: str | None = None
     """A digest of the function's code.
 
@@ -161,7 +158,7 @@ class Definition:
                 "Remove the strategy, move the other sources to lookups, or use RecomputeKeys on the join "
                 "key."
             )
-        if strategy.recomputes and self.ignores_deletes:
+        if strategy.recomputed_by and self.ignores_deletes:
             return (
                 f"{name} recomputes from the rows that the source still has, so it would erase the history "
                 "that deletes='ignore' keeps. Use MergeAggregates, MergeRows, ApplyChanges or AppendRows."
@@ -212,13 +209,12 @@ class Definition:
         """Whether the target may hold more than its sources can rebuild."""
         return self.starts_late or self.ignores_deletes
 
-    def range_columns(self, name: str, fields: Fields, cursor: Cursor | None = None) -> list[str]:
+    def range_columns(self, name: str, fields: Fields) -> list[str]:
         """A source's columns to report ranges for: those asked for, and the one behind the strategy's."""
         source, needed = self.sources[name], self.strategy.range_column
         names = list(source.range_columns)
         if needed:
-            lineage = cursor.verdict.columns.get(name, {}) if cursor and cursor.verdict else {}
-            mapped = mapping_for({**source.columns, **lineage}, needed)
+            mapped = mapping_for(source.columns, needed)
             if path := base_column(fields, mapped) if mapped else schema.find(fields, needed):
                 names.append(".".join(path))
         return list(dict.fromkeys(names))

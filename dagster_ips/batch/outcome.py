@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 
 from dagster_ips.batch.capture.reading import SourceInput
 from dagster_ips.batch.decide.decision import Mode, Plan
+from dagster_ips.batch.verdict import Verdict, verdict_for
 from dagster_ips.iceberg.cursor import Cursor
 from dagster_ips.iceberg.extent import Volume
-from dagster_ips.iceberg.fingerprint import Verdict
 from dagster_ips.iceberg.ranges import ChangeRange
 from dagster_ips.iceberg.table import TableState
 from dagster_ips.phases import Phase
@@ -59,26 +59,18 @@ class Outcome:
     changed_values: PartitionValues | None = None
     audits: tuple[AuditResult, ...] = ()
     explanation: str | None = None
-    """Under `Auto`, the derived plan in words."""
+    """How the target is maintained, in words."""
     estimate: str | None = None
-    """Under `Auto`, how the cost of an incremental batch compared with that of a full refresh."""
-    judged: Verdict | None = None
-    """Under a declared strategy, the verdict of this batch, if the function was called."""
-    row_warnings: Sequence[str] = ()
-    """What the strategy found in the batch's rows."""
+    """How the cost of an incremental batch compared with that of a full refresh."""
+    warnings: Sequence[str] = ()
+    """What the user should know of the batch's rows."""
     upkeep: Sequence[str] = ()
     """What upkeep did before the batch."""
     seconds: Mapping[Phase, float] = field(default_factory=dict)
 
     @property
     def verdict(self) -> Verdict | None:
-        return self.judged or (self.cursor.verdict if self.cursor else None)
-
-    @property
-    def warnings(self) -> list[str]:
-        verdict = self.verdict
-        misfit = [verdict.text] if verdict and verdict.result == "cannot fit" else []
-        return [*misfit, *dict.fromkeys(self.row_warnings)]
+        return verdict_for(self.plan.definition.strategy, self.cursor.query if self.cursor else None)
 
     @property
     def cost_warning(self) -> str | None:

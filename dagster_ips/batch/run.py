@@ -9,10 +9,12 @@ from dataclasses import replace
 from dagster_ips.batch import pins, upkeep
 from dagster_ips.batch.capture.inputs import Function, Inputs
 from dagster_ips.batch.capture.reading import Reader
-from dagster_ips.batch.compute.analysis import analyze
+from dagster_ips.batch.compile.compilation import compile_batch, needs_function
+from dagster_ips.batch.compile.query_reader import QueryReader
+from dagster_ips.batch.compute.computation import Computed, compute
 from dagster_ips.batch.decide.decision import Mode, Plan, decide
 from dagster_ips.batch.decide.pending import Request
-from dagster_ips.batch.definition import Definition
+from dagster_ips.batch.definition import Definition, Output
 from dagster_ips.batch.environment import Environment
 from dagster_ips.batch.outcome import Outcome
 from dagster_ips.batch.write.execution import execute, execute_external
@@ -28,7 +30,7 @@ from dagster_ips.fault_points import FaultPoint, reach
 from dagster_ips.iceberg import history, polling, retries
 from dagster_ips.iceberg.table import TableState
 from dagster_ips.phases import Phase
-from dagster_ips.reasons import Cause, Reason
+from dagster_ips.reasons import Cause, NeedsFallback, Reason
 from dagster_ips.spark.audits import AuditError
 from dagster_ips.spark.partitions import Partitions
 
@@ -128,8 +130,7 @@ def _run_batch(
             )
         if plan.mode is Mode.NOOP:
             pins.pin(env, definition, plan.sources)
-            if not plan.is_unjudged:
-                return Outcome.of_nothing(plan)
+            return Outcome.of_nothing(plan)
         with (
             env.translating_errors(definition.table),
             Reader(env, definition.owner, definition.table) as reader,
@@ -171,23 +172,34 @@ def _run_batch(
 
 
 def _apply(inputs: Inputs, function: Function) -> Outcome:
-    """Analyse, decide and execute."""
-    env, output = inputs.env, inputs.plan.definition.output
+    """Compile, compute and write a batch. If it cannot be incremental, it is decided again, once."""
+    env, plan, output = inputs.env, inputs.plan, inputs.plan.definition.output
     if output is None:
         return execute_external(inputs, function)
-    analysis = analyze(inputs, output, function)
-    if analysis.obstacle:
-        plan = decide(inputs.plan, env.sessions.time_zone(), obstacle=analysis.obstacle)
-        inputs = Inputs(inputs.reader, _accepted(env, plan), earlier=inputs)
-        analysis = analyze(inputs, output, function, earlier=analysis)
-    if analysis.obstacle:
+    if not needs_function(inputs):
+        return execute(inputs, output, Computed.cursor_only(plan))
+    queries = QueryReader(inputs.reader, plan.definition, inputs.tables, function, plan.cursor)
+    result = _compile_and_compute(inputs, output, queries)
+    if isinstance(result, Reason):
+        fallback = decide(plan, env.sessions.time_zone(), obstacle=result)
+        inputs = Inputs(inputs.reader, _accepted(env, fallback), earlier=inputs)
+        result = _compile_and_compute(inputs, output, queries)
+    if isinstance(result, Reason):
         raise FallbackError(
-            f"{inputs.plan.definition.table}: the batch needs a full refresh, as {inputs.plan.reason.text}. "
-            f"But that cannot be done either, as {analysis.obstacle.text}. Nothing was changed."
+            f"{plan.definition.table}: the batch needs a full refresh, as {inputs.plan.reason.text}. "
+            f"But that cannot be done either, as {result.text}. Nothing was changed."
         )
-    if inputs.plan.mode is Mode.NOOP:
-        return replace(Outcome.of_nothing(inputs.plan), judged=analysis.verdict)
-    return execute(inputs, output, analysis)
+    return execute(inputs, output, result)
+
+
+def _compile_and_compute(inputs: Inputs, output: Output, queries: QueryReader) -> Computed | Reason:
+    compiled = compile_batch(inputs, output, queries)
+    if isinstance(compiled, Reason):
+        return compiled
+    try:
+        return compute(inputs, output, compiled)
+    except NeedsFallback as needed:
+        return needed.reason
 
 
 def _accepted(env: Environment, plan: Plan) -> Plan:

@@ -24,7 +24,7 @@ from dagster_ips.operations.verify.command import Verification
 
 _COLOURS = {
     **dict.fromkeys(("up to date", "noop", "equal", "ok"), "green"),
-    **dict.fromkeys(("refused", "error", "different", "cannot fit", "failed"), "red"),
+    **dict.fromkeys(("refused", "error", "different", "failed"), "red"),
 }
 _DIFFERENCE_REMEDY = (
     "Check that the function is deterministic and fits its strategy, and whether its cursor was reset. "

@@ -19,12 +19,12 @@ from dagster_ips.components.attributes import (
     StrategyAttributes,
 )
 from dagster_ips.components.base import Scalar
+from dagster_ips.engine.strategies.external_write import ExternalWrite
 from dagster_ips.components.query import asset_function
 from dagster_ips.components.scaffolding import AssetScaffolder
 from dagster_ips.components.schedule import SCHEDULED_TAG, ScheduleAttributes, VerifyAttributes
 from dagster_ips.components.sql_text import SqlText
 from dagster_ips.components.tables import TableComponent
-from dagster_ips.engine.strategies.auto import Auto
 from dagster_ips.errors import DefinitionError
 
 
@@ -100,7 +100,8 @@ class IncrementalAssetComponent(TableComponent):
         text = SqlText.load(self.query, context.path, f"{origin} (query)")
         ranges = {name: source.range_columns for name, source in sources.items()}
         arguments = self.asset_arguments()
-        version = None if isinstance(strategy, Auto) else text.version  # Auto compares the query's plan.
+        # Under any other strategy, a batch notices an edit by the query's plan.
+        version = text.version if isinstance(strategy, ExternalWrite) else None
         if self.schedule:
             arguments["tags"][SCHEDULED_TAG] = "true"
         if self.backfill_policy:

@@ -13,7 +13,7 @@ from typing import Any
 from pyspark.errors import AnalysisException
 from pyspark.sql import DataFrame, types as T
 
-from dagster_ips.assets.incremental import CODE_DIGEST, SQL_VERSION
+from dagster_ips.assets.incremental import CODE_DIGEST
 from dagster_ips.batch.capture.changes import Changes
 from dagster_ips.components.sql_text import SqlText, Token, sql_error
 from dagster_ips.engine.strategies.auto import Auto
@@ -88,8 +88,7 @@ def asset_function(
     query.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
         [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, annotation=h) for name, h in hints.items()]
     )
-    setattr(query, CODE_DIGEST, f"SQL:{text.version if is_auto else text.version_in_any_case}")
-    setattr(query, SQL_VERSION, text.version)
+    setattr(query, CODE_DIGEST, f"SQL:{text.version}")
     return query
 
 
@@ -159,7 +158,7 @@ def _bind(parameter: _Parameter, given: Changes, views: Sequence[DataFrame], str
     values = UNBOUNDED
     # The range of the change applies only if the view holds nothing but changed rows. Otherwise the view also
     # has unchanged rows, of a recomputed key or of a merge that reads them again.
-    if (given.is_append_only or not strategy.takes_one_source) and not strategy.recomputes:
+    if (given.is_append_only or not strategy.takes_one_source) and not strategy.recomputed_by:
         changed = given.ranges[parameter.column]
         values = UNBOUNDED if changed.is_empty else changed
     value = getattr(values, parameter.part)
@@ -170,8 +169,8 @@ def _bind(parameter: _Parameter, given: Changes, views: Sequence[DataFrame], str
     column = union(rows.selectExpr(f"{sql.quote(*path)} AS value") for rows in views)
     column_type = column.schema[0].dataType
     # An unknown bound is computed with a Spark job. A query that tests the bound for NULL gets NULL instead,
-    # unless the strategy recomputes old rows.
-    if value is None and (strategy.recomputes or not parameter.is_tested_for_null):
+    # unless the strategy.recomputed_by old rows.
+    if value is None and (strategy.recomputed_by or not parameter.is_tested_for_null):
         end = "min" if parameter.part == "lower" else "max"
         (found,) = column.selectExpr(
             f"{end}({sql.stored_value('value', iceberg_type(column_type))})"

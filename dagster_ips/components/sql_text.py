@@ -81,11 +81,6 @@ class SqlText:
         """A hash that is the same for statements that differ only in layout and comments."""
         return digest([token.text for token in self.code])
 
-    @property
-    def version_in_any_case(self) -> str:
-        """Like `version`, and also the same for keywords and names in another letter case."""
-        return digest([token.text if token.type == "string" else token.text.lower() for token in self.code])
-
     def mentions(self, name: str) -> bool:
         names = (token.text.strip("`") for token in self.tokens if token.type in ("word", "quoted"))
         return name.lower() in map(str.lower, names)

@@ -16,6 +16,7 @@ from dagster_ips.iceberg import cursor as cursors, icdc, refs
 from dagster_ips.iceberg.cursor import Cursor, Position
 from dagster_ips.iceberg.fingerprint import Stored
 from dagster_ips.iceberg.icdc import ICDCTable
+from dagster_ips.iceberg.migrations import migrate
 from dagster_ips.iceberg.table import TableState
 
 VERSION = 2
@@ -65,7 +66,7 @@ class SavedCapture(Stored):
                     f"{fields.get('cursor_table')}: the capture has format version {fields['version']}, and "
                     f"this release reads up to {VERSION}. Upgrade dagster-ips."
                 )
-            fields |= {"version": VERSION, "cursor": cursors.migrate(fields["cursor"])}
+            fields |= {"version": VERSION, "cursor": migrate(fields["cursor"])}
             saved = cls.model_validate_json(json.dumps(fields))
             if SOURCE in saved.cursor.sources:
                 return saved

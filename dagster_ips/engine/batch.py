@@ -1,4 +1,4 @@
-"""What a strategy is given. Nothing here can write to a table."""
+"""What a writer knows of one batch. Nothing here can write to a table."""
 
 from __future__ import annotations
 
@@ -12,24 +12,20 @@ from dagster_ips.iceberg.bounds import Bounds
 from dagster_ips.iceberg.ranges import ChangeRange
 from dagster_ips.iceberg.schema import Field
 from dagster_ips.iceberg.table import TableState
-from dagster_ips.query.query import Query
 from dagster_ips.spark.delta import Delta
+from dagster_ips.spark.keys import KeySet, profile
+from dagster_ips.spark.rows import materialize
 from dagster_ips.spark.target import Target
 from dagster_ips.spark.tuning import Tuning
 
 
-class MappedSource(Protocol):
-    """A source, and how a strategy's columns are computed from it."""
+class BatchSource(Protocol):
+    """One source in one batch: its `old` rows, its `new` rows, and the `change` between them."""
 
     name: str
     table: TableState
     columns: Mapping[str, str]
-    """From `Source(columns=)` and, in a batch, from the query's lineage."""
-
-
-class Input(MappedSource, Protocol):
-    """One source in one batch: its `old` rows, its `new` rows, and the `change` between them."""
-
+    """From `Source(columns=)`: SQL that computes a target column from this source."""
     changed_size: int
     """The number of rows in the files that changed."""
 
@@ -65,8 +61,7 @@ class Input(MappedSource, Protocol):
 @dataclass(frozen=True, kw_only=True)
 class Batch:
     table: str
-    sources: Sequence[Input]
-    query: Query
+    sources: Sequence[BatchSource]
     target: Target
     tuning: Tuning
     watermarks: tuple[int | None, int | None]
@@ -79,8 +74,10 @@ class Batch:
     """The strategy's state table, which has no rows unless `Strategy.state_role` asks for one."""
     is_exact: bool = False
     """The stored rows are known to be the derived plan's own, so only that plan can break an invariant."""
+    volatile_columns: frozenset[str] = frozenset()
+    """In lower case, the columns that differ in each call, such as a load time. They decide no tie."""
     warnings: list[str] = field(default_factory=list)
-    """A strategy adds what the user should know of this batch's rows."""
+    """A writer adds what the user should know of this batch's rows."""
 
     @property
     def changed_size(self) -> int:
@@ -89,3 +86,24 @@ class Batch:
     @property
     def is_small(self) -> bool:
         return self.changed_size <= self.tuning.small_batch_rows
+
+    def profile_keys(self, keys: DataFrame, columns: Sequence[str], *, reads_sources: bool = False) -> KeySet:
+        """The `KeySet` by which the target is read, and with `reads_sources` the sources too.
+
+        A column that partitions one of those tables is listed by value, as a range would skip few files.
+        """
+        tables = [self.target.state, *(source.table for source in self.sources if reads_sources)]
+        by_value = {
+            path[0].lower()
+            for table in filter(None, tables)
+            for path, column in table.fields.items()
+            if any(
+                part.get("source-id") == column.id and part["transform"] == "identity" for part in table.spec
+            )
+        }
+        exact = [i for i, name in enumerate(columns) if name.lower() in by_value]
+        return profile(keys, self.tuning, exact=exact, is_small=self.is_small)
+
+    def few_keys(self, keys: DataFrame) -> KeySet:
+        """The `KeySet` of keys that are expected to be few, whatever the size of the batch."""
+        return profile(materialize(keys), self.tuning, is_small=True)

@@ -11,12 +11,13 @@ from typing import Any
 from pydantic import Field
 
 from dagster_ips.errors import CursorError
-from dagster_ips.iceberg.fingerprint import Fingerprint, QueryFingerprint, Stored, Verdict, from_version_1
+from dagster_ips.iceberg.fingerprint import Fingerprint, QueryFingerprint, Stored
 from dagster_ips.iceberg.history import COMPACTION
+from dagster_ips.iceberg.migrations import migrate
 from dagster_ips.iceberg.schema import flatten
 from dagster_ips.iceberg.table import Snapshot, TableState, index_snapshots, read_metadata
 
-VERSION = 2
+VERSION = 3
 PREFIX = "dagster-ips.cursor."
 MALFORMED = (ValueError, KeyError, TypeError, AttributeError, SyntaxError)
 """What reading JSON of the wrong shape can raise."""
@@ -101,9 +102,7 @@ class Cursor(Stored):
     definition: Fingerprint
     lookups: dict[str, LookupPosition] = Field(default_factory=dict)
     query: QueryFingerprint | None = None
-    """If a derived plan maintains the target."""
-    verdict: Verdict | None = None
-    """Under a declared strategy."""
+    """`None` where the library writes no rows: for a consumer, and under `ExternalWrite`."""
     states: dict[str, StatePosition] = Field(default_factory=dict)
     """By the state table's name."""
     row_audits: str | None = None
@@ -114,7 +113,7 @@ class Cursor(Stored):
     is_exact: bool = False
     """The target is known to hold just what the function gave: no adoption, reset or outside write."""
     keeps_history: bool | None = None
-    """Whether a partial target does hold more than that. `None` if an earlier release wrote the cursor."""
+    """Whether a partial target does hold more than that. If `None`, the sources' history decides."""
     last_rewrite: str | None = None
     """Changes with each batch that computed old rows again, as after an edit or in a backfill."""
     is_asset: bool = True
@@ -125,15 +124,6 @@ class Cursor(Stored):
     @property
     def watermark(self) -> int | None:
         return least_watermark(self.sources.values())
-
-    @property
-    def function(self) -> QueryFingerprint | None:
-        """The fingerprint of the function that wrote the rows. Release 0.1.0 recorded none."""
-        return self.query or (self.verdict.query if self.verdict else None)
-
-    @property
-    def is_mixed(self) -> bool:
-        return bool(self.verdict and self.verdict.is_mixed and not self.verdict.is_derived)
 
     def replaced_properties(self, table: TableState) -> list[str]:
         return [key for name in self.previous_owners if (key := PREFIX + name) in table.properties]
@@ -162,20 +152,6 @@ class CursorLookup:
     """The name under which the cursor was found."""
     depth: int = 0
     """How many snapshots have been committed on top of it."""
-
-
-def migrate(fields: dict[str, Any]) -> dict[str, Any]:
-    """A cursor's JSON fields in the current format, from any earlier one."""
-    if fields["version"] == 1:
-        tables = {name: position["table"] for name, position in fields["sources"].items()}
-        fields = {**fields, "version": 2, "definition": from_version_1(fields["definition"], tables)}
-    # Release 0.2.0 kept the config beside a verdict's query, and showed a reset by what it left out.
-    if (verdict := fields.get("verdict")) and "settings" not in (query := verdict["query"]):
-        query.setdefault("config", verdict.get("config"))
-        query.setdefault("is_accepted", query["config"] is None)
-    if (query := fields.get("query")) and not query["engine"]:
-        query["is_accepted"] = True
-    return fields
 
 
 def parse(table: str, owner: str, text: str) -> Cursor:

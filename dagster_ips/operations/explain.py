@@ -14,13 +14,11 @@ from dagster_ips.batch.compile.derivation import derive
 from dagster_ips.batch.compile.query_reader import QueryReader
 from dagster_ips.batch.definition import Output
 from dagster_ips.batch.environment import Environment
-from dagster_ips.batch.verdict import judge
-from dagster_ips.engine.strategies.auto import Auto
+from dagster_ips.batch.verdict import verdict_for
 from dagster_ips.errors import IPSError
 from dagster_ips.iceberg import cursor as cursors
 from dagster_ips.operations.project import Asset, Defs, Key, Project
 from dagster_ips.operations.run_context import as_in_a_run
-from dagster_ips.query.read.parsing import ParsedQuery
 
 
 @dataclass(frozen=True)
@@ -31,10 +29,11 @@ class Explanation:
     table: str
     strategy: str
     result: str
-    """`incremental`, `full` if each batch is a full refresh, `declared`, `refused` or `error`."""
+    """`incremental`, `full` (each batch is a full refresh), `declared` (the strategy is trusted), `refused`
+    or `error`."""
     text: str
     verdict: str | None = None
-    """Under a declared strategy: `fits`, `cannot fit` or `unknown`. The text starts with the reason."""
+    """Under a declared strategy: `fits` if the library can vouch for the rows, and otherwise `unknown`."""
 
     def __str__(self) -> str:
         return f"{self.asset_key}: {self.result}, {self.strategy}\n{self.text}"
@@ -43,7 +42,7 @@ class Explanation:
 def explain(
     defs: Defs, asset_key: Key | None = None, *, config: Mapping[str, Any] | None = None
 ) -> tuple[Explanation, ...]:
-    """Describe how each query is maintained, what would make that cheaper, and whether its strategy fits.
+    """Describe how each query is maintained, and what would make that cheaper.
 
     It starts Spark and calls the function on placeholders. It reads no row and writes nothing.
 
@@ -103,32 +102,19 @@ def _explain(env: Environment, asset: Asset, given: Mapping[str, Any]) -> tuple[
     cursor = cursors.find_latest(target, definition.owners).cursor if target else None
     with env.translating_errors(definition.table), Reader(env, definition.owner, definition.table) as reader:
         queries = QueryReader(reader, definition, tables, asset.incremental.bind(given), cursor)
-        derivation = derive(queries)
-        if isinstance(derivation.error, AnalysisException):
-            raise derivation.error
-        stored_rows = target.total(target.head, "total-records") if target else 0
-        if isinstance(definition.strategy, Auto):
-            is_adopted = bool(stored_rows) and not (cursor and cursor.sources)
-            if refusal := derivation.refusal(definition, is_adopted=is_adopted):
-                return "refused", refusal, None
-            return (
-                "incremental" if derivation.plan else "full",
-                derivation.text + _on_row_audits(definition.output),
-                None,
-            )
-        if isinstance(queries.now, ParsedQuery):
-            definition.strategy.check(definition.table, [], queries.now.output)
-        judgement = judge(queries, target_rows=stored_rows, may_reuse=False)
-    verdict = judgement.verdict
-    if judgement.is_refusal:
-        return "refused", verdict.text, verdict.result
-    heading = (
-        "The derived plan:" if verdict.is_derived else "The declared strategy maintains it. Under Auto():"
-    )
-    role = None if verdict.is_derived else definition.strategy.state_role
-    own = f"\nIt remembers the feed's {role} in a state table." if role else ""
-    own += _on_row_audits(definition.output)
-    return "declared", f"{verdict.text}{own}\n{heading}\n{derivation.text}", verdict.result
+        has_rows = bool(target and target.total(target.head, "total-records"))
+        derivation = derive(queries, is_adopted=has_rows and not (cursor and cursor.sources))
+        if derivation.failure and isinstance(derivation.failure.__cause__, AnalysisException):
+            raise derivation.failure.__cause__
+        verdict = verdict_for(definition.strategy, derivation.fingerprint)
+        if derivation.refusal:
+            return "refused", derivation.refusal, "unknown" if verdict else None
+        lines = [verdict.text] if verdict else []
+        lines.append(derivation.explain(queries))
+    if role := definition.strategy.state_role:
+        lines.append(f"It remembers the feed's {role} in a state table.")
+    result = "incremental" if derivation.plan else "declared" if derivation.is_trusted else "full"
+    return result, "\n".join(lines) + _on_row_audits(definition.output), verdict.result if verdict else None
 
 
 def _on_row_audits(output: Output) -> str:

@@ -10,6 +10,7 @@ from dagster_ips.batch.decide.decision import Mode, Plan, changed_definition
 from dagster_ips.batch.decide.pending import Request, SourceSpan
 from dagster_ips.batch.environment import Environment
 from dagster_ips.batch.state import state_tables
+from dagster_ips.batch.verdict import verdict_for
 from dagster_ips.engine.strategies.append_rows import AppendRows
 from dagster_ips.engine.strategies.auto import Auto
 from dagster_ips.iceberg.capture import capture
@@ -52,7 +53,7 @@ class AssetPlan:
     sources: tuple[PlannedChange, ...] = ()
     notes: tuple[str, ...] = ()
     verdict: str | None = None
-    """Under a declared strategy, as the last batch found it: `fits`, `cannot fit` or `unknown`."""
+    """Under a declared strategy, `fits` if the library vouches for the last batch's rows, or `unknown`."""
     verdict_reason: str = ""
 
 
@@ -60,7 +61,7 @@ def plan(defs: Defs, asset_key: Key | None = None, *, full_refresh: bool = False
     """Work out the next batch of incremental assets. It changes nothing.
 
     A cause of fallback that lies in the function's output shows only in a run. Spark is started only before
-    the first run of an `Auto` asset with `start` or `deletes="ignore"`, whose query may be refused.
+    the first run of an asset with `start` or `deletes="ignore"`, whose query may be refused.
 
     Args:
         defs: The definitions, or a list of several code locations'.
@@ -106,7 +107,8 @@ def _is_unread(batch: Plan) -> bool:
     """Whether this is the first run of a partial target, which serves only some queries."""
     return (
         batch.cursor is None
-        and batch.is_derived
+        and batch.definition.output is not None
+        and not batch.definition.strategy.recomputed_by
         and batch.definition.is_partial
         and batch.mode is not Mode.REFUSED
     )
@@ -121,19 +123,15 @@ def _first_refusal(env: Environment, asset: Asset, batch: Plan) -> str | None:
 
 
 def _verdict(batch: Plan) -> tuple[str | None, str]:
-    definition, cursor = batch.definition, batch.cursor
-    if definition.output is None or isinstance(definition.strategy, Auto):
-        return None, ""
-    verdict = cursor.verdict if cursor and not changed_definition(definition, cursor, None) else None
-    if verdict is None or not verdict.query.has_code(definition.code_digest or ""):
-        return "unknown", "No batch has read this query yet. `dagster-ips explain` does so now."
-    return verdict.result, verdict.text
+    is_current = not (batch.has_new_code or changed_definition(batch.definition, batch.cursor, None))
+    verdict = verdict_for(batch.definition.strategy, batch.query if is_current else None)
+    return (verdict.result, verdict.text) if verdict else (None, "")
 
 
 def _change(env: Environment, batch: Plan, source: SourceSpan) -> PlannedChange:
     table, start, end = source.table, source.from_snapshot, source.to_snapshot
     change = env.lake_of(table).with_retries(table.name, lambda: capture(Manifests(table), start, end))
-    columns = batch.definition.range_columns(source.name, table.fields, batch.cursor) if change.sides else []
+    columns = batch.definition.range_columns(source.name, table.fields) if change.sides else []
     return PlannedChange(
         name=source.name,
         table=table.name,
@@ -156,11 +154,13 @@ def _notes(batch: Plan, changes: tuple[PlannedChange, ...]) -> Iterator[str]:
     if changes and batch.is_capped:
         yield "This batch stops short of the head. The same run goes on with more batches."
     may_remove = not all(change.is_append_only for change in changes) and not definition.ignores_deletes
-    if may_remove and isinstance(definition.strategy, AppendRows) and not batch.is_derived:
+    if may_remove and isinstance(definition.strategy, AppendRows) and batch.query and batch.query.doubt:
         yield "Files were removed or rewritten. If rows went with them, AppendRows takes the fallback."
     if _is_unread(batch):
         yield "The run refuses a query that needs a source's old rows. See `dagster-ips explain`."
-    elif batch.mode is Mode.INCREMENTAL and batch.is_derived and not definition.is_partial:
+    elif (
+        batch.mode is Mode.INCREMENTAL and isinstance(definition.strategy, Auto) and not definition.is_partial
+    ):
         yield "The run reads the query, and may then choose a full refresh. See `dagster-ips explain`."
     if batch.has_new_code and batch.reason.cause is Cause.NEW_SNAPSHOTS and not definition.is_partial:
         yield "The function was edited, so the run rebuilds the target if its query differs."

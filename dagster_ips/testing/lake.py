@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import tempfile
 import uuid
-import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -54,7 +53,7 @@ class CheckResult:
     incremental_batches: int
     """The other batches were full refreshes, as the first batch of each history is."""
     verdict: str | None
-    """Under a declared strategy: `fits`, `cannot fit` or `unknown`."""
+    """Under a declared strategy: `fits` if the library can vouch for the rows, and otherwise `unknown`."""
 
 
 class ThrowawayLake:
@@ -164,8 +163,6 @@ class ThrowawayLake:
                 for history in generator.histories(sizes, deletable, histories, seed):
                     _assert_history_passes(replay, history)
             verdict = replay.outcomes[-1].verdict
-            if verdict and verdict.result == "cannot fit":
-                warnings.warn(f"{definition.table}: {verdict.text}", stacklevel=1)
             result = verdict.result if verdict else None
             return CheckResult(len(replay.outcomes), replay.incremental_batches, result)
 

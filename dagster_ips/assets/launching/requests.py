@@ -28,7 +28,7 @@ def planned_inputs(env: Environment, plan: Plan, has_time: Callable[[], bool]) -
     for source in plan.sources:
         columns = []
         if plan.mode is not Mode.REFUSED and has_time():
-            columns = plan.definition.range_columns(source.name, source.table.fields, plan.cursor)
+            columns = plan.definition.range_columns(source.name, source.table.fields)
             columns = columns or default_range_columns(source.table, source.definition.event_time)
         inputs[source.name] = {
             "from_snapshot": snapshot_text(source.from_snapshot),

@@ -15,8 +15,9 @@ from dagster_ips.batch.capture.reading import Reader, SourceInput
 from dagster_ips.batch.capture.watermarks import positions
 from dagster_ips.batch.decide.decision import Mode, Plan
 from dagster_ips.iceberg.cursor import Cursor, Layout, LookupPosition, Position, least_watermark
+from dagster_ips.iceberg.fingerprint import QueryFingerprint
 from dagster_ips.iceberg.table import TableState
-from dagster_ips.query.query import Scope
+from dagster_ips.query.calls import Scope
 
 Function = Callable[[Mapping[str, DataFrame | Changes]], object]
 """The user's function, given its sources and lookups by name."""
@@ -28,8 +29,6 @@ class Inputs:
     def __init__(self, reader: Reader, plan: Plan, earlier: Inputs | None = None) -> None:
         """`earlier` holds the incremental attempt that this full refresh replaces, whose reads are reused."""
         self.reader, self.env, self.plan = reader, reader.env, plan
-        self.is_exact = plan.mode is Mode.FULL or plan.is_exact
-        """For the next cursor. The analysis may learn better."""
         self.lookup_tables: dict[str, TableState] = {
             name: earlier.lookup_tables[name] if earlier else self.env.load(lookup)
             for name, lookup in plan.definition.lookups.items()
@@ -42,7 +41,7 @@ class Inputs:
                 span,
                 is_full=plan.mode is Mode.FULL,
                 batch_id=plan.batch_id,
-                range_columns=plan.definition.range_columns(span.name, span.table.fields, plan.cursor),
+                range_columns=plan.definition.range_columns(span.name, span.table.fields),
             )
             for i, span in enumerate(plan.sources)
         ]
@@ -81,6 +80,16 @@ class Inputs:
         before, after = zip(*self.positions.values(), strict=True)
         return least_watermark(before), least_watermark(after)
 
+    @property
+    def has_work(self) -> bool:
+        """Whether a source's rows have changed, or the watermark has moved and may release some."""
+        before, after = self.watermarks
+        return self.has_changed_rows or (self.plan.definition.strategy.needs_watermark and before != after)
+
+    @property
+    def has_changed_lookup(self) -> bool:
+        return any(lookup.has_changed for lookup in self.lookup_positions.values())
+
     @cached_property
     def lookup_positions(self) -> dict[str, LookupPosition]:
         return lookup_positions(self.env, self.plan, self.lookup_tables)
@@ -109,8 +118,18 @@ class Inputs:
             arguments[source.name] = changes if takes_changes else changes.rows
         return arguments
 
-    def next_cursor(self, target: TableState | None = None, layout: Layout | None = None) -> Cursor:
-        """The cursor after this batch. With no `target`, it gets its place when it is committed."""
+    def next_cursor(
+        self,
+        target: TableState | None = None,
+        *,
+        layout: Layout | None = None,
+        query: QueryFingerprint | None = None,
+        is_exact: bool = False,
+    ) -> Cursor:
+        """The cursor after this batch, without its state tables, which get their snapshots when written.
+
+        With no `target`, the cursor gets its place when it is committed.
+        """
         plan = self.plan
         time_zone = self.env.sessions.time_zone() or (
             plan.cursor.definition.time_zone if plan.cursor else None
@@ -121,12 +140,10 @@ class Inputs:
             sources={name: after for name, (_, after) in self.positions.items()},
             definition=plan.definition.fingerprint(time_zone),
             lookups=self.lookup_positions,
-            query=plan.cursor.query if plan.cursor and plan.mode is not Mode.FULL else None,
-            verdict=plan.cursor.verdict if plan.cursor and plan.mode is not Mode.FULL else None,
-            states=plan.cursor.states if plan.cursor and plan.mode is not Mode.FULL else {},
+            query=query,
             layout=layout,
             is_partial=plan.definition.is_partial,
-            is_exact=self.is_exact and plan.definition.output is not None,
+            is_exact=is_exact,
             keeps_history=rewrites.keeps_history(plan, self.sources),
             last_rewrite=self._last_rewrite,
             is_asset=plan.definition.is_asset,

@@ -11,10 +11,10 @@ from pyspark.sql import DataFrame, Window, functions as F
 from dagster_ips.batch.capture.reading import SourceInput
 from dagster_ips.batch.decide.decision import DISCARD_HISTORY_TAG, Mode, Plan, lossy_rebuild
 from dagster_ips.batch.decide.pending import SourceSpan, former_heads
-from dagster_ips.engine.batch import Batch
 from dagster_ips.engine.strategies.apply_changes import ApplyChanges
 from dagster_ips.engine.strategies.base import Strategy
 from dagster_ips.engine.strategies.merge_rows import MergeRows
+from dagster_ips.engine.writers.base import Writer
 from dagster_ips.errors import FallbackError
 from dagster_ips.iceberg import cursor as cursors, history, schema
 from dagster_ips.iceberg.table import Snapshot, TableState
@@ -185,7 +185,7 @@ def _is_idempotent(strategy: Strategy, derived: DerivedPlan | None) -> bool:
     if derived is None:
         return isinstance(strategy, MergeRows | ApplyChanges)
     return all(
-        stage.method is Method.LATEST
+        stage.method in (Method.LATEST, Method.DECLARED)
         or (stage.method is Method.MERGE and {m.role for m in stage.measures.values()} <= {"min", "max"})
         for stage in derived.stages
         if not stage.root.is_from_state
@@ -220,7 +220,7 @@ def _classify(
     first, last = parts[0], parts[-1]
     upstream = cursors.upstream_cursor(table, last.id)
     if upstream and upstream.layout and any(key.startswith(cursors.PREFIX) for key in last.summary):
-        volatile = upstream.function.volatile_columns if upstream.function else []
+        volatile = upstream.query.volatile_columns if upstream.query else []
         is_rewrite = upstream.last_rewrite != _last_rewrite_at(table, start)
         has_copies = volatile and any(map(history.removes_rows, parts))
         return _Commit(start, last.id, is_rewrite, volatile) if is_rewrite or has_copies else None
@@ -307,14 +307,14 @@ def _has_rows(rows: DataFrame | None) -> bool:
     return rows is not None and not rows.isEmpty()
 
 
-def require_backfill_keeps_history(plan: Plan, batch: Batch, strategy: Strategy) -> None:
+def require_backfill_keeps_history(plan: Plan, writer: Writer) -> None:
     """Raise `FallbackError` if these partitions have rows that the sources may no longer give."""
     definition, output, partitions = plan.definition, plan.definition.output, plan.backfill
     if not (plan.keeps_history and output and partitions) or definition.may_discard_history:
         return
     expression = f"({output.partition_expr})"
-    new = strategy.within(batch, expression, partitions)
-    stored = batch.target.rows(like=new).where(partitions.condition(new, expression))
+    new = writer.rows_of_partitions(expression, partitions)
+    stored = writer.batch.target.rows(like=new).where(partitions.condition(new, expression))
     totals = (
         Delta(new, stored).weighted().groupBy(F.expr(_period(new, expression)).alias("value")).sum(WEIGHT)
     )

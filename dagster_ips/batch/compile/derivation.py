@@ -1,27 +1,27 @@
-"""Derive the plan of an asset's query, and compare it with the one that built the target."""
+"""Choose how an asset's target is maintained, and compare its query with the one that built the target."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from pyspark.sql import types as T
 
-from dagster_ips.batch.capture.inputs import Inputs
 from dagster_ips.batch.compile.edits import FunctionChange, find_change, fingerprint
 from dagster_ips.batch.compile.query_reader import QueryReader
-from dagster_ips.batch.decide.decision import Mode, lossy_rebuild
 from dagster_ips.batch.definition import Definition
 from dagster_ips.batch.state import state_tables
-from dagster_ips.errors import FallbackError, StrategyError
+from dagster_ips.engine.planning import derive_plan
 from dagster_ips.iceberg.fingerprint import QueryFingerprint
 from dagster_ips.iceberg.schema import digest
-from dagster_ips.query.plan.derived_plan import DerivedPlan, derive_plan
+from dagster_ips.query.plan.derived_plan import DerivedPlan
 from dagster_ips.query.plan.explanation import explanation
 from dagster_ips.query.plan.history_needs import needs_old_rows
 from dagster_ips.query.plan.stages import Stage
+from dagster_ips.query.read.literals import with_stamps
 from dagster_ips.query.read.operators import GroupedMap
-from dagster_ips.query.read.volatility import volatile_columns
-from dagster_ips.reasons import Cause, NeedsFallback, NotIncremental
+from dagster_ips.query.read.parsing import ParsedQuery
+from dagster_ips.reasons import NeverIncremental, NotIncremental
 from dagster_ips.spark import session
 from dagster_ips.spark.schema_change import stored_schema
 from dagster_ips.spark.types import spark_schema
@@ -29,109 +29,187 @@ from dagster_ips.spark.types import spark_schema
 
 @dataclass(frozen=True)
 class Derivation:
-    """What reading the query gave: a plan, or why there is none."""
+    """How the target is maintained: by a derived plan, by its trusted strategy, or by full refreshes."""
 
     fingerprint: QueryFingerprint
-    text: str
-    """What `explain` prints."""
+    """For the next cursor."""
     plan: DerivedPlan | None = None
-    failure: str = ""
-    error: BaseException | None = None
-    """What the function raised on placeholders, if that is the failure."""
-    follows_schema: bool = False
-    """The query has a new digest only for a schema change, which alters no old row."""
+    failure: NotIncremental | None = None
+    """Why there is no plan."""
     change: FunctionChange | None = None
-    """How the query differs from the derived plan that the cursor records."""
+    """How the function differs from the one that wrote the stored rows, if it may."""
     lacks_state: bool = False
     """The stored rows can stay, but the cursor's state tables do not fit the plan's stages."""
+    refusal: str | None = None
+    """The error for a partial target that cannot be maintained."""
+
+    @property
+    def is_trusted(self) -> bool:
+        return self.fingerprint.by_declaration
 
     @property
     def state_tables(self) -> dict[str, str]:
         """The table of each state stage."""
-        stages = (stage.name for stage in self.plan.states) if self.plan else ()
-        return dict(zip(stages, self.fingerprint.state_tables, strict=True))
+        return dict(zip(self.fingerprint.stages, self.fingerprint.state_tables, strict=True))
 
-    def require_usable(self, inputs: Inputs) -> None:
-        """Raise `NeedsFallback` unless this batch can build on the stored rows, or needs none of them."""
-        plan, target = inputs.plan, inputs.plan.target
-        is_first = plan.cursor is None and plan.mode is not Mode.FULL
-        is_adopted = is_first and target and target.total(target.head, "total-records")
-        if refusal := self.refusal(plan.definition, is_adopted=bool(is_adopted)):
-            raise StrategyError(refusal)
-        if plan.mode is Mode.FULL:
-            return
-        if self.lacks_state and plan.definition.is_partial:
-            raise FallbackError(
-                f"{plan.definition.table}: the query now needs other state tables, which the sources cannot "
-                "fill with the rows that the target has. Nothing was changed. Undo the edit, or write the "
-                f"new query to a new table. {lossy_rebuild(plan.definition)}"
+    def explain(self, queries: QueryReader) -> str:
+        """What `dagster-ips explain` prints."""
+        definition = queries.definition
+        declared = definition.strategy.describe() if queries.is_declared else None
+        if self.plan:
+            return explanation(
+                self.plan, queries.tables, self.state_tables, definition.lookups.keys(), declared
             )
-        has_new_schema = any(source.has_new_schema for source in plan.sources)
-        if self.plan is None and (inputs.has_changed_rows or plan.backfill or has_new_schema):
-            raise NeedsFallback(Cause.QUERY_NOT_INCREMENTAL, self.failure)
+        if self.is_trusted:
+            return f"{declared} calls the function on parts of the sources."
+        return f"Each batch is a full refresh: {self.why_full(queries)}."
 
-    def need_of_old_rows(self, definition: Definition, *, has_rows_without_state: bool) -> str | None:
-        """Why a partial target cannot be maintained by this plan, if it cannot."""
-        cause = needs_old_rows(self.plan, definition.sources.keys()) if self.plan else self.failure
-        if not cause and self.plan and self.plan.states and has_rows_without_state:
-            return "the query's state tables would lack the rows that the target has already"
-        return cause
+    def why_full(self, queries: QueryReader) -> str:
+        text = queries.redacted(str(self.failure))
+        if session.is_connect(queries.reader.spark):
+            text += ". Run `dagster-ips explain` on a local session, and declare the strategy that it names"
+        return text
 
-    def refusal(self, definition: Definition, *, is_adopted: bool) -> str | None:
-        """The error with which a run refuses this plan for a partial target, if it does."""
-        has_rows_without_state = definition.starts_late and is_adopted
-        cause = definition.is_partial and self.need_of_old_rows(
-            definition, has_rows_without_state=has_rows_without_state
+
+def derive(
+    queries: QueryReader,
+    *,
+    is_full: bool = False,
+    is_adopted: bool = False,
+    differs_by_design: Callable[[], bool] = lambda: False,
+) -> Derivation:
+    """Derive a plan wherever the query can be read. Only otherwise is a declared strategy trusted.
+
+    Args:
+        queries: Reads the query.
+        is_full: Whether the batch replaces all the stored rows.
+        is_adopted: Whether the target has rows, and no cursor yet.
+        differs_by_design: Tells whether the stored rows may differ from the function's result on purpose.
+    """
+    definition, now = queries.definition, fingerprint(queries)
+    recorded = None if is_full else queries.recorded
+    keeps_rows = definition.is_partial or bool(recorded and recorded.keeps_stored_rows)
+    found = _derive(queries, now, keeps_stored_rows=keeps_rows)
+    # New state tables are computed from the sources, and the target is then made to agree with them.
+    needs_state = (
+        recorded and found.plan and found.fingerprint.state_tables not in ([], recorded.state_tables)
+    )
+    if queries.is_declared and recorded and needs_state:
+        keeps_rows = keeps_rows or recorded.is_accepted or differs_by_design()
+        if keeps_rows and definition.strategy.recomputed_by:
+            stateless = _derive(queries, now, keeps_stored_rows=True)
+            found = stateless if stateless.plan or recorded.by_declaration else found
+        elif keeps_rows and recorded.by_declaration:
+            why = "the derived plan needs state tables, which only a full refresh can add to this target"
+            found = _without_plan(queries, now, NotIncremental(why))
+    if definition.is_partial and (cause := _need_of_old_rows(queries, found, is_adopted=is_adopted)):
+        if recorded and recorded.by_declaration and not isinstance(found.failure, NeverIncremental):
+            found = _without_plan(
+                queries, now, NotIncremental(f"the sources cannot rebuild the target, and {cause}")
+            )
+        else:
+            found = replace(found, refusal=_refusal(definition, cause))
+    if recorded is None:
+        return found
+    lasting = {
+        "keeps_stored_rows": keeps_rows and not definition.is_partial,
+        "depends_on_moment": recorded.depends_on_moment or _depends_on_moment(queries, found),
+    }
+    return replace(found, fingerprint=found.fingerprint.model_copy(update=lasting))
+
+
+def _derive(queries: QueryReader, now: QueryFingerprint, *, keeps_stored_rows: bool) -> Derivation:
+    def plan_of(query: ParsedQuery) -> DerivedPlan:
+        definition = queries.definition
+        definition.strategy.check(definition.table, query.output)
+        stamps = [query.columns[n.lower()].id for n in now.volatile_columns if n.lower() in query.columns]
+        query = replace(query, root=with_stamps(query.root, stamps))
+        return derive_plan(
+            query, definition.strategy, definition.lookups.keys(), keeps_stored_rows=keeps_stored_rows
         )
-        if not cause:
-            return None
-        return (
-            f"{definition.table}: with start= or deletes='ignore' the sources cannot rebuild the target, but "
-            f"{cause}. Nothing was written. Land the source whole in a table of its own and read that, or "
-            "make the other tables lookups."
-        )
 
-
-def derive(queries: QueryReader) -> Derivation:
-    """The plan for what the target holds: the function's result, as any declared strategy finishes it."""
-    definition, recorded = queries.definition, queries.cursor.query if queries.cursor else None
     try:
         if isinstance(queries.now, NotIncremental):
             raise queries.now
-        query = queries.now.then(definition.strategy.as_query)
-        plan = derive_plan(query)
+        plan = plan_of(queries.now)
     except NotIncremental as failure:
-        why, now = queries.redacted(failure.reason.text), fingerprint(queries)
-        if session.is_connect(queries.reader.spark):
-            why += ". Run `dagster-ips explain` on a local session, and declare the strategy that it names"
-        change = find_change(queries, recorded, now, lambda: False) if recorded else None
-        text = f"Each batch is a full refresh: {why}."
-        return Derivation(now, text, failure=why, error=failure.__cause__, change=change)
-    now = fingerprint(queries, query.digest).model_copy(
-        update={
-            "shape": plan.shape,
-            "state_tables": [
-                state_tables.table_name(queries.reader.env, definition, s.name) for s in plan.states
-            ],
-            "stages": [stage.name for stage in plan.states],
-            "state_columns": [_column_roles(stage) for stage in plan.states],
-            "volatile_columns": volatile_columns(query.root, query.output.columns),
-        }
+        return _without_plan(queries, now, failure)
+    env = queries.reader.env
+    stages = {
+        "shape": plan.shape,
+        "state_tables": [
+            state_tables.table_name(env, queries.definition, stage.name) for stage in plan.states
+        ],
+        "stages": [stage.name for stage in plan.states],
+        "state_columns": [_column_roles(stage) for stage in plan.states],
+    }
+    now, recorded = now.model_copy(update=stages), queries.recorded
+    if recorded is None:
+        return Derivation(now, plan)
+    return _since(queries, recorded, now, plan, _before_schema_change(queries, recorded, now, plan_of))
+
+
+def _without_plan(queries: QueryReader, now: QueryFingerprint, failure: NotIncremental) -> Derivation:
+    recorded, change = queries.recorded, None
+    if queries.is_declared and not isinstance(failure, NeverIncremental):
+        doubt = queries.redacted(failure.why.partition(". ")[0])
+        now = now.model_copy(update={"by_declaration": True, "doubt": doubt})
+    if recorded:
+
+        def follows_schema() -> bool:
+            return (
+                now.by_declaration and queries.digest(queries.as_recorded(recorded.schemas)) == recorded.plan
+            )
+
+        change = find_change(queries, recorded, now, follows_schema)
+    return Derivation(now, failure=failure, change=change)
+
+
+def _depends_on_moment(queries: QueryReader, found: Derivation) -> bool:
+    if not (queries.is_declared and found.change):
+        return False
+    plan = found.fingerprint.plan
+    return found.change.is_momentary or (
+        plan is not None and queries.digest(queries.again) not in (None, plan)
     )
-    found = _since(queries, recorded, now, plan) if recorded else Derivation(now, "", plan)
-    return replace(
-        found, text=explanation(plan, queries.tables, found.state_tables, definition.lookups.keys())
+
+
+def _need_of_old_rows(queries: QueryReader, found: Derivation, *, is_adopted: bool) -> str | None:
+    """Why a partial target cannot be maintained in this way, if it cannot."""
+    definition = queries.definition
+    if found.plan is None:
+        return None if found.is_trusted else found.why_full(queries)
+    if definition.strategy.recomputed_by:  # It declares that the sources still hold the changed keys whole.
+        return None
+    if cause := needs_old_rows(found.plan, definition.sources.keys()):
+        return cause
+    if found.plan.states and is_adopted:
+        return "the query's state tables would lack the rows that the target has already"
+    return None
+
+
+def _refusal(definition: Definition, cause: str) -> str:
+    other = ", or declare RecomputeKeys or RecomputeRange" if not definition.ignores_deletes else ""
+    return (
+        f"{definition.table}: with start= or deletes='ignore' the sources cannot rebuild the target, but "
+        f"{cause}. Nothing was written. Land the source whole in a table of its own and read that, or "
+        f"make the other tables lookups{other}."
     )
 
 
 def _since(
-    queries: QueryReader, recorded: QueryFingerprint, now: QueryFingerprint, plan: DerivedPlan
+    queries: QueryReader,
+    recorded: QueryFingerprint,
+    now: QueryFingerprint,
+    plan: DerivedPlan,
+    before: DerivedPlan | None,
 ) -> Derivation:
     """Compare with the recorded plan, whose state tables are kept wherever they still fit."""
     is_partial, states = queries.definition.is_partial, queries.cursor.states if queries.cursor else {}
     names = recorded.state_tables or [name for name, at in states.items() if not at.role]
-    before = _before_schema_change(queries, recorded, now)
     change = find_change(queries, recorded, now, lambda: before is not None)
+    if recorded.doubt and not (change or recorded.is_accepted):
+        change = FunctionChange("the declared strategy was trusted so far")
     is_comparable = (recorded.engine, recorded.settings) == (now.engine, now.settings)
     is_edited = change.is_certain if change else recorded.is_accepted and is_comparable and not before
     if len(names) != len(plan.states):
@@ -144,20 +222,21 @@ def _since(
         fits = _have_same_roles(recorded, now) and all(
             _has_columns(queries, *each) for each in zip(names, plan.states, strict=True)
         )
-    else:  # An upgrade may give the same stages other digests.
+    else:  # An upgrade or a stamp may give the same stages other digests.
         fits = recorded.shape in (None, now.shape) and not is_edited
     return Derivation(
         now.model_copy(update={"state_tables": names}) if fits else now,
-        "",
         plan,
-        follows_schema=before is not None,
         change=change,
         lacks_state=bool(plan.states) and not fits and (is_partial or not is_edited),
     )
 
 
 def _before_schema_change(
-    queries: QueryReader, recorded: QueryFingerprint, now: QueryFingerprint
+    queries: QueryReader,
+    recorded: QueryFingerprint,
+    now: QueryFingerprint,
+    plan_of: Callable[[ParsedQuery], DerivedPlan],
 ) -> DerivedPlan | None:
     """The recorded plan, if today's differs from it only by a schema change that alters no old row."""
     if recorded.plan in (None, now.plan) or (queries.old_schemas and not queries.is_proved_unaltered):
@@ -169,15 +248,15 @@ def _before_schema_change(
         if n in queries.tables
     ):
         return None
-    if (query := queries.as_recorded(recorded.schemas)) is None:
+    query = queries.as_recorded(recorded.schemas)
+    if query is None or queries.digest(query) != recorded.plan:
         return None
     try:
-        query = query.then(queries.definition.strategy.as_query)
-        plan = derive_plan(query)
+        plan = plan_of(query)
     except NotIncremental:
         return None
     sees_new_columns = queries.old_schemas and any(isinstance(node, GroupedMap) for node in plan.root.walk())
-    return plan if query.digest == recorded.plan and not sees_new_columns else None
+    return None if sees_new_columns else plan
 
 
 def _column_roles(stage: Stage) -> list[str]:

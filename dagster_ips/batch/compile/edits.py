@@ -7,10 +7,8 @@ from dataclasses import dataclass
 
 from dagster_ips.batch.compile.query_reader import QueryReader
 from dagster_ips.iceberg.fingerprint import QueryFingerprint
-from dagster_ips.iceberg.schema import digest
 from dagster_ips.query.read.parsing import ParsedQuery, engine
-from dagster_ips.query.read.volatility import constant_columns
-from dagster_ips.reasons import NotIncremental
+from dagster_ips.query.read.volatility import volatile_columns
 from dagster_ips.spark.value_settings import VERSION, minor_version
 
 
@@ -25,15 +23,27 @@ class FunctionChange:
     """The function is the same, and its query depends on the moment, as on the time or the target's rows."""
 
 
-def fingerprint(queries: QueryReader, plan: str | None = None) -> QueryFingerprint:
-    """Today's fingerprint, given the digest of the plan."""
+def fingerprint(queries: QueryReader) -> QueryFingerprint:
+    """Today's function and query."""
+    query, literals = queries.now, None
+    if queries.is_declared:
+        volatile = queries.volatile_columns()
+        literals = {
+            name: value for name, value in queries.literals.items() if name not in map(str.lower, volatile)
+        }
+    else:
+        volatile = (
+            volatile_columns(query.root, query.output.columns) if isinstance(query, ParsedQuery) else []
+        )
     return QueryFingerprint(
         code=queries.definition.code_digest or "",
         engine=engine(queries.reader.spark),
-        plan=plan,
+        plan=queries.digest(query),
         config=queries.definition.config_digest,
         settings=queries.settings,
         schemas={name: table.schema_id for name, table in queries.tables.items()},
+        volatile_columns=volatile,
+        literals=literals,
     )
 
 
@@ -47,12 +57,12 @@ def find_change(
 
     `follows_schema` tells whether the plan has a new digest for a table's new schema alone.
     """
-    definition, cursor = queries.definition, queries.cursor
     if recorded.is_accepted and recorded.has_code(now.code):
         return None
+    if not recorded.engine:
+        return FunctionChange("the cursor does not record the function that wrote the target")
     if setting := _changed_setting(recorded, now):
         return FunctionChange(setting)
-    has_same_version = cursor is None or cursor.definition.code_version == (definition.code_version or "")
     is_same = queries.is_same_function(recorded)
     if not (recorded.plan and now.plan):
         is_comparable = recorded.plan == now.plan or now.is_self_contained
@@ -68,9 +78,9 @@ def find_change(
         return FunctionChange(f"the query was recorded under {recorded.engine}, and may have changed since")
     if has_same_literals and follows_schema():
         return None
-    if is_same and now.literals is not None:  # Only a declared strategy can go on under another plan.
+    if is_same and queries.is_declared:
         return FunctionChange("the query changed though the function did not", is_momentary=True)
-    if recorded.code.split(":")[:2] != now.code.split(":")[:2] or not has_same_version:
+    if recorded.code.split(":")[:2] != now.code.split(":")[:2] or not queries.has_same_version:
         return FunctionChange("the query changed", is_certain=True)
     if queries.old_schemas:
         return FunctionChange("the query changed with a source's schema", is_certain=True)
@@ -86,7 +96,7 @@ def find_change(
 
 def _changed_setting(recorded: QueryFingerprint, now: QueryFingerprint) -> str | None:
     before, after = recorded.settings, now.settings or {}
-    if before is None:  # Release 0.2.0 recorded none. The stored rows decide if the session has any.
+    if before is None:  # None are recorded, so the rows are compared if the session has any.
         before = {VERSION: minor_version(recorded.engine)}
     names = sorted(name for name in {*before, *after} if before.get(name) != after.get(name))
     if VERSION in names:
@@ -97,17 +107,3 @@ def _changed_setting(recorded: QueryFingerprint, now: QueryFingerprint) -> str |
 def _has_udf(queries: QueryReader) -> bool:
     query = queries.now
     return isinstance(query, ParsedQuery) and query.root.catalyst.contains(query.root.java, "PYTHON_UDF")
-
-
-def declared_digest(query: ParsedQuery | NotIncremental | None) -> str | None:
-    """The plan's digest without the output's literal columns, with which a function may stamp its rows."""
-    if not isinstance(query, ParsedQuery):
-        return None
-    names = query.output.columns
-    literals = constant_columns(query.root, names)
-    if len(literals) in (0, len(names)):
-        return query.digest
-    rest = query.then(lambda rows: rows.drop(*literals)).digest
-    return rest and digest(
-        [rest, [(name.lower(), query.columns[name.lower()].type.simpleString()) for name in names]]
-    )

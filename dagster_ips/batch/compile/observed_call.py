@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from types import FrameType
 
 from dagster_ips.batch.capture.inputs import Function, Inputs
+from dagster_ips.query.calls import Scope
 from dagster_ips.query.identity.libraries import FRAMEWORKS, package_of
-from dagster_ips.query.query import Scope
 
 _TABLE_READERS = {"table", "sql", "load", "load_table"}
 _CLOCKS = {"now", "utcnow", "today", "time", "time_ns"}

@@ -25,12 +25,13 @@ from dagster_ips.iceberg.cursor import Cursor
 from dagster_ips.iceberg.fingerprint import QueryFingerprint
 from dagster_ips.iceberg.lake import redact
 from dagster_ips.iceberg.table import TableState
+from dagster_ips.query.calls import require_frame
 from dagster_ips.query.identity.schema_impact import altered_by_schemas
-from dagster_ips.query.query import require_frame
+from dagster_ips.query.read.literals import literal_columns
 from dagster_ips.query.read.named_tables import tables_read_by_name
 from dagster_ips.query.read.operators import GroupedMap
 from dagster_ips.query.read.parsing import ParsedQuery, parse_frame, parse_query
-from dagster_ips.query.read.volatility import constant_columns, volatile_columns
+from dagster_ips.query.read.volatility import volatile_columns
 from dagster_ips.reasons import NotIncremental
 from dagster_ips.spark.session import is_connect
 from dagster_ips.spark.types import spark_schema
@@ -88,17 +89,40 @@ class QueryReader:
 
     def is_same_function(self, recorded: QueryFingerprint) -> bool:
         """Whether the code, its version, its config and its dependencies are the recorded ones."""
-        definition, cursor = self.definition, self.cursor
         return (
-            recorded.code == (definition.code_digest or "")
-            and (cursor is None or cursor.definition.code_version == (definition.code_version or ""))
-            and not recorded.has_other_config(definition.config_digest)
+            recorded.code == (self.definition.code_digest or "")
+            and self.has_same_version
+            and not recorded.has_other_config(self.definition.config_digest)
         )
+
+    @property
+    def has_same_version(self) -> bool:
+        recorded = self.cursor.definition.code_version if self.cursor else None
+        return recorded in (None, self.definition.code_version or "")
+
+    @property
+    def recorded(self) -> QueryFingerprint | None:
+        return self.cursor.query if self.cursor else None
+
+    @property
+    def is_declared(self) -> bool:
+        return not isinstance(self.definition.strategy, Auto)
+
+    def digest(self, query: ParsedQuery | NotIncremental | None) -> str | None:
+        """The plan's digest. A declared strategy may stamp rows, so its literal columns are left out."""
+        if not isinstance(query, ParsedQuery):
+            return None
+        names, literals = query.output.columns, _literal_texts(query) if self.is_declared else {}
+        if len(literals) in (0, len(names)):
+            return query.digest
+        rest = query.then(lambda rows: rows.drop(*literals)).digest
+        types = [(name.lower(), query.columns[name.lower()].type.simpleString()) for name in names]
+        return rest and schema.digest([rest, types])
 
     @cached_property
     def literals(self) -> dict[str, str]:
         """A digest of each output column that is a literal."""
-        return {name.lower(): schema.digest(text) for name, text in _constants(self.now).items()}
+        return {name.lower(): schema.digest(text) for name, text in _literal_texts(self.now).items()}
 
     @cached_property
     def old_schemas(self) -> dict[str, dict[str, Any]]:
@@ -152,20 +176,22 @@ class QueryReader:
                 query = parse_frame(output)
         if isinstance(query, NotIncremental):
             return []
-        constants = _constants(query)
-        later = _constants(self.again) if constants and query is self.now and self.again else constants
+        literals = _literal_texts(query)
+        is_known = self.recorded is not None and self.recorded.literals == self.literals
+        may_differ = literals and query is self.now and not is_known
+        later = _literal_texts(self.again) if may_differ and self.again else literals
         return volatile_columns(query.root, query.output.columns) + [
             name
-            for name, text in constants.items()
+            for name, text in literals.items()
             if all_literals or later.get(name) != text or self._is_stamp(name, text)
         ]
 
     def _is_stamp(self, name: str, text: str) -> bool:
         """Whether a literal column differs between runs, as it may under a declared strategy."""
-        if isinstance(self.definition.strategy, Auto):
+        if not self.is_declared:
             return False
-        if self.cursor and self.cursor.verdict:
-            recorded, now = self.cursor.verdict.query, schema.digest(text)
+        if recorded := self.recorded:
+            now = schema.digest(text)
             has_changed = (recorded.literals or {}).get(name.lower(), now) != now and not recorded.is_accepted
             if name in recorded.volatile_columns or (has_changed and self.is_same_function(recorded)):
                 return True
@@ -223,12 +249,12 @@ class QueryReader:
         return parse_query(self.reader.spark, schemas, call)
 
 
-def _constants(query: ParsedQuery | NotIncremental) -> dict[str, str]:
-    return constant_columns(query.root, query.output.columns) if isinstance(query, ParsedQuery) else {}
+def _literal_texts(query: ParsedQuery | NotIncremental) -> dict[str, str]:
+    return literal_columns(query.root, query.output.columns) if isinstance(query, ParsedQuery) else {}
 
 
 class _OnlyRows(Changes):
-    """Stands for a source that is taken as `Changes`. A plan that uses more than its rows fits one batch."""
+    """The placeholder for a source that is taken as `Changes`. Any other attribute differs in each batch."""
 
     def __init__(self, rows: DataFrame) -> None:
         self._placeholder = rows

@@ -16,7 +16,7 @@ from dagster_ips.iceberg import schema
 from dagster_ips.iceberg.commits import final_schema
 from dagster_ips.iceberg.cursor import Layout
 from dagster_ips.iceberg.table import TableState
-from dagster_ips.reasons import Cause, NeedsFallback
+from dagster_ips.reasons import Cause, Reason
 from dagster_ips.spark.partition_spec import PartitionField
 from dagster_ips.spark.schema_change import (
     REPLACEMENT_PREFIX,
@@ -53,8 +53,8 @@ class TargetChange:
 
 def plan_target_change(
     plan: Plan, output: Output, columns: T.StructType, *, is_unaltered: bool = False
-) -> TargetChange:
-    """Raises `NeedsFallback` if an incremental batch would leave the stored rows with the wrong columns."""
+) -> TargetChange | Reason:
+    """The DDL, or why an incremental batch would leave the stored rows with the wrong columns."""
     table, layout = plan.definition.table, plan.layout
     defaults = {} if plan.target else output.strategy.table_properties
     change = plan_schema_change(
@@ -77,7 +77,7 @@ def plan_target_change(
     if change.replaced and not difference:
         difference = f"retyped the target's column {next(iter(change.replaced))}"
     if difference:
-        raise NeedsFallback(Cause.OUTPUT_CHANGED, f"the output {difference}")
+        return Reason(Cause.OUTPUT_CHANGED, f"the output {difference}")
     return TargetChange(change, digest, tuple(output.partition_by))
 
 

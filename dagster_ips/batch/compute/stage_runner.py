@@ -1,23 +1,25 @@
-"""Analyse a batch under a derived plan: work out the edit of each of its stages. Nothing is written."""
+"""Compute a batch under a derived plan: the edit of each state table, and then the target's."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 
-from pyspark.sql import DataFrame, types as T
+from pyspark.sql import types as T
 
 from dagster_ips.batch.capture.inputs import Inputs
+from dagster_ips.batch.compile.compilation import Compiled
 from dagster_ips.batch.compute.query_tables import EditedTable, SourceTable, UnchangedTable, rows_to_net
 from dagster_ips.batch.decide.decision import Mode
-from dagster_ips.batch.state import state_tables
 from dagster_ips.batch.state.state_tables import StateEdit
 from dagster_ips.engine.batch import Batch
 from dagster_ips.engine.cost import COMPUTE, Estimate
-from dagster_ips.engine.strategies.auto import Auto, WholeQuery
-from dagster_ips.engine.strategies.base import Strategy
-from dagster_ips.engine.writers.stage import STALE_LOOKUP, StageEdit
+from dagster_ips.engine.inputs.function_input import FunctionInput
+from dagster_ips.engine.inputs.replayed_input import ReplayedInput
+from dagster_ips.engine.strategies.auto import Auto
+from dagster_ips.engine.writers.base import Writer
+from dagster_ips.engine.writers.stage import StageWriter
 from dagster_ips.iceberg import schema
 from dagster_ips.iceberg.lake import redact
 from dagster_ips.iceberg.table import TableState
@@ -38,46 +40,159 @@ from dagster_ips.spark.target import Target
 _BUGS = (AssertionError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
 
 
-@dataclass(frozen=True)
-class _Derived(WholeQuery):
-    """One batch's stages, as the strategy that a full refresh, a backfill or an increment asks for rows."""
-
-    stages: StageRunner
-    keys: Sequence[str]
-
-    @property
-    def row_keys(self) -> Sequence[str]:
-        return self.keys
-
-    def increment(self, batch: Batch) -> Edit:
-        return self.stages.increment()
-
-    def whole(self, batch: Batch) -> DataFrame:
-        replayed = self.stages.whole()
-        return super().whole(batch) if replayed is None else replayed
-
-
 class StageRunner:
     """Runs the stages of a derived plan, in order. A later stage sees the edits of the earlier ones."""
 
     def __init__(
         self,
         inputs: Inputs,
-        batch: Batch,
+        compiled: Compiled,
         plan: DerivedPlan,
-        names: Mapping[str, str],
+        function: FunctionInput,
         *,
-        rebuilds_state: bool = False,
+        is_exact: bool,
     ) -> None:
-        """`names` has the table of each state stage. `rebuilds_state` has those computed from the sources."""
-        self._rebuilds_state = rebuilds_state
-        self._inputs, self._batch, self._plan = inputs, batch, plan
-        self._definition, self._cursor = inputs.plan.definition, inputs.plan.cursor
-        self._names = names
-        self.state_edits: list[StateEdit] = []
-        self._state_keys: dict[str, tuple[Sequence[int], KeySet]] = {}
-        self.estimate_text: str | None = None
+        """`is_exact` says that the stored rows are known to be just what the function gave."""
+        self._inputs, self._compiled, self._plan, self._function = inputs, compiled, plan, function
+        self._batch, self._definition, self._is_exact = function.batch, inputs.plan.definition, is_exact
+        self._names = compiled.derivation.state_tables
         self._changed = {source.name for source in inputs.sources if source.changed_size}
+        self._state_keys: dict[str, tuple[Sequence[int], KeySet]] = {}
+        self.state_edits: list[StateEdit] = []
+        self.estimate_text: str | None = None
+
+    def run(self, edit_with: Callable[[Writer], Edit], *, rebuilds_state: bool) -> Edit:
+        """The target's edit. `state_edits` then has those of the state tables.
+
+        Args:
+            edit_with: Asks a writer for the full refresh, the backfill or the increment that is due.
+            rebuilds_state: Whether an incremental batch must compute the state tables from the whole sources.
+        """
+        batch_plan, rebuilds_state = self._inputs.plan, rebuilds_state and bool(self._plan.states)
+        is_full = batch_plan.mode is Mode.FULL
+        if is_full and not self._plan.must_replay:
+            return edit_with(self._target_writer())
+        if batch_plan.backfill and not rebuilds_state:
+            self._keep_states()
+            return edit_with(self._target_writer())
+        try:
+            if is_full:
+                self._build_states()
+            elif rebuilds_state:
+                return self._rebuild_states()  # That brings every row up to date, so it is any backfill too.
+            else:
+                self._increment_states()
+            edit = edit_with(self._target_writer())
+        except Exception as error:
+            reason = self._explain_failure(error)
+        else:
+            self.estimate_text = self._estimate.text if self._inputs.has_work and not is_full else None
+            return edit
+        if not is_full:
+            raise NeedsFallback(reason.cause, reason.text)
+        self._batch.warnings.append(
+            f"{reason.text}. The function itself gave the rows of this full refresh, and no state table was "
+            "written, so the next batch may be a full refresh too."
+        )
+        self.state_edits.clear()
+        return edit_with(self._definition.strategy.writer(self._batch, self._function))
+
+    def _build_states(self) -> None:
+        self._estimate.may_choose_full = False
+        for stage in self._plan.states:
+            # Computed once: the target must come from the very rows that are stored.
+            rows = materialize(self._stage_writer(stage).all_rows(), eager=True)
+            self._add_state(stage, None, Edit(add=rows))
+
+    def _rebuild_states(self) -> Edit:
+        self._build_states()
+        self.estimate_text = "the state tables were computed from the whole sources, this once"
+        whole = self._target_writer().full_refresh()
+        assert whole.add is not None
+        return replace(self._stage_writer(self._plan.target).replace_all(whole.add), state=whole.state)
+
+    def _keep_states(self) -> None:
+        if self._plan.states and self._definition.is_partial:
+            raise NeedsFallback(Cause.STATE_LOST, "a backfill cannot add older rows to the state tables")
+        self._estimate.may_choose_full = False
+        for stage in self._plan.states:
+            self._add_state(stage, self._stored(stage), Edit())
+
+    def _increment_states(self) -> None:
+        for source in self._inputs.sources:  # Before any job, whose cost a full refresh would come on top of.
+            if source.name in self._plan.root.tables:
+                self._estimate.net(rows_to_net(source))
+        for stage in self._plan.states:
+            table = self._stored(stage)
+            self._add_state(stage, table, self._stage_writer(stage, table).increment())
+
+    def _stored(self, stage: Stage) -> TableState | None:
+        """A stage's state table. It is `None` only in the first batch of an asset that starts late."""
+        return self._compiled.states.get(self._names[stage.name])
+
+    def _add_state(self, stage: Stage, table: TableState | None, edit: Edit) -> None:
+        """Record a state table's edit, and let the later stages read the table as edited."""
+        columns, reader, tuning = _state_columns(stage), self._inputs.reader, self._batch.tuning
+        if edit.add is not None and not edit.is_materialized:  # Later stages must see the very rows stored.
+            edit = replace(edit, add=materialize(edit.add), is_materialized=True)
+        head = table.head if table else None
+        rows = conform(reader.at(table, head) if table else self._evaluation.no_rows(stage.root), columns)
+        if edit.is_empty:
+            self._tables[stage.name] = UnchangedTable(table, head, rows, tuning)
+        else:
+            self._tables[stage.name] = EditedTable(table, head, rows, tuning, edit)
+            self._changed.add(stage.name)
+        if edit.keys:
+            self._state_keys[stage.name] = list(stage.keys), edit.keys
+        if table is None:
+            edit = replace(edit, add=rows if edit.add is None else edit.add, replaces_all=True)
+        self.state_edits.append(StateEdit(self._names[stage.name], columns, edit, table))
+
+    def _target_writer(self) -> Writer:
+        writer = self._stage_writer(self._plan.target)
+        if self._plan.target.method is Method.DECLARED:
+            return self._definition.strategy.writer(writer.batch, writer.query)
+        return writer
+
+    def _stage_writer(self, stage: Stage, table: TableState | None = None) -> StageWriter:
+        batch, lookups = self._batch_for(stage), self._definition.lookups.keys()
+        is_target = stage is self._plan.target
+        if is_target:
+            plain = None if self._plan.must_replay else self._function.all_rows
+            names, to_stored = self._plan.output.columns, self._compiled.schema.conform
+            query = ReplayedInput(batch, stage, self._evaluation, names, to_stored, lookups, plain)
+        else:
+            batch = replace(batch, target=Target(self._inputs.env.lake, table, self._inputs.reader.at))
+            columns = _state_columns(stage)
+            query = ReplayedInput(
+                batch, stage, self._evaluation, columns.names, partial(conform, schema=columns), lookups
+            )
+        return StageWriter(
+            batch,
+            query,
+            may_rewrite=self._may_rewrite,
+            has_changed_input=self._inputs.plan.cursor is None
+            or not stage.root.tables.isdisjoint(self._changed),
+            is_target=is_target,
+            state_keys=self._state_keys if is_target else {},
+        )
+
+    def _batch_for(self, stage: Stage) -> Batch:
+        """The batch as one stage sees it. Rows that come from state alone can always be computed again."""
+        read, batch = stage.root.tables, self._batch
+        is_partial = batch.is_partial and not read.isdisjoint(self._definition.sources)
+        has_changed_lookup = batch.has_changed_lookup and not read.isdisjoint(self._definition.lookups)
+        is_exact = self._is_exact and not (is_partial or has_changed_lookup)
+        if stage.method is Method.DECLARED and (stage.root.volatile or stage.unrepeatable):
+            is_exact = False  # A removed row may get another version than the one that it was stored with.
+        volatile = batch.volatile_columns if stage.method is Method.DECLARED else frozenset()
+        return replace(
+            batch,
+            is_partial=is_partial,
+            has_changed_lookup=has_changed_lookup,
+            is_exact=is_exact,
+            volatile_columns=volatile,
+        )
 
     @cached_property
     def _may_rewrite(self) -> bool:
@@ -89,7 +204,7 @@ class StageRunner:
         target = self._inputs.plan.target
         stored = {name.lower() for name in schema.columns(target.fields)} if target else set()
         return (
-            self._inputs.is_exact
+            self._is_exact
             and stored <= {name.lower() for name in self._plan.output.columns}
             and not (
                 self._definition.is_partial or self._batch.has_changed_lookup or self._plan.root.volatile
@@ -98,15 +213,17 @@ class StageRunner:
 
     @cached_property
     def _estimate(self) -> Estimate:
-        inputs, strategy, tuning = self._inputs, self._definition.strategy, self._batch.tuning
+        inputs, definition = self._inputs, self._definition
         sizes = [s.table.total(s.span.to_snapshot, "total-records") for s in inputs.sources]
         sizes += [table.total(table.head, "total-records") for table in inputs.lookup_tables.values()]
-        is_free = self._definition.fallback != "fail" and self._may_rewrite
+        states = filter(None, map(self._stored, self._plan.states))
         return Estimate(
             source_rows=sum(sizes),
-            stored_rows=self._batch.target.row_count,
-            may_choose_full=is_free and strategy != Auto("incremental"),
-            slack=COMPUTE * tuning.small_batch_rows,
+            stored_rows=self._batch.target.row_count + sum(t.total(t.head, "total-records") for t in states),
+            may_choose_full=definition.strategy == Auto()
+            and definition.fallback != "fail"
+            and self._may_rewrite,
+            slack=COMPUTE * self._batch.tuning.small_batch_rows,
         )
 
     @cached_property
@@ -121,139 +238,6 @@ class StageRunner:
     @cached_property
     def _evaluation(self) -> Evaluation:
         return Evaluation(self._tables, self._batch.tuning, is_small_batch=self._batch.is_small)
-
-    def _stage_edit(self, stage: Stage, table: TableState | None = None) -> StageEdit:
-        # What is computed from state tables alone can always be computed again.
-        read, batch = stage.root.tables, self._batch
-        is_partial = batch.is_partial and not read.isdisjoint(self._definition.sources)
-        has_changed_lookup = batch.has_changed_lookup and not read.isdisjoint(self._definition.lookups)
-        is_exact = self._inputs.is_exact and not (is_partial or has_changed_lookup)
-        batch = replace(
-            batch, is_partial=is_partial, has_changed_lookup=has_changed_lookup, is_exact=is_exact
-        )
-        if stage is self._plan.target:
-            names, to_stored = self._plan.output.columns, batch.query.conformed
-            return StageEdit(
-                stage,
-                self._evaluation,
-                batch,
-                names,
-                to_stored,
-                self._may_rewrite,
-                is_target=True,
-                state_keys=self._state_keys,
-            )
-        batch = replace(batch, target=Target(self._inputs.env.lake, table, self._inputs.reader.at))
-        columns = _state_columns(stage)
-        to_columns = partial(conform, schema=columns)
-        return StageEdit(stage, self._evaluation, batch, columns.names, to_columns, self._may_rewrite)
-
-    def _stored_states(self) -> Mapping[str, TableState | None]:
-        """By stage. They are `None` only in the first batch of an asset that starts late."""
-        if self._cursor is None:
-            return dict.fromkeys(self._names)
-        lake, recorded, found = self._inputs.env.lake, self._cursor.states, {}
-        for stage, name in self._names.items():
-            found[stage] = table = state_tables.at_position(lake, name, recorded.get(name))
-            if table is None:
-                what = "is lost" if name in recorded else "is new to the query"
-                raise NeedsFallback(Cause.STATE_LOST, f"the state table {name} {what}")
-            self._estimate.stored_rows += table.total(table.head, "total-records")
-        return found
-
-    def _add_state(self, stage: Stage, table: TableState | None, edit: Edit) -> None:
-        columns, reader = _state_columns(stage), self._inputs.reader
-        if edit.add is not None and not edit.is_materialized:  # Later stages must see the very rows stored.
-            edit = replace(edit, add=materialize(edit.add), is_materialized=True)
-        rows = reader.at(table, table.head) if table else self._evaluation.no_rows(stage.root)
-        stored = table, table.head if table else None, conform(rows, columns), self._batch.tuning
-        self._tables[stage.name] = UnchangedTable(*stored) if edit.is_empty else EditedTable(*stored, edit)
-        self._changed |= set() if edit.is_empty else {stage.name}
-        if edit.keys:
-            self._state_keys[stage.name] = list(stage.keys), edit.keys
-        if table is None:
-            edit = replace(edit, add=stored[2] if edit.add is None else edit.add, replaces_all=True)
-        self.state_edits.append(StateEdit(self._names[stage.name], columns, edit, table))
-
-    def as_strategy(self) -> Strategy:
-        target, names = self._plan.target, self._plan.output.columns
-        keys = [names[i] for i in target.keys] if target.method in (Method.MERGE, Method.LATEST) else []
-        return _Derived(self._definition.strategy, self, keys)
-
-    def whole(self) -> DataFrame | None:
-        """All the target's rows from the stages, or `None` if the function itself is to give them."""
-        if not self._plan.must_replay:
-            return None
-        self._estimate.may_choose_full = False
-        if self._inputs.plan.mode is not Mode.FULL:
-            return self._from_stored_states()
-        try:
-            self._build_states()
-            return self._stage_edit(self._plan.target).whole()
-        except Exception as error:
-            reason = self._explain_failure(error)
-        self._batch.warnings.append(
-            f"{reason.text}. The function itself gave the rows of this full refresh, and no state table was "
-            "written, so the next batch may be a full refresh too."
-        )
-        self.state_edits.clear()
-        return None
-
-    def _build_states(self) -> None:
-        for stage in self._plan.states:
-            # Computed once: the target must come from the very rows that are stored.
-            rows = materialize(self._stage_edit(stage).whole(), eager=True)
-            self._add_state(stage, None, Edit(add=rows))
-
-    def _from_stored_states(self) -> DataFrame:
-        fills_from_state = self._plan.states and self._inputs.plan.backfill
-        if fills_from_state and self._batch.has_changed_lookup:
-            raise NeedsFallback(Cause.LOOKUP_CHANGED, "a lookup has changed, so the state tables are stale")
-        if fills_from_state and self._definition.is_partial:
-            raise NeedsFallback(Cause.STATE_LOST, "a backfill cannot add older rows to the state tables")
-        self.state_edits.clear()
-        states = self._stored_states()
-        for stage in self._plan.states:
-            self._add_state(stage, states[stage.name], Edit())
-        return self._stage_edit(self._plan.target).whole()
-
-    @property
-    def _stores_lookup_rows(self) -> bool:
-        """Whether a state table comes from lookups alone. No batch would ever bring it up to date."""
-        lookups = self._definition.lookups.keys()
-        return any(stage.root.tables and stage.root.tables <= lookups for stage in self._plan.states)
-
-    def increment(self) -> Edit:
-        sources = self._inputs.sources
-        if self._batch.has_changed_lookup and not all(
-            s.files.is_append_only or s.span.definition.ignores_deletes for s in sources if s.changed_size
-        ):
-            raise NeedsFallback(Cause.LOOKUP_CHANGED, STALE_LOOKUP)
-        if self._batch.has_changed_lookup and self._stores_lookup_rows:
-            raise NeedsFallback(
-                Cause.LOOKUP_CHANGED, "a lookup has changed, and a state table holds its rows"
-            )
-        # A declared strategy has kept the target right so far, and left no state.
-        lacks_state = self._rebuilds_state or not self._inputs.plan.is_derived
-        takes_over = self._plan.states and self._cursor and lacks_state
-        states = {} if takes_over else self._stored_states()
-        try:
-            if takes_over:
-                self._estimate.may_choose_full = False
-                self._build_states()
-                self.estimate_text = "the state tables were computed from the whole sources, this once"
-                return self._stage_edit(self._plan.target).replace_all()
-            for source in sources:  # Before any job, whose cost a full refresh would come on top of.
-                if source.name in self._plan.root.tables:
-                    self._estimate.net(rows_to_net(source))
-            for stage in self._plan.states:
-                self._add_state(stage, states[stage.name], self._increment(stage, states[stage.name]))
-            edit = self._increment(self._plan.target)
-        except Exception as error:
-            reason = self._explain_failure(error)
-            raise NeedsFallback(reason.cause, reason.text) from None
-        self.estimate_text = self._estimate.text
-        return edit
 
     def _explain_failure(self, error: Exception) -> Reason:
         """Why the stages failed. Raises the error again if the function would not do any better."""
@@ -278,12 +262,6 @@ class StageRunner:
         if has_unrepeatable_function(self._plan.root):
             text += ". First check that no UDF or encryption in a key or a filter gives random results"
         return text
-
-    def _increment(self, stage: Stage, table: TableState | None = None) -> Edit:
-        is_first = self._cursor is None
-        return self._stage_edit(stage, table).increment(
-            is_first or not stage.root.tables.isdisjoint(self._changed)
-        )
 
 
 def _state_columns(stage: Stage) -> T.StructType:

@@ -47,12 +47,6 @@ class Plan(PendingWork):
         )
 
     @property
-    def misfit(self) -> str | None:
-        """Why the declared strategy cannot fit, if the last batch found that of the same function."""
-        verdict = self.cursor.verdict if self.cursor and self.mode is not Mode.FULL else None
-        return verdict.text if verdict and verdict.result == "cannot fit" and not self.has_new_code else None
-
-    @property
     def explanation(self) -> str:
         """The reason and, for a refusal, its remedy."""
         if self.mode is not Mode.REFUSED:
@@ -67,7 +61,7 @@ class Plan(PendingWork):
             return f"{refusal} {rebuild}, or move the cursor with `dagster-ips reset`."
         if cause is Cause.REFRESH_REQUESTED:
             keep = "To keep that history, run without a full refresh, or build a new table beside this one"
-        elif cause is Cause.STATE_LOST and self.is_derived:
+        elif cause is Cause.STATE_LOST and self.query and self.query.state_tables:
             keep = "To keep the stored rows, restore the state table, or build a new table beside this one"
         elif cause in (Cause.CURSOR_LOST, Cause.SOURCE_HISTORY_LOST, Cause.TARGET_HAS_OTHER_ROWS):
             keep = f"To keep the stored rows, place the cursor with `{reset} <snapshot, time or latest>`"
@@ -96,7 +90,7 @@ def decide(
     Args:
         work: What is pending.
         time_zone: The Spark session's, if it is known.
-        obstacle: Why the analysis found that the batch cannot be incremental.
+        obstacle: Why compiling or computing showed that the batch cannot be incremental.
         backfill: Partitions to recompute. They wait for a batch in which nothing is pending.
     """
     mode, reason = _fall_back(work, obstacle) if obstacle else _choose(work, time_zone)
@@ -142,15 +136,10 @@ def _choose(work: PendingWork, time_zone: str | None) -> tuple[Mode, Reason]:
         return Mode.INCREMENTAL, Reason(
             Cause.NEW_SOURCE_SCHEMA, "a source's schema, or its event_time setting, changed"
         )
-    if cursor.definition.code_version != (definition.code_version or ""):
-        why = (
-            "the target cannot be rebuilt" if definition.is_partial else "only the SQL's letter case changed"
-        )
-        text = f"the new code_version is only recorded, as {why}"
+    if cursor.definition.code_version not in (None, definition.code_version or ""):
+        text = "the new code_version is only recorded, as the target cannot be rebuilt"
         return Mode.INCREMENTAL, Reason(Cause.NEW_CODE_VERSION, text)
     if work.has_new_code:
-        if cursor.is_mixed:
-            return Mode.INCREMENTAL, Reason(Cause.NEW_CODE, "the target has rows from an earlier function")
         return Mode.INCREMENTAL, Reason(
             Cause.NEW_CODE, "the function was edited, which rebuilds the target only if its query differs"
         )
@@ -202,18 +191,11 @@ def changed_definition(definition: Definition, cursor: Cursor | None, time_zone:
     if cursor is None:
         return None
     for part, difference in cursor.definition.differences(definition.fingerprint(time_zone)):
-        if part != "code_version" or not (definition.is_partial or differs_only_in_case(definition, cursor)):
+        if part != "code_version" or not definition.is_partial:
             return Reason(Cause.DEFINITION_CHANGED, f"the definition changed: {difference}")
     if cursor.is_partial and not definition.is_partial:
         return Reason(Cause.DEFINITION_CHANGED, "the definition changed: start is now 'full'")
     return None
-
-
-def differs_only_in_case(definition: Definition, cursor: Cursor) -> bool:
-    """Whether the SQL has a new hash for its letter case alone. The run checks that the query is the same."""
-    is_new = cursor.definition.code_version != (definition.code_version or "")
-    is_same_code = cursor.verdict is not None and cursor.verdict.query.code == definition.code_digest
-    return is_new and is_same_code and definition.is_version_from_sql
 
 
 def _lost_source(work: PendingWork) -> Reason | None:

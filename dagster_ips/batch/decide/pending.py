@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from dagster_ips.batch.definition import Definition, SourceDefinition
-from dagster_ips.engine.strategies.auto import Auto
 from dagster_ips.errors import CursorError, DefinitionError, IPSError
 from dagster_ips.iceberg import cursor as cursors, history, schema
 from dagster_ips.iceberg.cursor import Cursor, CursorLookup, Layout, Position
+from dagster_ips.iceberg.fingerprint import QueryFingerprint
 from dagster_ips.iceberg.schema import Evolution, Fields
 from dagster_ips.iceberg.table import TableState
 from dagster_ips.spark.schema_change import REPLACEMENT_PREFIX
@@ -114,25 +114,18 @@ class PendingWork:
         return any(source.to_snapshot != source.goal for source in self.sources)
 
     @property
-    def is_derived(self) -> bool:
-        """Whether a derived plan maintains the target, as far as is known before the query is read."""
-        return isinstance(self.definition.strategy, Auto) or bool(self.cursor and self.cursor.query)
-
-    @property
-    def is_unjudged(self) -> bool:
-        """Whether the target's rows were written under a declared strategy that was never checked."""
-        is_declared = self.definition.output is not None and not self.is_derived
-        return is_declared and self.cursor is not None and self.cursor.verdict is None
+    def query(self) -> QueryFingerprint | None:
+        """What the cursor records of the function."""
+        return self.cursor.query if self.cursor else None
 
     @property
     def has_new_code(self) -> bool:
         """Whether the function or its config was edited. Only a run can tell whether its query was too."""
-        cursor, definition = self.cursor, self.definition
-        if cursor is None or cursor.function is None or definition.output is None:
+        query, definition = self.query, self.definition
+        if query is None or definition.output is None:
             return False
-        is_same_code = cursor.function.has_code(definition.code_digest or "")
-        return (
-            cursor.is_mixed or not is_same_code or cursor.function.has_other_config(definition.config_digest)
+        return not query.has_code(definition.code_digest or "") or query.has_other_config(
+            definition.config_digest
         )
 
     @property
@@ -184,6 +177,11 @@ class PendingWork:
         """Whether the stored rows were dropped or quarantined by other audits than today's."""
         output = self.definition.output
         return output is not None and output.row_audits_digest != (self.cursor and self.cursor.row_audits)
+
+    @property
+    def needs_schema(self) -> bool:
+        """Whether the function's columns must be checked against the target, even if no row has changed."""
+        return self.layout is None or self.has_new_row_audits or any(s.has_new_schema for s in self.sources)
 
     @property
     def layout(self) -> Layout | None:

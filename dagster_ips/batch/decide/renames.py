@@ -34,7 +34,7 @@ def undeclared_rename(work: PendingWork) -> str | None:
                 f"its cursor has moved on to the key {other.owner}. {remedy(other.owner)}. Otherwise two "
                 "assets write this table: remove one"
             )
-        function = other.cursor.function
+        function = other.cursor.query
         is_same_code = function.has_code(definition.code_digest or "") if function else False
         is_same_asset = is_same_code and not any(
             other.cursor.definition.differences(definition.fingerprint(None))

@@ -23,7 +23,7 @@ from dagster_ips.iceberg.commits import Publication, final_schema
 from dagster_ips.iceberg.cursor import Cursor, StatePosition
 from dagster_ips.iceberg.lake import Lake
 from dagster_ips.iceberg.table import TableState
-from dagster_ips.reasons import Cause, NeedsFallback, Reason
+from dagster_ips.reasons import Cause, Reason
 from dagster_ips.spark import sql
 from dagster_ips.spark.edit import Edit
 from dagster_ips.spark.procedures import Procedures
@@ -80,15 +80,10 @@ def name_for_role(env: Environment, definition: Definition, role: str, columns: 
     return table_name(env, definition, f"{role} {columns.simpleString()}")
 
 
-def by_role(lake: Lake, cursor: Cursor | None) -> dict[str, TableState]:
-    """The cursor's state tables that belong to no stage. Raises `NeedsFallback` if one is lost."""
-    found = {}
-    for name, position in cursor.states.items() if cursor else ():
-        if position.role:
-            if (table := at_position(lake, name, position)) is None:
-                raise NeedsFallback(Cause.STATE_LOST, f"the state table {name} is lost")
-            found[position.role] = table
-    return found
+def at_cursor(lake: Lake, cursor: Cursor | None) -> dict[str, TableState]:
+    """The cursor's state tables by name, each with the recorded rows as its head. A lost one is left out."""
+    positions = cursor.states if cursor else {}
+    return {name: table for name, at in positions.items() if (table := at_position(lake, name, at))}
 
 
 def at_position(lake: Lake, name: str, position: StatePosition | None) -> TableState | None:
@@ -113,9 +108,17 @@ def at_position(lake: Lake, name: str, position: StatePosition | None) -> TableS
 
 
 def write(
-    env: Environment, definition: Definition, target: TableState, state: StateEdit, cursor: Cursor
+    env: Environment,
+    definition: Definition,
+    target: TableState,
+    state: StateEdit,
+    cursor: Cursor,
+    recorded: StatePosition | None,
 ) -> StatePosition:
-    """Publish the edit to the state table. `cursor` is the target's next one, but for its `states`."""
+    """Publish the edit to the state table.
+
+    `cursor` is the target's next one without its `states`, and `recorded` is the table's last position.
+    """
     table = env.lake.find(state.table)
     if state.base is None:
         if table and not is_internal(table):
@@ -128,10 +131,8 @@ def write(
             table = None
     elif table is None or table.head != state.base.head:
         table = _set_back(env.sessions.get(state.table), env.lake, state.base)
-    recorded = cursor.states.get(state.table) if state.base and state.edit.is_empty else None
-    position = commit(
-        env, definition, target, table, state, cursor.model_copy(update={"states": {}}), recorded
-    )
+    recorded = recorded if state.base and state.edit.is_empty else None
+    position = commit(env, definition, target, table, state, cursor, recorded)
     if not recorded:
         reach(FaultPoint.STATE_WRITTEN)
     return position
@@ -167,7 +168,6 @@ def commit(
             "is_asset": False,
             "layout": None,
             "query": None,
-            "verdict": None,
             "row_audits": None,
             "previous_owners": tuple(name for name in cursors.owners(table) if name != owner),
         }
@@ -293,8 +293,8 @@ def drop(env: Environment, name: str) -> None:
 
 def lost(lake: Lake, cursor: Cursor | None) -> list[str]:
     """The cursor's state tables that no longer have the rows that it records."""
-    positions = cursor.states if cursor else {}
-    return [name for name, position in positions.items() if at_position(lake, name, position) is None]
+    found = at_cursor(lake, cursor)
+    return [name for name in (cursor.states if cursor else ()) if name not in found]
 
 
 def foreseen(env: Environment, plan: Plan) -> Plan:

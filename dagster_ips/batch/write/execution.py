@@ -10,7 +10,7 @@ from pyspark.sql import DataFrame
 
 from dagster_ips.batch import pins
 from dagster_ips.batch.capture.inputs import Function, Inputs
-from dagster_ips.batch.compute.analysis import Analysis
+from dagster_ips.batch.compute.computation import Computed
 from dagster_ips.batch.decide.decision import Mode
 from dagster_ips.batch.definition import Output
 from dagster_ips.batch.outcome import Outcome, Reading
@@ -24,7 +24,7 @@ from dagster_ips.iceberg.commits import CatalogCommitter, Publication
 from dagster_ips.iceberg.cursor import Cursor, StatePosition
 from dagster_ips.iceberg.table import TableState
 from dagster_ips.phases import Phase
-from dagster_ips.query.query import Scope
+from dagster_ips.query.calls import Scope
 from dagster_ips.spark import sql
 from dagster_ips.spark.audits import AuditError, AuditResult, run_audit
 from dagster_ips.spark.edit import Edit
@@ -32,15 +32,15 @@ from dagster_ips.spark.schema_change import SchemaChange
 from dagster_ips.spark.staging import StagingWriter
 
 
-def execute(inputs: Inputs, output: Output, analysis: Analysis) -> Outcome:
+def execute(inputs: Inputs, output: Output, computed: Computed) -> Outcome:
     env, definition = inputs.env, inputs.plan.definition
     quarantine.require_own(env, definition)
-    plan, change = inputs.plan, analysis.target_change
+    plan, change = inputs.plan, computed.target_change
     target = change.schema_change.apply(inputs.reader.spark, env.lake) if change else plan.target
     if target is None or (plan.target is None and target.head is not None):
         raise ConflictError(f"{definition.table}: another run filled it first. Run again.")
     try:
-        outcome = _publish(inputs, output, analysis, target)
+        outcome = _publish(inputs, output, computed, target)
     except BaseException as error:
         if not isinstance(error, ConflictError):  # After a conflict, the batch is tried again.
             _remove_added_columns(inputs, target)
@@ -48,15 +48,13 @@ def execute(inputs: Inputs, output: Output, analysis: Analysis) -> Outcome:
     if outcome.cursor:
         pins.unpin_left_behind(env, plan)
     if outcome.cursor and output.quarantine_table:
-        _update_quarantine(inputs, analysis, outcome.cursor)
-    text = analysis.derivation.text if analysis.derivation else None
+        _update_quarantine(inputs, computed, outcome.cursor)
     return replace(
         outcome,
-        explanation=text,
-        estimate=analysis.estimate,
-        judged=analysis.verdict,
-        audits=(*analysis.audits, *outcome.audits),
-        row_warnings=analysis.warnings,
+        explanation=computed.explanation,
+        estimate=computed.estimate,
+        audits=(*computed.audits, *outcome.audits),
+        warnings=tuple(dict.fromkeys(computed.warnings)),
     )
 
 
@@ -70,10 +68,10 @@ def _remove_added_columns(inputs: Inputs, target: TableState) -> None:
                 CatalogCommitter(lake).remove_added_columns(target, before)
 
 
-def _update_quarantine(inputs: Inputs, analysis: Analysis, cursor: Cursor) -> None:
+def _update_quarantine(inputs: Inputs, computed: Computed, cursor: Cursor) -> None:
     """The batch has landed, so a failure here must not fail it."""
     env, definition = inputs.env, inputs.plan.definition
-    edit = next((each for each in analysis.role_edits or () if each.role == state_tables.QUARANTINE), None)
+    edit = next((each for each in computed.state_edits or () if each.role == state_tables.QUARANTINE), None)
     try:
         with env.stopwatch.timing(Phase.WRITE):
             quarantine.update(env, definition, (edit, inputs.plan.cursor, cursor) if edit else None)
@@ -84,23 +82,19 @@ def _update_quarantine(inputs: Inputs, analysis: Analysis, cursor: Cursor) -> No
         )
 
 
-def _publish(inputs: Inputs, output: Output, analysis: Analysis, target: TableState) -> Outcome:
-    env, plan, edit, change = inputs.env, inputs.plan, analysis.edit, analysis.target_change
+def _publish(inputs: Inputs, output: Output, computed: Computed, target: TableState) -> Outcome:
+    env, plan, edit, change = inputs.env, inputs.plan, computed.edit, computed.target_change
     definition, owner = plan.definition, plan.definition.owner
     readings = {source.name: Reading.of(source) for source in inputs.sources}
-    if plan.backfill and edit.is_empty and all(each.edit.is_empty for each in analysis.role_edits or ()):
+    if plan.backfill and edit.is_empty and all(each.edit.is_empty for each in computed.state_edits or ()):
         return replace(Outcome.of_nothing(plan), readings=readings)
     layout = change.layout(target) if change else plan.layout
-    cursor = inputs.next_cursor(target, layout)
+    cursor = inputs.next_cursor(target, layout=layout, query=computed.query, is_exact=computed.is_exact)
     # A branch that exists already belongs to a run that will lose to this one, or failed its audit.
     stale = [branch.name for branch in refs.staging_branches(target) if branch.belongs_to(*definition.owners)]
     reach(FaultPoint.COMPUTED)
-    if analysis.verdict:
-        cursor = cursor.model_copy(update={"verdict": analysis.verdict, "query": None})
-    if analysis.derivation:
-        cursor = cursor.model_copy(update={"query": analysis.derivation.fingerprint})
     with env.stopwatch.timing(Phase.WRITE):
-        cursor = cursor.model_copy(update={"states": _write_states(inputs, analysis, target, cursor)})
+        cursor = cursor.model_copy(update={"states": _write_states(inputs, computed, target, cursor)})
     if change is None or edit.is_empty:
         snapshot = advance_cursor(env, definition, plan.sources, target, cursor, drop_branches=stale)
         return _reloaded(inputs, Outcome(plan, target, snapshot, cursor, readings))
@@ -124,7 +118,7 @@ def _publish(inputs: Inputs, output: Output, analysis: Analysis, target: TableSt
         if any(result.blocks for result in audits):
             # A branch is read with the table's columns, and a snapshot with its own.
             version = snapshot if plan.target and plan.target.schema_id != target.schema_id else None
-            results = (*analysis.audits, *audits)
+            results = (*computed.audits, *audits)
             raise AuditError(env.lake.name, definition.table, branch, results, by_value, version)
         outcome = Outcome(plan, staged, snapshot, cursor, readings, written, counts, by_value, audits)
         publication = Publication(
@@ -140,18 +134,19 @@ def _publish(inputs: Inputs, output: Output, analysis: Analysis, target: TableSt
 
 
 def _write_states(
-    inputs: Inputs, analysis: Analysis, target: TableState, cursor: Cursor
+    inputs: Inputs, computed: Computed, target: TableState, cursor: Cursor
 ) -> dict[str, StatePosition]:
-    """The state tables for the next cursor: those that the batch writes, and those that it has no word on."""
-    keeps_stages = analysis.state_edits is None and (analysis.derivation or not analysis.verdict)
-    states = {
-        name: position
-        for name, position in cursor.states.items()
-        if (analysis.role_edits is None if position.role else keeps_stages)
+    """Write the state tables, and return their positions for the next cursor."""
+    plan = inputs.plan
+    recorded = plan.cursor.states if plan.cursor else {}
+    if computed.state_edits is None:
+        return recorded
+    return {
+        state.table: state_tables.write(
+            inputs.env, plan.definition, target, state, cursor, recorded.get(state.table)
+        )
+        for state in computed.state_edits
     }
-    for state in (*(analysis.state_edits or ()), *(analysis.role_edits or ())):
-        states[state.table] = state_tables.write(inputs.env, inputs.plan.definition, target, state, cursor)
-    return states
 
 
 def execute_external(inputs: Inputs, function: Function) -> Outcome:

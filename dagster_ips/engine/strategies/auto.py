@@ -1,4 +1,4 @@
-"""The strategy that is derived from the query."""
+"""The default strategy, which declares nothing."""
 
 from __future__ import annotations
 
@@ -6,9 +6,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
-from pyspark.sql import DataFrame
-
-from dagster_ips.engine.batch import Batch
 from dagster_ips.engine.strategies.base import MERGE_ON_READ, Strategy
 from dagster_ips.errors import DefinitionError
 
@@ -53,18 +50,8 @@ class Auto(Strategy):
             raise DefinitionError(f"Auto: refresh is {self.refresh!r}. Use 'cheapest' or 'incremental'.")
 
     def arguments(self) -> dict[str, Any]:
-        """None: `refresh` changes a batch's cost, and no row."""
+        """Empty, as `refresh` changes a batch's cost and never its rows."""
         return {}
 
     def describe(self) -> str:
         return "Auto()" if self.refresh == "cheapest" else f"Auto(refresh={self.refresh!r})"
-
-
-@dataclass(frozen=True)
-class WholeQuery(Strategy):
-    """Gives the rows that a derived plan maintains, by calling the function on the whole sources."""
-
-    declared: Strategy
-
-    def finish(self, batch: Batch, output: DataFrame) -> DataFrame:
-        return self.declared.as_query(output)

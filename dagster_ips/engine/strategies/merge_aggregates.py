@@ -1,4 +1,4 @@
-"""Aggregate the changed rows alone, and combine the result with the stored one."""
+"""Declare that the function is a group by whose results can be combined across batches."""
 
 from __future__ import annotations
 
@@ -6,29 +6,26 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import ClassVar
 
-from pyspark.sql import DataFrame
+from pyspark.sql import DataFrame, types as T
 
-from dagster_ips.engine.batch import Batch, Input, MappedSource
-from dagster_ips.engine.changed_lookups import passed_through_keys, with_stored_keys
-from dagster_ips.engine.inputs.function_input import changed_outputs, recompute
-from dagster_ips.engine.key_fit import KeyFit
-from dagster_ips.engine.strategies.base import MERGE_ON_READ, Strategy
-from dagster_ips.engine.strategies.columns import (
+from dagster_ips.engine.batch import Batch, BatchSource
+from dagster_ips.engine.columns import (
     require_columns,
     store_names,
 )
-from dagster_ips.engine.writers.partial_merge import PartialMerge
+from dagster_ips.engine.inputs.base import QueryInput
+from dagster_ips.engine.strategies.base import MERGE_ON_READ, Strategy
+from dagster_ips.engine.writers.aggregates import AggregateWriter
+from dagster_ips.engine.writers.base import Writer
 from dagster_ips.errors import DefinitionError, StrategyError
-from dagster_ips.query.findings import Findings
-from dagster_ips.query.merge_roles import Partial, judge_groups, partial_results
-from dagster_ips.query.read.parsing import ParsedQuery
-from dagster_ips.spark.edit import Edit
-from dagster_ips.spark.types import iceberg_type
 
 
 @dataclass(frozen=True)
 class MergeAggregates(Strategy):
     """For a group by over one source whose other columns are all sums, counts, minima or maxima.
+
+    If the query cannot be read, the function is called on the changed rows alone, and its result is combined
+    with the stored rows.
 
     Args:
         keys: The columns grouped by.
@@ -38,8 +35,8 @@ class MergeAggregates(Strategy):
 
     Raises:
         DefinitionError: If `keys` is empty, or a column is named twice.
-        StrategyError: In a run, if the output lacks a named column or has one that is not named, or if a
-            column under `sum` is not a number.
+        StrategyError: In a run, if the output lacks a named column. Where the query cannot be read, also if
+            the output has a column that is not named, or a column under `sum` is not a number.
 
     Example:
         ```python
@@ -81,17 +78,13 @@ class MergeAggregates(Strategy):
     def _columns(self) -> list[str]:
         return [*self.keys, *self.sum, *self.min, *self.max]
 
-    @property
-    def row_keys(self) -> Sequence[str]:
-        return self.keys
-
-    def check(self, table: str, sources: Sequence[Input], output: DataFrame) -> None:
+    def check(self, table: str, output: DataFrame) -> None:
         require_columns(table, output, self._columns, "column")
-        kinds = _kinds(output)
-        others = [name for name in kinds if name not in map(str.lower, self._columns)]
-        others += [
-            n for n in self.sum if not kinds[n.lower()].startswith(("int", "long", "dec", "float", "double"))
-        ]
+
+    def check_sources(self, table: str, sources: Sequence[BatchSource], output: DataFrame) -> None:
+        types = {field.name.lower(): field.dataType for field in output.schema.fields}
+        others = [name for name in types if name not in map(str.lower, self._columns)]
+        others += [name for name in self.sum if not isinstance(types[name.lower()], T.NumericType)]
         if others:
             raise StrategyError(
                 f"{table}: MergeAggregates cannot combine the columns {others}. List sums and counts "
@@ -99,43 +92,5 @@ class MergeAggregates(Strategy):
                 "distinct count, needs RecomputeKeys."
             )
 
-    def judge(self, query: ParsedQuery, sources: Sequence[MappedSource]) -> Findings:
-        found, names, columns = Findings(), [source.name for source in sources], query.columns
-        partials = partial_results(query.root, names, found)
-        if partials is None:
-            return found + Findings(misfits=["it has no group by"])
-        for role in ("keys", "sum", "min", "max"):
-            for name in getattr(self, role):
-                found += _judge_column(name, role, partials.get(columns[name.lower()].id))
-        keys = [columns[key.lower()] for key in self.keys]
-        found += judge_groups(query.root, names, keys, [c for c in columns.values() if c.id not in partials])
-        found += passed_through_keys(query, sources, self.keys)
-        return sum((KeyFit(query, sources, key).for_skipping_files() for key in self.keys), found)
-
-    def increment(self, batch: Batch) -> Edit:
-        (source,) = batch.sources
-        if not batch.has_changed_lookup:
-            partials = source.unnetted_change.map(lambda rows: batch.query({source.name: rows}))
-        elif change := changed_outputs(batch):
-            partials = with_stored_keys(batch, change, self.keys)
-        else:
-            return Edit()
-        merge = PartialMerge(keys=self.keys, sum=self.sum, min=self.min, max=self.max)
-        return merge.edit(batch, partials, lambda unsure: recompute(batch, unsure.rows, self.keys))
-
-
-def _judge_column(name: str, role: str, partial: Partial | None) -> Findings:
-    """`partial` is `None` for a column that is the same in every batch that has its group."""
-    if partial is None:
-        return Findings(
-            misfits=[f"its column {name} is under sum, and is no sum or count"] if role == "sum" else []
-        )
-    if partial.role != role and (partial.role != "any" or role in ("keys", "sum")):
-        return Findings(misfits=[f"its column {name} ({partial.text}) cannot be combined under {role}"])
-    return Findings(
-        doubts=[] if partial.is_certain else [f"only the data can tell whether {name} combines by {role}"]
-    )
-
-
-def _kinds(rows: DataFrame) -> dict[str, str]:
-    return {field.name.lower(): iceberg_type(field.dataType) for field in rows.schema.fields}
+    def writer(self, batch: Batch, query: QueryInput) -> Writer:
+        return AggregateWriter(batch, query, keys=self.keys, sum=self.sum, min=self.min, max=self.max)

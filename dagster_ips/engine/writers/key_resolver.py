@@ -1,4 +1,4 @@
-"""Decide, from keys and versions alone, what `MergeRows` does with each key."""
+"""Decide, from keys and versions alone, what `LatestWriter` does with each key."""
 
 from __future__ import annotations
 

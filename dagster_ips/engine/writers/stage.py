@@ -1,27 +1,27 @@
-"""Work out the edit of one stage's table, by the stage's method."""
+"""Write the table of one stage of a derived plan, by the stage's method."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 
 from pyspark.sql import DataFrame
 
-from dagster_ips.engine.batch import Batch
-from dagster_ips.engine.inputs.function_input import profile_keys
-from dagster_ips.engine.strategies.merge_rows import MergeRows
-from dagster_ips.engine.strategies.recompute_keys import replace_recomputed
-from dagster_ips.engine.strategies.recompute_range import RecomputeRange
-from dagster_ips.engine.writers.partial_merge import PartialMerge
+from dagster_ips.engine.grains import Grains
+from dagster_ips.engine.inputs.replayed_input import ReplayedInput
+from dagster_ips.engine.writers.aggregates import AggregateWriter
+from dagster_ips.engine.writers.base import Writer
+from dagster_ips.engine.writers.keys import KeysWriter, replace_recomputed
+from dagster_ips.engine.writers.latest import LatestWriter
+from dagster_ips.engine.writers.ranges import RangeWriter
 from dagster_ips.iceberg.bounds import INTEGERS
 from dagster_ips.jvm.catalyst import Expression
 from dagster_ips.query.plan.lineage import below, scanned_columns
 from dagster_ips.query.plan.stages import Method, Stage
 from dagster_ips.query.read.builder import is_key_type
-from dagster_ips.query.read.operators import Scan, has_floats
-from dagster_ips.query.replay.change_rules import change_of, is_change_exact
-from dagster_ips.query.replay.evaluation import Evaluation, Version
+from dagster_ips.query.read.operators import Join, RowWise, Scan, has_floats
+from dagster_ips.query.read.repeatability import is_change_exact
 from dagster_ips.query.replay.restriction import Restriction
 from dagster_ips.reasons import BrokenInvariant, Cause, NeedsFallback
 from dagster_ips.spark import sql
@@ -29,43 +29,52 @@ from dagster_ips.spark.delta import Delta
 from dagster_ips.spark.edit import Edit, apply_change, replace_keys
 from dagster_ips.spark.invariants import REMOVED_ROW_NOT_STORED, ChangedKeys
 from dagster_ips.spark.keys import KeySet, key_names, profile, select_keys
+from dagster_ips.spark.partitions import Partitions
 from dagster_ips.spark.rows import materialize, union
-from dagster_ips.spark.types import is_nested
+from dagster_ips.spark.types import iceberg_type, is_nested
 
-STALE_LOOKUP = "rows changed after a lookup did, so their old results are unknown. Make the lookup a source"
 _MAX_KEY_COLUMNS = 8
 _DENSE_SHARE = 0.02
-"""Where this share of a range's rows changed, their frames reach so many that all of it is replaced."""
+"""Once this share of a range's rows has changed, their frames reach so far that all of it is replaced."""
 
 
 @dataclass(frozen=True)
-class StageEdit:
-    stage: Stage
-    evaluation: Evaluation
-    batch: Batch
-    """Its `target` is the stage's table."""
-    names: Sequence[str]
-    """The table's columns."""
-    conform: Callable[[DataFrame], DataFrame]
-    """Casts rows with those columns to the types in which they are stored."""
+class StageWriter(Writer):
+    query: ReplayedInput
     may_rewrite: bool
     """Whether computing a row that has not changed would give the stored row again."""
+    has_changed_input: bool = True
     is_target: bool = False
     state_keys: Mapping[str, tuple[Sequence[int], KeySet]] = field(default_factory=dict)
     """For state tables that this batch edits: the positions of their keys, and the keys that changed."""
 
-    def whole(self) -> DataFrame:
-        return self._stored_form(self.evaluation.rows(self.stage.root, Version.NEW))
+    @property
+    def stage(self) -> Stage:
+        return self.query.stage
 
-    def increment(self, has_changed_input: bool) -> Edit:
+    @property
+    def row_keys(self) -> Sequence[str]:
+        return self._columns(self.stage.keys) if self.stage.method in (Method.MERGE, Method.LATEST) else ()
+
+    def rows_of_partitions(self, expression: str, partitions: Partitions) -> DataFrame:
+        if self.stage.frame and self.query.plain_result:
+            return self._range_writer().rows_of_partitions(expression, partitions)
+        return super().rows_of_partitions(expression, partitions)
+
+    def increment(self) -> Edit:
         stage = self.stage
         if stage.method is Method.FINISH:
-            return self.replace_all() if has_changed_input else Edit()
-        change = change_of(self.evaluation, stage.input)
-        if change is None:
+            return self.replace_all(self.query.rows()) if self.has_changed_input else Edit()
+        if self.query.has_unknown_removals:
+            candidates = [
+                i
+                for i in stage.keys or self._key_positions
+                if stage.root.output[i].id not in stage.unrepeatable
+            ]
+            keys = self.query.require_keys_without_lookups(self._columns(candidates), needs_all=False)
+            return KeysWriter(self.batch, self.query, keys).increment()
+        if (change := self.query.input_change) is None:
             return Edit()
-        if self.batch.has_changed_lookup and change.removed is not None:
-            raise NeedsFallback(Cause.LOOKUP_CHANGED, STALE_LOOKUP)
         if stage.method is Method.APPLY:
             return self._apply(change)
         if stage.method is Method.RECOMPUTE or (change.removed is not None and not self._can_subtract):
@@ -79,55 +88,40 @@ class StageEdit:
         measures = (stage.root.output[i].id for i in stage.measures)
         return is_change_exact(stage.input) and stage.unrepeatable.isdisjoint(measures)
 
-    def _stored_form(self, rows: DataFrame) -> DataFrame:
-        return self.conform(rows.toDF(*self.names))
+    def _columns(self, positions: Iterable[int]) -> list[str]:
+        return [self.query.names[i] for i in positions]
 
-    def _columns(self, positions: Sequence[int]) -> list[str]:
-        return [self.names[i] for i in positions]
-
-    def _restriction(self, keys: KeySet, positions: Sequence[int]) -> Restriction:
-        return Restriction([self.stage.root.output[i] for i in positions], keys)
-
-    def _profile(self, materialized_keys: DataFrame, positions: Sequence[int]) -> KeySet:
-        tables = [self.batch.target.state, *(source.table for source in self.batch.sources)]
-        return profile_keys(self.batch, materialized_keys, self._columns(positions), tables)
-
-    def _key_set(self, keys: DataFrame, positions: Sequence[int]) -> KeySet:
-        return self._profile(materialize(keys if self.batch.is_small else keys.distinct()), positions)
-
-    def _rows_of(self, keys: DataFrame) -> DataFrame:
-        """The stage's new rows for some of its keys."""
-        positions = list(self.stage.keys)
-        return self._new_rows(self._restriction(self._key_set(keys, positions), positions))
-
-    def _new_rows(self, wanted: Restriction) -> DataFrame:
-        return materialize(self._stored_form(self.evaluation.rows(self.stage.root, Version.NEW, wanted)))
+    def _key_set(self, keys: DataFrame, columns: Sequence[str]) -> KeySet:
+        keys = materialize(keys if self.batch.is_small else keys.distinct())
+        return self.batch.profile_keys(keys, columns, reads_sources=True)
 
     def _latest(self, change: Delta) -> Edit:
-        stage = self.stage
-        strategy = MergeRows(self._columns(list(stage.keys)), latest_by=self._columns(stage.latest_by))
-        rivals = change.map(lambda rows: self.evaluation.values(stage.input, [rows], stage.columns))
-        rivals, columns = rivals.map(self._stored_form), sql.quoted(strategy.keys)
-        if rivals.removed is None:
-            return strategy.merge(self.batch, rivals, self._rows_of)
-        added = materialize(rivals.added)
+        stage, query, names = self.stage, self.query, self.row_keys
+        writer = LatestWriter(self.batch, query, names, self._columns(stage.latest_by))
+        candidates = change.map(lambda rows: query.evaluation.values(stage.input, [rows], stage.columns))
+        candidates, columns = candidates.map(query.stored_form), sql.quoted(names)
+        if candidates.removed is None:
+            return writer.merge(candidates)
+        added = materialize(candidates.added)
 
         def read_again(keys: DataFrame) -> DataFrame:
             keys = keys.select(*key_names(len(columns)))
-            rows = self._rows_of(keys)
+            rows = query.rows_of_keys(self._key_set(keys, names), names)
             ChangedKeys.among(keys, having_rows=select_keys(added, columns)).check(select_keys(rows, columns))
             return rows
 
-        return strategy.merge(self.batch, Delta(added, rivals.removed), read_again, is_materialized=True)
+        return writer.merge(Delta(added, candidates.removed), read_again=read_again, is_materialized=True)
 
     def _merge(self, change: Delta) -> Edit:
-        stage, names, positions = self.stage, self.names, list(self.stage.keys)
+        stage, query, names = self.stage, self.query, self.query.names
 
         def with_role(*roles: str) -> list[str]:
             return [names[i] for i, measure in stage.measures.items() if measure.role in roles]
 
-        merge = PartialMerge(
-            keys=self._columns(positions),
+        writer = AggregateWriter(
+            self.batch,
+            query,
+            keys=self.row_keys,
             sum=with_role("sum", "count", "rows"),
             min=with_role("min"),
             max=with_role("max"),
@@ -140,18 +134,20 @@ class StageEdit:
                 if total.role == "sum" and count.counts_values_of(total)
             },
         )
-        partials = change.map(lambda rows: self.evaluation.replay_above(stage.root, stage.input, rows))
-        return merge.edit(self.batch, partials.map(self._stored_form), lambda keys: self._rows_of(keys.rows))
+        partials = change.map(lambda rows: query.evaluation.replay_above(stage.root, stage.input, rows))
+        return writer.merge(partials.map(query.stored_form))
 
     def _recompute(self, change: Delta, by: Mapping[int, Expression]) -> Edit:
         """Replace the stored rows of the changed keys. No old value needs to be computed again for that.
 
         `by` has each key as an expression over the stage's input, under its position in the output.
         """
-        stage, positions = self.stage, list(by)
-        key_change = change.map(lambda rows: self.evaluation.values(stage.input, [rows], list(by.values())))
+        stage, columns = self.stage, self._columns(by)
+        key_change = change.map(
+            lambda rows: self.query.evaluation.values(stage.input, [rows], list(by.values()))
+        )
         changed = ChangedKeys.of([key_change], is_small=self.batch.is_small)
-        keys, columns = self._profile(changed.keys, positions), self._columns(positions)
+        keys = self.batch.profile_keys(changed.keys, columns, reads_sources=True)
         if not keys.count:
             return Edit()
 
@@ -164,39 +160,42 @@ class StageEdit:
                 allows_missing_keys=not (stage.keeps_every_group and is_change_exact(stage.input)),
             )
 
-        wanted = self._restriction(keys, positions)
         if stage.frame:
-            return self._recompute_ranges(
-                wanted.widened(stage.frame.above, stage.frame.below), columns, check
-            )
-        new = self._new_rows(wanted)
+            wanted = self.query.restriction(keys, columns).widened(stage.frame.above, stage.frame.below)
+            return self._recompute_ranges(wanted, columns, check)
+        new = self.query.rows_of_keys(keys, columns)
         return replace_recomputed(self.batch, keys, columns, new, partial(check, new))
 
     def _recompute_ranges(
         self, wanted: Restriction, columns: Sequence[str], check: Callable[..., None]
     ) -> Edit:
         keys, target, quoted = wanted.keys, self.batch.target, sql.quoted(columns)
-        scan, kind = keys.filter_for(target.state, quoted), keys.types[-1]
+        scan = keys.filter_for(target.state, quoted)
         is_large = keys.count > self.batch.tuning.small_batch_rows
         if is_large and self.may_rewrite and keys.count >= _DENSE_SHARE * target.rows_within(scan.bounds):
-            strategy = RecomputeRange(
-                columns[-1], grain=1 if kind in INTEGERS else "day" if kind == "date" else "hour"
-            )
-            grains, values = strategy.covering(kind, keys.ranges[-1])
-            new = self._new_rows(wanted.by_range(values))
+            writer = self._range_writer()
+            due = writer.grains.covering(keys.types[-1], keys.ranges[-1])
+            new = materialize(self.query.rows_of_grains(writer.grains, due))
             check(new)
-            return strategy.replace(self.batch, new, grains)
-        new = self._new_rows(wanted)
+            return writer.replace(new, due)
+        new = materialize(self.query.rows(wanted))
         old = materialize(wanted.apply(target.located(new).where(scan.where), quoted))
         check(new, old)
         return replace_keys(old, new, keys, quoted, scan.where)
 
+    def _range_writer(self) -> RangeWriter:
+        """For a stage with a window frame, whose last key is the window's order."""
+        *_, position = self.stage.keys
+        type_name = iceberg_type(self.stage.root.output[position].type)
+        size = 1 if type_name in INTEGERS else "day" if type_name == "date" else "hour"
+        return RangeWriter(self.batch, self.query, Grains(self.query.names[position], size))
+
     def _apply(self, change: Delta) -> Edit:
         if change.removed is None:
-            if self.is_target and self.stage.is_row_wise:  # As under `AppendRows`.
-                rows = self._stored_form(change.added)
+            if self.is_target and self._maps_each_row:  # The write is then the batch's only job.
+                rows = self.query.stored_form(change.added)
                 return Edit(add=rows, add_count=self.batch.changed_size, is_materialized=False)
-            added = materialize(self._stored_form(change.added))
+            added = materialize(self.query.stored_form(change.added))
             count = added.count()
             return Edit(add=added, add_count=count) if count else Edit()
         root, positions = self.stage.root, self._key_positions
@@ -207,16 +206,26 @@ class StageEdit:
         repeatable = {
             i: root.output[i] for i in positions if root.output[i].id not in self.stage.unrepeatable
         }
-        return self._recompute(change, repeatable) if repeatable else self.replace_all()
+        return self._recompute(change, repeatable) if repeatable else self.replace_all(self.query.rows())
+
+    @property
+    def _maps_each_row(self) -> bool:
+        """Whether the stage reads one table row by row, and at most joins lookups to it."""
+        lookups = self.query.lookups
+        changing = [node for node in self.stage.root.walk() if node.tables - lookups]
+        scans = sum(isinstance(node, Scan) for node in changing)
+        return scans == 1 and all(isinstance(node, RowWise | Scan | Join) for node in changing)
 
     def _subtract(self, change: Delta) -> Edit | None:
         """Apply the change to the stored rows. `None` if it removes a row that is not stored as it is now."""
-        change, positions = change.map(self._stored_form), self._key_positions
+        change, positions = change.map(self.query.stored_form), self._key_positions
         if inherited := self._inherited_keys():
             positions, keys = inherited
         else:
             change, quoted = change.materialized(), sql.quoted(self._columns(positions))
-            keys = self._key_set(union(select_keys(rows, quoted) for rows in change.sides), positions)
+            keys = self._key_set(
+                union(select_keys(rows, quoted) for rows in change.sides), self._columns(positions)
+            )
         if not keys.count:
             return Edit()
         columns = self._columns(positions)
@@ -230,7 +239,7 @@ class StageEdit:
     def _inherited_keys(self) -> tuple[list[int], KeySet] | None:
         """The changed keys of a state table whose rows this stage only finishes, and their positions."""
         *_, scan = self.stage.root.walk()
-        if not (self.stage.is_row_wise and isinstance(scan, Scan) and scan.table in self.state_keys):
+        if not (self.stage.root.is_row_wise and isinstance(scan, Scan) and scan.table in self.state_keys):
             return None
         (stored, keys), output = self.state_keys[scan.table], self.stage.root.output
         passed_on = {
@@ -239,8 +248,9 @@ class StageEdit:
         positions = [passed_on[scan.output[i].id] for i in stored if scan.output[i].id in passed_on]
         return (positions, keys) if len(positions) == len(stored) else None
 
-    def replace_all(self) -> Edit:
-        new, positions = materialize(self.whole()), self._key_positions
+    def replace_all(self, rows: DataFrame) -> Edit:
+        """Make the table hold these rows, and write only those that differ from the stored ones."""
+        new, positions = materialize(rows), self._key_positions
         if not positions:
             return Edit(add=new, replaces_all=True)
         old, columns = materialize(self.batch.target.located(new)), sql.quoted(self._columns(positions))

@@ -17,11 +17,10 @@ from dagster_ips.batch.environment import Environment
 from dagster_ips.batch.state import state_tables
 from dagster_ips.batch.write.publishing import advance_cursor
 from dagster_ips.engine.strategies.apply_changes import ApplyChanges
-from dagster_ips.engine.strategies.auto import Auto
 from dagster_ips.errors import CursorError, IPSError
 from dagster_ips.iceberg import cursor as cursors, schema
 from dagster_ips.iceberg.cursor import Cursor, CursorLookup, Layout, Position
-from dagster_ips.iceberg.fingerprint import Fingerprint, QueryFingerprint, Verdict
+from dagster_ips.iceberg.fingerprint import Fingerprint, QueryFingerprint
 from dagster_ips.iceberg.table import TableState
 
 Point = int | dt.datetime | str
@@ -86,10 +85,9 @@ def plan_move(env: Environment, definition: Definition, to: Mapping[str, Point])
             "refresh would erase. Nothing was changed. Keep deletes='ignore', or give a source "
             f"start='latest', so that the history stays protected. {lossy_rebuild(definition)}"
         )
-    query, verdict = _accepted(definition, old, is_moved=is_moved)
     lost = state_tables.lost(env.lake, old)
     recorded = old.states.items() if old else ()
-    states = {name: at for name, at in recorded if (name not in lost if at.role else query)}
+    states = {name: at for name, at in recorded if not (at.role and name in lost)}
     has_rejected_rows = not any(at.role in row_audits.ROLES and name in lost for name, at in recorded)
     new = Cursor(
         target_uuid=target.uuid,
@@ -97,8 +95,7 @@ def plan_move(env: Environment, definition: Definition, to: Mapping[str, Point])
         sources=placed,
         definition=definition.fingerprint(env.sessions.time_zone()),
         lookups=old.lookups if old else {},
-        query=query,
-        verdict=verdict,
+        query=_accepted(definition, old.query if old else None, is_moved=is_moved),
         states=states,
         row_audits=old.row_audits if old and has_rejected_rows else None,
         layout=_layout(old.layout if old else None, target),
@@ -118,25 +115,16 @@ def _work(
 
 
 def _accepted(
-    definition: Definition, old: Cursor | None, *, is_moved: bool
-) -> tuple[QueryFingerprint | None, Verdict | None]:
-    """The cursor's query and verdict, once the user has accepted the stored rows for today's function."""
+    definition: Definition, recorded: QueryFingerprint | None, *, is_moved: bool
+) -> QueryFingerprint | None:
+    """The cursor's query, once the user has accepted the stored rows for today's function."""
     code = definition.code_digest or ""
-
-    def accept(recorded: QueryFingerprint | None) -> QueryFingerprint:
-        if recorded and is_moved and recorded.has_code(code):  # Only the position was chosen.
-            return recorded
-        update = {"code": code, "config": None, "is_accepted": True}
-        return (recorded or QueryFingerprint(code=code, engine="")).model_copy(update=update)
-
     if definition.output is None:
-        return None, None
-    if isinstance(definition.strategy, Auto):
-        return accept(old.query if old else None), None
-    unread = Verdict(result="unknown", text="No batch has read this query yet.", query=accept(None))
-    verdict = (old.verdict if old else None) or unread
-    verdict = verdict.model_copy(update={"query": accept(verdict.query), "context": None, "is_mixed": False})
-    return accept(old.query) if old and verdict.is_derived else None, verdict
+        return None
+    if recorded and recorded.engine and is_moved and recorded.has_code(code):  # Only the position was chosen.
+        return recorded
+    update = {"code": code, "config": None, "is_accepted": True}
+    return (recorded or QueryFingerprint(code=code, engine="")).model_copy(update=update)
 
 
 def _require_same_history(definition: Definition, old: Cursor | None) -> None:

@@ -127,7 +127,7 @@ def _status(project: Project, asset: Asset) -> AssetStatus:
         changed_lookups=tuple(name for name, position in lookups.items() if position.has_changed),
         state_tables=tuple(cursor.states),
         lost_state_tables=tuple(lost),
-        warnings=(*filter(None, [plan.misfit]), *_expiry_warnings(env, plan)),
+        warnings=tuple(_expiry_warnings(env, plan)),
     )
 
 

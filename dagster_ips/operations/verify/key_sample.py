@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from random import Random
@@ -12,34 +11,23 @@ from pyspark.sql import DataFrame, functions as F
 from dagster_ips.batch.capture.inputs import Inputs
 from dagster_ips.batch.capture.reading import Reader, SourceInput
 from dagster_ips.batch.compile.query_reader import QueryReader
+from dagster_ips.engine.grains import widened
 from dagster_ips.errors import IPSError
 from dagster_ips.iceberg import schema
-from dagster_ips.iceberg.bounds import TEMPORAL
 from dagster_ips.iceberg.capture import capture_sample
 from dagster_ips.iceberg.manifests import Manifests
-from dagster_ips.iceberg.ranges import MICROS_PER_DAY, ChangeRange
 from dagster_ips.iceberg.table import TableState
-from dagster_ips.query.key_origins import origins
-from dagster_ips.query.read.operators import has_floats
+from dagster_ips.query.plan.lineage import scanned_columns
+from dagster_ips.query.read.operators import Frame, Grouped, Scan, has_floats
 from dagster_ips.query.read.parsing import ParsedQuery
-from dagster_ips.query.sql_form import sql_for
-from dagster_ips.query.window_reach import Reach
 from dagster_ips.spark import sql
 from dagster_ips.spark.keys import KeySet, profile, select_keys
 from dagster_ips.spark.pushdown_barrier import safe_to_filter
 from dagster_ips.spark.rows import materialize, union
-from dagster_ips.spark.types import is_nested
+from dagster_ips.spark.types import iceberg_type, is_nested
 
 _FIRST_FILES, _MAX_FILES = 2, 128
 """Keys come from few files, as keys that lie together are cheap to find in the other tables too."""
-
-
-@dataclass(frozen=True)
-class _Trail:
-    """A key in one source, as SQL by which files can be skipped."""
-
-    sql: str
-    reach: Reach
 
 
 @dataclass(frozen=True)
@@ -47,8 +35,10 @@ class KeySample:
     columns: Sequence[str]
     keys: KeySet
     target: TableState
-    trails: Mapping[str, Sequence[_Trail | None]]
-    """By source, one for each column."""
+    source_keys: Mapping[str, Sequence[str | None]]
+    """By source, SQL that gives each key column there and lets Iceberg skip files, where there is any."""
+    frames: Sequence[Frame]
+    """Those of the query's windows, which need source rows beyond a key that they are ordered by."""
 
     def restrict(self, rows: DataFrame) -> DataFrame:
         """The rows, stored or expected, that have one of the keys."""
@@ -56,34 +46,41 @@ class KeySample:
 
     def slice(self, source: SourceInput) -> DataFrame:
         """At least the source rows from which the keys' output comes."""
-        trails = self.trails[source.name]
-        ranges = tuple(map(_widened, self.keys.ranges, self.keys.types, trails))
-        texts = [trail.sql if trail else None for trail in trails]
-        return source.new.where(replace(self.keys, ranges=ranges).filter_for(source.table, texts).where)
+        ranges = []
+        for type_name, values in zip(self.keys.types, self.keys.ranges, strict=True):
+            frames = [frame for frame in self.frames if iceberg_type(frame.order.type) == type_name]
+            if frames:
+                values = widened(values, sum(f.below for f in frames), sum(f.above for f in frames))
+            ranges.append(values)
+        keys = replace(self.keys, ranges=tuple(ranges))
+        return source.new.where(keys.filter_for(source.table, self.source_keys[source.name]).where)
 
 
 def draw(
     inputs: Inputs, queries: QueryReader, stored: DataFrame, size: int, seed: int, ignored: Sequence[str]
 ) -> KeySample:
     """Half the keys come from the sources, where lineage allows, so that a missing key can be drawn too."""
-    target, reader, chance = inputs.plan.target, inputs.reader, Random(seed)
+    target, reader, generator = inputs.plan.target, inputs.reader, Random(seed)
     assert target
     columns = _key_columns(inputs, queries, stored, ignored)
-    trails = {
-        source.name: [_trail(queries, source.name, name) for name in columns] for source in inputs.sources
+    source_keys = {
+        source.name: [_source_key(queries, source.name, name) for name in columns]
+        for source in inputs.sources
     }
-    traced = [source for source in inputs.sources if all(trails[source.name])]
+    traced = [source for source in inputs.sources if all(source_keys[source.name])]
     share = size // 2 // len(traced) if traced else 0
     types = [f.dataType for f in stored.selectExpr(*sql.quoted(columns)).schema.fields]
     drawn = [
-        _from_files(reader, target, target.head, sql.quoted(columns), size - share * len(traced), chance)
+        _from_files(reader, target, target.head, sql.quoted(columns), size - share * len(traced), generator)
     ]
     for source in traced if share else ():
-        pairs = zip(trails[source.name], types, strict=True)
-        texts = [f"CAST({trail.sql} AS {sql.type_ddl(kind)})" for trail, kind in pairs if trail]
-        drawn.append(_from_files(reader, source.table, source.span.to_snapshot, texts, share, chance))
+        pairs = zip(source_keys[source.name], types, strict=True)
+        texts = [f"CAST({key} AS {sql.type_ddl(data_type)})" for key, data_type in pairs]
+        drawn.append(_from_files(reader, source.table, source.span.to_snapshot, texts, share, generator))
     keys = profile(materialize(union(drawn).distinct()), inputs.env.tuning, is_small=True)
-    return KeySample(columns, keys, target, trails)
+    nodes = queries.now.root.walk() if isinstance(queries.now, ParsedQuery) else ()
+    frames = [node.frame for node in nodes if isinstance(node, Grouped) and node.frame]
+    return KeySample(columns, keys, target, source_keys, frames)
 
 
 def _key_columns(
@@ -106,7 +103,9 @@ def _key_columns(
         raise IPSError(
             f"{target.name}: it has no column that can be a key, to draw a sample by. Verify it whole."
         )
-    traced = [name for name in usable if any(_trail(queries, source, name) for source in definition.sources)]
+    traced = [
+        name for name in usable if any(_source_key(queries, source, name) for source in definition.sources)
+    ]
     in_spec = {part["source-id"] for part in target.spec}
     partitioned = [
         name for name in traced if target.fields[schema.find(target.fields, name) or ()].id in in_spec
@@ -114,42 +113,32 @@ def _key_columns(
     return list(dict.fromkeys([(traced or usable)[0], *partitioned]))
 
 
-def _trail(queries: QueryReader, source: str, column: str) -> _Trail | None:
+def _source_key(queries: QueryReader, source: str, column: str) -> str | None:
+    """SQL that gives a target column in a source, if every scan of that source can be filtered by it."""
     query = queries.now
     if not isinstance(query, ParsedQuery) or column.lower() not in query.columns:
         return None
-    found = list(origins(query.root, query.columns[column.lower()], [source]))
-    forms = {sql_for(each.scan, each.expression) if each.expression else (None, False) for each in found}
-    reaches = [each.reach for each in found]
-    if len(forms) != 1 or not all(reach.is_exact for reach in reaches):
-        return None
-    ((text, can_skip_files),) = forms
-    widest = Reach(max(reach.before for reach in reaches), max(reach.after for reach in reaches))
-    return (
-        _Trail(text, widest)
-        if text and can_skip_files and math.inf not in (widest.before, widest.after)
-        else None
-    )
-
-
-def _widened(values: ChangeRange, kind: str, trail: _Trail | None) -> ChangeRange:
-    if trail is None or not trail.reach:
-        return values
-    # A frame that counts seconds reaches a little further, and so does one across a change of the clocks.
-    unit, slack = MICROS_PER_DAY if kind == "date" else 1, MICROS_PER_DAY if kind in TEMPORAL else 0
-    before, after = (math.ceil((end + slack) / unit) for end in (trail.reach.before, trail.reach.after))
-    spans = (
-        (None if a is None else a - before, None if b is None else b + after) for a, b in values.intervals
-    )
-    return ChangeRange(tuple(spans), values.has_nulls)
+    key = query.columns[column.lower()]
+    frames = (node.frame for node in query.root.walk() if isinstance(node, Grouped) and node.frame)
+    # A frame's reach is in the units of its own order, so it can only widen a key of that type.
+    crosses_frames = all(frame.order.type == key.type for frame in frames)
+    texts = [
+        text
+        for table, text in scanned_columns(query.root, key, crosses_frames=crosses_frames)
+        if table == source
+    ]
+    scans = sum(isinstance(node, Scan) and node.table == source for node in query.root.walk())
+    return texts[0] if len(texts) == scans and len(set(texts)) == 1 else None
 
 
 def _from_files(
-    reader: Reader, table: TableState, snapshot: int | None, keys: Sequence[str], size: int, chance: Random
+    reader: Reader, table: TableState, snapshot: int | None, keys: Sequence[str], size: int, generator: Random
 ) -> DataFrame:
-    manifests, files, salt = Manifests(table), _FIRST_FILES, chance.getrandbits(31)
+    manifests, files, salt = Manifests(table), _FIRST_FILES, generator.getrandbits(31)
     while True:
-        chosen = reader.read_files(capture_sample(manifests, snapshot, files, chance), f"sample_{table.name}")
+        chosen = reader.read_files(
+            capture_sample(manifests, snapshot, files, generator), f"sample_{table.name}"
+        )
         found = select_keys(chosen, keys).distinct()
         found = materialize(found.orderBy(F.xxhash64(F.lit(salt), *found.columns)).limit(size))
         if found.count() >= size or files >= min(table.total(snapshot, "total-data-files"), _MAX_FILES):

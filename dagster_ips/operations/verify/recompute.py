@@ -11,23 +11,26 @@ from dagster_ips.batch.capture.inputs import Function, Inputs
 from dagster_ips.batch.capture.reading import Reader
 from dagster_ips.batch.compile.query_reader import QueryReader
 from dagster_ips.batch.compute import row_audits
-from dagster_ips.batch.compute.analysis import make_batch
+from dagster_ips.batch.compute.engine_setup import function_input, make_batch
 from dagster_ips.batch.decide.decision import Plan, changed_definition
 from dagster_ips.batch.decide.pending import SourceSpan, outside_writes, owned_fields
 from dagster_ips.batch.environment import Environment
 from dagster_ips.batch.state import state_tables
-from dagster_ips.engine.strategies.auto import WholeQuery
+from dagster_ips.engine.strategies.auto import Auto
 from dagster_ips.engine.strategies.merge_aggregates import MergeAggregates
 from dagster_ips.engine.strategies.recompute_range import RecomputeRange
 from dagster_ips.errors import IPSError
 from dagster_ips.iceberg import schema
 from dagster_ips.operations.verify.key_sample import KeySample, draw
 from dagster_ips.operations.verify.options import Options
-from dagster_ips.query.query import Scope
+from dagster_ips.query.calls import Scope
+from dagster_ips.query.read.parsing import ParsedQuery
+from dagster_ips.reasons import NotIncremental
 from dagster_ips.spark import sql
 from dagster_ips.spark.comparison import Difference, compare
 from dagster_ips.spark.partitions import Partitions
 from dagster_ips.spark.pushdown_barrier import safe_to_filter
+from dagster_ips.spark.rows import conform
 
 
 @dataclass(frozen=True)
@@ -49,24 +52,22 @@ def compare_with_target(
     definition, target, table = plan.definition, plan.target, plan.definition.table
     assert target and plan.cursor and definition.output
     at_cursors = replace(plan, sources=tuple(_at_cursor(table, source) for source in plan.sources))
-    strategy = WholeQuery(definition.strategy) if plan.is_derived else definition.strategy
     with env.translating_errors(table), Reader(env, definition.owner, table) as reader:
         progress("starting Spark")
         stored = reader.at(target, target.head)
         types = {field.name.lower(): field.dataType for field in stored.schema.fields}
 
-        def in_stored_types(output: DataFrame) -> T.StructType:
-            definition.strategy.check(table, [], output)
-            fields = output.schema.fields
-            return T.StructType(
-                [T.StructField(f.name, types.get(f.name.lower(), f.dataType)) for f in fields]
+        def in_stored_types(output: DataFrame) -> DataFrame:
+            definition.strategy.check(table, output)
+            fields = (
+                T.StructField(f.name, types.get(f.name.lower(), f.dataType)) for f in output.schema.fields
             )
+            return conform(output, T.StructType(list(fields)))
 
         inputs = Inputs(reader, at_cursors)
         queries = QueryReader(reader, definition, inputs.tables, function, None)
-        batch = replace(
-            make_batch(inputs, function, in_stored_types, {}), watermarks=(plan.cursor.watermark,) * 2
-        )
+        batch = replace(make_batch(inputs, {}), watermarks=(plan.cursor.watermark,) * 2)
+        query = function_input(inputs, batch, function, in_stored_types)
         named, sample = _named_columns(table, stored, options.ignore), None
         if options.sample_keys:
             progress("drawing keys")
@@ -77,15 +78,14 @@ def compare_with_target(
         progress(f"calling the function on the {'sample' if sample else 'whole sources'}")
         # A truncate bears on every key, so a feed that has them is narrowed only once it is applied.
         early = None if getattr(definition.strategy, "truncate_when", None) else sample
-        output = batch.query(
-            {s.name: early.slice(s) if early else s.new for s in inputs.sources}, Scope.WHOLE
-        )
-        stamps = plan.cursor.verdict.query.volatile_columns if plan.cursor.verdict else []
+        output = query.call({s.name: early.slice(s) if early else s.new for s in inputs.sources}, Scope.WHOLE)
+        stamps = plan.query.volatile_columns if plan.query and queries.is_declared else []
         volatile = list(
             dict.fromkeys([*queries.volatile_columns(output), *(n for n in stamps if n in output.columns)])
         )
-        expected = strategy.with_volatile_columns(volatile).finish(
-            batch, early.restrict(output) if early else output
+        batch = replace(batch, volatile_columns=frozenset(map(str.lower, volatile)))
+        expected = definition.strategy.writer(batch, query).finish(
+            early.restrict(output) if early else output
         )
         if sample and not early:
             expected = sample.restrict(expected)
@@ -105,7 +105,7 @@ def compare_with_target(
         difference = compare(
             stored.select(*columns),
             expected.select(*columns),
-            summed=shared if options.tolerance else _summed(plan, shared),
+            summed=shared if options.tolerance else _summed(plan, queries.now, shared),
             ignored=ignored,
             tolerance=options.tolerance,
             samples=options.samples,
@@ -137,12 +137,14 @@ def _at_cursor(table: str, source: SourceSpan) -> SourceSpan:
     return replace(source, from_snapshot=at, to_snapshot=at, goal=at)
 
 
-def _summed(plan: Plan, columns: list[str]) -> list[str]:
+def _summed(plan: Plan, query: ParsedQuery | NotIncremental, columns: list[str]) -> list[str]:
     """The columns that may hold sums. A function of single rows gives the same digits every time."""
     strategy = plan.definition.strategy
-    if isinstance(strategy, MergeAggregates) and not plan.is_derived:
+    if isinstance(query, ParsedQuery) and not query.root.is_row_wise:
+        return columns
+    if isinstance(strategy, MergeAggregates):
         return [name for name in columns if name.lower() in map(str.lower, strategy.sum)]
-    return columns if strategy.recomputes or plan.is_derived else []
+    return columns if strategy.recomputed_by or isinstance(strategy, Auto) else []
 
 
 def exceptions(env: Environment, plan: Plan) -> Iterator[str]:
@@ -165,8 +167,6 @@ def exceptions(env: Environment, plan: Plan) -> Iterator[str]:
         yield f"Rows that fail the audit {audit.name} today are not expected; a run judges each row once."
     if plan.has_new_code:
         yield "The function was edited since the last run."
-    if plan.misfit:
-        yield plan.misfit
     for name in state_tables.lost(env.lake, plan.cursor):
         yield f"The state table {name} is lost, so the next batch needs a full refresh."
     for source_plan in plan.sources:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from dagster_ips.iceberg.schema import Path
 from dagster_ips.jvm.catalyst import Expression, function_of, items
-from dagster_ips.query.findings import without_strings
+from dagster_ips.query.read.display import without_strings
 from dagster_ips.query.read.operators import Aggregate, GroupedMap, Opaque, Operator, Scan, Union
 
 Changes = frozenset[tuple[Path, str]]

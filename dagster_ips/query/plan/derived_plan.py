@@ -1,4 +1,4 @@
-"""Derive the incremental plan from a query."""
+"""The incremental plan of a query, and what a query must be like to have one."""
 
 from __future__ import annotations
 
@@ -7,13 +7,11 @@ from dataclasses import dataclass
 from pyspark.sql import DataFrame
 
 from dagster_ips.iceberg.schema import digest
-from dagster_ips.query.plan.stages import Stage, cut_into_stages
+from dagster_ips.query.plan.stages import Stage
 from dagster_ips.query.read.operators import GroupedMap, Opaque, Operator, Scan
-from dagster_ips.query.read.optimizer import planning_settings
-from dagster_ips.query.read.parsing import ParsedQuery, unreadable_on_error
 from dagster_ips.query.read.repeatability import shares_a_seed
 from dagster_ips.query.read.volatility import require_volatile_only_as_output
-from dagster_ips.reasons import NotIncremental
+from dagster_ips.reasons import NeverIncremental, NotIncremental
 
 
 @dataclass(frozen=True)
@@ -54,16 +52,14 @@ class DerivedPlan:
         return bool(self.states) or any(isinstance(node, GroupedMap) for node in self.root.walk())
 
 
-def derive_plan(query: ParsedQuery) -> DerivedPlan:
-    """Raises `NotIncremental` if no plan can be proved right. The function then runs on the whole tables."""
-    with unreadable_on_error(), planning_settings(query.root.catalyst):
-        for node in query.root.walk_up():
-            if isinstance(node, Opaque):
-                raise NotIncremental(node.why)
-            require_volatile_only_as_output(node)
-        if shares_a_seed(query.root):
-            raise NotIncremental(
-                "it uses the same random values in two places, as a union or a join of a DataFrame with "
-                "itself does. Draw them in an asset of their own, and read that"
-            )
-        return DerivedPlan(query.root, cut_into_stages(query.root), query.output)
+def require_derivable(root: Operator, *, allows_stale_values: bool) -> None:
+    """Raise `NotIncremental` unless the change of each of the query's operators can be derived."""
+    for node in root.walk_up():
+        if isinstance(node, Opaque):
+            raise NotIncremental(node.why)
+    require_volatile_only_as_output(root, allows_stale_values=allows_stale_values)
+    if shares_a_seed(root):
+        raise NeverIncremental(
+            "it uses the same random values in two places, as a union or a join of a DataFrame with "
+            "itself does. Draw them in an asset of their own, and read that"
+        )

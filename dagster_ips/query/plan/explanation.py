@@ -7,12 +7,12 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dagster_ips.iceberg.bounds import can_prune
 from dagster_ips.iceberg.table import TableState
 from dagster_ips.jvm.catalyst import Expression
-from dagster_ips.query.findings import shown
 from dagster_ips.query.plan.derived_plan import DerivedPlan
 from dagster_ips.query.plan.lineage import scanned_columns
 from dagster_ips.query.plan.partials import ONE_GROUP
 from dagster_ips.query.plan.stages import Method, Stage
 from dagster_ips.query.read.builder import LIMITS, ORDERING
+from dagster_ips.query.read.display import shown
 from dagster_ips.query.read.operators import (
     Aggregate,
     FullJoin,
@@ -31,9 +31,13 @@ _ROW_WISE = {"Filter": "Filter", "Generate": "Explode", "Expand": "Grouping sets
 
 
 def explanation(
-    plan: DerivedPlan, tables: Mapping[str, TableState], states: Mapping[str, str], lookups: Collection[str]
+    plan: DerivedPlan,
+    tables: Mapping[str, TableState],
+    states: Mapping[str, str],
+    lookups: Collection[str],
+    declared: str | None,
 ) -> str:
-    """`states` has the table of each state stage."""
+    """`states` has the table of each state stage, and `declared` describes any declared strategy."""
     names = {**{name: table.name for name, table in tables.items()}, **states}
     lines: list[str] = []
     advice: list[str] = []
@@ -45,13 +49,15 @@ def explanation(
             else [_shown(stage, [column]) or "none" for column in stage.root.output]
         )
         lines.append("Target" if is_target else f"State table {states[stage.name]}, for {stage.purpose}")
-        lines.append(f"  {_method(stage, columns)}")
+        lines.append(f"  {_method(stage, columns, declared)}")
         lines += (f"    {line}" for line in _tree(stage.root, stage, names, lookups))
         advice += _advice(stage)
     reads = []
     for table, text in dict.fromkeys(read for stage in plan.stages for read in _keyed_reads(stage)):
         if table in tables and text is None:
-            reads.append(f"{names[table]}: some changes read all of it, as no key reaches one of its columns")
+            reads.append(
+                f"{names[table]}: some changes scan the whole table, as the query has no key to filter it by"
+            )
         elif table in tables and text:
             path = base_column(tables[table].fields, text)
             column, is_laid_out = (
@@ -59,15 +65,20 @@ def explanation(
                 bool(path) and _is_laid_out_by(tables[table], path or ()),
             )
             if path and not can_prune(tables[table].fields[path].type):
-                reads.append(f"{names[table]} by {column}: reads all of it, as that type skips no files")
+                reads.append(
+                    f"{names[table]} by {column}: scans the whole table, as that type skips no files"
+                )
                 continue
-            how = "it is partitioned or sorted by that" if is_laid_out else "where their bounds allow"
-            reads.append(f"{names[table]} by {column}: skips files, {'as ' * is_laid_out}{how}")
-            if not is_laid_out:
+            if is_laid_out:
+                reads.append(
+                    f"{names[table]} by {column}: skips files, as it is partitioned or sorted by that"
+                )
+            else:
+                reads.append(f"{names[table]} by {column}: skips files, where their bounds allow")
                 advice.append(f"If {names[table]} is large, partition or sort it by {column}.")
     lines += ["Reads of unchanged rows", *(f"  {line}" for line in reads or ["None"])]
-    if declared := fitting_strategy(plan, lookups):
-        lines.append(f"The same as the declared strategy {declared}.")
+    if not declared and (equivalent := _equivalent_strategy(plan, lookups)):
+        lines.append(f"Where the query cannot be read, as over Spark Connect, declare {equivalent}.")
     if advice:
         lines += ["To make it cheaper", *(f"  {line}" for line in dict.fromkeys(advice))]
     return "\n".join(lines)
@@ -81,7 +92,9 @@ def _is_laid_out_by(table: TableState, path: tuple[str, ...]) -> bool:
     return any(part.get("source-id") == table.fields[path].id for part in (*table.spec, *order[:1]))
 
 
-def _method(stage: Stage, columns: Sequence[str]) -> str:
+def _method(stage: Stage, columns: Sequence[str], declared: str | None) -> str:
+    if stage.method is Method.DECLARED:
+        return f"{declared} applies the query's change."
     keys = ", ".join(columns[i] for i in stage.keys)
     if stage.method is Method.MERGE:
         return f"Keys: {keys}. The aggregate of the change is combined with the stored one."
@@ -114,8 +127,8 @@ def _line(node: Operator, stage: Stage, names: Mapping[str, str], lookups: Colle
     if isinstance(node, Join):
         title = _JOINS.get(node.how, f"{node.how.title()} join")
         if not node.keys[0]:
-            return f"{title} with no equal keys: a changed row meets all of the other side"
-        return f"{title} on {_shown(stage, node.keys[0])}: changed rows meet their partners"
+            return f"{title} with no equal keys: a changed row is joined to the whole other side"
+        return f"{title} on {_shown(stage, node.keys[0])}: changed rows are joined to their matches"
     if isinstance(node, Grouped) and node.name != "LocalLimit":
         kinds = {FullJoin: "Full join", GroupedMap: "Grouped UDF", Aggregate: "Aggregate"}
         title = kinds.get(type(node), "Limit" if node.name in LIMITS else "Window")
@@ -176,7 +189,7 @@ def _advice(stage: Stage) -> Iterator[str]:
             yield "A window with no partition is computed again over all rows. Partition it if you can."
 
 
-def fitting_strategy(plan: DerivedPlan, lookups: Collection[str]) -> str | None:
+def _equivalent_strategy(plan: DerivedPlan, lookups: Collection[str]) -> str | None:
     """A declared strategy that maintains the query too, for sessions where `Auto` cannot read it."""
     stage, columns = plan.target, plan.output.columns
     scans = [node for node in stage.root.walk() if isinstance(node, Scan) and node.table not in lookups]

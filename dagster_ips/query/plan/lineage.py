@@ -1,27 +1,75 @@
-"""Follow an expression down a plan, to the columns whose files a filter on it can skip."""
+"""Follow an expression down a plan, towards the tables from which its value comes."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence, Set
+
 from dagster_ips.jvm.catalyst import Expression
-from dagster_ips.query.read.operators import Join, Operator, Scan
+from dagster_ips.query.read.operators import Grouped, Join, Operator, Scan, Union
 from dagster_ips.query.replay.restriction import pruning_text
 
 
-def scanned_columns(node: Operator, expression: Expression) -> list[tuple[str, str]]:
-    """Each table that a filter on the expression reaches as a predicate, with the SQL that is filtered."""
+def _in_child(node: Operator, expression: Expression, child: int) -> Expression | None:
+    """The expression over a child's columns. A join key of one side gives the equal key of the other."""
+    pushed = node.push_down(expression, child)
+    if pushed or not isinstance(node, Join) or not (other := node.push_down(expression, 1 - child)):
+        return pushed
+    pairs = zip(node.keys[child], node.keys[1 - child], strict=True)
+    return next((own for own, theirs in pairs if theirs.is_same(other)), None)
+
+
+def scanned_columns(
+    node: Operator, expression: Expression, *, crosses_frames: bool = False
+) -> list[tuple[str, str]]:
+    """Each scan that a filter on the expression reaches as a predicate: its table, and the filtered SQL.
+
+    With `crosses_frames` it also passes a window that is ordered by the expression. The caller must then
+    widen the filter by the window's frame.
+    """
     if isinstance(node, Scan):
         names = {column.id: name for column, name in zip(node.output, node.columns, strict=True)}
         text = pruning_text(expression, names)
         return [(node.table, text)] if text else []
-    found = []
-    for i, child in enumerate(node.children):
-        if pushed := node.push_down(expression, i):
-            found += scanned_columns(child, pushed)
-            for key, other in (
-                zip(node.keys[i], node.keys[1 - i], strict=True) if isinstance(node, Join) else ()
-            ):
-                found += scanned_columns(node.children[1 - i], other) if key.is_same(pushed) else []
-    return found
+    frame = node.frame if crosses_frames and isinstance(node, Grouped) else None
+    is_order = frame is not None and frame.order.id == expression.id
+    return [
+        found
+        for i, child in enumerate(node.children)
+        if (pushed := expression if is_order else _in_child(node, expression, i))
+        for found in scanned_columns(child, pushed, crosses_frames=crosses_frames)
+    ]
+
+
+def key_origins(
+    node: Operator, keys: Sequence[Expression], lookups: Set[str]
+) -> Iterator[tuple[Operator, Sequence[Expression]]]:
+    """The lowest operators whose changed rows show every key that a batch can affect, with the keys there.
+
+    For a sum by day over a filtered source, that is the filter: the aggregate need not be computed to find
+    the affected days. An input that reads only `lookups` never changes, and so is left out.
+    """
+    pushed = {
+        child: [each for key in keys if (each := _in_child(node, key, i))]
+        for i, child in enumerate(node.children)
+        if child.tables - lookups
+    }
+    if node.is_row_wise or any(len(found) < len(keys) for found in pushed.values()):
+        yield node, keys
+        return
+    for child, found in pushed.items():
+        yield from key_origins(child, found, lookups)
+
+
+def is_independent_of(node: Operator, expression: Expression, lookups: Set[str]) -> bool:
+    """Whether the expression's value in a row is decided without these tables."""
+    if node.tables.isdisjoint(lookups):
+        return True
+    by_child = (
+        (pushed := _in_child(node, expression, i)) is not None and is_independent_of(child, pushed, lookups)
+        for i, child in enumerate(node.children)
+    )
+    # One side of a join decides the value for both, but each branch of a union has its own.
+    return all(by_child) if isinstance(node, Union) else any(by_child)
 
 
 def below(root: Operator, node: Operator, expression: Expression) -> Expression | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import cached_property
@@ -26,11 +26,12 @@ from dagster_ips.query.read.operators import (
 )
 from dagster_ips.query.read.repeatability import (
     drawn_columns,
+    is_change_exact,
     is_unrepeatable,
     repeats_rows,
     unrepeatable_columns,
 )
-from dagster_ips.reasons import NotIncremental
+from dagster_ips.reasons import NeverIncremental, NotIncremental
 from dagster_ips.spark.types import is_storable, parts, storable_form
 
 _KEEPING_GROUPS = ("Project", "Aggregate", "Window", "Expand", *builder.ORDERING)
@@ -47,6 +48,8 @@ class Method(Enum):
     """Recompute the groups that changed."""
     FINISH = auto()
     """Run the whole stage again. It reads only state tables."""
+    DECLARED = auto()
+    """Hand the query's change to the declared strategy's writer, as the target is more than the query."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,13 +86,17 @@ class Stage:
         above_input = takewhile(lambda node: node is not self.input, self.root.walk())
         return all(node.name in _KEEPING_GROUPS for node in above_input)
 
-    @property
-    def is_row_wise(self) -> bool:
-        return all(isinstance(node, RowWise | Scan) for node in self.root.walk())
 
+def cut_into_stages(
+    root: Operator, *, has_own_writer: bool = False, lookups: Set[str] = frozenset()
+) -> list[Stage]:
+    """Each stage reads only the tables of those before it. The last one is the target's.
 
-def cut_into_stages(root: Operator) -> list[Stage]:
-    """Each stage reads only the tables of those before it. The last one is the target's."""
+    Args:
+        root: The query.
+        has_own_writer: Whether a declared strategy writes the target, from the query's exact change.
+        lookups: The tables that never change in a batch.
+    """
     states: dict[str, Stage] = {}
 
     def store(node: Operator, purpose: str) -> Operator:
@@ -98,7 +105,7 @@ def cut_into_stages(root: Operator) -> list[Stage]:
             return _through_storable_form(node, lambda encoded: store(encoded, purpose))
         types = [kind for c in node.output for kind in (c.type, *(member for _, member in parts(c.type)))]
         if unfit := [kind.simpleString() for kind in types if not is_storable(kind)]:
-            raise NotIncremental(f"{purpose} needs a state table, and Iceberg cannot store a {unfit[0]}")
+            raise NeverIncremental(f"{purpose} needs a state table, and Iceberg cannot store a {unfit[0]}")
         if not node.output:
             node = builder.project([node.catalyst.alias(node.catalyst.literal(True), "row")], node)
             return builder.project([], store(node, purpose))
@@ -163,7 +170,13 @@ def cut_into_stages(root: Operator) -> list[Stage]:
             children.append(child)
         return replace(node, children=tuple(children))
 
-    target = plan_stage(root)
+    if has_own_writer:
+        rows = exact(root)
+        if not is_change_exact(rows, lookups):
+            rows = store(root, "the result of a join on values that differ each time that they are computed")
+        target = Stage(root=rows, method=Method.DECLARED, input=rows)
+    else:
+        target = plan_stage(root)
     needed, stages = set(target.root.tables), [target]
     for name, stage in reversed(states.items()):
         if name in needed:

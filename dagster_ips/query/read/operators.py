@@ -60,9 +60,14 @@ class Operator:
         """Whether it reads no source and no lookup."""
         return all(name.startswith(STATE_PREFIX) for name in self.tables)
 
+    @property
+    def is_row_wise(self) -> bool:
+        """Whether each output row comes from one row of one table."""
+        return all(isinstance(node, RowWise | Scan) for node in self.walk())
+
     @cached_property
     def volatile(self) -> frozenset[int]:
-        """The ids of its columns that depend on time or chance."""
+        """The ids of the output columns that depend on the clock or on random values."""
         return self.ids & frozenset().union(*(child.volatile for child in self.children))
 
     def push_down(self, expression: Expression, child: int) -> Expression | None:
@@ -101,11 +106,13 @@ class RowWise(Operator):
 
     definitions: Mapping[int, Expression] = field(default_factory=dict)
     """By id, the expression behind each column that it computes from one input row alone."""
+    stamps: frozenset[int] = frozenset()
+    """The ids of the literals that have another value in each run, such as the run's id."""
 
     @cached_property
     def volatile(self) -> frozenset[int]:
         below = self.children[0].volatile
-        return (self.ids & below) | {
+        return (self.ids & (below | self.stamps)) | {
             column
             for column, expression in self.definitions.items()
             if self.catalyst.is_volatile(expression) or (below and expression.references & below)

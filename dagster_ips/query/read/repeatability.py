@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import secrets
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Set
 
 from pyspark.sql import DataFrame
 
@@ -54,13 +54,20 @@ def repeats_rows(node: Operator, child: int) -> bool:
     return isinstance(node, FullJoin) or node.name in ("Generate", "Expand")
 
 
-def draws_for_lookup_rows(root: Operator, sources: Collection[str]) -> bool:
-    """Whether random values are drawn for rows of a lookup, which the batches then share."""
-    return any(
-        repeats_rows(node, i) and child.tables.isdisjoint(sources) and drawn_columns(child)
-        for node in root.walk()
-        for i, child in enumerate(node.children)
-    )
+def is_change_exact(node: Operator, lookups: Set[str] = frozenset()) -> bool:
+    """Whether the operator's change holds only rows that were really added and removed.
+
+    When both sides of a join change, it finds the unchanged rows by cancelling the removed rows against the
+    old ones. Rows do not cancel if a value differs each time that it is computed. The change then only
+    shows which keys to recompute. A side that reads only `lookups` never changes.
+    """
+    outer_sides = [
+        each.children[each.outer_side]
+        for each in node.walk()
+        if isinstance(each, Join) and all(child.tables - lookups for child in each.children)
+    ]
+    unrepeatable = unrepeatable_columns(node) if outer_sides else frozenset()
+    return not any(side.volatile or side.ids & unrepeatable for side in outer_sides)
 
 
 def shares_a_seed(root: Operator) -> bool:

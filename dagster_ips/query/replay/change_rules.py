@@ -13,7 +13,7 @@ from pyspark.sql import DataFrame
 
 from dagster_ips.jvm.catalyst import Expression, Java, column_names
 from dagster_ips.query.read.operators import Grouped, Join, Operator, RowWise, Scan, Union
-from dagster_ips.query.read.repeatability import unrepeatable_columns
+from dagster_ips.query.read.repeatability import is_change_exact
 from dagster_ips.query.replay.evaluation import Evaluation, Version
 from dagster_ips.query.replay.restriction import Restriction
 from dagster_ips.spark.delta import Delta
@@ -21,7 +21,7 @@ from dagster_ips.spark.invariants import ChangedKeys
 from dagster_ips.spark.rows import materialize, union
 
 _VERSIONS = Version.NEW, Version.OLD
-"""Those in which the added rows, and the removed rows, have their partners."""
+"""Added rows join the new version of the other side, and removed rows the old one."""
 
 
 def change_of(batch: Evaluation, node: Operator) -> Delta | None:
@@ -44,17 +44,6 @@ def change_of(batch: Evaluation, node: Operator) -> Delta | None:
         return _join_change(batch, node, changes)
     assert isinstance(node, Grouped)
     return _grouped_change(batch, node, changes)
-
-
-def is_change_exact(node: Operator) -> bool:
-    """Whether the operator's change holds only rows that really came and went.
-
-    A join finds the rows that stayed by cancelling the removed rows against the old ones. Rows do not cancel
-    if a value differs each time that it is computed. The change then only shows which keys to recompute.
-    """
-    outer_sides = [each.children[each.outer_side] for each in node.walk() if isinstance(each, Join)]
-    unrepeatable = unrepeatable_columns(node) if outer_sides else frozenset()
-    return not any(side.volatile or side.ids & unrepeatable for side in outer_sides)
 
 
 def _below_row_wise(node: Operator) -> Operator:

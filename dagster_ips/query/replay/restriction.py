@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from pyspark.sql import DataFrame
+from pyspark.sql import DataFrame, SparkSession
 
 from dagster_ips.iceberg.ranges import ChangeRange, map_bounds
 from dagster_ips.iceberg.table import TableState
@@ -14,6 +14,7 @@ from dagster_ips.query.read.operators import Grouped, Join, Operator
 from dagster_ips.spark import sql
 from dagster_ips.spark.keys import KeySet
 from dagster_ips.spark.pruning import NO_FILTER, ColumnExpression, Filter, column_filter
+from dagster_ips.spark.tuning import Tuning
 
 _INTEGERS = ("byte", "short", "integer", "long")
 
@@ -33,10 +34,13 @@ class Restriction:
         wide = map_bounds(last, lambda a: a - below, lambda b: b + above).at_most(sql.MAX_INTERVALS)
         return Restriction(self.expressions, replace(self.keys, ranges=(*others, wide)), ends_with_range=True)
 
-    def by_range(self, values: ChangeRange) -> Restriction:
-        """A restriction that only requires the last expression to lie in `values`."""
-        keys = replace(self.keys.columns([len(self.expressions) - 1]), ranges=(values,))
-        return Restriction(self.expressions[-1:], keys, ends_with_range=True)
+    @classmethod
+    def to_range(
+        cls, expression: Expression, type_name: str, values: ChangeRange, spark: SparkSession, tuning: Tuning
+    ) -> Restriction:
+        """The rows in which one expression lies in a range. The `KeySet` only carries that range."""
+        keys = KeySet(spark.range(0), 1, (type_name,), (values,), groups=(), width=0, tuning=tuning)
+        return cls([expression], keys, ends_with_range=True)
 
     def only(self, expressions: Mapping[int, Expression]) -> Restriction | None:
         """A restriction on only some key columns.

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from pyspark.sql import DataFrame, functions as F
 
-from dagster_ips.engine.strategies.merge_rows import MergeRows
 from dagster_ips.engine.writers.feed.unchanged_values import IS_UNRESOLVED, UnchangedValues
 from dagster_ips.engine.writers.feed.versions import VALID_FROM, VALID_TO, versions
+from dagster_ips.engine.writers.latest import latest_rows
 from dagster_ips.spark import sql
 from dagster_ips.spark.keys import profile, select_keys
 from dagster_ips.spark.tuning import Tuning
@@ -117,10 +117,10 @@ class ChangeFeed:
         )
 
     def _latest(self, events: DataFrame, keys: Sequence[str]) -> DataFrame:
-        return MergeRows(keys, latest_by=self.sequence_by).with_volatile_columns(self.volatile).latest(events)
+        return latest_rows(events, keys, self.sequence_by, self.volatile)
 
     def _window(self, events: DataFrame, by: Sequence[str], *, newest_first: bool) -> str:
-        """Ties are in the order that `MergeRows` and `versions` give them."""
+        """Ties are in the order that `latest_rows` and `versions` give them."""
         content, loaded = tie_order((events.drop(VALID_TO) if self.history else events).schema, self.volatile)
         forward, backward = ("DESC", "ASC") if newest_first else ("ASC", "DESC")
         order = [f"{each} {forward}" for each in (*sql.quoted(self.sequence_by), *content)]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pyspark.sql import DataFrame, functions as F
 
 from dagster_ips.engine.batch import Batch
-from dagster_ips.engine.strategies.columns import show_keys
+from dagster_ips.engine.columns import show_keys
 from dagster_ips.engine.writers.feed.change_feed import ChangeFeed
 from dagster_ips.engine.writers.feed.unchanged_values import (
     DEBEZIUM_PLACEHOLDER,

@@ -1,6 +1,6 @@
 """Keep each deleted key's winning event in a state table, beside the target that has the live keys' rows.
 
-`MergeRows` sees the two tables as one, so one look-up finds a key in either.
+`LatestWriter` sees the two tables as one, so one look-up finds a key in either.
 """
 
 from __future__ import annotations

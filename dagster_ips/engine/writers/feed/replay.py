@@ -5,14 +5,14 @@ Those are the batch's events, the state table's, and the target's rows, each of 
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from pyspark.sql import DataFrame, functions as F
 
 from dagster_ips.engine.batch import Batch
-from dagster_ips.engine.inputs.function_input import profile_keys, recompute
 from dagster_ips.engine.writers.feed.change_feed import ChangeFeed
-from dagster_ips.engine.writers.feed.checks import EventCounts, check_events, warn_of_ties, warn_of_unresolved
+from dagster_ips.engine.writers.feed.checks import EventCounts, warn_of_ties, warn_of_unresolved
 from dagster_ips.engine.writers.feed.versions import VALID_TO
 from dagster_ips.spark import sql
 from dagster_ips.spark.delta import Delta
@@ -23,15 +23,22 @@ from dagster_ips.spark.rows import materialize, union
 _IS_ROW, _HAS_ORIGINAL = "_ips_is_row", "_ips_has_original"
 
 
-def replay(batch: Batch, feed: ChangeFeed, change: Delta, counts: EventCounts) -> Edit:
-    """The edit of the target and of the state table. `counts` are those of the added events."""
+def replay(
+    batch: Batch,
+    feed: ChangeFeed,
+    change: Delta,
+    counts: EventCounts,
+    events_of: Callable[[DataFrame], DataFrame],
+) -> Edit:
+    """The edit of the target and of the state table.
+
+    `counts` are those of the added events, and `events_of` reads all the live events of some keys.
+    """
     columns, like = sql.quoted(feed.keys), change.added
     touched = change.sides
     if counts.truncates:
         touched = [*touched, batch.target.rows(like), batch.state.rows(like)]
-    keys = profile_keys(
-        batch, union(select_keys(rows, columns) for rows in touched), feed.keys, [batch.target.state]
-    )
+    keys = batch.profile_keys(union(select_keys(rows, columns) for rows in touched), feed.keys)
     if not keys.count:
         return Edit()
     stored, scan = batch.target.look_up(keys, feed.keys, like=like)
@@ -39,9 +46,7 @@ def replay(batch: Batch, feed: ChangeFeed, change: Delta, counts: EventCounts) -
     events = _events(feed, change.added, without_location(stored), remembered)
     if change.removed is not None:  # The feed has lost an event, so its key starts again from the feed.
         stale = profile(select_keys(change.removed, columns), batch.tuning, is_small=batch.is_small)
-        recomputed = materialize(recompute(batch, stale.rows, feed.keys))
-        check_events(replace(batch, warnings=[]), feed, recomputed)
-        events = stale.anti_join(events, columns).unionByName(recomputed)
+        events = stale.anti_join(events, columns).unionByName(events_of(stale.rows))
     if feed.unchanged.conditions:
         events = materialize(events)
     truncates = _truncates(batch, feed, change.added, counts)

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from pyspark.sql import DataFrame, functions as F, types as T
 
 from dagster_ips.engine.batch import Batch
-from dagster_ips.engine.inputs.function_input import profile_keys
+from dagster_ips.engine.writers.base import Writer
 from dagster_ips.reasons import BrokenInvariant
 from dagster_ips.spark import sql
 from dagster_ips.spark.delta import WEIGHT, Delta, with_weight
 from dagster_ips.spark.edit import Edit, Removal, combine, replace_keys, without_location
 from dagster_ips.spark.invariants import REMOVED_ROW_NOT_STORED, ChangedKeys
-from dagster_ips.spark.keys import KeySet, select_keys
+from dagster_ips.spark.keys import select_keys
 from dagster_ips.spark.packing import Packing
 from dagster_ips.spark.row_counts import RowCounts
 from dagster_ips.spark.rows import MAX_NARROW_COLUMNS, coalesce_if_small, materialize
@@ -41,7 +41,7 @@ _KEPT_FACTS = (
     "_ips_survives",
     "_ips_is_negative",
 )
-_VERDICTS = (
+_CONCLUSIONS = (
     "_ips_is_gone OR _ips_fits AND (NOT _ips_has_removed OR _ips_subtracts AND _ips_survives) "
     "AS _ips_is_exact",
     *_KEPT_FACTS,
@@ -49,8 +49,8 @@ _VERDICTS = (
 
 
 @dataclass(frozen=True, kw_only=True)
-class PartialMerge:
-    """The role of each column of an aggregate. What is known of its counts spares recomputing groups."""
+class AggregateWriter(Writer):
+    """Has the role of each column of an aggregate. What is known of its counts spares recomputing groups."""
 
     keys: Sequence[str]
     sum: Sequence[str]
@@ -63,10 +63,19 @@ class PartialMerge:
     value_counts: Mapping[str, str] = field(default_factory=dict)
     """For a sum, the column that counts its values, and so is 0 where the sum is NULL."""
 
-    def edit(self, batch: Batch, change: Delta, recompute: Callable[[KeySet], DataFrame]) -> Edit:
-        """`change` has the aggregates of the added and the removed rows. `recompute` gives whole groups."""
+    @property
+    def row_keys(self) -> Sequence[str]:
+        return self.keys
+
+    def increment(self) -> Edit:
+        change = self.query.change(self.keys, is_net=False)
+        return self.merge(change) if change else Edit()
+
+    def merge(self, change: Delta) -> Edit:
+        """`change` has the aggregates of the added rows and those of the removed rows."""
+        batch = self.batch
         partials, columns = materialize(change.weighted()), sql.quoted(self.keys)
-        keys = profile_keys(batch, select_keys(partials, columns), self.keys, [batch.target.state])
+        keys = batch.profile_keys(select_keys(partials, columns), self.keys)
         if not keys.count:
             return Edit()
         located, scan = batch.target.look_up(keys, self.keys, like=partials.drop(WEIGHT))
@@ -106,7 +115,8 @@ class PartialMerge:
         if inexact:
             groups = merged.where("NOT _ips_is_exact")
             unsure = keys.subset(select_keys(groups, columns), inexact)
-            old, new = unsure.semi_join(located, columns), recompute(unsure)
+            old = unsure.semi_join(located, columns)
+            new = self.query.rows_of_keys(batch.few_keys(unsure.rows), self.keys)
             if batch.is_exact:
                 surviving = select_keys(groups.where("_ips_survives"), columns)
                 ChangedKeys.among(unsure.rows, having_rows=surviving).check(select_keys(new, columns))
@@ -126,7 +136,7 @@ class PartialMerge:
         if len(measures) <= MAX_NARROW_COLUMNS:
             rows = coalesce_if_small(rows, key_count, batch.tuning)
             combined = _combined(batch, rows, keys, measures, self.value_counts)
-            return combined.selectExpr(*keys, *sql.quoted(measures), *_VERDICTS)
+            return combined.selectExpr(*keys, *sql.quoted(measures), *_CONCLUSIONS)
         # Each measure takes several aggregates. So like measures become rows of one column, and then go back.
         packing = Packing.by_label(measures)
         arrays = {array: measures[names[0]] for array, names in packing.arrays.items()}
@@ -142,7 +152,7 @@ class PartialMerge:
                 *(F.expr(f"{in_order}.{array} AS {array}") for array in arrays),
                 *(F.expr(f"{function}({fact}) AS {fact}") for fact, function in _FACTS.items()),
             )
-            .selectExpr(*keys, *arrays, *_VERDICTS)
+            .selectExpr(*keys, *arrays, *_CONCLUSIONS)
         )
         return packing.unpack(gathered, [*self.keys, *measures, "_ips_is_exact", *_KEPT_FACTS])
 
@@ -151,7 +161,7 @@ class PartialMerge:
 class _Measure:
     role: str
     """`sum`, `min`, `max`, `count`, or `rows` for the count of all rows."""
-    kind: T.DataType
+    type: T.DataType
 
 
 def _combined(
@@ -179,7 +189,7 @@ def _combined(
         return f"coalesce(sum({sql.quote(count)} * IF({WEIGHT} = {_REMOVED}, -1, 1)) = 0, false)"
 
     for name, measure in measures.items():
-        q, kind = sql.quote(name), measure.kind
+        q, data_type = sql.quote(name), measure.type
         untouched, kept = f"{on(_REMOVED, q)} IS NULL", f"IF({WEIGHT} = {_REMOVED}, NULL, {q})"
         is_null = is_zero(value_counts.get(name))
         if measure.role in ("min", "max"):
@@ -187,14 +197,16 @@ def _combined(
             is_beaten = f"{values[q]} {'<' if measure.role == 'min' else '>'} {on(_REMOVED, q)}"
             exact.append(sql.any_of([untouched, is_beaten]))
             survives.append(is_beaten)
-        elif is_float(kind) or batch.is_partial:
-            values[q] = f"CAST(sum({kept}) AS {sql.type_ddl(kind)})"
+        elif is_float(data_type) or batch.is_partial:
+            values[q] = f"CAST(sum({kept}) AS {sql.type_ddl(data_type)})"
             exact.append(sql.any_of([untouched, is_null]))
         else:
-            signed = f"IF({WEIGHT} = {_REMOVED}, {_negated(q, kind)}, {q})"
-            total = values[q] = f"try_cast(try_sum({signed}) AS {sql.type_ddl(kind)})"
+            signed = f"IF({WEIGHT} = {_REMOVED}, {_negated(q, data_type)}, {q})"
+            total = values[q] = f"try_cast(try_sum({signed}) AS {sql.type_ddl(data_type)})"
             # The source decides what an overflow gives. Without ANSI, an earlier one has left a NULL.
-            may_hide_overflow = not is_ansi and isinstance(kind, T.DecimalType) and kind.precision == 38
+            may_hide_overflow = (
+                not is_ansi and isinstance(data_type, T.DecimalType) and data_type.precision == 38
+            )
             fits += [f"{total} IS NOT NULL OR count({q}) = 0", f"count({signed}) = count({q})"]
             if may_hide_overflow:
                 fits.append(f"count({q}) IN (0, count(1))")
@@ -222,11 +234,13 @@ def _combined(
     return grouped.selectExpr(*keys, *(f"_ips_{i} AS {q}" for i, q in enumerate(values)), *facts)
 
 
-def _negated(value: str, kind: T.DataType) -> str:
+def _negated(value: str, data_type: T.DataType) -> str:
     """Exact, or NULL. Spark's minus overflows on the least long, and rounds a decimal to 34 digits."""
-    if not isinstance(kind, T.DecimalType):
+    if not isinstance(data_type, T.DecimalType):
         return f"try_subtract(0L, {value})"
-    if kind.precision <= 34:
+    if data_type.precision <= 34:
         return f"-{value}"
     digits = f"CAST({value} AS STRING)"
-    return f"CAST(IF({value} < 0, substring({digits}, 2), concat('-', {digits})) AS {sql.type_ddl(kind)})"
+    return (
+        f"CAST(IF({value} < 0, substring({digits}, 2), concat('-', {digits})) AS {sql.type_ddl(data_type)})"
+    )

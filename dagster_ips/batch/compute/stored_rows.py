@@ -9,18 +9,15 @@ from functools import cached_property
 from pyspark.sql import DataFrame, types as T
 
 from dagster_ips.batch.capture.inputs import Inputs
+from dagster_ips.batch.compile.compilation import Compiled
 from dagster_ips.batch.compile.edits import FunctionChange
-from dagster_ips.batch.compile.observed_call import Observation, observe
+from dagster_ips.batch.compile.kept_rows import DEPENDS_ON_MOMENT
 from dagster_ips.batch.compile.query_reader import QueryReader
+from dagster_ips.batch.compute.engine_setup import function_input, make_batch
 from dagster_ips.batch.decide.decision import FULL_REFRESH_TAG
-from dagster_ips.batch.decide.pending import outside_writes
-from dagster_ips.engine.batch import Batch
-from dagster_ips.engine.strategies.auto import WholeQuery
-from dagster_ips.engine.strategies.base import Strategy
+from dagster_ips.engine.inputs.function_input import FunctionInput
 from dagster_ips.errors import FallbackError, StrategyError
-from dagster_ips.query.query import Scope, require_frame
-from dagster_ips.query.read.parsing import ParsedQuery
-from dagster_ips.query.read.volatility import volatile_columns
+from dagster_ips.query.calls import Scope, require_frame
 from dagster_ips.reasons import Cause, NeedsFallback
 from dagster_ips.spark import session, sql
 from dagster_ips.spark.comparison import compare
@@ -33,35 +30,38 @@ class StoredRows:
     """Checks of the rows that an incremental batch builds on. A comparison reads the whole sources once."""
 
     inputs: Inputs
-    queries: QueryReader
-    make_batch: Callable[[Inputs], Batch]
-    is_derived: bool
-    depends_on_moment: bool = False
+    compiled: Compiled
 
-    def require_unchanged(self, change: FunctionChange) -> bool:
-        """Raise `NeedsFallback` unless the stored rows can stay. Returns whether they were compared."""
-        plan = self.inputs.plan
+    @property
+    def queries(self) -> QueryReader:
+        return self.compiled.queries
+
+    def require_unchanged(self) -> bool:
+        """Raise `NeedsFallback` unless the stored rows can stay. Returns whether they were found equal."""
+        if (change := self.compiled.unproved_change) and self._compare(change):
+            return True
+        hides_effect = self.compiled.derivation.is_trusted and self.queries.hides_effect_of_schemas
+        if hides_effect and not self.queries.alteration:
+            self._require_same_under_new_schemas()
+        return False
+
+    def _compare(self, change: FunctionChange) -> bool:
+        plan, kept, log = self.inputs.plan, self.compiled.kept_rows, self.inputs.env.log
         table = plan.definition.table
-        if change.is_momentary:
-            self.inputs.env.log.info(f"{table}: {change.text}, so the new query applies to new rows only.")
-            return False
-        if plan.definition.is_partial:
-            return self._apply_to_later_batches(change, "the sources cannot rebuild the target")
-        if not self.is_derived and self._observed.reads_target:
-            return self._apply_to_later_batches(change, "the function reads its own target")
-        if change.is_certain and not self.depends_on_moment:
-            if not self.is_derived and isinstance(query := self.queries.now, ParsedQuery):
-                self.make_batch(self.inputs).query.conformed(query.output)  # Names any changed column.
-            raise NeedsFallback(Cause.DEFINITION_CHANGED, change.text)
-        if self._is_plain_upgrade and (self._known_difference or self._may_have_unrecorded_difference):
+        if kept.is_record_incomplete and kept.may_differ:
             return self._vouches_for_lookups()
-        if not self.is_derived and self.queries.may_read_own_target(self._output):
-            return self._apply_to_later_batches(change, "the function reads its own target")
-        self.inputs.env.log.info(f"{table}: comparing the stored rows, as {change.text}.")
+        if self.compiled.derivation.is_trusted and self.queries.may_read_own_target(self._output):
+            log.warning(
+                f"{table}: {change.text}. The stored rows stay as they are, as the function "
+                "reads its own target."
+            )
+            return False
+        log.info(f"{table}: comparing the stored rows, as {change.text}.")
         if not self.differ:
             return True
         text = f"{change.text}, and the stored rows differ from the function's result"
-        if why := self._known_difference:
+        depends_on_moment = self.compiled.derivation.fingerprint.depends_on_moment
+        if why := kept.known_cause or (DEPENDS_ON_MOMENT if depends_on_moment else None):
             raise FallbackError(
                 f"{table}: {text}. They may differ only because {why}, and a rebuild would erase them, so "
                 "nothing was changed. To keep the stored rows, run "
@@ -69,56 +69,6 @@ class StoredRows:
                 f"run tag {FULL_REFRESH_TAG}=true."
             )
         raise NeedsFallback(Cause.DEFINITION_CHANGED, text)
-
-    def _apply_to_later_batches(self, change: FunctionChange, why: str) -> bool:
-        table = self.inputs.plan.definition.table
-        self.inputs.env.log.warning(f"{table}: {change.text}. The stored rows stay as they are, as {why}.")
-        return False
-
-    @cached_property
-    def _observed(self) -> Observation:
-        return observe(self.inputs, self.queries.function)
-
-    @property
-    def has_one_result(self) -> bool:
-        """Whether the function's result depends on its tables alone, as far as is known."""
-        return not (self.depends_on_moment or self._observed.reads_target)
-
-    @property
-    def _is_plain_upgrade(self) -> bool:
-        """Whether an older release wrote the cursor, and all that it recorded of the function is the same."""
-        cursor, definition = self.inputs.plan.cursor, self.inputs.plan.definition
-        if cursor is None or cursor.is_mixed:
-            return False
-        recorded = cursor.function
-        return recorded is None or (
-            not recorded.settings
-            and recorded.has_code(definition.code_digest or "")
-            and not recorded.has_other_config(definition.config_digest)
-        )
-
-    @cached_property
-    def _known_difference(self) -> str | None:
-        """Why the stored rows may differ from the function's result by design, so as to prove no edit."""
-        plan = self.inputs.plan
-        for name, at in plan.cursor.lookups.items() if plan.cursor else ():
-            if table := self.inputs.lookup_tables.get(name):
-                is_lost = at.uuid != table.uuid or at.snapshot not in (None, *table.snapshots)
-                if at.has_changed or is_lost:
-                    return f"the lookup {name} has changed"
-        if outside_writes(plan):
-            return "the target was written to from outside"
-        return "the query depends on the moment at which it runs" if self.depends_on_moment else None
-
-    @property
-    def _may_have_unrecorded_difference(self) -> bool:
-        """Like `_known_difference`, for the causes that older releases did not record."""
-        cursor, definition = self.inputs.plan.cursor, self.inputs.plan.definition
-        return bool(
-            definition.lookups.keys() - (cursor.lookups.keys() if cursor else ())
-            or (definition.takes_changes and not isinstance(self.queries.now, ParsedQuery))
-            or (not self.is_derived and self._observed.reads_clock)
-        )
 
     def _vouches_for_lookups(self) -> bool:
         """If the cursor records no lookup, only the stored rows can show that none has changed."""
@@ -135,41 +85,42 @@ class StoredRows:
         return self.inputs.at_cursor()
 
     @cached_property
-    def _batch(self) -> Batch:
-        return replace(self.make_batch(self._at_cursor), watermarks=(self.inputs.watermarks[0],) * 2)
-
-    def _call(self) -> DataFrame:
-        return self._batch.query({source.name: source.new for source in self._batch.sources}, Scope.WHOLE)
+    def _function(self) -> FunctionInput:
+        batch = make_batch(self._at_cursor, self.compiled.states)
+        batch = replace(batch, watermarks=(self.inputs.watermarks[0],) * 2)
+        return function_input(self._at_cursor, batch, self.queries.function, self.compiled.schema.conform)
 
     @cached_property
     def _output(self) -> DataFrame:
-        return self._call()
+        return self._function.all_rows()
 
     @cached_property
     def differ(self) -> bool:
         """Whether the target, or the strategy's state table, differs from a full refresh at the cursor."""
-        batch, query, output = self._batch, self.queries.now, self._output
+        function, output, strategy = self._function, self._output, self.inputs.plan.definition.strategy
+        derivation = self.compiled.derivation
 
         def differs(ignored: Collection[str]) -> bool:
-            strategy: Strategy = self.inputs.plan.definition.strategy.with_volatile_columns(ignored)
-            strategy = WholeQuery(strategy) if self.is_derived else strategy
+            batch = replace(function.batch, volatile_columns=frozenset(map(str.lower, ignored)))
+            writer = strategy.writer(batch, function)
             try:
-                expected = strategy.finish(batch, output)
-            except StrategyError:  # It has several rows for a key, and the target cannot.
+                expected = writer.finish(output)
+            except StrategyError:  # The result has several rows for a key, and the target cannot.
                 return True
             if _differ(batch.target.rows(like=expected), expected, ignored):
                 return True
-            state = strategy.full_refresh(batch).state if strategy.state_role else None
+            state = writer.full_refresh().state if strategy.state_role else None
             if state is None or state.add is None:
                 return False
             return _differ(batch.state.rows(like=state.add), state.add, ignored)
 
-        if self.is_derived and isinstance(query, ParsedQuery):  # A derived plan must find its literals again.
-            return differs(volatile_columns(query.root, query.output.columns))
-        volatile = self.queries.volatile_columns(output, all_literals=self._is_plain_upgrade)
-        return _despite_chance(differs, volatile, output, self._call)
+        if derivation.plan and not self.queries.is_declared:
+            return differs(derivation.fingerprint.volatile_columns)
+        all_literals = self.compiled.kept_rows.is_record_incomplete
+        volatile = self.queries.volatile_columns(output, all_literals=all_literals)
+        return _differs_in_stable_columns(differs, volatile, output, function.all_rows)
 
-    def require_same_under_new_schemas(self) -> None:
+    def _require_same_under_new_schemas(self) -> None:
         """Raise `NeedsFallback` unless the function gives the same for the old rows in either schema."""
         inputs, table = self._at_cursor, self.inputs.plan.definition.table
         old = self.queries.old_schemas
@@ -189,7 +140,7 @@ class StoredRows:
             before = conform(
                 before, T.StructType([T.StructField(each.name, each.dataType) for each in shared])
             )
-            is_altered = _despite_chance(
+            is_altered = _differs_in_stable_columns(
                 lambda ignored: _differ(now, before, ignored), self.queries.volatile_columns(now), now, call
             )
         except Exception as error:
@@ -205,7 +156,7 @@ def _differ(stored: DataFrame, expected: DataFrame, ignored: Collection[str]) ->
     return compare(stored, expected, summed=expected.columns, ignored=ignored).exists
 
 
-def _despite_chance(
+def _differs_in_stable_columns(
     differs: Callable[[Collection[str]], bool],
     volatile: Collection[str],
     output: DataFrame,

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from pyspark.sql import DataFrame, types as T
 
-from dagster_ips.engine.batch import Input, MappedSource
+from dagster_ips.engine.batch import BatchSource
 from dagster_ips.errors import DefinitionError, StrategyError
 from dagster_ips.iceberg import schema
 from dagster_ips.spark import sql
@@ -56,14 +56,14 @@ def mapping_for(columns: Mapping[str, str], column: str) -> str | None:
     return {name.lower(): expression for name, expression in columns.items()}.get(column.lower())
 
 
-def expression_for(source: MappedSource, column: str) -> str | None:
+def expression_for(source: BatchSource, column: str) -> str | None:
     """SQL that computes a target column from a source, if any is known."""
     mapped = mapping_for(source.columns, column)
     path = schema.find(source.table.fields, column)
     return mapped or (sql.quote(*path) if path and len(path) == 1 else None)
 
 
-def required_expression(source: MappedSource, column: str) -> str:
+def required_expression(source: BatchSource, column: str) -> str:
     expression = expression_for(source, column)
     if expression is None:
         raise StrategyError(
@@ -74,7 +74,7 @@ def required_expression(source: MappedSource, column: str) -> str:
     return expression
 
 
-def require_same_type(table: str, sources: Sequence[Input], output: DataFrame, column: str) -> None:
+def require_same_type(table: str, sources: Sequence[BatchSource], output: DataFrame, column: str) -> None:
     """Raise if a key changes type on its way through the function, as it would miss its stored rows."""
     kind = iceberg_type(type_of(output, sql.quote(column)))
     for source in sources:

@@ -1,0 +1,133 @@
+"""Compute a compiled batch's edits of its target and its state tables. No table is written."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from pyspark.sql import types as T
+
+from dagster_ips.batch.capture import rewrites
+from dagster_ips.batch.capture.inputs import Inputs
+from dagster_ips.batch.compile.compilation import Compiled
+from dagster_ips.batch.compile.target_change import TargetChange
+from dagster_ips.batch.compute import row_audits
+from dagster_ips.batch.compute.engine_setup import function_input, make_batch, tables_by_role
+from dagster_ips.batch.compute.stage_runner import StageRunner
+from dagster_ips.batch.compute.stored_rows import StoredRows
+from dagster_ips.batch.decide.decision import Mode, Plan
+from dagster_ips.batch.definition import Output
+from dagster_ips.batch.state import state_tables
+from dagster_ips.batch.state.state_tables import StateEdit
+from dagster_ips.engine.writers.backfill import backfill
+from dagster_ips.engine.writers.base import Writer
+from dagster_ips.iceberg.fingerprint import QueryFingerprint
+from dagster_ips.iceberg.table import TableState
+from dagster_ips.query.calls import Scope
+from dagster_ips.spark.audits import AuditResult
+from dagster_ips.spark.edit import Edit
+from dagster_ips.spark.rows import materialize
+from dagster_ips.spark.types import spark_schema
+
+
+@dataclass(frozen=True)
+class Computed:
+    """All that a batch writes."""
+
+    query: QueryFingerprint | None
+    is_exact: bool
+    """Whether the target will hold just what the function gives."""
+    edit: Edit = field(default_factory=Edit)
+    target_change: TargetChange | None = None
+    """`None` if the function did not need to be called."""
+    state_edits: Sequence[StateEdit] | None = None
+    """One for each state table of the next cursor, or `None` if the cursor's stay as they are."""
+    audits: tuple[AuditResult, ...] = ()
+    """The results of the audits that took rows out of `edit`."""
+    warnings: Sequence[str] = ()
+    explanation: str | None = None
+    estimate: str | None = None
+
+    @classmethod
+    def cursor_only(cls, plan: Plan) -> Computed:
+        return cls(plan.query, plan.is_exact)
+
+
+def compute(inputs: Inputs, output: Output, compiled: Compiled) -> Computed:
+    """Raises `NeedsFallback` if the rows show that the batch cannot be incremental."""
+    plan, derivation, schema = inputs.plan, compiled.derivation, compiled.schema
+    is_full = plan.mode is Mode.FULL
+    was_compared = (
+        not is_full and plan.cursor is not None and StoredRows(inputs, compiled).require_unchanged()
+    )
+    is_exact = is_full or was_compared or (plan.is_exact and derivation.change is None)
+
+    rewrites.count_rows_once(plan, inputs.sources, derivation.plan, compiled.queries.now)
+    batch = make_batch(inputs, compiled.states, derivation.fingerprint.volatile_columns)
+    function = function_input(inputs, batch, compiled.queries.function, schema.conform)
+    stage_edits: Sequence[StateEdit] = ()
+    estimate = None
+    if derivation.plan:
+        stages = StageRunner(inputs, compiled, derivation.plan, function, is_exact=is_exact)
+        # An edit can leave the target's rows as they are, and still change those of a state table.
+        rebuilds_state = not is_full and (was_compared or derivation.lacks_state)
+        edit = stages.run(partial(_target_edit, plan, output), rebuilds_state=rebuilds_state)
+        stage_edits, estimate = stages.state_edits, stages.estimate_text
+    elif is_full or plan.backfill or inputs.has_work:
+        edit = _target_edit(plan, output, output.strategy.writer(batch, function))
+    else:
+        edit = Edit()
+    if (
+        plan.needs_schema and schema.change is None
+    ):  # No row has changed, so the function has not been called.
+        function.call({source.name: source.new.limit(0) for source in inputs.sources}, Scope.EMPTY)
+
+    columns = schema.change.schema_change.stored_schema if schema.change else None
+    by_role = tables_by_role(inputs, compiled.states)
+    state_edits = [*stage_edits, *_strategy_state(inputs, edit, columns, by_role)]
+    audits: tuple[AuditResult, ...] = ()
+    rejected = {role: table for role, table in by_role.items() if role in row_audits.ROLES}
+    if rejected or output.row_audits:
+        split = row_audits.RowAudits(inputs, output, batch.target, rejected).split(edit, columns)
+        edit, audits = split.edit, split.results
+        state_edits += split.state_edits
+    is_read_again = not is_full and (output.audits or output.partition_expr)
+    if edit.add is not None and not edit.is_materialized and is_read_again:
+        edit = replace(edit, add=materialize(edit.add))
+    return Computed(
+        derivation.fingerprint,
+        is_exact,
+        edit,
+        schema.change,
+        state_edits,
+        audits,
+        batch.warnings,
+        derivation.explain(compiled.queries),
+        estimate,
+    )
+
+
+def _target_edit(plan: Plan, output: Output, writer: Writer) -> Edit:
+    if plan.mode is Mode.FULL:
+        return writer.full_refresh()
+    if plan.backfill:
+        rewrites.require_backfill_keeps_history(plan, writer)
+        has_state = output.strategy.state_role is not None
+        return backfill(writer, f"({output.partition_expr})", plan.backfill, has_state=has_state)
+    return writer.increment()
+
+
+def _strategy_state(
+    inputs: Inputs, edit: Edit, columns: T.StructType | None, by_role: Mapping[str, TableState]
+) -> list[StateEdit]:
+    """The edit of the strategy's own state table, if it keeps one. `columns` are the target's."""
+    definition, own = inputs.plan.definition, edit.state or Edit()
+    if not (role := definition.strategy.state_role):
+        return []
+    if table := by_role.get(role):
+        return [StateEdit(table.name, columns or spark_schema(table.schema), own, table, role)]
+    if columns is None:
+        return []
+    name = state_tables.name_for_role(inputs.env, definition, role, columns)
+    return [StateEdit(name, columns, replace(own, replaces_all=True), None, role)]
