@@ -16,7 +16,7 @@ from dagster_ips import (
     RecomputeKeys,
     RecomputeRange,
 )
-from dagster_ips.engine.strategies import merge_rows
+from dagster_ips.engine.writers import latest as merge_rows
 from dagster_ips.engine.writers.key_resolver import KeyResolver
 from dagster_ips.iceberg.deletes import ONLY_LIVE_ROWS
 from dagster_ips.query.replay.expression_cost import is_cheap_to_repeat

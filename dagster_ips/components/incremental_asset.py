@@ -19,12 +19,12 @@ from dagster_ips.components.attributes import (
     StrategyAttributes,
 )
 from dagster_ips.components.base import Scalar
-from dagster_ips.engine.strategies.external_write import ExternalWrite
 from dagster_ips.components.query import asset_function
 from dagster_ips.components.scaffolding import AssetScaffolder
 from dagster_ips.components.schedule import SCHEDULED_TAG, ScheduleAttributes, VerifyAttributes
 from dagster_ips.components.sql_text import SqlText
 from dagster_ips.components.tables import TableComponent
+from dagster_ips.engine.strategies.external_write import ExternalWrite
 from dagster_ips.errors import DefinitionError
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 
 from pyspark.sql import DataFrame, functions as F
 
@@ -14,6 +15,7 @@ from dagster_ips.iceberg.ranges import (
     ChangeRange,
     grain_of,
     grain_start,
+    map_bounds,
     union,
 )
 from dagster_ips.spark import sql
@@ -41,7 +43,7 @@ class Grains:
             raise StrategyError(
                 f"{table}: the range column {self.column!r} is a {type_name}, which has no grain "
                 f"{self.size!r}. Use a timestamp, a date with a grain of a day or more, or an integer with "
-"an integer grain."
+                "an integer grain."
             )
 
     def index(self, expression: str, type_name: str) -> str:
@@ -63,11 +65,8 @@ class Grains:
 
     def covering(self, type_name: str, values: ChangeRange) -> ChangeRange:
         """The grains that hold these values."""
-
-        def index(value: int | None) -> int | None:
-            return None if value is None else self.index_of(value, type_name)
-
-        return ChangeRange(tuple((index(a), index(b)) for a, b in values.intervals), values.has_nulls)
+        index = partial(self.index_of, type_name=type_name)
+        return map_bounds(values, index, index)
 
     def values(self, type_name: str, grains: ChangeRange) -> ChangeRange:
         """All the values in these grains."""
@@ -77,11 +76,7 @@ class Grains:
                 return index * self.size
             return grain_start(index, self.size) // (MICROS_PER_DAY if type_name == "date" else 1)
 
-        spans = (
-            (None if a is None else start(a), None if b is None else start(b + 1) - 1)
-            for a, b in grains.intervals
-        )
-        return ChangeRange(tuple(spans), grains.has_nulls)
+        return map_bounds(grains, start, lambda last: start(last + 1) - 1)
 
     def condition(self, expression: str, type_name: str, grains: ChangeRange) -> str:
         """SQL that holds for exactly the values in these grains."""
@@ -123,8 +118,8 @@ def collect_by_difference(rows: DataFrame, max_grains: int) -> tuple[dict[bool, 
 
 def widened(intervals: ChangeRange, back: int | None, ahead: int | None) -> ChangeRange:
     """Each interval with this much more on either side. `None` leaves that side unbounded."""
-    spans = (
-        (None if a is None or back is None else a - back, None if b is None or ahead is None else b + ahead)
-        for a, b in intervals.intervals
+    return map_bounds(
+        intervals,
+        lambda first: None if back is None else first - back,
+        lambda last: None if ahead is None else last + ahead,
     )
-    return ChangeRange(tuple(spans), intervals.has_nulls)

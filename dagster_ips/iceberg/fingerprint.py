@@ -75,7 +75,7 @@ class QueryFingerprint(Stored):
     config: str | None = None
     """Joined by colons: digests of the config, of the resources, and of secrets, variables and files."""
     settings: dict[str, str] | None = None
-    """Digests of the Spark settings that can change a value. If `None`, `code` may lack its last parts too."""
+    """Digests of the Spark settings that can change a value. If `None`, `code` may lack parts too."""
     schemas: dict[str, int] = Field(default_factory=dict)
     """By source and lookup, the id of the schema over which the query was read."""
     volatile_columns: list[str] = Field(default_factory=list)
