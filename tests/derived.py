@@ -1,5 +1,6 @@
 """Small tables, and an asset with no strategy that is compared with its function after each batch."""
 
+import inspect
 import math
 
 from dagster_ips import Auto
@@ -102,12 +103,15 @@ class Derived:
 
 
 def unchecked(function):
-    """The function of `t` with an action, so that its query cannot be read and its strategy is trusted."""
+    """The function with an action on its placeholders, so that its strategy is trusted."""
+    names = list(inspect.signature(function).parameters)
 
-    def with_action(t):
-        t.isEmpty()
-        return function(t)
+    def with_action(**tables):
+        if is_placeholder(tables[names[0]]):
+            tables[names[0]].isEmpty()
+        return function(**tables)
 
+    with_action.__signature__ = inspect.signature(function)
     return with_action
 
 

@@ -22,6 +22,7 @@ from hypothesis.stateful import (
 from dagster_ips import Audit, IcebergCatalog
 from dagster_ips.iceberg import cursor
 from tests import faults
+from tests.derived import unchecked
 from tests.equality_deletes import upsert
 from tests.lake import AS_IF_LARGE, EAGER_UPKEEP, MERGE_ON_READ, Lake, ordered
 from tests.stages import COLUMNS, JOIN, PIPELINES, STAGES, with_lookup
@@ -69,6 +70,7 @@ PARTITIONS = {
     "partition_expr": "d",
 }
 FEATURES = [
+    "trusted",
     "large",
     "join",
     "lookup",
@@ -160,8 +162,9 @@ class Histories(RuleBasedStateMachine):
             sources = {p: self.assets.get(t) or lake.source(t, **limit) for p, t in self.feeds[name].items()}
             *previous, key = self.keys[name]
             keys = {"key": key.split("/"), "previous_keys": previous}
+            function = unchecked(stage.function) if "trusted" in self.features else stage.function
             self.assets[name] = lake.asset(
-                name, stage.strategy, stage.function, sources, **keys, **self.options[name]
+                name, stage.strategy, function, sources, **keys, **self.options[name]
             )
 
     @rule(name=st.sampled_from(["one", "two"]))
@@ -366,6 +369,7 @@ class Histories(RuleBasedStateMachine):
                 continue
             if self.was_widened and ("another field" in reason or "retyped" in reason):
                 continue  # Replacing or recreating the source narrowed the column again.
+            assert "trusted" in self.features, f"{name} was refreshed because {reason}"
             assert "rows were removed" in reason, f"{name} was refreshed because {reason}"
             if name == "one" and "limit" in self.features:
                 continue  # A row may have been removed by one batch and put back by the next.

@@ -235,7 +235,6 @@ def test_auto_follows_a_join_on_validity(lake):
     assert lake.rows("counts") == [("Bern", 1), ("Oslo", 1), ("Rome", 1)]
 
 
-@pytest.mark.misfit
 @pytest.mark.parametrize("history", [False, True])
 def test_a_function_that_combines_events_gets_right_rows_from_the_derived_plan(lake, history):
     def first_of_each(feed):
@@ -245,7 +244,7 @@ def test_a_function_that_combines_events_gets_right_rows_from_the_derived_plan(l
 
     asset = start(lake, function=first_of_each, history=history)
     lake.insert("feed", "(1, 20, 'c', 'Bern'), (2, 20, 'd', NULL)")
-    assert lake.run(asset)["verdict"] == "cannot fit"
+    assert lake.run(asset)["verdict"] == "fits"
     assert lake.rows("customers") == [(1, 10, "c", 2, *([10, None] if history else []))]
 
 

@@ -100,7 +100,6 @@ def test_a_backfill_applies_a_truncate_from_outside_its_partitions(lake):
     assert lake.rows("customers") == [(2, 4, "u", "Oslo", "c")]
 
 
-@pytest.mark.misfit
 @pytest.mark.parametrize("history", [False, True])
 def test_the_derived_plan_applies_truncates_and_placeholders_too(lake, history):
     def without_repeats(feed):
@@ -111,7 +110,7 @@ def test_the_derived_plan_applies_truncates_and_placeholders_too(lake, history):
     send(lake, (1, 1, "c", "Oslo", "a"), (2, 3, "c", "Rome", "b"))
     lake.run(asset)
     send(lake, truncate(2), (2, 4, "u", "Bern", SAME))
-    assert lake.run(asset)["verdict"] == "cannot fit"
+    assert lake.run(asset)["verdict"] == "fits"
     assert lake.rows("customers") == by_hand(lake.rows("feed"), history)
 
     send(lake, (None, 5, "m", None, None))

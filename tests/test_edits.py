@@ -13,7 +13,9 @@ from pyspark.sql import functions as F
 
 import dagster_ips as ips
 from dagster_ips import AppendRows, ApplyChanges, Auto, IPSError
+from dagster_ips.batch.compile import query_reader
 from dagster_ips.iceberg.cursor import Cursor
+from dagster_ips.reasons import NotIncremental
 from tests.derived import Derived, sql_function, unchecked
 from tests.test_components import incremental, load, project
 
@@ -113,19 +115,17 @@ def test_a_declared_strategy_may_stamp_rows_with_the_run_and_the_time(lake):
 
 
 @contextmanager
-def as_release_0_2():
-    """Cursors lack what that release did not record."""
+def as_release_0_2(*, is_mixed=False):
+    """Cursors are written as that release wrote them for a declared strategy that fitted."""
     as_json = Cursor._json
 
     def older(cursor, **more):
         fields = json.loads(as_json(cursor, **more))
-        query = fields["verdict"]["query"]
-        for name in ("settings", "literals", "volatile_columns"):
-            query.pop(name, None)
-        query.update(
-            engine=f"Spark {pyspark.__version__}", plan="older", config=query["config"].rpartition(":")[0]
-        )
-        return json.dumps(fields)
+        now = fields.pop("query")
+        query = {"code": now["code"], "engine": f"Spark {pyspark.__version__}", "plan": "older"}
+        config = now["config"].rpartition(":")[0]
+        verdict = {"result": "fits", "text": "", "query": query, "config": config, "is_mixed": is_mixed}
+        return json.dumps({**fields, "version": 2, "verdict": verdict, "is_exact": False})
 
     with mock.patch.object(Cursor, "_json", older):
         yield
@@ -262,17 +262,10 @@ def test_a_setting_rebuilds_only_a_target_whose_values_it_changes(lake):
 
 
 def test_a_target_that_an_earlier_release_left_with_mixed_logic_is_rebuilt(lake):
-    as_json = Cursor._json
-
-    def marked_as_mixed(cursor, **more):
-        fields = json.loads(as_json(cursor, **more))
-        fields["verdict"]["is_mixed"] = True
-        return json.dumps(fields)
-
     lake.run(asset(lake, sql_function("SELECT v * 2 AS v FROM {t}", ["t"])))
     tripled = asset(lake, sql_function("SELECT v * 3 AS v FROM {t}", ["t"]))
     ips.reset(lake.defs(tripled), to="current")
-    with mock.patch.object(Cursor, "_json", marked_as_mixed):
+    with as_release_0_2(is_mixed=True):
         batch(lake, tripled)
     assert (lake.run(tripled)["mode"], lake.rows("out")) == ("full", [(3,), (3,)])
 
@@ -289,3 +282,84 @@ def test_letter_case_in_yaml_rebuilds_only_where_it_changes_the_rows(lake):
     assert (same["mode"], same["rows_written"], same["verdict"]) == ("incremental", 0, "fits")
     assert run("select TO_JSON(struct(V as A)) as j from Plays")["mode"] == "full"
     assert lake.rows("out") == [('{"A":1}',)]
+
+
+MEAN = "SELECT v % 2 AS k, avg(v) AS mean FROM {t} GROUP BY 1"
+
+
+def built_by_release_0_2(lake, strategy, query, **options):
+    """An asset whose target that release maintained by its declaration, and so with no state table."""
+    function = sql_function(query, ["t"])
+    sources = {"t": lake.source("t", columns={"k": "v % 2"}, **options)}
+    out = lake.asset("out", strategy, function, sources)
+    unreadable = mock.patch.object(query_reader, "parse_query", side_effect=NotIncremental("it is hidden"))
+    with as_release_0_2(), unreadable:
+        lake.run(out)
+    return out
+
+
+def state_tables(lake, out):
+    return ips.status(lake.defs(out))[0].state_tables
+
+
+def test_a_declared_target_of_the_last_release_gains_state_tables_and_keeps_its_files(lake):
+    lake.insert("t", "(2)")
+    out = built_by_release_0_2(lake, ips.RecomputeKeys(["k"]), MEAN)
+    lake.insert("t", "(5)")
+    run = lake.run(out)
+    assert (run["mode"], run["verdict"], run["rows_written"]) == ("incremental", "fits", 1)
+    with lake.without(lake.data_files("t")):
+        assert batch(lake, out, 4) == "incremental"
+    assert (lake.rows("out"), len(state_tables(lake, out))) == ([(0, 3.0), (1, 3.0)], 1)
+
+
+def test_an_upgrade_adds_no_state_table_that_would_erase_an_outside_insert(lake):
+    out = built_by_release_0_2(lake, ips.RecomputeKeys(["k"]), MEAN)
+    lake.insert("out", "(7, 7)")
+    assert [batch(lake, out, 3), batch(lake, out, 2)] == ["incremental"] * 2
+    assert (lake.rows("out"), state_tables(lake, out)) == ([(0, 2.0), (1, 2.0), (7, 7.0)], ())
+    assert ips.plan(lake.defs(out))[0].verdict == "fits"
+
+
+def test_lifetime_totals_that_the_derived_plan_cannot_take_over_carry_on_as_declared(lake):
+    doubled = "SELECT v % 2 AS k, sum(v) * 2 AS n FROM {t} GROUP BY 1"
+    out = built_by_release_0_2(lake, ips.MergeAggregates(["k"], sum=["n"]), doubled, deletes="ignore")
+    lake.sql("DELETE FROM @t")
+    assert [batch(lake, out, 3), batch(lake, out, 5)] == ["incremental"] * 2
+    assert (lake.rows("out"), ips.plan(lake.defs(out))[0].verdict) == ([(1, 18)], "unknown")
+
+
+def test_a_reset_keeps_recomputed_rows_although_the_edit_needs_other_state_tables(lake):
+    lake.insert("t", "(2)")
+    lake.run(asset(lake, sql_function(MEAN, ["t"]), ips.RecomputeKeys(["k"])))
+    edited = asset(lake, sql_function(MEAN.replace("avg(v)", "avg(v * 10)"), ["t"]), ips.RecomputeKeys(["k"]))
+    ips.reset(lake.defs(edited), to="current")
+    assert [batch(lake, edited, 3), batch(lake, edited, 5)] == ["incremental"] * 2
+    assert lake.rows("out") == [(0, 2.0), (1, 30.0)]
+
+
+def test_an_edit_of_a_literal_in_the_second_branch_of_a_union_rebuilds(lake):
+    def tagged(second):
+        return asset(
+            lake,
+            sql_function(f"SELECT v, 'a' tag FROM {{t}} UNION ALL SELECT v, '{second}' FROM {{t}}", ["t"]),
+        )
+
+    lake.run(tagged("b"))
+    assert (lake.run(tagged("c"))["mode"], lake.rows("out")) == ("full", [(1, "a"), (1, "c")])
+
+
+def test_a_stamped_aggregate_is_derived_and_loses_the_rows_that_are_deleted(lake):
+    def stamped(t, context: dg.AssetExecutionContext):
+        return (
+            t.groupBy(F.expr("v % 2 AS k"))
+            .agg(F.avg("v").alias("mean"))
+            .withColumn("run", F.lit(context.run.run_id))
+        )
+
+    lake.insert("t", "(2), (3)")
+    lake.run(out := asset(lake, stamped))
+    lake.sql("DELETE FROM @t WHERE v = 1")
+    run = lake.run(out)
+    assert (run["mode"], run["verdict"], run["rows_written"]) == ("incremental", "fits", 1)
+    assert lake.query("SELECT k, mean FROM @out") == [(0, 2.0), (1, 3.0)]

@@ -90,7 +90,7 @@ def without_compare_and_swap():
 def test_the_machine_notices_a_broken_library(spark, catalog, damage):
     machine = Histories(spark, catalog)
     formats = {} if damage is without_netting else MERGE_ON_READ
-    machine.start(("sums", "append"), formats, {}, by_day=False, features=set())
+    machine.start(("sums", "append"), formats, {}, by_day=False, features={"trusted"})
     with damage(), pytest.raises(AssertionError, match=r"differs|catch up|refreshed"):
         if damage is without_compare_and_swap:
             machine.append([(4, DAYS[0], 1, 1)])

@@ -7,7 +7,6 @@ from pyspark.sql import functions as F
 
 from dagster_ips import Auto
 from dagster_ips.batch import run as batch_run
-from dagster_ips.batch.compute.analysis import Analysis
 from dagster_ips.batch.compute.query_tables import SourceTable
 from dagster_ips.errors import FallbackError
 from dagster_ips.query.replay.evaluation import Evaluation
@@ -126,7 +125,7 @@ def test_a_row_that_someone_else_deleted_from_the_target_is_no_fault_of_the_libr
 def test_a_full_refresh_that_meets_an_obstacle_too_moves_no_cursor(lake, changing, monkeypatch):
     derived = changing(COUNT)
     head, obstacle = lake.head("out"), Reason(Cause.STATE_LOST, "the state is lost")
-    monkeypatch.setattr(batch_run, "analyze", lambda *_, **__: Analysis(obstacle=obstacle))
+    monkeypatch.setattr(batch_run, "compile_batch", lambda *_: obstacle)
     with pytest.raises(FallbackError, match="cannot be done either, as the state is lost"):
         lake.run(derived.asset)
     assert lake.head("out") == head

@@ -9,8 +9,6 @@ import dagster_ips as ips
 from dagster_ips import AppendRows, IPSError, MergeAggregates, MergeRows, RecomputeKeys, RecomputeRange
 from tests.derived import Derived, sql_function, unchecked
 
-pytestmark = pytest.mark.misfit
-
 COLUMNS = "id int, k string, ts timestamp, v int"
 FIRST, SECOND = "TIMESTAMP '2026-01-01 20:00'", "TIMESTAMP '2026-01-02 02:00'"
 JAN = [None, *(dt.date(2026, 1, day) for day in (1, 2))]
@@ -51,17 +49,18 @@ def start(lake, rows=f"(1, 'a', {FIRST}, 10)"):
     ],
     ids=["average", "having", "dropDuplicates", "sum", "top row", "window"],
 )
-def test_a_strategy_that_cannot_fit_gives_way_to_the_derived_plan(lake, strategy, query, second, right):
+def test_a_query_that_does_not_fit_its_strategy_is_maintained_by_the_derived_plan(
+    lake, strategy, query, second, right
+):
     start(lake)
     asset = Derived(lake, query, ["t"], strategy=strategy).asset
     lake.run(asset)
     lake.insert("t", second)
     run = lake.run(asset)
-    assert (run["mode"], run["verdict"], lake.rows("out")) == ("incremental", "cannot fit", right)
-    assert any(run["verdict_reason"] in line and "Auto()" in line for line in lake.logs(run))
+    assert (run["mode"], run["verdict"], lake.rows("out")) == ("incremental", "fits", right)
 
 
-def test_every_command_tells_of_a_misfit_and_correcting_the_function_ends_it(lake):
+def test_every_command_shows_the_derived_plan_and_its_state_table_goes_with_an_edit(lake):
     def asset(measure):
         function = sql_function(f"SELECT k, {measure} n FROM {{t}} GROUP BY k", ["t"])
         return lake.asset("out", MergeAggregates(["k"], sum=["n"]), function, {"t": "t"})
@@ -75,8 +74,8 @@ def test_every_command_tells_of_a_misfit_and_correcting_the_function_ends_it(lak
         lake.run(wrong)
     defs = lake.defs(wrong)
     (plan,), (status,), (explained,) = ips.plan(defs), ips.status(defs), ips.explain(defs)
-    assert (plan.verdict, explained.verdict, status.warnings) == (*["cannot fit"] * 2, (plan.verdict_reason,))
-    assert "n (avg)" in plan.verdict_reason and "State table" in explained.text
+    assert (plan.verdict, explained.verdict, status.warnings) == ("fits", "fits", ())
+    assert explained.result == "incremental" and "State table" in explained.text
     assert (ips.verify(defs)[0].result, len(status.state_tables)) == ("equal", 1)
 
     right = asset("sum(double(v))")
@@ -92,7 +91,7 @@ def test_a_generated_id_never_repeats(lake):
     lake.run(asset)
     lake.insert("t", f"(2, 'b', {FIRST}, 5)")
     run = lake.run(asset)
-    assert (run["mode"], run["verdict"]) == ("full", "cannot fit")
+    assert (run["mode"], run["verdict"]) == ("full", "fits")
     assert lake.query("SELECT count(*), count(DISTINCT n) FROM @out") == [(2, 2)]
 
 
@@ -132,15 +131,17 @@ def test_a_range_column_needs_no_mapping(lake):
     ],
     ids=["lower", "New York"],
 )
-def test_a_declared_key_skips_files_until_a_row_refutes_it(lake, strategy, query, columns, right):
+def test_a_key_that_is_declared_wrongly_is_computed_as_the_query_computes_it(
+    lake, strategy, query, columns, right
+):
     start(lake)
     asset = Derived(lake, query, ["t"], strategy=strategy, sources={"t": lake.source("t", columns=columns)})
     asset.run("full")
     lake.insert("t", "(2, 'z', TIMESTAMP '2026-03-01 12:00', 1)")
     with lake.without(lake.data_files("t", "id = 1")):
-        assert "in place of" not in lake.run(asset.asset)["verdict_reason"]
+        lake.run(asset.asset)
     lake.insert("t", f"(3, 'A', {SECOND}, 5)")
-    assert "in place of" in asset.run()["verdict_reason"]
+    asset.run()
     assert right in lake.rows("out")
     lake.sql("DELETE FROM @t WHERE id = 1")
     assert asset.run()["verdict"] == "fits"
@@ -156,7 +157,7 @@ def test_a_computed_key_is_not_evaluated_on_rows_that_the_query_drops(lake):
     assert lake.rows("out") == [(7, 15)]
 
 
-def test_a_target_that_a_misfit_made_wrong_is_rebuilt_once(lake):
+def test_a_target_that_a_trusted_strategy_made_wrong_is_rebuilt_once_its_query_can_be_read(lake):
     start(lake)
     distinct = sql_function("SELECT DISTINCT k FROM {t}", ["t"])
     trusted, checked = (
@@ -167,9 +168,7 @@ def test_a_target_that_a_misfit_made_wrong_is_rebuilt_once(lake):
     assert (lake.run(trusted)["verdict"], lake.rows("out")) == ("unknown", [("a",), ("a",)])
     lake.insert("t", f"(3, 'b', {FIRST}, 5)")
     run = lake.run(checked)
-    assert (
-        run["mode"] == "full" and "stored rows are wrong" in run["reason"] and "cannot fit" in run["reason"]
-    )
+    assert run["mode"] == "full" and "the stored rows differ" in run["reason"]
     lake.insert("t", f"(4, 'b', {FIRST}, 5)")
     assert (lake.run(checked)["mode"], lake.rows("out")) == ("incremental", [("a",), ("b",)])
 
@@ -185,18 +184,29 @@ def test_a_target_that_is_still_right_is_not_rebuilt_and_gains_its_state(lake):
     assert lake.rows("out") == [("a", 30), ("b", 1)]
 
 
-def test_a_misfit_is_refused_where_the_derived_plan_cannot_take_over(lake):
+@pytest.mark.parametrize("query", [TOP, "SELECT monotonically_increasing_id() n FROM {t}"])
+def test_a_partial_target_whose_query_needs_old_rows_is_refused_whatever_is_declared(lake, query):
     start(lake)
-    sources = {"t": lake.source("t", deletes="ignore")}
-    numbered = "SELECT monotonically_increasing_id() n FROM {t}"
-    for derived, cause in (
-        (Derived(lake, TOP, ["t"], strategy=AppendRows(), sources=sources), "the sources cannot rebuild"),
-        (Derived(lake, numbered, ["t"], strategy=AppendRows(), fallback="fail"), "each batch would need"),
-    ):
-        with pytest.raises(IPSError, match=f"out: .*cannot fit.*cannot take over, since {cause}"):
-            lake.run(derived.asset)
-        assert ips.explain(lake.defs(derived.asset))[0].result == "refused"
+    asset = Derived(
+        lake, query, ["t"], strategy=AppendRows(), sources={"t": lake.source("t", deletes="ignore")}
+    ).asset
+    with pytest.raises(IPSError, match=r"out: .*the sources cannot rebuild the target.*Nothing was written"):
+        lake.run(asset)
+    assert ips.explain(lake.defs(asset))[0].result == "refused"
     assert lake.access.find(lake.name("out")) is None
+
+
+@pytest.mark.parametrize("deduplicate", [lambda t: t.distinct(), lambda t: t.dropDuplicates(["id", "ts"])])
+def test_dropping_repeats_of_an_event_needs_no_old_rows(lake, deduplicate):
+    start(lake)
+    strategy, sources = ips.ApplyChanges(["id"], sequence_by="ts"), {"t": lake.source("t", deletes="ignore")}
+    asset = lake.asset("out", strategy, deduplicate, sources)
+    lake.run(asset)
+    lake.sql("DELETE FROM @t")
+    lake.insert("t", f"(2, 'b', {FIRST}, 5), (2, 'b', {FIRST}, 5)")
+    run = lake.run(asset)
+    assert (run["mode"], run["verdict"]) == ("incremental", "fits")
+    assert lake.query("SELECT id, v FROM @out") == [(1, 10), (2, 5)]
 
 
 def test_a_function_that_reads_its_own_target_is_never_rebuilt(lake):
@@ -231,7 +241,7 @@ def test_reading_a_source_by_name_is_an_error_before_any_write(lake, strategy):
     assert lake.rows("out") == lake.rows("t")
 
 
-def test_a_strategy_that_fits_costs_one_more_call_in_each_batch(lake):
+def test_a_function_whose_query_can_be_read_is_called_once_in_an_incremental_batch(lake):
     start(lake)
     calls = lake.spark.sparkContext.accumulator(0)
 
@@ -242,7 +252,7 @@ def test_a_strategy_that_fits_costs_one_more_call_in_each_batch(lake):
     asset = lake.asset("out", AppendRows(), positive, {"t": "t"})
     lake.run(asset)
     lake.insert("t", f"(2, 'a', {FIRST}, 5)")
-    assert (lake.run(asset)["verdict"], calls.value) == ("fits", 2 + 2)
+    assert (lake.run(asset)["verdict"], calls.value) == ("fits", 2 + 1)
 
 
 def test_reading_the_query_leaves_no_view_in_the_way_of_the_real_call(lake):

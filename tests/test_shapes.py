@@ -10,13 +10,14 @@ import pytest
 from pyspark.sql import functions as F
 
 from dagster_ips import MergeAggregates, MergeRows, RecomputeKeys
-from dagster_ips.engine.strategies import recompute_keys
-from dagster_ips.engine.writers import partial_merge
+from dagster_ips.engine.batch import Batch
+from dagster_ips.engine.writers import aggregates
 from dagster_ips.spark import delta
 from dagster_ips.spark.delta import Delta
 from dagster_ips.spark.keys import KeySet, profile, select_keys
 from dagster_ips.spark.rows import MAX_NARROW_COLUMNS
 from dagster_ips.spark.tuning import Tuning
+from tests.derived import unchecked
 from tests.lake import ordered
 
 WIDE = MAX_NARROW_COLUMNS + 1
@@ -68,7 +69,7 @@ def test_when_every_rank_shifts_the_merge_joins_each_stored_row_to_one_key(lake)
 def test_a_key_that_holds_much_of_the_target_is_overwritten_and_a_small_one_is_not(lake):
     lake.create("src", "k int, id bigint")
     lake.sql("INSERT INTO @src SELECT CASE WHEN id < 60 THEN 1 WHEN id < 80 THEN 2 END, id FROM range(100)")
-    asset = lake.asset("out", RecomputeKeys(["k"]), same, {"rows": "src"})
+    asset = lake.asset("out", RecomputeKeys(["k"]), unchecked(same), {"rows": "src"})
     lake.run(asset)
     lake.tune(max_position_deletes=10)
     for changed, operation, written in ((0, "overwrite", 100), (60, "append", 20)):
@@ -104,7 +105,7 @@ def test_what_another_writer_added_outlasts_a_large_batch(lake, strategy):
 
     lake.create("src", "k int, v int")
     lake.insert("src", "(1, 0), (2, 0)")
-    asset = lake.asset("out", strategy, greatest, {"rows": "src"})
+    asset = lake.asset("out", strategy, unchecked(greatest), {"rows": "src"})
     lake.run(asset)
     lake.tune(max_position_deletes=0)
     lake.insert("out", "(2, 9)")
@@ -169,7 +170,7 @@ def test_many_aggregates_are_combined_as_a_few_and_without_the_source_where_that
     lake.sql("DELETE FROM @src WHERE id = 2")
     old = lake.data_files("src")
     lake.insert("src", "(7, NULL, 7), (8, 2, NULL), (9, 4, 9)")
-    with lake.without(old), results_of(partial_merge, "_combined") as combined:
+    with lake.without(old), results_of(aggregates, "_combined") as combined:
         assert lake.run(asset)["rows_written"] == 4
     assert len(combined[0].columns) < 15
     assert lake.rows("out") == lake.query(query + "@src GROUP BY k")
@@ -222,12 +223,12 @@ def test_large_keys_in_rewritten_files_are_told_apart_by_checksums(lake):
     lake.sql("INSERT INTO @src SELECT nullif(id % 4, 3), id, id FROM range(40)")
     lake.insert("src", "(2, 100, 1), (2, 100, 1)")
     lake.compact("src")
-    asset = lake.asset("out", RecomputeKeys(["k"]), same, {"rows": "src"})
+    asset = lake.asset("out", RecomputeKeys(["k"]), unchecked(same), {"rows": "src"})
     lake.run(asset)
     lake.tune(small_batch_rows=20)
     # The twins of key 2 cancel in a checksum, so only netting finds them. Key 0 is just copied.
     lake.sql("UPDATE @src SET v = -1 WHERE id IN (1, 3, 100)")
-    with results_of(recompute_keys, "profile_keys") as keys, results_of(Delta, "checksums") as sums:
+    with results_of(Batch, "profile_keys") as keys, results_of(Delta, "checksums") as sums:
         assert lake.run(asset)["mode"] == "incremental"
     assert len(sums) == 1
     assert ordered(keys[0].rows.collect()) == [(1,), (2,), (None,)]

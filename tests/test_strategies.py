@@ -16,11 +16,17 @@ def same(rows):
     return rows
 
 
-def test_append_rows_reads_only_new_files_and_rebuilds_when_a_row_is_removed(lake):
+@pytest.fixture(params=["derived", "trusted"])
+def either(request):
+    """Leaves a function as it is, or hides its query so that it is called on slices of its sources."""
+    return unchecked if request.param == "trusted" else lambda function: function
+
+
+def test_a_trusted_append_reads_only_new_files_and_rebuilds_when_a_row_is_removed(lake):
     lake.create("plays", "id int")
     lake.insert("plays", "(1), (2)")
     doubled = lake.asset(
-        "doubled", AppendRows(), lambda rows: rows.selectExpr("id * 2 AS id"), {"rows": "plays"}
+        "doubled", AppendRows(), unchecked(lambda rows: rows.selectExpr("id * 2 AS id")), {"rows": "plays"}
     )
     first = lake.run(doubled)
     assert (first["mode"], first["reason"]) == ("full", "first run")
@@ -49,14 +55,14 @@ def test_append_rows_reads_only_new_files_and_rebuilds_when_a_row_is_removed(lak
     assert lake.icdc_tables() == []
 
 
-def test_the_latest_row_wins_in_any_order_and_its_runner_up_returns_when_it_is_deleted(lake):
+def test_the_latest_row_wins_in_any_order_and_its_runner_up_returns_when_it_is_deleted(lake, either):
     lake.create("events", "id int, day date, version int")
     lake.insert("events", f"(1, {JAN[1]}, 5), (NULL, {JAN[1]}, 1), (2, {JAN[1]}, NULL), (3, {JAN[2]}, 1)")
     strategy = MergeRows(["id"], latest_by="version")
     latest = lake.asset(
         "latest",
         strategy,
-        lambda rows: rows.withColumn("u", F.expr("uuid()")),
+        either(lambda rows: rows.withColumn("u", F.expr("uuid()"))),
         {"rows": "events"},
         partition_by=["day"],
     )
@@ -71,10 +77,12 @@ def test_the_latest_row_wins_in_any_order_and_its_runner_up_returns_when_it_is_d
     assert lake.query(shown) == [(1, 3, 4), (3, 2, 1), (None, 2, 2)]
 
 
-def test_two_live_rows_for_a_key_are_refused_and_other_target_files_are_not_opened(lake):
+def test_two_live_rows_for_a_key_are_refused_and_other_target_files_are_not_opened(lake, either):
     lake.create("events", "id int, day date, v int")
     lake.insert("events", f"(1, {JAN[1]}, 0), (2, {JAN[2]}, 0)")
-    merged = lake.asset("merged", MergeRows(["day", "id"]), same, {"rows": "events"}, partition_by=["day"])
+    merged = lake.asset(
+        "merged", MergeRows(["day", "id"]), either(same), {"rows": "events"}, partition_by=["day"]
+    )
     lake.run(merged)
     lake.sql("UPDATE @events SET v = 1 WHERE id = 2")
     with lake.without(lake.data_files("merged", "id = 1")):
@@ -90,7 +98,7 @@ def test_two_live_rows_for_a_key_are_refused_and_other_target_files_are_not_open
     assert (lake.head("merged"), lake.icdc_tables()) == (head, [])
 
 
-def test_recompute_keys_follows_two_sources_and_prunes_by_a_derived_key_without_broadcasting(lake):
+def test_recompute_keys_follows_two_sources_and_prunes_by_a_derived_key_without_broadcasting(lake, either):
     def joined(plays, rates):
         daily = plays.groupBy(F.to_date("ts").alias("day")).agg(F.sum("v").alias("v"))
         return daily.join(rates, "day", "left")
@@ -108,7 +116,7 @@ def test_recompute_keys_follows_two_sources_and_prunes_by_a_derived_key_without_
             ),
         )
         sources = {"plays": lake.source("plays", columns={"day": "to_date(ts)"}), "rates": "rates"}
-        daily = lake.asset("daily", RecomputeKeys(["day"]), joined, sources, partition_by=["day"])
+        daily = lake.asset("daily", RecomputeKeys(["day"]), either(joined), sources, partition_by=["day"])
         lake.run(daily)
 
         lake.insert("plays", "(TIMESTAMP '2026-01-01 12:00', 5)")
@@ -125,7 +133,7 @@ def test_recompute_keys_follows_two_sources_and_prunes_by_a_derived_key_without_
 def test_output_for_a_key_that_was_not_asked_for_is_refused(lake):
     lake.create("plays", "id int")
     unreadable = unchecked(lambda rows: rows.selectExpr("id + 1 AS id"))
-    shifted = lake.asset("shifted", RecomputeKeys(["id"]), unreadable, {"t": "plays"})
+    shifted = lake.asset("shifted", RecomputeKeys(["id"]), unreadable, {"rows": "plays"})
     lake.run(shifted)
     lake.insert("plays", "(1)")
     with pytest.raises(IPSError, match="keys that it was not given"):
@@ -133,7 +141,9 @@ def test_output_for_a_key_that_was_not_asked_for_is_refused(lake):
     assert lake.rows("shifted") == []
 
 
-def test_recompute_range_rewrites_the_affected_days_of_two_sources_and_empties_those_that_vanish(lake):
+def test_recompute_range_rewrites_the_affected_days_of_two_sources_and_empties_those_that_vanish(
+    lake, either
+):
     def rolling(web, app):
         daily = web.unionByName(app).groupBy("day").agg(F.sum("v").alias("v"))
         return daily.withColumn("v", F.sum("v").over(Window.orderBy(F.unix_date("day")).rangeBetween(-2, 1)))
@@ -144,7 +154,9 @@ def test_recompute_range_rewrites_the_affected_days_of_two_sources_and_empties_t
         "web", ", ".join(f"({JAN[day]}, {day})" for day in (1, 2, 3, 4, 5, 6, 15, 25, 26)) + ", (NULL, 1)"
     )
     strategy = RecomputeRange("day", preceding=2, following=1)
-    asset = lake.asset("rolling", strategy, rolling, {"web": "web", "app": "app"}, partition_by=["day"])
+    asset = lake.asset(
+        "rolling", strategy, either(rolling), {"web": "web", "app": "app"}, partition_by=["day"]
+    )
     lake.run(asset)
     lake.insert("app", f"({JAN[3]}, 100), (NULL, 1)")
     lake.sql(f"DELETE FROM @web WHERE day = {JAN[25]}")
@@ -192,7 +204,7 @@ def test_a_running_total_is_rewritten_from_the_changed_grain_on(lake, kind, grai
         lake.create("ticks", f"t {kind}")
         lake.insert("ticks", ", ".join(f"(CAST({value} AS {kind}))" for value in first))
         asset = lake.asset(
-            "running", RecomputeRange("t", grain=grain, preceding=None), running, {"rows": "ticks"}
+            "running", RecomputeRange("t", grain=grain, preceding=None), unchecked(running), {"rows": "ticks"}
         )
         lake.run(asset)
         lake.insert("ticks", f"(CAST({late} AS {kind}))")
@@ -203,13 +215,13 @@ def test_a_running_total_is_rewritten_from_the_changed_grain_on(lake, kind, grai
         )
 
 
-def test_sums_are_subtracted_without_reading_the_source_and_vanish_with_their_last_row(lake):
+def test_sums_are_subtracted_without_reading_the_source_and_vanish_with_their_last_row(lake, either):
     def sums(rows):
         return rows.groupBy("k").agg(F.sum("v").alias("v"), F.count("*").alias("n"))
 
     lake.create("sales", "k string, v decimal(38,2), id int", "id")
     lake.insert("sales", "('a', 1.10, 1), ('a', 2.20, 2), ('b', NULL, 1), ('b', 5, 3), ('c', 7, 4)")
-    asset = lake.asset("sums", MergeAggregates(["k"], sum=["v", "n"]), sums, {"rows": "sales"})
+    asset = lake.asset("sums", MergeAggregates(["k"], sum=["v", "n"]), either(sums), {"rows": "sales"})
     lake.run(asset)
     lake.sql("DELETE FROM @sales WHERE id = 2")
     with lake.without(lake.data_files("sales")):
@@ -237,7 +249,7 @@ def test_a_column_that_cannot_work_is_refused_before_any_write(lake, strategy, o
         "out",
         strategy,
         unchecked(lambda rows: rows.selectExpr("s", "m", "date(t) t", "1 one")),
-        {"t": lake.source("src", **options)},
+        {"rows": lake.source("src", **options)},
     )
     with pytest.raises(IPSError, match=message) as raised:
         lake.run(asset)
@@ -254,7 +266,7 @@ def test_a_partition_transform_that_does_not_fit_its_column_is_refused(lake, tra
     assert lake.access.find(lake.name("out")) is None
 
 
-def test_complete_only_holds_a_day_until_the_slowest_source_has_passed_it(lake):
+def test_complete_only_holds_a_day_until_the_slowest_source_has_passed_it(lake, either):
     def daily(fast, slow):
         return fast.unionByName(slow).groupBy("day").count()
 
@@ -262,7 +274,7 @@ def test_complete_only_holds_a_day_until_the_slowest_source_has_passed_it(lake):
         lake.create(table, "day date")
         lake.insert(table, ", ".join(f"({JAN[day]})" for day in days))
     sources = {name: lake.source(name, event_time="day") for name in ("fast", "slow")}
-    counts = lake.asset("counts", RecomputeRange("day", complete_only=True), daily, sources)
+    counts = lake.asset("counts", RecomputeRange("day", complete_only=True), either(daily), sources)
     copy = lake.asset("copy", AppendRows(), same, {"rows": counts})
     assert lake.run(counts, copy)["watermark"] == "2026-01-02T00:00:00+00:00"
     assert lake.rows("counts") == [(dt.date(2026, 1, 1), 2)]

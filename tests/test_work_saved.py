@@ -16,11 +16,12 @@ from dagster_ips import (
     RecomputeKeys,
     RecomputeRange,
 )
-from dagster_ips.engine.writers import latest as merge_rows
+from dagster_ips.engine.writers import latest as latest_writer
 from dagster_ips.engine.writers.key_resolver import KeyResolver
 from dagster_ips.iceberg.deletes import ONLY_LIVE_ROWS
 from dagster_ips.query.replay.expression_cost import is_cheap_to_repeat
 from dagster_ips.spark.keys import KeySet
+from tests.derived import unchecked
 from tests.lake import AS_IF_LARGE, MERGE_ON_READ, ordered
 
 JAN = {day: f"DATE '2026-01-{day:02}'" for day in range(1, 32)}
@@ -185,7 +186,9 @@ def test_a_grain_whose_checksum_is_unchanged_is_still_compared_row_by_row(lake, 
     lake.tune(**tuning)
     lake.create("src", "day date, v int, unused int")
     lake.insert("src", f"({JAN[1]}, 1, 0), ({JAN[1]}, 1, 0), ({JAN[2]}, 1, 0)")
-    copy = lake.asset("out", RecomputeRange("day"), lambda rows: rows.drop("unused"), {"rows": "src"})
+    copy = lake.asset(
+        "out", RecomputeRange("day"), unchecked(lambda rows: rows.drop("unused")), {"rows": "src"}
+    )
     lake.run(copy)
     # A pair of equal rows cancels in the checksum, whatever they hold.
     lake.sql(f"UPDATE @src SET unused = 1, v = IF(day = {JAN[1]}, 2, v)")
@@ -214,20 +217,20 @@ def test_only_rows_that_a_scan_gives_again_cheaply_go_without_a_checkpoint(lake,
     assert is_cheap_to_repeat(lake.sql(select), ["k"]) == is_repeated
 
 
-@pytest.mark.parametrize("is_derived", [False, True])
-def test_a_large_change_of_plain_rows_is_merged_with_no_checkpoint_of_them(lake, is_derived):
+@pytest.mark.parametrize("is_automatic", [False, True])
+def test_a_large_change_of_plain_rows_is_merged_with_no_checkpoint_of_them(lake, is_automatic):
     def latest(rows):
         ranked = rows.selectExpr("*", "row_number() OVER (PARTITION BY id ORDER BY v DESC) AS n")
         return ranked.where("n = 1").drop("n")
 
     lake.create("src", "id int, v int, note string")
     lake.insert("src", "(1, 5, 'stays'), (2, 5, 'goes')")
-    strategy = Auto("incremental") if is_derived else MergeRows(["id"], latest_by="v")
-    asset = lake.asset("out", strategy, latest if is_derived else same, {"rows": "src"})
+    strategy = Auto("incremental") if is_automatic else MergeRows(["id"], latest_by="v")
+    asset = lake.asset("out", strategy, latest if is_automatic else same, {"rows": "src"})
     lake.run(asset)
     lake.insert("src", "(1, 4, 'older'), (2, 6, 'newer'), (3, 1, 'first'), (3, 2, 'second')")
     lake.tune(**AS_IF_LARGE)
-    with mock.patch.object(merge_rows, "materialize", side_effect=merge_rows.materialize) as held:
+    with mock.patch.object(latest_writer, "materialize", side_effect=latest_writer.materialize) as held:
         assert lake.run(asset)["mode"] == "incremental"
     assert [len(call.args[0].collect()) for call in held.call_args_list] == [2]  # The stored keys.
     assert lake.rows("out") == [(1, 5, "stays"), (2, 6, "newer"), (3, 2, "second")]
@@ -263,7 +266,7 @@ def test_the_changed_grains_come_from_metadata_where_partitions_show_them(
     asset = lake.asset(
         "out",
         RecomputeRange("day"),
-        lambda rows: rows.groupBy("day").agg(F.sum("v").alias("v")),
+        unchecked(lambda rows: rows.groupBy("day").agg(F.sum("v").alias("v"))),
         {"rows": "src"},
     )
     lake.run(asset)
