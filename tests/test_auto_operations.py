@@ -200,7 +200,7 @@ def test_the_command_names_a_declared_strategy_that_fits(lake, query, declared, 
     (tmp_path / "project.py").write_text("from dagster_ips import defs")
     printed = CliRunner().invoke(main, ["explain", "-f", str(tmp_path / "project.py"), "--json"])
     assert printed.exit_code == 0, printed.output
-    assert f"The same as the declared strategy {declared}" in json.loads(printed.stdout)[0]["text"]
+    assert f"over Spark Connect, declare {declared}" in json.loads(printed.stdout)[0]["text"]
 
 
 def test_yaml_with_only_a_query_and_retyped_in_other_letters(lake):

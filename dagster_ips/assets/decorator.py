@@ -10,7 +10,7 @@ from typing import Any, Literal, NoReturn
 
 import dagster as dg
 
-from dagster_ips.arguments import check_table_name, validate
+from dagster_ips.arguments import check_table_name
 from dagster_ips.assets import op_builder, partitions
 from dagster_ips.assets.checks import check_spec
 from dagster_ips.assets.dagster_internals import ObjectText
@@ -25,7 +25,6 @@ from dagster_ips.batch.definition import Definition, Output, SourceDefinition
 from dagster_ips.engine.strategies.auto import Auto
 from dagster_ips.engine.strategies.base import Strategy
 from dagster_ips.engine.strategies.external_write import ExternalWrite
-from dagster_ips.engine.strategies.recompute_range import RecomputeRange
 from dagster_ips.errors import DefinitionError
 from dagster_ips.spark.audits import Audit
 
@@ -144,8 +143,6 @@ def incremental_asset(
     """
     check_table_name(table)
     op_builder.check_arguments(table, "incremental_asset", unknown, tags=tags, op_tags=op_tags)
-    if isinstance(strategy, RecomputeRange):
-        validate(table, RecomputeRange, complete_only=strategy.complete_only)
     if not isinstance(audits, Collection) or not all(isinstance(audit, Audit) for audit in audits):
         raise DefinitionError(f"{table}: audits is {audits!r}. Give a list of Audit.")
     if any(audit.on_failure == "quarantine" for audit in audits):

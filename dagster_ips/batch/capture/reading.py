@@ -30,7 +30,7 @@ from dagster_ips.iceberg.manifests import Manifests
 from dagster_ips.iceberg.ranges import ChangeRange
 from dagster_ips.iceberg.schema import Field
 from dagster_ips.iceberg.table import TableState
-from dagster_ips.jvm import private_catalog
+from dagster_ips.jvm import java_errors, private_catalog
 from dagster_ips.jvm.exact_scans import with_exact_filters
 from dagster_ips.phases import Phase
 from dagster_ips.spark import sql
@@ -136,7 +136,8 @@ class Reader:
             return read_snapshot(spark, name, snapshot, *more, file_open_bytes=self._file_open_bytes(table))
         except Exception as error:
             lake = self.env.catalogs.lakes.get(table.catalog)
-            if "TABLE_OR_VIEW_NOT_FOUND" not in str(error) or lake is None or lake.find(table.name) is None:
+            is_missing = java_errors.has_condition(error, "TABLE_OR_VIEW_NOT_FOUND")
+            if not is_missing or lake is None or lake.find(table.name) is None:
                 raise
         raise IPSError(
             f"{table.name}: PyIceberg sees this table and Spark does not, so they use different catalogs "

@@ -8,6 +8,7 @@ from typing import ClassVar
 
 from pyspark.sql import DataFrame, functions as F, types as T
 
+from dagster_ips.arguments import validate
 from dagster_ips.engine.batch import Batch
 from dagster_ips.engine.columns import require_columns, store_names
 from dagster_ips.engine.inputs.base import QueryInput
@@ -80,8 +81,7 @@ class ApplyChanges(Strategy):
             if (given := getattr(self, name)) is not None:
                 object.__setattr__(self, name, _require_sql(name, given, example))
         self._store_unchanged()
-        if not isinstance(self.history, bool):
-            raise DefinitionError(f"ApplyChanges: history is {self.history!r}. Give True or False.")
+        validate("ApplyChanges", ApplyChanges, history=self.history)
         if both := sorted({*map(str.lower, self.keys)} & {*map(str.lower, self.sequence_by)}):
             raise DefinitionError(
                 f"ApplyChanges: {both} is in keys, so in sequence_by it orders nothing. Remove it there."

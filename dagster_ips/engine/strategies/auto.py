@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
+from dagster_ips.arguments import validate
 from dagster_ips.engine.strategies.base import MERGE_ON_READ, Strategy
-from dagster_ips.errors import DefinitionError
 
 
 @dataclass(frozen=True)
@@ -46,8 +46,7 @@ class Auto(Strategy):
     table_properties: ClassVar[Mapping[str, str]] = MERGE_ON_READ
 
     def __post_init__(self) -> None:
-        if self.refresh not in ("cheapest", "incremental"):
-            raise DefinitionError(f"Auto: refresh is {self.refresh!r}. Use 'cheapest' or 'incremental'.")
+        validate("Auto", Auto, refresh=self.refresh)
 
     def arguments(self) -> dict[str, Any]:
         """Empty, as `refresh` changes a batch's cost and never its rows."""

@@ -7,6 +7,7 @@ from dataclasses import KW_ONLY, dataclass
 
 from pyspark.sql import DataFrame
 
+from dagster_ips.arguments import validate
 from dagster_ips.engine.batch import Batch
 from dagster_ips.engine.columns import (
     require_columns,
@@ -65,6 +66,7 @@ class RecomputeRange(Strategy):
     complete_only: bool = False
 
     def __post_init__(self) -> None:
+        validate("RecomputeRange", RecomputeRange, complete_only=self.complete_only)
         is_width = type(self.grain) is int and self.grain > 0
         margins = (self.following, 0 if self.preceding is None else self.preceding)
         problem = None

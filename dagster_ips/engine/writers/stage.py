@@ -20,7 +20,7 @@ from dagster_ips.jvm.catalyst import Expression
 from dagster_ips.query.plan.lineage import below, scanned_columns
 from dagster_ips.query.plan.stages import Method, Stage
 from dagster_ips.query.read.builder import is_key_type
-from dagster_ips.query.read.operators import Join, RowWise, Scan, has_floats
+from dagster_ips.query.read.operators import Join, RowWise, Scan
 from dagster_ips.query.read.repeatability import is_change_exact
 from dagster_ips.query.replay.restriction import Restriction
 from dagster_ips.reasons import BrokenInvariant, Cause, NeedsFallback
@@ -31,7 +31,7 @@ from dagster_ips.spark.invariants import REMOVED_ROW_NOT_STORED, ChangedKeys
 from dagster_ips.spark.keys import KeySet, key_names, profile, select_keys
 from dagster_ips.spark.partitions import Partitions
 from dagster_ips.spark.rows import materialize, union
-from dagster_ips.spark.types import iceberg_type, is_nested
+from dagster_ips.spark.types import has_floats, iceberg_type, is_nested
 
 _MAX_KEY_COLUMNS = 8
 _DENSE_SHARE = 0.02

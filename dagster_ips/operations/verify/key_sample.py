@@ -18,13 +18,13 @@ from dagster_ips.iceberg.capture import capture_sample
 from dagster_ips.iceberg.manifests import Manifests
 from dagster_ips.iceberg.table import TableState
 from dagster_ips.query.plan.lineage import scanned_columns
-from dagster_ips.query.read.operators import Frame, Grouped, Scan, has_floats
+from dagster_ips.query.read.operators import Frame, Grouped, Scan
 from dagster_ips.query.read.parsing import ParsedQuery
 from dagster_ips.spark import sql
 from dagster_ips.spark.keys import KeySet, profile, select_keys
 from dagster_ips.spark.pushdown_barrier import safe_to_filter
 from dagster_ips.spark.rows import materialize, union
-from dagster_ips.spark.types import iceberg_type, is_nested
+from dagster_ips.spark.types import has_floats, iceberg_type, is_nested
 
 _FIRST_FILES, _MAX_FILES = 2, 128
 """Keys come from few files, as keys that lie together are cheap to find in the other tables too."""
@@ -123,8 +123,8 @@ def _source_key(queries: QueryReader, source: str, column: str) -> str | None:
     # A frame's reach is in the units of its own order, so it can only widen a key of that type.
     crosses_frames = all(frame.order.type == key.type for frame in frames)
     texts = [
-        text
-        for table, text in scanned_columns(query.root, key, crosses_frames=crosses_frames)
+        filtered.sql
+        for table, filtered in scanned_columns(query.root, key, crosses_frames=crosses_frames)
         if table == source
     ]
     scans = sum(isinstance(node, Scan) and node.table == source for node in query.root.walk())

@@ -22,9 +22,10 @@ from dagster_ips.query.read.operators import (
     Operator,
     Scan,
     Union,
-    has_floats,
 )
-from dagster_ips.spark.pruning import base_column
+from dagster_ips.spark import sql
+from dagster_ips.spark.pruning import ColumnExpression
+from dagster_ips.spark.types import has_floats
 
 _JOINS = {"exists": "Subquery", "single": "Scalar subquery"}
 _ROW_WISE = {"Filter": "Filter", "Generate": "Explode", "Expand": "Grouping sets, sliding windows or unpivot"}
@@ -53,29 +54,20 @@ def explanation(
         lines += (f"    {line}" for line in _tree(stage.root, stage, names, lookups))
         advice += _advice(stage)
     reads = []
-    for table, text in dict.fromkeys(read for stage in plan.stages for read in _keyed_reads(stage)):
-        if table in tables and text is None:
-            reads.append(
-                f"{names[table]}: some changes scan the whole table, as the query has no key to filter it by"
-            )
-        elif table in tables and text:
-            path = base_column(tables[table].fields, text)
-            column, is_laid_out = (
-                ".".join(path or [text]),
-                bool(path) and _is_laid_out_by(tables[table], path or ()),
-            )
-            if path and not can_prune(tables[table].fields[path].type):
-                reads.append(
-                    f"{names[table]} by {column}: scans the whole table, as that type skips no files"
-                )
-                continue
-            if is_laid_out:
-                reads.append(
-                    f"{names[table]} by {column}: skips files, as it is partitioned or sorted by that"
-                )
-            else:
-                reads.append(f"{names[table]} by {column}: skips files, where their bounds allow")
-                advice.append(f"If {names[table]} is large, partition or sort it by {column}.")
+    for table, filtered in dict.fromkeys(read for stage in plan.stages for read in _keyed_reads(stage)):
+        if table not in tables:
+            continue
+        if filtered is None:
+            reads.append(f"{names[table]}: some changes scan the whole table, as no key can filter it")
+            continue
+        column, field = ".".join(filtered.path), tables[table].fields.get(filtered.path)
+        if field is None or not can_prune(field.type):
+            reads.append(f"{names[table]} by {column}: scans the whole table, as that type skips no files")
+        elif _is_laid_out_by(tables[table], filtered.path):
+            reads.append(f"{names[table]} by {column}: skips files, as it is partitioned or sorted by that")
+        else:
+            reads.append(f"{names[table]} by {column}: skips files, where their bounds allow")
+            advice.append(f"If {names[table]} is large, partition or sort it by {column}.")
     lines += ["Reads of unchanged rows", *(f"  {line}" for line in reads or ["None"])]
     if not declared and (equivalent := _equivalent_strategy(plan, lookups)):
         lines.append(f"Where the query cannot be read, as over Spark Connect, declare {equivalent}.")
@@ -149,7 +141,7 @@ def _line(node: Operator, stage: Stage, names: Mapping[str, str], lookups: Colle
     return f"{_ROW_WISE[node.name]}: applied to the change" if node.children else "Constant rows"
 
 
-def _keyed_reads(stage: Stage) -> Iterator[tuple[str, str | None]]:
+def _keyed_reads(stage: Stage) -> Iterator[tuple[str, ColumnExpression | None]]:
     """Each table whose unchanged rows may be read, with what filters that read, or `None` if nothing does."""
     for node in stage.root.walk():
         if isinstance(node, Join | Grouped):
@@ -215,7 +207,8 @@ def _equivalent_strategy(plan: DerivedPlan, lookups: Collection[str]) -> str | N
     passed_on = [
         name
         for name, column in zip(columns, stage.root.output, strict=True)
-        if {(scan.table, f"`{name}`") for scan in scans} <= set(scanned_columns(stage.root, column))
+        if {(scan.table, sql.quote(name)) for scan in scans}
+        <= {(table, each.sql) for table, each in scanned_columns(stage.root, column)}
     ]
     return f"RecomputeKeys({passed_on})" if passed_on and scans else None
 

@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence, Set
 
 from dagster_ips.jvm.catalyst import Expression
 from dagster_ips.query.read.operators import Grouped, Join, Operator, Scan, Union
-from dagster_ips.query.replay.restriction import pruning_text
+from dagster_ips.query.replay.restriction import column_expression
+from dagster_ips.spark.pruning import ColumnExpression
 
 
 def _in_child(node: Operator, expression: Expression, child: int) -> Expression | None:
@@ -20,16 +21,16 @@ def _in_child(node: Operator, expression: Expression, child: int) -> Expression 
 
 def scanned_columns(
     node: Operator, expression: Expression, *, crosses_frames: bool = False
-) -> list[tuple[str, str]]:
-    """Each scan that a filter on the expression reaches as a predicate: its table, and the filtered SQL.
+) -> list[tuple[str, ColumnExpression]]:
+    """Each scan that a filter on the expression reaches as a predicate: its table, and what is filtered there.
 
     With `crosses_frames` it also passes a window that is ordered by the expression. The caller must then
     widen the filter by the window's frame.
     """
     if isinstance(node, Scan):
         names = {column.id: name for column, name in zip(node.output, node.columns, strict=True)}
-        text = pruning_text(expression, names)
-        return [(node.table, text)] if text else []
+        filtered = column_expression(expression, names)
+        return [(node.table, filtered)] if filtered else []
     frame = node.frame if crosses_frames and isinstance(node, Grouped) else None
     is_order = frame is not None and frame.order.id == expression.id
     return [

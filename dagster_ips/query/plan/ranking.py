@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dagster_ips.jvm.catalyst import Expression, items
 from dagster_ips.query.read.builder import is_key_type
-from dagster_ips.query.read.operators import Grouped, Operator, has_floats
+from dagster_ips.query.read.operators import Grouped, Operator
+from dagster_ips.spark.types import has_floats
 
 _ONLY_FIRST = {"EqualTo": 1, "LessThanOrEqual": 1, "LessThan": 2}
 

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from pyspark.sql import functions as F, types as T
+from pyspark.sql import functions as F
 
 from dagster_ips.jvm.catalyst import Catalyst, Column, Expression, Java, references_of
-from dagster_ips.spark.types import content_order, is_float, parts
+from dagster_ips.spark.types import content_order, has_floats
 
 Keys = tuple[Expression, ...]
 STATE_PREFIX = "state "
@@ -257,7 +257,3 @@ class GroupedMap(Grouped):
             rows = rows.sortWithinPartitions(*names, *map(F.expr, content_order(rows.schema)))
             sorted_inputs.append(self.catalyst.to_plan(rows, child.output))
         return super().replay(sorted_inputs)
-
-
-def has_floats(kind: T.DataType) -> bool:
-    return is_float(kind) or any(is_float(member) for _, member in parts(kind))

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 
 from dagster_ips.iceberg.ranges import MICROS_PER_DAY
 from dagster_ips.jvm.catalyst import Catalyst, Column, Expression, Java, function_of, items
-from dagster_ips.query.read.operators import Frame, Operator, RowWise, has_floats
+from dagster_ips.query.read.operators import Frame, Operator, RowWise
 from dagster_ips.spark.time_zone import is_utc
-from dagster_ips.spark.types import iceberg_type, is_collated
+from dagster_ips.spark.types import has_floats, iceberg_type, is_collated
 
 _EXACT_AGGREGATES = {"Count", "Min", "Max", "Sum", "BitAndAgg", "BitOrAgg", "BitXorAgg", "Percentile"}
 _RANKS = {"Rank", "DenseRank", "PercentRank", "CumeDist"}

@@ -145,9 +145,3 @@ def column_expression(expression: Expression, names: Mapping[int, str]) -> Colum
         return None
     truncate = column.date_trunc if kind == "TruncTimestamp" else column.trunc
     return truncate(unit.java.toString())
-
-
-def pruning_text(expression: Expression, names: Mapping[int, str]) -> str | None:
-    """The SQL of `column_expression`."""
-    column = column_expression(expression, names)
-    return column.sql if column else None
