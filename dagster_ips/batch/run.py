@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from dagster_ips.batch import pins, upkeep
 from dagster_ips.batch.capture.inputs import Function, Inputs
-from dagster_ips.batch.capture.reading import Reader
+from dagster_ips.batch.capture.reading import TableReader
 from dagster_ips.batch.compile.compilation import compile_batch, needs_function
 from dagster_ips.batch.compile.query_reader import QueryReader
 from dagster_ips.batch.compute.computation import Computed, compute
@@ -133,7 +133,7 @@ def _run_batch(
             return Outcome.of_nothing(plan)
         with (
             env.translating_errors(definition.table),
-            Reader(env, definition.owner, definition.table) as reader,
+            TableReader(env, definition.owner, definition.table) as reader,
         ):
             inputs = Inputs(reader, _accepted(env, plan))
             lookups.update(inputs.lookup_tables)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from dagster_ips.arguments import check_table_name, resolve
 from dagster_ips.batch.capture.changes import Changes
-from dagster_ips.batch.capture.reading import Reader, SourceInput
+from dagster_ips.batch.capture.reading import SourceInput, TableReader
 from dagster_ips.batch.decide.pending import SourceSpan, batch_id, snapshot_at
 from dagster_ips.batch.definition import SourceDefinition
 from dagster_ips.batch.environment import Environment
@@ -57,7 +57,7 @@ def changes_between(
         ```
     """
     env, table = Environment.connect(catalog, icdc_namespace), resolve("changes_between", "table", table)
-    with closing(env), Reader(env, "changes_between", check_table_name(table)) as reader:
+    with closing(env), TableReader(env, "changes_between", check_table_name(table)) as reader:
         state = env.lake.load(table)
         start = None if from_snapshot is None else snapshot_at(state, state.head, from_snapshot)
         end = state.head if to_snapshot is None else snapshot_at(state, state.head, to_snapshot)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from dagster_ips.batch.capture.changes import Changes
-from dagster_ips.batch.capture.reading import Reader, SourceInput
+from dagster_ips.batch.capture.reading import SourceInput, TableReader
 from dagster_ips.batch.decide.pending import SourceSpan
 from dagster_ips.batch.definition import SourceDefinition
 from dagster_ips.batch.environment import Environment
@@ -154,7 +154,7 @@ class Capture:
             raise IPSError(f"{table.name}: a snapshot of this capture has expired. Capture again.")
         span = SourceSpan(SOURCE, SourceDefinition(table.name), table, None, start, end, end)
         self._source = SourceInput(
-            Reader(env, saved.consumer, table.name, is_shared=True),
+            TableReader(env, saved.consumer, table.name, is_shared=True),
             span,
             is_full=saved.mode == "full",
             batch_id=saved.batch_id,

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from dagster_ips.arguments import check_table_name, resolve, validate
 from dagster_ips.batch import pins
 from dagster_ips.batch.capture.inputs import Inputs
-from dagster_ips.batch.capture.reading import Reader
+from dagster_ips.batch.capture.reading import TableReader
 from dagster_ips.batch.decide.decision import Mode, Plan
 from dagster_ips.batch.decide.pending import Request
 from dagster_ips.batch.definition import Definition, SourceDefinition
@@ -98,7 +98,7 @@ class Consumer:
             icdc.CURSOR_TABLE: self.table,
             icdc.CURSOR_SNAPSHOT: str(plan.stored.snapshot or ""),
         }
-        inputs = Inputs(Reader(env, self.name, self.table, properties, is_shared=True), plan)
+        inputs = Inputs(TableReader(env, self.name, self.table, properties, is_shared=True), plan)
         (read,) = inputs.sources
         saved = SavedCapture(
             catalog=env.lake.name,

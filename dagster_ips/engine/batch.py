@@ -92,7 +92,7 @@ class Batch:
 
         A column that partitions one of those tables is listed by value, as a range would skip few files.
         """
-        tables = [self.target.state, *(source.table for source in self.sources if reads_sources)]
+        tables = [self.target.table, *(source.table for source in self.sources if reads_sources)]
         by_value = {
             path[0].lower()
             for table in filter(None, tables)

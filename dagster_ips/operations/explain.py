@@ -9,7 +9,7 @@ from typing import Any
 
 from pyspark.errors import AnalysisException
 
-from dagster_ips.batch.capture.reading import Reader
+from dagster_ips.batch.capture.reading import TableReader
 from dagster_ips.batch.compile.derivation import derive
 from dagster_ips.batch.compile.query_reader import QueryReader
 from dagster_ips.batch.definition import Output
@@ -100,7 +100,10 @@ def _explain(env: Environment, asset: Asset, given: Mapping[str, Any]) -> tuple[
         tables[name] = table
     target = env.lake.find(definition.table)
     cursor = cursors.find_latest(target, definition.owners).cursor if target else None
-    with env.translating_errors(definition.table), Reader(env, definition.owner, definition.table) as reader:
+    with (
+        env.translating_errors(definition.table),
+        TableReader(env, definition.owner, definition.table) as reader,
+    ):
         queries = QueryReader(reader, definition, tables, asset.incremental.bind(given), cursor)
         has_rows = bool(target and target.total(target.head, "total-records"))
         derivation = derive(queries, is_adopted=has_rows and not (cursor and cursor.sources))

@@ -35,7 +35,7 @@ class Target:
     """
 
     lake: Lake
-    state: TableState | None
+    table: TableState | None
     read: Callable[..., DataFrame]
     """Takes a table, a snapshot and any further expressions to select."""
     rejected: Sequence[TableState] = ()
@@ -43,24 +43,24 @@ class Target:
 
     @property
     def row_count(self) -> int:
-        return self.state.total(self.state.head, "total-records") if self.state else 0
+        return self.table.total(self.table.head, "total-records") if self.table else 0
 
     def rows_within(self, bounds: Bounds) -> int:
         """The rows of the files that a filter cannot skip."""
-        state, manifests = self.state, self._manifests
-        if state is None or manifests is None:
+        table, manifests = self.table, self._manifests
+        if table is None or manifests is None:
             return 0
-        return self.lake.with_retries(state.name, lambda: volume(manifests, state.head, bounds)).rows
+        return self.lake.with_retries(table.name, lambda: volume(manifests, table.head, bounds)).rows
 
     def is_worth_overwriting(self, replaced: int, like: DataFrame, tuning: Tuning) -> bool:
         """Whether writing every row again is cheaper than comparing and removing this many.
 
         Never where another writer has added a column, whose values that would erase.
         """
-        if self.state is None or replaced <= tuning.max_position_deletes:
+        if self.table is None or replaced <= tuning.max_position_deletes:
             return False
         stored, written = (
-            {*map(str.lower, each)} for each in (schema.columns(self.state.fields), like.columns)
+            {*map(str.lower, each)} for each in (schema.columns(self.table.fields), like.columns)
         )
         return replaced >= _OVERWRITE_SHARE * self.row_count and stored <= written
 
@@ -85,16 +85,16 @@ class Target:
         if keys.count > keys.tuning.small_batch_rows:
             keys = keys.within([self.extent(column) for column in columns])
             prune_by = self._selective_columns(keys, columns)
-        return keys.restrict(self.located(like), self.state, sql.quoted(columns), prune_by)
+        return keys.restrict(self.located(like), self.table, sql.quoted(columns), prune_by)
 
     def extent(self, column: str, within: Bounds | None = None) -> ChangeRange:
         """Covers the column's stored values: by partitions or, given a filter, by the files that meet it."""
-        path = self.state and schema.find(self.state.fields, column)
-        if not (self.state and self._manifests and path):
+        path = self.table and schema.find(self.table.fields, column)
+        if not (self.table and self._manifests and path):
             return UNBOUNDED
-        where = self._manifests, self.state.head, self.state.fields[path]
+        where = self._manifests, self.table.head, self.table.fields[path]
         own = self.lake.with_retries(
-            self.state.name,
+            self.table.name,
             lambda: partition_extent(*where) if within is None else file_extent(*where, within),
         )
         others = (Target(self.lake, table, self.read).extent(column, {}) for table in self.rejected)
@@ -110,15 +110,15 @@ class Target:
 
     @cached_property
     def _manifests(self) -> Manifests | None:
-        return Manifests(self.state) if self.state else None
+        return Manifests(self.table) if self.table else None
 
     @cached_property
     def _rows(self) -> DataFrame | None:
-        if self.state is None or self.state.head is None:
+        if self.table is None or self.table.head is None:
             return None
         location = f"_file AS {FILE}", f"_pos AS {POSITION}"
-        can_locate = position_deletes.can_write(self.lake, self.state)
-        return self.read(self.state, self.state.head, *(location if can_locate else ()))
+        can_locate = position_deletes.can_write(self.lake, self.table)
+        return self.read(self.table, self.table.head, *(location if can_locate else ()))
 
     def _selective_columns(self, keys: KeySet, columns: Sequence[str]) -> list[str | None]:
         """Leaves out random ids. Their bounds skip nothing, and make Spark compile each batch's scan."""
@@ -126,7 +126,7 @@ class Target:
         for i, (column, kind, values) in enumerate(zip(columns, keys.types, keys.ranges, strict=True)):
             if kind in ("int", "long") and len(values.intervals) == 1:
                 others = [None if j == i else name for j, name in enumerate(names)]
-                stored = self.extent(column, keys.filter_for(self.state, others).bounds)
+                stored = self.extent(column, keys.filter_for(self.table, others).bounds)
                 if None not in (stored.lower, stored.upper):
                     overlap = min(stored.upper, values.upper) - max(stored.lower, values.lower)
                     names = others if overlap > _NEARLY_ALL * (stored.upper - stored.lower) else names

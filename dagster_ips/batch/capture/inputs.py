@@ -11,7 +11,7 @@ from pyspark.sql import DataFrame
 from dagster_ips.batch.capture import rewrites
 from dagster_ips.batch.capture.changes import Changes
 from dagster_ips.batch.capture.lookups import lookup_positions
-from dagster_ips.batch.capture.reading import Reader, SourceInput
+from dagster_ips.batch.capture.reading import SourceInput, TableReader
 from dagster_ips.batch.capture.watermarks import positions
 from dagster_ips.batch.decide.decision import Mode, Plan
 from dagster_ips.iceberg.cursor import Cursor, Layout, LookupPosition, Position, least_watermark
@@ -26,7 +26,7 @@ Function = Callable[[Mapping[str, DataFrame | Changes]], object]
 class Inputs:
     """Captures each source's change at once. Everything else is read when it is first needed."""
 
-    def __init__(self, reader: Reader, plan: Plan, earlier: Inputs | None = None) -> None:
+    def __init__(self, reader: TableReader, plan: Plan, earlier: Inputs | None = None) -> None:
         """`earlier` holds the incremental attempt that this full refresh replaces, whose reads are reused."""
         self.reader, self.env, self.plan = reader, reader.env, plan
         self.lookup_tables: dict[str, TableState] = {

@@ -43,7 +43,7 @@ from dagster_ips.spark.types import spark_schema
 T = TypeVar("T")
 
 
-class Reader:
+class TableReader:
     """Makes ICDC tables, and drops them all when its `with` block ends."""
 
     def __init__(
@@ -64,7 +64,7 @@ class Reader:
         self._is_shared = is_shared
         self._properties = {icdc.OWNER: owner, icdc.RUN_ID: env.run_id or "", **(properties or {})}
 
-    def __enter__(self) -> Reader:
+    def __enter__(self) -> TableReader:
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -160,7 +160,7 @@ class SourceInput:
 
     def __init__(
         self,
-        reader: Reader,
+        reader: TableReader,
         span: SourceSpan,
         *,
         is_full: bool = False,

@@ -16,7 +16,7 @@ from pyspark.sql import DataFrame, types as T
 from dagster_ips.batch.capture.changes import Changes
 from dagster_ips.batch.capture.inputs import Function
 from dagster_ips.batch.capture.output_columns import with_added_marked
-from dagster_ips.batch.capture.reading import Reader
+from dagster_ips.batch.capture.reading import TableReader
 from dagster_ips.batch.definition import Definition
 from dagster_ips.engine.strategies.auto import Auto
 from dagster_ips.errors import IPSError, StrategyError
@@ -42,7 +42,7 @@ from dagster_ips.spark.value_settings import value_settings
 class QueryReader:
     """Calls the function on placeholders, once for each set of schemas, and only when it is asked to."""
 
-    reader: Reader
+    reader: TableReader
     definition: Definition
     tables: Mapping[str, TableState]
     """Each source and lookup by name. Only their schemas are read."""

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from pyspark.sql import types as T
 
-from dagster_ips.batch.capture.reading import Reader
+from dagster_ips.batch.capture.reading import TableReader
 from dagster_ips.batch.decide.pending import PendingWork
 from dagster_ips.batch.definition import Definition
 from dagster_ips.batch.environment import Environment
@@ -74,14 +74,17 @@ def update(
     env: Environment, definition: Definition, batch: tuple[StateEdit, Cursor | None, Cursor] | None = None
 ) -> None:
     """Copy the published state. `batch` is an edit of that state, with the cursors before and after it."""
-    with env.translating_errors(definition.table), Reader(env, definition.owner, definition.table) as reader:
+    with (
+        env.translating_errors(definition.table),
+        TableReader(env, definition.owner, definition.table) as reader,
+    ):
         retries.for_conflict(lambda error: isinstance(error, ConflictError), _MAX_ATTEMPTS)(
             _update, reader, definition, batch
         )
 
 
 def _update(
-    reader: Reader, definition: Definition, batch: tuple[StateEdit, Cursor | None, Cursor] | None
+    reader: TableReader, definition: Definition, batch: tuple[StateEdit, Cursor | None, Cursor] | None
 ) -> None:
     env, name = reader.env, definition.output.quarantine_table if definition.output else None
     assert name

@@ -48,7 +48,7 @@ def _replace_partitions(writer: Writer, expression: str, partitions: Partitions)
     keys = profile(materialize(select_keys(old.unionByName(new), columns)), batch.tuning)
     if not keys.count:
         return Edit()
-    old, scan = keys.restrict(stored, batch.target.state, columns)
+    old, scan = keys.restrict(stored, batch.target.table, columns)
     return replace_keys(old, new, keys, columns, scan.where)
 
 
@@ -58,5 +58,5 @@ def _with_moved_rows(writer: Writer, old: DataFrame, new: DataFrame) -> DataFram
     gone = profile(materialize(select_keys(old, columns).subtract(select_keys(new, columns))), batch.tuning)
     if not gone.count:
         return new
-    moved, _ = gone.restrict(safe_to_filter(writer.all_rows()), batch.target.state, columns)
+    moved, _ = gone.restrict(safe_to_filter(writer.all_rows()), batch.target.table, columns)
     return materialize(new.unionByName(moved))

@@ -82,10 +82,10 @@ class RangeWriter(Writer):
     def _has_few_rows(self, new: DataFrame, due: ChangeRange) -> bool:
         """An estimate from metadata, which has the size of the change but not that of the query's result."""
         target, room = self.batch.target, self.batch.tuning.max_compared_rows - self.batch.changed_size
-        if room <= 0 or target.state is None or target.row_count < room:
+        if room <= 0 or target.table is None or target.row_count < room:
             return room > 0
         name, type_name = sql.quote(self.grains.column), self.grains.type_in(new)
-        scan = filter_for(new.sparkSession, target.state, name, type_name, self.grains.values(type_name, due))
+        scan = filter_for(new.sparkSession, target.table, name, type_name, self.grains.values(type_name, due))
         return target.rows_within(scan.bounds) < room
 
     def _stale_by_checksum(self, change: Delta) -> tuple[ChangeRange, int]:

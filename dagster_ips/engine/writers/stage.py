@@ -170,7 +170,7 @@ class StageWriter(Writer):
         self, wanted: Restriction, columns: Sequence[str], check: Callable[..., None]
     ) -> Edit:
         keys, target, quoted = wanted.keys, self.batch.target, sql.quoted(columns)
-        scan = keys.filter_for(target.state, quoted)
+        scan = keys.filter_for(target.table, quoted)
         is_large = keys.count > self.batch.tuning.small_batch_rows
         if is_large and self.may_rewrite and keys.count >= _DENSE_SHARE * target.rows_within(scan.bounds):
             writer = self._range_writer()

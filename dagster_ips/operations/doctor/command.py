@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 from functools import partial
 
-from dagster_ips.batch.capture.reading import Reader
+from dagster_ips.batch.capture.reading import TableReader
 from dagster_ips.batch.decide.decision import Mode
 from dagster_ips.batch.definition import Definition, SourceDefinition
 from dagster_ips.batch.environment import Environment
@@ -132,7 +132,7 @@ def _read(env: Environment, source: SourceDefinition, *, is_source: bool, is_tar
     table = env.load(source)
     if (head := table.branch_head(source.branch)) is None:
         return "it has no rows yet"
-    with Reader(env, OWNER, table.name) as reader:
+    with TableReader(env, OWNER, table.name) as reader:
         if is_source:
             table.require_unencrypted()
             files = env.lake_of(table).with_retries(

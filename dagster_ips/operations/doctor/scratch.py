@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from pyspark.sql import SparkSession
 
-from dagster_ips.batch.capture.reading import Reader
+from dagster_ips.batch.capture.reading import TableReader
 from dagster_ips.batch.environment import Environment
 from dagster_ips.errors import CatalogError, ConflictError, IPSError
 from dagster_ips.iceberg import services
@@ -133,7 +133,7 @@ class Scratch:
     def shared_icdc_table(self) -> str:
         table = self._load()
         self._note_namespace(self._env.icdc_namespace)
-        with Reader(self._env, OWNER, self.name) as reader:
+        with TableReader(self._env, OWNER, self.name) as reader:
             shared = reader.shared_table(capture_snapshot(Manifests(table), self._head(table)), "scratch")
             if not reader.snapshot(shared, shared.main).collect():
                 raise IPSError(f"{shared.name} shows none of its source's rows.")

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from dagster_ips.batch import pins
-from dagster_ips.batch.capture.reading import Reader, SourceInput
+from dagster_ips.batch.capture.reading import SourceInput, TableReader
 from dagster_ips.batch.capture.watermarks import positions
 from dagster_ips.batch.compute import row_audits
 from dagster_ips.batch.decide.decision import lossy_rebuild
@@ -72,7 +72,7 @@ def plan_move(env: Environment, definition: Definition, to: Mapping[str, Point])
         unmoved = SourceSpan(name, source, env.load(source), old.sources.get(name) if old else None)
         at = _snapshot(definition, unmoved, to.get(name, "current"))
         sources.append(replace(unmoved, from_snapshot=at, to_snapshot=at, goal=at))
-    with Reader(env, definition.owner, definition.table) as reader:
+    with TableReader(env, definition.owner, definition.table) as reader:
         placed = {source.name: _position(reader, definition, source) for source in sources}
     work = _work(definition, target, stored, sources)
     is_moved = any(s.position is None or s.position.snapshot != s.to_snapshot for s in sources)
@@ -185,7 +185,7 @@ def _snapshot(definition: Definition, source: SourceSpan, point: Point) -> int |
     return snapshot_at(source.table, head, point)
 
 
-def _position(reader: Reader, definition: Definition, source: SourceSpan) -> Position:
+def _position(reader: TableReader, definition: Definition, source: SourceSpan) -> Position:
     old = source.position
     if old is None or old.uuid != source.table.uuid:
         old = None

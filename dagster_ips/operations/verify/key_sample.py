@@ -9,7 +9,7 @@ from random import Random
 from pyspark.sql import DataFrame, functions as F
 
 from dagster_ips.batch.capture.inputs import Inputs
-from dagster_ips.batch.capture.reading import Reader, SourceInput
+from dagster_ips.batch.capture.reading import SourceInput, TableReader
 from dagster_ips.batch.compile.query_reader import QueryReader
 from dagster_ips.engine.grains import widened
 from dagster_ips.errors import IPSError
@@ -132,7 +132,12 @@ def _source_key(queries: QueryReader, source: str, column: str) -> str | None:
 
 
 def _from_files(
-    reader: Reader, table: TableState, snapshot: int | None, keys: Sequence[str], size: int, generator: Random
+    reader: TableReader,
+    table: TableState,
+    snapshot: int | None,
+    keys: Sequence[str],
+    size: int,
+    generator: Random,
 ) -> DataFrame:
     manifests, files, salt = Manifests(table), _FIRST_FILES, generator.getrandbits(31)
     while True:

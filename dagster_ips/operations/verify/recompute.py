@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pyspark.sql import DataFrame, types as T
 
 from dagster_ips.batch.capture.inputs import Function, Inputs
-from dagster_ips.batch.capture.reading import Reader
+from dagster_ips.batch.capture.reading import TableReader
 from dagster_ips.batch.compile.query_reader import QueryReader
 from dagster_ips.batch.compute import row_audits
 from dagster_ips.batch.compute.engine_setup import function_input, make_batch
@@ -52,7 +52,7 @@ def compare_with_target(
     definition, target, table = plan.definition, plan.target, plan.definition.table
     assert target and plan.cursor and definition.output
     at_cursors = replace(plan, sources=tuple(_at_cursor(table, source) for source in plan.sources))
-    with env.translating_errors(table), Reader(env, definition.owner, table) as reader:
+    with env.translating_errors(table), TableReader(env, definition.owner, table) as reader:
         progress("starting Spark")
         stored = reader.at(target, target.head)
         types = {field.name.lower(): field.dataType for field in stored.schema.fields}

@@ -24,26 +24,26 @@ _VERSIONS = Version.NEW, Version.OLD
 """Added rows join the new version of the other side, and removed rows the old one."""
 
 
-def change_of(batch: Evaluation, node: Operator) -> Delta | None:
+def change_of(evaluation: Evaluation, node: Operator) -> Delta | None:
     """`None` if the operator's rows are known to be the same as before."""
     if isinstance(node, Scan):
-        change = batch.tables[node.table].change(node.columns)
+        change = evaluation.tables[node.table].change(node.columns)
         return change and change.map(lambda rows: rows.toDF(*column_names(len(node.columns))))
     if isinstance(node, RowWise):
         below = _below_row_wise(node)
-        change = change_of(batch, below)
-        return change and change.map(lambda rows: batch.replay_above(node, below, rows))
-    changes = [change_of(batch, child) for child in node.children]
+        change = change_of(evaluation, below)
+        return change and change.map(lambda rows: evaluation.replay_above(node, below, rows))
+    changes = [change_of(evaluation, child) for child in node.children]
     if isinstance(node, Join):
         changes = list(map(_netted_if_from_state, node.children, changes))
     if not any(changes):
         return None
     if isinstance(node, Union):
-        return _union_change(batch, node, changes)
+        return _union_change(evaluation, node, changes)
     if isinstance(node, Join):
-        return _join_change(batch, node, changes)
+        return _join_change(evaluation, node, changes)
     assert isinstance(node, Grouped)
-    return _grouped_change(batch, node, changes)
+    return _grouped_change(evaluation, node, changes)
 
 
 def _below_row_wise(node: Operator) -> Operator:
@@ -63,12 +63,12 @@ def _total(changes: Iterable[Delta | None]) -> Delta | None:
     return Delta(union(c.added for c in found), union(removed) if removed else None) if found else None
 
 
-def _union_change(batch: Evaluation, node: Union, changes: list[Delta | None]) -> Delta | None:
+def _union_change(evaluation: Evaluation, node: Union, changes: list[Delta | None]) -> Delta | None:
     """The user's own union decides the types, and the names of nested fields."""
 
     def replayed(sides: list[DataFrame | None]) -> DataFrame:
         pairs = zip(node.children, sides, strict=True)
-        return batch.replay(
+        return evaluation.replay(
             node, [node.catalyst.emptied(c.java) if rows is None else rows for c, rows in pairs]
         )
 
@@ -82,74 +82,80 @@ def _computed(node: Operator, change: Delta) -> Delta:
     return change.materialized() if isinstance(_below_row_wise(node), Join | Union) else change
 
 
-def _grouped_change(batch: Evaluation, node: Grouped, changes: list[Delta | None]) -> Delta | None:
+def _grouped_change(evaluation: Evaluation, node: Grouped, changes: list[Delta | None]) -> Delta | None:
     """The groups that changed, before and after."""
     if node.has_one_group:
-        return Delta(*(batch.rows(node, version) for version in _VERSIONS)).net_or_none()[0]
+        return Delta(*(evaluation.rows(node, version) for version in _VERSIONS)).net_or_none()[0]
     order = [node.frame.order] if node.frame else []
     changed = ChangedKeys.of(
         (
-            change.map(partial(_keys_of, batch, child, [*expressions, *order]))
+            change.map(partial(_keys_of, evaluation, child, [*expressions, *order]))
             for child, change, expressions in zip(node.children, changes, node.keys, strict=True)
             if change
         ),
-        is_small=batch.is_small_batch,
+        is_small=evaluation.is_small_batch,
     )
-    keys = batch.profile(changed.keys)
+    keys = evaluation.profile(changed.keys)
     if not keys.count:
         return None
 
     def rows(version: Version) -> DataFrame:
         if node.frame:
             reached = Restriction([*node.keys[0], *order], keys).widened(node.frame.above, node.frame.below)
-            return batch.rows(node, version, reached)
+            return evaluation.rows(node, version, reached)
         pairs = zip(node.children, node.keys, strict=True)
-        return batch.replay(node, [batch.plan(child, version, Restriction(by, keys)) for child, by in pairs])
+        return evaluation.replay(
+            node, [evaluation.plan(child, version, Restriction(by, keys)) for child, by in pairs]
+        )
 
     new, old = map(rows, _VERSIONS)
     if node.name in ("Aggregate", "Window") and is_change_exact(node.children[0]):
         new, old = materialize(new), materialize(old)
-        found = (_keys_of(batch, node, [*node.keys[0], *order], each) for each in (new, old))
+        found = (_keys_of(evaluation, node, [*node.keys[0], *order], each) for each in (new, old))
         changed.check(*found, allows_other_keys=bool(node.frame))
     return Delta(new, old).net_or_none()[0]
 
 
-def _keys_of(batch: Evaluation, node: Operator, keys: Sequence[Expression], rows: DataFrame) -> DataFrame:
-    return batch.values(node, [rows], keys)
+def _keys_of(
+    evaluation: Evaluation, node: Operator, keys: Sequence[Expression], rows: DataFrame
+) -> DataFrame:
+    return evaluation.values(node, [rows], keys)
 
 
-def _join_change(batch: Evaluation, join: Join, changes: list[Delta | None]) -> Delta | None:
+def _join_change(evaluation: Evaluation, join: Join, changes: list[Delta | None]) -> Delta | None:
     """The outer side's change with its partners, and the inner side's change with the rows that stayed."""
     outer, inner = join.outer_side, 1 - join.outer_side
     outer_change, inner_change = changes[outer], changes[inner]
 
     def joined(outer_rows: DataFrame, inner_rows: DataFrame | Java) -> DataFrame:
-        return batch.replay(join, [inner_rows, outer_rows] if outer else [outer_rows, inner_rows])
+        return evaluation.replay(join, [inner_rows, outer_rows] if outer else [outer_rows, inner_rows])
 
     def with_inner_side(sides: Iterable[DataFrame], wanted: Restriction | None) -> Delta:
         pairs = zip(sides, _VERSIONS, strict=False)
         if inner_change:
-            return Delta(*(joined(rows, batch.plan(join.children[inner], v, wanted)) for rows, v in pairs))
-        unchanged = batch.plan(join.children[inner], Version.NEW, wanted)
+            return Delta(
+                *(joined(rows, evaluation.plan(join.children[inner], v, wanted)) for rows, v in pairs)
+            )
+        unchanged = evaluation.plan(join.children[inner], Version.NEW, wanted)
         return Delta(*(joined(rows, unchanged) for rows, _ in pairs))
 
     parts: list[Delta | None] = []
     is_read_twice = bool(inner_change and outer_change and outer_change.removed is not None)
     if outer_change:
-        is_narrowed = batch.is_worth_narrowing(join, inner)
+        is_narrowed = evaluation.is_worth_narrowing(join, inner)
         if is_narrowed or is_read_twice:
             outer_change = _computed(join.children[outer], outer_change)
-        wanted = batch.partners(join, inner, outer_change.sides) if is_narrowed else None
+        wanted = evaluation.matching_rows(join, inner, outer_change.sides) if is_narrowed else None
         if not wanted or wanted.keys.count or join.how not in ("inner", "semi"):
             parts.append(with_inner_side(outer_change.sides, wanted))
     if inner_change:
         wanted = None
-        if join.how != "inner" or batch.is_worth_narrowing(join, outer):
+        if join.how != "inner" or evaluation.is_worth_narrowing(join, outer):
             inner_change = _computed(join.children[inner], inner_change)
-            wanted = batch.partners(join, outer, inner_change.sides)
+            wanted = evaluation.matching_rows(join, outer, inner_change.sides)
         if wanted and not wanted.keys.count:
             return _total(parts)
-        stayed = batch.rows(join.children[outer], Version.OLD, wanted)
+        stayed = evaluation.rows(join.children[outer], Version.OLD, wanted)
         if outer_change and outer_change.removed is not None:
             stayed = Delta(stayed, outer_change.removed).net().added
         if join.how == "inner":

@@ -102,7 +102,7 @@ class Evaluation:
     def profile(self, materialized_keys: DataFrame) -> KeySet:
         return profile(materialized_keys, self.tuning, is_small=self.is_small_batch)
 
-    def partners(self, join: Join, side: int, others: Iterable[DataFrame]) -> Restriction | None:
+    def matching_rows(self, join: Join, side: int, others: Iterable[DataFrame]) -> Restriction | None:
         """The rows of one side of a join that can match these rows of its other side."""
         if not join.keys[side]:
             return None
@@ -148,11 +148,11 @@ class Evaluation:
     def _join(self, join: Join, version: Version, side: int, wanted: Restriction | None) -> Java:
         """Read the filtered side first, and then only its partners on the other side."""
         catalyst, child = join.catalyst, join.children[side]
-        first, partners = self.plan(child, version, wanted), wanted and wanted.across(join, side)
-        if not partners and self.is_worth_narrowing(join, 1 - side):
+        first, matching = self.plan(child, version, wanted), wanted and wanted.across(join, side)
+        if not matching and self.is_worth_narrowing(join, 1 - side):
             rows = materialize(catalyst.to_frame(first, child.output))
-            first, partners = catalyst.to_plan(rows, child.output), self.partners(join, 1 - side, [rows])
-        other = self.plan(join.children[1 - side], version, partners)
+            first, matching = catalyst.to_plan(rows, child.output), self.matching_rows(join, 1 - side, [rows])
+        other = self.plan(join.children[1 - side], version, matching)
         return join.replay([other, first] if side else [first, other])
 
     def _scan(self, node: Scan, version: Version, wanted: Restriction | None) -> Java:

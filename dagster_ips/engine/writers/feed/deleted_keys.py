@@ -18,7 +18,7 @@ from dagster_ips.spark.rows import coalesce_if_small, materialize, union
 
 def with_deleted_keys(batch: Batch) -> Batch:
     """The batch with the state table's rows among its target's."""
-    state = [batch.state.state] if batch.state.state else []
+    state = [batch.state.table] if batch.state.table else []
     return replace(batch, target=replace(batch.target, rejected=[*batch.target.rejected, *state]))
 
 

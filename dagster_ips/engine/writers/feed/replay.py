@@ -63,7 +63,7 @@ def replay(
     state = materialize(feed.state(events, truncates, batch.tuning))
     columns = sql.quoted(feed.keys)
     keys = profile(union(select_keys(rows, columns) for rows in (old, state)), batch.tuning)
-    where = keys.filter_for(batch.state.state, columns).where
+    where = keys.filter_for(batch.state.table, columns).where
     return replace(edit, state=replace_keys(old, state, keys, columns, where))
 
 
