@@ -34,10 +34,11 @@ def validate(owner: str, declared_by: object, **values: object) -> None:
             _adapter(declared_by, name).validate_python(value, strict=True)
         except ValidationError as error:
             # Pydantic reports one error for each member of a union, and each starts with "Input should be".
-            allowed = dict.fromkeys(each["msg"].removeprefix("Input should be ") for each in error.errors())
-            raise DefinitionError(
-                f"{owner}: {name} is {value!r}. It must be {' or '.join(allowed)}."
-            ) from None
+            errors = error.errors()
+            allowed = " or ".join(dict.fromkeys(e["msg"].removeprefix("Input should be ") for e in errors))
+            wrong = errors[-1]["input"]
+            subject = "It" if wrong is value else f"Its item {wrong!r}"
+            raise DefinitionError(f"{owner}: {name} is {value!r}. {subject} must be {allowed}.") from None
 
 
 @cache

@@ -52,6 +52,7 @@ def land(function=lambda spark: spark, **options):
         (lambda: ips.MergeAggregates(["a"], sum=["a"]), "twice"),
         (lambda: ips.Source(RAW, start="earliest"), "start is 'earliest'"),
         (lambda: ips.Source(RAW, max_rows=0), "raw.plays: max_rows is 0. It must be greater than 0"),
+        (lambda: ips.Source(RAW, columns={"day": 1}), "Its item 1 must be a valid string"),
         (lambda: ips.Audit("a"), "either expect"),
         (lambda: ips.Audit("a", violations="SELECT 1"), "violations is .* must be callable"),
         (lambda: ips.Audit("a", expect="x", blocking="false"), "blocking is 'false'"),

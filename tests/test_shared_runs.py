@@ -238,15 +238,16 @@ def test_an_asset_waits_for_an_upstream_that_is_running_and_names_the_run(lake):
 
 def test_a_slow_run_beats_and_is_left_alone_and_a_silent_one_is_failed(lake, tmp_path, monkeypatch):
     monkeypatch.setattr(heartbeat, "INTERVAL_SECONDS", 0.05)
-    lake.instance = dg.DagsterInstance.local_temp(str(tmp_path))
+    lake.instance = dg.DagsterInstance.local_temp(str(tmp_path), overrides={"telemetry": {"enabled": False}})
     seen = []
 
     def look():
         (run,) = lake.instance.get_runs()
         time.sleep(1)
-        for options, seconds in (({}, 0), ({"heartbeat_timeout_seconds": None}, 60), ({}, 60)):
+        # With the clock 14.1 s ahead, the run is alive only if its last heartbeat is under 0.9 s old.
+        for options, seconds in (({}, 14.1), ({"heartbeat_timeout_seconds": None}, 60), ({}, 60)):
             with later(seconds):
-                tick = Deployment(lake, asset, **{"heartbeat_timeout_seconds": 0.9, **options}).tick()
+                tick = Deployment(lake, asset, **{"heartbeat_timeout_seconds": 15, **options}).tick()
             seen.append((lake.instance.get_run_by_id(run.run_id).status.value, runs(tick)))
 
     asset = stage(lake, "one", "src", when_run(look))
