@@ -42,11 +42,11 @@ class Environment:
     tuning_overrides: Mapping[str, int] = field(default_factory=dict)
     does_upkeep: bool = False
     consumers: Callable[[], Iterable[Definition]] = tuple
-    """The incremental assets that are defined beside the run's. Expiry keeps what their cursors need."""
+    """The incremental assets in the run's definitions. Expiry keeps the snapshots that their cursors need."""
     icdc_prefixes: Mapping[str, str] = field(default_factory=dict)
-    """By source, the start of its ICDC tables' names, if the run config gives one."""
+    """By source, the prefix of its ICDC tables' names, if the run config gives one."""
     pin_interval_seconds: float = 0
-    """The least time between two pins on one source, unless a snapshot nears expiry."""
+    """The minimum time between two pins on one source, unless a snapshot is about to expire."""
     pinned_at: dict[str, float] = field(default_factory=dict)
     _warned: set[str] = field(default_factory=set)
 
@@ -60,7 +60,7 @@ class Environment:
         spark_config: Mapping[str, Any] | None = None,
         start_spark: Callable[[Mapping[str, str]], SparkSession] | None = None,
     ) -> Environment:
-        """The catalog and Spark are reached on first use, also after `close`."""
+        """Connects lazily: the catalog and Spark are opened on first use, and again after `close`."""
         name, catalogs = catalog.resolved_name(), Catalogs(catalog, retry_timeout_seconds)
 
         def start_default(settings: Mapping[str, str]) -> SparkSession:

@@ -26,12 +26,12 @@ class Reading:
     read: Volume = field(default_factory=Volume)
     whole: Volume = field(default_factory=Volume)
     changed: Volume = field(default_factory=Volume)
-    """The change itself."""
+    """The volume of the changed files."""
     has_read_change: bool = True
 
     @property
     def further_files(self) -> int:
-        """Those of `read` that scans of the source opened."""
+        """The files that scans of the source opened, in addition to the changed files."""
         return self.read.files - (self.changed.files if self.has_read_change else 0)
 
     @classmethod
@@ -63,7 +63,7 @@ class Outcome:
     estimate: str | None = None
     """How the cost of an incremental batch compared with that of a full refresh."""
     warnings: Sequence[str] = ()
-    """What the user should know of the batch's rows."""
+    """Warnings about the batch's rows, such as tied events in a change feed."""
     upkeep: Sequence[str] = ()
     """What upkeep did before the batch."""
     seconds: Mapping[Phase, float] = field(default_factory=dict)
@@ -78,7 +78,7 @@ class Outcome:
         whole = sum(reading.whole.rows for reading in self.readings.values())
         if self.plan.mode is not Mode.INCREMENTAL or self.plan.backfill or read <= whole:
             return None
-        if self.plan.definition.is_partial:  # A full refresh is no choice for it.
+        if self.plan.definition.is_partial:  # A partial target cannot choose a full refresh.
             return None
         return (
             f"This batch read {read:,} source rows, and a full refresh would read {whole:,}. If that is "

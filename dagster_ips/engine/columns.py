@@ -33,7 +33,7 @@ def require_columns(table: str, output: DataFrame, columns: Iterable[str], role:
         if name.lower() not in types:
             raise StrategyError(
                 f"{table}: the {role} {name!r} is not among the function's columns {output.columns}. "
-                "Return it, or correct the strategy."
+                "Add the column to the function's result, or correct the strategy."
             )
         if not can_be_key(types[name.lower()]):
             raise StrategyError(
@@ -75,15 +75,15 @@ def required_expression(source: BatchSource, column: str) -> str:
 
 
 def require_same_type(table: str, sources: Sequence[BatchSource], output: DataFrame, column: str) -> None:
-    """Raise if a key changes type on its way through the function, as it would miss its stored rows."""
-    kind = iceberg_type(type_of(output, sql.quote(column)))
+    """Raise if the function changes a key's type, as source keys would then not match the stored ones."""
+    output_type = iceberg_type(type_of(output, sql.quote(column)))
     for source in sources:
         spark_type = type_of(source.new, required_expression(source, column))
         _refuse_collation(table, f"the expression for {column!r}", spark_type)
         given = iceberg_type(spark_type)
-        if given != kind and not {given, kind} <= {"int", "long"}:
+        if given != output_type and not {given, output_type} <= {"int", "long"}:
             raise StrategyError(
-                f"{table}: {column!r} is a {kind} in the output but a {given} in {source.table.name}. "
+                f"{table}: {column!r} is a {output_type} in the output but a {given} in {source.table.name}. "
                 f"Say how to compute it, with Source(columns={{{column!r}: '<SQL>'}})."
             )
 

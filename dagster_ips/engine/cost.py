@@ -7,16 +7,16 @@ from dataclasses import dataclass
 from dagster_ips.reasons import Cause, NeedsFallback
 
 COMPUTE, WRITE = 3, 6
-"""For a row that goes through the query, and for one that is written."""
+"""The cost of running one row through the query, and of writing one row."""
 _CHANGE_FACTOR = 3
 """A changed row is computed before and after, and its stored result is found, deleted and written again."""
 _NET, _ROWS_NETTED_CHEAPLY = 16, 1_000_000
-"""For a row that is grouped with all its columns, once there are too many for a small hash table."""
+"""The cost per row of cancelling copied rows, and the number of rows that fit a small hash table for free."""
 
 
 @dataclass
 class Estimate:
-    """Grows as the batch learns what it must read, and stops the batch once a full refresh costs less."""
+    """The running cost of an incremental batch. Raises `NeedsFallback` once a full refresh is cheaper."""
 
     source_rows: int
     stored_rows: int
@@ -40,10 +40,14 @@ class Estimate:
             raise NeedsFallback(Cause.FULL_IS_CHEAPER, self.text.replace(" at ", " at over "))
 
     def net(self, rows: int) -> None:
-        """The rows of rewritten files, before and after, which must be grouped to find those that differ."""
+        """Add the cost of grouping the old and new rows of rewritten files, to find the rows that differ."""
         self.scan(_NET * max(rows - _ROWS_NETTED_CHEAPLY, 0))
 
     def change(self, added: int, removed: int, table_rows: int) -> None:
-        """A new row costs its share of all rows. A removed one may reach its table's share of the result."""
+        """Add the cost of a table's change, as a share of a full refresh.
+
+        Appended rows cost their share of all source rows. Removing a tenth of a table's rows is assumed to
+        change a tenth of the result.
+        """
         appended = max(added - removed, 0) / max(self.source_rows, 1)
         self.scan(self.full * (appended + _CHANGE_FACTOR * min(removed / max(table_rows, 1), 1)))

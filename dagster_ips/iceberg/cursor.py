@@ -32,16 +32,19 @@ class Position(Stored):
     snapshot: int | None
     schema_digest: str
     schema_id: int | None = None
-    """Unlike the digest, it tells the order of the columns."""
+    """Unlike the digest, the schema id also identifies the order of the columns."""
     accepted_schema_id: int | None = None
-    """A later schema, for which a reset has accepted the stored rows. The target has yet to follow it."""
+    """A newer source schema that `reset` has accepted, and that the target has yet to follow."""
     event_time: str | None = None
     greatest_event_time: int | None = None
     has_watermark: bool = False
     watermark: int | None = None
     """Microseconds. `None` with `has_watermark` means that no event time has been seen yet."""
     abandoned: tuple[int, ...] = ()
-    """Under `deletes="ignore"`, earlier cursors that a rollback left behind. Their rows are counted."""
+    """Under `deletes="ignore"`, former cursor snapshots that were rolled back.
+
+    The target keeps their rows.
+    """
 
     def schema_in(self, table: TableState) -> dict[str, Any] | None:
         """The schema with which the source was read, or `None` if it has expired."""
@@ -60,7 +63,7 @@ class LookupPosition(Stored):
     snapshot: int | None
     schema_digest: str
     has_changed: bool = False
-    """Its rows have changed since the last full refresh, so stored rows may come from older ones."""
+    """The lookup has changed since the last full refresh, so stored rows may reflect its older rows."""
 
 
 class StatePosition(Stored):
@@ -70,11 +73,11 @@ class StatePosition(Stored):
     snapshot: int
     schema_digest: str
     role: str | None = None
-    """What the table holds, unless that is a stage of the derived plan."""
+    """What the table holds, such as `quarantine`. `None` for a stage of the derived plan."""
 
 
 def least(marks: Sequence[int | None]) -> int | None:
-    """The minimum watermark. One that has seen no event time yet holds all the others back."""
+    """The minimum watermark, or `None` if any source has not seen an event time yet."""
     return None if not marks or None in marks else min(mark for mark in marks if mark is not None)
 
 
@@ -83,7 +86,7 @@ def least_watermark(positions: Iterable[Position]) -> int | None:
 
 
 class Layout(Stored):
-    """The target's shape when the batch was published."""
+    """The target's columns and partitioning when the batch was published."""
 
     schema_digest: str
     output_digest: str
@@ -92,12 +95,12 @@ class Layout(Stored):
 
 
 class Cursor(Stored):
-    """The progress of one asset or named consumer. A cursor with no sources has been forgotten."""
+    """The progress of one asset or named consumer. `reset --forget` stores a cursor with no sources."""
 
     version: int = VERSION
     target_uuid: str
     base: int | None
-    """The target's snapshot before the batch. Those between it and the cursor's own are half a batch."""
+    """The target's head before the batch. A snapshot between `base` and the cursor's is half a batch."""
     sources: dict[str, Position]
     definition: Fingerprint
     lookups: dict[str, LookupPosition] = Field(default_factory=dict)
@@ -111,15 +114,18 @@ class Cursor(Stored):
     is_partial: bool = False
     """The target may hold more than its sources can rebuild."""
     is_exact: bool = False
-    """The target is known to hold just what the function gave: no adoption, reset or outside write."""
+    """The target is known to equal the function's result: there was no adoption, reset or outside write."""
     keeps_history: bool | None = None
-    """Whether a partial target does hold more than that. If `None`, the sources' history decides."""
+    """Whether a partial target does hold rows that its sources have lost.
+
+    If `None`, their history decides.
+    """
     last_rewrite: str | None = None
     """Changes with each batch that computed old rows again, as after an edit or in a backfill."""
     is_asset: bool = True
     run_id: str | None = None
     previous_owners: tuple[str, ...] = ()
-    """The keys that the asset had before. Publishing removes their copies from the table's properties."""
+    """The asset's former keys. Publishing removes their cursors from the table's properties."""
 
     @property
     def watermark(self) -> int | None:
@@ -151,7 +157,7 @@ class CursorLookup:
     owner: str | None = None
     """The name under which the cursor was found."""
     depth: int = 0
-    """How many snapshots have been committed on top of it."""
+    """How many snapshots have been committed after the cursor's."""
 
 
 def parse(table: str, owner: str, text: str) -> Cursor:
@@ -218,7 +224,8 @@ def _validated_lookup(
     completed = {s.parent for s in passed if any(key.startswith(PREFIX) for key in s.summary)}
     if outside and not (half_batches(table) - completed).isdisjoint(outside):
         return CursorLookup(lost="the target was rolled back to the middle of a batch")
-    # Half a batch only removes rows, and is known by its second half, which may have expired.
+    # The first half of a batch only removes rows. Only the second half identifies it, and that snapshot may
+    # have expired.
     removals = {s.id for s in passed if s.id in outside and s.operation != "append"} - completed
     if is_rolled_back and cursor.layout and removals and not removals <= _former_heads(table):
         return CursorLookup(lost="the target was rolled back to what may be the middle of a batch")

@@ -28,7 +28,7 @@ class Removal:
     keys: KeySet | None = None
     columns: Sequence[str] = ()
     located: DataFrame | None = None
-    """Exactly those rows, with `FILE` and `POSITION`, if the strategy has read them already."""
+    """Exactly the rows to remove, with `FILE` and `POSITION`, if the writer has already read them."""
     count: int = 0
     """An upper bound on the rows in `located`."""
 
@@ -42,7 +42,7 @@ EVERY_ROW = Removal("true")
 
 @dataclass(frozen=True, kw_only=True)
 class Edit:
-    """A strategy's output. No DataFrame here reads the staging branch, so writing changes none of them."""
+    """A writer's output. No DataFrame here reads the staging branch, so staging changes none of them."""
 
     add: DataFrame | None = None
     add_count: int | None = None
@@ -51,14 +51,14 @@ class Edit:
     changed: DataFrame | None = None
     """The rows that are added or removed, each with its `WEIGHT`, if those are not just `add`."""
     replaced: RowCounts | None = None
-    """How many stored rows change and go, if that is known and `add` has no row that is stored already."""
+    """How many stored rows are updated and deleted, if that is known and `add` repeats no stored row."""
     is_materialized: bool = True
     """Whether reading `add` again is cheap and gives the same rows."""
     replaces_all: bool = False
     keys: KeySet | None = None
-    """Covers the keys of all the added and removed rows, if the strategy has found those already."""
+    """Covers the keys of all the added and removed rows, if the writer has already found them."""
     state: Edit | None = None
-    """The edit of the strategy's state table, if it keeps one."""
+    """The edit of the writer's own state table, if it has one."""
 
     @property
     def is_empty(self) -> bool:
@@ -114,7 +114,7 @@ def _differences(
 
 
 def combine(first: Edit, second: Edit) -> Edit:
-    """Two edits of different keys, under the same key columns and bounds, as one."""
+    """Merge two edits that touch different keys, and have the same key columns and `where` filter."""
     if first.is_empty or second.is_empty:
         return second if first.is_empty else first
     edits, remove = (first, second), first.remove or second.remove

@@ -31,7 +31,7 @@ _OVERWRITE_SHARE = 0.25
 class Target:
     """A read-only view of the target. The table may not exist yet, or may lack some of the output's columns.
 
-    Rows are given the columns of `like`, an output of the query, so nothing here waits for DDL.
+    Rows are cast to the schema of `like`, an output of the query, so they can be read before any DDL runs.
     """
 
     lake: Lake
@@ -39,23 +39,26 @@ class Target:
     read: Callable[..., DataFrame]
     """Takes a table, a snapshot and any further expressions to select."""
     rejected: Sequence[TableState] = ()
-    """Tables of rows that are kept out of the target, as by audits. They count as its, with no `FILE`."""
+    """Tables of rows that are kept out of the target, such as quarantined rows and deleted keys.
+
+    Their rows are read as rows of the target, but have NULL in `FILE` and `POSITION`.
+    """
 
     @property
     def row_count(self) -> int:
         return self.table.total(self.table.head, "total-records") if self.table else 0
 
     def rows_within(self, bounds: Bounds) -> int:
-        """The rows of the files that a filter cannot skip."""
+        """The number of rows in the files that a filter cannot skip."""
         table, manifests = self.table, self._manifests
         if table is None or manifests is None:
             return 0
         return self.lake.with_retries(table.name, lambda: volume(manifests, table.head, bounds)).rows
 
     def is_worth_overwriting(self, replaced: int, like: DataFrame, tuning: Tuning) -> bool:
-        """Whether writing every row again is cheaper than comparing and removing this many.
+        """Whether overwriting the table is cheaper than finding and removing `replaced` rows.
 
-        Never where another writer has added a column, whose values that would erase.
+        False if another writer has added a column, as an overwrite would erase its values.
         """
         if self.table is None or replaced <= tuning.max_position_deletes:
             return False
@@ -77,9 +80,9 @@ class Target:
         return union(conform(rows, columns) for rows in (self._rows, *self._rejected_rows))
 
     def look_up(self, keys: KeySet, columns: Sequence[str], like: DataFrame) -> tuple[DataFrame, Filter]:
-        """The located rows of some keys, and a filter that covers them.
+        """The stored rows of the given keys, with their file positions, and a filter that covers those rows.
 
-        Keys in a partition that the target does not have yet, as most of a new day's are, are not looked for.
+        Keys outside the target's existing partitions, such as those of a new day, are not searched for.
         """
         prune_by = None
         if keys.count > keys.tuning.small_batch_rows:
@@ -88,7 +91,10 @@ class Target:
         return keys.restrict(self.located(like), self.table, sql.quoted(columns), prune_by)
 
     def extent(self, column: str, within: Bounds | None = None) -> ChangeRange:
-        """Covers the column's stored values: by partitions or, given a filter, by the files that meet it."""
+        """A range that covers the column's stored values.
+
+        It comes from partition values or, if `within` is given, from the bounds of the files that match it.
+        """
         path = self.table and schema.find(self.table.fields, column)
         if not (self.table and self._manifests and path):
             return UNBOUNDED
@@ -121,10 +127,14 @@ class Target:
         return self.read(self.table, self.table.head, *(location if can_locate else ()))
 
     def _selective_columns(self, keys: KeySet, columns: Sequence[str]) -> list[str | None]:
-        """Leaves out random ids. Their bounds skip nothing, and make Spark compile each batch's scan."""
+        """The key columns that are worth filtering on, with `None` in place of the others.
+
+        Random ids span nearly the whole stored range. A filter on them skips no file, and its literals make
+        Spark compile a new scan for each batch.
+        """
         names: list[str | None] = [*sql.quoted(columns)]
-        for i, (column, kind, values) in enumerate(zip(columns, keys.types, keys.ranges, strict=True)):
-            if kind in ("int", "long") and len(values.intervals) == 1:
+        for i, (column, type_name, values) in enumerate(zip(columns, keys.types, keys.ranges, strict=True)):
+            if type_name in ("int", "long") and len(values.intervals) == 1:
                 others = [None if j == i else name for j, name in enumerate(names)]
                 stored = self.extent(column, keys.filter_for(self.table, others).bounds)
                 if None not in (stored.lower, stored.upper):

@@ -10,7 +10,7 @@ from dagster_ips.iceberg.ranges import ChangeRange
 
 
 class Changes:
-    """One source's change in one batch. The DataFrames are lazy, and the rest needs no JVM.
+    """One source's change in one batch. The DataFrames are lazy, and the other properties need no JVM.
 
     The library builds it: annotate a source's parameter with `Changes` to get one in place of a DataFrame.
 
@@ -42,7 +42,7 @@ class Changes:
         self._source = source
         self._rows = rows
         self._is_empty = is_empty
-        # A strategy that calls the function on removed or older rows presents those as the added ones.
+        # When a writer calls the function on removed or older rows, those rows appear as `added`.
         self._stand_in = rows if are_rows_added else None
 
     def _shown(self, rows: DataFrame) -> DataFrame:
@@ -50,17 +50,17 @@ class Changes:
 
     @property
     def rows(self) -> DataFrame:
-        """The slice that a `DataFrame` parameter would get."""
+        """The rows that a parameter annotated `DataFrame` would get."""
         return self.added if self._rows is None else self._shown(self._rows)
 
     @property
     def added(self) -> DataFrame:
-        """The rows added, exactly, net over the whole batch."""
+        """Exactly the rows that the batch adds. A row that it both adds and removes is left out."""
         return self._shown(self._source.changed_rows.net.added if self._stand_in is None else self._stand_in)
 
     @property
     def removed(self) -> DataFrame:
-        """The rows removed, exactly, net over the whole batch."""
+        """Exactly the rows that the batch removes. A row that it both adds and removes is left out."""
         removed = self._source.changed_rows.net.removed if self._stand_in is None else None
         return self.added.limit(0) if removed is None else self._shown(removed)
 
@@ -72,27 +72,30 @@ class Changes:
 
     @property
     def table(self) -> str:
-        """The ICDC table as `catalog.namespace.table`: at least `added`, and at most `current`."""
+        """The ICDC table's name, as `catalog.namespace.table`.
+
+        The table holds all of `added`, and may hold other rows of `current`.
+        """
         return f"{self._source.reader.env.lake.name}.{self._source.icdc.name}"
 
     @property
     def ranges(self) -> dict[str, ChangeRange]:
-        """By source column, a range that covers every added and removed row."""
+        """For each range column of the source, a range that covers every added and removed row."""
         return self._source.ranges
 
     @property
     def from_snapshot(self) -> int | None:
-        """Exclusive. `None` when the batch starts from nothing."""
+        """The snapshot after which the batch starts, or `None` if it reads the source from the beginning."""
         return self._source.span.from_snapshot
 
     @property
     def to_snapshot(self) -> int | None:
-        """Inclusive. `None` when the source has no snapshot."""
+        """The last snapshot that the batch includes, or `None` if the source has no snapshot."""
         return self._source.span.to_snapshot
 
     @property
     def is_full(self) -> bool:
-        """Whether this is a full refresh: all that was written before is to be replaced."""
+        """Whether this is a full refresh, which must replace all that earlier batches wrote."""
         return self._source.is_full
 
     @property
@@ -102,7 +105,7 @@ class Changes:
 
     @property
     def batch_id(self) -> str:
-        """The same whenever the same change is delivered again."""
+        """An id that stays the same when the same change is delivered again, as in a retry."""
         return self._source.batch_id
 
     def __repr__(self) -> str:

@@ -1,4 +1,4 @@
-"""All that one batch reads: its sources and lookups, as the function's arguments and as the next cursor."""
+"""The sources and lookups that one batch reads, and the cursor that records them afterwards."""
 
 from __future__ import annotations
 
@@ -24,10 +24,10 @@ Function = Callable[[Mapping[str, DataFrame | Changes]], object]
 
 
 class Inputs:
-    """Captures each source's change at once. Everything else is read when it is first needed."""
+    """Finds each source's changed files on construction. Rows are read only when first needed."""
 
     def __init__(self, reader: TableReader, plan: Plan, earlier: Inputs | None = None) -> None:
-        """`earlier` holds the incremental attempt that this full refresh replaces, whose reads are reused."""
+        """A full refresh that replaces an incremental attempt reuses that attempt's reads, from `earlier`."""
         self.reader, self.env, self.plan = reader, reader.env, plan
         self.lookup_tables: dict[str, TableState] = {
             name: earlier.lookup_tables[name] if earlier else self.env.load(lookup)
@@ -82,7 +82,7 @@ class Inputs:
 
     @property
     def has_work(self) -> bool:
-        """Whether a source's rows have changed, or the watermark has moved and may release some."""
+        """Whether a source's rows have changed, or the watermark has moved and may release held-back rows."""
         before, after = self.watermarks
         return self.has_changed_rows or (self.plan.definition.strategy.needs_watermark and before != after)
 
@@ -104,7 +104,10 @@ class Inputs:
         return rewrites.last_rewrite(self.plan, self.sources)
 
     def arguments(self, slices: Mapping[str, DataFrame], scope: Scope) -> dict[str, DataFrame | Changes]:
-        """The function's tables. A source with no slice gets its added rows, which only then need Spark."""
+        """The function's table arguments.
+
+        A source that is not in `slices` gets its added rows, read lazily.
+        """
         definition = self.plan.definition
         arguments: dict[str, DataFrame | Changes] = {**self.lookups}
         for source in self.sources:
@@ -126,9 +129,9 @@ class Inputs:
         query: QueryFingerprint | None = None,
         is_exact: bool = False,
     ) -> Cursor:
-        """The cursor after this batch, without its state tables, which get their snapshots when written.
+        """The cursor after this batch. The caller adds the state tables' snapshots once they are written.
 
-        With no `target`, the cursor gets its place when it is committed.
+        With no `target`, the caller also fills in `target_uuid` and `base` when it commits the cursor.
         """
         plan = self.plan
         time_zone = self.env.sessions.time_zone() or (

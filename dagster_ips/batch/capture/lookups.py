@@ -32,7 +32,7 @@ def lookup_positions(
 
 
 def _has_changed(table: TableState, before: LookupPosition | None, head: int | None) -> bool:
-    """True also where it cannot be told, as under a cursor that records no lookups."""
+    """Assumes a change if metadata cannot rule one out, as when the cursor records no lookups."""
     if before is None or before.has_changed:
         return True
     if (before.uuid, before.schema_digest) != (table.uuid, table.schema_digest):

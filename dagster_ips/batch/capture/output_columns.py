@@ -1,4 +1,4 @@
-"""Tell whether the output's columns changed only by following a source, so that stored rows stay right."""
+"""Tell whether the output's columns only mirror a source's schema change, so that stored rows stay valid."""
 
 from __future__ import annotations
 
@@ -40,12 +40,12 @@ def with_added_marked(columns: T.StructType, evolution: Evolution) -> T.StructTy
 def unexplained_change(
     output: T.StructType, recorded: Fields, sources: Sequence[Evolution], *, is_unaltered: bool = False
 ) -> str | None:
-    """How the output differs from the recorded columns, other than by following a source.
+    """How the output differs from the recorded columns, apart from columns that a source added or widened.
 
     `is_unaltered` says that lineage has proved the old rows' values to be the same under the new schemas.
     """
     before = {lowered(path): as_spark_sees(field.type) for path, field in recorded.items()}
-    now = {lowered(path): iceberg_type(kind) for path, kind in parts(output)}
+    now = {lowered(path): iceberg_type(data_type) for path, data_type in parts(output)}
     untouched = {
         field.name.lower()
         for field in output.fields
@@ -53,16 +53,16 @@ def unexplained_change(
     }
     if lost := [path for path in before if path not in now]:
         return f"lost the column {'.'.join(lost[0])}"
-    for path, kind in now.items():
+    for path, data_type in now.items():
         if path not in before:
-            is_followed = any(as_spark_sees(source.added.get(path, "")) == kind for source in sources)
-            # A column that was computed, even by fillna, could have a value in the old rows too.
+            is_followed = any(as_spark_sees(source.added.get(path, "")) == data_type for source in sources)
+            # A computed column, even a `fillna` of the new one, may not be NULL in the stored rows.
             if not is_followed or path[0] not in untouched:
                 return f"gained the column {'.'.join(path)}"
-        elif kind != before[path]:
-            # What was computed from a float would come out differently from a double.
-            by_name = kind == "double" and not is_unaltered
+        elif data_type != before[path]:
+            # A value computed from a float would differ if it were computed from a double.
+            by_name = data_type == "double" and not is_unaltered
             is_followed = any(path in s.widened if by_name else s.widened for s in sources)
-            if not (is_followed and widens(before[path], kind)):
-                return f"retyped the column {'.'.join(path)} from {before[path]} to {kind}"
+            if not (is_followed and widens(before[path], data_type)):
+                return f"retyped the column {'.'.join(path)} from {before[path]} to {data_type}"
     return None

@@ -44,7 +44,7 @@ T = TypeVar("T")
 
 
 class TableReader:
-    """Makes ICDC tables, and drops them all when its `with` block ends."""
+    """Reads tables at snapshots. Drops the ICDC tables that it created when its `with` block ends."""
 
     def __init__(
         self,
@@ -91,7 +91,7 @@ class TableReader:
         return table
 
     def private_table(self, change: ChangeSet, name: str) -> ICDCTable | None:
-        """An ICDC table that only the Spark session has, or `None` if that could not read it."""
+        """An ICDC table private to the Spark session, or `None` if the session cannot use private tables."""
         source = change.source
         if self._is_shared or is_connect(self.spark):
             return None
@@ -102,7 +102,7 @@ class TableReader:
             try:
                 catalog = private_catalog.attach(self.spark, source, private_icdc.folder())
             except Exception:
-                self.snapshot(source, None)  # Has the better message, if Spark does not see the table.
+                self.snapshot(source, None)  # Raises a clearer error if Spark cannot see the table.
                 raise
             if catalog is None:
                 return None
@@ -114,12 +114,12 @@ class TableReader:
         return table
 
     def read_files(self, change: ChangeSet, name: str, *more: str) -> DataFrame:
-        """The rows of a change's main files, with today's schema, and then any `more` expressions."""
+        """The rows of a change's main files, in the current schema, plus the SQL expressions in `more`."""
         table = self.private_table(change, name) or self.shared_table(change, name)
         return self.snapshot(table, table.main, *more)
 
     def at(self, table: TableState, snapshot: int | None, *more: str) -> DataFrame:
-        """A table's rows at a snapshot, with today's schema, and then any `more` expressions."""
+        """A table's rows at a snapshot, in the current schema, plus the SQL expressions in `more`."""
         if snapshot is None or table.snapshots[snapshot].schema_id == table.schema_id:
             rows = self.snapshot(table, snapshot, *more)
         else:
@@ -145,7 +145,10 @@ class TableReader:
         )
 
     def _file_open_bytes(self, table: TableState | ICDCTable) -> int | None:
-        """Iceberg counts 4 MB for a data file and for each of its delete files, which gives it a task."""
+        """A lower cost for opening a file, unless the table sets its own.
+
+        By default Iceberg counts 4 MB for each data file and delete file, so small files get too many tasks.
+        """
         is_ours_to_set = isinstance(table, TableState) and "read.split.open-file-cost" not in table.properties
         return self.env.tuning.file_open_bytes if is_ours_to_set else None
 
@@ -182,7 +185,7 @@ class SourceInput:
         return self.reader.env.lake_of(self.table).with_retries(self.table.name, call)
 
     def as_full(self, span: SourceSpan, batch_id: str) -> SourceInput:
-        """The source in a full refresh. No manifest that was read already is read again."""
+        """The same source for a full refresh, reusing the manifests that were already read."""
         return SourceInput(
             self.reader,
             replace(span, from_snapshot=None),
@@ -203,7 +206,7 @@ class SourceInput:
 
     @cached_property
     def icdc(self) -> ICDCTable:
-        """The shared ICDC table, which is made only when something asks for it."""
+        """The ICDC table in the catalog, which is created on first use."""
         return self.reader.shared_table(self.files, self.name, self.batch_id)
 
     @cached_property
@@ -212,7 +215,7 @@ class SourceInput:
 
     @property
     def icdc_name(self) -> str | None:
-        """With the catalog's name; `None` if no ICDC table was needed."""
+        """The ICDC table's name with its catalog, or `None` if no ICDC table was needed."""
         table = vars(self).get("icdc") or vars(self).get("_readable")
         return f"{table.catalog}.{table.name}" if table else None
 
@@ -225,7 +228,7 @@ class SourceInput:
             and files.rows <= tuning.small_batch_rows
             and files.files <= tuning.small_batch_files
         ):
-            main = main.coalesce(1)  # Spark groups rows with no shuffle if it knows them to be in one task.
+            main = main.coalesce(1)  # Spark needs no shuffle to group a single partition.
         table = sql.table(readable.catalog, readable.name)
         prepare = partial(with_exact_filters, table=self.table)
         return ChangedRows(main, table, readable, needs_netting=self.files.has_copied_rows, prepare=prepare)
@@ -264,7 +267,7 @@ class SourceInput:
         return self.with_retries(lambda: change_ranges(self.files, self._range_columns))
 
     def reported_ranges(self) -> dict[str, ChangeRange]:
-        """`ranges` or, if the batch has no range column, those of the columns that best locate the change."""
+        """The ranges to report: those of the range columns, or else of the source's default range columns."""
         if self._range_columns:
             return self.ranges
         names = default_range_columns(self.table, self.span.definition.event_time)
@@ -279,7 +282,10 @@ class SourceInput:
         self._scans.append(bounds)
 
     def volumes(self) -> tuple[Volume, Volume]:
-        """(read, whole). A file counts once for the change, and once for each scan that cannot skip it."""
+        """The volume that the batch read, and the volume of the whole source.
+
+        A file counts once if it is in the change, and once for each scan that cannot skip it.
+        """
         whole = volume(self.manifests, self.span.to_snapshot)
         if self.is_full:
             return whole, whole
@@ -288,7 +294,7 @@ class SourceInput:
 
     @property
     def has_read_change(self) -> bool:
-        """False where metadata alone told which part of the source to scan."""
+        """Whether the changed files were read. They are not if metadata alone showed what to scan."""
         return self.is_full or self.icdc_name is not None or not self._scans
 
     @property

@@ -1,4 +1,8 @@
-"""Protect a target that outlives its sources' rows: count no row twice, and erase no history unasked."""
+"""Protect a partial target: never count a source row twice, and never erase history unless asked to.
+
+A rewrite is a commit that writes a source's existing rows again, such as an overwrite or a full refresh.
+Under `deletes="ignore"` the old copies stay in the target, so the new copies would be counted a second time.
+"""
 
 from __future__ import annotations
 
@@ -28,7 +32,7 @@ from dagster_ips.spark.delta import WEIGHT, Delta
 from dagster_ips.spark.rows import materialize
 from dagster_ips.spark.types import comparable
 
-# A full refresh for one of these gives the rows that an incremental batch would have given.
+# A full refresh with one of these causes gives the same rows as an incremental batch would have.
 _SAME_AS_INCREMENTAL = (Cause.FULL_IS_CHEAPER, Cause.ROWS_REMOVED)
 
 
@@ -39,14 +43,14 @@ class _Commit:
     start_exclusive: int | None
     end_inclusive: int
     is_rewrite: bool
-    """If not, it is an ordinary batch of an asset whose rows get new values in `volatile_columns`."""
+    """False for an upstream asset's ordinary batch, which only gave rows new values in `volatile_columns`."""
     volatile_columns: Collection[str] = ()
     may_only_delete: bool = False
-    """It leaves fewer rows, as a copy-on-write DELETE does."""
+    """The commit reduced the row count, so it may be only a copy-on-write DELETE."""
 
 
 def keeps_history(plan: Plan, sources: Sequence[SourceInput]) -> bool | None:
-    """Whether a partial target holds more than its sources after this batch."""
+    """Whether, after this batch, a partial target holds rows that its sources cannot reproduce."""
     if not (plan.definition.is_partial and plan.definition.output):
         return None
     ignoring = (source for source in sources if source.span.definition.ignores_deletes)
@@ -64,7 +68,7 @@ def _loses_rows(source: SourceInput) -> bool:
 
 
 def last_rewrite(plan: Plan, sources: Sequence[SourceInput]) -> str | None:
-    """The cursor's `last_rewrite` after this batch. A rewrite of a source passes through to the target."""
+    """The cursor's `last_rewrite` after this batch. A source's rewrite counts as a rewrite of the target."""
     is_rebuild = plan.mode is Mode.FULL and plan.reason.cause not in _SAME_AS_INCREMENTAL
     follows_rewrite = any(
         _last_rewrite_at(s.table, s.position.snapshot) != _last_rewrite_at(s.table, s.to_snapshot)
@@ -82,14 +86,14 @@ def last_rewrite(plan: Plan, sources: Sequence[SourceInput]) -> str | None:
 
 
 def _is_rewritten(source: SourceInput) -> bool:
-    """Whether any writer has rewritten rows of the source, and the target loses the old ones."""
+    """Whether the batch includes a rewrite of a source whose deletes reach the target."""
     span = source.span
     if span.position is None or span.lost_position or span.definition.ignores_deletes:
         return False
     span = replace(span, from_snapshot=span.position.snapshot)
     for commit in _commits(span):
         ends = commit.start_exclusive, commit.end_inclusive
-        # A lone DELETE may pass for a rewrite, as it adds no row that could count twice.
+        # Mistaking a lone DELETE for a rewrite is harmless: it adds no row that could count twice.
         is_alone = ends == (span.from_snapshot, span.to_snapshot)
         if commit.is_rewrite and (
             is_alone
@@ -111,7 +115,7 @@ def count_rows_once(
     derived: DerivedPlan | None,
     query: ParsedQuery | NotIncremental,
 ) -> None:
-    """Under `deletes="ignore"`, take the rows that are counted already out of each source's change.
+    """Under `deletes="ignore"`, remove from each source's change the rows that the target already reflects.
 
     Raises:
         FallbackError: If a rewrite adds rows that may be either new, or new versions of counted rows.
@@ -120,9 +124,8 @@ def count_rows_once(
         span = source.span
         if source.is_full or not (span.definition.ignores_deletes and source.changed_size):
             continue
-        if (
-            span.position and span.position.snapshot != span.from_snapshot
-        ):  # A reload after a rollback cancels.
+        # Rows that were rolled back and then loaded again are already in the target.
+        if span.position and span.position.snapshot != span.from_snapshot:
             rolled_back = _between(source, span.from_snapshot, span.position.snapshot)
             if rolled_back.changed_size:
                 _take_out(source, Delta(rolled_back.changed_rows.net.added))
@@ -143,9 +146,9 @@ def _unread_columns(source: SourceInput, query: ParsedQuery | NotIncremental) ->
 
 
 def _cancel_reload_with_filled_columns(source: SourceInput, unread: Collection[str]) -> None:
-    """Rows that are deleted and inserted again in one batch cancel, also if they fill a column.
+    """Cancel rows that one batch deletes and inserts again, even if the new copies fill in a column.
 
-    That column must have been empty, and be either new or unread by the query.
+    The column must be NULL in all the deleted rows, and be either newly added or unused by the query.
     """
     table, start = source.table, source.span.from_snapshot
     if start is not None and not source.files.is_append_only:
@@ -172,9 +175,10 @@ def _cancel_or_refuse(plan: Plan, source: SourceInput, commit: _Commit, unread: 
     if commit.is_rewrite and _has_rows(added) and (plan.keeps_history or _loses_rows(source)):
         definition, end = plan.definition, commit.end_inclusive
         raise FallbackError(
-            f"{definition.table}: snapshot {end} rewrote rows of {source.table.name}, and its rows may be "
-            "new versions of rows that the target has counted. With deletes='ignore' they would count twice, "
-            "so nothing was changed. If they are all old rows, skip the changes up to there with "
+            f"{definition.table}: snapshot {end} rewrote rows of {source.table.name}, so the rows that it "
+            "adds may be new versions of rows that the target already reflects. With deletes='ignore' "
+            "they would count twice, so nothing was changed. "
+            "If they are all old rows, skip the changes up to that snapshot with "
             f"`dagster-ips reset {definition.owner} --to {source.name}={end}`. If they are all new, give the "
             f"source rewrites='append'. {lossy_rebuild(definition)}"
         )
@@ -216,7 +220,10 @@ def _commits(span: SourceSpan) -> Iterator[_Commit]:
 def _classify(
     table: TableState, start: int, parts: Sequence[Snapshot], counted: Collection[int]
 ) -> _Commit | None:
-    """`parts` are the snapshots of one commit. `start` is the last one before that has not expired."""
+    """The commit, if it may have written old rows again.
+
+    `parts` are the commit's snapshots, and `start` is the last unexpired snapshot before them.
+    """
     first, last = parts[0], parts[-1]
     upstream = cursors.upstream_cursor(table, last.id)
     if upstream and upstream.layout and any(key.startswith(cursors.PREFIX) for key in last.summary):
@@ -251,7 +258,7 @@ def _added_since(table: TableState, earlier: Sequence[Mapping[str, Any]]) -> lis
 
 
 def _empty_columns(change: Delta, names: Sequence[str]) -> list[str]:
-    """Those of the columns that have no value in any removed row."""
+    """The columns among `names` that are NULL in every removed row."""
     if not names or change.removed is None:
         return []
     counts = change.removed.selectExpr(*(f"count({name})" for name in sql.quoted(names))).collect()[0]
@@ -259,9 +266,9 @@ def _empty_columns(change: Delta, names: Sequence[str]) -> list[str]:
 
 
 def _updated_columns(change: Delta, unread: Sequence[str]) -> list[str]:
-    """The unread columns that have new values, if the other columns still tell the removed rows apart.
+    """The unread columns whose values changed, provided that the other columns identify each removed row.
 
-    If they do not, the added rows may be other rows with new ids, which only look the same to the query.
+    Otherwise the added rows may be new rows with new ids, which only look the same to the query.
     """
     if not unread or change.removed is None:
         return []
@@ -277,7 +284,7 @@ def _updated_columns(change: Delta, unread: Sequence[str]) -> list[str]:
 
 
 def _pair_up(change: Delta, ignored: Collection[str]) -> tuple[Delta, Delta]:
-    """The added and removed rows that are the same but for these columns, and the other rows."""
+    """Split a change into pairs of added and removed rows that differ only in `ignored`, and the rest."""
     fields = [field for field in change.added.schema.fields if field.name not in ignored]
     keys = [F.expr(comparable(sql.quote(field.name), field.dataType)) for field in fields]
     copy = F.row_number().over(Window.partitionBy(*keys, WEIGHT).orderBy(WEIGHT))
@@ -308,7 +315,7 @@ def _has_rows(rows: DataFrame | None) -> bool:
 
 
 def require_backfill_keeps_history(plan: Plan, writer: Writer) -> None:
-    """Raise `FallbackError` if these partitions have rows that the sources may no longer give."""
+    """Raise `FallbackError` if a backfill would replace stored rows with fewer rows from the sources."""
     definition, output, partitions = plan.definition, plan.definition.output, plan.backfill
     if not (plan.keeps_history and output and partitions) or definition.may_discard_history:
         return
@@ -322,12 +329,15 @@ def require_backfill_keeps_history(plan: Plan, writer: Writer) -> None:
         raise FallbackError(
             f"{definition.table}: the sources give fewer rows for {output.partition_expr} = {shrunk[0][0]} "
             "than the target has, so the backfill could erase history. Nothing was changed. Backfill only "
-            "partitions that the sources still hold whole. With the run tag "
+            "partitions that the sources still hold in full. With the run tag "
             f"{DISCARD_HISTORY_TAG}={definition.table}, the backfill removes those rows."
         )
 
 
 def _period(rows: DataFrame, expression: str) -> str:
-    """A partition holds many timestamps, and a row may move between them."""
+    """SQL for the unit in which row counts are compared.
+
+    Timestamps are truncated to the hour, as a row's timestamp may change within its partition.
+    """
     is_time = rows.selectExpr(expression).schema[0].dataType.typeName().startswith("timestamp")
     return f"date_trunc('hour', {expression})" if is_time else expression

@@ -1,4 +1,4 @@
-"""Each source's place in event time, as the cursor records it."""
+"""Compute each source's snapshot, greatest event time and watermark for the cursor."""
 
 from __future__ import annotations
 
@@ -73,7 +73,10 @@ def _greatest(
     may_use_spark: bool,
     is_append_only: bool = True,
 ) -> int | None:
-    """From column bounds where they are exact, which they are for times in files with no deletes."""
+    """The greatest event time, in microseconds.
+
+    Column bounds give it exactly if no row was deleted. Otherwise Spark computes it, if `may_use_spark`.
+    """
     field = range_fields(source.table, [column])[column]
     if field.type not in TEMPORAL:
         raise IPSError(

@@ -1,4 +1,7 @@
-"""Call the function on no rows, to see what it reads that its plan shows only as a literal."""
+"""Call the function on empty tables, to see whether it reads its own target or the clock.
+
+The query plan cannot show that, as a value that Python has read is only a literal there.
+"""
 
 from __future__ import annotations
 
@@ -20,12 +23,12 @@ _SQL_COMMENTS = re.compile(r"--.*|/\*[\s\S]*?\*/")
 @dataclass
 class Observation:
     reads_target: bool = False
-    """Also through an action, as in `spark.table(target).agg(max("id")).first()`."""
+    """Includes reads by an action, as in `spark.table(target).agg(max("id")).first()`."""
     reads_clock: bool = False
 
 
 def observe(inputs: Inputs, function: Function) -> Observation:
-    """Spark tells nobody which tables an action has read, so Python's profile hook watches the calls."""
+    """Spark does not report which tables an action has read, so Python's profile hook watches the calls."""
     catalog, table = re.escape(inputs.env.lake.name), re.escape(inputs.plan.definition.table)
     target = re.compile(rf"(^|\b(from|join|table)\s+)({catalog}\.)?{table}\b", re.IGNORECASE)
     seen = Observation()

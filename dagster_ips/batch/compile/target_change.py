@@ -1,4 +1,4 @@
-"""Plan how a target's columns follow the function's output. Pure, and needs no JVM."""
+"""Plan the schema change that makes a target match the function's output. Needs no JVM."""
 
 from __future__ import annotations
 
@@ -82,7 +82,7 @@ def plan_target_change(
 
 
 def _dropped(plan: Plan, output: Output, change: SchemaChange) -> list[str]:
-    """The columns that go when a full refresh is published. Those that other writers added stay."""
+    """The columns to drop when a full refresh is published. Columns that other writers added are kept."""
     target, layout, owned = plan.target, plan.layout, owned_fields(plan.target, plan.layout)
     if target is None:
         return []

@@ -23,7 +23,10 @@ _MAX_SMALL_FILES = 32
 
 
 def _is_small(table: TableState, snapshot: int | None, tuning: Tuning, *, is_largest: bool) -> bool:
-    """Files are worth skipping in a partitioned table, and in a query's largest, which is the one to grow."""
+    """Whether to read the table whole, without looking for files to skip.
+
+    A partitioned table, or the query's largest, is likely to grow, so it is small only while it has one file.
+    """
     has_totals = snapshot is None or "total-data-files" in table.snapshots[snapshot].summary
     files, rows = (table.total(snapshot, f"total-{key}") for key in ("data-files", "records"))
     max_files = 1 if is_largest or table.spec else _MAX_SMALL_FILES
@@ -35,7 +38,7 @@ def _select(change: Delta, columns: Sequence[str]) -> Delta:
 
 
 def rows_to_net(source: SourceInput) -> int:
-    """How many rows of rewritten files hide the source's change, as under copy-on-write."""
+    """The rows of rewritten files, old and new, that must be compared to find a copy-on-write change."""
     if source.span.definition.ignores_deletes:
         return 0
     replaced = [pair for pair in source.files.pairs if pair.before.files and not pair.same_files]

@@ -1,7 +1,7 @@
-"""Take the rows that fail an audit out of a batch's edit, and put them in a table of their own.
+"""Move the rows that fail an audit from a batch's edit to a state table of rejected rows.
 
-A strategy sees the target and those tables as one, so it replaces and removes a rejected row like any other.
-That is why dropped rows are kept too: a sum that was dropped may become valid with its next row.
+A writer reads the target and the rejected rows as one table, so it updates and removes a rejected row like
+any other. Even dropped rows are stored, because a sum that failed an audit may pass after the next batch.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ from dagster_ips.spark.target import Target
 from dagster_ips.spark.types import spark_schema
 
 ROLES = (state_tables.QUARANTINE, "drop")
-"""The values of `on_failure`, each of which has a table. A row that fails both kinds is quarantined."""
+"""The values of `on_failure`. Each has a state table. A row that fails audits of both is quarantined."""
 AUDIT, BATCH_ID = QUARANTINE_COLUMNS
 _FAILED = "_ips_failed"
 
@@ -53,10 +53,10 @@ class RowAudits:
     output: Output
     target: Target
     tables: Mapping[str, TableState]
-    """By role, those that the cursor records."""
+    """The cursor's tables of rejected rows, by role."""
 
     def split(self, edit: Edit, columns: T.StructType | None) -> Split:
-        """`columns` are the target's. They may be `None` if the edit is empty and the audits are the same."""
+        """`columns` is the target's schema, or `None` if the edit is empty and the audits are unchanged."""
         if columns is None:
             unchanged = (
                 StateEdit(t.name, spark_schema(t.schema), Edit(), t, r) for r, t in self.tables.items()
@@ -65,7 +65,7 @@ class RowAudits:
         if self._audits and (taken := [name for name in columns.names if name in QUARANTINE_COLUMNS]):
             raise IPSError(
                 f"{self.inputs.plan.definition.table}: the output has a column named {taken[0]}, which "
-                "audits with on_failure add to the rows that they take out. Nothing was written. Rename the "
+                "audits with on_failure add to the rows that they reject. Nothing was written. Rename the "
                 "column."
             )
         nothing = conform(self.inputs.reader.spark.range(0).drop("id"), columns)
@@ -90,7 +90,7 @@ class RowAudits:
         return sorted(self.output.row_audits, key=lambda audit: ROLES.index(audit.on_failure or ""))
 
     def _must_sort_stored_rows(self, edit: Edit, like: DataFrame) -> bool:
-        """Whether new audits may put a stored row in another table."""
+        """Whether changed audits may move a stored row between the target and a table of rejected rows."""
         plan = self.inputs.plan
         if plan.mode is Mode.FULL or not plan.has_new_row_audits or _replaces_all(edit):
             return False
@@ -99,7 +99,10 @@ class RowAudits:
         return has_rejected or not own.where(~passes(self._audits)).isEmpty()
 
     def _mark(self, rows: DataFrame, *, is_empty: bool) -> tuple[DataFrame, int, tuple[AuditResult, ...]]:
-        """The rows with the audits that each fails. A condition may read the time, so it is asked once."""
+        """The rows with the names of their failed audits, the number that pass, and each audit's result.
+
+        The rows are materialized, as a condition may use the current time and must be evaluated only once.
+        """
         audits = self._audits
         names = (F.when(~meets(audit), audit.name) for audit in audits)
         marked = rows.withColumn(_FAILED, F.array_compact(F.array(*names).cast("array<string>")))
@@ -127,7 +130,7 @@ class RowAudits:
         if table is None or not state_tables.is_internal(table):
             name = state_tables.name_for_role(inputs.env, inputs.plan.definition, role, rows.schema)
             if table and not _replaces_all(edit):
-                # Up to 0.2.0, the quarantine table itself held the state. Its rows move to a state table.
+                # A cursor may name the quarantine table itself. Its rows then move to a state table.
                 stored = Target(inputs.env.lake, table, inputs.reader.at).rows(like=rows)
                 rows = _without(stored, edit.remove).unionByName(rows)
                 count += table.total(table.head, "total-records")
@@ -167,7 +170,7 @@ def _without(rows: DataFrame, remove: Removal | None) -> DataFrame:
 
 
 def _removal_from(table: Target, remove: Removal, like: DataFrame) -> Removal | None:
-    """The same removal, for another table, unless that has no such row."""
+    """The same removal for another table, or `None` if it matches no row there."""
     rows = table.located(like).where(remove.where)
     rows = materialize(remove.keys.semi_join(rows, remove.columns) if remove.keys else rows)
     count = rows.count()

@@ -28,7 +28,7 @@ class Mode(Enum):
 
 @dataclass(frozen=True)
 class Plan(PendingWork):
-    """Pending work, and the decision on it. In a full refresh the sources' spans start from nothing."""
+    """Pending work, and how to apply it. In a full refresh, each source's `from_snapshot` is `None`."""
 
     mode: Mode
     reason: Reason
@@ -41,7 +41,7 @@ class Plan(PendingWork):
 
     @property
     def has_only_compactions(self) -> bool:
-        """Whether the batch is for new snapshots, none of which claims to change a row."""
+        """Whether the batch has new snapshots, and their metadata says that none of them changes a row."""
         return self.reason.cause is Cause.NEW_SNAPSHOTS and not any(
             history.segments(source.table, source.from_snapshot, source.goal) for source in self.sources
         )
@@ -71,7 +71,7 @@ class Plan(PendingWork):
 
 
 def lossy_rebuild(definition: Definition) -> str:
-    """The last remedy that a refusal names."""
+    """The sentence that offers a rebuild. It comes last in an error, because it loses history."""
     return (
         f"A run with the tags {FULL_REFRESH_TAG}=true and {DISCARD_HISTORY_TAG}={definition.table} rebuilds "
         "the target, and loses what the sources no longer have."
@@ -89,8 +89,8 @@ def decide(
 
     Args:
         work: What is pending.
-        time_zone: The Spark session's, if it is known.
-        obstacle: Why compiling or computing showed that the batch cannot be incremental.
+        time_zone: The Spark session's time zone, if it is known.
+        obstacle: A reason for a full refresh that was found while compiling or computing the batch.
         backfill: Partitions to recompute. They wait for a batch in which nothing is pending.
     """
     mode, reason = _fall_back(work, obstacle) if obstacle else _choose(work, time_zone)
@@ -116,7 +116,8 @@ def _choose(work: PendingWork, time_zone: str | None) -> tuple[Mode, Reason]:
             )
             return Mode.REFUSED, Reason(Cause.REFRESH_REQUESTED, text)
         return Mode.FULL, Reason(
-            Cause.REFRESH_REQUESTED, f"the run asks for it, by its config or the tag {FULL_REFRESH_TAG}"
+            Cause.REFRESH_REQUESTED,
+            f"the run requested a full refresh, by its config or the tag {FULL_REFRESH_TAG}",
         )
     if rename := renames.undeclared_rename(work):
         return Mode.REFUSED, Reason(Cause.KEY_CHANGED, rename)
@@ -177,7 +178,7 @@ def _first_run(work: PendingWork) -> tuple[Mode, Reason]:
                 text += f"{renames.remedy(others[0].owner)}. Otherwise, to"
             else:
                 text += "To"
-            text += " keep them, adopt the table with Source(start='latest')"
+            text += " keep those rows, adopt the table with Source(start='latest')"
             return Mode.REFUSED, Reason(Cause.TARGET_HAS_OTHER_ROWS, text)
         if definition.is_partial:
             return _fall_back(work, Reason(Cause.CURSOR_LOST, "the cursor was forgotten"))

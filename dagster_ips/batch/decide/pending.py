@@ -22,25 +22,25 @@ class Request:
 
     full_refresh: bool = False
     up_to: Mapping[str, int | None] = field(default_factory=dict)
-    """For some sources, a snapshot to stop at. It counts only between the cursor and the head."""
+    """By source, a snapshot to stop at. A snapshot that is not between the cursor and the head is ignored."""
     ignore_limits: bool = False
 
 
 @dataclass(frozen=True)
 class SourceSpan:
-    """The snapshots of one source that a batch takes."""
+    """The range of one source's snapshots that a batch reads."""
 
     name: str
     definition: SourceDefinition
     table: TableState
     position: Position | None = None
-    """Where the stored cursor is."""
+    """The source's entry in the stored cursor."""
     from_snapshot: int | None = None
     """Exclusive."""
     to_snapshot: int | None = None
     """Inclusive."""
     goal: int | None = None
-    """Where the run stops. Limits can end a batch before it."""
+    """The snapshot at which the run stops. A batch size limit can put `to_snapshot` before it."""
 
     @property
     def has_new_schema(self) -> bool:
@@ -69,7 +69,7 @@ class SourceSpan:
 
     @property
     def abandoned(self) -> tuple[int, ...]:
-        """The cursors that rollbacks have left behind, this one too if the batch starts elsewhere."""
+        """The former cursor snapshots that were rolled back, including the current one if it was too."""
         if self.position is None or not self.definition.ignores_deletes:
             return ()
         left = (self.position.snapshot,) if self.position.snapshot != self.from_snapshot else ()
@@ -88,7 +88,7 @@ class SourceSpan:
 
 @dataclass(frozen=True)
 class PendingWork:
-    """One reading of a target and its sources."""
+    """A target, its cursor and its sources, as the catalog showed them when the batch was planned."""
 
     definition: Definition
     request: Request
@@ -98,7 +98,7 @@ class PendingWork:
 
     @property
     def cursor(self) -> Cursor | None:
-        """`None` also for a cursor that was forgotten."""
+        """The stored cursor, or `None` if there is none or `reset --forget` has cleared it."""
         return self.stored.cursor if self.stored.cursor and self.stored.cursor.sources else None
 
     @property
@@ -120,7 +120,10 @@ class PendingWork:
 
     @property
     def has_new_code(self) -> bool:
-        """Whether the function or its config was edited. Only a run can tell whether its query was too."""
+        """Whether the function or its config was edited.
+
+        Only Spark can tell whether the query changed too.
+        """
         query, definition = self.query, self.definition
         if query is None or definition.output is None:
             return False
@@ -135,14 +138,14 @@ class PendingWork:
 
     @property
     def is_exact(self) -> bool:
-        """Whether the target is known to hold just what the function gave at the cursor."""
+        """Whether the target is known to equal the function's result at the cursor."""
         if self.cursor is None:
             return not self.has_stored_rows
         return self.cursor.is_exact and not self.stored.outside_writes
 
     @property
     def keeps_history(self) -> bool:
-        """Whether the target may hold rows, or parts of totals, that the sources had lost at the cursor."""
+        """Whether the target may reflect source rows that the sources no longer had at the cursor."""
         if (stored := self.stored.cursor) and stored.keeps_history is not None:
             return stored.keeps_history
         if self.cursor is None:
@@ -159,7 +162,10 @@ class PendingWork:
         )
 
     def _has_removals(self, *, is_pending: bool) -> bool:
-        """Whether a source whose deletes were ignored may have lost rows, after the cursor or up to it."""
+        """Whether a source with `deletes="ignore"` may have lost rows.
+
+        With `is_pending` this looks at the snapshots after the cursor, and otherwise at those up to it.
+        """
         spans = {source.name: source for source in self.sources}
         for name, recorded in (self.cursor.definition.sources or {}).items() if self.cursor else ():
             span = spans.get(name)
@@ -174,7 +180,7 @@ class PendingWork:
 
     @property
     def has_new_row_audits(self) -> bool:
-        """Whether the stored rows were dropped or quarantined by other audits than today's."""
+        """Whether the audits that drop or quarantine rows have changed since the last batch."""
         output = self.definition.output
         return output is not None and output.row_audits_digest != (self.cursor and self.cursor.row_audits)
 
@@ -189,7 +195,7 @@ class PendingWork:
 
 
 def owned_fields(target: TableState | None, layout: Layout | None) -> Fields | None:
-    """The target's columns that the function gave, as last published."""
+    """The target's columns that came from the function, as last published."""
     fields = target.fields_for_digest(layout.schema_digest) if target and layout else None
     if fields is None or layout is None:
         return None
@@ -201,7 +207,7 @@ def owned_fields(target: TableState | None, layout: Layout | None) -> Fields | N
 
 
 def outside_writes(work: PendingWork) -> list[int]:
-    """The snapshots by which others changed the target since its last full refresh, unless expired."""
+    """The unexpired snapshots in which other writers changed the target since its last full refresh."""
     target, owners = work.target, (work.definition.owner, *work.previous_owners)
     if target is None:
         return []
@@ -223,7 +229,7 @@ def outside_writes(work: PendingWork) -> list[int]:
 
 
 def batch_id(owner: str, sources: Sequence[SourceSpan], *, is_full: bool, replaces: int | None = None) -> str:
-    """The same for every attempt at the same change. `replaces` is the snapshot that a refresh replaces."""
+    """An id shared by all attempts at one change. `replaces` is the snapshot that a refresh replaces."""
     spans = sorted((s.name, s.table.uuid, s.from_snapshot, s.to_snapshot) for s in sources)
     return schema.digest([owner, is_full, replaces if is_full else None, spans])
 
@@ -287,7 +293,7 @@ def _span(
 
 
 def _after_rollback(table: TableState, position: Position, head: int | None) -> tuple[int | None, int | None]:
-    """The start and goal that leave out every snapshot which was read before, as its rows are counted."""
+    """The start and goal that skip every snapshot already read, whose rows the target already reflects."""
     at = position.snapshot
     if at not in table.snapshots or (not position.abandoned and history.between(table, at, head) is not None):
         return at, head
@@ -297,7 +303,7 @@ def _after_rollback(table: TableState, position: Position, head: int | None) -> 
 
 
 def former_heads(table: TableState, *, is_main: bool) -> dict[int, int]:
-    """The snapshots that readers have seen as the head, each with the time from which they did."""
+    """The snapshots that have been the table's head, each with the time at which it became the head."""
     inner = cursors.half_batches(table)
     return {
         at: since for at, since in history.former_heads(table, is_main=is_main).items() if at not in inner

@@ -1,4 +1,4 @@
-"""Notice that an asset has another key than the one under which its cursor is stored. Needs no JVM."""
+"""Detect that an asset's key differs from the key under which its cursor is stored. Needs no JVM."""
 
 from __future__ import annotations
 
@@ -21,7 +21,10 @@ def other_writers(work: PendingWork) -> list[CursorLookup]:
 
 
 def undeclared_rename(work: PendingWork) -> str | None:
-    """Why going on would skip changes or apply them twice, if a key that is not declared has the cursor."""
+    """The reason to refuse the run, if the asset seems to have been renamed without `previous_keys`.
+
+    Running it would skip changes or apply them twice.
+    """
     definition, stored = work.definition, work.stored
     if not definition.is_asset or not (stored.cursor or definition.starts_late):
         return None

@@ -35,7 +35,7 @@ def _state(cursor: Cursor | None) -> dict[str, StatePosition]:
 
 
 def _copied(table: TableState | None) -> dict[str, StatePosition]:
-    """The state of which the quarantine table is an exact copy, if it is one."""
+    """The state table snapshot that the quarantine table copies, if nobody has changed the copy."""
     with suppress(CursorError):
         if table and (owners := cursors.owners(table)):
             found = cursors.find_latest(table, owners)
@@ -53,8 +53,8 @@ def require_own(env: Environment, definition: Definition) -> None:
     is_renamed = target and table.properties.get(OWNER) in definition.owners and not env.lake.find(target)
     if state_tables.is_internal(table) or not (target == definition.table or is_renamed):
         raise IPSError(
-            f"{name}: {definition.table} needs this name for its quarantine table, and did not create this "
-            "one. Rename it, or give another quarantine_table."
+            f"{name}: {definition.table} needs this name for its quarantine table, but an unrelated table "
+            "already has it. Rename that table, or give another quarantine_table."
         )
 
 
@@ -62,7 +62,7 @@ def is_behind(env: Environment, work: PendingWork) -> bool:
     """Whether the copy is out of date, as after a crash or a rollback of the target. Needs no JVM."""
     name = work.definition.output.quarantine_table if work.definition.output else None
     state = _state(work.cursor)
-    # Up to 0.2.0, the cursor named the quarantine table itself.
+    # A cursor may name the quarantine table itself, and then there is no copy to update.
     if not name or not state or name in state or work.has_new_row_audits:
         return False
     if _copied(env.lake.find(name)) == state:
@@ -73,7 +73,11 @@ def is_behind(env: Environment, work: PendingWork) -> bool:
 def update(
     env: Environment, definition: Definition, batch: tuple[StateEdit, Cursor | None, Cursor] | None = None
 ) -> None:
-    """Copy the published state. `batch` is an edit of that state, with the cursors before and after it."""
+    """Copy the published state table to the quarantine table.
+
+    `batch` holds the last edit of that state table, and the cursors before and after it. If the copy is only
+    that edit behind, the edit is applied instead of copying every row.
+    """
     with (
         env.translating_errors(definition.table),
         TableReader(env, definition.owner, definition.table) as reader,
@@ -88,7 +92,8 @@ def _update(
 ) -> None:
     env, name = reader.env, definition.output.quarantine_table if definition.output else None
     assert name
-    table = env.lake.find(name)  # Before the target, so that a slow run cannot copy an older state over it.
+    # Loaded before the target, so that a slow run cannot overwrite a newer copy with older rows.
+    table = env.lake.find(name)
     target = env.lake.load(definition.table)
     cursor = cursors.find_latest(target, definition.owners).cursor
     state, copied = _state(cursor), _copied(table)

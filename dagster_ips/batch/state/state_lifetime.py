@@ -1,4 +1,4 @@
-"""A state table's snapshot lives as long as a snapshot of its target names it, and so does the table.
+"""Keep a state table, and each of its snapshots, for as long as a cursor in the target refers to it.
 
 The target can be rolled back to any snapshot that it still has, and the next batch then needs that state.
 """
@@ -40,7 +40,7 @@ def current_snapshots(target: TableState) -> dict[str, int]:
 def tables(
     env: Environment, target: TableState, quarantine_tables: Iterable[str | None]
 ) -> Iterator[tuple[TableState, int | None, set[int]]]:
-    """The target's state tables and quarantine table, each with its current and its named snapshots."""
+    """The target's state and quarantine tables, each with its current snapshot and all that cursors name."""
     named, current = named_snapshots(target), current_snapshots(target)
     for name in dict.fromkeys(filter(None, [*current, *named, *quarantine_tables])):
         table = env.lake.find(name)
@@ -52,7 +52,7 @@ def tables(
 def drop_unused(env: Environment, target: TableState, before_expiry: TableState) -> Iterator[str]:
     """Drop the target's state tables that none of its snapshots names, and yield their names."""
     published = [at for at in retention.own_cursors(target) if at in target.snapshots]
-    if not published or services.is_in_s3_tables(target):  # That service drops no table without a purge.
+    if not published or services.is_in_s3_tables(target):  # S3 Tables can only drop with a purge.
         return
     published_ms = max(target.snapshots[at].timestamp_ms for at in published)
     used = {*named_snapshots(target), *current_snapshots(target)}
@@ -65,7 +65,7 @@ def drop_unused(env: Environment, target: TableState, before_expiry: TableState)
         table = env.lake.find(name)
         if table is None or not state_tables.is_internal(table):
             continue
-        # Release 0.2.0 did not record the target's UUID.
+        # A state table may lack the target's UUID. It belongs to the target if a cursor there named it.
         assumed = before_expiry.uuid if name in named_snapshots(before_expiry) else None
         if table.properties.get(state_tables.TARGET_UUID, assumed) != target.uuid:
             continue

@@ -1,7 +1,8 @@
 """Name, find, write and drop state tables: a derived plan's, a strategy's, and those of rejected rows.
 
-The target's cursor records a snapshot of each, and only that snapshot counts. So publishing the target
-commits its state too, and a state table that ran ahead, as before a crash or a rollback, is set back.
+The target's cursor records a snapshot of each state table, and batches read only that snapshot. So publishing
+the target commits its state too. A state table that is ahead of the cursor, as after a crash or a rollback of
+the target, is rolled back before it is written.
 """
 
 from __future__ import annotations
@@ -34,7 +35,7 @@ STATE_OF = "dagster-ips.state-of"
 """The property that marks a state table or a quarantine table. Its value is the target's name."""
 OWNER = "dagster-ips.state-owner"
 TARGET_UUID = "dagster-ips.state-of-uuid"
-"""Tells the target from a later table of the same name."""
+"""Distinguishes the target from a later table with the same name."""
 DROPPED = "dagster-ips.state-dropped"
 """Marks a state table whose files are being deleted."""
 QUARANTINE = "quarantine"
@@ -46,9 +47,9 @@ class StateEdit:
     columns: T.StructType
     edit: Edit
     base: TableState | None
-    """The table as the edit found it, or `None` if the edit replaces all its rows."""
+    """The table that the edit was computed against, or `None` if the edit replaces all its rows."""
     role: str | None = None
-    """What the table holds, unless that is a stage of the derived plan."""
+    """What the table holds, such as `quarantine`. `None` for a stage of the derived plan."""
 
 
 def namespace(icdc_namespace: str) -> str:
@@ -56,7 +57,7 @@ def namespace(icdc_namespace: str) -> str:
 
 
 def table_name(env: Environment, definition: Definition, stage: str) -> str:
-    """Another query for the stage gives another table, so a table's columns at most get wider."""
+    """The name depends on the stage's query, so a state table's columns can only be added or widened."""
     unique = schema.digest([definition.table, definition.owner, stage])[:12]
     return f"{namespace(env.icdc_namespace)}.{_readable(definition.table)}_{unique}"
 
@@ -71,23 +72,23 @@ def is_named_for(name: str, target: str) -> bool:
 
 
 def is_internal(table: TableState) -> bool:
-    """Whether this is a state table. A quarantine table or a user's copy has the same properties."""
+    """Whether this is a state table. The name decides, as a quarantine table has the same properties."""
     return STATE_OF in table.properties and is_named_for(table.name, table.properties[STATE_OF])
 
 
 def name_for_role(env: Environment, definition: Definition, role: str, columns: T.StructType) -> str:
-    """Other columns give another table, so that a full refresh which fails leaves the old one whole."""
+    """The name depends on the columns, so a failed refresh with new columns leaves the old table intact."""
     return table_name(env, definition, f"{role} {columns.simpleString()}")
 
 
 def at_cursor(lake: Lake, cursor: Cursor | None) -> dict[str, TableState]:
-    """The cursor's state tables by name, each with the recorded rows as its head. A lost one is left out."""
+    """The cursor's state tables by name, each at its recorded snapshot. Lost tables are left out."""
     positions = cursor.states if cursor else {}
     return {name: table for name, at in positions.items() if (table := at_position(lake, name, at))}
 
 
 def at_position(lake: Lake, name: str, position: StatePosition | None) -> TableState | None:
-    """The table with the recorded rows as its head, or `None` if those are lost."""
+    """The table with the recorded snapshot's rows as its head, or `None` if those rows are lost."""
     table = lake.find(name) if position else None
     if position is None or table is None or table.uuid != position.uuid or DROPPED in table.properties:
         return None
@@ -101,7 +102,7 @@ def at_position(lake: Lake, name: str, position: StatePosition | None) -> TableS
         with suppress(CursorError):
             found = cursors.find(table, owner)
             if found.snapshot == position.snapshot and not found.outside_writes:
-                return table  # At most compacted since.
+                return table  # No row has changed since, though files may have been compacted.
     if position.snapshot not in table.snapshots:
         return None
     return replace(table, metadata={**table.metadata, "current-snapshot-id": position.snapshot})
@@ -117,14 +118,15 @@ def write(
 ) -> StatePosition:
     """Publish the edit to the state table.
 
-    `cursor` is the target's next one without its `states`, and `recorded` is the table's last position.
+    `cursor` is the target's next cursor, without its `states`. `recorded` is the state table's position in
+    the target's current cursor.
     """
     table = env.lake.find(state.table)
     if state.base is None:
         if table and not is_internal(table):
             raise IPSError(
-                f"{state.table}: {definition.table} needs this name for a table of its own, and did not "
-                "create this one. Rename it."
+                f"{state.table}: {definition.table} needs this name for a state table, but an unrelated "
+                "table already has it. Rename that table."
             )
         if table and DROPPED in table.properties:
             drop(env, state.table)
@@ -149,7 +151,7 @@ def commit(
 ) -> StatePosition:
     """Create or alter a state table or a quarantine table, and apply the edit on top of `before`.
 
-    With `recorded`, the table has the right rows at that position, and only its columns may change.
+    If `recorded` is given, the rows at that position are already right, and only the columns may change.
     """
     lake, spark, owner = env.lake, env.sessions.get(state.table), definition.owner
     change = _plan_change(definition, target, before, state)
@@ -206,7 +208,7 @@ def _plan_change(
         )
         properties = {**MERGE_ON_READ, **marks, **properties}
         return plan_schema_change(state.table, None, state.columns, properties=properties, location=location)
-    if not is_state:  # What the user has set on a quarantine table stays.
+    if not is_state:  # Keep the properties that the user has set on a quarantine table.
         properties = {key: value for key, value in properties.items() if key not in table.properties} | marks
     columns = T.StructType([f for f in state.columns.fields if not f.name.startswith(REPLACEMENT_PREFIX)])
     return plan_schema_change(state.table, table, columns, properties=properties)
@@ -223,14 +225,14 @@ def _apply(env: Environment, change: SchemaChange) -> TableState:
     # A catalog service may allow a table only within the location of its own namespace.
     table = replace(change, location=None).apply(spark, env.lake)
     env.log.warning(
-        f"{table.name}: the catalog refused a location with its target ({cause}), so it lies in "
-        f"{table.location}. Protect that namespace like the target, as it holds rows of the sources."
+        f"{table.name}: the catalog refused to store this table beside its target ({cause}), so it is in "
+        f"{table.location}. The table holds source data, so restrict access to it as you do for the target."
     )
     return table
 
 
 def _move_files(env: Environment, before: TableState | None, table: TableState) -> None:
-    """Rewrite the files of a table that has just got another data path. The old ones go when they expire."""
+    """Rewrite a table's files if its data path has just changed. Snapshot expiry deletes the old files."""
     if before and before.properties.get(placement.DATA_PATH) != table.properties.get(placement.DATA_PATH):
         try:
             Procedures(env.sessions.get(table.name), env.lake.name).rewrite_data_files(
@@ -238,8 +240,9 @@ def _move_files(env: Environment, before: TableState | None, table: TableState) 
             )
         except Exception as error:
             env.log.warning(
-                f"{table.name}: its new files lie with its target, but the older ones could not be moved "
-                f"there ({env.describe(error)}). Run Iceberg's rewrite_data_files on it, with rewrite-all."
+                f"{table.name}: new files are written beside its target, but the older files could not be "
+                f"moved there ({env.describe(error)}). Run Iceberg's rewrite_data_files on this table, with "
+                "the option rewrite-all."
             )
 
 
@@ -268,7 +271,10 @@ def _dropped_columns(target: TableState, table: TableState, change: SchemaChange
 
 
 def _set_back(spark: SparkSession, lake: Lake, base: TableState) -> TableState:
-    """The result keeps the base as its head, so staging notices if another run moves the table meanwhile."""
+    """Roll the table back to `base`.
+
+    The result has that snapshot as its head, so staging detects a conflict if another run commits meanwhile.
+    """
     name = sql.table(lake.name, base.name)
     spark.catalog.refreshTable(name)
     spark.sql(
@@ -283,7 +289,9 @@ def drop(env: Environment, name: str) -> None:
     if (table := env.lake.find(name)) is None or not is_internal(table):
         return
     if services.is_in_s3_tables(table):
-        raise IPSError(f"{name}: S3 Tables drops no table without a purge, so it was left. Drop it by hand.")
+        raise IPSError(
+            f"{name}: S3 Tables drops a table only with a purge, so this one was kept. Drop it by hand."
+        )
     if DROPPED not in table.properties:
         with env.translating_errors(name):
             Procedures(env.sessions.get(name), env.lake.name).set_properties(table, {DROPPED: "true"})
@@ -298,7 +306,7 @@ def lost(lake: Lake, cursor: Cursor | None) -> list[str]:
 
 
 def foreseen(env: Environment, plan: Plan) -> Plan:
-    """The plan as a run would change it on finding a state table lost. Needs no JVM."""
+    """The plan that a run would follow, given that a lost state table forces a fallback. Needs no JVM."""
     if plan.mode is Mode.INCREMENTAL and (names := lost(env.lake, plan.cursor)):
         reason = Reason(Cause.STATE_LOST, f"the state table {names[0]} is lost")
         return decide(plan, env.sessions.time_zone(), obstacle=reason)

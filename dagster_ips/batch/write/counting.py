@@ -26,7 +26,10 @@ def count_batch(
     *,
     can_read_old: bool,
 ) -> tuple[RowCounts, PartitionValues | None]:
-    """Takes no Spark job for the totals where the strategy or the metadata has the numbers."""
+    """The batch's row counts, in total and by partition.
+
+    The totals need no Spark job if the edit or the snapshot's summary has them.
+    """
     old, tuning = inputs.plan.target, inputs.env.tuning
     written, rows_after = table.total(snapshot, "added-records"), table.row_count(snapshot) or 0
     rows_before = (old.row_count(old.head) or 0) if old else 0

@@ -38,7 +38,9 @@ def execute(inputs: Inputs, output: Output, computed: Computed) -> Outcome:
     plan, change = inputs.plan, computed.target_change
     target = change.schema_change.apply(inputs.reader.spark, env.lake) if change else plan.target
     if target is None or (plan.target is None and target.head is not None):
-        raise ConflictError(f"{definition.table}: another run filled it first. Run again.")
+        raise ConflictError(
+            f"{definition.table}: another run wrote the table's first rows while this one ran. Run again."
+        )
     try:
         outcome = _publish(inputs, output, computed, target)
     except BaseException as error:
@@ -59,17 +61,18 @@ def execute(inputs: Inputs, output: Output, computed: Computed) -> Outcome:
 
 
 def _remove_added_columns(inputs: Inputs, target: TableState) -> None:
-    """A schema belongs to the whole table, so the columns of a failed batch would show, filled with NULL."""
+    """Undo a failed batch's new columns. Branches share one schema, so readers would see them as NULL."""
     before, lake = inputs.plan.target, inputs.env.lake
     with suppress(Exception):
         if before and before.schema_id != target.schema_id and lake.can_commit(target, changes_schema=True):
             reach(FaultPoint.FAILED)
-            if not pins.may_be_schema_followed(inputs.env, target):  # Its target would have to be rebuilt.
+            # A downstream asset that has already seen the columns would need a full refresh.
+            if not pins.may_be_schema_followed(inputs.env, target):
                 CatalogCommitter(lake).remove_added_columns(target, before)
 
 
 def _update_quarantine(inputs: Inputs, computed: Computed, cursor: Cursor) -> None:
-    """The batch has landed, so a failure here must not fail it."""
+    """The batch is already published, so a failure here is only a warning."""
     env, definition = inputs.env, inputs.plan.definition
     edit = next((each for each in computed.state_edits or () if each.role == state_tables.QUARANTINE), None)
     try:
@@ -90,7 +93,7 @@ def _publish(inputs: Inputs, output: Output, computed: Computed, target: TableSt
         return replace(Outcome.of_nothing(plan), readings=readings)
     layout = change.layout(target) if change else plan.layout
     cursor = inputs.next_cursor(target, layout=layout, query=computed.query, is_exact=computed.is_exact)
-    # A branch that exists already belongs to a run that will lose to this one, or failed its audit.
+    # An existing staging branch is from a failed audit, or from a run that will conflict with this one.
     stale = [branch.name for branch in refs.staging_branches(target) if branch.belongs_to(*definition.owners)]
     reach(FaultPoint.COMPUTED)
     with env.stopwatch.timing(Phase.WRITE):
@@ -116,7 +119,7 @@ def _publish(inputs: Inputs, output: Output, computed: Computed, target: TableSt
                 inputs, output, edit, staged, snapshot, rows, can_read_old=not schema_change.replaced
             )
         if any(result.blocks for result in audits):
-            # A branch is read with the table's columns, and a snapshot with its own.
+            # Spark reads a branch with the table's current schema, and a snapshot with its own schema.
             version = snapshot if plan.target and plan.target.schema_id != target.schema_id else None
             results = (*computed.audits, *audits)
             raise AuditError(env.lake.name, definition.table, branch, results, by_value, version)
@@ -152,7 +155,7 @@ def _write_states(
 def execute_external(inputs: Inputs, function: Function) -> Outcome:
     """Hand the batch to a function that writes by itself, and commit the cursor afterwards."""
     plan = inputs.plan
-    # Made before the function runs, as it can fail: a misspelt event time must not follow a write.
+    # Built first, so that an error such as a misspelt event_time is raised before the function writes.
     cursor = inputs.next_cursor()
     has_work = plan.mode is Mode.FULL or inputs.has_changed_rows
     if has_work and (result := function(inputs.arguments({}, Scope.CHANGE))) is not None:
@@ -169,7 +172,7 @@ def execute_external(inputs: Inputs, function: Function) -> Outcome:
 
 
 def _reloaded(inputs: Inputs, outcome: Outcome) -> Outcome:
-    """With the target as published. The batch has landed, so a failure here must not fail it."""
+    """The outcome with the target reloaded. The batch is already published, so a failure here is ignored."""
     with suppress(Exception):
         return replace(outcome, target=inputs.env.lake.load(inputs.plan.definition.table))
     return outcome

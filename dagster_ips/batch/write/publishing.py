@@ -32,7 +32,7 @@ def advance_cursor(
     """Returns the snapshot that holds the cursor. Raises `ConflictError` if the target has moved."""
     reach(FaultPoint.STAGED)
     with env.stopwatch.timing(Phase.PUBLISH):
-        # Comes first: where only Spark can commit, it starts the session that the pins need too.
+        # Before pinning: if only Spark can commit, this starts the session that the pins need too.
         committer = env.committer(target, changes_schema=bool(staged and staged.drop_columns))
         pins.pin(env, definition, sources)
         reach(FaultPoint.PINNED)
@@ -54,8 +54,8 @@ def advance_shared_cursor(
 ) -> tuple[TableState, int]:
     """Advance a cursor in a table that others write too, unless this cursor has moved meanwhile.
 
-    `expected` is the snapshot that held the cursor. One that is gone is no conflict: a writer may have
-    replaced the very table that keeps it.
+    `expected` is the snapshot that held the cursor. A missing cursor is not a conflict, because the function
+    may have replaced the table that stores it.
     """
 
     def attempt() -> tuple[TableState, int] | None:

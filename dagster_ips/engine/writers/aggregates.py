@@ -20,9 +20,10 @@ from dagster_ips.spark.row_counts import RowCounts
 from dagster_ips.spark.rows import MAX_NARROW_COLUMNS, coalesce_if_small, materialize
 from dagster_ips.spark.types import is_float
 
-# Weights.
+# The `WEIGHT` of a key's stored aggregate, and of the aggregates of its added and removed rows.
 _STORED, _ADDED, _REMOVED = 0, 1, -1
-# What combining shows about some of a key's measures, and the function that extends it to all of them.
+# The flags that merging computes for each key. In a wide table they are computed for a few measures at a
+# time, and then combined by the SQL function given here.
 _FACTS = {
     "_ips_has_removed": "bool_or",
     "_ips_subtracts": "bool_and",
@@ -50,7 +51,7 @@ _CONCLUSIONS = (
 
 @dataclass(frozen=True, kw_only=True)
 class AggregateWriter(Writer):
-    """Has the role of each column of an aggregate. What is known of its counts spares recomputing groups."""
+    """Merges a change into stored aggregates. Count columns let it apply more deletes without recomputing."""
 
     keys: Sequence[str]
     sum: Sequence[str]
@@ -59,9 +60,9 @@ class AggregateWriter(Writer):
     counts: Collection[str] = ()
     """The columns of `sum` that are counts, and so never NULL."""
     row_count: str | None = None
-    """The one of them that counts all rows, and so is 0 for a group that is gone."""
+    """The `count(*)` column, which reaches 0 when a group's last row is removed."""
     value_counts: Mapping[str, str] = field(default_factory=dict)
-    """For a sum, the column that counts its values, and so is 0 where the sum is NULL."""
+    """By sum column, the column that counts its non-NULL inputs. The sum is NULL when that count is 0."""
 
     @property
     def row_keys(self) -> Sequence[str]:
@@ -124,7 +125,7 @@ class AggregateWriter(Writer):
         return replace(edit, keys=keys)
 
     def _merged(self, batch: Batch, rows: DataFrame, key_count: int) -> DataFrame:
-        """One row for each key: its new values, and whether combining gave them for certain."""
+        """One row for each key: its merged values, and `_ips_is_exact`, false if it needs recomputing."""
         roles = {name.lower(): role for role in ("sum", "min", "max") for name in getattr(self, role)}
         roles |= {name.lower(): "rows" if name == self.row_count else "count" for name in self.counts}
         measures = {
@@ -137,7 +138,8 @@ class AggregateWriter(Writer):
             rows = coalesce_if_small(rows, key_count, batch.tuning)
             combined = _combined(batch, rows, keys, measures, self.value_counts)
             return combined.selectExpr(*keys, *sql.quoted(measures), *_CONCLUSIONS)
-        # Each measure takes several aggregates. So like measures become rows of one column, and then go back.
+        # Each measure takes several aggregate functions, which is slow for a wide table. So measures of the
+        # same role and type are unpivoted into one column, merged, and pivoted back.
         packing = Packing.by_label(measures)
         arrays = {array: measures[names[0]] for array, names in packing.arrays.items()}
         packed = coalesce_if_small(packing.pack(rows, *keys, WEIGHT), key_count * len(measures), batch.tuning)
@@ -171,7 +173,7 @@ def _combined(
     measures: Mapping[str, _Measure],
     value_counts: Mapping[str, str],
 ) -> DataFrame:
-    """For each key, the measures' new values and the `_FACTS`, which a measure of NULLs does not affect."""
+    """For each key, the measures' new values and the `_FACTS`. An all-NULL measure affects no fact."""
 
     def on(side: int, column: str) -> str:
         return f"max(IF({WEIGHT} = {side}, {column}, NULL))"
@@ -203,14 +205,16 @@ def _combined(
         else:
             signed = f"IF({WEIGHT} = {_REMOVED}, {_negated(q, data_type)}, {q})"
             total = values[q] = f"try_cast(try_sum({signed}) AS {sql.type_ddl(data_type)})"
-            # The source decides what an overflow gives. Without ANSI, an earlier one has left a NULL.
+            # On overflow, recompute the group from the source. Without ANSI mode, a stored NULL may be an
+            # earlier overflow.
             may_hide_overflow = (
                 not is_ansi and isinstance(data_type, T.DecimalType) and data_type.precision == 38
             )
             fits += [f"{total} IS NOT NULL OR count({q}) = 0", f"count({signed}) = count({q})"]
             if may_hide_overflow:
                 fits.append(f"count({q}) IN (0, count(1))")
-            # A total of 0 may be what is left of nothing, which is NULL. Any other total proves a row.
+            # A total of 0 may mean that no value is left, and the sum is NULL. Any other total proves that a
+            # row is left.
             if measure.role == "sum" and name not in value_counts:
                 exact.append(sql.any_of([untouched, f"{total} != 0", f"{on(_ADDED, q)} IS NOT NULL"]))
             survives.append(f"{total} != 0")
@@ -235,7 +239,10 @@ def _combined(
 
 
 def _negated(value: str, data_type: T.DataType) -> str:
-    """Exact, or NULL. Spark's minus overflows on the least long, and rounds a decimal to 34 digits."""
+    """SQL for `-value`, or NULL on overflow.
+
+    Spark's own minus overflows on the smallest long, and rounds a decimal to 34 digits.
+    """
     if not isinstance(data_type, T.DecimalType):
         return f"try_subtract(0L, {value})"
     if data_type.precision <= 34:

@@ -13,21 +13,21 @@ from dagster_ips.spark.edit import FILE, POSITION
 from dagster_ips.spark.keys import KeySet, key_names, select_keys
 from dagster_ips.spark.rows import coalesce_if_small, materialize
 
-# The actions for a key that is stored already, was removed, or came more than once.
+# The actions for a key that is already stored, has a removed row, or has several new rows.
 KEEP = "keep"  # The stored row wins.
 INSERT = "insert"  # Nothing is stored, and the latest new row goes in.
 UPDATE = "update"  # The only new row wins.
 REPLACE = "replace"  # The latest of several new rows wins.
 COMPARE = "compare"  # The versions tie, so the rows' content decides.
-RECOMPUTE = "recompute"  # The stored row may be gone, so the source decides.
+RECOMPUTE = "recompute"  # The stored row may be gone, so read the key from the source again.
 DUPLICATE = "duplicate"  # Two live rows have the key, and there is no version.
-MISSING = "missing"  # A removed row was later than the stored one, or nothing is stored. That cannot be.
+MISSING = "missing"  # A broken invariant: a removed row is later than the stored row, or none is stored.
 
 
 @dataclass(frozen=True)
 class KeyActions:
     keys: KeySet
-    """All the batch's keys. One with a single new row and nothing else has no action, and is appended."""
+    """All the batch's keys. A new key with a single row has no action, and its row is appended."""
     rows: DataFrame
     counts: Mapping[str, tuple[int, int]]
     """For each action that occurs, the number of its keys and of their stored rows."""
@@ -52,7 +52,11 @@ class KeyResolver:
     is_exact: bool
 
     def versions(self, rows: DataFrame, weight: int, *, is_outdated: bool = False) -> DataFrame:
-        """Each row's key, version and any location. Rows known to lose get NULL, which reads no column."""
+        """Each row's key, version and any file position.
+
+        Rows that are known to be outdated get a NULL version, so that Spark need not read their version
+        columns.
+        """
         latest = sql.quoted(self.latest_by)
         version = sql.struct(latest) if len(latest) > 1 else latest[0] if latest else "0"
         location = [name for name in (FILE, POSITION) if name in rows.columns]

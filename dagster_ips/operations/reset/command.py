@@ -14,7 +14,7 @@ from dagster_ips.operations.reset.new_cursor import CursorChange, Point, commit,
 
 _ON_NEW_SCHEMA = (
     "A source's columns have changed, and stored rows are not recomputed: a new or renamed output column "
-    "will be NULL in them, and a lost one stays. Only a full refresh gives them their values."
+    "will be NULL in them, and a removed column stays. Only a full refresh fills in the values."
 )
 
 
@@ -27,9 +27,9 @@ class CursorMove:
     from_snapshot: int | None
     to_snapshot: int | None
     effect: str
-    """`stays`, `skips`, `replays`, `forgotten`, or `jumps` where no lineage joins the two snapshots."""
+    """`stays`, `skips`, `replays`, `forgotten`, or `jumps` if neither snapshot descends from the other."""
     snapshots: int | None = None
-    """How many are skipped or replayed."""
+    """How many snapshots are skipped or replayed."""
 
 
 @dataclass(frozen=True)
@@ -55,9 +55,9 @@ def reset(
 
     Args:
         defs: The definitions, or a list of several code locations'.
-        asset_key: It may be left out where there is only one incremental asset.
+        asset_key: The asset's key. Optional if there is only one incremental asset.
         to: The last snapshot that counts as consumed: an id, a `datetime` (UTC if naive), `"latest"` or
-            `"current"`. A mapping gives one for each named source, and the others stay.
+            `"current"`. A mapping moves only the sources that it names.
         forget: Make the next run a first run. This works on a cursor that cannot be read, too.
         confirm: Called with the proposed reset. Nothing changes unless it returns `True`.
 
@@ -86,7 +86,7 @@ def reset(
         assets = project.select(asset_key)
         if len(assets) != 1:
             raise IPSError(
-                f"reset takes one asset, and this is {[a.key for a in assets]}. Name one by its key."
+                f"reset takes one asset, but found {[a.key for a in assets]}. Name one by its key."
             )
         definition, env = assets[0].definition, project.environment(assets[0])
         if to is None:
@@ -147,7 +147,7 @@ def _on_moving(change: CursorChange, moves: tuple[CursorMove, ...]) -> Iterator[
     if reason := changed_definition(change.definition, change.old, change.new.definition.time_zone):
         yield f"The stored rows are kept as they are, though {reason.text}."
     if moved and change.new.states:
-        yield f"The same holds for its state tables, {', '.join(change.new.states)}."
+        yield f"The state tables {', '.join(change.new.states)} are affected in the same way."
     for name, position in change.old.states.items() if change.old else ():
         if position.role and name not in change.new.states:
             yield f"The state table {name} is lost, and later batches go on without the rows that it held."

@@ -117,7 +117,7 @@ def _work(
 def _accepted(
     definition: Definition, recorded: QueryFingerprint | None, *, is_moved: bool
 ) -> QueryFingerprint | None:
-    """The cursor's query, once the user has accepted the stored rows for today's function."""
+    """The new cursor's query fingerprint, which accepts the stored rows as the current function's result."""
     code = definition.code_digest or ""
     if definition.output is None:
         return None
@@ -174,8 +174,8 @@ def _snapshot(definition: Definition, source: SourceSpan, point: Point) -> int |
         if source.position and not source.lost_position:
             return source.position.snapshot
         raise IPSError(
-            f"{definition.table}: it has no usable cursor on {source.table.name}, so that one must move too. "
-            f"Give the source {source.name!r} a snapshot id, a time or 'latest'."
+            f"{definition.table}: it has no usable cursor on {source.table.name}, so that source's cursor "
+            f"must move too. Give the source {source.name!r} a snapshot id, a time or 'latest'."
         )
     if isinstance(point, str | bool) or not isinstance(point, int | dt.datetime):
         raise IPSError(
@@ -200,7 +200,7 @@ def _position(reader: TableReader, definition: Definition, source: SourceSpan) -
         schemas = {"schema_digest": old.schema_digest, "schema_id": old.schema_id}
         new = new.model_copy(update={**schemas, "accepted_schema_id": source.table.schema_id})
     if definition.strategy.needs_watermark and old.has_watermark and new.watermark is not None:
-        # Grains are released as the watermark passes them, so a jump would leave those held back unwritten.
+        # A grain is written when the watermark passes it, so a jump would skip the held-back grains.
         lower = None if old.watermark is None else min(old.watermark, new.watermark)
         new = new.model_copy(update={"watermark": lower})
     return new
@@ -209,7 +209,7 @@ def _position(reader: TableReader, definition: Definition, source: SourceSpan) -
 def _layout(old: Layout | None, target: TableState) -> Layout | None:
     """The layout to store. With `None`, the next batch accepts the target's columns as they are.
 
-    Only the layout knows the columns that others added, which a full refresh must keep.
+    Only the layout records which columns other writers added, and a full refresh must keep those columns.
     """
     if old is None or not old.foreign_columns:
         return None

@@ -39,7 +39,7 @@ def build_verify_check(
         ignore: Columns to leave out, as for `verify`.
         tolerance: By how much floating-point numbers may differ, as for `verify`.
         sample_keys: Compare only this many keys, which are drawn again in each run.
-        sample_partitions: Compare only this many partitions, likewise.
+        sample_partitions: Compare only this many partitions, which are drawn again in each run.
         config: The function's config, as in a run's `ops.<op>.config`.
 
     Returns:
@@ -73,7 +73,7 @@ def build_verify_check(
     if not found or not found[asset.key][1].definition.output:
         raise DefinitionError(
             f"{getattr(asset, 'key', asset)}: only an incremental asset that returns a DataFrame can be "
-            "verified. Give one, as its decorator returns it."
+            "verified. Pass the object that @incremental_asset returns."
         )
     incremental, keys = found[asset.key][1], set(asset.op.required_resource_keys)
     table = incremental.definition.table
@@ -121,7 +121,7 @@ def build_verify_check(
 
 
 def _as_it_is(resource: object) -> dg.ResourceDefinition:
-    """A resource that is set up already, for the inner run in which the function gets its context."""
+    """Wrap an initialized resource, for the inner run that gives the function its context."""
     if isinstance(resource, dg.IOManager):
         return dg.IOManagerDefinition.hardcoded_io_manager(resource)
     return dg.ResourceDefinition.hardcoded_resource(resource)

@@ -46,12 +46,12 @@ class Verification:
     exceptions: tuple[str, ...] = ()
     """The user's own choices that can explain a difference."""
     ignored_columns: tuple[str, ...] = ()
-    """Those that were named, and those that have other values each time that the function runs."""
+    """The columns in `ignore`, and the non-deterministic columns."""
     sampled_keys: int | None = None
     sampled_by: tuple[str, ...] = ()
-    """The columns of those keys."""
+    """The key columns of the sample."""
     seed: int | None = None
-    """Draws the same sample again, while the tables stay the same."""
+    """Pass it to `verify` to draw the same sample again, as long as the tables have not changed."""
 
     @property
     def scope(self) -> str:
@@ -93,14 +93,14 @@ def verify(
         config: The function's config, as in a run's `ops.<op>.config`.
         samples: How many missing rows, and how many extra ones, to return.
         progress: Called with an asset's key and what is being done for it.
-        ignore: Columns to leave out. Those that the query fills with the time or by chance always are.
+        ignore: Columns to leave out. Columns of the current time or random values are always left out.
         tolerance: By how much floating-point numbers may differ: relatively, or absolutely below 1.
         sample_keys: Compare only the rows of up to this many keys, drawn at random.
         sample_partitions: Compare only this many of Dagster's partitions, drawn at random.
         seed: The `seed` of an earlier result, to draw the same sample.
 
     Returns:
-        A result for each asset. One that cannot be compared has the result `error`, and hides no other.
+        A result for each asset. If one cannot be compared, its result is `error`, and the rest still run.
 
     Raises:
         IPSError: If no incremental asset has the key, or an argument is out of range.
@@ -131,7 +131,7 @@ def verify(
     with Project(defs) as project:
         chosen = project.select(asset_key)
         present = {asset.key: _columns_of(project, asset, options.ignore) for asset in chosen}
-        # Among several assets, a column to ignore need not be in each. One in none is an error in each.
+        # An ignored column need not exist in every asset. If it exists in none, each reports an error.
         unknown = [name for name in options.ignore if not any(name in own for own in present.values())]
         for asset in chosen:
             result = partial(Verification, asset.key, asset.definition.table)
@@ -149,7 +149,7 @@ def verify(
 
 
 def _columns_of(project: Project, asset: Asset, names: Sequence[str]) -> list[str]:
-    """Those of the names that the target has. A failure to read it shows when it is verified."""
+    """The columns among `names` that the target has. `verify_asset` reports a failure to read the target."""
     with suppress(IPSError):
         if names and (target := project.environment(asset).lake.find(asset.definition.table)):
             return [name for name in names if schema.find(target.fields, name.strip())]

@@ -13,7 +13,7 @@ MAX_SAMPLE = 100_000
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """The arguments of `verify` that these names have there."""
+    """The arguments of `verify` with the same names, validated."""
 
     partitions: Sequence[str] = ()
     ignore: Sequence[str] = ()

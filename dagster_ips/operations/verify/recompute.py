@@ -76,7 +76,7 @@ def compare_with_target(
                 inputs, queries, stored, options.sample_keys, options.seed or 0, [*named, *volatile]
             )
         progress(f"calling the function on the {'sample' if sample else 'whole sources'}")
-        # A truncate bears on every key, so a feed that has them is narrowed only once it is applied.
+        # A truncate affects every key, so a feed with truncates is sampled only after it is applied.
         early = None if getattr(definition.strategy, "truncate_when", None) else sample
         output = query.call({s.name: early.slice(s) if early else s.new for s in inputs.sources}, Scope.WHOLE)
         stamps = plan.query.volatile_columns if plan.query and queries.is_declared else []
@@ -138,7 +138,7 @@ def _at_cursor(table: str, source: SourceSpan) -> SourceSpan:
 
 
 def _summed(plan: Plan, query: ParsedQuery | NotIncremental, columns: list[str]) -> list[str]:
-    """The columns that may hold sums. A function of single rows gives the same digits every time."""
+    """The columns that may hold sums, whose rounding depends on row order. A row-wise query has none."""
     strategy = plan.definition.strategy
     if isinstance(query, ParsedQuery) and not query.root.is_row_wise:
         return columns
@@ -148,7 +148,7 @@ def _summed(plan: Plan, query: ParsedQuery | NotIncremental, columns: list[str])
 
 
 def exceptions(env: Environment, plan: Plan) -> Iterator[str]:
-    """The reasons, other than a fault, for which this target may differ from the whole result."""
+    """The reasons, other than a bug, why this target may differ from the function's result."""
     definition, strategy = plan.definition, plan.definition.strategy
     for name, lookup in definition.lookups.items():
         yield f"The lookup {name} ({lookup.table}) is read as it is now; its changes rewrite no stored row."
@@ -164,7 +164,10 @@ def exceptions(env: Environment, plan: Plan) -> Iterator[str]:
     if reason := changed_definition(definition, plan.cursor, env.sessions.time_zone()):
         yield f"Since the last run {reason.text}."
     for audit in definition.output.row_audits if definition.output else ():
-        yield f"Rows that fail the audit {audit.name} today are not expected; a run judges each row once."
+        yield (
+            f"Rows that fail the audit {audit.name} today are not expected, but a run audits each row only "
+            "when it is written."
+        )
     if plan.has_new_code:
         yield "The function was edited since the last run."
     for name in state_tables.lost(env.lake, plan.cursor):

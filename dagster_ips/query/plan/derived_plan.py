@@ -1,4 +1,4 @@
-"""The incremental plan of a query, and what a query must be like to have one."""
+"""The incremental plan of a query, and the conditions that a query must meet to have one."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class DerivedPlan:
 
     @property
     def shape(self) -> str:
-        """Unlike the query's digest, it stays the same when Spark prints an expression in a new way."""
+        """A digest of the operators and column types. It ignores how Spark prints expressions."""
         order = {stage.name: i for i, stage in enumerate(self.states)}
 
         def of(node: Operator) -> object:
@@ -43,12 +43,15 @@ class DerivedPlan:
 
     @property
     def state_columns(self) -> list[object]:
-        """Plans of one function that agree in this can share their state tables, whatever the types."""
+        """Each state table's method and column names.
+
+        Plans of one function with the same list can share state.
+        """
         return [(stage.method, [column.name for column in stage.root.output]) for stage in self.states]
 
     @property
     def must_replay(self) -> bool:
-        """Whether a full refresh must go through the stages, for later batches to find the same rows."""
+        """Whether a full refresh must run stage by stage, so that later batches reproduce its rows."""
         return bool(self.states) or any(isinstance(node, GroupedMap) for node in self.root.walk())
 
 
@@ -61,5 +64,5 @@ def require_derivable(root: Operator, *, allows_stale_values: bool) -> None:
     if shares_a_seed(root):
         raise NeverIncremental(
             "it uses the same random values in two places, as a union or a join of a DataFrame with "
-            "itself does. Draw them in an asset of their own, and read that"
+            "itself does. Generate the values in a separate asset, and read its table"
         )

@@ -122,8 +122,8 @@ def _line(node: Operator, stage: Stage, names: Mapping[str, str], lookups: Colle
             return f"{title} with no equal keys: a changed row is joined to the whole other side"
         return f"{title} on {_shown(stage, node.keys[0])}: changed rows are joined to their matches"
     if isinstance(node, Grouped) and node.name != "LocalLimit":
-        kinds = {FullJoin: "Full join", GroupedMap: "Grouped UDF", Aggregate: "Aggregate"}
-        title = kinds.get(type(node), "Limit" if node.name in LIMITS else "Window")
+        titles = {FullJoin: "Full join", GroupedMap: "Grouped UDF", Aggregate: "Aggregate"}
+        title = titles.get(type(node), "Limit" if node.name in LIMITS else "Window")
         if node.has_one_group:
             return f"{title} over all rows: computed again from state"
         is_merged = stage.method is Method.MERGE and node.children[0] is stage.input
@@ -142,7 +142,7 @@ def _line(node: Operator, stage: Stage, names: Mapping[str, str], lookups: Colle
 
 
 def _keyed_reads(stage: Stage) -> Iterator[tuple[str, ColumnExpression | None]]:
-    """Each table whose unchanged rows may be read, with what filters that read, or `None` if nothing does."""
+    """Each table whose unchanged rows may be read, with the column that filters the read, or `None`."""
     for node in stage.root.walk():
         if isinstance(node, Join | Grouped):
             order = [node.frame.order] if isinstance(node, Grouped) and node.frame else []
@@ -166,9 +166,9 @@ def _sums_floats(stage: Stage) -> bool:
 def _advice(stage: Stage) -> Iterator[str]:
     roles = {measure.role for measure in stage.measures.values()}
     if _sums_floats(stage):
-        yield "Sum decimals in place of floats, and a group that loses a row need not be recomputed."
+        yield "Sum decimals instead of floats, so that a group that loses a row need not be recomputed."
     if stage.method is Method.MERGE and "rows" not in roles:
-        yield "Add count(*) to the output, and a group that loses rows is seldom recomputed."
+        yield "Add count(*) to the output, so that a group that loses rows is seldom recomputed."
     for node in stage.root.walk():
         if (
             isinstance(node, Join)
@@ -200,8 +200,8 @@ def _equivalent_strategy(plan: DerivedPlan, lookups: Collection[str]) -> str | N
     if is_row_wise and stage.method is Method.MERGE:
         roles = {"sum": ("sum", "count", "rows"), "min": ("min",), "max": ("max",)}
         listed = {
-            r: [columns[i] for i, m in stage.measures.items() if m.role in kinds]
-            for r, kinds in roles.items()
+            r: [columns[i] for i, m in stage.measures.items() if m.role in merged]
+            for r, merged in roles.items()
         }
         return f"MergeAggregates({', '.join([str(keys), *(f'{r}={c}' for r, c in listed.items() if c)])})"
     passed_on = [

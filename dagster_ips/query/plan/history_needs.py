@@ -10,7 +10,7 @@ from dagster_ips.query.read.operators import Grouped, Join
 
 
 def needs_old_rows(plan: DerivedPlan, sources: Collection[str]) -> str | None:
-    """What in the query reads a source's old rows when rows are only added, if anything does."""
+    """The part of the query that reads a source's old rows even when rows are only added, or `None`."""
     changeable = {*sources, *(stage.name for stage in plan.states)}
     for stage in plan.stages:
         if stage.root.tables.isdisjoint(sources):

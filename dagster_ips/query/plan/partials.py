@@ -28,7 +28,7 @@ class Measure:
     filter: Expression | None
 
     def counts_values_of(self, other: Measure) -> bool:
-        """Whether this counts the values in another measure, and so tells when that one is NULL."""
+        """Whether this measure counts the other's non-NULL inputs, and so shows when the other is NULL."""
         is_same_filter = self.filter is other.filter or bool(
             self.filter and other.filter and self.filter.is_same(other.filter)
         )
@@ -36,20 +36,20 @@ class Measure:
 
 
 def measures_of(node: Operator) -> dict[int, Measure] | None:
-    """By column id, the measures of an aggregate all of whose results can be combined."""
+    """An aggregate's measures by column id, or `None` unless all of them can be merged with a change."""
     if not isinstance(node, Aggregate) or len(node.keys[0]) < len({column.id for column in node.groups}):
         return None
     if any(storable_form(column.type) != column.type for column in node.groups):
         return None
     found = {}
     for column, expression in zip(node.output[len(node.groups) :], node.measures, strict=True):
-        java, kind = expression.java, column.type
+        java, data_type = expression.java, column.type
         function = Expression(java.aggregateFunction())
         if function.kind not in _ROLES or java.isDistinct() or len(function.children) != 1:
             return None
-        if function.java.prettyName().startswith("try_") or is_nested(kind) or is_collated(kind):
+        if function.java.prettyName().startswith("try_") or is_nested(data_type) or is_collated(data_type):
             return None
-        if not is_storable(kind):
+        if not is_storable(data_type):
             return None
         role, (argument,) = _ROLES[function.kind], function.children
         condition = Expression(java.filter().get()) if java.filter().isDefined() else None
@@ -67,7 +67,10 @@ def measures_of(node: Operator) -> dict[int, Measure] | None:
 def split(
     node: Aggregate, measures: Mapping[int, Measure], store: Callable[[Operator], Operator]
 ) -> Operator:
-    """The same rows, finished from stored partial results. `store` gives the scan of their state table."""
+    """Rewrite an aggregate as a projection over stored partial results, such as a sum and a count.
+
+    `store` makes an operator a state table, and returns the scan of that table.
+    """
     catalyst, (child,) = node.catalyst, node.children
     new, groups = catalyst.expression_class, [column.java for column in node.groups]
     if not groups:
@@ -120,8 +123,8 @@ def split(
 
 def _summed_for_average(catalyst: Catalyst, argument: Expression) -> Java:
     """Spark sums integers as doubles for an average. As decimals they can be subtracted again exactly."""
-    kind = catalyst.type_of(argument)
-    if iceberg_type(kind) not in ("int", "long"):
+    data_type = catalyst.type_of(argument)
+    if iceberg_type(data_type) not in ("int", "long"):
         return argument.java
     return catalyst.cast(argument.java, catalyst.java_type(T.DecimalType(20, 0)))
 
@@ -130,9 +133,8 @@ def _finish(
     catalyst: Catalyst, column: Column, expression: Expression, measure: Measure, stored: list[Column]
 ) -> Java:
     values = [each.java for each in stored]
-    if (
-        measure.role in ("average", "count", "rows") and values[-1].nullable()
-    ):  # No state row is a count of 0.
+    # With no row in the state table, the count is 0.
+    if measure.role in ("average", "count", "rows") and values[-1].nullable():
         zero = catalyst.cast(catalyst.literal(0), values[-1].dataType())
         values[-1] = catalyst.expression_class("Coalesce")(catalyst.seq([values[-1], zero]))
     value = _average(catalyst, expression, *values) if measure.role == "average" else values[0]

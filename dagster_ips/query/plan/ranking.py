@@ -11,7 +11,7 @@ _ONLY_FIRST = {"EqualTo": 1, "LessThanOrEqual": 1, "LessThan": 2}
 
 
 def descending_row_number(node: Operator) -> tuple[int, list[int]] | None:
-    """If a window gives only `row_number`, with NULLs last: that column's id, and those of its order."""
+    """The ids of the result and order columns, if a window is only a `row_number` by `DESC NULLS LAST`."""
     if node.name != "Window" or not isinstance(node, Grouped):
         return None
     windows, keys = items(node.java.windowExpressions()), node.keys[0]

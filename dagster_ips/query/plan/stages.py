@@ -43,13 +43,13 @@ class Method(Enum):
     MERGE = auto()
     """Combine the aggregate of the change with the stored one."""
     LATEST = auto()
-    """Let the changed rows compete with the stored row of their key."""
+    """Keep the latest of each key's changed rows and its stored row."""
     RECOMPUTE = auto()
     """Recompute the groups that changed."""
     FINISH = auto()
     """Run the whole stage again. It reads only state tables."""
     DECLARED = auto()
-    """Hand the query's change to the declared strategy's writer, as the target is more than the query."""
+    """Pass the query's change to the declared strategy's writer, which transforms it further."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,11 +63,11 @@ class Stage:
     measures: Mapping[int, Measure] = field(default_factory=dict)
     """By position in the output."""
     frame: Frame | None = None
-    """If it is given, the last key is the window's order, and is recomputed in ranges."""
+    """A window's range frame. The last key is then the window's order column, and is recomputed in ranges."""
     latest_by: Sequence[int] = ()
-    """The positions of the columns by which a row of `LATEST` wins."""
+    """Under `LATEST`, the positions of the columns that decide which row is the latest."""
     columns: Sequence[Expression] = ()
-    """Under `LATEST`, the output over `input`."""
+    """Under `LATEST`, each output column as an expression over `input`."""
     purpose: str = ""
     """Why a state table is needed."""
 
@@ -90,7 +90,7 @@ class Stage:
 def cut_into_stages(
     root: Operator, *, has_own_writer: bool = False, lookups: Set[str] = frozenset()
 ) -> list[Stage]:
-    """Each stage reads only the tables of those before it. The last one is the target's.
+    """The stages in dependency order. The last one writes the target.
 
     Args:
         root: The query.
@@ -103,8 +103,10 @@ def cut_into_stages(
         """Make the operator's rows a state table, and return the scan that stands for it."""
         if any(storable_form(column.type) != column.type for column in node.output):
             return _through_storable_form(node, lambda encoded: store(encoded, purpose))
-        types = [kind for c in node.output for kind in (c.type, *(member for _, member in parts(c.type)))]
-        if unfit := [kind.simpleString() for kind in types if not is_storable(kind)]:
+        types = [
+            data_type for c in node.output for data_type in (c.type, *(member for _, member in parts(c.type)))
+        ]
+        if unfit := [data_type.simpleString() for data_type in types if not is_storable(data_type)]:
             raise NeverIncremental(f"{purpose} needs a state table, and Iceberg cannot store a {unfit[0]}")
         if not node.output:
             node = builder.project([node.catalyst.alias(node.catalyst.literal(True), "row")], node)
@@ -140,7 +142,7 @@ def cut_into_stages(
         return Stage(root=node, method=method, input=node)
 
     def exact(node: Operator) -> Operator:
-        """The same rows, from operators whose change can be derived exactly."""
+        """Add state tables where needed, so that the operator's change can be derived exactly."""
         top = node
         while top.name == "Filter":  # Only the rows that pass need storing.
             (top,) = top.children
@@ -158,7 +160,7 @@ def cut_into_stages(
         return replace(node, children=tuple(children))
 
     def over_stored_inputs(node: Operator) -> Operator:
-        """An operator that needs all of its input, with that input in state tables."""
+        """Make an operator that needs all its input rows, such as a limit, read them from state tables."""
         children = []
         for child in node.children:
             if _keeps_order(child):
@@ -189,13 +191,13 @@ def _through_storable_form(node: Operator, store: Callable[[Operator], Operator]
     """The operator's rows from a state table, which holds each column in its `storable_form`."""
     catalyst, encoded, decoded = node.catalyst, [], []
     for column in node.output:
-        kind = storable_form(column.type)
-        if kind == column.type:
+        data_type = storable_form(column.type)
+        if data_type == column.type:
             encoded.append(column.java)
             decoded.append(column.java)
         else:
             stored = catalyst.alias(
-                catalyst.cast(column.java, catalyst.java_type(kind).asNullable()), column.name
+                catalyst.cast(column.java, catalyst.java_type(data_type).asNullable()), column.name
             )
             value = catalyst.cast(stored.toAttribute(), column.java.dataType().asNullable())
             encoded.append(stored)
@@ -204,7 +206,7 @@ def _through_storable_form(node: Operator, store: Callable[[Operator], Operator]
 
 
 def _instability(node: Operator) -> str | None:
-    """What may give another result on the same rows: the operator, or a limit that is computed with it."""
+    """The name of what is non-deterministic in the operator, including a limit below it, or `None`."""
     if not isinstance(node, Grouped):
         return None
     return node.instability or ("limit" if node.has_one_group and _is_over_limit(node) else None)
@@ -223,15 +225,15 @@ def _label(node: Operator) -> str:
     )
 
 
-def _below(node: Operator, kind: type[Operator]) -> Operator:
-    """The first operator on the way down that is not of this kind."""
-    while isinstance(node, kind):
+def _below(node: Operator, operator_type: type[Operator]) -> Operator:
+    """The first operator on the way down that is not of this type."""
+    while isinstance(node, operator_type):
         (node,) = node.children
     return node
 
 
 def _is_one_row(node: Operator) -> bool:
-    """Whether it only combines aggregates with no keys."""
+    """Whether the operator only projects and joins aggregates with no keys."""
     top = _below(node, RowWise)
     return (
         all(map(_is_one_row, top.children))
@@ -266,7 +268,7 @@ def _push(node: Operator, expressions: Mapping[int, Expression]) -> dict[int, Ex
 
 
 def _merging(root: Operator, top: Operator, measures: Mapping[int, Measure]) -> Stage | None:
-    """A merge, if the output is an aggregate's keys and combinable measures, and nothing more."""
+    """A `MERGE` stage, if the output is exactly an aggregate's keys and mergeable measures."""
     assert isinstance(top, Aggregate)
     node, columns = root, dict(enumerate[Expression](root.output))
     while node is not top:
@@ -284,7 +286,7 @@ def _merging(root: Operator, top: Operator, measures: Mapping[int, Measure]) -> 
 
 
 def _latest(root: Operator, top: Operator) -> Stage | None:
-    """The shape of `MergeRows`: the first row of each key in a descending order, with its columns plain."""
+    """A `LATEST` stage, if the query only selects columns of each key's first row in descending order."""
     ranking = descending_row_number(top)
     if ranking is None or root.volatile:
         return None
@@ -314,7 +316,7 @@ def _latest(root: Operator, top: Operator) -> Stage | None:
 
 
 def _recomputing(root: Operator) -> Stage | None:
-    """Recomputing by the output columns that the groups at the top of the query do not straddle."""
+    """A `RECOMPUTE` stage, keyed by the output columns that are constant within each of the top groups."""
     node, stage = root, None
     keys: dict[int, Expression] = {i: c for i, c in enumerate(root.output) if builder.is_key_type(c)}
     while len(node.children) == 1:
@@ -322,7 +324,7 @@ def _recomputing(root: Operator) -> Stage | None:
         if stage and (len(pushed) < len(keys) or measures_of(node)):
             break
         if isinstance(node, Grouped):
-            # A stored row could not be found by a key that comes out differently the next time.
+            # A non-deterministic key could not find its stored row again.
             pushed = {
                 i: key
                 for i, key in pushed.items()

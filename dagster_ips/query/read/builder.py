@@ -31,7 +31,7 @@ from dagster_ips.reasons import NotIncremental
 from dagster_ips.spark.types import can_be_key, is_collated
 
 ORDERING = ("Sort", "Repartition", "RepartitionByExpression", "RebalancePartitions")
-"""These change no row."""
+"""Operators that only reorder or repartition rows."""
 LIMITS = ("GlobalLimit", "LocalLimit", "Offset")
 _GROUPED_MAPS = ("FlatMapGroupsInPandas", "FlatMapGroupsInArrow")
 _COGROUPED_MAPS = ("FlatMapCoGroupsInPandas", "FlatMapCoGroupsInArrow")
@@ -55,7 +55,7 @@ def build(catalyst: Catalyst, java: Java, *children: Operator) -> Operator:
     name, output = java.nodeName(), catalyst.output_of(java)
     inputs = [column for child in children for column in child.output]
     try:
-        kind, details, settings = _classify(catalyst, name, java, children, inputs)
+        operator_type, details, settings = _classify(catalyst, name, java, children, inputs)
     except NotIncremental as unknown:
         return Opaque(
             catalyst=catalyst, name=name, java=java, output=output, children=children, why=unknown.why
@@ -64,7 +64,7 @@ def build(catalyst: Catalyst, java: Java, *children: Operator) -> Operator:
     expressions = expressions_text(catalyst, java)
     details["text"] = digest([name, settings, types, expressions])
     details["only_renames"] = name == "Project" and expressions == list(range(len(inputs)))
-    return kind(catalyst=catalyst, name=name, java=java, output=output, children=children, **details)
+    return operator_type(catalyst=catalyst, name=name, java=java, output=output, children=children, **details)
 
 
 def project(named: Sequence[Java], child: Operator) -> Operator:
@@ -83,7 +83,7 @@ def aggregate(groups: Sequence[Java], measures: Sequence[Java], child: Operator)
 def _classify(
     catalyst: Catalyst, name: str, java: Java, children: Sequence[Operator], inputs: Sequence[Column]
 ) -> tuple[type[Operator], dict[str, Any], object]:
-    """The operator's class, its own fields, and what else than its expressions decides its result."""
+    """The operator's class, its own fields, and any other setting that affects its result."""
     if name == "Project":
         named = map(Expression, items(java.projectList()))
         aliases = {each.java.exprId().id(): each.children[0] for each in named if each.kind == "Alias"}
@@ -125,13 +125,16 @@ def _classify(
 
 
 def is_key_type(column: Column) -> bool:
-    """A filter on a collated key would not mean the same in Iceberg, and sessions merge as rows arrive."""
+    """Whether groups can be found by this column.
+
+    Iceberg's filters ignore collation, and a session window's bounds change as rows arrive.
+    """
     is_session = "spark.sessionWindow" in column.metadata
     return can_be_key(column.type) and not is_collated(column.type) and not is_session
 
 
 def _key_columns(expressions: Java, inputs: Sequence[Column]) -> Keys:
-    """Those that can be keys. Leaving one out only makes the groups larger."""
+    """The columns among the expressions that can be keys. Leaving one out only makes the groups larger."""
     given = [Expression(each) for each in items(expressions)]
     ids = {e.id for e in given if e.id is not None and not e.java.metadata().contains("spark.sessionWindow")}
     return tuple({c.id: c for c in inputs if c.id in ids and is_key_type(c)}.values())
@@ -162,10 +165,10 @@ def _map_keys(count: int, children: Sequence[Operator]) -> tuple[Keys, ...]:
 def _join(
     catalyst: Catalyst, java: Java, children: Sequence[Operator]
 ) -> tuple[type[Operator], dict[str, Any], object]:
-    kind = java.joinType().productPrefix()
-    if kind not in _JOIN_TYPES:
-        raise NotIncremental(f"it has a join of the type {kind}, whose change cannot be derived")
-    how, (left, right), found = _JOIN_TYPES[kind], children, []
+    join_type = java.joinType().productPrefix()
+    if join_type not in _JOIN_TYPES:
+        raise NotIncremental(f"it has a join of the type {join_type}, whose change cannot be derived")
+    how, (left, right), found = _JOIN_TYPES[join_type], children, []
     for term in conjuncts(Expression(java.condition().get())) if java.condition().isDefined() else ():
         if term.kind in ("EqualTo", "EqualNullSafe"):
             for a, b in (term.children, term.children[::-1]):

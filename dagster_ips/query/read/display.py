@@ -21,7 +21,7 @@ def without_strings(text: str) -> str:
 
 
 def shown(expressions: Iterable[Expression], root: Operator) -> str:
-    """A column that Spark has named for itself is shown as the expression behind it."""
+    """The expressions as text. A column with a name that Spark generated is shown as its definition."""
 
     def text(expression: Expression) -> str:
         if expression.id is None:

@@ -1,4 +1,4 @@
-"""Find the tables that a function reads by name, past its arguments."""
+"""Find the tables that a function reads by name, as with `spark.table`, instead of through its arguments."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from dagster_ips.spark import session
 def tables_read_by_name(rows: DataFrame) -> set[tuple[str, str]]:
     """Each Iceberg table that is read at the head of a branch: its full name in lower case, and the branch.
 
-    The library's own reads name a snapshot, so they are not among these. Spark Connect shows none.
+    The library's own reads name a snapshot, so they are left out. Under Spark Connect the result is empty.
     """
     if session.is_connect(rows.sparkSession):
         return set()

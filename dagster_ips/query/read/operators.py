@@ -1,4 +1,4 @@
-"""A query as a tree of operators, each of which knows what a filter above it means for its inputs."""
+"""A query as a tree of operators, each of which knows how to push a filter down to its inputs."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from dagster_ips.spark.types import content_order, has_floats
 
 Keys = tuple[Expression, ...]
 STATE_PREFIX = "state "
-"""Starts the name of a state table in a query. No parameter of a function can be named so."""
+"""The prefix of a state table's name in a query. The space keeps it from matching a parameter's name."""
 _MAX_PUSHED_NODES = 200
 
 
@@ -21,14 +21,14 @@ _MAX_PUSHED_NODES = 200
 class Operator:
     catalyst: Catalyst
     name: str
-    """Catalyst's name for it."""
+    """Catalyst's name for the node."""
     java: Java
     output: tuple[Column, ...]
     children: tuple[Operator, ...] = ()
     text: str = ""
-    """What it computes from its children, with columns by position. The digest is made from this."""
+    """What the operator computes, with columns by position. The query's digest is made from this."""
     only_renames: bool = False
-    """It passes each of its child's columns on, in order."""
+    """Whether the operator only passes on all its child's columns, in order."""
 
     @cached_property
     def ids(self) -> frozenset[int]:
@@ -36,7 +36,7 @@ class Operator:
 
     @cached_property
     def references(self) -> frozenset[int]:
-        """The ids of the columns that its own expressions use."""
+        """The ids of the columns that the operator's own expressions use."""
         return references_of(self.java)
 
     def walk(self) -> Iterator[Operator]:
@@ -52,12 +52,12 @@ class Operator:
 
     @cached_property
     def tables(self) -> frozenset[str]:
-        """The names of the tables that it reads."""
+        """The names of the tables that the operator and its descendants read."""
         return frozenset(node.table for node in self.walk() if isinstance(node, Scan))
 
     @property
     def is_from_state(self) -> bool:
-        """Whether it reads no source and no lookup."""
+        """Whether the operator reads no source and no lookup, but at most state tables."""
         return all(name.startswith(STATE_PREFIX) for name in self.tables)
 
     @property
@@ -97,7 +97,7 @@ class Opaque(Operator):
     """An operator that is not known here, or a table that is not one of the function's arguments."""
 
     why: str
-    """Speaks of the query as "it"."""
+    """The reason, for a message. The text refers to the query as "it"."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -105,7 +105,7 @@ class RowWise(Operator):
     """Gives each input row's output from that row alone: a filter, a projection, an explode."""
 
     definitions: Mapping[int, Expression] = field(default_factory=dict)
-    """By id, the expression behind each column that it computes from one input row alone."""
+    """By column id, the expression that computes the column from an input row."""
     stamps: frozenset[int] = frozenset()
     """The ids of the literals that have another value in each run, such as the run's id."""
 
@@ -175,7 +175,7 @@ class Join(Operator):
 
     @property
     def outer_side(self) -> int:
-        """A side each of whose rows gives its output by itself, given all of the other side."""
+        """The side whose rows can be joined one at a time, each against the whole other side."""
         return 1 if self.how == "right" else 0
 
     def push_down(self, expression: Expression, child: int) -> Expression | None:
@@ -185,7 +185,7 @@ class Join(Operator):
 
 @dataclass(frozen=True)
 class Frame:
-    """How far a window's range frames reach along its order, in the units in which Iceberg stores it."""
+    """How far a window's range frames extend below and above a row, in Iceberg's units for `order`."""
 
     order: Column
     below: int
@@ -197,9 +197,9 @@ class Grouped(Operator):
     """Gives each group's output from that group's rows: an aggregate, a window, a full join, a limit."""
 
     keys: tuple[Keys, ...]
-    """For each child, expressions that no group straddles. With none, all rows are one group."""
+    """For each child, expressions that are constant within a group. With none, all rows are one group."""
     instability: str | None = None
-    """What in it may give another result on the same rows, such as `row_number` among ties."""
+    """The name of a function in the operator whose result depends on row order, such as `row_number`."""
     frame: Frame | None = None
 
     @property
@@ -218,7 +218,7 @@ class Grouped(Operator):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Aggregate(Grouped):
-    """Its output is the columns that it groups by, and then one column for each measure."""
+    """The output is the grouping columns, and then one column for each measure."""
 
     measures: tuple[Expression, ...]
 
@@ -242,7 +242,7 @@ class FullJoin(Grouped):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class GroupedMap(Grouped):
-    """`applyInPandas` and its like. Nothing ties its output to its keys."""
+    """`applyInPandas` and similar. The UDF may return any keys, so no filter can be pushed below it."""
 
     def push_down(self, expression: Expression, child: int) -> Expression | None:
         return None

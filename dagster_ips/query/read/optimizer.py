@@ -1,5 +1,8 @@
-"""Optimize a query as far as that simplifies it: SQL and DataFrame code then look alike, comma joins have
-keys, and subqueries and set operations are joins."""
+"""Normalize a query with Spark's optimizer.
+
+Afterwards SQL and DataFrame code look alike, comma joins have keys, and subqueries and set operations are
+joins.
+"""
 
 from __future__ import annotations
 
@@ -30,7 +33,7 @@ _EXCLUDED_RULES = (
     "MergeSubplans",
     "RemoveLiteralFromGroupExpressions",
 )
-# The same, but Spark's setting cannot exclude them.
+# More such rules, which `spark.sql.optimizer.excludedRules` cannot exclude.
 _SKIPPED_RULES = (
     "ExtractGroupingPythonUDFFromAggregate",
     "ExtractPythonUDFFromAggregate",
@@ -43,7 +46,7 @@ _SETTINGS = {
     "spark.sql.debug.maxToStringFields": str(2**31 - 1),
 }
 _LEAST_DRAWN_SEED = 10**9
-"""A smaller seed was typed by the user. Spark draws its own from all 64-bit integers."""
+"""A smaller seed is assumed to be the user's, as Spark picks its own from all 64-bit integers."""
 
 
 @contextmanager
@@ -131,7 +134,7 @@ def _stand_ins_for_time(catalyst: Catalyst) -> dict[Java, Java]:
 def _batches(catalyst: Catalyst, excluded_rules: str | None) -> list[tuple[int, Java]]:
     """The session's own rules in their own order: each batch's greatest number of passes, and its rules.
 
-    Spark leaves out the `excluded_rules` by itself. Here they are only the key of the cache.
+    Spark applies `excluded_rules` itself. The argument is only the cache key.
     """
 
     def is_wanted(rule: Java) -> bool:

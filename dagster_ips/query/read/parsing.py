@@ -1,4 +1,4 @@
-"""Read the user's function as a tree of operators. This is the way into the package."""
+"""Read the user's function as a tree of operators. This module is the package's entry point."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from dagster_ips.reasons import NotIncremental
 from dagster_ips.spark import session
 
 _DIGEST_VERSION = 2
-"""Raise it with any change that gives the same query another digest."""
+"""Increment this with any change that gives the same query another digest."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class ParsedQuery:
 
     @property
     def digest(self) -> str | None:
-        """`None` if an operator or a JVM's UDF is opaque, as an edit of it would not show."""
+        """The query's digest, or `None` if an edit could go unnoticed in an opaque operator or a JVM UDF."""
         if any(isinstance(node, Opaque) for node in self.root.walk()) or jvm_functions(self.root):
             return None
         return digest([query_digest(self.root), [name.lower() for name in self.output.columns]])
@@ -52,13 +52,13 @@ class ParsedQuery:
 
 
 def engine(spark: SparkSession) -> str:
-    """What else than the query can change its digest."""
+    """The versions that can change a query's digest even though the query is the same."""
     return f"Spark {spark.version}, Python {PYTHON_VERSION}, digest {_DIGEST_VERSION}"
 
 
 @contextmanager
 def unreadable_on_error() -> Iterator[None]:
-    """Any failure to read a query only means that it must be run as it is."""
+    """Turn a failure to read a query into `NotIncremental`, as the query may still run unchanged."""
     try:
         yield
     except (NotIncremental, IPSError):

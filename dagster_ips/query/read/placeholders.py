@@ -11,7 +11,7 @@ from dagster_ips.jvm.catalyst import Catalyst, Java, items
 
 
 class Placeholders:
-    """One DataFrame for each table. The optimizer cannot see into them, and running one fails at once."""
+    """One DataFrame for each table. The optimizer cannot tell that they are empty, and any action fails."""
 
     def __init__(self, catalyst: Catalyst, schemas: Mapping[str, T.StructType]) -> None:
         self.catalyst = catalyst
@@ -32,7 +32,7 @@ class Placeholders:
 
     @contextmanager
     def leaving_no_view(self) -> Iterator[None]:
-        """Drop the temporary views that the function makes of them, as `createTempView` replaces none."""
+        """Drop the function's temporary views of placeholders, or its next `createTempView` would fail."""
         views = self.catalyst.session.sessionState().catalog()
         before = set(items(views.getTempViewNames()))
         try:
@@ -48,7 +48,7 @@ class Placeholders:
 
     @property
     def were_run(self) -> bool:
-        """Whether an action was tried on one, even if the function swallowed the error."""
+        """Whether the function ran an action on a placeholder, even if it caught the error."""
         rdd_class = self._witness.getClass().getSuperclass()
         cached = rdd_class.getDeclaredField("partitions_")
         cached.setAccessible(True)

@@ -1,4 +1,4 @@
-"""Read an optimized plan as a tree of operators, in a normal form that leaves the change rules few cases.
+"""Read an optimized plan as a tree of operators, in a normal form that keeps the change rules simple.
 
 An aggregate groups by columns and gives only its keys and measures; a projection above it does the rest.
 A scalar subquery is a join with a one-row input. A scan has only the columns that the query uses.
@@ -65,7 +65,9 @@ def read_plan(catalyst: Catalyst, plan: Java, placeholders: Placeholders) -> Ope
         for subquery in subqueries:
             is_plain = subquery.kind == "ScalarSubquery" and not subquery.children
             if not is_plain or (java.nodeName() == "Join" and java.joinType().productPrefix() == "FullOuter"):
-                raise NotIncremental(f"it has a subquery in its {java.nodeName()} that is no join")
+                raise NotIncremental(
+                    f"it has a subquery in its {java.nodeName()} that cannot be rewritten as a join"
+                )
             value = _one_value(read(subquery.java.plan()))
             children[side], values[subquery.java] = (
                 builder.join_all(children[side], value, "cross"),
@@ -133,13 +135,13 @@ def _leaf(
         content = java.start(), java.end(), java.step()
     elif name == "LocalRelation" or (name == "LogicalRDD" and _is_from_driver(java.rdd())):
         rows = catalyst.to_frame(java, output)
-        if name == "LogicalRDD":  # Computing it again might give other rows than were digested.
+        if name == "LogicalRDD":  # Recomputing the RDD might give rows that differ from the digest.
             rows = materialize(rows)
             java = catalyst.to_plan(rows, output)
         texts = rows.selectExpr(*(f"CAST({c} AS STRING)" for c in rows.columns), "to_json(struct(*))")
         content = sorted(map(repr, map(tuple, texts.limit(_MAX_CONSTANT_ROWS + 1).collect())))
         if len(content) > _MAX_CONSTANT_ROWS:
-            return outside(why=f"it holds over {_MAX_CONSTANT_ROWS:,} rows of its own. Make them a lookup")
+            return outside(why=f"it has over {_MAX_CONSTANT_ROWS:,} inline rows. Put them in a lookup table")
     elif name == "UnionLoopRef":
         return outside(why="it uses WITH RECURSIVE, whose change cannot be derived")
     elif name != "OneRowRelation":

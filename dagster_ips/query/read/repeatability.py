@@ -1,7 +1,7 @@
 """Find the values that may come out differently when they are computed again from the same row.
 
-Spark's `deterministic` flag does not settle that. Every UDF has the flag unless its author clears it, and
-so does `aes_encrypt`, which draws a random initialization vector.
+Spark's `deterministic` flag is not enough. Every UDF has the flag unless its author clears it, and so does
+`aes_encrypt`, which uses a random initialization vector.
 """
 
 from __future__ import annotations
@@ -17,11 +17,11 @@ from dagster_ips.query.read.operators import Aggregate, FullJoin, Join, Operator
 from dagster_ips.spark.session import is_connect
 
 _Test = Callable[[Catalyst, Java], bool]
-"""Tells something of a Scala sequence of plans or expressions."""
+"""A predicate on a Scala sequence of plans or expressions."""
 
 
 def is_unrepeatable(catalyst: Catalyst, expression: Expression) -> bool:
-    """Whether the expression calls a UDF, or encrypts at random."""
+    """Whether the expression calls a UDF, or `aes_encrypt` with a random initialization vector."""
     return expression.id is None and _is_unrepeatable(catalyst, catalyst.seq([expression.java]))
 
 
@@ -30,17 +30,17 @@ def has_unrepeatable_function(root: Operator) -> bool:
 
 
 def unrepeatable_columns(root: Operator) -> frozenset[int]:
-    """The ids of the columns, at any depth, that come from a UDF or from encryption at random."""
+    """The ids of the columns, at any depth, that come from a UDF or from randomized encryption."""
     return _columns_from(root, _is_unrepeatable)
 
 
 def encrypted_columns(root: Operator) -> frozenset[int]:
-    """The ids of the columns that are encrypted at random, and so are known to differ each time."""
+    """The ids of the columns that come from randomized encryption, and so are known to differ each time."""
     return _columns_from(root, _encrypts_at_random)
 
 
 def drawn_columns(root: Operator) -> frozenset[int]:
-    """The ids of the operator's columns that are known to be random. The clock is not."""
+    """The ids of the operator's columns that are known to be random. The current time does not count."""
     drawn = root.ids & encrypted_columns(root)
     if root.volatile:
         drawn |= root.volatile & _columns_from(root, lambda _, trees: _any_is_nondeterministic(trees))
@@ -57,9 +57,9 @@ def repeats_rows(node: Operator, child: int) -> bool:
 def is_change_exact(node: Operator, lookups: Set[str] = frozenset()) -> bool:
     """Whether the operator's change holds only rows that were really added and removed.
 
-    When both sides of a join change, it finds the unchanged rows by cancelling the removed rows against the
-    old ones. Rows do not cancel if a value differs each time that it is computed. The change then only
-    shows which keys to recompute. A side that reads only `lookups` never changes.
+    When both sides of a join change, its unchanged rows are found by subtracting the removed rows from the
+    old rows. Rows with a non-deterministic value do not cancel, so the change then only shows which keys to
+    recompute. A side that reads only `lookups` never changes.
     """
     outer_sides = [
         each.children[each.outer_side]
@@ -120,7 +120,7 @@ def _is_unrepeatable(catalyst: Catalyst, trees: Java) -> bool:
 
 
 def _encrypts_at_random(catalyst: Catalyst, trees: Java) -> bool:
-    """`aes_encrypt` does, unless its mode is ECB or it is given an initialization vector."""
+    """Whether `aes_encrypt` is called with no initialization vector, in a mode other than ECB."""
     for call in catalyst.find(trees, "objects.StaticInvoke"):
         if call.functionName() == "aesEncrypt":
             mode, vector = (Expression(call.arguments().apply(i)) for i in (2, 4))
@@ -133,7 +133,7 @@ def _encrypts_at_random(catalyst: Catalyst, trees: Java) -> bool:
 def _columns_from(root: Operator, test: _Test) -> frozenset[int]:
     """The ids of the columns that are computed from an expression that passes the test.
 
-    A column of a state table is not among them: its values are stored, and never computed again.
+    A state table's columns are left out: their values are stored, and never computed again.
     """
     catalyst = root.catalyst
     if not test(catalyst, catalyst.seq([root.java])):

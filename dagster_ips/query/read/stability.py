@@ -15,10 +15,10 @@ _RANKS = {"Rank", "DenseRank", "PercentRank", "CumeDist"}
 
 
 def aggregate_instability(catalyst: Catalyst, measure: Expression) -> str | None:
-    """The function's name, unless it is known to be stable."""
+    """The aggregate function's name, or `None` if its result is known not to depend on row order."""
     function = function_of(measure)
     types = [catalyst.type_of(argument) for argument in function.children]
-    is_exact = not any(has_floats(kind) or is_collated(kind) for kind in types)
+    is_exact = not any(has_floats(each) or is_collated(each) for each in types)
     # Spark sums a decimal's average as decimals, and any other as doubles.
     is_decimal_average = function.kind == "Average" and iceberg_type(types[0]).startswith("decimal")
     if function.kind == "Count" or is_decimal_average or (function.kind in _EXACT_AGGREGATES and is_exact):
@@ -30,7 +30,7 @@ def window_instability(catalyst: Catalyst, window: Expression) -> str | None:
     function, frame = Expression(window.java.windowFunction()), window.java.windowSpec().frameSpecification()
     if function.kind in _RANKS:
         return None
-    # A frame of rows ends among ties, whose order is arbitrary.
+    # A ROWS frame can end among tied rows, whose order is arbitrary.
     if function.kind != "AggregateExpression" or not (_is_range(frame) or frame.isUnbounded()):
         inner = function.java.aggregateFunction() if function.kind == "AggregateExpression" else function.java
         return str(inner.prettyName())
@@ -60,13 +60,16 @@ def bounded_frame(
             if offset is None:
                 return None
             offsets.append(offset if orders[0].isAscending() else -offset)
-    # A day of the calendar is longer or shorter where the clocks change.
+    # Daylight saving time makes a calendar day longer or shorter than 24 hours.
     slack = MICROS_PER_DAY if iceberg_type(order.type) == "timestamptz" and not is_utc(catalyst.spark) else 0
     return Frame(order, below=slack - min(offsets), above=slack + max(offsets))
 
 
 def by_time(frame: Frame | None, below: Operator) -> Frame | None:
-    """A DataFrame's frame is ordered by a count of days or seconds. This orders it by the time itself."""
+    """Convert a frame over a number of days or seconds into a frame over the date or timestamp itself.
+
+    The DataFrame API's `rangeBetween` takes only numbers, so users order by `unix_date` or a cast.
+    """
     count = below.definitions.get(frame.order.id) if frame and isinstance(below, RowWise) else None
     if frame is None or count is None or count.kind not in ("UnixDate", "Cast"):
         return frame
@@ -82,15 +85,15 @@ def _is_range(frame: Java) -> bool:
     return bool(frame.frameType().sql() == "RANGE")
 
 
-def _offset(end: Expression, kind: str) -> int | None:
+def _offset(end: Expression, order_type: str) -> int | None:
     if end.kind.startswith("CurrentRow"):
-        return 0 if kind in ("int", "long", "date", "timestamp", "timestamptz") else None
+        return 0 if order_type in ("int", "long", "date", "timestamp", "timestamptz") else None
     if end.kind != "Literal" or type(value := end.java.value()) is not int:
         return None
     unit = str(end.java.dataType().getClass().getSimpleName())
     if unit == "DayTimeIntervalType":
-        if kind == "date":
+        if order_type == "date":
             return value // MICROS_PER_DAY if value % MICROS_PER_DAY == 0 else None
-        return value if kind in ("timestamp", "timestamptz") else None
+        return value if order_type in ("timestamp", "timestamptz") else None
     is_integer = unit in ("ByteType$", "ShortType$", "IntegerType$", "LongType$")
-    return value if is_integer and kind in ("int", "long", "date") else None
+    return value if is_integer and order_type in ("int", "long", "date") else None

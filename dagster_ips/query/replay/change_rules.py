@@ -28,11 +28,15 @@ def change_of(evaluation: Evaluation, node: Operator) -> Delta | None:
     """`None` if the operator's rows are known to be the same as before."""
     if isinstance(node, Scan):
         change = evaluation.tables[node.table].change(node.columns)
-        return change and change.map(lambda rows: rows.toDF(*column_names(len(node.columns))))
+        if change is None:
+            return None
+        return change.map(lambda rows: rows.toDF(*column_names(len(node.columns))))
     if isinstance(node, RowWise):
         below = _below_row_wise(node)
         change = change_of(evaluation, below)
-        return change and change.map(lambda rows: evaluation.replay_above(node, below, rows))
+        if change is None:
+            return None
+        return change.map(lambda rows: evaluation.replay_above(node, below, rows))
     changes = [change_of(evaluation, child) for child in node.children]
     if isinstance(node, Join):
         changes = list(map(_netted_if_from_state, node.children, changes))
@@ -53,7 +57,7 @@ def _below_row_wise(node: Operator) -> Operator:
 
 
 def _netted_if_from_state(node: Operator, change: Delta | None) -> Delta | None:
-    """Partial results often change where the value that is finished from them does not."""
+    """Cancel equal rows from a state table. An average's sum and count can change while it stays the same."""
     return change.net_or_none()[0] if node.is_from_state and change and change.removed is not None else change
 
 
@@ -78,7 +82,7 @@ def _union_change(evaluation: Evaluation, node: Union, changes: list[Delta | Non
 
 
 def _computed(node: Operator, change: Delta) -> Delta:
-    """For a change that is read twice. Only one that comes out of a join is dear to compute again."""
+    """Materialize a change that is read twice, if a join or a union makes it expensive to recompute."""
     return change.materialized() if isinstance(_below_row_wise(node), Join | Union) else change
 
 
@@ -123,7 +127,7 @@ def _keys_of(
 
 
 def _join_change(evaluation: Evaluation, join: Join, changes: list[Delta | None]) -> Delta | None:
-    """The outer side's change with its partners, and the inner side's change with the rows that stayed."""
+    """Join the outer side's change to the inner side, and the inner side's change to unchanged outer rows."""
     outer, inner = join.outer_side, 1 - join.outer_side
     outer_change, inner_change = changes[outer], changes[inner]
 
@@ -161,7 +165,8 @@ def _join_change(evaluation: Evaluation, join: Join, changes: list[Delta | None]
         if join.how == "inner":
             parts.append(inner_change.map(lambda rows: joined(stayed, rows)))
         else:
-            # Whether a row has a partner depends on all of the inner side, so it is joined before and after.
+            # Whether an outer row has a match depends on the whole inner side, so join it to both the old and
+            # the new version.
             stayed, same_keys = materialize(stayed), wanted and Restriction(join.keys[inner], wanted.keys)
             parts.append(with_inner_side([stayed, stayed], same_keys).net_or_none()[0])
     return _total(parts)

@@ -1,4 +1,4 @@
-"""Compute an operator's rows, before or after a batch, reading only what some keys need."""
+"""Compute an operator's rows before or after a batch, reading only the rows that the given keys need."""
 
 from __future__ import annotations
 
@@ -36,13 +36,13 @@ class Table(Protocol):
 
     @property
     def size(self) -> int:
-        """Its rows, as far as metadata tells."""
+        """The table's row count, from metadata."""
 
     def is_small(self, *, is_largest: bool) -> bool:
-        """Whether reading all of it costs less than a job to find which part is needed."""
+        """Whether reading the whole table costs less than a Spark job to find the keys that are needed."""
 
     def read(self, version: Version, bounds: Bounds) -> DataFrame:
-        """All its rows. The caller filters them by `bounds`, which are given to count what is read."""
+        """All the table's rows. The caller applies `bounds`, which are passed only to count what is read."""
 
     def change(self, columns: Sequence[str]) -> Delta | None:
         """The change in these columns, or `None` if there is none.
@@ -66,7 +66,7 @@ class Evaluation:
         return node.catalyst.to_frame(node.catalyst.emptied(node.java), node.output)
 
     def replay(self, node: Operator, inputs: Sequence[DataFrame | Java]) -> DataFrame:
-        """The operator's rows for other rows of its children, given as DataFrames or from `plan`."""
+        """Run the operator on other inputs, each a DataFrame or a result of `plan`."""
         plans = [
             node.catalyst.to_plan(given, child.output) if isinstance(given, DataFrame) else given
             for child, given in zip(node.children, inputs, strict=True)
@@ -74,7 +74,7 @@ class Evaluation:
         return node.catalyst.to_frame(node.replay(plans), node.output)
 
     def replay_above(self, root: Operator, below: Operator, rows: DataFrame) -> DataFrame:
-        """The root's rows for other rows of an operator below it, with only unary operators between."""
+        """Run the unary operators above `below`, up to `root`, with `rows` as the output of `below`."""
 
         def plan(node: Operator) -> Java:
             if node is below:
@@ -96,7 +96,7 @@ class Evaluation:
         return node.catalyst.to_frame(node.catalyst.to_plan(rows, node.output), expressions).toDF(*names)
 
     def key_set(self, keys: DataFrame) -> KeySet:
-        """Runs one job, which also fixes the keys, as they are used several times."""
+        """Materialize and profile the keys in one job, as they are used several times."""
         return self.profile(materialize(keys if self.is_small_batch else keys.distinct()))
 
     def profile(self, materialized_keys: DataFrame) -> KeySet:
@@ -107,7 +107,7 @@ class Evaluation:
         if not join.keys[side]:
             return None
         keys = self.values(join.children[1 - side], others, join.keys[1 - side])
-        keys = without_pushdown(keys)  # A key may fail on the rows that a filter below it drops.
+        keys = without_pushdown(keys)  # A key expression may raise on rows that a filter below it drops.
         strict = (name for name, matches in zip(keys.columns, join.matches_nulls, strict=True) if not matches)
         return Restriction(
             join.keys[side], self.key_set(keys.where(sql.all_of(f"{n} IS NOT NULL" for n in strict)))
@@ -115,10 +115,10 @@ class Evaluation:
 
     def is_worth_narrowing(self, join: Join, side: int) -> bool:
         child = join.children[side]
-        is_dear = any(isinstance(node, Join) and len(node.tables) > 1 for node in child.walk())
+        has_join = any(isinstance(node, Join) and len(node.tables) > 1 for node in child.walk())
         most, tables = max(t.size for t in self.tables.values()), (self.tables[name] for name in child.tables)
         return bool(join.keys[side]) and (
-            is_dear or not all(t.is_small(is_largest=t.size == most) for t in tables)
+            has_join or not all(t.is_small(is_largest=t.size == most) for t in tables)
         )
 
     def plan(self, node: Operator, version: Version, wanted: Restriction | None) -> Java:
@@ -146,7 +146,7 @@ class Evaluation:
         return sum(self.tables[name].size for name in node.tables)
 
     def _join(self, join: Join, version: Version, side: int, wanted: Restriction | None) -> Java:
-        """Read the filtered side first, and then only its partners on the other side."""
+        """Read the filtered side first, and then only the matching rows of the other side."""
         catalyst, child = join.catalyst, join.children[side]
         first, matching = self.plan(child, version, wanted), wanted and wanted.across(join, side)
         if not matching and self.is_worth_narrowing(join, 1 - side):
@@ -174,13 +174,16 @@ class Evaluation:
             return plan
         rows, count = node.catalyst.to_frame(plan, [*node.output, *wanted.expressions]), len(node.output)
         keys = rows.columns[count:]
-        if isinstance(node, RowWise):  # Spark would push the filter on, however large its keys grow.
+        if isinstance(node, RowWise):  # Spark would push the filter down, inlining ever larger expressions.
             rows = computed_here(rows, keys)
         return node.catalyst.to_plan(wanted.apply(rows, keys).drop(*keys), node.output)
 
 
 def _restricted_first(node: Operator, restricted: Java) -> Java:
-    """A filter's input. Spark would test an expensive condition on all rows, before joining the keys."""
+    """A filter's input, behind a pushdown barrier if the filter's condition is expensive.
+
+    Spark would otherwise test the condition on all rows, before the join that restricts them to the keys.
+    """
     catalyst, condition = node.catalyst, Expression(node.java.condition())
     if not is_expensive(catalyst, condition):
         return restricted

@@ -26,19 +26,22 @@ _CHEAP = frozenset(
 
 
 def is_cheap(expression: Expression) -> bool:
-    """Whether it costs about as much as decoding a column. Many are neither cheap nor expensive."""
+    """Whether the expression costs about as much as decoding a column.
+
+    Many are neither cheap nor expensive.
+    """
     if expression.kind == "Cast" and expression.children[0].type_name == "string":
         return False  # That parses text, and may fail.
     return expression.kind in _CHEAP and all(map(is_cheap, expression.children))
 
 
 def is_expensive(catalyst: Catalyst, expression: Expression) -> bool:
-    """Whether it costs many times as much as a look-up in a hash table."""
+    """Whether the expression costs many times as much as a look-up in a hash table."""
     return any(catalyst.contains(expression.java, pattern) for pattern in _EXPENSIVE)
 
 
 def is_cheap_to_repeat(rows: DataFrame, columns: Sequence[str]) -> bool:
-    """Whether every job gets the same rows from one scan, and these columns with next to no computing."""
+    """Whether the rows are a deterministic scan of one table, and these columns are cheap to compute."""
     if is_connect(rows.sparkSession):
         return False
     catalyst, plan = Catalyst.of(rows.sparkSession), rows._jdf.queryExecution().analyzed()

@@ -21,7 +21,7 @@ _IS_DELETE, _RANK = "_ips_is_delete", "_ips_tie_rank"
 
 @dataclass(frozen=True, kw_only=True)
 class ChangeFeed:
-    """The arguments of `ApplyChanges`, applied to the columns of one function's output. Nothing is read."""
+    """The arguments of `ApplyChanges`, resolved against the function's output columns. Reads no table."""
 
     keys: Sequence[str]
     sequence_by: Sequence[str]
@@ -45,7 +45,7 @@ class ChangeFeed:
 
     @property
     def position(self) -> str:
-        """An event's place in the sequence. As a struct, it sorts NULL first in comparisons too."""
+        """SQL for an event's sequence. It is a struct, so that `<` and `>` treat NULL as earliest too."""
         return sql.struct([VALID_FROM] if self.history else sql.quoted(self.sequence_by))
 
     def truncates(self, events: DataFrame) -> DataFrame:
@@ -61,7 +61,7 @@ class ChangeFeed:
         """
         rows, is_delete = self._apply_truncates(events, truncates), self.is_delete
         if self.unchanged.conditions:
-            # Both are decided by what the event says, and not by what it inherits.
+            # Rank the events and find the deletes before filling, so that inherited values affect neither.
             rank = f"row_number() OVER ({self._window(events, self.row_keys, newest_first=True)})"
             rows = rows.selectExpr("*", f"{is_delete} AS {_IS_DELETE}", f"{rank} AS {_RANK}")
             since_truncate = [_NEXT_TRUNCATE] if _NEXT_TRUNCATE in rows.columns else []
@@ -85,14 +85,14 @@ class ChangeFeed:
         return rows.drop(IS_UNRESOLVED) if self.unchanged.conditions else rows
 
     def state(self, events: DataFrame, truncates: DataFrame | None, tuning: Tuning) -> DataFrame:
-        """The events that a late one may need, and that the target's rows do not show.
+        """The events to remember, because a late event may need them and the target's rows do not show them.
 
-        Those are the truncates, the deletes that won, and each event that won with a value missing, together
-        with the events that it beat and inherits from.
+        These are the truncates and, for each key, the latest event if it is a delete or has an unchanged
+        value, together with the earlier events that supply that value.
         """
         rows = self._apply_truncates(events, truncates).drop(_NEXT_TRUNCATE)
         columns = sql.quoted(self.row_keys)
-        # Few events are any of those, so the others are not sorted.
+        # Few keys have such an event, so find those keys first and sort only their events.
         candidates = rows.where(f"{self.is_delete} OR {self.unchanged.in_any_column}")
         rows = profile(select_keys(candidates, columns), tuning).semi_join(rows, columns)
         window = self._window(events, self.row_keys, newest_first=True)
@@ -102,7 +102,11 @@ class ChangeFeed:
         return rows.withColumn(VALID_TO, F.expr(f"IF(false, {VALID_TO}, NULL)")) if self.history else rows
 
     def _apply_truncates(self, events: DataFrame, truncates: DataFrame | None) -> DataFrame:
-        """The other events. In a history each gets its `_NEXT_TRUNCATE`; otherwise those that have one go."""
+        """The events that are not truncates, with the truncates applied.
+
+        With `history`, each event gets its `_NEXT_TRUNCATE`. Otherwise events before the last truncate are
+        dropped.
+        """
         if truncates is None:
             return events
         rows = self.without_truncates(events)
@@ -120,7 +124,7 @@ class ChangeFeed:
         return latest_rows(events, keys, self.sequence_by, self.volatile)
 
     def _window(self, events: DataFrame, by: Sequence[str], *, newest_first: bool) -> str:
-        """Ties are in the order that `latest_rows` and `versions` give them."""
+        """A window specification that breaks ties as `latest_rows` and `versions` do."""
         content, loaded = tie_order((events.drop(VALID_TO) if self.history else events).schema, self.volatile)
         forward, backward = ("DESC", "ASC") if newest_first else ("ASC", "DESC")
         order = [f"{each} {forward}" for each in (*sql.quoted(self.sequence_by), *content)]

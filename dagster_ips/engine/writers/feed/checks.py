@@ -20,18 +20,21 @@ from dagster_ips.spark import sql
 from dagster_ips.spark.keys import select_keys
 from dagster_ips.spark.types import tie_order
 
-_AFTERWARDS = 'With deletes="ignore" or a late start, then run `dagster-ips reset` with `--to current`.'
+_AFTERWARDS = (
+    'If a source has deletes="ignore" or a start other than "full", accept that edit afterwards with '
+    "`dagster-ips reset` and `--to current`."
+)
 
 
 @dataclass(frozen=True)
 class EventCounts:
     truncates: int
     for_state: int
-    """The truncates, the deletes and the events that lack a value."""
+    """The events that may go to the state table: truncates, deletes and events with an unchanged value."""
 
 
 def check_events(batch: Batch, feed: ChangeFeed, events: DataFrame) -> EventCounts:
-    """Raise `StrategyError` for an event that names no row, or has a placeholder that nothing replaces."""
+    """Raise `StrategyError` for an event with no key, or a placeholder that `unchanged` does not cover."""
     skipped = (*feed.keys, *feed.sequence_by, VALID_FROM, VALID_TO)
     placeholders = UnchangedValues.find(events.schema, DEBEZIUM_PLACEHOLDER, skipped)
     unhandled = {
@@ -67,7 +70,7 @@ def check_events(batch: Batch, feed: ChangeFeed, events: DataFrame) -> EventCoun
     if unordered:
         batch.warnings.append(
             f"{unordered:,} of the batch's events have NULL in sequence_by {list(feed.sequence_by)}. NULL "
-            "counts as earlier than any value. Fill it in the function if that is not their order."
+            "counts as earlier than any value. If that order is wrong, replace the NULLs in the function."
         )
     return EventCounts(truncates, for_state)
 
@@ -75,7 +78,7 @@ def check_events(batch: Batch, feed: ChangeFeed, events: DataFrame) -> EventCoun
 def warn_of_ties(
     batch: Batch, feed: ChangeFeed, events: DataFrame, truncates: DataFrame | None = None
 ) -> None:
-    """An event that was only sent twice is no tie."""
+    """Warn of different events with the same key and sequence. An exact duplicate is not a tie."""
     names, events = [*feed.keys, *feed.sequence_by], feed.without_truncates(events)
     content, _ = tie_order((events.drop(VALID_TO) if feed.history else events).schema, feed.volatile)
     hashed = select_keys(events, sql.quoted(names), f"xxhash64({', '.join(content)}) AS content")
@@ -83,7 +86,7 @@ def warn_of_ties(
     if shown := show_keys(tied.where("differs"), names):
         batch.warnings.append(
             f"Different events have the same key and sequence, such as {shown}. The rows' content "
-            "decided which one counts. Add a column to sequence_by that tells their order."
+            "decided which one counts. Add a column to sequence_by that orders them."
         )
     if truncates is None:
         return
@@ -91,7 +94,7 @@ def warn_of_ties(
     if shown := _show(events.join(positions, F.expr(f"{feed.position} = _ips_position"), "left_semi"), names):
         batch.warnings.append(
             f"Events have the same sequence as a truncate, such as {shown}. They count as later than the "
-            "truncate. Add a column to sequence_by that tells their order."
+            "truncate. Add a column to sequence_by that orders them."
         )
 
 

@@ -1,4 +1,4 @@
-"""Keep each deleted key's winning event in a state table, beside the target that has the live keys' rows.
+"""Keep the latest event of each deleted key in a state table. The target holds the other keys.
 
 `LatestWriter` sees the two tables as one, so one look-up finds a key in either.
 """
@@ -17,13 +17,13 @@ from dagster_ips.spark.rows import coalesce_if_small, materialize, union
 
 
 def with_deleted_keys(batch: Batch) -> Batch:
-    """The batch with the state table's rows among its target's."""
+    """The batch, with a target that also reads the state table's rows."""
     state = [batch.state.table] if batch.state.table else []
     return replace(batch, target=replace(batch.target, rejected=[*batch.target.rejected, *state]))
 
 
 def split(batch: Batch, edit: Edit, like: DataFrame, is_delete: Column) -> Edit:
-    """Divide an edit of both tables between them. The state table's part becomes `state`."""
+    """Split an edit: delete events go to the state table, as `Edit.state`, and the rest to the target."""
     if edit.is_empty:
         return edit
     add, remove = like.limit(0) if edit.add is None else edit.add, edit.remove
@@ -55,7 +55,7 @@ def split(batch: Batch, edit: Edit, like: DataFrame, is_delete: Column) -> Edit:
 
 
 def _count(batch: Batch, remove: Removal, deleted: DataFrame, outdated: DataFrame) -> list[int]:
-    """The state table's added and removed rows; then the keys that come back, are deleted again, and go."""
+    """Count the state table's added and removed rows, then the revived, re-deleted and newly deleted keys."""
     assert remove.keys is not None
     parts = {
         "added": select_keys(deleted, remove.columns),

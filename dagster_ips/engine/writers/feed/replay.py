@@ -1,6 +1,7 @@
-"""Apply a batch of a change feed by replaying, for each key that it touches, all the events that still count.
+"""Apply a batch of a change feed by replaying the relevant events of each key in the batch.
 
-Those are the batch's events, the state table's, and the target's rows, each of which stands for its event.
+These are the batch's events, the state table's events, and the target's rows, each of which stands for the
+event that produced it.
 """
 
 from __future__ import annotations
@@ -32,7 +33,7 @@ def replay(
 ) -> Edit:
     """The edit of the target and of the state table.
 
-    `counts` are those of the added events, and `events_of` reads all the live events of some keys.
+    `counts` describes the added events. `events_of` reads from the feed all the events of the given keys.
     """
     columns, like = sql.quoted(feed.keys), change.added
     touched = change.sides
@@ -44,7 +45,7 @@ def replay(
     stored, scan = batch.target.look_up(keys, feed.keys, like=like)
     stored, remembered = materialize(stored), _remembered(batch, feed, keys, like)
     events = _events(feed, change.added, without_location(stored), remembered)
-    if change.removed is not None:  # The feed has lost an event, so its key starts again from the feed.
+    if change.removed is not None:  # An event was removed, so read all its key's events again.
         stale = profile(select_keys(change.removed, columns), batch.tuning, is_small=batch.is_small)
         events = stale.anti_join(events, columns).unionByName(events_of(stale.rows))
     if feed.unchanged.conditions:
@@ -73,7 +74,7 @@ def _remembered(batch: Batch, feed: ChangeFeed, keys: KeySet, like: DataFrame) -
     if not state.row_count:
         return None
     if not batch.is_small and state.row_count < batch.changed_size:
-        # The state table has few keys, so those are broadcast, and not the batch's.
+        # The state table has fewer keys than the batch, so broadcast the state table's keys.
         known = profile(select_keys(state.rows(like), columns), batch.tuning)
         given = keys.rows.toDF(*(f"_ips_given_{i}" for i in range(len(columns))))
         shared = select_keys(known.semi_join(given, given.columns), given.columns)
@@ -85,7 +86,7 @@ def _remembered(batch: Batch, feed: ChangeFeed, keys: KeySet, like: DataFrame) -
 
 
 def _events(feed: ChangeFeed, added: DataFrame, rows: DataFrame, remembered: DataFrame | None) -> DataFrame:
-    """The events that still count. A row with inherited values gives way to its original event."""
+    """The events to replay. A stored row with inherited values is replaced by its remembered event."""
     earlier = added.limit(0) if remembered is None else without_location(remembered)
     if not feed.unchanged.conditions:
         return union([added, rows] if remembered is None else [added, earlier, rows])
@@ -96,7 +97,7 @@ def _events(feed: ChangeFeed, added: DataFrame, rows: DataFrame, remembered: Dat
     )
     same_row = f"OVER (PARTITION BY {', '.join(sql.quoted(feed.row_keys))})"
     shared = {_HAS_ORIGINAL: F.expr(f"bool_or({_HAS_ORIGINAL}) {same_row}")}
-    if feed.history:  # A stored end stays, whichever of the version's events is left to carry it.
+    if feed.history:  # Copy a stored `valid_to` to all the version's events, as only one is kept.
         shared[VALID_TO] = F.expr(f"max({VALID_TO}) {same_row}")
     return (
         events.withColumns(shared).where(f"NOT ({_IS_ROW} AND {_HAS_ORIGINAL})").drop(_IS_ROW, _HAS_ORIGINAL)

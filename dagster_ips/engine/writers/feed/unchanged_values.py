@@ -20,7 +20,7 @@ IS_UNRESOLVED = "_ips_is_unresolved"
 
 @dataclass(frozen=True)
 class UnchangedValues:
-    """For each column or struct field, the SQL condition under which an event does not have its value."""
+    """For each column or struct field, the SQL condition that is true if an event leaves it unchanged."""
 
     conditions: Mapping[Path, str]
 
@@ -28,14 +28,14 @@ class UnchangedValues:
     def find(
         cls, schema: T.StructType, given: str | Mapping[str, str] | None, skipped: Collection[str]
     ) -> UnchangedValues:
-        """`given` is a placeholder, or conditions by column. A placeholder is not sought in `skipped`."""
+        """`given` is a placeholder value, or conditions by column. `skipped` columns hold no placeholder."""
         if not isinstance(given, str):
             names = {name.lower(): name for name in schema.names}
             return cls({(names[column.lower()],): test for column, test in (given or {}).items()})
         ignored = {name.lower() for name in skipped}
         tests = {
-            path: _is_placeholder(sql.quote(*path), kind, given)
-            for path, kind in _leaves(schema)
+            path: _is_placeholder(sql.quote(*path), data_type, given)
+            for path, data_type in _leaves(schema)
             if path[0].lower() not in ignored
         }
         return cls({path: test for path, test in tests.items() if test})
@@ -50,14 +50,15 @@ class UnchangedValues:
         return sql.any_of(self.tests.values())
 
     def filled(self, events: DataFrame, window: str, is_delete: str) -> DataFrame:
-        """The events with each such value taken from the last event in the window that has one.
+        """The events, with each unchanged value filled from the last event in the window that has the value.
 
-        A delete has NULL for every value. Where no event has the value, it is NULL, and `IS_UNRESOLVED`.
+        A delete resets every value to NULL. If no event supplies a value, it is NULL and the row is marked
+        `IS_UNRESOLVED`.
         """
         marks = {path: f"_ips_value_{i}" for i, path in enumerate(self.conditions)}
         found = []
         for path, test in self.tests.items():
-            # In a struct, so that a NULL which an event does have is inherited too.
+            # Wrapped in a struct, so that `last` skips only unchanged values, and a real NULL is inherited.
             value = sql.struct([f"IF({is_delete}, NULL, {sql.quote(*path)})", is_delete])
             last = f"last(IF({test} AND NOT {is_delete}, NULL, {value}), true)"
             found.append(f"{last} OVER ({window} ROWS UNBOUNDED PRECEDING) AS {marks[path]}")
@@ -72,7 +73,7 @@ class UnchangedValues:
         )
 
     def still_needed(self, events: DataFrame, newest_first: str, is_delete: str) -> DataFrame:
-        """Each window's newest event if it is a delete or lacks a value, and those that it inherits from."""
+        """Each window's newest event if it is a delete or lacks a value, and the events it inherits from."""
         newer = f"OVER ({newest_first} ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING)"
         supplies = [
             f"({is_delete} OR NOT {test}) AND bool_and({test} AND NOT {is_delete}) {newer}"
@@ -95,10 +96,10 @@ def _leaves(struct: T.StructType, path: Path = ()) -> Iterator[tuple[Path, T.Dat
             yield (*path, field.name), field.dataType
 
 
-def _is_placeholder(value: str, kind: T.DataType, placeholder: str) -> str | None:
+def _is_placeholder(value: str, data_type: T.DataType, placeholder: str) -> str | None:
     """A test for the forms that Debezium's `UnchangedToastedPlaceholder` gives in this type, if any."""
     raw = placeholder.encode()
-    if isinstance(kind, T.StringType):
+    if isinstance(data_type, T.StringType):
         forms = (
             placeholder,
             base64.b64encode(raw).decode(),  # Bytes, in JSON.
@@ -106,12 +107,14 @@ def _is_placeholder(value: str, kind: T.DataType, placeholder: str) -> str | Non
             str(uuid.UUID(bytes=hashlib.md5(raw, usedforsecurity=False).digest(), version=3)),  # In a uuid[].
         )
         return f"{value} IN ({', '.join(str(sql.literal(form, 'string')) for form in forms)})"
-    if isinstance(kind, T.BinaryType):
+    if isinstance(data_type, T.BinaryType):
         return f"{value} = X'{raw.hex()}'"
-    if isinstance(kind, T.ArrayType) and isinstance(kind.elementType, T.IntegerType | T.LongType):
+    if isinstance(data_type, T.ArrayType) and isinstance(data_type.elementType, T.IntegerType | T.LongType):
         return f"{value} = array({', '.join(str(byte) for byte in memoryview(raw).cast('b'))})"
-    if isinstance(kind, T.ArrayType) and isinstance(kind.elementType, T.StringType | T.BinaryType):
-        return f"size({value}) = 1 AND {_is_placeholder(f'get({value}, 0)', kind.elementType, placeholder)}"
-    if isinstance(kind, T.MapType) and isinstance(kind.valueType, T.StringType):
-        return _is_placeholder(f"map_values({value})", T.ArrayType(kind.valueType), placeholder)
+    if isinstance(data_type, T.ArrayType) and isinstance(data_type.elementType, T.StringType | T.BinaryType):
+        return (
+            f"size({value}) = 1 AND {_is_placeholder(f'get({value}, 0)', data_type.elementType, placeholder)}"
+        )
+    if isinstance(data_type, T.MapType) and isinstance(data_type.valueType, T.StringType):
+        return _is_placeholder(f"map_values({value})", T.ArrayType(data_type.valueType), placeholder)
     return None

@@ -28,7 +28,7 @@ def with_validity(table: str, output: DataFrame, sequence_by: Sequence[str]) -> 
     if taken := sorted(given & added.keys()):
         raise StrategyError(
             f"{table}: ApplyChanges(history=True) adds the columns {taken}, and the function returns them "
-            "too. Rename or drop them there."
+            "too. Rename or drop them in the function."
         )
     return output.selectExpr("*", *(f"{value} AS {name}" for name, value in added.items()))
 
@@ -41,15 +41,15 @@ def versions(
     *,
     has_ends: bool = False,
 ) -> DataFrame:
-    """One row for each event that is no delete, valid until the key's next event. Of tied events, one wins.
+    """One row for each event other than a delete, valid until the key's next event. Tied events give one row.
 
-    With `has_ends`, stored versions are among the events. An end that they have stays an end, even if the
-    delete behind it is unknown, as in a table that was adopted.
+    With `has_ends`, the events include stored versions. Their `valid_to` is respected even if the delete that
+    set it is unknown, as in an adopted table.
     """
     content, loaded = tie_order(events.drop(VALID_TO).schema, volatile)
     order = [VALID_FROM, *content, *(f"{each} DESC" for each in loaded)]
     window = f"PARTITION BY {', '.join(sql.quoted(keys))} ORDER BY {', '.join(order)}"
-    position = sql.struct([VALID_FROM])  # Tells a next event whose sequence is NULL from no next event.
+    position = sql.struct([VALID_FROM])  # A struct, so that a NULL sequence differs from no next event.
     marks, end = [f"lead({position}) OVER ({window}) AS {_NEXT}"], f"{_NEXT}.f0"
     if has_ends:
         marks.append(f"max({VALID_TO}) OVER ({window} ROWS UNBOUNDED PRECEDING) AS {_STORED_END}")
