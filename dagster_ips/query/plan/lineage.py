@@ -22,7 +22,7 @@ def _in_child(node: Operator, expression: Expression, child: int) -> Expression 
 def scanned_columns(
     node: Operator, expression: Expression, *, crosses_frames: bool = False
 ) -> list[tuple[str, ColumnExpression]]:
-    """Each scan that a filter on the expression reaches as a predicate: its table, and what is filtered there.
+    """Each scan that a filter on the expression reaches: its table, and the column that is filtered there.
 
     With `crosses_frames` it also passes a window that is ordered by the expression. The caller must then
     widen the filter by the window's frame.
