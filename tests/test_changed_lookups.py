@@ -4,7 +4,7 @@ import dagster as dg
 import pytest
 from pyspark.sql import functions as F
 
-from dagster_ips import AppendRows, ApplyChanges, Auto, MergeAggregates, MergeRows
+from dagster_ips import AppendRows, ApplyChanges, Auto, MergeAggregates, MergeRows, RecomputeRange
 from tests.lake import AS_BY_SENSOR
 
 
@@ -84,3 +84,43 @@ def test_a_backfill_keeps_a_key_whose_latest_row_is_now_in_another_partition(lak
     lake.sql("DELETE FROM @customers WHERE customer = 2")
     lake.run(asset, partition_key="2")
     assert lake.rows("out") == [(1, "EU", 1, 100)]
+
+
+def test_a_key_that_only_gains_rows_keeps_its_adopted_history(lake, tables):
+    lake.create("out", "customer int, amount bigint")
+    lake.insert("out", "(1, 1000), (2, 20)")
+    sources = {"orders": lake.source("orders", start="latest")}
+    asset = lake.asset(
+        "out", Auto(), strategy_and_function("sums", "customer")[1], sources, lookups=tables["lookups"]
+    )
+    lake.run(asset)
+    lake.sql("UPDATE @customers SET region = 'JP'")
+    lake.insert("orders", "(1, 3, 5)")
+    lake.sql("DELETE FROM @orders WHERE customer = 2")
+    assert (lake.run(asset)["mode"], lake.rows("out")) == ("incremental", [(1, 1005)])
+
+
+def test_a_deduplicated_lookup_may_change_with_no_rebuild(lake, tables):
+    def query(orders, customers):
+        return joined(orders, customers.dropDuplicates(["customer"]))
+
+    lake.run(asset := lake.asset("out", AppendRows(), query, **tables))
+    lake.sql("UPDATE @customers SET region = 'JP'")
+    lake.insert("orders", "(1, 3, 5)")
+    assert lake.run(asset)["mode"] == "incremental"
+    assert lake.query("SELECT day, region FROM @out") == [(1, "EU"), (2, "US"), (3, "JP")]
+
+
+def test_a_rolling_mean_takes_a_changed_lookup_in_a_batch_and_in_a_backfill(lake, tables):
+    def rolling(orders, customers):
+        daily = joined(orders, customers).groupBy("day", "region").agg(F.avg("amount").alias("mean"))
+        return daily.selectExpr("*", "count(*) OVER (ORDER BY day RANGE 1 PRECEDING) AS n")
+
+    lake.insert("orders", "(1, 9, 7)")
+    asset = partitioned(lake, tables, RecomputeRange("day", grain=1), rolling, "day", ["1", "2", "9"])
+    lake.sql("UPDATE @customers SET region = 'JP'")
+    lake.sql("DELETE FROM @orders WHERE day = 1")
+    assert lake.run(asset, partition_key="1", tags=AS_BY_SENSOR).modes[0] == "incremental"
+    assert lake.rows("out") == [(2, "JP", 20, 1), (9, "EU", 7, 1)]
+    assert lake.run(asset, partition_key="9").modes[0] == "incremental"
+    assert lake.rows("out") == [(2, "JP", 20, 1), (9, "JP", 7, 1)]

@@ -214,9 +214,9 @@ def build(lake, table, strategy, query, **options):
 
 
 def in_groups(cases, size=12):
-    """Cases share their tables and their Dagster runs. `make test` takes one group."""
-    count = -(-len(cases) // size)
-    return [pytest.param(cases[i::count], marks=[pytest.mark.breadth] if i else []) for i in range(count)]
+    """The cases of a group share their tables and their Dagster runs. CI takes two of the groups."""
+    count, marks = -(-len(cases) // size), {0: [], 1: [pytest.mark.breadth]}
+    return [pytest.param(cases[i::count], marks=marks.get(i, [pytest.mark.matrix])) for i in range(count)]
 
 
 def require_right_rows(lake, cases, built):

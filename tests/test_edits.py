@@ -304,13 +304,14 @@ def state_tables(lake, out):
 
 def test_a_declared_target_of_the_last_release_gains_state_tables_and_keeps_its_files(lake):
     lake.insert("t", "(2)")
-    out = built_by_release_0_2(lake, ips.RecomputeKeys(["k"]), MEAN)
+    doubled = "SELECT v % 2 AS k, sum(v) * 2 AS n FROM {t} GROUP BY 1"
+    out = built_by_release_0_2(lake, ips.MergeAggregates(["k"], sum=["n"]), doubled)
     lake.insert("t", "(5)")
     run = lake.run(out)
     assert (run["mode"], run["verdict"], run["rows_written"]) == ("incremental", "fits", 1)
     with lake.without(lake.data_files("t")):
         assert batch(lake, out, 4) == "incremental"
-    assert (lake.rows("out"), len(state_tables(lake, out))) == ([(0, 3.0), (1, 3.0)], 1)
+    assert (lake.rows("out"), len(state_tables(lake, out))) == ([(0, 12), (1, 12)], 1)
 
 
 def test_an_upgrade_adds_no_state_table_that_would_erase_an_outside_insert(lake):
@@ -363,3 +364,32 @@ def test_a_stamped_aggregate_is_derived_and_loses_the_rows_that_are_deleted(lake
     run = lake.run(out)
     assert (run["mode"], run["verdict"], run["rows_written"]) == ("incremental", "fits", 1)
     assert lake.query("SELECT k, mean FROM @out") == [(0, 2.0), (1, 3.0)]
+
+
+def test_a_recomputed_key_loses_the_rows_that_a_moving_filter_has_passed(lake):
+    def recent(t, context: dg.AssetExecutionContext):
+        return t.where(F.col("v") >= int(context.run.tags["day"])).groupBy(F.expr("v % 2 AS k")).sum("v")
+
+    lake.run(out := asset(lake, recent, ips.RecomputeKeys(["k"])), tags={"day": "1"})
+    assert [batch(lake, out, day, tags={"day": str(day)}) for day in (3, 5)] == ["incremental"] * 2
+    assert lake.rows("out") == [(1, 5)]
+
+
+def test_an_edit_on_the_outer_side_of_a_join_that_gives_only_a_literal_rebuilds(lake):
+    def flagged(least):
+        large = f"SELECT DISTINCT v, true AS is_large FROM {{t}} WHERE v >= {least}"
+        return asset(lake, sql_function(f"SELECT * FROM {{t}} LEFT JOIN ({large}) USING (v)", ["t"]))
+
+    lake.run(flagged(1))
+    assert (lake.run(flagged(2))["mode"], lake.rows("out")) == ("full", [(1, None)])
+
+
+def test_a_recomputed_target_of_the_last_release_keeps_the_load_times_of_other_keys(lake):
+    lake.insert("t", "(2)")
+    out = built_by_release_0_2(
+        lake, ips.RecomputeKeys(["k"]), MEAN.replace("AS mean", "AS mean, now() AS loaded")
+    )
+    untouched = lake.query("SELECT * FROM @out WHERE k = 0")
+    assert (batch(lake, out, 5), state_tables(lake, out)) == ("incremental", ())
+    assert lake.query("SELECT k, mean FROM @out") == [(0, 2.0), (1, 3.0)]
+    assert lake.query("SELECT * FROM @out WHERE k = 0") == untouched

@@ -263,3 +263,53 @@ def test_reading_the_query_leaves_no_view_in_the_way_of_the_real_call(lake):
     start(lake)
     assert lake.run(lake.asset("out", AppendRows(), through_a_view, {"t": "t"}))["verdict"] == "fits"
     assert lake.rows("out") == lake.rows("t")
+
+
+@pytest.mark.parametrize(
+    ("column", "mode"), [("current_timestamp()", "incremental"), ("input_file_name()", "full")]
+)
+def test_a_volatile_column_does_not_hide_that_a_query_drops_duplicates(lake, column, mode):
+    start(lake)
+    function = lambda t: t.selectExpr("id", f"{column} AS loaded").dropDuplicates(["id"])  # noqa: E731
+    asset = lake.asset("out", AppendRows(), function, {"t": "t"})
+    lake.run(asset)
+    lake.insert("t", f"(1, 'b', {FIRST}, 5), (2, 'b', {FIRST}, 5)")
+    assert (lake.run(asset)["mode"], lake.query("SELECT id FROM @out")) == (mode, [(1,), (2,)])
+
+
+def test_lifetime_totals_may_have_a_load_time(lake):
+    def totals(t):
+        return t.groupBy("k").agg(F.sum("v").alias("n"), F.max(F.current_timestamp()).alias("loaded"))
+
+    start(lake)
+    strategy = MergeAggregates(["k"], sum=["n"], max=["loaded"])
+    asset = lake.asset("out", strategy, totals, {"t": lake.source("t", deletes="ignore")})
+    lake.run(asset)
+    lake.sql("DELETE FROM @t")
+    lake.insert("t", f"(2, 'a', {FIRST}, 5)")
+    assert (lake.run(asset)["verdict"], lake.query("SELECT k, n FROM @out")) == ("fits", [("a", 15)])
+
+
+def test_a_filter_on_the_row_that_drop_duplicates_picks_follows_a_delete(lake):
+    start(lake, f"(1, 'bad', {FIRST}, 1), (1, 'ok', {FIRST}, 1)")
+    function = lambda t: t.dropDuplicates(["id", "ts"]).where("k = 'ok'")  # noqa: E731
+    asset = Derived(lake, function, strategy=MergeRows(["id"], latest_by="ts"))
+    lake.run(asset.asset)
+    lake.sql("DELETE FROM @t WHERE k = 'bad'")
+    asset.run()
+    assert len(lake.rows("out")) == 1
+
+
+def test_a_run_that_cannot_read_the_query_does_not_take_lifetime_averages_from_their_state(lake):
+    start(lake)
+    mean, strategy = (
+        sql_function("SELECT k, avg(v) n FROM {t} GROUP BY k", ["t"]),
+        MergeAggregates(["k"], sum=["n"]),
+    )
+    sources = {"t": lake.source("t", deletes="ignore")}
+    lake.run(readable := lake.asset("out", strategy, mean, sources))
+    lake.insert("t", f"(2, 'a', {FIRST}, 20)")
+    with pytest.raises(IPSError, match=r"only the derived plan can maintain.*Nothing was changed"):
+        lake.run(lake.asset("out", strategy, unchecked(mean), sources))
+    lake.run(readable)
+    assert lake.rows("out") == [("a", 15)]

@@ -126,7 +126,8 @@ def test_recompute_keys_follows_two_sources_and_prunes_by_a_derived_key_without_
             lake.data_files("plays", "day(ts) = 10") + lake.data_files("daily", "day(day) = 10")
         ):
             run = lake.run(daily)
-        assert (run["mode"], run["plays/files_read"]) == ("incremental", 2 + 3)
+        # The change is in two files. Only recomputing reads the three files of the changed days.
+        assert (run["mode"], run["plays/files_read"]) == ("incremental", 2 + 3 if either is unchecked else 2)
         assert lake.query("SELECT day(day), v, rate FROM @daily") == [(1, 7, 9), (10, 1, None)]
 
 

@@ -169,7 +169,7 @@ def _bind(parameter: _Parameter, given: Changes, views: Sequence[DataFrame], str
     column = union(rows.selectExpr(f"{sql.quote(*path)} AS value") for rows in views)
     column_type = column.schema[0].dataType
     # An unknown bound is computed with a Spark job. A query that tests the bound for NULL gets NULL instead,
-    # unless the strategy.recomputed_by old rows.
+    # unless the strategy recomputes old rows.
     if value is None and (strategy.recomputed_by or not parameter.is_tested_for_null):
         end = "min" if parameter.part == "lower" else "max"
         (found,) = column.selectExpr(

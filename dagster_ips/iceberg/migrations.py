@@ -1,4 +1,4 @@
-"""Bring a stored cursor from any earlier format to the current one. No other module reads an old format.
+"""Bring a stored cursor from any earlier format to the current one.
 
 Version 1 was written by release 0.1.0, and version 2 by release 0.2.0.
 """

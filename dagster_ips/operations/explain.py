@@ -105,8 +105,13 @@ def _explain(env: Environment, asset: Asset, given: Mapping[str, Any]) -> tuple[
         TableReader(env, definition.owner, definition.table) as reader,
     ):
         queries = QueryReader(reader, definition, tables, asset.incremental.bind(given), cursor)
+        is_exact = cursor is None or (
+            cursor.is_exact and not any(at.has_changed for at in cursor.lookups.values())
+        )
         has_rows = bool(target and target.total(target.head, "total-records"))
-        derivation = derive(queries, is_adopted=has_rows and not (cursor and cursor.sources))
+        derivation = derive(
+            queries, is_exact=is_exact, is_adopted=has_rows and not (cursor and cursor.sources)
+        )
         if derivation.failure and isinstance(derivation.failure.__cause__, AnalysisException):
             raise derivation.failure.__cause__
         verdict = verdict_for(definition.strategy, derivation.fingerprint)

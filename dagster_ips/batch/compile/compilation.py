@@ -13,7 +13,7 @@ from dagster_ips.batch.compile.lookup_effects import lookup_obstacle
 from dagster_ips.batch.compile.output import OutputSchema
 from dagster_ips.batch.compile.query_reader import QueryReader
 from dagster_ips.batch.decide.decision import FULL_REFRESH_TAG, Mode, Plan, changed_definition, lossy_rebuild
-from dagster_ips.batch.definition import Output
+from dagster_ips.batch.definition import Definition, Output
 from dagster_ips.batch.state import state_tables
 from dagster_ips.errors import FallbackError, StrategyError
 from dagster_ips.iceberg.table import TableState
@@ -31,6 +31,8 @@ class Compiled:
     """The cursor's state tables by name, each at its recorded snapshot. Empty in a full refresh."""
     unproved_change: FunctionChange | None
     """A change to the function of which only the stored rows can tell whether it alters them."""
+    rebuilds_state: bool = False
+    """Whether an incremental batch must compute the state tables from the whole sources."""
 
 
 def needs_function(inputs: Inputs) -> bool:
@@ -57,7 +59,11 @@ def compile_batch(inputs: Inputs, output: Output, queries: QueryReader) -> Compi
         return obstacle
     is_adopted = plan.cursor is None and not is_full and plan.has_stored_rows
     derivation = derive(
-        queries, is_full=is_full, is_adopted=is_adopted, differs_by_design=lambda: kept.may_differ
+        queries,
+        is_full=is_full,
+        is_exact=plan.is_exact and not inputs.has_changed_lookup,
+        is_adopted=is_adopted,
+        differs_by_design=lambda: kept.may_differ,
     )
     if derivation.refusal:
         raise StrategyError(derivation.refusal)
@@ -69,11 +75,7 @@ def compile_batch(inputs: Inputs, output: Output, queries: QueryReader) -> Compi
     if is_full:
         return Compiled(queries, derivation, schema, kept, {}, None)
     if derivation.lacks_state and definition.is_partial:
-        raise FallbackError(
-            f"{definition.table}: the query now needs other state tables, which the sources cannot fill with "
-            "the rows that the target has. Nothing was changed. Undo the edit, or write the new query to a "
-            f"new table. {lossy_rebuild(definition)}"
-        )
+        raise FallbackError(_unfillable_state(definition, derivation))
     change = _change_to_stored_rows(inputs, derivation, kept)
     states = state_tables.at_cursor(env.lake, plan.cursor)
     obstacle = (
@@ -83,7 +85,18 @@ def compile_batch(inputs: Inputs, output: Output, queries: QueryReader) -> Compi
         or _lost_state(plan, derivation, states)
         or lookup_obstacle(inputs, derivation, queries.now)
     )
-    return obstacle or Compiled(queries, derivation, schema, kept, states, change)
+    rebuilds_state = derivation.lacks_state or _moves_events_to_own_table(plan)
+    return obstacle or Compiled(queries, derivation, schema, kept, states, change, rebuilds_state)
+
+
+def _unfillable_state(definition: Definition, derivation: Derivation) -> str:
+    problem = "the query now needs other state tables, which the sources cannot fill with the target's rows"
+    if derivation.is_trusted:
+        problem = f"only the derived plan can maintain its state tables, but {derivation.fingerprint.doubt}"
+    return (
+        f"{definition.table}: {problem}. Nothing was changed. Undo the change, or write the new query to a "
+        f"new table. {lossy_rebuild(definition)}"
+    )
 
 
 def _require_rebuildable(plan: Plan, kept: KeptRows) -> None:
@@ -141,15 +154,33 @@ def _lost_state(plan: Plan, derivation: Derivation, states: Mapping[str, TableSt
     if plan.cursor is None:
         return None
     recorded = plan.cursor.states
-    stages = [] if derivation.lacks_state else derivation.fingerprint.state_tables
+    stages = (
+        []
+        if derivation.lacks_state or _moves_events_to_own_table(plan)
+        else derivation.fingerprint.state_tables
+    )
     for name in (*stages, *(name for name, at in recorded.items() if at.role)):
         if name not in states:
             what = "is lost" if name in recorded else "is new to the query"
             return Reason(Cause.STATE_LOST, f"the state table {name} {what}")
-    role = plan.definition.strategy.state_role
-    lacks_role = role and all(at.role != role for at in recorded.values())
-    # A partial target starts with no remembered events, unless a stage's table has held them so far.
-    had_stages = plan.query and plan.query.state_tables and not stages
-    if lacks_role and (had_stages or not plan.definition.is_partial):
+    # A partial target starts with no remembered events, and nothing could compute those of earlier batches.
+    is_partial = plan.definition.is_partial
+    can_be_filled = derivation.plan is not None and not is_partial
+    is_lost = (
+        not can_be_filled if _moves_events_to_own_table(plan) else _lacks_own_table(plan) and not is_partial
+    )
+    if is_lost:
+        role = plan.definition.strategy.state_role
         return Reason(Cause.STATE_LOST, f"the strategy has no state table of the earlier {role}")
     return None
+
+
+def _lacks_own_table(plan: Plan) -> bool:
+    """Whether the strategy keeps a state table, and the cursor has none."""
+    role, recorded = plan.definition.strategy.state_role, plan.cursor.states if plan.cursor else {}
+    return role is not None and all(at.role != role for at in recorded.values())
+
+
+def _moves_events_to_own_table(plan: Plan) -> bool:
+    """Whether the tables of a plan's stages have held the events that the strategy must remember."""
+    return _lacks_own_table(plan) and bool(plan.query and plan.query.state_tables and not plan.query.settings)

@@ -9,9 +9,8 @@ from pyspark.sql import types as T
 
 from dagster_ips.batch.compile.edits import FunctionChange, find_change, fingerprint
 from dagster_ips.batch.compile.query_reader import QueryReader
-from dagster_ips.batch.definition import Definition
 from dagster_ips.batch.state import state_tables
-from dagster_ips.engine.planning import derive_plan
+from dagster_ips.engine.planning import TargetRows, derive_plan
 from dagster_ips.iceberg.fingerprint import QueryFingerprint
 from dagster_ips.iceberg.schema import digest
 from dagster_ips.query.plan.derived_plan import DerivedPlan
@@ -75,6 +74,7 @@ def derive(
     queries: QueryReader,
     *,
     is_full: bool = False,
+    is_exact: bool = True,
     is_adopted: bool = False,
     differs_by_design: Callable[[], bool] = lambda: False,
 ) -> Derivation:
@@ -83,56 +83,74 @@ def derive(
     Args:
         queries: Reads the query.
         is_full: Whether the batch replaces all the stored rows.
+        is_exact: Whether the stored rows are known to be what the function gives with today's lookups.
         is_adopted: Whether the target has rows, and no cursor yet.
         differs_by_design: Tells whether the stored rows may differ from the function's result on purpose.
     """
     definition, now = queries.definition, fingerprint(queries)
     recorded = None if is_full else queries.recorded
-    keeps_rows = definition.is_partial or bool(recorded and recorded.keeps_stored_rows)
-    found = _derive(queries, now, keeps_stored_rows=keeps_rows)
-    # New state tables are computed from the sources, and the target is then made to agree with them.
-    needs_state = (
-        recorded and found.plan and found.fingerprint.state_tables not in ([], recorded.state_tables)
-    )
-    if queries.is_declared and recorded and needs_state:
-        keeps_rows = keeps_rows or recorded.is_accepted or differs_by_design()
-        if keeps_rows and definition.strategy.recomputed_by:
-            stateless = _derive(queries, now, keeps_stored_rows=True)
-            found = stateless if stateless.plan or recorded.by_declaration else found
-        elif keeps_rows and recorded.by_declaration:
-            why = "the derived plan needs state tables, which only a full refresh can add to this target"
-            found = _without_plan(queries, now, NotIncremental(why))
+    must_stay = definition.is_partial or bool(recorded and recorded.keeps_stored_rows)
+    rows = TargetRows.EXACT if is_exact or is_full else TargetRows.MAY_DIFFER
+    found = _derive(queries, now, TargetRows.MUST_STAY if must_stay else rows)
+    if recorded and queries.is_declared:
+        depends_on_moment = recorded.depends_on_moment or _depends_on_moment(queries, found)
+        if depends_on_moment and definition.strategy.recomputed_by and not must_stay:
+            found = _derive(queries, now, TargetRows.MAY_DIFFER)
+        # New state tables are computed from the sources, and the target is then made to agree with them.
+        if found.plan and found.fingerprint.state_tables not in ([], recorded.state_tables):
+            must_stay = bool(
+                must_stay or recorded.is_accepted or found.plan.root.volatile or differs_by_design()
+            )
+            if must_stay:
+                found = _without_new_state(queries, now, recorded) or found
+        lasting = {
+            "keeps_stored_rows": must_stay and not definition.is_partial,
+            "depends_on_moment": depends_on_moment,
+        }
+        found = replace(found, fingerprint=found.fingerprint.model_copy(update=lasting))
     if definition.is_partial and (cause := _need_of_old_rows(queries, found, is_adopted=is_adopted)):
-        if recorded and recorded.by_declaration and not isinstance(found.failure, NeverIncremental):
-            found = _without_plan(
+        if recorded and recorded.by_declaration and (found.plan or _is_same_code(recorded, now)):
+            return _without_plan(
                 queries, now, NotIncremental(f"the sources cannot rebuild the target, and {cause}")
             )
-        else:
-            found = replace(found, refusal=_refusal(definition, cause))
-    if recorded is None:
+        return replace(found, refusal=_refusal(queries, cause))
+    return found
+
+
+def _without_new_state(
+    queries: QueryReader, now: QueryFingerprint, recorded: QueryFingerprint
+) -> Derivation | None:
+    """A way to maintain the target that builds no state table, if there is a safe one."""
+    if (
+        queries.definition.strategy.recomputed_by
+        and (found := _derive(queries, now, TargetRows.MUST_STAY)).plan
+    ):
         return found
-    lasting = {
-        "keeps_stored_rows": keeps_rows and not definition.is_partial,
-        "depends_on_moment": recorded.depends_on_moment or _depends_on_moment(queries, found),
-    }
-    return replace(found, fingerprint=found.fingerprint.model_copy(update=lasting))
+    if not recorded.by_declaration:
+        return None
+    why = "the derived plan needs state tables, which only a full refresh can add to this target"
+    return _without_plan(queries, now, NotIncremental(why))
 
 
-def _derive(queries: QueryReader, now: QueryFingerprint, *, keeps_stored_rows: bool) -> Derivation:
+def _is_same_code(recorded: QueryFingerprint, now: QueryFingerprint) -> bool:
+    return bool(recorded.engine) and recorded.has_code(now.code) and not recorded.is_accepted
+
+
+def _derive(queries: QueryReader, now: QueryFingerprint, rows: TargetRows) -> Derivation:
     def plan_of(query: ParsedQuery) -> DerivedPlan:
         definition = queries.definition
         definition.strategy.check(definition.table, query.output)
         stamps = [query.columns[n.lower()].id for n in now.volatile_columns if n.lower() in query.columns]
         query = replace(query, root=with_stamps(query.root, stamps))
-        return derive_plan(
-            query, definition.strategy, definition.lookups.keys(), keeps_stored_rows=keeps_stored_rows
-        )
+        return derive_plan(query, definition.strategy, definition.lookups.keys(), rows)
 
     try:
         if isinstance(queries.now, NotIncremental):
             raise queries.now
         plan = plan_of(queries.now)
     except NotIncremental as failure:
+        if _was_always_rebuilt(queries, now):
+            return _without_plan(queries, now, NeverIncremental(failure.why))
         return _without_plan(queries, now, failure)
     env = queries.reader.env
     stages = {
@@ -149,6 +167,16 @@ def _derive(queries: QueryReader, now: QueryFingerprint, *, keeps_stored_rows: b
     return _since(queries, recorded, now, plan, _before_schema_change(queries, recorded, now, plan_of))
 
 
+def _was_always_rebuilt(queries: QueryReader, now: QueryFingerprint) -> bool:
+    """Whether an earlier batch found that the same declaration cannot be trusted with the same function."""
+    recorded, cursor = queries.recorded, queries.cursor
+    if not (queries.is_declared and recorded and cursor) or recorded.by_declaration or recorded.shape:
+        return False
+    return _is_same_code(recorded, now) and not any(
+        cursor.definition.differences(queries.definition.fingerprint(None))
+    )
+
+
 def _without_plan(queries: QueryReader, now: QueryFingerprint, failure: NotIncremental) -> Derivation:
     recorded, change = queries.recorded, None
     if queries.is_declared and not isinstance(failure, NeverIncremental):
@@ -162,11 +190,12 @@ def _without_plan(queries: QueryReader, now: QueryFingerprint, failure: NotIncre
             )
 
         change = find_change(queries, recorded, now, follows_schema)
-    return Derivation(now, failure=failure, change=change)
+    loses_state = bool(recorded and recorded.state_tables and now.by_declaration)
+    return Derivation(now, failure=failure, change=change, lacks_state=loses_state)
 
 
 def _depends_on_moment(queries: QueryReader, found: Derivation) -> bool:
-    if not (queries.is_declared and found.change):
+    if not found.change:
         return False
     plan = found.fingerprint.plan
     return found.change.is_momentary or (
@@ -188,13 +217,18 @@ def _need_of_old_rows(queries: QueryReader, found: Derivation, *, is_adopted: bo
     return None
 
 
-def _refusal(definition: Definition, cause: str) -> str:
-    other = ", or declare RecomputeKeys or RecomputeRange" if not definition.ignores_deletes else ""
-    return (
+def _refusal(queries: QueryReader, cause: str) -> str:
+    definition = queries.definition
+    remedies = ["Land the source whole in a table of its own and read that", "make the other tables lookups"]
+    if not (definition.ignores_deletes or definition.strategy.recomputed_by):
+        remedies.append("declare RecomputeKeys or RecomputeRange")
+    text = (
         f"{definition.table}: with start= or deletes='ignore' the sources cannot rebuild the target, but "
-        f"{cause}. Nothing was written. Land the source whole in a table of its own and read that, or "
-        f"make the other tables lookups{other}."
+        f"{cause}. Nothing was written. {', or '.join(remedies)}."
     )
+    if queries.is_declared and definition.strategy.takes_one_source:
+        text += " To have the strategy trusted, take the source as Changes and use its `added` rows."
+    return text
 
 
 def _since(

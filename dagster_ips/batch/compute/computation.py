@@ -61,7 +61,11 @@ def compute(inputs: Inputs, output: Output, compiled: Compiled) -> Computed:
     was_compared = (
         not is_full and plan.cursor is not None and StoredRows(inputs, compiled).require_unchanged()
     )
-    is_exact = is_full or was_compared or (plan.is_exact and derivation.change is None)
+    # The comparison leaves literal columns out if the cursor does not tell which of them are stamps.
+    skipped_literals = compiled.kept_rows.is_record_incomplete and bool(derivation.fingerprint.literals)
+    is_exact = (
+        is_full or (was_compared and not skipped_literals) or (plan.is_exact and derivation.change is None)
+    )
 
     rewrites.count_rows_once(plan, inputs.sources, derivation.plan, compiled.queries.now)
     batch = make_batch(inputs, compiled.states, derivation.fingerprint.volatile_columns)
@@ -71,7 +75,7 @@ def compute(inputs: Inputs, output: Output, compiled: Compiled) -> Computed:
     if derivation.plan:
         stages = StageRunner(inputs, compiled, derivation.plan, function, is_exact=is_exact)
         # An edit can leave the target's rows as they are, and still change those of a state table.
-        rebuilds_state = not is_full and (was_compared or derivation.lacks_state)
+        rebuilds_state = compiled.rebuilds_state or (was_compared and bool(derivation.plan.states))
         edit = stages.run(partial(_target_edit, plan, output), rebuilds_state=rebuilds_state)
         stage_edits, estimate = stages.state_edits, stages.estimate_text
     elif is_full or plan.backfill or inputs.has_work:

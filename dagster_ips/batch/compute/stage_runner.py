@@ -27,6 +27,7 @@ from dagster_ips.jvm import java_errors
 from dagster_ips.jvm.catalyst import column_names
 from dagster_ips.query.plan.derived_plan import DerivedPlan
 from dagster_ips.query.plan.stages import Method, Stage
+from dagster_ips.query.read.operators import Grouped
 from dagster_ips.query.read.repeatability import has_unrepeatable_function
 from dagster_ips.query.replay.evaluation import Evaluation, Table
 from dagster_ips.reasons import BrokenInvariant, Cause, NeedsFallback, Reason
@@ -68,7 +69,7 @@ class StageRunner:
             edit_with: Asks a writer for the full refresh, the backfill or the increment that is due.
             rebuilds_state: Whether an incremental batch must compute the state tables from the whole sources.
         """
-        batch_plan, rebuilds_state = self._inputs.plan, rebuilds_state and bool(self._plan.states)
+        batch_plan = self._inputs.plan
         is_full = batch_plan.mode is Mode.FULL
         if is_full and not self._plan.must_replay:
             return edit_with(self._target_writer())
@@ -179,9 +180,14 @@ class StageRunner:
 
     def _batch_for(self, stage: Stage) -> Batch:
         """The batch as one stage sees it. Rows that come from state alone can always be computed again."""
-        read, batch = stage.root.tables, self._batch
+        read, batch, lookups = stage.root.tables, self._batch, self._definition.lookups.keys()
         is_partial = batch.is_partial and not read.isdisjoint(self._definition.sources)
-        has_changed_lookup = batch.has_changed_lookup and not read.isdisjoint(self._definition.lookups)
+        has_changed_lookup = batch.has_changed_lookup and not read.isdisjoint(lookups)
+        # A lookup's `dropDuplicates` may pick another row each time, just as if the lookup had changed.
+        has_changed_lookup = has_changed_lookup or any(
+            isinstance(node, Grouped) and node.instability and node.tables and node.tables <= lookups
+            for node in stage.root.walk()
+        )
         is_exact = self._is_exact and not (is_partial or has_changed_lookup)
         if stage.method is Method.DECLARED and (stage.root.volatile or stage.unrepeatable):
             is_exact = False  # A removed row may get another version than the one that it was stored with.

@@ -61,7 +61,9 @@ class SourceSpan:
     @property
     def lost_position(self) -> str | None:
         """Why the source can no longer be read at the cursor, if it cannot."""
-        if self.position is None or self.position.uuid != self.table.uuid:
+        if self.position is None:
+            return f"the cursor has no position in the source {self.table.name}"
+        if self.position.uuid != self.table.uuid:
             return f"the source {self.table.name} was dropped and recreated"
         if self.position.snapshot is not None and self.position.snapshot not in self.table.snapshots:
             return f"snapshot {self.position.snapshot} of {self.table.name}, the cursor, has expired"

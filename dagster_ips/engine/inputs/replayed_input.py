@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Iterator, Sequence, Set
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import cache, cached_property, partial, reduce
 
 from pyspark.sql import DataFrame, functions as F
 
 from dagster_ips.engine.batch import Batch
-from dagster_ips.engine.grains import Grains, collect_grains
+from dagster_ips.engine.grains import Grains, collect_grains, widened
 from dagster_ips.iceberg.ranges import ChangeRange
-from dagster_ips.query.plan.lineage import key_origins
-from dagster_ips.query.plan.stages import Stage
-from dagster_ips.query.read.operators import Scan
+from dagster_ips.query.plan.lineage import KeyOrigin, key_origins
+from dagster_ips.query.plan.stages import Method, Stage
+from dagster_ips.query.read.operators import Operator, Scan
 from dagster_ips.query.replay.change_rules import change_of
 from dagster_ips.query.replay.evaluation import Evaluation, Version
 from dagster_ips.query.replay.restriction import Restriction
@@ -21,8 +21,13 @@ from dagster_ips.reasons import Cause, NeedsFallback
 from dagster_ips.spark.delta import Delta
 from dagster_ips.spark.keys import KeySet, key_names
 from dagster_ips.spark.pushdown_barrier import without_pushdown
-from dagster_ips.spark.rows import materialize
+from dagster_ips.spark.rows import materialize, union
 from dagster_ips.spark.types import iceberg_type
+
+UNKNOWN_KEYS = (
+    "rows were removed after a lookup changed, and the keys that they were stored under may have come from "
+    "that lookup. To avoid this, make the lookup a source"
+)
 
 
 @dataclass(frozen=True)
@@ -65,43 +70,49 @@ class ReplayedInput:
         """The change of the operator from which the stage's method starts."""
         return change_of(self.evaluation, self.stage.input)
 
+    def _has_unknown_removals(self, node: Operator, change: Callable[[], Delta | None]) -> bool:
+        """Whether an operator loses rows after a lookup changed, so that their stored values are unknown."""
+        if not self.batch.has_changed_lookup or node.tables.isdisjoint(self.lookups):
+            return False
+        # A removed source row may no longer find its lookup row, and so be missing from the change.
+        scans = (each for each in node.walk() if isinstance(each, Scan))
+        changes = (self.evaluation.tables[scan.table].change(scan.columns) for scan in scans)
+        return any(map(_removes_rows, changes)) or _removes_rows(change())
+
     @cached_property
     def has_unknown_removals(self) -> bool:
-        """Whether rows are removed after a lookup has changed, so that their stored values are unknown."""
-        if not self.batch.has_changed_lookup:
-            return False
-        # A removed source row may no longer find its lookup row, and so be missing from the input's change.
-        scans = (node for node in self.stage.root.walk() if isinstance(node, Scan))
-        changes = (self.evaluation.tables[scan.table].change(scan.columns) for scan in scans)
-        return any(map(_removes_rows, changes)) or _removes_rows(self.input_change)
+        return self._has_unknown_removals(self.stage.input, lambda: self.input_change)
 
-    def require_keys_without_lookups(self, columns: Sequence[str], *, needs_all: bool) -> list[str]:
-        """The columns whose changed values can be found with no lookup. Raises `NeedsFallback` if too few."""
-        root, found = self.stage.root, []
-        for name, position in zip(columns, self.positions(columns), strict=True):
-            origins = key_origins(root, [root.output[position]], self.lookups)
-            if all(node.tables.isdisjoint(self.lookups) for node, _ in origins):
-                found.append(name)
-        if not found or (needs_all and len(found) < len(columns)):
-            raise NeedsFallback(
-                Cause.LOOKUP_CHANGED,
-                "rows were removed after a lookup changed, and the keys that they were stored under may have "
-                "come from that lookup. To avoid this, make the lookup a source",
+    def keys_without_lookups(self, columns: Sequence[str]) -> list[str]:
+        """Those of the columns whose changed values can be found without reading a lookup."""
+        root = self.stage.root
+        return [
+            name
+            for name, i in zip(columns, self.positions(columns), strict=True)
+            if all(
+                origin.node.tables.isdisjoint(self.lookups)
+                for origin in key_origins(root, [root.output[i]], self.lookups)
             )
-        return found
+        ]
+
+    def _as_output(self, rows: DataFrame) -> DataFrame:
+        """What rows of the stage's input contribute: their aggregates, or candidates for the latest row."""
+        stage = self.stage
+        if stage.method is Method.LATEST:
+            rows = self.evaluation.values(stage.input, [rows], stage.columns)
+        elif stage.input is not stage.root:
+            rows = self.evaluation.replay_above(stage.root, stage.input, rows)
+        return self.stored_form(rows)
 
     def change(self, keys: Sequence[str] = (), *, is_net: bool = True) -> Delta | None:
         if not self.has_unknown_removals:
-            return self.input_change and self.input_change.map(self.stored_form)
-        self.require_keys_without_lookups(keys, needs_all=True)
+            return self.input_change.map(self._as_output) if self.input_change else None
+        changes = [change for _, change in self._key_changes(keys)]
         change = self.input_change
-        added = self.stored_form(change.added if change else self.evaluation.no_rows(self.stage.root))
-        # In a partial target an added row never displaces another, and the sources may lack its key's rows.
-        changes = self._key_changes(keys)
-        stale = [
-            rows for each in changes for rows in (each.sides[1:] if self.batch.is_partial else each.sides)
-        ]
-        if not stale:
+        added = self._as_output(change.added if change else self.evaluation.no_rows(self.stage.input))
+        # In a partial target an added row displaces no other, and the sources may lack its key's old rows.
+        first = 1 if self.batch.is_partial else 0
+        if not (stale := [rows for each in changes for rows in each.sides[first:]]):
             return Delta(added)
         given = dict(zip(map(str.lower, keys), key_names(len(keys)), strict=True))
         columns = (
@@ -110,21 +121,24 @@ class ReplayedInput:
         )
         return Delta(added, reduce(DataFrame.union, stale).select(*columns))
 
-    def _key_changes(self, columns: Sequence[str]) -> list[Delta]:
+    def _key_changes(
+        self, columns: Sequence[str], *, crosses_frames: bool = False
+    ) -> Iterator[tuple[KeyOrigin, Delta]]:
         """The keys of the added and the removed rows, at each operator where the keys originate."""
-        root, found = self.stage.root, []
+        root, evaluation = self.stage.root, self.evaluation
         keys = [root.output[i] for i in self.positions(columns)]
-        for node, expressions in key_origins(root, keys, self.lookups):
-            if change := change_of(self.evaluation, node):
-                found.append(
-                    Delta(*(self.evaluation.values(node, [rows], expressions) for rows in change.sides))
+        for origin in key_origins(root, keys, self.lookups, crosses_frames=crosses_frames):
+            derive_change = cache(partial(change_of, evaluation, origin.node))
+            if self._has_unknown_removals(origin.node, derive_change):
+                raise NeedsFallback(Cause.LOOKUP_CHANGED, UNKNOWN_KEYS)
+            if change := derive_change():
+                yield (
+                    origin,
+                    Delta(*(evaluation.values(origin.node, [rows], origin.keys) for rows in change.sides)),
                 )
-        return found
 
     def changed_keys(self, columns: Sequence[str]) -> DataFrame | None:
-        if self.has_unknown_removals:
-            self.require_keys_without_lookups(columns, needs_all=True)
-        sides = [rows for change in self._key_changes(columns) for rows in change.sides]
+        sides = [rows for _, change in self._key_changes(columns) for rows in change.sides]
         return reduce(DataFrame.union, sides) if sides else None
 
     def range_type(self, grains: Grains) -> str:
@@ -132,10 +146,15 @@ class ReplayedInput:
         return iceberg_type(self.stage.root.output[position].type)
 
     def changed_grains(self, grains: Grains) -> ChangeRange:
-        if (values := self.changed_keys([grains.column])) is None:
-            return ChangeRange()
-        index = grains.index(values.columns[0], self.range_type(grains))
-        return collect_grains(values.selectExpr(f"{index} AS g"), self.batch.tuning.max_grains)
+        type_name, affected = self.range_type(grains), ChangeRange()
+        for origin, change in self._key_changes([grains.column], crosses_frames=True):
+            index = f"{grains.index(change.added.columns[0], type_name)} AS g"
+            indexes = union(rows.selectExpr(index) for rows in change.sides)
+            values = grains.values(type_name, collect_grains(indexes, self.batch.tuning.max_grains))
+            for frame in origin.frames:
+                values = widened(values, frame.above, frame.below)
+            affected |= grains.covering(type_name, values)
+        return affected
 
     def rows_of_grains(self, grains: Grains, wanted: ChangeRange, *, is_backfill: bool = False) -> DataFrame:
         type_name, root = self.range_type(grains), self.stage.root

@@ -70,9 +70,9 @@ class AggregateWriter(Writer):
 
     def increment(self) -> Edit:
         change = self.query.change(self.keys, is_net=False)
-        return self.merge(change) if change else Edit()
+        return self._merge(change) if change else Edit()
 
-    def merge(self, change: Delta) -> Edit:
+    def _merge(self, change: Delta) -> Edit:
         """`change` has the aggregates of the added rows and those of the removed rows."""
         batch = self.batch
         partials, columns = materialize(change.weighted()), sql.quoted(self.keys)

@@ -9,7 +9,7 @@ from functools import cached_property, partial
 from pyspark.sql import DataFrame
 
 from dagster_ips.engine.grains import Grains
-from dagster_ips.engine.inputs.replayed_input import ReplayedInput
+from dagster_ips.engine.inputs.replayed_input import UNKNOWN_KEYS, ReplayedInput
 from dagster_ips.engine.writers.aggregates import AggregateWriter
 from dagster_ips.engine.writers.base import Writer
 from dagster_ips.engine.writers.keys import KeysWriter, replace_recomputed
@@ -66,27 +66,37 @@ class StageWriter(Writer):
         if stage.method is Method.FINISH:
             return self.replace_all(self.query.rows()) if self.has_changed_input else Edit()
         if self.query.has_unknown_removals:
-            candidates = [
-                i
-                for i in stage.keys or self._key_positions
-                if stage.root.output[i].id not in stage.unrepeatable
-            ]
-            keys = self.query.require_keys_without_lookups(self._columns(candidates), needs_all=False)
-            return KeysWriter(self.batch, self.query, keys).increment()
+            return self._after_lookup_change()
         if (change := self.query.input_change) is None:
             return Edit()
         if stage.method is Method.APPLY:
             return self._apply(change)
-        if stage.method is Method.RECOMPUTE or (change.removed is not None and not self._can_subtract):
+        # A partial target never subtracts, and there a key that only gains rows must keep its history.
+        can_combine = change.removed is None or self._can_subtract or self.batch.is_partial
+        if stage.method is Method.RECOMPUTE or not can_combine:
             return self._recompute(change, stage.keys)
-        return self._merge(change) if stage.method is Method.MERGE else self._latest(change)
+        return self._merge() if stage.method is Method.MERGE else self._latest()
+
+    def _after_lookup_change(self) -> Edit:
+        """The removed rows cannot be computed as they were stored, so their keys are recomputed."""
+        stage = self.stage
+        positions = stage.keys or self._key_positions
+        columns = self._columns(i for i in positions if stage.root.output[i].id not in stage.unrepeatable)
+        keys = self.query.keys_without_lookups(columns)
+        if self.row_keys and keys == self.row_keys:
+            return self._merge() if stage.method is Method.MERGE else self._latest()
+        if not keys or self.batch.is_partial:  # The sources may lack the other rows that share such a column.
+            raise NeedsFallback(Cause.LOOKUP_CHANGED, UNKNOWN_KEYS)
+        return KeysWriter(self.batch, self.query, keys).increment()
 
     @cached_property
     def _can_subtract(self) -> bool:
         """Whether the removed rows, computed now, take away just what they added when they were stored."""
         stage = self.stage
         measures = (stage.root.output[i].id for i in stage.measures)
-        return is_change_exact(stage.input) and stage.unrepeatable.isdisjoint(measures)
+        return is_change_exact(stage.input) and (stage.unrepeatable | stage.root.volatile).isdisjoint(
+            measures
+        )
 
     def _columns(self, positions: Iterable[int]) -> list[str]:
         return [self.query.names[i] for i in positions]
@@ -95,11 +105,12 @@ class StageWriter(Writer):
         keys = materialize(keys if self.batch.is_small else keys.distinct())
         return self.batch.profile_keys(keys, columns, reads_sources=True)
 
-    def _latest(self, change: Delta) -> Edit:
+    def _latest(self) -> Edit:
         stage, query, names = self.stage, self.query, self.row_keys
         writer = LatestWriter(self.batch, query, names, self._columns(stage.latest_by))
-        candidates = change.map(lambda rows: query.evaluation.values(stage.input, [rows], stage.columns))
-        candidates, columns = candidates.map(query.stored_form), sql.quoted(names)
+        candidates, columns = query.change(names), sql.quoted(names)
+        if candidates is None:
+            return Edit()
         if candidates.removed is None:
             return writer.merge(candidates)
         added = materialize(candidates.added)
@@ -112,7 +123,7 @@ class StageWriter(Writer):
 
         return writer.merge(Delta(added, candidates.removed), read_again=read_again, is_materialized=True)
 
-    def _merge(self, change: Delta) -> Edit:
+    def _merge(self) -> Edit:
         stage, query, names = self.stage, self.query, self.query.names
 
         def with_role(*roles: str) -> list[str]:
@@ -134,8 +145,7 @@ class StageWriter(Writer):
                 if total.role == "sum" and count.counts_values_of(total)
             },
         )
-        partials = change.map(lambda rows: query.evaluation.replay_above(stage.root, stage.input, rows))
-        return writer.merge(partials.map(query.stored_form))
+        return writer.increment()
 
     def _recompute(self, change: Delta, by: Mapping[int, Expression]) -> Edit:
         """Replace the stored rows of the changed keys. No old value needs to be computed again for that.

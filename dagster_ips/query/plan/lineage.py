@@ -3,20 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence, Set
+from dataclasses import dataclass, replace
 
 from dagster_ips.jvm.catalyst import Expression
-from dagster_ips.query.read.operators import Grouped, Join, Operator, Scan, Union
+from dagster_ips.query.read.operators import Frame, Grouped, Join, Operator, Scan, Union
 from dagster_ips.query.replay.restriction import column_expression
 from dagster_ips.spark.pruning import ColumnExpression
 
 
-def _in_child(node: Operator, expression: Expression, child: int) -> Expression | None:
+def _in_child(
+    node: Operator, expression: Expression, child: int, *, crosses_frames: bool = False
+) -> Expression | None:
     """The expression over a child's columns. A join key of one side gives the equal key of the other."""
+    if crosses_frames and _frame_along(node, expression):
+        return expression
     pushed = node.push_down(expression, child)
     if pushed or not isinstance(node, Join) or not (other := node.push_down(expression, 1 - child)):
         return pushed
     pairs = zip(node.keys[child], node.keys[1 - child], strict=True)
     return next((own for own, theirs in pairs if theirs.is_same(other)), None)
+
+
+def _frame_along(node: Operator, expression: Expression) -> Frame | None:
+    """The operator's bounded window frame, if the window is ordered by this expression."""
+    frame = node.frame if isinstance(node, Grouped) else None
+    return frame if frame and frame.order.id == expression.id else None
 
 
 def scanned_columns(
@@ -31,34 +42,44 @@ def scanned_columns(
         names = {column.id: name for column, name in zip(node.output, node.columns, strict=True)}
         filtered = column_expression(expression, names)
         return [(node.table, filtered)] if filtered else []
-    frame = node.frame if crosses_frames and isinstance(node, Grouped) else None
-    is_order = frame is not None and frame.order.id == expression.id
     return [
         found
         for i, child in enumerate(node.children)
-        if (pushed := expression if is_order else _in_child(node, expression, i))
+        if (pushed := _in_child(node, expression, i, crosses_frames=crosses_frames))
         for found in scanned_columns(child, pushed, crosses_frames=crosses_frames)
     ]
 
 
+@dataclass(frozen=True)
+class KeyOrigin:
+    node: Operator
+    keys: Sequence[Expression]
+    """Over the operator's output."""
+    frames: tuple[Frame, ...] = ()
+    """Those of the windows above that are ordered by the key, through which a row affects its neighbours."""
+
+
 def key_origins(
-    node: Operator, keys: Sequence[Expression], lookups: Set[str]
-) -> Iterator[tuple[Operator, Sequence[Expression]]]:
-    """The lowest operators whose changed rows show every key that a batch can affect, with the keys there.
+    node: Operator, keys: Sequence[Expression], lookups: Set[str], *, crosses_frames: bool = False
+) -> Iterator[KeyOrigin]:
+    """The lowest operators whose changed rows show every key that a batch can affect.
 
     For a sum by day over a filtered source, that is the filter: the aggregate need not be computed to find
     the affected days. An input that reads only `lookups` never changes, and so is left out.
+    `crosses_frames` is for a single key that is recomputed in ranges.
     """
     pushed = {
-        child: [each for key in keys if (each := _in_child(node, key, i))]
+        child: [each for key in keys if (each := _in_child(node, key, i, crosses_frames=crosses_frames))]
         for i, child in enumerate(node.children)
         if child.tables - lookups
     }
     if node.is_row_wise or any(len(found) < len(keys) for found in pushed.values()):
-        yield node, keys
+        yield KeyOrigin(node, keys)
         return
+    frame = _frame_along(node, keys[0]) if crosses_frames else None
     for child, found in pushed.items():
-        yield from key_origins(child, found, lookups)
+        for origin in key_origins(child, found, lookups, crosses_frames=crosses_frames):
+            yield replace(origin, frames=(*origin.frames, frame)) if frame else origin
 
 
 def is_independent_of(node: Operator, expression: Expression, lookups: Set[str]) -> bool:

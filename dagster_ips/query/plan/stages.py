@@ -95,7 +95,7 @@ def cut_into_stages(
     Args:
         root: The query.
         has_own_writer: Whether a declared strategy writes the target, from the query's exact change.
-        lookups: The tables that never change in a batch.
+        lookups: Tables that never change in a batch. What is computed from them alone is not stored.
     """
     states: dict[str, Stage] = {}
 
@@ -143,6 +143,8 @@ def cut_into_stages(
 
     def exact(node: Operator) -> Operator:
         """Add state tables where needed, so that the operator's change can be derived exactly."""
+        if node.tables and node.tables <= lookups:
+            return node
         top = node
         while top.name == "Filter":  # Only the rows that pass need storing.
             (top,) = top.children

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from dagster_ips.jvm.catalyst import Expression
-from dagster_ips.query.read.operators import Operator, RowWise, Union
+from dagster_ips.query.read.operators import FullJoin, Join, Operator, RowWise, Union
 
 
 def literal_columns(root: Operator, names: Sequence[str]) -> dict[str, str]:
@@ -40,4 +40,9 @@ def _literals(node: Operator, column: int) -> dict[int, Expression]:
         if definition.kind == "Literal":
             return {column: definition}
         return {} if definition.id is None else _literals(node.children[0], definition.id)
+    if isinstance(node, Join | FullJoin):  # A literal on a side that may be NULL tells whether a row matched.
+        is_inner = isinstance(node, Join) and node.how == "inner"
+        is_preserved = isinstance(node, Join) and column in node.children[node.outer_side].ids
+        if not (is_inner or is_preserved):
+            return {}
     return next((_literals(child, column) for child in node.children if column in child.ids), {})

@@ -226,6 +226,15 @@ class Aggregate(Grouped):
     def groups(self) -> tuple[Column, ...]:
         return self.output[: len(self.output) - len(self.measures)]
 
+    @cached_property
+    def volatile(self) -> frozenset[int]:
+        below = self.children[0].volatile
+        return (self.ids & below) | {
+            column.id
+            for column, measure in zip(self.output[len(self.groups) :], self.measures, strict=True)
+            if self.catalyst.is_volatile(measure) or (below and measure.references & below)
+        }
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class FullJoin(Grouped):

@@ -62,7 +62,8 @@ def require_volatile_only_as_output(root: Operator, *, allows_stale_values: bool
 
     Args:
         root: The query.
-        allows_stale_values: Whether a column may combine the clock with data, and so go stale once stored.
+        allows_stale_values: Whether a column may combine the clock with data, also in an aggregate. Such a
+            value goes stale once it is stored.
     """
     functions = list(_volatile_functions(root))
     if not functions:
@@ -73,7 +74,8 @@ def require_volatile_only_as_output(root: Operator, *, allows_stale_values: bool
         if name.startswith(_PHYSICAL):
             raise NotIncremental(f"it calls {name}, whose value depends on where a row is stored or read")
     for node in root.walk_up():
-        if node.name != "Project" and _uses_volatile_values(node):
+        only_fills_columns = node.name == "Project" or (allows_stale_values and node.name == "Aggregate")
+        if (not only_fills_columns or _decides_rows(node)) and _uses_volatile_values(node):
             raise NotIncremental(
                 f"its {_STEPS.get(node.name, node.name.lower())} uses {next(_volatile_functions(node))}. The "
                 "clock and random values can only fill an output column"
