@@ -10,7 +10,7 @@ from pathlib import Path
 import click
 
 from benchmarks.ageing import ageing
-from benchmarks.automatic import against_declared, star_latency
+from benchmarks.automatic import against_trusted, star_latency
 from benchmarks.change_feed import change_feed_cost
 from benchmarks.cost import history_cost, pipeline_cost
 from benchmarks.endurance import endurance
@@ -101,7 +101,7 @@ def main(
         "overhead": lambda site: overhead(site, batches),
         "shapes": lambda _: shape_cost(),
         "planning": planning_cost,
-        "auto": lambda site: against_declared(site, rows, min(batches, 4)),
+        "auto": lambda site: against_trusted(site, rows, min(batches, 4)),
         "star": lambda site: star_latency(site, rows, min(batches, 5)),
         "tpch": lambda site: tpch(site, scale or 0.1),
         "tpch-cost": lambda site: tpch_cost(site, scale or 5),

@@ -1,8 +1,8 @@
-"""`Auto` against the declared strategies that fit the same query, and its latency on a star schema."""
+"""The derived plan against a trusted strategy that fits the same query, and its latency on a star schema."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 from statistics import fmean, median
 
@@ -18,6 +18,7 @@ from benchmarks.strategies import dated_totals
 from dagster_ips import (
     AppendRows,
     Auto,
+    Changes,
     MergeAggregates,
     MergeRows,
     RecomputeKeys,
@@ -42,36 +43,47 @@ def _rolling(events: DataFrame) -> DataFrame:
     return dated_totals(events).withColumn("seconds", F.sum("seconds").over(days))
 
 
-# Each query, and the declared strategies that give its result, with the function that each takes.
-_QUERIES: dict[str, tuple[Function, Sequence[tuple[Strategy, Function]]]] = {
-    "Each row by itself": (dated, [(AppendRows(), dated)]),
-    "Latest row of each key": (
-        latest,
-        [(MergeRows(["event_date", "event_id"], latest_by="received_at"), dated)],
-    ),
+# Each query, and a declared strategy that gives its result, with the function that the strategy takes.
+_QUERIES: dict[str, tuple[Function, Strategy, Function]] = {
+    "Each row by itself": (dated, AppendRows(), dated),
+    "Latest row of each key": (latest, MergeRows(["event_date", "event_id"], latest_by="received_at"), dated),
     "Sums and counts": (
         dated_totals,
-        [(MergeAggregates(_DAY_AND_ACCOUNT, sum=["plays", "seconds"]), dated_totals)],
+        MergeAggregates(_DAY_AND_ACCOUNT, sum=["plays", "seconds"]),
+        dated_totals,
     ),
-    "Distinct count": (_distinct_events, [(RecomputeKeys(_DAY_AND_ACCOUNT), _distinct_events)]),
-    "Rolling sum": (_rolling, [(RecomputeRange("event_date", preceding=2), _rolling)]),
+    "Distinct count": (_distinct_events, RecomputeKeys(_DAY_AND_ACCOUNT), _distinct_events),
+    "Rolling sum": (_rolling, RecomputeRange("event_date", preceding=2), _rolling),
 }
 
 
-def against_declared(site: Site, rows_per_day: int, batches: int, only: str = "") -> Iterator[Table]:
+def _hidden(function: Function) -> Callable[[Changes], DataFrame]:
+    """The same function, in a form whose query cannot be read, so that its strategy is trusted."""
+
+    def on_changes(events: Changes) -> DataFrame:
+        _ = events.batch_id
+        return function(events.rows)
+
+    return on_changes
+
+
+def against_trusted(site: Site, rows_per_day: int, batches: int) -> Iterator[Table]:
     feed = Feed(site, "automatic.events", rows_per_day)
     feed.start()
-    plain = Source(iceberg_source(feed.table))
-    mapped = Source(iceberg_source(feed.table), columns={"event_date": "to_date(event_ts)"})
-    rivals: dict[str, dict[str, dg.AssetsDefinition]] = {}
-    for i, (name, (query, declared)) in enumerate(_QUERIES.items()):
-        for strategy, function in [(Auto(), query), *declared] if only in name else ():
-            table = f"automatic.q{i}_{type(strategy).__name__.lower()}"
-            sources = {"events": plain if isinstance(strategy, Auto | AppendRows) else mapped}
+    source = Source(iceberg_source(feed.table), columns={"event_date": "to_date(event_ts)"})
+    rivals: dict[str, dict[str, dg.AssetsDefinition]] = {name: {} for name in _QUERIES}
+    for i, (name, (query, strategy, function)) in enumerate(_QUERIES.items()):
+        ways: dict[str, tuple[Strategy, Callable[..., DataFrame]]] = {
+            "auto": (Auto(), query),
+            "declared": (strategy, function),
+            "trusted": (strategy, _hidden(function)),
+        }
+        for way, (declared, given) in ways.items():
+            table = f"automatic.q{i}_{way}"
             decorate = incremental_asset(
-                table, sources=sources, strategy=strategy, partition_by=["event_date"]
+                table, sources={"events": source}, strategy=declared, partition_by=["event_date"]
             )
-            rivals.setdefault(name, {})[table] = decorate(function)
+            rivals[name][table] = decorate(given)
             site.run(rivals[name][table], "full")
     seconds: dict[str, list[float]] = {table: [] for assets in rivals.values() for table in assets}
     for number in range(_WARM_UP + batches):
@@ -85,10 +97,10 @@ def against_declared(site: Site, rows_per_day: int, batches: int, only: str = ""
     rows = []
     for name, assets in rivals.items():
         site.require_equal(*assets)
-        auto, *others = (fmean(seconds[table][_WARM_UP:]) for table in assets)
-        best = type(_QUERIES[name][1][others.index(min(others))][0]).__name__
-        rows.append((name, f"`{best}`", f"{auto / min(others):.2f}", f"{auto:.1f}", f"{min(others):.1f}"))
-    yield Table(("Daily batch", "Declared strategy", "CPU ratio", "`Auto`, s", "Declared, s"), rows)
+        *derived, trusted = (fmean(seconds[table][_WARM_UP:]) for table in assets)
+        ratios = (f"{each / trusted:.2f}" for each in derived)
+        rows.append((name, f"`{type(_QUERIES[name][1]).__name__}`", *ratios, f"{trusted:.1f}"))
+    yield Table(("Daily batch", "Strategy", "No strategy", "With the strategy", "Trusted, CPU s"), rows)
 
 
 _DIMENSIONS = {"customer": 100_000, "product": 10_000, "shop": 1000, "day": 365}

@@ -155,7 +155,7 @@ def test_limits_cut_a_backlog_and_a_cut_batch_that_fails_its_audit_is_tried_uncu
 
 
 @pytest.mark.parametrize(
-    ("text", "message"), [("{oops", "is corrupt.*reset"), ('{"version": 3}', "format version 3.*Upgrade")]
+    ("text", "message"), [("{oops", "is corrupt.*reset"), ('{"version": 4}', "format version 4.*Upgrade")]
 )
 def test_a_cursor_that_cannot_be_read_is_refused(lake, text, message):
     copy = copying(lake)

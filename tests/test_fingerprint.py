@@ -61,14 +61,14 @@ def test_version_1_keeps_sources_whose_names_hold_its_separators():
     assert opened.definition == fingerprint(RecomputeKeys(["k"]), sources)
 
 
-def test_version_1_of_a_consumer_that_ignores_deletes_opens_whole_and_is_written_as_version_2():
+def test_version_1_of_a_consumer_that_ignores_deletes_opens_whole_and_is_written_as_version_3():
     opened = version_1(
         "ExternalWrite()", "rows=raw.plays@main ignoring deletes", **{"session time zone": None}
     )
     assert opened.definition == fingerprint(None, {"rows": SourceDefinition("raw.plays", deletes="ignore")})
     assert (opened.sources["rows"].snapshot, opened.layout.partition_by) == (2**63 - 1, ("d",))
     (text,) = opened.summary("owner").values()
-    assert (json.loads(text)["version"], cursor.parse("mart.out", "owner", text)) == (2, opened)
+    assert (json.loads(text)["version"], cursor.parse("mart.out", "owner", text)) == (3, opened)
 
 
 def test_a_part_that_an_older_cursor_lacks_is_no_change():
