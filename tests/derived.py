@@ -73,7 +73,7 @@ class Derived:
             self.names = names or [name for name in TABLES if f"{{{name}}}" in query]
             self.function = sql_function(query, self.names)
         else:
-            self.names, self.function = query.__code__.co_varnames[: query.__code__.co_argcount], query
+            self.names, self.function = list(inspect.signature(query).parameters), query
         given = {name: name for name in self.names if name not in options.get("lookups", ())}
         strategy = strategy or Auto("incremental")
         self.asset = lake.asset(table, strategy, self.function, {**given, **(sources or {})}, **options)
@@ -106,10 +106,11 @@ def unchecked(function):
     """The function with an action on its placeholders, so that its strategy is trusted."""
     names = list(inspect.signature(function).parameters)
 
-    def with_action(**tables):
-        if is_placeholder(tables[names[0]]):
-            tables[names[0]].isEmpty()
-        return function(**tables)
+    def with_action(*arguments, **tables):
+        first = arguments[0] if arguments else tables[names[0]]
+        if is_placeholder(first):
+            first.isEmpty()
+        return function(*arguments, **tables)
 
     with_action.__signature__ = inspect.signature(function)
     return with_action

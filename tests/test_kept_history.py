@@ -209,7 +209,7 @@ def test_an_edited_filter_of_an_average_applies_to_later_batches(lake):
     lake.insert("t", "(5, 'a', 3), (6, 'a', 1)")
     lake.run(means(1))
     assert lake.rows("out") == [("a", 5, 3)]
-    with pytest.raises(IPSError, match=r"needs other state tables.*Undo the edit"):
+    with pytest.raises(IPSError, match=r"needs other state tables.*Undo the change"):
         lake.run(means(1, "id", "v"))
 
 

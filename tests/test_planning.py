@@ -12,7 +12,7 @@ from dagster_ips.batch.decide.pending import Request, find_pending_work
 from dagster_ips.batch.definition import Definition, Output, SourceDefinition
 from dagster_ips.iceberg.cursor import Cursor, Layout, Position
 from dagster_ips.iceberg.table import TableState
-from dagster_ips.reasons import Cause, NeedsFallback, Reason
+from dagster_ips.reasons import Cause, Reason
 from dagster_ips.spark.partitions import Partitions
 from dagster_ips.spark.tuning import Tuning
 
@@ -128,8 +128,8 @@ def test_an_unchanged_output_needs_no_ddl():
 
 
 def test_a_column_that_no_source_gained_needs_the_fallback():
-    with pytest.raises(NeedsFallback, match="gained the column more"):
-        target_change(plan(), id=T.LongType(), more=T.StringType())
+    obstacle = target_change(plan(), id=T.LongType(), more=T.StringType())
+    assert obstacle == Reason(Cause.OUTPUT_CHANGED, "the output gained the column more")
 
 
 def test_a_refresh_stores_a_narrower_output_in_the_existing_type():

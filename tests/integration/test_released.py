@@ -117,10 +117,13 @@ def test_state_tables_udfs_feeds_and_quarantines_carry_on_with_no_rebuild(releas
     _, after = before_and_after(release, "program_0_2.py", tmp_path)
     first, second = after["runs"]
 
-    # The release applied an edit of `mixed` to later batches only. Deletes rebuild it, as it appends rows.
+    # The release applied an edit of `mixed` to later batches only.
     assert (after["planned"].pop("mixed"), first["modes"].pop("mixed")) == ("incremental", "full")
     assert first["rows"]["mixed"] == [[id, 2] for id in (1, 2, 3, 4)]
-    del second["modes"]["mixed"], second["rows"]["mixed"]
+    assert (second["modes"].pop("mixed"), second["rows"].pop("mixed")) == (
+        "incremental",
+        [[1, 2], [2, 2], [4, 2]],
+    )
     assert set(after["planned"].values()) == {"noop"}
     assert first["modes"] == second["modes"] == dict.fromkeys(after["planned"], "incremental")
     assert after["protected"] == ["shop.cities"]
@@ -154,10 +157,13 @@ def test_todays_code_carries_on_from_the_first_release_with_no_rebuild(release, 
             assert sorted(map(tuple, rows[name])) == sorted(expected), name
 
     assert [seen["verdicts"] for seen in after["runs"]] == [["fits"]] * 2
-    # Of two assets that cannot fit, only the one with wrong rows is rebuilt, even with nothing pending.
+    # Of two assets that do not fit their strategy, the next batch rebuilds only the one with wrong rows.
     assert before["misfits"][-1] == [["incremental"] * 2, ["ann", "ann", "bob"]]
-    modes = [["full", "noop"], ["incremental"] * 2, ["incremental"] * 2]
-    assert after["misfits"] == [[each, ["ann", "bob"]] for each in modes]
+    assert after["misfits"] == [
+        [["noop"] * 2, ["ann", "ann", "bob"]],
+        [["full", "incremental"], ["ann", "bob"]],
+        [["incremental"] * 2, ["ann", "bob"]],
+    ]
 
     added_and_removed = [[[1, 2], []], [[3], []], [[4], [3]], [[5], [2]]]
     assert [seen["exported"] for seen in runs] == [seen["mailed"] for seen in runs] == added_and_removed

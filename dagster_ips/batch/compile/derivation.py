@@ -183,15 +183,14 @@ def _without_plan(queries: QueryReader, now: QueryFingerprint, failure: NotIncre
         doubt = queries.redacted(failure.why.partition(". ")[0])
         now = now.model_copy(update={"by_declaration": True, "doubt": doubt})
     if recorded:
-
-        def follows_schema() -> bool:
-            return (
-                now.by_declaration and queries.digest(queries.as_recorded(recorded.schemas)) == recorded.plan
-            )
-
-        change = find_change(queries, recorded, now, follows_schema)
+        change = find_change(queries, recorded, now, lambda: _declaration_follows_schema(queries, recorded))
     loses_state = bool(recorded and recorded.state_tables and now.by_declaration)
     return Derivation(now, failure=failure, change=change, lacks_state=loses_state)
+
+
+def _declaration_follows_schema(queries: QueryReader, recorded: QueryFingerprint) -> bool:
+    """Whether a declared asset's query has a new digest only for new schemas."""
+    return queries.is_declared and queries.digest(queries.as_recorded(recorded.schemas)) == recorded.plan
 
 
 def _depends_on_moment(queries: QueryReader, found: Derivation) -> bool:
@@ -241,7 +240,9 @@ def _since(
     """Compare with the recorded plan, whose state tables are kept wherever they still fit."""
     is_partial, states = queries.definition.is_partial, queries.cursor.states if queries.cursor else {}
     names = recorded.state_tables or [name for name, at in states.items() if not at.role]
-    change = find_change(queries, recorded, now, lambda: before is not None)
+    change = find_change(
+        queries, recorded, now, lambda: before is not None or _declaration_follows_schema(queries, recorded)
+    )
     if recorded.doubt and not (change or recorded.is_accepted):
         change = FunctionChange("the declared strategy was trusted so far")
     is_comparable = (recorded.engine, recorded.settings) == (now.engine, now.settings)

@@ -87,7 +87,8 @@ class StageRunner:
         except Exception as error:
             reason = self._explain_failure(error)
         else:
-            self.estimate_text = self._estimate.text if self._inputs.has_work and not is_full else None
+            if self._inputs.has_work and not (is_full or self._compiled.queries.is_declared):
+                self.estimate_text = self._estimate.text
             return edit
         if not is_full:
             raise NeedsFallback(reason.cause, reason.text)

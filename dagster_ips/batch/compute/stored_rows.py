@@ -40,7 +40,7 @@ class StoredRows:
         """Raise `NeedsFallback` unless the stored rows can stay. Returns whether they were found equal."""
         if (change := self.compiled.unproved_change) and self._compare(change):
             return True
-        hides_effect = self.compiled.derivation.is_trusted and self.queries.hides_effect_of_schemas
+        hides_effect = self.queries.is_declared and self.queries.hides_effect_of_schemas
         if hides_effect and not self.queries.alteration:
             self._require_same_under_new_schemas()
         return False
