@@ -158,7 +158,9 @@ SIDES = "SELECT struct(a, b) s FROM {t} UNION ALL SELECT struct(b, a) FROM {t} W
     split(
         [
             "SELECT struct(a) s FROM {t} WHERE a < 2 UNION ALL SELECT struct(b) FROM {t}",
-            "SELECT struct(a) s FROM {t} WHERE false UNION ALL SELECT struct(b) FROM {t}",
+            # Spark cannot write this union as it is. The average has the full refresh replay the query.
+            "SELECT s, avg(a) n FROM (SELECT struct(a) s, a FROM {t} WHERE false "
+            "UNION ALL SELECT struct(b), a FROM {t}) GROUP BY s",
             "SELECT s FROM (SELECT struct(a) s FROM {t} UNION SELECT struct(b) FROM {t}) "
             "WHERE (SELECT count(*) FROM {t} t WHERE s.a = t.b) < 2",
             f"SELECT s.a, count(DISTINCT s.b) n FROM ({SIDES}) GROUP BY 1",
@@ -297,3 +299,13 @@ def test_an_update_that_only_reorders_a_map_is_a_change(lake):
     derived.run("full")
     lake.sql("UPDATE @t SET m = map('b', 2, 'a', 1)")
     assert run_incrementally(lake, derived.asset) == [(1, "b")]
+
+
+def test_a_function_of_the_sessions_time_zone_is_incremental(lake):
+    lake.create("t", "ts timestamp_ntz")
+    derived = Derived(
+        lake, "SELECT convert_timezone('Asia/Tokyo', ts) ts, current_timezone() zone FROM {t}", ["t"]
+    )
+    derived.run("full")
+    lake.insert("t", "(TIMESTAMP_NTZ '2026-01-01 20:00')")
+    derived.run()

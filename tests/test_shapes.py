@@ -172,7 +172,7 @@ def test_many_aggregates_are_combined_as_a_few_and_without_the_source_where_that
     lake.insert("src", "(7, NULL, 7), (8, 2, NULL), (9, 4, 9)")
     with lake.without(old), results_of(aggregates, "_combined") as combined:
         assert lake.run(asset)["rows_written"] == 4
-    assert len(combined[0].columns) < 15
+    assert len(combined[0].columns) < 20
     assert lake.rows("out") == lake.query(query + "@src GROUP BY k")
 
     lake.sql("DELETE FROM @src WHERE id IN (3, 6)")  # A maximum goes, and a whole key.

@@ -74,7 +74,10 @@ def optimize(catalyst: Catalyst, rows: DataFrame) -> Java:
     plan, stand_ins = rows._jdf.queryExecution().analyzed(), {}
     if catalyst.contains(plan, "CURRENT_LIKE"):
         stand_ins = _stand_ins_for_time(catalyst)
-        plan = plan.transformAllExpressionsWithSubqueries(catalyst.rule(stand_ins))
+        # The session's time zone is part of the asset's fingerprint, so it is as good as a constant.
+        zone = catalyst.literal(catalyst.spark.conf.get("spark.sql.session.timeZone"))
+        replacements = {**stand_ins, catalyst.expression_class("CurrentTimeZone")(): zone}
+        plan = plan.transformAllExpressionsWithSubqueries(catalyst.rule(replacements))
         if catalyst.contains(plan, "CURRENT_LIKE"):
             raise NotIncremental("it reads a property of the session, such as current_user()")
     for max_passes, rules in _batches(catalyst, catalyst.spark.conf.get(EXCLUDED_RULES)):
