@@ -45,6 +45,7 @@ def versions(lake):
     return lake.query("SELECT id, city, valid_from, valid_to FROM @customers")
 
 
+@pytest.mark.breadth
 def test_a_late_update_revives_no_key_after_the_feed_has_dropped_the_delete(lake):
     asset = start(lake, deletes="ignore")
     run = send(lake, asset, "(1, 30, 'd', NULL), (2, 20, 'u', 'Bern'), (3, 50, 'd', NULL)")
@@ -59,6 +60,7 @@ def test_a_late_update_revives_no_key_after_the_feed_has_dropped_the_delete(lake
     assert cities(lake) == [(1, "Doha"), (2, "Bern")]
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize("tuning", [{}, {"max_position_deletes": 0}], ids=["by position", "overwritten"])
 def test_a_key_is_in_the_target_or_among_the_deletes_and_never_in_both(lake, tuning):
     lake.tune(**tuning)
@@ -126,6 +128,7 @@ def by_hand(events, history):
     return ordered(found)
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize(("history", "is_large"), [(False, False), (False, True), (True, True)])
 def test_a_shuffled_feed_with_retention_gives_what_all_its_events_would(lake, history, is_large):
     chance = random.Random(3)
@@ -142,6 +145,7 @@ def test_a_shuffled_feed_with_retention_gives_what_all_its_events_would(lake, hi
         lake.sql("DELETE FROM @feed")
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize("history", [False, True])
 def test_a_delete_that_is_removed_from_a_followed_feed_is_undone(lake, history):
     asset = start(lake, "(1, 10, 'c', 'Oslo'), (1, 20, 'd', NULL), (1, 30, 'd', NULL)", history=history)
@@ -218,6 +222,7 @@ def test_an_adopted_history_keeps_the_ends_that_it_has(lake):
     assert versions(lake) == [(1, "Bern", 20, 30), (1, "Lima", 40, None), (1, "Oslo", 10, 20)]
 
 
+@pytest.mark.breadth
 def test_auto_follows_a_join_on_validity(lake):
     history = start(lake, history=True)
     lake.create("orders", "id int, lsn bigint")
@@ -235,6 +240,7 @@ def test_auto_follows_a_join_on_validity(lake):
     assert lake.rows("counts") == [("Bern", 1), ("Oslo", 1), ("Rome", 1)]
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize("history", [False, True])
 def test_a_function_that_combines_events_gets_right_rows_from_the_derived_plan(lake, history):
     def first_of_each(feed):
@@ -277,6 +283,7 @@ def test_a_bad_argument_fails_at_load(options):
         ApplyChanges(["id"], **{"sequence_by": "lsn", **options})
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize(
     "strategy",
     [

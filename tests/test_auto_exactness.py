@@ -309,3 +309,13 @@ def test_a_function_of_the_sessions_time_zone_is_incremental(lake):
     derived.run("full")
     lake.insert("t", "(TIMESTAMP_NTZ '2026-01-01 20:00')")
     derived.run()
+
+
+def test_a_group_goes_whose_sum_is_the_smallest_long(lake):
+    lake.create("t", "k int, v bigint")
+    lake.insert("t", f"(1, {-(2**63)}), (2, 5)")
+    derived = Derived(lake, "SELECT k, sum(v) v FROM {t} GROUP BY k", ["t"])
+    derived.run("full")
+    lake.sql("DELETE FROM @t WHERE k = 1")
+    derived.run()
+    assert derived.stored == [(2, 5)]

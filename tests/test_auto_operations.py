@@ -85,6 +85,7 @@ def test_a_backlog_drains_in_batches(lake):
     assert derived.run().modes == ["incremental"] * 2
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize("query", split([MEANS, "SELECT day, id FROM {orders}"]))
 def test_a_late_row_marks_its_partition_and_a_backfill_repairs_one(lake, query):
     days = dg.DailyPartitionsDefinition("2024-01-01", "2024-02-01")
@@ -133,6 +134,7 @@ def test_verify_and_reset(lake):
     derived.run("full")
 
 
+@pytest.mark.breadth
 def test_clean_drops_the_state_tables_that_no_snapshot_names(lake):
     before = built(lake).state_tables()
     derived = Derived(lake, MEANS.replace("avg(n)", "avg(amount)"))
@@ -147,6 +149,7 @@ def test_clean_drops_the_state_tables_that_no_snapshot_names(lake):
     assert derived.state_tables() == []
 
 
+@pytest.mark.breadth
 def test_maintenance_compacts_state_tables_and_the_next_batch_is_incremental(lake):
     derived = built(lake)
     for day in range(10, 15):

@@ -32,6 +32,7 @@ def strategy_and_function(name, key):
     }[name]
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize("name", ["sums", "rows", "history"])
 @pytest.mark.parametrize(
     ("key", "change", "mode"),

@@ -64,6 +64,7 @@ def cli(*arguments, answer=None):
     return CliRunner().invoke(main, [str(argument) for argument in arguments], input=answer)
 
 
+@pytest.mark.breadth
 def test_status_and_plan_need_no_java_and_print_only_json(lake, write, tmp_path):
     run_assets(lake, write("first.py"))
     cursor = lake.head("plays")
@@ -103,6 +104,7 @@ def test_an_empty_yaml_file_is_named(tmp_path, monkeypatch):
     assert "orders/defs.yaml has no component" in cli("status").stderr
 
 
+@pytest.mark.breadth
 @pytest.mark.filterwarnings("ignore:.*load_defs")
 def test_a_workspace_loads_every_kind_of_location_and_a_broken_one_hides_none(
     lake, write, tmp_path, monkeypatch
@@ -153,6 +155,7 @@ def test_a_workspace_loads_every_kind_of_location_and_a_broken_one_hides_none(
     assert (result.exit_code, "CLI_CATALOG_URI" in result.stdout) == (2, True), result.output
 
 
+@pytest.mark.breadth
 def test_an_operator_skips_a_snapshot_sees_the_difference_and_cleans_up(lake, write):
     file = write("definitions.py")
     run_assets(lake, file)

@@ -190,7 +190,7 @@ def test_a_file_as_people_save_it_is_the_same_query_and_an_edit_is_another(lake)
     }
 
     def version(query):
-        return spec({"defs.yaml": text, "q.sql": query}).code_version
+        return find_incremental(spec({"defs.yaml": text, "q.sql": query})).definition.code_digest
 
     assert version(clean) == version(untidy.encode("utf-16")) == version(untidy.replace("\n", "\r"))
     assert version(clean) != version(clean.replace("a  --", "a --"))

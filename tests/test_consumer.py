@@ -176,6 +176,7 @@ def test_the_change_between_two_snapshots_leaves_nothing_behind(lake, feed):
     assert (lake.icdc_tables(), feed.pinned()) == ([], set())
 
 
+@pytest.mark.breadth
 def test_the_documented_examples_run_with_no_java_and_commit_from_another_process(tmp_path):
     catalog = IcebergCatalog.local(tmp_path / "warehouse")
     for _ in range(2):

@@ -57,6 +57,7 @@ def shuffled_feed(seed):
     return events
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize(
     ("seed", "history", "is_large"), [(1, False, False), (2, False, True), (3, True, False), (4, True, True)]
 )
@@ -74,6 +75,7 @@ def test_a_shuffled_feed_that_drops_its_events_gives_what_playing_them_in_order_
         lake.sql("DELETE FROM @feed")
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize("history", [False, True])
 def test_a_followed_feed_can_take_back_a_value_or_a_truncate(lake, history):
     lake.create("feed", COLUMNS)
@@ -100,6 +102,7 @@ def test_a_backfill_applies_a_truncate_from_outside_its_partitions(lake):
     assert lake.rows("customers") == [(2, 4, "u", "Oslo", "c")]
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize("history", [False, True])
 def test_the_derived_plan_applies_truncates_and_placeholders_too(lake, history):
     def without_repeats(feed):

@@ -245,6 +245,7 @@ def can_be_recomputed_without_state(strategy, query):
     return strategy.recomputed_by and (strategy is BY_K or not is_unstable)
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize(
     "cases", in_groups([case for case in CASES if can_be_recomputed_without_state(*case)])
 )

@@ -159,12 +159,14 @@ dg.materialize([raw, asset], resources={"ips": ips.IPSIOManager(catalog=catalog)
 """
 
 
+@pytest.mark.breadth
 def test_missing_java_gets_one_clear_message(tmp_path):
     env = {**os.environ, "JAVA_HOME": str(tmp_path)}
     done = subprocess.run([sys.executable, "-c", ONE_RUN, tmp_path], env=env, capture_output=True, text=True)
     assert "out.plays: Spark needs Java" in done.stderr.splitlines()[-1]
 
 
+@pytest.mark.breadth
 def test_the_sensor_starts_no_jvm_for_an_eager_pyspark_resource_and_a_run_does(tmp_path):
     script = ONE_RUN.partition("dg.materialize")[0].replace("sys.argv[1]", "'.'")
     printed = run_without_java(

@@ -15,6 +15,7 @@ def event(event_id, account_id, day, received, seconds):
     return dict(zip(names, (event_id, account_id, seconds, *times), strict=True))
 
 
+@pytest.mark.breadth
 def test_each_event_keeps_its_latest_report(ips_lake):
     events = [event(1, 7, 1, 1, 30), event(2, 0, 2, 2, 10), event(1, 7, 3, 20, 45)]
     result = ips_lake.check(playback_daily, {"events": events, "excluded": [{"account_id": 0}]}, histories=2)

@@ -1,9 +1,12 @@
 """The example's change feed, against its events replayed in order."""
 
+import pytest
+
 from example_project.subscriptions.feed import SubscriptionFeed
 from tests.example_lake import ExampleLake
 
 
+@pytest.mark.breadth
 def test_both_targets_equal_a_replay_of_the_events_in_their_true_order(spark, tmp_path):
     lake, feed = ExampleLake(spark, tmp_path), SubscriptionFeed(changes_per_day=100, accounts=30)
     first = feed.land(lake.tables, 5).events

@@ -97,6 +97,7 @@ def test_the_function_may_replace_the_table_that_keeps_its_cursor_but_not_return
     assert sorted(lake.pyiceberg("out").scan().to_arrow()["id"].to_pylist()) == [1, 2]
 
 
+@pytest.mark.breadth
 def test_the_documented_export_runs_with_no_java(tmp_path):
     tables = IcebergCatalog.local(tmp_path / "warehouse").load()
     first = FEED.land(tables)

@@ -32,6 +32,7 @@ def explore(spark, catalog, histories, steps, start):
     assert len(finished) >= histories
 
 
+@pytest.mark.breadth
 def test_a_few_random_histories_keep_the_promise(spark, catalog):
     explore(spark, catalog, histories=3, steps=6, start=1)
 

@@ -32,6 +32,7 @@ def discarding(lake):
     return {"ips/full_refresh": "true", "ips/discard_history": lake.name("out")}
 
 
+@pytest.mark.breadth
 def test_an_upstream_that_is_rebuilt_with_a_new_column_adds_only_its_new_rows(lake):
     start(lake, "raw")
     derived = mart(lake)
@@ -53,6 +54,7 @@ def test_an_upstreams_time_of_loading_makes_no_row_new(lake):
     assert lake.rows("out") == [("a", 15)]
 
 
+@pytest.mark.breadth
 def test_retention_passes_through_an_upstream_and_its_new_values_are_refused(lake):
     start(lake, "raw")
     upstream, totals = staging(lake, "id, k, v"), mart(lake)
@@ -71,6 +73,7 @@ def test_retention_passes_through_an_upstream_and_its_new_values_are_refused(lak
     assert lake.rows("out") == [("a", 27)]
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize("rewrite", ["INSERT OVERWRITE @t", "CREATE OR REPLACE TABLE @t USING iceberg AS"])
 def test_a_rewrite_by_another_writer_cancels_or_is_refused(lake, rewrite):
     def write(values):

@@ -114,6 +114,7 @@ def test_a_table_that_is_mostly_deleted_rows_is_rewritten_once(lake, latest):
     assert lake.rows("latest") == lake.query(LATEST)
 
 
+@pytest.mark.breadth
 def test_a_run_and_the_job_each_get_through_when_the_other_overtakes_it(lake, latest):
     update(lake, latest, range(4))
     lake.insert("src", "(4, 1)")

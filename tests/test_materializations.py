@@ -10,6 +10,7 @@ from pyspark.sql import functions as F
 
 from dagster_ips import AppendRows, Audit, Auto, MergeAggregates, MergeRows, RecomputeKeys, RecomputeRange
 from tests.deployment import Deployment
+from tests.derived import unchecked
 from tests.lake import MERGE_ON_READ
 from tests.test_dagster import same, span
 
@@ -42,6 +43,7 @@ def differences(before, after):
     return {day: tuple(each[day] for each in days) for day in sorted(set().union(*days))}
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize(
     ("strategy", "function"),
     [
@@ -83,6 +85,7 @@ def test_rows_added_changed_and_removed_are_those_of_the_table_and_of_each_day(l
     assert counts(lake.refresh(plain).events[0]) == (6, 0, 6)
 
 
+@pytest.mark.breadth
 def test_a_pipeline_that_is_up_to_date_looks_so_also_after_a_backfill_that_changes_nothing(lake):
     def out_of_date():
         graph, instance = deployment.defs.resolve_asset_graph(), lake.instance
@@ -141,7 +144,7 @@ def test_a_large_range_is_counted_as_removed_and_added_with_no_comparison(lake):
     lake.create("src", "day date, id int, v int")
     land(lake, (1, 1, 1), (1, 2, 1), (2, 1, 1))
     lake.tune(max_compared_rows=2)
-    asset = lake.asset("out", RecomputeRange("day"), totals, {"rows": "src"}, partition_by=["day"])
+    asset = lake.asset("out", RecomputeRange("day"), unchecked(totals), {"rows": "src"}, partition_by=["day"])
     lake.run(asset)
     land(lake, (1, 3, 1))
     assert counts(lake.run(asset).events[0]) == (3, 0, 2)
@@ -170,7 +173,7 @@ def test_a_partition_carries_the_metadata_that_the_function_adds(lake):
 def test_a_batch_reports_its_phases_and_warns_if_it_read_more_than_a_full_refresh(lake):
     lake.create("src", "day date, id int, v int", "day")
     land(lake, (1, 1, 1))
-    asset = lake.asset("out", RecomputeKeys(["day", "id"]), totals, {"rows": "src"})
+    asset = lake.asset("out", RecomputeKeys(["day", "id"]), unchecked(totals), {"rows": "src"})
     lake.run(asset)
     land(lake, (1, 1, 1))
     run = lake.run(asset)

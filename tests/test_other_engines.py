@@ -38,6 +38,7 @@ def assert_all_read_alike(lake, duck, table):
     assert expected
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize("version", ["2", "3"])
 def test_targets_with_replaced_and_deleted_rows(lake, duck, version):
     lake.create("src", "id int, d date, v int, ver int")

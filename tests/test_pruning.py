@@ -83,6 +83,7 @@ TRUNCATIONS = [
 ]
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize("kind", VALUES)
 def test_pruning_keeps_every_row_that_spark_matches(lake, kind):
     seed = int(os.environ.get("SOAK_SEED", 1))
@@ -111,7 +112,7 @@ def test_pruning_keeps_every_row_that_spark_matches(lake, kind):
 @pytest.mark.parametrize("month", ["date_trunc('month', d)", "trunc(d, 'MM')"])
 def test_a_month_key_over_a_date_reads_one_month(lake, month, zone):
     def monthly(rows):
-        return rows.groupBy(F.expr(month).alias("month")).count()
+        return rows.groupBy(F.expr(month).alias("month")).agg(F.countDistinct("d").alias("count"))
 
     lake.create("src", "d date", "d")
     lake.insert("src", ", ".join(f"(DATE '2026-{day}')" for day in ("01-31", "02-01", "02-28", "03-01")))

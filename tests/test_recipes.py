@@ -54,6 +54,7 @@ def test_a_late_update_revives_no_customer(lake):
     assert lake.rows("customers") == [(1, "Bern", 6, "u")]
 
 
+@pytest.mark.breadth
 def test_a_late_move_changes_the_city_of_an_earlier_order(lake):
     text = examples("change-feeds.md", "yaml")[0] + "  strategy: {type: Auto, refresh: incremental}\n"
     assets = incremental(from_yaml(lake, text))

@@ -80,6 +80,7 @@ def test_without_previous_keys_the_message_names_them_first(lake, source):
     assert remedy and "latest" not in before and "Rebuild" not in before
 
 
+@pytest.mark.breadth
 def test_state_tables_are_carried_over_and_not_cleaned_away(lake):
     def means(rows):
         return rows.groupBy("id").agg(F.avg("v").alias("v"))

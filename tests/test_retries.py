@@ -102,7 +102,7 @@ def test_a_batch_that_is_published_just_before_a_backfill_is_reported(lake, sour
     # Rolling the target back makes the batch pending again when the backfill is planned.
     with faults.at("published", lambda: lake.rollback("out", before)):
         run = lake.run(asset, partition_key="3")
-    reasons = [event.metadata["dagster_ips/reason"].value for event in run.events]
+    reasons = [event.metadata["dagster_ips/reason"].value.partition(";")[0] for event in run.events]
     assert reasons == ["new snapshots", "new snapshots", "backfill of 1 partition"]
 
 

@@ -35,6 +35,7 @@ def follow(lake, changes, queries):
     return assets
 
 
+@pytest.mark.breadth
 def test_widening_rebuilds_a_hash_or_a_text_of_the_column_and_nothing_that_keeps_its_value(lake):
     mean = "SELECT id, avg(n) mean, max(x) most FROM {t} GROUP BY id"
     *_, with_state = follow(
@@ -68,6 +69,7 @@ def test_a_changed_column_rebuilds_what_takes_all_columns(lake, change):
     follow(lake, [change], [(ALL_AS_JSON, AppendRows(), "full"), unused])
 
 
+@pytest.mark.breadth
 def test_a_new_column_or_field_may_be_passed_on_and_rebuilds_what_is_computed_from_it(lake):
     follow(
         lake,
@@ -107,6 +109,7 @@ def test_a_literal_that_differs_in_every_call_is_not_blamed_on_the_schema(lake):
     assert run["mode"] == "incremental"
 
 
+@pytest.mark.breadth
 def test_widening_rebuilds_a_pandas_udf_whose_integers_overflowed(lake):
     @F.pandas_udf("long")
     def squared(values: pd.Series) -> pd.Series:

@@ -170,6 +170,7 @@ def test_uuid_and_fixed_columns_work_as_keys_and_ranges(lake):
         assert lake.rows("latest") == lake.query("SELECT u, f, max(v) FROM @src GROUP BY ALL")
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize(
     ("strategy", "mode"), [(Auto("incremental"), "merge-on-read"), (MergeRows(["id"]), "copy-on-write")]
 )

@@ -235,6 +235,7 @@ def test_an_edit_to_a_broken_asset_is_tried_at_once_and_a_reload_is_not(lake, ed
     assert len(deploy(**edit).tick().run_requests) == 1
 
 
+@pytest.mark.breadth
 def test_the_digest_of_code_is_the_same_in_every_process():
     script = MODULE.format(limit=1, divisor=1, addend="(src in {'x', 'y', 'z'})") + (
         "LIMITS['cycle'] = LIMITS\n"

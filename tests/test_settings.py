@@ -73,8 +73,8 @@ def test_a_tag_that_is_not_understood_is_refused(lake, asset, tag, value, cause)
 def test_a_tag_of_the_users_own_under_our_prefix_only_warns(lake, asset):
     run = lake.run(asset, tags={"ips/team": "video", "full_refresh": "for dbt"})
     assert [line for line in lake.logs(run) if "run tag" in line] == [
-        f"{lake.name('out')}: the run tag ips/team does nothing. The library's are ips/full_refresh, "
-        "ips/adopt_checkpoint, ips/discard_history."
+        f"{lake.name('out')}: the run tag ips/team does nothing. The library's run tags are "
+        "ips/full_refresh, ips/adopt_checkpoint, ips/discard_history."
     ]
 
 

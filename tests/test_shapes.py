@@ -155,6 +155,7 @@ def test_wide_rows_that_differ_in_one_value_do_not_cancel(spark):
     assert (shown(net.added), shown(net.removed)) == (shown(rows(*pairs, "map")), shown(rows("none", "none")))
 
 
+@pytest.mark.breadth
 def test_many_aggregates_are_combined_as_a_few_and_without_the_source_where_that_is_exact(lake):
     sums = {f"s{i}": f"sum(v + {i})" for i in range(WIDE)} | {"money": "sum(v * 0.5)", "n": "count(1)"}
     extremes = {"least": "min(string(v))", "most": "max(v)"}

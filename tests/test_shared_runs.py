@@ -9,7 +9,7 @@ from dagster_ips import AppendRows, Audit, Auto, MergeRows, build_ips_sensor
 from dagster_ips.assets import heartbeat
 from dagster_ips.errors import DefinitionError
 from tests.deployment import Deployment
-from tests.derived import is_placeholder
+from tests.derived import unchecked
 from tests.test_sensor import later
 
 DAYS = {"partitions_def": dg.DailyPartitionsDefinition("2026-01-01", "2026-01-04"), "partition_expr": "day"}
@@ -44,14 +44,13 @@ def lines(tick):
 
 
 def when_run(action):
-    """A function that passes its rows on, after calling `action` if they are real."""
+    """A function that calls `action` and passes its rows on. It cannot be read, so each batch calls it."""
 
     def function(rows):
-        if not is_placeholder(rows):
-            action()
+        action()
         return rows
 
-    return function
+    return unchecked(function)
 
 
 def test_a_chain_is_one_run_in_which_each_stage_captures_when_its_turn_comes(lake):

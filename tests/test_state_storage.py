@@ -84,6 +84,7 @@ def test_a_rollback_to_a_tagged_compaction_finds_its_cursor_and_its_state(lake, 
     assert lake.query("SELECT id FROM @out") == [(2,), (4,), (6,)]
 
 
+@pytest.mark.breadth
 def test_a_state_table_goes_with_the_last_snapshot_that_names_it_and_takes_its_files(lake, tmp_path):
     paths = {"write.data.path": str(tmp_path / "data"), "write.metadata.path": str(tmp_path / "metadata")}
     properties = {**paths, "write.object-storage.enabled": "true"}
@@ -159,6 +160,7 @@ def test_a_drop_deletes_no_file_of_a_source_and_can_be_repeated(lake):
     assert len(lake.rows("src")) == 2
 
 
+@pytest.mark.breadth
 def test_an_older_state_table_moves_to_a_targets_own_location_where_orphan_removal_spares_it(lake, tmp_path):
     lake.sql(f"CREATE TABLE @out (who string, v double) USING iceberg LOCATION '{tmp_path}'")
     asset = out(lake)

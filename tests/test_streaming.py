@@ -17,7 +17,7 @@ from benchmarks.synthetic import SCHEMA, append_commits
 from dagster_ips import AppendRows, Audit, Changes, ExternalWrite
 from tests import faults
 from tests.deployment import Deployment
-from tests.derived import is_placeholder
+from tests.derived import unchecked
 
 
 def land(lake, *ids):
@@ -29,18 +29,20 @@ def same(rows):
     return rows
 
 
+@pytest.mark.breadth
 def test_a_backlog_of_a_thousand_snapshots_drains_in_batches_and_resumes_after_a_crash(lake):
     calls = []
 
     def fragile(rows):
-        if not is_placeholder(rows):
-            calls.append(rows)
-            assert len(calls) != 4, "crash"
+        calls.append(rows)
+        assert len(calls) != 4, "crash"
         return rows.select("c1")
 
     lake.access.catalog.create_table(lake.name("src"), SCHEMA)
     append_commits(lake.access.catalog, lake.name("src"), 1, 1, with_data=True)
-    asset = lake.asset("out", AppendRows(), fragile, {"rows": lake.source("src", max_snapshots=200)})
+    asset = lake.asset(
+        "out", AppendRows(), unchecked(fragile), {"rows": lake.source("src", max_snapshots=200)}
+    )
     lake.run(asset)
     for _ in range(5):
         append_commits(lake.access.catalog, lake.name("src"), 200, 1, with_data=True)
@@ -60,8 +62,6 @@ def test_a_lingering_run_publishes_each_commit_so_that_the_next_stage_need_not_w
     seen = []
 
     def relay(rows):
-        if is_placeholder(rows):
-            return rows
         if lake.access.find(lake.name("out")):
             asked = [request.asset_selection for request in deployment.tick().run_requests]
             seen.append((asked, len(lake.icdc_tables()), len(lake.state("src").refs)))
@@ -71,7 +71,9 @@ def test_a_lingering_run_publishes_each_commit_so_that_the_next_stage_need_not_w
 
     land(lake, 1)
     audits = [Audit("positive", expect="id > 0", blocking=False)]
-    first = lake.asset("out", AppendRows(), relay, {"rows": "src"}, linger_seconds=0.2, audits=audits)
+    first = lake.asset(
+        "out", AppendRows(), unchecked(relay), {"rows": "src"}, linger_seconds=0.2, audits=audits
+    )
     second = lake.asset("second", AppendRows(), same, {"rows": first})
     deployment = Deployment(lake, first, second, selection=[second])
     run = lake.run(first)

@@ -47,6 +47,7 @@ def test_a_right_asset_passes_with_its_config_and_never_reaches_its_own_lake(lak
         lake.check(totals, {**rows, "plays": [{"account": None}]})
 
 
+@pytest.mark.breadth
 def test_a_mistake_that_no_analysis_can_see_fails_with_the_smallest_history(lake):
     accounts = ips.incremental_asset("mart.accounts", sources={"t": PLAYS}, strategy=ips.AppendRows())(
         unchecked(lambda t: t.select("account").distinct())

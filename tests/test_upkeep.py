@@ -113,6 +113,7 @@ def test_a_partition_that_is_half_deleted_rows_is_rewritten_once(lake, version):
     assert lake.rows("latest") == lake.query(LATEST)
 
 
+@pytest.mark.breadth
 def test_files_snapshots_and_metadata_stay_few_in_a_target_and_its_state_table(lake):
     lake.tune(**EAGER_UPKEEP)
     lake.create("src", "id int, v int")

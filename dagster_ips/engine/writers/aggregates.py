@@ -210,14 +210,15 @@ def _combined(
             may_hide_overflow = (
                 not is_ansi and isinstance(data_type, T.DecimalType) and data_type.precision == 38
             )
-            fits += [f"{total} IS NOT NULL OR count({q}) = 0", f"count({signed}) = count({q})"]
+            is_whole = [f"{total} IS NOT NULL OR count({q}) = 0", f"count({signed}) = count({q})"]
             if may_hide_overflow:
-                fits.append(f"count({q}) IN (0, count(1))")
+                is_whole.append(f"count({q}) IN (0, count(1))")
+            fits += is_whole
             # A total of 0 may mean that no value is left, and the sum is NULL. Any other total proves that a
             # row is left.
             if measure.role == "sum" and name not in value_counts:
                 exact.append(sql.any_of([untouched, f"{total} != 0", f"{on(_ADDED, q)} IS NOT NULL"]))
-            survives.append(f"{total} != 0")
+            survives.append(sql.all_of([*is_whole, f"{total} != 0"]))
         if name in value_counts:
             values[q] = f"IF({is_null}, NULL, {values[q]})"
     counts = (values[sql.quote(name)] for name, each in measures.items() if each.role in ("count", "rows"))
