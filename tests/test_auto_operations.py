@@ -9,6 +9,7 @@ from click.testing import CliRunner
 
 import dagster_ips as ips
 from dagster_ips.cli import main
+from dagster_ips.errors import DefinitionError
 from dagster_ips.spark.audits import AuditError
 from tests import faults
 from tests.breadth import split
@@ -231,3 +232,39 @@ attributes: {{table: {lake.name("orders")}}}
     with pytest.raises(Exception, match="building definitions") as refusal:
         asset(query.replace("'a'", ":orders_item_lower"))
     assert "Auto derives the change" in str(refusal.value.__cause__)
+
+
+def test_an_asset_that_is_always_rebuilt_keeps_no_state_and_can_switch_either_way(lake):
+    create_tables(lake, ["orders"])
+    query = "SELECT customer, avg(n) n FROM {orders} GROUP BY 1"
+    rebuilt, maintained = (Derived(lake, query, strategy=ips.Auto(how)) for how in ("full", "incremental"))
+    rebuilt.run("full")
+    rebuilt.run("noop")
+    rebuilt.apply(BATCHES[0])
+    assert "Auto(refresh='full')" in rebuilt.run("full")["reason"]
+    assert not rebuilt.state_tables()
+
+    maintained.apply(BATCHES[1])
+    maintained.run()
+    assert maintained.state_tables()
+    rebuilt.run("noop")
+    lake.sql("DELETE FROM @orders WHERE id = 1")
+    rebuilt.run("full")
+    # The state table is still there, and lacks that delete.
+    lake.insert("orders", "(20, 1, 'a', NULL, 1, 12)")
+    maintained.run()
+
+
+@pytest.mark.parametrize(
+    "options", [{"fallback": "fail"}, {"source": {"start": "latest"}}, {"source": {"deletes": "ignore"}}]
+)
+def test_a_target_that_may_not_be_rebuilt_cannot_be_rebuilt_always(lake, options):
+    sources = {"rows": lake.source("src", **options.get("source", {}))}
+    with pytest.raises(DefinitionError, match=r"out: Auto\(refresh='full'\) rebuilds the target"):
+        lake.asset(
+            "out",
+            ips.Auto("full"),
+            lambda rows: rows,
+            sources,
+            fallback=options.get("fallback", "full_refresh"),
+        )

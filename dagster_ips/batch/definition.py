@@ -163,6 +163,11 @@ class Definition:
                 f"{name} recomputes from the rows that the source still has, so it would erase the history "
                 "that deletes='ignore' keeps. Use MergeAggregates, MergeRows, ApplyChanges or AppendRows."
             )
+        if strategy == Auto(refresh="full") and (self.is_partial or self.fallback == "fail"):
+            return (
+                f"{strategy.describe()} rebuilds the target in every batch, which start=, deletes='ignore' "
+                "and fallback='fail' each forbid. Remove that option, or use Auto()."
+            )
         if isinstance(strategy, Auto) and self.takes_changes:
             return (
                 f"{sorted(self.takes_changes)} is annotated Changes, but Auto derives the change from the "

@@ -48,6 +48,8 @@ def derive_plan(
         NotIncremental: If no plan can be proved right.
     """
     root = query.root
+    if strategy == Auto(refresh="full"):
+        raise NeverIncremental(f"its strategy is {strategy.describe()}")
     with unreadable_on_error(), planning_settings(root.catalyst):
         if isinstance(strategy, Auto):
             require_derivable(root, allows_stale_values=False)

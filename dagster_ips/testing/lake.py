@@ -222,7 +222,7 @@ def _for_a_test(definition: Definition) -> Definition:
     output = definition.output
     assert output
     properties = {k: v for k, v in output.table_properties.items() if not k.endswith(("path", "location"))}
-    strategy = Auto("incremental") if isinstance(output.strategy, Auto) else output.strategy
+    strategy = Auto("incremental") if output.strategy == Auto() else output.strategy
     return replace(
         definition,
         sources={

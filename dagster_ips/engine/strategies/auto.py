@@ -18,10 +18,12 @@ class Auto(Strategy):
 
     Args:
         refresh: With `"cheapest"`, each batch is incremental or full, whichever is estimated to cost less.
-            With `"incremental"` it is never full for its cost. Changing this rebuilds nothing.
+            With `"incremental"` it is never full for its cost. With `"full"` every batch that has changes is
+            a full refresh, and the asset keeps no state tables. Changing this rebuilds nothing by itself.
 
     Raises:
-        DefinitionError: If `refresh` is neither, or the function takes a source as `Changes`.
+        DefinitionError: If `refresh` is none of these, if it is `"full"` for a target that may not be
+            rebuilt, or if the function takes a source as `Changes`.
         StrategyError: In a run, if the target may hold more than its sources can rebuild, and the query
             would need to read their old rows.
 
@@ -41,7 +43,7 @@ class Auto(Strategy):
         ```
     """
 
-    refresh: Literal["cheapest", "incremental"] = "cheapest"
+    refresh: Literal["cheapest", "incremental", "full"] = "cheapest"
 
     table_properties: ClassVar[Mapping[str, str]] = MERGE_ON_READ
 
