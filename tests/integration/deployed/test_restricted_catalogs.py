@@ -131,7 +131,7 @@ def test_a_service_without_branches_is_refused_as_a_target_with_the_cause(servic
 
     message = site.failure(site.asset())
 
-    assert ("tables in Nessie have none" if is_nessie else "supports branches") in message
+    assert ("tables in Nessie have no branches" if is_nessie else "supports branches") in message
     assert site.catalog.load().table_exists(site.target) != is_nessie
 
 
