@@ -189,3 +189,12 @@ def test_a_session_of_an_unknown_spark_with_its_own_jars_is_used(lake, monkeypat
     monkeypatch.setattr(type(lake.spark), "version", "4.2.0")
     with lake.manager.environment() as env:
         assert env.sessions.get("a.b") is lake.spark
+
+
+def test_a_new_target_that_is_named_with_its_catalog_is_refused(lake):
+    lake.create("src", "id int")
+    sources = {"rows": lake.source("src")}
+    asset = ips.incremental_asset(lake.full_name("out"), sources=sources)(lambda rows: rows)
+    with pytest.raises(ips.IPSError, match=f"starts with the catalog's.*Write {lake.name('out')},"):
+        lake.run(asset)
+    assert not lake.access.has_namespace(lake.catalog.name)

@@ -172,8 +172,9 @@ class Source(SourceOptions):
         table = self.table or (self.spec.metadata.get(TABLE) if self.spec else None)
         if table is None:
             raise DefinitionError(
-                f"{self.key.to_user_string()}: this asset does not say which Iceberg table it is. Name it, "
-                "with Source(asset, table='namespace.table')."
+                f"{self.key.to_user_string()}: this asset does not say which Iceberg table it is. To read a "
+                "table, give iceberg_source('namespace.table') as the source. For an asset that writes one, "
+                "give Source(asset, table='namespace.table')."
             )
         _check_catalog(table, self.catalog)
         catalog = self.catalog or (catalog_in(self.spec.metadata) if self.spec else None)

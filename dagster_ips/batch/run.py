@@ -120,6 +120,8 @@ def _run_batch(
         plan = env.plan(definition, request, partitions)
         if definition.output:
             env.lake.require_branches(definition.table)
+            if plan.target is None:
+                env.lake.require_no_catalog_prefix(definition.table)
         if tidied is None and (tidied := upkeep.before_batch(env, plan)):
             plan = env.plan(definition, request, partitions)
         if plan.stored.outside_writes and definition.output:

@@ -74,10 +74,17 @@ class Batch:
     """The strategy's state table, which has no rows unless `Strategy.state_role` asks for one."""
     is_exact: bool = False
     """The stored rows are known to be the derived plan's own, so only that plan can break an invariant."""
+    has_earlier_rows: bool = False
+    """Some stored rows may have been written by an earlier version of the query."""
     volatile_columns: frozenset[str] = frozenset()
     """In lower case, the columns that differ in each call, such as a load time. They decide no tie."""
     warnings: list[str] = field(default_factory=list)
     """A writer adds what the user should know of this batch's rows."""
+
+    @property
+    def can_reproduce_rows(self) -> bool:
+        """Whether a removed source row gives the same output now as when that output was stored."""
+        return not (self.has_changed_lookup or self.has_earlier_rows)
 
     @property
     def changed_size(self) -> int:

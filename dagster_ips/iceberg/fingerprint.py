@@ -102,6 +102,8 @@ class QueryFingerprint(Stored):
     """Since the last full refresh, the query has changed while the function did not."""
     keeps_stored_rows: bool = False
     """No state table is built before the next full refresh, as that would replace rows kept on purpose."""
+    has_earlier_rows: bool = False
+    """A reset kept rows that an earlier version of the query wrote, and some may still be stored."""
 
     @property
     def is_self_contained(self) -> bool:

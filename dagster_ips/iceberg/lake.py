@@ -97,7 +97,8 @@ class Lake:
         except _MISSING:
             raise MissingTableError(
                 f"{table}: no such table in catalog {self.name!r}. Create it, or correct the name; "
-                "names are namespace.table, without the catalog."
+                "names are namespace.table, without the catalog. A SQL catalog shows only the tables that "
+                "were created under its own name."
             ) from None
         except requests.Timeout:
             raise CatalogTimeoutError(
@@ -134,6 +135,15 @@ class Lake:
                 f"{table}: a batch is staged on a branch of its target, and tables in {service} have no "
                 "branches. Nothing was written. Put the targets in another catalog, and pass this catalog "
                 "as Source(catalog=...)."
+            )
+
+    def require_no_catalog_prefix(self, table: str) -> None:
+        """Raise if creating the table would turn the catalog's name into a namespace."""
+        first, _, rest = table.partition(".")
+        if first == self.name and "." in rest and not self.has_namespace(first):
+            raise CatalogError(
+                f"{table}: the name starts with the catalog's. Nothing was written. Write {rest}, or create "
+                f"the namespace {first} if you mean a nested namespace."
             )
 
     def has_namespace(self, namespace: str) -> bool:

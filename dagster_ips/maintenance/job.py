@@ -21,7 +21,7 @@ def build_maintenance_job(
     *,
     name: str = "ips_maintenance",
     io_manager_key: str = "ips",
-    keep_snapshots_days: Annotated[FiniteFloat, Field(ge=0)] | None = None,
+    keep_snapshots_days: Annotated[FiniteFloat, Field(ge=0)] = 7,
     small_file_mb: Annotated[FiniteFloat, Field(gt=0)] = 16,
     description: str | None = "Compacts targets and expires their snapshots.",
     tags: Mapping[str, str] | None = None,
@@ -34,9 +34,8 @@ def build_maintenance_job(
         targets: Incremental or landing assets, or the names of their tables.
         name: The job's name.
         io_manager_key: The resource key of the `IPSIOManager`.
-        keep_snapshots_days: How far back a target can still be read or rolled back. By default the
-            table's own retention, which is 5 days unless it is set. If the table or one of its branches
-            sets a longer retention, that retention applies.
+        keep_snapshots_days: How far back a target can still be read or rolled back. If the table or one of
+            its branches sets a longer retention, that retention applies.
         small_file_mb: Data files under this size are merged, once a partition has five of them.
         description: Shown in the UI.
         tags: Tags for the job and its runs.
@@ -78,7 +77,7 @@ def build_maintenance_job(
                     # An asset's table may not be built yet, but a missing name is probably misspelt.
                     must_exist=key is None,
                     small_file_bytes=int(small_file_mb * 2**20),
-                    keep_ms=None if keep_snapshots_days is None else int(keep_snapshots_days * 86_400_000),
+                    keep_ms=int(keep_snapshots_days * 86_400_000),
                 )
             counts = done._asdict()
             summary = ", ".join(f"{count} {what.replace('_', ' ')}" for what, count in counts.items())

@@ -28,7 +28,7 @@ class MaintenanceResult(NamedTuple):
 
 
 def maintain(
-    env: Environment, name: str, *, must_exist: bool, small_file_bytes: int, keep_ms: int | None
+    env: Environment, name: str, *, must_exist: bool, small_file_bytes: int, keep_ms: int
 ) -> MaintenanceResult:
     """Compact and expire a target and its state tables. A batch that conflicts with this is planned again."""
     table = env.lake.load(name) if must_exist else env.lake.find(name)
@@ -66,7 +66,7 @@ def _maintain(
     env: Environment,
     name: str,
     small_file_bytes: int,
-    keep_ms: int | None,
+    keep_ms: int,
     current: int | None = None,
     named: Collection[int] = (),
 ) -> MaintenanceResult:
@@ -76,7 +76,7 @@ def _maintain(
         table = env.lake.load(name)
         pins.unpin_passed(env, table)
         keep_ms = _kept_age_ms(table, keep_ms)
-        if keep_ms is not None and not retention.invalid_setting(table):
+        if not retention.invalid_setting(table):
             _record_retention(env, table, keep_ms)
             _log_what_is_kept(env, table, keep_ms)
         table = env.lake.load(name)
@@ -84,11 +84,11 @@ def _maintain(
         return MaintenanceResult(data, deletes, upkeep.expire(env, table, needed, named, max_age_ms=keep_ms))
 
 
-def _kept_age_ms(table: TableState, keep_ms: int | None) -> int | None:
+def _kept_age_ms(table: TableState, keep_ms: int) -> int:
     """The job's retention, or the table's own if that is longer or the job has none."""
-    if retention.invalid_setting(table) or not (keep_ms is None or _has_users_retention(table)):
+    if retention.invalid_setting(table) or not _has_users_retention(table):
         return keep_ms
-    return max(keep_ms or 0, retention.max_age_ms(table, MAIN))
+    return max(keep_ms, retention.max_age_ms(table, MAIN))
 
 
 def _log_what_is_kept(env: Environment, table: TableState, keep_ms: int) -> None:

@@ -23,8 +23,10 @@ class Scope(Enum):
 
 def require_frame(table: str, result: object) -> DataFrame:
     if not isinstance(getattr(result, "schema", None), T.StructType):
+        kind = type(result)
+        package = "" if kind.__module__ == "builtins" else f"{kind.__module__.partition('.')[0]}."
         raise StrategyError(
-            f"{table}: the function returned {type(result).__name__}, not a Spark DataFrame. "
+            f"{table}: the function returned {package}{kind.__name__}, not a Spark DataFrame. "
             "Return one, or use ExternalWrite if it writes by itself."
         )
     return cast(DataFrame, result)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -190,9 +190,10 @@ def output_fields(table: str, output: T.StructType) -> dict[Path, schema.Field]:
                 f"{table}: the output has a column named {name}, and {reason}. Nothing was written. Rename "
                 "the column."
             )
-    if len({name.lower() for name in output.names}) < len(output.names):
+    counts = Counter(name.lower() for name in output.names)
+    if repeated := [name for name, count in counts.items() if count > 1]:
         raise IPSError(
-            f"{table}: the output has two columns with the same name ({output.names}). Rename one."
+            f"{table}: the output has two columns with the same name ({', '.join(repeated)}). Rename one."
         )
     return fields
 

@@ -137,8 +137,7 @@ def test_one_run_takes_a_commit_through_every_stage_and_marks_the_days_that_chan
         }
         assert (record.run_id, facts["mode"]) == (run.run_id, "incremental")
         assert facts[f"{source}/ranges"]
-        # The rolling week finds its days in the partitions' metadata.
-        assert bool(facts[f"{source}/icdc_table"]) == (stage != STAGES[2])
+        assert facts[f"{source}/icdc_table"]
     assert_totals_are_right(example)
 
     written = example.read(STAGES[1]).join(before, before.columns, "anti")

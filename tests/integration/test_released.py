@@ -16,6 +16,16 @@ import pytest
 from tests.lake import SMALL
 
 RELEASES = {"0.1.0": "7193527", "0.2.0": "a85e978"}
+STRATEGIES = {
+    "Auto",
+    "AppendRows",
+    "MergeRows",
+    "ApplyChanges",
+    "MergeAggregates",
+    "RecomputeKeys",
+    "RecomputeRange",
+    "ExternalWrite",
+}
 CHECKOUT = Path(__file__).parents[2]
 REGIONS = {"ann": "EU", "bob": "US"}
 
@@ -69,12 +79,16 @@ def test_the_public_surface_of_the_release_is_all_there(release, tmp_path):
     assert samples <= old.keys()
 
     def is_kept(name, fact):
-        return name in new and (new[name] == fact or fact == "required")
+        # An omitted YAML field is None in its model, and then takes the default of the Python argument.
+        is_omitted = "Component:" in name and fact in ("[]", "{}") and new.get(name) == "None"
+        return name in new and (new[name] == fact or fact == "required" or is_omitted)
 
     def is_internal(name):
         """A method that only the library or Dagster calls: Python shows it, and the manual does not."""
-        member = re.match(r"[A-Z]\w+\.(\w+)", name)
-        return member and not re.search(rf"[.`]{member[1]}\b", manual)
+        member = re.match(r"([A-Z]\w+)\.(\w+)", name)
+        if member and member[1] in STRATEGIES:  # Only the page for contributors names their methods.
+            return True
+        return member and not re.search(rf"[.`]{member[2]}\b", manual)
 
     changed = {name: (fact, new.get(name)) for name, fact in old.items() if not is_kept(name, fact)}
     assert {name: facts for name, facts in changed.items() if not is_internal(name)} == {}

@@ -108,6 +108,8 @@ def derive(
             "depends_on_moment": depends_on_moment,
         }
         found = replace(found, fingerprint=found.fingerprint.model_copy(update=lasting))
+    if recorded and not (is_exact or definition.is_partial) and _has_earlier_rows(recorded, now):
+        found = replace(found, fingerprint=found.fingerprint.model_copy(update={"has_earlier_rows": True}))
     if definition.is_partial and (cause := _need_of_old_rows(queries, found, is_adopted=is_adopted)):
         if recorded and recorded.by_declaration and (found.plan or _is_same_code(recorded, now)):
             return _without_plan(
@@ -115,6 +117,11 @@ def derive(
             )
         return replace(found, refusal=_refusal(queries, cause))
     return found
+
+
+def _has_earlier_rows(recorded: QueryFingerprint, now: QueryFingerprint) -> bool:
+    is_same_query = now.plan is not None and now.plan == recorded.plan
+    return recorded.has_earlier_rows or (recorded.is_accepted and not is_same_query)
 
 
 def _without_new_state(
@@ -218,7 +225,9 @@ def _need_of_old_rows(queries: QueryReader, found: Derivation, *, is_adopted: bo
 
 def _refusal(queries: QueryReader, cause: str) -> str:
     definition = queries.definition
-    remedies = ["Land the source whole in a table of its own and read that", "make the other tables lookups"]
+    remedies = ["Keep all the source's rows in a table of their own and read that"]
+    if len(definition.sources) > 1:
+        remedies.append("make the other tables lookups")
     if not (definition.ignores_deletes or definition.strategy.recomputed_by):
         remedies.append("declare RecomputeKeys or RecomputeRange")
     text = (

@@ -42,7 +42,7 @@ class KeptRows:
             return "the target was written to from outside"
         if plan.query and plan.query.depends_on_moment:
             return DEPENDS_ON_MOMENT
-        if plan.query and plan.query.keeps_stored_rows:
+        if plan.query and (plan.query.keeps_stored_rows or plan.query.has_earlier_rows):
             return "rows were kept that the function would not give"
         return None
 

@@ -68,7 +68,10 @@ def compute(inputs: Inputs, output: Output, compiled: Compiled) -> Computed:
     )
 
     rewrites.count_rows_once(plan, inputs.sources, derivation.plan, compiled.queries.now)
-    batch = make_batch(inputs, compiled.states, derivation.fingerprint.volatile_columns)
+    query = derivation.fingerprint
+    batch = make_batch(
+        inputs, compiled.states, query.volatile_columns, has_earlier_rows=query.has_earlier_rows
+    )
     function = function_input(inputs, batch, compiled.queries.function, schema.conform)
     stage_edits: Sequence[StateEdit] = ()
     estimate = None
@@ -100,7 +103,7 @@ def compute(inputs: Inputs, output: Output, compiled: Compiled) -> Computed:
     if edit.add is not None and not edit.is_materialized and is_read_again:
         edit = replace(edit, add=materialize(edit.add))
     return Computed(
-        derivation.fingerprint,
+        query,
         is_exact,
         edit,
         schema.change,

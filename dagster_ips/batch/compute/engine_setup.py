@@ -24,7 +24,11 @@ def tables_by_role(inputs: Inputs, states: Mapping[str, TableState]) -> dict[str
 
 
 def make_batch(
-    inputs: Inputs, states: Mapping[str, TableState], volatile_columns: Collection[str] = ()
+    inputs: Inputs,
+    states: Mapping[str, TableState],
+    volatile_columns: Collection[str] = (),
+    *,
+    has_earlier_rows: bool = False,
 ) -> Batch:
     """`states` has the cursor's state tables by name."""
     plan, lake, by_role = inputs.plan, inputs.env.lake, tables_by_role(inputs, states)
@@ -38,6 +42,7 @@ def make_batch(
         watermarks=inputs.watermarks,
         is_partial=plan.definition.is_partial,
         has_changed_lookup=inputs.has_changed_lookup,
+        has_earlier_rows=has_earlier_rows,
         volatile_columns=frozenset(map(str.lower, volatile_columns)),
     )
 

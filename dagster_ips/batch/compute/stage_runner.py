@@ -198,6 +198,8 @@ class StageRunner:
             is_partial=is_partial,
             has_changed_lookup=has_changed_lookup,
             is_exact=is_exact,
+            # An edit that changes a state table's query gives that stage a new table.
+            has_earlier_rows=batch.has_earlier_rows and stage is self._plan.target,
             volatile_columns=volatile,
         )
 

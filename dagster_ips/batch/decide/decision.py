@@ -57,6 +57,8 @@ class Plan(PendingWork):
             f"dagster-ips reset {definition.owner} --to",
         )
         if not self.refresh_loses_history:
+            if cause is Cause.TARGET_HAS_OTHER_ROWS:
+                return f"{refusal} To replace them instead, run with the tag {FULL_REFRESH_TAG}=true."
             rebuild = f"Rebuild with the run tag {FULL_REFRESH_TAG}=true"
             return f"{refusal} {rebuild}, or move the cursor with `dagster-ips reset`."
         if cause is Cause.REFRESH_REQUESTED:
@@ -133,10 +135,12 @@ def _choose(work: PendingWork, time_zone: str | None) -> tuple[Mode, Reason]:
         return _fall_back(work, obstacle)
     if any(source.from_snapshot != source.to_snapshot for source in work.sources):
         return Mode.INCREMENTAL, Reason(Cause.NEW_SNAPSHOTS, "new snapshots")
-    if any(source.has_new_schema or source.has_new_event_time for source in work.sources):
-        return Mode.INCREMENTAL, Reason(
-            Cause.NEW_SOURCE_SCHEMA, "a source's schema, or its event_time setting, changed"
-        )
+    for source in work.sources:
+        if source.has_new_schema or source.has_new_event_time:
+            what = "schema" if source.has_new_schema else "event_time setting"
+            return Mode.INCREMENTAL, Reason(
+                Cause.NEW_SOURCE_SCHEMA, f"the {what} of {source.table.name} changed"
+            )
     if cursor.definition.code_version not in (None, definition.code_version or ""):
         text = "the new code_version is only recorded, as the target cannot be rebuilt"
         return Mode.INCREMENTAL, Reason(Cause.NEW_CODE_VERSION, text)
@@ -178,7 +182,7 @@ def _first_run(work: PendingWork) -> tuple[Mode, Reason]:
                 text += f"{renames.remedy(others[0].owner)}. Otherwise, to"
             else:
                 text += "To"
-            text += " keep those rows, adopt the table with Source(start='latest')"
+            text += " keep those rows, adopt the table with Source(start='latest'), which skips older changes"
             return Mode.REFUSED, Reason(Cause.TARGET_HAS_OTHER_ROWS, text)
         if definition.is_partial:
             return _fall_back(work, Reason(Cause.CURSOR_LOST, "the cursor was forgotten"))

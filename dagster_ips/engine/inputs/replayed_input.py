@@ -24,10 +24,20 @@ from dagster_ips.spark.pushdown_barrier import without_pushdown
 from dagster_ips.spark.rows import materialize, union
 from dagster_ips.spark.types import iceberg_type
 
-UNKNOWN_KEYS = (
-    "rows were removed after a lookup changed, and the keys that they were stored under may have come from "
-    "that lookup. To avoid this, make the lookup a source"
-)
+
+def unknown_keys(batch: Batch) -> NeedsFallback:
+    """The error for removed rows whose stored output cannot be found."""
+    if batch.has_changed_lookup:
+        text = (
+            "rows were removed after a lookup changed, and the keys that they were stored under may have "
+            "come from that lookup. To avoid this, make the lookup a source"
+        )
+        return NeedsFallback(Cause.LOOKUP_CHANGED, text)
+    text = (
+        "rows were removed after a reset accepted an edit, and no output column shows which stored rows the "
+        "earlier query made from them"
+    )
+    return NeedsFallback(Cause.ROWS_REMOVED, text)
 
 
 @dataclass(frozen=True)
@@ -70,11 +80,18 @@ class ReplayedInput:
         """The change of the operator from which the stage's method starts."""
         return change_of(self.evaluation, self.stage.input)
 
+    def _may_have_given_other_rows(self, node: Operator) -> bool:
+        """Whether an edit or a changed lookup may have altered which rows the operator gives."""
+        if self.batch.has_changed_lookup and not node.tables.isdisjoint(self.lookups):
+            return True
+        keeps_every_row = all(isinstance(each, Scan) or each.name == "Project" for each in node.walk())
+        return self.batch.has_earlier_rows and not keeps_every_row
+
     def _has_unknown_removals(self, node: Operator, change: Callable[[], Delta | None]) -> bool:
-        """Whether an operator loses rows after a lookup changed, so that their stored values are unknown."""
-        if not self.batch.has_changed_lookup or node.tables.isdisjoint(self.lookups):
+        """Whether such an operator loses rows, so that their stored values are unknown."""
+        if not self._may_have_given_other_rows(node):
             return False
-        # A removed source row may no longer find its lookup row, and so be missing from the change.
+        # A removed source row may no longer pass a filter or a join, and so be missing from the change.
         scans = (each for each in node.walk() if isinstance(each, Scan))
         changes = (self.evaluation.tables[scan.table].change(scan.columns) for scan in scans)
         return any(map(_removes_rows, changes)) or _removes_rows(change())
@@ -83,17 +100,23 @@ class ReplayedInput:
     def has_unknown_removals(self) -> bool:
         return self._has_unknown_removals(self.stage.input, lambda: self.input_change)
 
-    def keys_without_lookups(self, columns: Sequence[str]) -> list[str]:
-        """Those of the columns whose changed values can be found without reading a lookup."""
-        root = self.stage.root
+    def reproducible_keys(self, columns: Sequence[str]) -> list[str]:
+        """Those of the columns whose changed values can be found in spite of an edit or a changed lookup."""
         return [
             name
-            for name, i in zip(columns, self.positions(columns), strict=True)
-            if all(
-                origin.node.tables.isdisjoint(self.lookups)
-                for origin in key_origins(root, [root.output[i]], self.lookups)
-            )
+            for name in columns
+            if not any(self._may_have_given_other_rows(origin.node) for origin in self._origins([name]))
         ]
+
+    def _origins(self, columns: Sequence[str], *, crosses_frames: bool = False) -> Iterator[KeyOrigin]:
+        root = self.stage.root
+        return key_origins(
+            root,
+            [root.output[i] for i in self.positions(columns)],
+            self.lookups,
+            crosses_frames=crosses_frames,
+            crosses_filters=self.batch.has_earlier_rows,
+        )
 
     def _as_output(self, rows: DataFrame) -> DataFrame:
         """What rows of the stage's input contribute: their aggregates, or candidates for the latest row."""
@@ -125,12 +148,11 @@ class ReplayedInput:
         self, columns: Sequence[str], *, crosses_frames: bool = False
     ) -> Iterator[tuple[KeyOrigin, Delta]]:
         """The keys of the added and the removed rows, at each operator where the keys originate."""
-        root, evaluation = self.stage.root, self.evaluation
-        keys = [root.output[i] for i in self.positions(columns)]
-        for origin in key_origins(root, keys, self.lookups, crosses_frames=crosses_frames):
+        evaluation = self.evaluation
+        for origin in self._origins(columns, crosses_frames=crosses_frames):
             derive_change = cache(partial(change_of, evaluation, origin.node))
             if self._has_unknown_removals(origin.node, derive_change):
-                raise NeedsFallback(Cause.LOOKUP_CHANGED, UNKNOWN_KEYS)
+                raise unknown_keys(self.batch)
             if change := derive_change():
                 yield (
                     origin,

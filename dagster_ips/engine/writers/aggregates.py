@@ -181,7 +181,7 @@ def _combined(
     def has(side: int) -> str:
         return f"bool_or({WEIGHT} = {side})"
 
-    can_subtract = not (batch.is_partial or batch.has_changed_lookup)
+    can_subtract = batch.can_reproduce_rows and not batch.is_partial
     is_ansi = rows.sparkSession.conf.get("spark.sql.ansi.enabled") == "true"
     values, exact, survives, fits = {}, [has(_STORED), str(can_subtract)], [has(_ADDED)], []
 

@@ -48,7 +48,7 @@ class KeyResolver:
     keys: Sequence[str]
     latest_by: Sequence[str]
     is_partial: bool
-    has_changed_lookup: bool
+    can_reproduce_rows: bool
     is_exact: bool
 
     def versions(self, rows: DataFrame, weight: int, *, is_outdated: bool = False) -> DataFrame:
@@ -97,7 +97,7 @@ class KeyResolver:
             ]
         if self.is_exact:
             cases.insert(0, (f"n_removed > 0 AND (n_stored = 0 OR {beats('removed', 'stored')})", MISSING))
-        if self.has_changed_lookup:
+        if not self.can_reproduce_rows:
             # The version that a removed row had when it was stored is unknown.
             cases.insert(0, ("n_removed > 0", RECOMPUTE))
         whens = " ".join(f"WHEN {test} THEN {sql.text(action)}" for test, action in cases)

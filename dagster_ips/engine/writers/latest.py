@@ -123,7 +123,7 @@ class LatestWriter(Writer):
             self.keys,
             self.latest_by,
             self.batch.is_partial,
-            self.batch.has_changed_lookup,
+            self.batch.can_reproduce_rows,
             self.batch.is_exact,
         )
         versions = resolver.versions(new, weight=1)

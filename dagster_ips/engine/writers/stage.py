@@ -9,7 +9,7 @@ from functools import cached_property, partial
 from pyspark.sql import DataFrame
 
 from dagster_ips.engine.grains import Grains
-from dagster_ips.engine.inputs.replayed_input import UNKNOWN_KEYS, ReplayedInput
+from dagster_ips.engine.inputs.replayed_input import ReplayedInput, unknown_keys
 from dagster_ips.engine.writers.aggregates import AggregateWriter
 from dagster_ips.engine.writers.base import Writer
 from dagster_ips.engine.writers.keys import KeysWriter, replace_recomputed
@@ -66,7 +66,7 @@ class StageWriter(Writer):
         if stage.method is Method.FINISH:
             return self.replace_all(self.query.rows()) if self.has_changed_input else Edit()
         if self.query.has_unknown_removals:
-            return self._after_lookup_change()
+            return self._with_unknown_removals()
         if (change := self.query.input_change) is None:
             return Edit()
         if stage.method is Method.APPLY:
@@ -77,16 +77,16 @@ class StageWriter(Writer):
             return self._recompute(change, stage.keys)
         return self._merge() if stage.method is Method.MERGE else self._latest()
 
-    def _after_lookup_change(self) -> Edit:
+    def _with_unknown_removals(self) -> Edit:
         """The removed rows cannot be computed as they were stored, so their keys are recomputed."""
         stage = self.stage
         positions = stage.keys or self._key_positions
         columns = self._columns(i for i in positions if stage.root.output[i].id not in stage.unrepeatable)
-        keys = self.query.keys_without_lookups(columns)
+        keys = self.query.reproducible_keys(columns)
         if self.row_keys and keys == self.row_keys:
             return self._merge() if stage.method is Method.MERGE else self._latest()
         if not keys or self.batch.is_partial:  # The sources may lack the other rows that share such a column.
-            raise NeedsFallback(Cause.LOOKUP_CHANGED, UNKNOWN_KEYS)
+            raise unknown_keys(self.batch)
         return KeysWriter(self.batch, self.query, keys).increment()
 
     @cached_property

@@ -16,7 +16,7 @@ def needs_old_rows(plan: DerivedPlan, sources: Collection[str]) -> str | None:
         if stage.root.tables.isdisjoint(sources):
             continue
         if stage.method is Method.RECOMPUTE:
-            return "the query's groups would be recomputed from a source"
+            return "the query's groups would be recomputed from a source, as for a distinct count or a window"
         for node in stage.input.walk():
             if isinstance(node, Grouped) and not node.tables.isdisjoint(sources):
                 return f"the query's {node.name} would be recomputed from a source"

@@ -60,25 +60,34 @@ class KeyOrigin:
 
 
 def key_origins(
-    node: Operator, keys: Sequence[Expression], lookups: Set[str], *, crosses_frames: bool = False
+    node: Operator,
+    keys: Sequence[Expression],
+    lookups: Set[str],
+    *,
+    crosses_frames: bool = False,
+    crosses_filters: bool = False,
 ) -> Iterator[KeyOrigin]:
     """The lowest operators whose changed rows show every key that a batch can affect.
 
     For a sum by day over a filtered source, that is the filter: the aggregate need not be computed to find
     the affected days. An input that reads only `lookups` never changes, and so is left out.
-    `crosses_frames` is for a single key that is recomputed in ranges.
+    `crosses_frames` is for a single key that is recomputed in ranges. With `crosses_filters`, the keys of
+    rows that a filter drops count too.
     """
     pushed = {
         child: [each for key in keys if (each := _in_child(node, key, i, crosses_frames=crosses_frames))]
         for i, child in enumerate(node.children)
         if child.tables - lookups
     }
-    if node.is_row_wise or any(len(found) < len(keys) for found in pushed.values()):
+    is_lowest = not node.children if crosses_filters else node.is_row_wise
+    if is_lowest or any(len(found) < len(keys) for found in pushed.values()):
         yield KeyOrigin(node, keys)
         return
     frame = _frame_along(node, keys[0]) if crosses_frames else None
     for child, found in pushed.items():
-        for origin in key_origins(child, found, lookups, crosses_frames=crosses_frames):
+        for origin in key_origins(
+            child, found, lookups, crosses_frames=crosses_frames, crosses_filters=crosses_filters
+        ):
             yield replace(origin, frames=(*origin.frames, frame)) if frame else origin
 
 

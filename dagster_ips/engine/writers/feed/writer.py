@@ -57,8 +57,8 @@ class FeedWriter(Writer):
             return Edit()
         feed = self._feed(change.added)
         removed = change.removed if self.truncate_when else None
-        # After a lookup has changed, the query may no longer show which events were truncates.
-        if removed is not None and (batch.has_changed_lookup or not feed.truncates(removed).isEmpty()):
+        # After an edit or a changed lookup, the query may no longer show which events were truncates.
+        if removed is not None and not (batch.can_reproduce_rows and feed.truncates(removed).isEmpty()):
             text = f"a truncate may be among the events that were removed from {batch.sources[0].table.name}"
             raise NeedsFallback(
                 Cause.LOOKUP_CHANGED if batch.has_changed_lookup else Cause.ROWS_REMOVED, text
