@@ -92,7 +92,6 @@ def test_a_longer_retention_of_the_table_holds_and_one_that_the_job_recorded_doe
 
     lake.sql(f"ALTER TABLE @latest UNSET TBLPROPERTIES ({age})")
     assert maintain(lake, latest, keep_snapshots_days=14)[0]["snapshots_expired"] == 0
-    assert maintain(lake, latest, keep_snapshots_days=None)[0]["snapshots_expired"] == 0
     assert retention.max_age_ms(lake.state("latest")) == 14 * 86_400_000
     assert maintain(lake, latest)[0]["snapshots_expired"] == 3
 

@@ -85,7 +85,7 @@ def _maintain(
 
 
 def _kept_age_ms(table: TableState, keep_ms: int) -> int:
-    """The job's retention, or the table's own if that is longer or the job has none."""
+    """The job's retention, or the table's own if that is longer."""
     if retention.invalid_setting(table) or not _has_users_retention(table):
         return keep_ms
     return max(keep_ms, retention.max_age_ms(table, MAIN))
