@@ -70,7 +70,8 @@ def _hidden(function: Function) -> Callable[[Changes], DataFrame]:
 def against_trusted(site: Site, rows_per_day: int, batches: int) -> Iterator[Table]:
     feed = Feed(site, "automatic.events", rows_per_day)
     feed.start()
-    source = Source(iceberg_source(feed.table), columns={"event_date": "to_date(event_ts)"})
+    plain = iceberg_source(feed.table)
+    mapped = Source(plain, columns={"event_date": "to_date(event_ts)"})
     rivals: dict[str, dict[str, dg.AssetsDefinition]] = {name: {} for name in _QUERIES}
     for i, (name, (query, strategy, function)) in enumerate(_QUERIES.items()):
         ways: dict[str, tuple[Strategy, Callable[..., DataFrame]]] = {
@@ -80,6 +81,7 @@ def against_trusted(site: Site, rows_per_day: int, batches: int) -> Iterator[Tab
         }
         for way, (declared, given) in ways.items():
             table = f"automatic.q{i}_{way}"
+            source = plain if isinstance(declared, Auto | AppendRows) else mapped
             decorate = incremental_asset(
                 table, sources={"events": source}, strategy=declared, partition_by=["event_date"]
             )
