@@ -158,6 +158,7 @@ def test_a_delete_that_is_removed_from_a_followed_feed_is_undone(lake, history):
     assert verify(lake.defs(asset))[0].result == "equal"
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize("history", [False, True])
 def test_ties_and_nulls_are_settled_by_content_with_a_warning(lake, history):
     asset = start(lake, history=history)

@@ -158,6 +158,7 @@ def test_an_upgrade_that_changes_every_digest_rebuilds_only_an_edited_function(l
     Derived(lake, query).run(mode)
 
 
+@pytest.mark.breadth
 def test_an_upgrade_keeps_the_state_tables(lake):
     create_tables(lake, ["orders"])
     derived = Derived(lake, QUERY.replace("sum", "avg"))

@@ -84,6 +84,7 @@ ICEBERG_DISAGREES = {
 }
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize(
     ("name", "strategy"),
     split(
@@ -180,6 +181,7 @@ def test_structs_are_matched_by_position_as_spark_matches_them(lake, query):
     derived.run()
 
 
+@pytest.mark.breadth
 def test_a_rank_over_a_limit_among_ties_leaves_no_trace_of_an_earlier_choice(lake):
     top = "SELECT *, rank() OVER (ORDER BY n) r FROM (SELECT * FROM {t} ORDER BY n DESC LIMIT 1)"
     lake.create("t", "id int, n int")

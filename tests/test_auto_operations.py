@@ -46,6 +46,7 @@ def test_a_crash_applies_no_change_twice(lake, step):
     derived.run()
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize("step", split(["computed", "state written"]))
 def test_a_run_that_is_overtaken_leaves_the_state_of_the_winner(lake, step):
     derived = built(lake)
@@ -71,6 +72,7 @@ def test_rolling_back_the_target_sets_its_state_back(lake):
     derived.run()
 
 
+@pytest.mark.breadth
 def test_a_failed_audit_publishes_neither_rows_nor_state(lake):
     derived = built(lake, audits=[ips.Audit("small", expect="n IS NULL OR n < 100")])
     lake.insert("orders", LATE_ORDER.replace("12", "1200"))
@@ -80,6 +82,7 @@ def test_a_failed_audit_publishes_neither_rows_nor_state(lake):
     derived.run()
 
 
+@pytest.mark.breadth
 def test_a_backlog_drains_in_batches(lake):
     derived = built(lake, sources={"orders": lake.source("orders", max_snapshots=1)})
     derived.apply(BATCHES[1])
@@ -102,6 +105,7 @@ def test_a_late_row_marks_its_partition_and_a_backfill_repairs_one(lake, query):
     derived.run(**by_sensor)
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize("damage", split(["DROP TABLE {}", "ALTER TABLE {} DROP COLUMN c3"]))
 def test_a_lost_state_table_is_a_fallback_that_status_and_plan_foresee(lake, damage):
     derived = built(lake)
@@ -234,6 +238,7 @@ attributes: {{table: {lake.name("orders")}}}
     assert "Auto derives the change" in str(refusal.value.__cause__)
 
 
+@pytest.mark.breadth
 def test_an_asset_that_is_always_rebuilt_keeps_no_state_and_can_switch_either_way(lake):
     create_tables(lake, ["orders"])
     query = "SELECT customer, avg(n) n FROM {orders} GROUP BY 1"
@@ -255,6 +260,7 @@ def test_an_asset_that_is_always_rebuilt_keeps_no_state_and_can_switch_either_wa
     maintained.run()
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize(
     "options", [{"fallback": "fail"}, {"source": {"start": "latest"}}, {"source": {"deletes": "ignore"}}]
 )

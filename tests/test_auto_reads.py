@@ -51,6 +51,7 @@ def run_without(derived, files):
     return run
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize("measures", split(["sum(n) s, count(*) m", "avg(n) a", "sum(n) / count(*) r"]))
 def test_an_aggregate_over_a_join_reads_no_old_fact_when_only_facts_change(lake, star, measures):
     derived = star(f"SELECT name, {measures} FROM {STAR} GROUP BY name")
@@ -62,6 +63,7 @@ def test_an_aggregate_over_a_join_reads_no_old_fact_when_only_facts_change(lake,
     run_without(derived, untouched)
 
 
+@pytest.mark.breadth
 def test_keys_skip_files_across_two_joins_in_both_directions(lake, star):
     derived = star(f"SELECT shop, id, name FROM {STAR}", partition_by=["shop"])
     others = [file for table in ("sales", "shops", "out") for file in lake.data_files(table, "shop != 1")]

@@ -60,6 +60,7 @@ NOT_INCREMENTAL = {
 }
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize(
     "name", split(NOT_INCREMENTAL, "collect", "unknown operator", "today in a filter", "age")
 )
@@ -96,6 +97,7 @@ def test_time_and_chance_may_fill_a_column_and_are_not_frozen_while_a_run_linger
     assert len({rows[i].at for i in range(2, 7)}) == 1 and rows[1].at > rows[2].at
 
 
+@pytest.mark.breadth
 def test_a_join_on_a_choice_among_ties_leaves_no_trace_of_an_earlier_choice(lake):
     def any_per_item(orders, customers):
         return orders.dropDuplicates(["item"]).join(customers, "customer").select("item", "id", "region")

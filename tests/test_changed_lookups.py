@@ -112,6 +112,7 @@ def test_a_deduplicated_lookup_may_change_with_no_rebuild(lake, tables):
     assert lake.query("SELECT day, region FROM @out") == [(1, "EU"), (2, "US"), (3, "JP")]
 
 
+@pytest.mark.breadth
 def test_a_rolling_mean_takes_a_changed_lookup_in_a_batch_and_in_a_backfill(lake, tables):
     def rolling(orders, customers):
         daily = joined(orders, customers).groupBy("day", "region").agg(F.avg("amount").alias("mean"))

@@ -62,6 +62,7 @@ class Offset(dg.ConfigurableResource):
     amount: int
 
 
+@pytest.mark.breadth
 def test_verify_catches_a_function_that_does_not_fit_its_strategy(lake, monkeypatch):
     def totals(context, rows, config: Scale, offset: Offset):
         rows.isEmpty()  # An action hides the query, so the strategy is trusted.
@@ -151,6 +152,7 @@ def test_only_the_last_digits_of_sums_may_differ(spark):
     assert (found.missing_rows, found.extra_rows) == (7, 8)
 
 
+@pytest.mark.breadth
 def test_moving_a_cursor_replays_skips_and_ends_each_refusal(lake):
     lake.create("plays", "n INT")
     lake.insert("plays", "(1)")

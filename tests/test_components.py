@@ -80,6 +80,7 @@ def test_the_documented_pipeline_runs_on_its_schedule_and_prunes_its_lookup(lake
     assert incremental(defs)[0].key not in served
 
 
+@pytest.mark.breadth
 def test_assets_share_view_names_and_follow_added_and_removed_rows(lake):
     lake.spark.range(1).createOrReplaceTempView("plays")
     append(lake, "plays", id=[1, 2], who=["ann", "bob"], seconds=[5, 7])

@@ -28,6 +28,7 @@ def span(first, last):
     return {"dagster/asset_partition_range_start": first, "dagster/asset_partition_range_end": last}
 
 
+@pytest.mark.breadth
 def test_the_sensor_marks_the_partitions_that_changed_and_a_long_first_load_does_not_flood(lake, monkeypatch):
     monkeypatch.setattr(events, "MAX_MARKED_PARTITIONS", 30)
     lake.create("src", "day date, ts timestamp, shop string")

@@ -179,6 +179,7 @@ def test_the_placeholder_is_known_in_each_type_that_debezium_writes_it_in(lake):
     assert lake.rows("customers") == [(1, 2, "u", *first[3:])]
 
 
+@pytest.mark.breadth
 def test_a_condition_says_what_is_unchanged_and_unclear_events_give_warnings(lake):
     lake.create("feed", COLUMNS)
     asset = customers(lake, delete_when=None, unchanged={"City": "city IS NULL -- as DMS has it"})

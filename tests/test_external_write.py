@@ -109,6 +109,7 @@ def test_the_documented_export_runs_with_no_java(tmp_path):
     assert printed.count("Exported events of 2025-01-01") == 2
 
 
+@pytest.mark.breadth
 def test_the_example_hands_a_batch_to_another_process_and_keeps_the_cursor_if_that_fails(tmp_path):
     catalog, instance = IcebergCatalog.local(tmp_path / "warehouse"), dg.DagsterInstance.ephemeral()
     events = FEED.land(catalog.load(), days=5).events

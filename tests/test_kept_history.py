@@ -102,6 +102,7 @@ def test_filling_a_column_that_the_query_does_not_read_counts_no_row_twice(lake,
     assert (lake.run(*assets)["mode"], lake.rows("out")) == ("incremental", [("a", 15)])
 
 
+@pytest.mark.breadth
 def test_an_overwrite_passes_through_an_upstream(lake):
     lake.create("raw", "id int, k string, v int, loaded_at int")
     lake.insert("raw", "(1, 'a', 5, 1), (2, 'a', 5, 1)")
@@ -125,6 +126,7 @@ def test_a_reload_after_several_deletes_cancels_even_under_a_limit_and_with_a_ne
     assert lake.rows("out") == [("a", 16)]
 
 
+@pytest.mark.breadth
 def test_no_rollback_counts_a_row_twice(lake):
     def total():
         lake.run(totals)
@@ -198,6 +200,7 @@ def test_a_backfill_of_an_adopted_table_keeps_days_that_the_source_has_lost(lake
     assert lake.rows("out") == [(dt.date(2024, 1, 2), 1)]
 
 
+@pytest.mark.breadth
 def test_an_edited_filter_of_an_average_applies_to_later_batches(lake):
     def means(least, first="v", second="id"):
         return mart(

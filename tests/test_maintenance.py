@@ -84,6 +84,7 @@ def test_the_snapshots_that_an_unpinned_consumer_has_yet_to_read_stay(lake, late
     assert lake.rows("counts") == [(0, 29), (1, 1)]
 
 
+@pytest.mark.breadth
 def test_a_longer_retention_of_the_table_holds_and_one_that_the_job_recorded_does_not(lake, latest):
     update(lake, latest, [0])
     age = "'history.expire.max-snapshot-age-ms'"

@@ -22,6 +22,7 @@ def start(lake, rows=f"(1, 'a', {FIRST}, 10)"):
     lake.insert("t", rows)
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize(
     ("strategy", "query", "second", "right"),
     [
@@ -173,6 +174,7 @@ def test_a_target_that_a_trusted_strategy_made_wrong_is_rebuilt_once_its_query_c
     assert (lake.run(checked)["mode"], lake.rows("out")) == ("incremental", [("a",), ("b",)])
 
 
+@pytest.mark.breadth
 def test_a_target_that_is_still_right_is_not_rebuilt_and_gains_its_state(lake):
     start(lake, f"(1, 'a', {FIRST}, 10), (2, 'b', {FIRST}, 1)")
     mean, strategy = "SELECT k, avg(v) n FROM {t} GROUP BY k", MergeAggregates(["k"], sum=["n"])

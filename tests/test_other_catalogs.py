@@ -76,6 +76,7 @@ def test_a_join_follows_tables_of_one_name_in_two_catalogs_and_writes_nothing_to
     assert every_file(theirs) == before
 
 
+@pytest.mark.breadth
 def test_a_writable_catalog_gets_pins_that_only_our_own_clean_drops(lake, theirs):
     asset = copy(lake, theirs.catalog)
     lake.run(asset)

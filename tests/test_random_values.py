@@ -125,6 +125,7 @@ def test_a_deleted_person_goes_though_their_value_comes_out_differently_each_tim
         assert [each.result for each in ips.verify(lake.defs(asset))] == ["equal"]
 
 
+@pytest.mark.breadth
 def test_a_deleted_person_does_not_join_a_row_that_arrives_as_they_go(lake):
     def joined(t, teams):
         return t.select("team", encrypted("email").alias("secret")).join(teams, "team")

@@ -143,6 +143,7 @@ def with_double(rows):
     return rows.withColumn("w", F.col("v") * 2)
 
 
+@pytest.mark.breadth
 def test_a_batch_that_is_not_published_changes_neither_the_quarantine_nor_the_targets_columns(lake):
     create(lake, "(1, 5), (2, -2)")
     lake.run(out(lake, Auto()))

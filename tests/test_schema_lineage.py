@@ -131,6 +131,7 @@ def test_widening_rebuilds_a_pandas_udf_whose_integers_overflowed(lake):
     )
 
 
+@pytest.mark.breadth
 def test_where_the_query_cannot_be_read_the_old_rows_are_tried_in_both_schemas(lake):
     modes = {AS_JSON: "full", HASHED: "full", "SELECT id, n FROM {t}": "incremental"}
     queries = [(unchecked(sql_function(query, ["t"])), AppendRows(), mode) for query, mode in modes.items()]

@@ -34,6 +34,7 @@ def same(rows):
     return rows
 
 
+@pytest.mark.breadth
 def test_every_type_and_odd_name_works_as_a_key_and_as_a_value(lake):
     def shown(table):
         parts = [f"string({c[0]})" for c in KEYS + VALUES] + ["schema_of_variant(v)", "n"]
@@ -86,6 +87,7 @@ def test_the_target_follows_added_and_widened_columns_even_with_no_new_snapshot(
     assert len(lake.state("copy").spec) == 2
 
 
+@pytest.mark.breadth
 def test_each_fallback_cause_has_its_reason_and_fail_changes_nothing(lake):
     def asset(function=same, strategy=None, source="src", **options):
         return lake.asset("out", strategy or AppendRows(), function, {"rows": source}, **options)
@@ -146,6 +148,7 @@ def test_a_renamed_column_needs_a_refresh_and_a_reset_past_it_warns(lake):
     assert (lake.rows("out"), columns(lake.state("out").fields)) == ([(1, 1)], ["id", "z"])
 
 
+@pytest.mark.breadth
 def test_uuid_and_fixed_columns_work_as_keys_and_ranges(lake):
     # Spark sees UUIDs as strings, and Iceberg orders these two the other way round.
     ids = ["10000000-0000-0000-0000-000000000000", "f0000000-0000-0000-0000-000000000000"]

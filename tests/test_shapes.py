@@ -196,6 +196,7 @@ def test_keys_are_broadcast_by_their_bytes_and_not_their_number(spark, key, join
     assert (join in plan_of(matched), matched.count()) == (True, 300)
 
 
+@pytest.mark.breadth
 def test_after_two_rows_of_an_unpartitioned_target_change_the_next_stage_reads_only_their_files(lake):
     lake.create("src", "id bigint, v int")
     lake.sql("INSERT INTO @src SELECT id, 0 FROM range(20)")

@@ -142,6 +142,7 @@ def test_an_asset_that_cannot_share_a_run_gets_its_own(lake, options):
     assert runs(Deployment(lake, *assets).tick()) == [["one", "one_more"], ["other"], ["unrelated"]]
 
 
+@pytest.mark.breadth
 def test_a_retry_follows_its_upstream_which_may_bring_the_fix(lake):
     one = lake.asset("one", MergeRows(["id"]), same, {"rows": "src"})
     two = stage(lake, "two", one, audits=[Audit("positive", expect="id > 0")])

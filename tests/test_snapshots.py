@@ -44,6 +44,7 @@ def test_a_replace_snapshot_whose_row_count_differs_is_a_change(lake, statement,
     assert (lake.run(asset)["mode"], lake.rows("out")) == ("incremental", lake.rows("src"))
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize("versions_kept", [100, 1])
 def test_a_limit_never_cuts_between_the_two_snapshots_of_an_overwrite(lake, versions_kept):
     lake.create("src", "id bigint", properties={"write.metadata.previous-versions-max": versions_kept})
@@ -70,6 +71,7 @@ def test_a_time_inside_an_upstream_batch_means_the_state_before_it(lake):
         assert (changes.from_snapshot, changes.removed.count()) == (before, 1)
 
 
+@pytest.mark.breadth
 def test_the_next_stage_reads_only_the_files_that_a_delete_file_names(lake):
     lake.create("src", "id int, v int", properties={"read.split.open-file-cost": 2**30})
     lake.sql("INSERT INTO @src SELECT id, 0 FROM range(0, 20, 1, 20)")

@@ -51,6 +51,7 @@ def cleaned(lake, asset):
     return [item.table for item in done.dropped if item.kind == "state table"]
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize("by", ["upkeep", "job"])
 def test_a_rollback_to_a_tagged_compaction_finds_its_cursor_and_its_state(lake, by):
     def send(rows):

@@ -64,6 +64,7 @@ def operations(lake, table):
     return [snapshot.operation for snapshot in state.ancestors(state.head)]
 
 
+@pytest.mark.breadth
 def test_a_run_compacts_only_the_partition_that_needs_it_and_its_consumer_reads_none_of_that(lake):
     lake.tune(upkeep_files=3)
     asset = latest(lake)
@@ -143,6 +144,7 @@ def test_files_snapshots_and_metadata_stay_few_in_a_target_and_its_state_table(l
     assert len(lake.state("src").snapshots) == 6 and "write.metadata" not in str(lake.state("src").properties)
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize("pin", [True, False])
 def test_no_snapshot_that_a_consumer_needs_expires(lake, pin):
     lake.tune(upkeep_snapshots=1)

@@ -96,6 +96,7 @@ def test_a_local_day_that_is_two_intervals_is_read_whole(lake):
         assert (lake.run(asset)["mode"], lake.rows("out")) == ("incremental", [(dt.date(2010, 11, 6), 111)])
 
 
+@pytest.mark.breadth
 def test_the_local_day_after_the_clocks_go_back_follows_a_change(lake):
     query = """
         SELECT day, sum(v) OVER (ORDER BY unix_date(date(day)) RANGE 1 PRECEDING) v

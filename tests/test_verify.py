@@ -27,6 +27,7 @@ def create_days(lake):
     lake.sql(f"INSERT INTO @t SELECT DATE '2026-01-01' + int(id div 5) * 9, id, 1 FROM range({5 * DAYS})")
 
 
+@pytest.mark.breadth
 def test_volatile_columns_are_ignored_by_themselves_and_others_by_name(lake):
     def stamped(t):
         now = F.lit(dt.datetime.now(dt.timezone.utc))
@@ -49,6 +50,7 @@ def test_volatile_columns_are_ignored_by_themselves_and_others_by_name(lake):
     assert misspelt.result == "error" and "no column ['nite'] to ignore" in misspelt.reason
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize(
     ("strategy", "query", "columns"),
     [
@@ -74,6 +76,7 @@ def test_a_sample_of_keys_needs_only_the_files_of_those_keys(lake, strategy, que
     assert any(map(is_spare, range(5)))
 
 
+@pytest.mark.breadth
 def test_a_sample_finds_wrong_rows_and_missing_keys(lake):
     create_days(lake)
     days = {

@@ -35,6 +35,7 @@ def removed_by_position(lake, table):
     return sum(ONLY_LIVE_ROWS.items() <= s.summary.items() for s in lake.state(table).snapshots.values())
 
 
+@pytest.mark.breadth
 @pytest.mark.parametrize(
     ("partition_by", "properties", "by_position"),
     [
@@ -102,6 +103,7 @@ def test_many_rows_and_rows_under_an_old_partition_spec_are_left_to_spark(lake):
     assert (lake.rows("out"), removed_by_position(lake, "out")) == ([(1, 1), (2, 2), (3, 2)], 0)
 
 
+@pytest.mark.breadth
 def test_the_next_stage_reads_only_the_new_deletes_unless_another_writer_made_some(lake):
     seen = []
 
@@ -161,6 +163,7 @@ def test_keys_of_a_day_that_the_target_lacks_are_not_looked_for(lake, strategy):
     assert lake.rows("out") == lake.query("SELECT day, id, max(v) FROM @src GROUP BY ALL")
 
 
+@pytest.mark.breadth
 def test_stored_versions_are_not_read_when_statistics_show_that_every_new_row_is_newer(lake):
     lake.create("src", "id int, v int, note string")
     lake.insert("src", "(1, 5, 'z'), (2, NULL, 'z')")
