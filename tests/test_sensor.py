@@ -75,7 +75,7 @@ def test_a_failing_batch_is_retried_with_backoff_and_then_given_up(lake):
         in Deployment(lake, asset, backoff_seconds=3600).tick().skip_message
     )
     (second,) = eager.tick().run_requests
-    assert second.run_key != first.run_key
+    assert (second.run_key, second.tags["ips/attempt"]) == (None, "2")
     eager.launch(second)
     assert "gave up after 2 attempts" in eager.tick().skip_message
     with later(7200):
@@ -175,7 +175,7 @@ def fail_once(deployment):
     (request,) = deployment.tick().run_requests
     result = deployment.launch(request)
     assert not result.success
-    return request.run_key, result.run_id
+    return result.run_id
 
 
 @pytest.mark.parametrize(
@@ -268,14 +268,13 @@ def test_a_successful_run_by_hand_starts_the_count_again(lake):
 
 
 @pytest.mark.parametrize(("deleted", "attempt"), [([0], "3"), ([1], "2"), ([0, 1], "1")])
-def test_no_run_key_repeats_after_runs_are_deleted(lake, deleted, attempt):
+def test_the_count_of_attempts_outlives_deleted_runs(lake, deleted, attempt):
     deployment = Deployment(lake, lake.asset("out", ExternalWrite(), fail, {"src": "src"}), backoff_seconds=0)
     land(lake, 1)
-    keys, runs = zip(fail_once(deployment), fail_once(deployment), strict=True)
+    runs = fail_once(deployment), fail_once(deployment)
     for index in deleted:
         lake.instance.delete_run(runs[index])
     (request,) = deployment.tick().run_requests
-    assert request.run_key not in keys
     assert request.tags["ips/attempt"] == attempt
 
 

@@ -1,12 +1,9 @@
 """Which assets the sensor puts in one run, and that each still commits, fails and backs off by itself."""
 
-import time
-
 import dagster as dg
 import pytest
 
 from dagster_ips import AppendRows, Audit, Auto, MergeRows, build_ips_sensor
-from dagster_ips.assets import heartbeat
 from dagster_ips.errors import DefinitionError
 from tests.deployment import Deployment
 from tests.derived import unchecked
@@ -37,10 +34,9 @@ def runs(tick):
 
 
 def lines(tick):
-    return {
-        line.split("/")[1].split(":")[0]: line.split(": ", 1)[1].rstrip(" |")
-        for line in tick.skip_message.splitlines()
-    }
+    """What the tick says of each asset. The assets that are up to date are only counted."""
+    said = (line.split(": ", 1) for line in tick.skip_message.split(" | "))
+    return {name.rpartition("/")[2]: text for name, text in said}
 
 
 def when_run(action):
@@ -60,7 +56,7 @@ def test_a_chain_is_one_run_in_which_each_stage_captures_when_its_turn_comes(lak
     deployment = Deployment(lake, one, two, three)
     land(lake, 1)
     assert deployment.launch(*deployment.tick().run_requests).success
-    assert set(lines(deployment.tick()).values()) == {"up to date"}
+    assert deployment.tick().skip_message == "3 assets: up to date"
 
     land(lake, 2)
     (request,) = deployment.tick().run_requests
@@ -104,7 +100,7 @@ def test_a_failure_stops_only_what_is_below_it_and_only_that_asset_backs_off(lak
     assert [ids(lake, name) for name in ("one", "two", "three", "beside")] == [[1, 2], [1], [1], [1, 2]]
     said = lines(deployment.tick())
     assert said["two"].startswith("attempt 1 of 2 failed") and failed.run_id in said["two"]
-    assert (said["three"], said["beside"]) == (f"waiting for {two.key.to_user_string()}", "up to date")
+    assert (said["three"], said["2 assets"]) == (f"waiting for {two.key.to_user_string()}", "up to date")
 
     land(lake, 3)
     tick = deployment.tick()
@@ -154,7 +150,7 @@ def test_a_retry_follows_its_upstream_which_may_bring_the_fix(lake):
     lake.sql("DELETE FROM @src WHERE id < 0")
     tick = deployment.tick()
     assert runs(tick) == [["one", "two"]]
-    assert [value for tag, value in tick.run_requests[0].tags.items() if "ips/attempt" in tag] == ["3"]
+    assert tick.run_requests[0].tags["ips/attempt"] == "3"
     assert deployment.launch(*tick.run_requests).success and ids(lake, "two") == [1, 2]
 
 
@@ -189,15 +185,15 @@ def test_one_run_per_asset_launches_a_stage_only_once_it_is_behind(lake):
         assert deployment.launch(*tick.run_requests).success
 
 
-def test_a_slow_branch_holds_back_neither_the_others_nor_what_has_finished(lake):
+def test_a_run_holds_each_asset_until_its_step_has_ended_however_slow_the_others_are(lake):
     ticks = []
 
     def look():
         ticks.append(deployment.tick())
-        with later(40):
+        with later(3600):
             ticks.append(deployment.tick())
-        land(lake, 2)
-        ticks.append(deployment.tick())
+            land(lake, 2)
+            ticks.append(deployment.tick())
 
     one = stage(lake, "one", "src")
     slow = stage(lake, "slow", one, when_run(look), op_tags={"dagster/priority": "1"})
@@ -207,7 +203,7 @@ def test_a_slow_branch_holds_back_neither_the_others_nor_what_has_finished(lake)
     run_id = deployment.launch(*deployment.tick().run_requests).run_id
     assert lines(ticks[0])["quick"] == f"run {run_id} is in flight"
     assert lines(ticks[0])["below"] == f"waiting for {slow.key.to_user_string()}; run {run_id} is in flight"
-    assert [runs(tick) for tick in ticks[1:3]] == [[["last", "quick"]], [["one"]]]
+    assert [runs(tick) for tick in ticks[1:3]] == [[], [["one"]]]
 
 
 def test_an_asset_whose_last_batch_was_slow_runs_alone(lake):
@@ -236,28 +232,31 @@ def test_an_asset_waits_for_an_upstream_that_is_running_and_names_the_run(lake):
     }
 
 
-def test_a_slow_run_beats_and_is_left_alone_and_a_silent_one_is_failed(lake, tmp_path, monkeypatch):
-    monkeypatch.setattr(heartbeat, "INTERVAL_SECONDS", 0.05)
-    lake.instance = dg.DagsterInstance.local_temp(str(tmp_path), overrides={"telemetry": {"enabled": False}})
-    seen = []
-
-    def look():
-        (run,) = lake.instance.get_runs()
-        time.sleep(1)
-        # With the clock 14.1 s ahead, the run is alive only if its last heartbeat is under 0.9 s old.
-        for options, seconds in (({}, 14.1), ({"heartbeat_timeout_seconds": None}, 60), ({}, 60)):
-            with later(seconds):
-                tick = Deployment(lake, asset, **{"heartbeat_timeout_seconds": 15, **options}).tick()
-            seen.append((lake.instance.get_run_by_id(run.run_id).status.value, runs(tick)))
-
-    asset = stage(lake, "one", "src", when_run(look))
-    land(lake, 1)
-    deployment = Deployment(lake, asset)
-    deployment.launch(*deployment.tick().run_requests)
-    assert seen[:3] == [("STARTED", []), ("STARTED", []), ("FAILURE", [["one"]])]
-
-
 @pytest.mark.parametrize("options", [{"one_run_per_asset": "false"}, {"heartbeat_timeout_seconds": 5}])
 def test_a_bad_option_fails_at_load(options):
     with pytest.raises(DefinitionError, match=next(iter(options))):
         build_ips_sensor(**options)
+
+
+def test_a_run_of_partitioned_assets_shows_no_hash_and_no_partition_and_checks_its_own_batch(lake):
+    one = stage(lake, "one", "src", **DAYS)
+    two = stage(lake, "two", one, audits=[Audit("small", expect="id < 9")], **DAYS)
+    deployment = Deployment(lake, one, two)
+    for id in (1, 2):
+        land(lake, id)
+        result = deployment.launch(*deployment.tick().run_requests)
+    assert ids(lake, "two") == [1, 2]
+    tags = lake.instance.get_run_by_id(result.run_id).tags
+    assert {tag: value for tag, value in tags.items() if not tag.startswith(".dagster/")} == {
+        "ips/batch": "sensor",
+        "ips/attempt": "1",
+        "dagster/sensor_name": "ips_sensor",
+        "dagster/defer_asset_events": "true",
+    }
+    (check,) = result.get_asset_check_evaluations()
+    (latest,) = lake.instance.fetch_materializations(two.key, limit=1).records
+    assert (check.target_materialization_data.storage_id, latest.run_id) == (latest.storage_id, result.run_id)
+
+    mine = dg.asset_check(asset=two, name="mine")(lambda: dg.AssetCheckResult(passed=True))
+    land(lake, 3)
+    assert Deployment(lake, one, two, mine).tick().run_requests[0].partition_key == "2026-01-03"

@@ -8,11 +8,12 @@ from typing import Any
 
 import dagster as dg
 
-from dagster_ips.assets.dagster_internals import recent_evaluations
+from dagster_ips.assets.dagster_internals import CheckResultOfTable, evaluations_in_run, last_evaluation
 from dagster_ips.assets.metadata import markdown_table
 from dagster_ips.spark.audits import Audit, AuditResult
 
 _STAGED_BRANCH = "dagster_ips/staged_branch"
+_PUBLISHED_RUN = "dagster_ips/published_result_in_run"
 
 
 def check_spec(key: dg.AssetKey, audit: Audit) -> dg.AssetCheckSpec:
@@ -36,14 +37,18 @@ def check_spec(key: dg.AssetKey, audit: Audit) -> dg.AssetCheckSpec:
     return dg.AssetCheckSpec(audit.name, asset=key, blocking=audit.blocking, description=description)
 
 
-def check_result(key: dg.AssetKey, result: AuditResult, branch: str | None) -> dg.AssetCheckResult:
-    """One audit's result over all the batches of a run."""
+def check_result(
+    instance: dg.DagsterInstance, key: dg.AssetKey, result: AuditResult, branch: str | None
+) -> dg.AssetCheckResult:
+    """One audit's result over all the batches of a run. `branch` holds a batch that an audit blocked."""
     audit, count = result.audit, result.violations
     metadata: dict[str, Any] = {"dagster_ips/violations": count}
     if result.sample:
         metadata["dagster_ips/sample"] = markdown_table(result.sample)
     if branch and count:
         metadata[_STAGED_BRANCH] = branch
+        if published := _published_result(instance, dg.AssetCheckKey(key, audit.name)):
+            metadata[_PUBLISHED_RUN] = dg.MetadataValue.dagster_run(published[0])
     description = f"{count:,} {'row fails' if count == 1 else 'rows fail'}." if count else "No row fails."
     if result.quarantine_table:
         metadata["dagster_ips/quarantine_table"] = result.quarantine_table
@@ -51,7 +56,7 @@ def check_result(key: dg.AssetKey, result: AuditResult, branch: str | None) -> d
         action = "quarantined" if result.quarantine_table else "dropped"
         metadata[f"dagster_ips/rows_{action}"] = result.rows_taken_out
         description += f" It {action} {result.rows_taken_out:,}." if count else ""
-    return dg.AssetCheckResult(
+    return CheckResultOfTable(
         passed=count == 0,
         asset_key=key,
         check_name=audit.name,
@@ -72,12 +77,10 @@ def previous_result(
         dg.AssetCheckKey(each, audit.name)
         for each in (key, *map(dg.AssetKey.from_user_string, previous_keys))
     )
-    evaluations = (found for each in keys for found in recent_evaluations(instance, each))
-    # A batch that an audit blocked was never published, so its results do not describe the table.
-    last = next((found for found in evaluations if _STAGED_BRANCH not in found.metadata), None)
+    last = next((found[1] for each in keys if (found := _published_result(instance, each))), None)
     if last is None and audit.scope == "table":
         return None
-    return dg.AssetCheckResult(
+    return CheckResultOfTable(
         passed=last is None or last.passed,
         asset_key=key,
         check_name=audit.name,
@@ -86,3 +89,20 @@ def previous_result(
         # An old failure must not fail this run.
         severity=last.severity if last and last.passed else dg.AssetCheckSeverity.WARN,
     )
+
+
+def _published_result(
+    instance: dg.DagsterInstance, key: dg.AssetCheckKey
+) -> tuple[str, dg.AssetCheckEvaluation] | None:
+    """The check's last result that describes the table, and its run's id.
+
+    A blocked batch was never published, so its result names the run that has the result before it.
+    """
+    last = last_evaluation(instance, key)
+    if last is None or _STAGED_BRANCH not in last[1].metadata:
+        return last
+    if link := last[1].metadata.get(_PUBLISHED_RUN):
+        for found in evaluations_in_run(instance, run_id := str(link.value)):
+            if found.asset_check_key == key and _STAGED_BRANCH not in found.metadata:
+                return run_id, found
+    return None

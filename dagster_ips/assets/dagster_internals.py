@@ -12,18 +12,26 @@ from contextlib import contextmanager
 from typing import Any, cast
 
 import dagster as dg
+from dagster._core.definitions.asset_checks.asset_check_evaluation import (
+    AssetCheckEvaluationTargetMaterializationData,
+)
 from dagster._core.events import AssetMaterializationPlannedData
-from dagster._core.storage.asset_check_execution_record import AssetCheckExecutionRecordStatus
 
 DEFER_EVENTS_TAG = "dagster/defer_asset_events"
 """In a run with this tag, Dagster logs no planned or materialized events by itself.
 
 The partition key that such a run must carry is therefore not marked as materialized.
 """
+HIDDEN_TAG_PREFIX = ".dagster/"
+"""The UI does not show a run tag with this prefix."""
 DEFAULT_EXECUTOR = "default"
 
 LazyDefinitions: type[Any] = type(dg.definitions(lambda: dg.Definitions()))
 """The class of a function under `@dg.definitions`, which Dagster does not export."""
+
+
+class RunEnded(dg.DagsterError, dg.DagsterExecutionInterruptedError):
+    """An interrupt that ends the run. After a plain one, Dagster would follow the step's retry policy."""
 
 
 class ObjectText(str):
@@ -178,6 +186,20 @@ def executor_name(job: dg.JobDefinition, run_config: Mapping[str, Any]) -> str:
     return str(next(iter((run_config.get("execution") or {}).get("config") or ()), DEFAULT_EXECUTOR))
 
 
+def is_in_process(job: dg.JobDefinition, run: dg.DagsterRun) -> bool:
+    """Whether all the run's steps share one process."""
+    return executor_name(job, run.run_config) == dg.in_process_executor.name
+
+
+def lend_partition(run: dg.DagsterRun, key: str) -> None:
+    """Give this process's copy of a run a partition, unless the run has one.
+
+    Dagster needs a partition to load a partitioned input. In the stored run, the UI would show it.
+    """
+    if not run.tags.keys() & {"dagster/partition", "dagster/asset_partition_range_start"}:
+        cast(dict[str, str], run.tags)["dagster/partition"] = key
+
+
 def sensor_job(repository: dg.RepositoryDefinition, keys: Iterable[dg.AssetKey]) -> dg.JobDefinition:
     """The implicit job that Dagster builds for a sensor's runs of these assets."""
     return cast(dg.JobDefinition, repository.get_implicit_job_def_for_assets(keys))
@@ -241,11 +263,36 @@ def latest_tag(
     return {partition: tags[tag] for partition, tags in found.items()}
 
 
-def recent_evaluations(instance: dg.DagsterInstance, key: dg.AssetCheckKey) -> list[dg.AssetCheckEvaluation]:
-    """A check's last results, newest first. No public method looks them up by check."""
-    done = {AssetCheckExecutionRecordStatus.SUCCEEDED, AssetCheckExecutionRecordStatus.FAILED}
-    records = instance.event_log_storage.get_asset_check_execution_history(key, limit=20, status=done)
-    return [record.evaluation for record in records if record.evaluation]
+def last_evaluation(
+    instance: dg.DagsterInstance, key: dg.AssetCheckKey
+) -> tuple[str, dg.AssetCheckEvaluation] | None:
+    """A check's last result and its run's id. Dagster+ does not give user code the check's history."""
+    summary = instance.event_log_storage.get_asset_check_summary_records([key]).get(key)
+    record = summary.last_completed_check_execution_record if summary else None
+    return (record.run_id, record.evaluation) if record and record.evaluation else None
+
+
+def evaluations_in_run(instance: dg.DagsterInstance, run_id: str) -> list[dg.AssetCheckEvaluation]:
+    """A run's check results, newest first. No public attribute of an event holds them."""
+    wanted = dg.DagsterEventType.ASSET_CHECK_EVALUATION
+    records = instance.get_records_for_run(run_id, of_type=wanted, ascending=False).records
+    return [record.event_log_entry.get_dagster_event().asset_check_evaluation_data for record in records]
+
+
+class CheckResultOfTable(dg.AssetCheckResult):
+    """A result that belongs to the asset's latest materialization, whatever its partition.
+
+    Dagster would attach it to the run's own partition, which a batch need not change.
+    """
+
+    def _get_partitioned_target_materialization_data(
+        self, step_context: Any, asset_key: dg.AssetKey, partition_key: str
+    ) -> AssetCheckEvaluationTargetMaterializationData | None:
+        for last in step_context.instance.fetch_materializations(asset_key, limit=1).records:
+            return AssetCheckEvaluationTargetMaterializationData(
+                storage_id=last.storage_id, run_id=last.run_id, timestamp=last.timestamp
+            )
+        return None
 
 
 def can_share_with_a_thread(instance: dg.DagsterInstance) -> bool:
@@ -253,16 +300,10 @@ def can_share_with_a_thread(instance: dg.DagsterInstance) -> bool:
     return not instance.is_ephemeral
 
 
-def store_value(instance: dg.DagsterInstance, key: str, value: str) -> None:
-    """Store a value in the instance's key-value table.
-
-    Setting a run tag would rewrite the run's row, and could undo a concurrent change of its status.
-    """
-    instance.daemon_cursor_storage.set_cursor_values({key: value})
-
-
-def stored_value(instance: dg.DagsterInstance, key: str) -> str | None:
-    return instance.daemon_cursor_storage.get_cursor_values({key}).get(key)
+def log_to_run(instance: dg.DagsterInstance, run: dg.DagsterRun, message: str, timestamp: float) -> None:
+    """Add a debug line to a run's log, from outside its steps."""
+    entry = dg.EventLogEntry(None, logging.DEBUG, message, run.run_id, timestamp)  # type: ignore[no-untyped-call]
+    instance.handle_new_event(entry)
 
 
 def fail_run(instance: dg.DagsterInstance, run: dg.DagsterRun, message: str) -> None:

@@ -199,7 +199,10 @@ def incremental_asset(
             table,
             io_manager_key,
             key=asset_key,
-            description=with_refresh_hint(inspect.getdoc(function) if description is None else description),
+            description=with_refresh_hint(
+                inspect.getdoc(function) if description is None else description,
+                is_partitioned=partitions_def is not None,
+            ),
             kinds={"iceberg"} if is_external and kinds is KINDS else kinds,
             metadata={**(metadata or {}), DEFINITION: ObjectText.of(incremental)},
             deps=[*upstream.values(), *(deps or ())],

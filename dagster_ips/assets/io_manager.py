@@ -12,7 +12,7 @@ from pydantic import Field, PrivateAttr
 from pyspark.sql import DataFrame, SparkSession
 
 from dagster_ips.arguments import resolve
-from dagster_ips.assets import heartbeat
+from dagster_ips.assets import dagster_internals, heartbeat
 from dagster_ips.assets.catalog import IcebergCatalog
 from dagster_ips.assets.incremental import known_definitions
 from dagster_ips.assets.metadata import table_metadata
@@ -24,6 +24,8 @@ from dagster_ips.errors import DefinitionError, IPSError
 from dagster_ips.spark.tuning import check_overrides
 
 INCREMENTAL_OP = "dagster_ips/incremental"
+RUN_PARTITION = "run_partition"
+"""The input config in which the sensor gives the partition that Dagster needs for a run's steps."""
 
 
 @dataclass(frozen=True)
@@ -137,6 +139,9 @@ class IPSIOManager(dg.ConfigurableIOManager):
             "ranges": optional(
                 dict, "The ranges of changed values when the run was requested. For information only."
             ),
+            RUN_PARTITION: optional(
+                str, "Set by the sensor, as Dagster needs a partition. It selects no rows."
+            ),
         }
 
     @contextmanager
@@ -167,7 +172,12 @@ class IPSIOManager(dg.ConfigurableIOManager):
 
     def setup_for_execution(self, context: dg.InitResourceContext) -> None:
         if context.run and context.instance:
-            self.on_teardown(heartbeat.start(context.instance, context.run.run_id))
+            self.on_teardown(heartbeat.start(context.instance, context.run))
+            ops: Any = context.run.run_config.get("ops") or {}
+            for op in ops.values():
+                for source in ((op or {}).get("inputs") or {}).values():
+                    if isinstance(source, Mapping) and source.get(RUN_PARTITION):
+                        dagster_internals.lend_partition(context.run, source[RUN_PARTITION])
 
     def teardown_after_execution(self, context: dg.InitResourceContext) -> None:
         while self._teardown_callbacks:

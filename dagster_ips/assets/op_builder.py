@@ -15,6 +15,7 @@ from dagster_ips.arguments import as_text
 from dagster_ips.assets.dagster_internals import CallableAsset
 from dagster_ips.assets.run_tags import USER_TAGS
 from dagster_ips.assets.source import TABLE, CoercibleToAssetKey
+from dagster_ips.assets.termination import until_ended
 from dagster_ips.batch.capture.changes import Changes
 from dagster_ips.errors import DefinitionError
 
@@ -144,7 +145,7 @@ def op_function(
     """
 
     def body(context: dg.AssetExecutionContext, **given: Any) -> Iterator[Any]:
-        yield from step(context, {**given, "context": context})
+        yield from until_ended(context, step(context, {**given, "context": context}))
 
     annotations: dict[str, Any] = {"context": dg.AssetExecutionContext}
     annotations |= dict.fromkeys(inputs, Any) | dict.fromkeys(resources, _ANY_RESOURCE)

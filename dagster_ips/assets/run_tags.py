@@ -7,12 +7,15 @@ from collections.abc import Mapping
 
 import dagster as dg
 
+from dagster_ips.assets.dagster_internals import HIDDEN_TAG_PREFIX
 from dagster_ips.batch.decide.decision import DISCARD_HISTORY_TAG, FULL_REFRESH_TAG
 from dagster_ips.errors import IPSError
 from dagster_ips.iceberg.schema import digest
 
 BATCH_TAG = "ips/batch"
-"""Marks a run from the sensor or a schedule. Its partition key is only there because Dagster requires one."""
+"""Marks a run from the sensor or a schedule. Such a run catches up, and backfills no partition."""
+FROM_SENSOR = "sensor"
+"""The value of `BATCH_TAG` on the sensor's runs."""
 SERIES_TAG = "ips/retry_series"
 """The same on all the sensor's attempts to run an asset from one cursor with the same code."""
 ATTEMPT_TAG = "ips/attempt"
@@ -27,21 +30,25 @@ _TRUE, _FALSE = ("true", "yes", "y", "on", "1"), ("false", "no", "n", "off", "0"
 
 
 def of_asset(tag: str, owner: str) -> str:
-    """The asset's own variant of a sensor tag, for a run that several assets share."""
-    return f"{tag}.{digest([owner])[:8]}"
+    """The asset's own variant of a sensor tag. Its value is for the sensor, so the UI does not show it."""
+    return f"{HIDDEN_TAG_PREFIX}{tag.replace('/', '.')}.{digest([owner])[:8]}"
 
 
 def value_for(run: dg.DagsterRun, tag: str, owner: str) -> str | None:
-    """An asset's value of one of the sensor's tags, whether or not it shares the run."""
-    return run.tags.get(of_asset(tag, owner) if is_shared(run) else tag)
+    return run.tags.get(of_asset(tag, owner))
 
 
-def is_shared(run: dg.DagsterRun) -> bool:
-    return any(tag.startswith(f"{SERIES_TAG}.") for tag in run.tags)
+def is_from_sensor(run: dg.DagsterRun) -> bool:
+    return run.tags.get(BATCH_TAG) == FROM_SENSOR
 
 
-def with_refresh_hint(description: str | None) -> str:
-    hint = f"To force a full refresh, open the launchpad and add the run tag `{FULL_REFRESH_TAG}=true`."
+def with_refresh_hint(description: str | None, *, is_partitioned: bool) -> str:
+    hint = (
+        "To force a full refresh, shift-click **Materialize** to open the launchpad, and add the run tag "
+        f"`{FULL_REFRESH_TAG}=true`."
+    )
+    if is_partitioned:
+        hint += " The launchpad asks for a partition. Choose any: a full refresh rebuilds them all."
     return f"{description}\n\n{hint}" if description else hint
 
 

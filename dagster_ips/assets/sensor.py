@@ -19,8 +19,6 @@ from dagster_ips.batch.environment import Environment
 from dagster_ips.errors import DefinitionError, IPSError
 from dagster_ips.iceberg import polling
 
-# The UI shows a skip reason's newlines as spaces, so the lines also get a visible separator.
-_LINE_END = " |\n"
 _DAGSTER_INTERVAL_SECONDS = 30
 # Dagster ends a tick after 60 s, and the tick's last poll may take 40 s.
 _MAX_LINGER_SECONDS = 15
@@ -59,8 +57,8 @@ def build_ips_sensor(
         backoff_seconds: The wait after the first failure. It doubles with each failure, up to an hour.
             A success, or a change to the asset's definition or code, resets the count.
         one_run_per_asset: Give each asset a run of its own, under the executor of the definitions.
-        heartbeat_timeout_seconds: If a run of these assets sends no heartbeat for this long, the sensor
-            marks the run as failed. `None` leaves that to Dagster's run monitoring.
+        heartbeat_timeout_seconds: If a run of these assets leaves a request for a heartbeat unanswered for
+            this long, the sensor marks the run as failed. `None` leaves that to Dagster's run monitoring.
         linger_seconds: A tick that has no run to launch keeps polling for up to this long, 15 s at most.
             Unless Dagster evaluates sensors in threads, other sensors wait meanwhile.
         minimum_interval_seconds: The minimum time between two ticks. Dagster's default is 30.
@@ -151,14 +149,11 @@ def build_ips_sensor(
                 for group in tick.groups.runs
             ]
             events = tick.tables.source_events(context.instance, dagster_internals.external_specs(repository))
-        for warning in tick.warnings:
-            context.log.warning(warning)
-        lines = [f"{key.to_user_string()}: {tick.lines[key]}" for key in keys]
-        for line in lines:
-            context.log.info(line)
-        explanation = None if requests else _LINE_END.join(lines) or "No incremental asset is selected."
+        status = tick.report()
         return dg.SensorResult(
-            run_requests=requests, skip_reason=explanation, asset_events=[*events, *tick.lags]
+            run_requests=requests,
+            skip_reason=None if requests else status,
+            asset_events=[*events, *tick.lags],
         )
 
     sensor = dg.sensor(

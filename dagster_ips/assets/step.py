@@ -13,6 +13,7 @@ from dagster_ips.assets.checks import check_result, previous_result
 from dagster_ips.assets.events import Reporter
 from dagster_ips.assets.incremental import Incremental
 from dagster_ips.assets.io_manager import IPSIOManager, SourceConfig
+from dagster_ips.assets.termination import raise_if_ended
 from dagster_ips.assets.whole_table import read_whole
 from dagster_ips.batch.decide.decision import FULL_REFRESH_TAG, Plan
 from dagster_ips.batch.decide.pending import Request
@@ -45,7 +46,7 @@ def run_step(
     wanted = {key.name for key in context.selected_asset_check_keys}
 
     def checks(branch: str | None = None) -> list[dg.AssetCheckResult]:
-        return [check_result(spec.key, result, branch) for name, result in audits.items() if name in wanted]
+        return [check_result(context.instance, spec.key, r, branch) for n, r in audits.items() if n in wanted]
 
     with manager.environment(context.log, context.run.run_id) as env:
         if spec.key not in context.selected_asset_keys:
@@ -60,7 +61,9 @@ def run_step(
         # A prefix outside the ICDC namespace would hide the table from `clean`.
         prefixes = {n: c.icdc_table.rpartition(".")[2] for n, c in configs.items() if c.icdc_table}
         env = replace(
-            env, icdc_prefixes={name: f"{env.icdc_namespace}.{prefix}" for name, prefix in prefixes.items()}
+            env,
+            before_publish=lambda: raise_if_ended(context),
+            icdc_prefixes={name: f"{env.icdc_namespace}.{prefix}" for name, prefix in prefixes.items()},
         )
         is_confirmed = any(config.discard_history for config in configs.values())
         if is_confirmed or run_tags.may_discard_history(definition.table, context.run.tags):

@@ -47,6 +47,8 @@ class Environment:
     """By source, the prefix of its ICDC tables' names, if the run config gives one."""
     pin_interval_seconds: float = 0
     """The minimum time between two pins on one source, unless a snapshot is about to expire."""
+    before_publish: Callable[[], None] = lambda: None
+    """Raises if the run may no longer publish."""
     pinned_at: dict[str, float] = field(default_factory=dict)
     _warned: set[str] = field(default_factory=set)
 

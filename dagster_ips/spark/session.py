@@ -12,7 +12,7 @@ from pyspark.sql import SparkSession
 
 from dagster_ips.errors import IPSError
 from dagster_ips.phases import Phase, Stopwatch
-from dagster_ips.spark import sql
+from dagster_ips.spark import interrupts, sql
 from dagster_ips.spark.config.settings import EXTENSIONS, LISTS, join_lists
 from dagster_ips.spark.time_zone import TIME_ZONE, UTC_NAMES, exact_date_filters
 
@@ -70,6 +70,11 @@ def is_connect(spark: SparkSession) -> bool:
     return ".connect." in type(spark).__module__
 
 
+def is_submitted() -> bool:
+    """Whether this process was started by `spark-submit`, whose JVM is then its parent."""
+    return "PYSPARK_GATEWAY_PORT" in os.environ
+
+
 def core_count(spark: SparkSession) -> int:
     if is_connect(spark):  # Spark Connect does not tell, unless the server sets this.
         return int(spark.conf.get("spark.default.parallelism", None) or 2)
@@ -116,6 +121,7 @@ class Sessions:
         return None if zone is None else "UTC" if zone in UTC_NAMES else str(zone)
 
     def get(self, table: str) -> SparkSession:
+        interrupts.install()
         if self._session is None:
             with self.stopwatch.timing(Phase.STARTUP):
                 session = active_session() or self._launch(table)
@@ -126,13 +132,14 @@ class Sessions:
         return self._session
 
     def _launch(self, table: str) -> SparkSession:
-        is_remote = "spark.remote" in self._configured or "SPARK_REMOTE" in os.environ
+        has_jvm = "spark.remote" in self._configured or "SPARK_REMOTE" in os.environ or is_submitted()
         home = os.environ.get("JAVA_HOME")
-        if not is_remote and not shutil.which("java", path=os.path.join(home, "bin") if home else None):
+        if not has_jvm and not shutil.which("java", path=os.path.join(home, "bin") if home else None):
             where = f"in JAVA_HOME ({home})" if home else "on PATH"
             raise IPSError(f"{table}: Spark needs Java, and there is none {where}. Install Java 17 or 21.")
         try:
-            return self._start(launch_settings(self._settings()))
+            with interrupts.keeping_handler():
+                return self._start(launch_settings(self._settings()))
         except IPSError:
             raise
         except Exception as error:

@@ -9,13 +9,14 @@ from itertools import islice
 import dagster as dg
 
 from dagster_ips.assets.launching.steps import started_steps
-from dagster_ips.assets.run_tags import ATTEMPT_TAG, BATCH_TAG, SERIES_TAG, is_shared, of_asset, value_for
+from dagster_ips.assets.run_tags import ATTEMPT_TAG, BATCH_TAG, SERIES_TAG, of_asset, value_for
 from dagster_ips.batch.decide.decision import Plan
 from dagster_ips.iceberg.schema import digest
 from dagster_ips.iceberg.table import TableState
 
 MAX_BACKOFF_SECONDS = 3600
 _MAX_RUNS = 100
+_NOT_CANCELED = [status for status in dg.DagsterRunStatus if not status.name.startswith("CANCEL")]
 
 
 def retry_series_id(owner: str, code: str, target: TableState | None, cursor_snapshot: int | None) -> str:
@@ -74,19 +75,15 @@ class Backoff:
     def _failures(self, asset: dg.AssetsDefinition, series: str, batch: str | None) -> Iterator[_Failure]:
         """The asset's failures since its last success, newest first.
 
-        A shared run that failed before it reached the asset's step does not count.
+        A canceled run does not count, nor does one that failed in another asset's step.
         """
         owner, limit = asset.key.to_user_string(), min(self.max_attempts, _MAX_RUNS)
-        records = [
-            record
-            for tag in (SERIES_TAG, of_asset(SERIES_TAG, owner))
-            for record in self.instance.get_run_records(dg.RunsFilter(tags={tag: series}), limit=limit)
-        ]
-        for record in sorted(records, key=lambda record: -record.storage_id):
+        wanted = dg.RunsFilter(tags={of_asset(SERIES_TAG, owner): series}, statuses=_NOT_CANCELED)
+        for record in self.instance.get_run_records(wanted, limit=limit):
             run = record.dagster_run
             run_batch, has_succeeded = value_for(run, BATCH_TAG, owner), run.is_success
             time = record.end_time or record.update_timestamp.timestamp()
-            if is_shared(run) and not has_succeeded:
+            if not has_succeeded:
                 steps = started_steps(self.instance, run.run_id)
                 step = steps.get(asset.op.name)
                 if step is None and (steps or run_batch is None):

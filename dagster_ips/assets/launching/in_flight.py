@@ -9,8 +9,6 @@ import dagster as dg
 from dagster_ips.assets import dagster_internals, heartbeat, run_tags
 from dagster_ips.assets.launching.steps import Step, started_steps
 
-SLOW_SECONDS = 30
-"""Once a step of a shared run has taken this long, the run's other assets may be launched separately."""
 _IN_FLIGHT = [
     getattr(dg.DagsterRunStatus, name)
     for name in ("QUEUED", "NOT_STARTED", "STARTING", "STARTED", "CANCELING")
@@ -24,9 +22,12 @@ def busy_assets(
     heartbeat_timeout: float | None,
     now: float,
 ) -> dict[dg.AssetKey, str]:
-    """For each asset that is in a queued or started run, that run's id. `own` has the sensor's assets."""
-    busy: dict[dg.AssetKey, str] = {}
-    for record in context.instance.get_run_records(dg.RunsFilter(statuses=_IN_FLIGHT)):
+    """For each asset that is in a queued or started run, that run's id. `own` has the sensor's assets.
+
+    One of the sensor's runs holds an asset until the asset's step has ended, however long the step waits.
+    """
+    instance, busy = context.instance, dict[dg.AssetKey, str]()
+    for record in instance.get_run_records(dg.RunsFilter(statuses=_IN_FLIGHT)):
         run = record.dagster_run
         is_ours = repository.has_job(run.job_name) and not dagster_internals.is_from_another_location(
             run, context
@@ -35,53 +36,31 @@ def busy_assets(
         keys = dagster_internals.run_selection(run)
         if keys is None:
             keys = [spec.key for spec in dagster_internals.job_specs(job)] if job else []
-        assets = {own[key].op.name: own[key] for key in keys if key in own}
+        assets = {own[key].op.name: key for key in keys if key in own}
         if job and assets and run.status is dg.DagsterRunStatus.STARTED:
-            steps = started_steps(context.instance, run.run_id)
-            silence = _seconds_without_heartbeat(context.instance, run, job, assets, steps, now)
-            if heartbeat_timeout is not None and silence > heartbeat_timeout:
+            steps = started_steps(instance, run.run_id)
+            if (
+                heartbeat_timeout is not None
+                and _has_heartbeat(run, job, assets, steps)
+                and heartbeat.is_lost(instance, run, heartbeat_timeout, now)
+            ):
                 message = (
-                    f"The run has sent no heartbeat for {silence:.0f} s, so its process is presumed dead."
+                    f"The run has sent no heartbeat for {heartbeat_timeout:.0f} s, so its process is "
+                    "presumed dead."
                 )
-                dagster_internals.fail_run(context.instance, run, message)
+                dagster_internals.fail_run(instance, run, message)
                 context.log.warning(f"Marked run {run.run_id} as failed. {message}")
                 continue
-            if run_tags.is_shared(run):
-                keys = _still_waiting(assets, steps, now)
+            if run_tags.is_from_sensor(run):
+                keys = [key for name, key in assets.items() if name not in steps or not steps[name].has_ended]
         busy |= dict.fromkeys(keys, run.run_id)
     return busy
 
 
-def _seconds_without_heartbeat(
-    instance: dg.DagsterInstance,
-    run: dg.DagsterRun,
-    job: dg.JobDefinition,
-    own_steps: Collection[str],
-    steps: Mapping[str, Step],
-    now: float,
-) -> float:
-    """How long ago the run's last heartbeat was, or 0 if no heartbeat is expected now.
-
-    If each step has its own process, heartbeats are sent only while one of the library's steps runs.
-    """
-    starts = [step.since for key, step in steps.items() if key in own_steps and step.is_running]
-    is_in_process = dagster_internals.executor_name(job, run.run_config) == dg.in_process_executor.name
-    last = heartbeat.last(instance, run.run_id) if starts or is_in_process else None
-    return 0 if last is None else now - max([last, *starts])
-
-
-def _still_waiting(
-    assets: Mapping[str, dg.AssetsDefinition], steps: Mapping[str, Step], now: float
-) -> set[dg.AssetKey]:
-    """The assets that a shared run has not finished.
-
-    If the run is held up by a slow step, only the started assets and their downstream assets count. The
-    others may be launched in a new run.
-    """
-    unfinished = {name: a for name, a in assets.items() if name not in steps or not steps[name].has_ended}
-    if not any(step.is_running and now - step.since > SLOW_SECONDS for step in steps.values()):
-        return {asset.key for asset in unfinished.values()}
-    waiting = {asset.key for name, asset in unfinished.items() if name in steps}
-    while added := {a.key for a in unfinished.values() if waiting.intersection(a.dependency_keys)} - waiting:
-        waiting |= added
-    return waiting
+def _has_heartbeat(
+    run: dg.DagsterRun, job: dg.JobDefinition, own_steps: Collection[str], steps: Mapping[str, Step]
+) -> bool:
+    """Whether one of the run's processes has set up the IO manager, which answers the sensor."""
+    if dagster_internals.is_in_process(job, run):
+        return bool(steps)
+    return any(step.is_running for key, step in steps.items() if key in own_steps)

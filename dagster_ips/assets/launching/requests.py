@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import uuid
 from collections.abc import Callable
 from typing import Any
 
@@ -10,14 +9,14 @@ import dagster as dg
 
 from dagster_ips.assets import dagster_internals
 from dagster_ips.assets.incremental import VERIFY_CHECK
+from dagster_ips.assets.io_manager import RUN_PARTITION
 from dagster_ips.assets.launching.groups import Group, Launch
 from dagster_ips.assets.metadata import ranges_json, snapshot_text
-from dagster_ips.assets.run_tags import ATTEMPT_TAG, BATCH_TAG, CODE_TAG, SERIES_TAG, of_asset
+from dagster_ips.assets.run_tags import ATTEMPT_TAG, BATCH_TAG, CODE_TAG, FROM_SENSOR, SERIES_TAG, of_asset
 from dagster_ips.batch.decide.decision import Mode, Plan
 from dagster_ips.batch.environment import Environment
 from dagster_ips.iceberg import icdc
 from dagster_ips.iceberg.extent import default_range_columns, estimate_ranges
-from dagster_ips.iceberg.schema import digest
 
 InputConfig = dict[str, dict[str, Any]]
 
@@ -57,16 +56,19 @@ def run_request(
     job = dagster_internals.sensor_job(repository, keys)
     if in_process and dagster_internals.executor_name(job, {}) == dagster_internals.DEFAULT_EXECUTOR:
         config["execution"] = {"config": {"in_process": {}}}
+    checks = [spec for key in keys for spec in dagster_internals.check_specs(repository, key)]
+    wanted = [check for key in keys for check in checks_to_run(repository, key)]
     tags, partition = _tags(group), None
     if group.partitions_def:
         partition = dagster_internals.last_partition_key(group.partitions_def)
         tags[dagster_internals.DEFER_EVENTS_TAG] = "true"
-    checks = [spec for key in keys for spec in dagster_internals.check_specs(repository, key)]
-    wanted = [check for key in keys for check in checks_to_run(repository, key)]
+        # The run is for no one partition, so it shows none, unless a user's own check may ask for it.
+        if {check for each in group.launches for check in each.asset.check_keys}.issuperset(wanted):
+            for source in config["ops"][group.launches[0].asset.op.name]["inputs"].values():
+                source[RUN_PARTITION] = partition
+            partition = None
+    # There is no run key. Dagster drops a request whose key was used before, and a batch may need a new run.
     return dg.RunRequest(
-        # Dagster drops a request whose run key was used before. The batch and the attempt number can repeat,
-        # as when runs are deleted, so the key has a random suffix.
-        run_key=f"{tags[BATCH_TAG]}:{tags.get(ATTEMPT_TAG, 1)}:{uuid.uuid4().hex[:8]}",
         asset_selection=keys,
         asset_check_keys=wanted if len(wanted) < len(checks) else None,
         partition_key=partition,
@@ -90,16 +92,13 @@ def _inputs(env: Environment, launch: Launch, group: Group) -> InputConfig:
 
 
 def _tags(group: Group) -> dict[str, str]:
-    tags = {BATCH_TAG: digest([launch.batch for launch in group.launches])}
+    tags = {BATCH_TAG: FROM_SENSOR, ATTEMPT_TAG: str(max(launch.attempt for launch in group.launches))}
     for launch in group.launches:
-        asset_tags = {
+        own = {
             SERIES_TAG: launch.series,
             BATCH_TAG: launch.batch,
             CODE_TAG: launch.definition.code_digest,
+            ATTEMPT_TAG: str(launch.attempt),
         }
-        if launch.attempt > 1 or len(group.launches) == 1:
-            asset_tags[ATTEMPT_TAG] = str(launch.attempt)
-        if len(group.launches) > 1:
-            asset_tags = {of_asset(tag, launch.definition.owner): value for tag, value in asset_tags.items()}
-        tags |= {tag: value for tag, value in asset_tags.items() if value}
+        tags |= {of_asset(tag, launch.definition.owner): value for tag, value in own.items() if value}
     return tags

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -14,7 +15,6 @@ from dagster_ips.assets import dagster_internals, run_tags
 from dagster_ips.assets.incremental import Incremental
 from dagster_ips.assets.launching.backoff import Backoff, batch_id, retry_series_id
 from dagster_ips.assets.launching.groups import Groups, Launch
-from dagster_ips.assets.launching.in_flight import SLOW_SECONDS
 from dagster_ips.assets.launching.requests import checks_to_run, planned_inputs
 from dagster_ips.assets.launching.tables import Tables
 from dagster_ips.assets.metadata import lag_seconds
@@ -32,7 +32,9 @@ from dagster_ips.reasons import Cause, Reason
 # Dagster ends a tick after 60 s. After 10 s, run config omits the ranges. After 40 s, the remaining assets
 # wait for the next tick.
 _SECONDS_FOR_RANGES, _SECONDS_FOR_PLANS = 10, 40
-_LAG_REPORT_SECONDS = 60
+# An asset whose batches take longer than this would hold up the other assets of a shared run.
+_SLOW_SECONDS = 30
+_MIN_LAG_SECONDS, _MIN_LAG_SECONDS_IN_A_RUN, _MAX_LAG_INTERVAL_SECONDS = 60, 600, 3600
 _UP_TO_DATE = "up to date"
 
 
@@ -70,6 +72,21 @@ class Tick:
                 self.lines[key] = self._decide(key, plan, unbuilt)
                 if plan and plan.mode is not Mode.NOOP and key not in self._launched:
                     self._observe_lag(key, plan)
+
+    def report(self) -> str:
+        """Log each asset's line, and return one line for the tick.
+
+        Dagster prints the result on every tick, and prints the log too, except its debug lines.
+        """
+        for warning in self.warnings:
+            self.context.log.warning(warning)
+        lines = {key: f"{key.to_user_string()}: {line}" for key, line in sorted(self.lines.items())}
+        for key, line in lines.items():
+            self.context.log.log(logging.INFO if key in self._launched else logging.DEBUG, line)
+        others = [line for key, line in lines.items() if self.lines[key] != _UP_TO_DATE]
+        if (count := len(lines) - len(others)) > 1:
+            return " | ".join([*others, f"{count} assets: {_UP_TO_DATE}"])
+        return " | ".join(lines.values()) or "No incremental asset is selected."
 
     @contextmanager
     def _reporting_errors(self, key: dg.AssetKey) -> Iterator[None]:
@@ -188,7 +205,7 @@ class Tick:
             if phase not in (Phase.STARTUP, Phase.UPKEEP)
         )
         seconds = sum(value for value in phases if isinstance(value, float))
-        return metadata.get("dagster_ips/mode") == Mode.INCREMENTAL.value and seconds > SLOW_SECONDS
+        return metadata.get("dagster_ips/mode") == Mode.INCREMENTAL.value and seconds > _SLOW_SECONDS
 
     def _has_run_this_code(self, plan: Plan) -> bool:
         """Whether the sensor has already run the asset for this digest of its code.
@@ -205,9 +222,14 @@ class Tick:
         )
 
     def _observe_lag(self, key: dg.AssetKey, plan: Plan) -> None:
-        """Report lag as an observation, because a stuck asset has no materialization to show it on."""
+        """Report lag as an observation, because a stuck asset has no materialization to show it on.
+
+        The lag doubles between observations, so that they do not bury the asset's last batch in the UI.
+        """
         seconds = lag_seconds(plan)
-        if seconds >= _LAG_REPORT_SECONDS:
+        if seconds >= (_MIN_LAG_SECONDS_IN_A_RUN if key in self.busy else _MIN_LAG_SECONDS):
             last = self.context.instance.fetch_observations(key, limit=1).records
-            if not last or time.time() - last[0].timestamp >= _LAG_REPORT_SECONDS:
+            if not last or self.backoff.now - last[0].timestamp >= min(
+                seconds / 2, _MAX_LAG_INTERVAL_SECONDS
+            ):
                 self.lags.append(dg.AssetObservation(key, metadata={"dagster_ips/lag_seconds": seconds}))

@@ -36,6 +36,7 @@ def advance_cursor(
         committer = env.committer(target, changes_schema=bool(staged and staged.drop_columns))
         pins.pin(env, definition, sources)
         reach(FaultPoint.PINNED)
+        env.before_publish()
         if staged:
             committer.publish(target, staged)
             snapshot = staged.snapshot
