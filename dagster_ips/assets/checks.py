@@ -45,7 +45,7 @@ def check_result(
     metadata: dict[str, Any] = {"dagster_ips/violations": count}
     if result.sample:
         metadata["dagster_ips/sample"] = markdown_table(result.sample)
-    if branch and count:
+    if branch:
         metadata[_STAGED_BRANCH] = branch
         if published := _published_result(instance, dg.AssetCheckKey(key, audit.name)):
             metadata[_PUBLISHED_RUN] = dg.MetadataValue.dagster_run(published[0])
