@@ -8,6 +8,7 @@ from enum import Enum, auto
 
 class Cause(Enum):
     NOTHING_PENDING = auto()
+    WAITING = auto()
     NEW_SNAPSHOTS = auto()
     NEW_SOURCE_SCHEMA = auto()
     NEW_CODE_VERSION = auto()

@@ -117,6 +117,8 @@ class Source(SourceOptions):
         event_time: The column whose greatest value is the source's watermark.
         pin: Keep an Iceberg tag on the last snapshot read, so that the snapshot cannot expire. `"lazy"`
             writes the tag only once the snapshot nears the table's expiry age, and `False` never writes it.
+        align: Read only a version of this table that reflects the same snapshots as the asset's other sources
+            do, of any upstream table that they share. With `False`, the latest version is read.
         table: `namespace.table`, if `asset` does not name its table.
         catalog: The catalog that holds the table, if that is not the IO manager's and `asset` names none.
 

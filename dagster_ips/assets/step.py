@@ -113,7 +113,7 @@ def _warn_of_unused_config(env: Environment, plan: Plan, configs: Mapping[str, S
     """Warn of run config that has no effect. A re-execution replays stale config, so this must not raise."""
     for source in (source for source in plan.sources if source.name in configs):
         config, unused = configs[source.name], []
-        if config.to_snapshot not in (None, source.goal):
+        if config.to_snapshot not in (None, source.latest):
             unused.append(f"to_snapshot {config.to_snapshot} is not between the cursor and the head")
         if config.from_snapshot not in (None, str(source.from_snapshot)):
             unused.append("from_snapshot does not move the cursor; use `dagster-ips reset` for that")

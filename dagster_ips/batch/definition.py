@@ -39,6 +39,7 @@ class SourceOptions:
     max_rows: PositiveInt | None = None
     event_time: str | None = None
     pin: bool | Literal["lazy"] = True
+    align: bool = True
 
     def options(self) -> dict[str, Any]:
         return {each.name: getattr(self, each.name) for each in fields(SourceOptions)}

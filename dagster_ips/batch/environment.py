@@ -111,7 +111,9 @@ class Environment:
         self, definition: Definition, request: Request | None = None, backfill: Partitions | None = None
     ) -> Plan:
         """The next batch, as far as metadata tells. It changes nothing and starts no JVM."""
-        work = find_pending_work(definition, request or Request(), load=self.load, find=self.lake.find)
+        work = find_pending_work(
+            definition, request or Request(), load=self.load, find=self.lake.find, assets=self.consumers
+        )
         return decide(work, self.sessions.time_zone(), backfill=backfill)
 
     def committer(self, table: TableState, *, changes_schema: bool = False) -> Committer:

@@ -130,6 +130,11 @@ def _run_batch(
                 f"{definition.table}: snapshots {list(plan.stored.outside_writes)} changed its rows from "
                 "outside. They are left alone; `dagster-ips verify` shows how the table now differs.",
             )
+        if plan.wait and plan.wait.is_blocked and (plan.cursor is None or request.full_refresh or partitions):
+            raise FallbackError(
+                f"{definition.table}: no versions of its sources agree, so nothing was changed. It is "
+                f"{plan.wait.text}. Run those assets first, or give one of the sources align=False."
+            )
         if plan.mode is Mode.NOOP:
             pins.pin(env, definition, plan.sources)
             return Outcome.of_nothing(plan)

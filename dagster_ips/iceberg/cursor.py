@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import Field
 
@@ -56,6 +56,18 @@ class Position(Stored):
         return seen is not None and (seen is table.schema or list(flatten(seen)) == list(table.fields))
 
 
+class Origin(NamedTuple):
+    """A snapshot that a target reflects: of one of its sources, or of a table further upstream."""
+
+    table: str
+    """With its catalog's name in front."""
+    uuid: str
+    branch: str
+    snapshot: int | None
+    committed_ms: int | None
+    """`None` if an incremental asset published the snapshot."""
+
+
 class LookupPosition(Stored):
     """A lookup as the last batch read it."""
 
@@ -103,6 +115,8 @@ class Cursor(Stored):
     """The target's head before the batch. A snapshot between `base` and the cursor's is half a batch."""
     sources: dict[str, Position]
     definition: Fingerprint
+    origins: tuple[Origin, ...] | None = None
+    """A downstream asset compares these, to combine only versions that agree."""
     lookups: dict[str, LookupPosition] = Field(default_factory=dict)
     query: QueryFingerprint | None = None
     """`None` where the library writes no rows: for a consumer, and under `ExternalWrite`."""

@@ -137,7 +137,7 @@ def _change(env: Environment, batch: Plan, source: SourceSpan) -> PlannedChange:
         table=table.name,
         from_snapshot=start,
         to_snapshot=end,
-        head_snapshot=source.goal,
+        head_snapshot=source.latest,
         files=sum(side.files for side in change.sides),
         rows=sum(side.rows for side in change.sides),
         files_total=table.total(end, "total-data-files"),

@@ -31,7 +31,7 @@ def planned_inputs(env: Environment, plan: Plan, has_time: Callable[[], bool]) -
             columns = columns or default_range_columns(source.table, source.definition.event_time)
         inputs[source.name] = {
             "from_snapshot": snapshot_text(source.from_snapshot),
-            "to_snapshot": snapshot_text(source.goal),
+            "to_snapshot": snapshot_text(source.latest),
             "ranges": ranges_json(estimate_ranges(source.table, source.from_snapshot, source.goal, columns)),
         }
     return inputs

@@ -146,6 +146,8 @@ class Tick:
             if self.groups.add(launch, launched, unbuilt):
                 self._launched.add(key)
                 return f"launched; {pending.reason.text}" if pending else "launched, to follow its upstream"
+        if plan and plan.reason.cause is Cause.WAITING:
+            return plan.reason.text
         awaited = [
             each.to_user_string() + (f" (run {self.busy[each]})" if each in self.busy else "")
             for each in sorted(self._upstream(key))

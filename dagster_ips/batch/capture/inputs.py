@@ -14,6 +14,7 @@ from dagster_ips.batch.capture.lookups import lookup_positions
 from dagster_ips.batch.capture.reading import SourceInput, TableReader
 from dagster_ips.batch.capture.watermarks import positions
 from dagster_ips.batch.decide.decision import Mode, Plan
+from dagster_ips.batch.decide.pending import next_origins
 from dagster_ips.iceberg.cursor import Cursor, Layout, LookupPosition, Position, least_watermark
 from dagster_ips.iceberg.fingerprint import QueryFingerprint
 from dagster_ips.iceberg.table import TableState
@@ -142,6 +143,7 @@ class Inputs:
             base=plan.target.head if target and plan.target else None,
             sources={name: after for name, (_, after) in self.positions.items()},
             definition=plan.definition.fingerprint(time_zone),
+            origins=next_origins(plan.sources) if plan.definition.is_asset else None,
             lookups=self.lookup_positions,
             query=query,
             layout=layout,

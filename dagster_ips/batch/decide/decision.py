@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from enum import Enum
 
 from dagster_ips.batch.decide import renames
@@ -96,7 +96,7 @@ def decide(
         backfill: Partitions to recompute. They wait for a batch in which nothing is pending.
     """
     mode, reason = _fall_back(work, obstacle) if obstacle else _choose(work, time_zone)
-    if backfill and mode is Mode.NOOP:
+    if backfill and mode is Mode.NOOP and not (work.wait and work.wait.is_blocked):
         count = len(backfill.keys)
         text = f"backfill of {count} {'partition' if count == 1 else 'partitions'}"
         mode, reason = Mode.INCREMENTAL, Reason(Cause.BACKFILL, text)
@@ -104,12 +104,17 @@ def decide(
         backfill = None
     sources = work.sources
     if mode is Mode.FULL:
-        sources = tuple(replace(source, from_snapshot=None, to_snapshot=source.goal) for source in sources)
-    return Plan(work.definition, work.request, work.target, work.stored, sources, mode, reason, backfill)
+        sources = tuple(
+            replace(s, from_snapshot=None, to_snapshot=s.meeting_point or s.goal) for s in sources
+        )
+    parts = {each.name: getattr(work, each.name) for each in fields(PendingWork)}
+    return replace(Plan(**parts, mode=mode, reason=reason, backfill=backfill), sources=sources)
 
 
 def _choose(work: PendingWork, time_zone: str | None) -> tuple[Mode, Reason]:
     definition, cursor = work.definition, work.cursor
+    if work.wait and work.wait.is_blocked:
+        return Mode.NOOP, Reason(Cause.WAITING, work.wait.text)
     if work.request.full_refresh:
         if work.refresh_loses_history and not definition.may_discard_history:
             text = (
@@ -152,6 +157,8 @@ def _choose(work: PendingWork, time_zone: str | None) -> tuple[Mode, Reason]:
         return Mode.INCREMENTAL, Reason(Cause.NEW_AUDITS, "the audits that drop or quarantine rows changed")
     if work.stored.owner != definition.owner:
         return Mode.INCREMENTAL, Reason(Cause.NEW_KEY, f"the cursor is carried over from {work.stored.owner}")
+    if work.wait:
+        return Mode.NOOP, Reason(Cause.WAITING, work.wait.text)
     return Mode.NOOP, Reason(Cause.NOTHING_PENDING, "nothing is pending")
 
 

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import datetime as dt
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from dagster_ips.batch.decide import meeting
+from dagster_ips.batch.decide.alignment import Wait, align
+from dagster_ips.batch.decide.origins import combined, origins_of
 from dagster_ips.batch.definition import Definition, SourceDefinition
 from dagster_ips.errors import CursorError, DefinitionError, IPSError
 from dagster_ips.iceberg import cursor as cursors, history, schema
-from dagster_ips.iceberg.cursor import Cursor, CursorLookup, Layout, Position
+from dagster_ips.iceberg.cursor import Cursor, CursorLookup, Layout, Origin, Position
 from dagster_ips.iceberg.fingerprint import QueryFingerprint
 from dagster_ips.iceberg.schema import Evolution, Fields
 from dagster_ips.iceberg.table import TableState
@@ -41,6 +44,14 @@ class SourceSpan:
     """Inclusive."""
     goal: int | None = None
     """The snapshot at which the run stops. A batch size limit can put `to_snapshot` before it."""
+    meeting_point: int | None = None
+    """A snapshot before the goal at which even a full refresh stops, as other assets stop there too."""
+    withheld: int | None = None
+    """The snapshot that would be the goal, if the asset's other sources had caught up with it."""
+
+    @property
+    def latest(self) -> int | None:
+        return self.goal if self.withheld is None else self.withheld
 
     @property
     def has_new_schema(self) -> bool:
@@ -97,6 +108,7 @@ class PendingWork:
     target: TableState | None
     stored: CursorLookup
     sources: tuple[SourceSpan, ...]
+    wait: Wait | None = field(default=None, kw_only=True)
 
     @property
     def cursor(self) -> Cursor | None:
@@ -208,6 +220,12 @@ def owned_fields(target: TableState | None, layout: Layout | None) -> Fields | N
     }
 
 
+def next_origins(sources: Sequence[SourceSpan]) -> tuple[Origin, ...]:
+    """What the target reflects once it has read these spans."""
+    parts = (origins_of(s.table, s.definition.branch, s.to_snapshot) for s in sources if s.definition.align)
+    return tuple(dict.fromkeys(combined(parts).values()))
+
+
 def outside_writes(work: PendingWork) -> list[int]:
     """The unexpired snapshots in which other writers changed the target since its last full refresh."""
     target, owners = work.target, (work.definition.owner, *work.previous_owners)
@@ -242,7 +260,9 @@ def find_pending_work(
     *,
     load: Callable[[SourceDefinition], TableState],
     find: Callable[[str], TableState | None],
+    assets: Callable[[], Iterable[Definition]] = tuple,
 ) -> PendingWork:
+    """`assets` gives the other assets, among which one may join this asset's target to another."""
     # The target comes first: a source read before it could be older than its cursor, and look rolled back.
     target, stored = find(definition.table), CursorLookup()
     try:
@@ -262,7 +282,8 @@ def find_pending_work(
         _span(name, source, tables[source.full_name], positions.get(name), request, is_first=is_first)
         for name, source in definition.sources.items()
     )
-    return PendingWork(definition, request, target, stored, sources)
+    sources, wait = align(sources, lambda: meeting.peers(definition, assets(), find))
+    return PendingWork(definition, request, target, stored, sources, wait=wait)
 
 
 def _span(

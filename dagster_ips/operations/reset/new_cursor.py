@@ -11,7 +11,14 @@ from dagster_ips.batch.capture.reading import SourceInput, TableReader
 from dagster_ips.batch.capture.watermarks import positions
 from dagster_ips.batch.compute import row_audits
 from dagster_ips.batch.decide.decision import lossy_rebuild
-from dagster_ips.batch.decide.pending import PendingWork, Request, SourceSpan, owned_fields, snapshot_at
+from dagster_ips.batch.decide.pending import (
+    PendingWork,
+    Request,
+    SourceSpan,
+    next_origins,
+    owned_fields,
+    snapshot_at,
+)
 from dagster_ips.batch.definition import Definition
 from dagster_ips.batch.environment import Environment
 from dagster_ips.batch.state import state_tables
@@ -94,6 +101,7 @@ def plan_move(env: Environment, definition: Definition, to: Mapping[str, Point])
         base=target.head,
         sources=placed,
         definition=definition.fingerprint(env.sessions.time_zone()),
+        origins=next_origins(sources) if definition.is_asset else None,
         lookups=old.lookups if old else {},
         query=_accepted(definition, old.query if old else None, is_moved=is_moved),
         states=states,

@@ -16,6 +16,7 @@ from dagster_ips.batch.state import state_tables
 from dagster_ips.iceberg.ranges import to_python
 from dagster_ips.operations.project import Asset, Defs, Key, Project
 from dagster_ips.operations.status.lag import lag
+from dagster_ips.reasons import Cause
 
 _STATES = {
     Mode.NOOP: "up to date",
@@ -50,7 +51,7 @@ class AssetStatus:
     asset_key: str
     table: str
     state: str
-    """`up to date`, `behind`, `never run`, `needs full refresh`, `refused` or `error`."""
+    """`up to date`, `behind`, `waiting`, `never run`, `needs full refresh`, `refused` or `error`."""
     reason: str
     sources: tuple[SourceStatus, ...] = ()
     published_at: dt.datetime | None = None
@@ -117,7 +118,7 @@ def _status(project: Project, asset: Asset) -> AssetStatus:
     return AssetStatus(
         asset.key,
         table,
-        _STATES[plan.mode],
+        "waiting" if plan.reason.cause is Cause.WAITING else _STATES[plan.mode],
         plan.explanation,
         sources,
         published_at=to_python(published.timestamp_ms * 1000, "timestamptz") if published else None,
@@ -139,7 +140,7 @@ def _expiry_warnings(env: Environment, plan: Plan) -> Iterator[str]:
         if at is None or source.lost_position or pins.is_pinned(env, definition, source):
             continue
         if pins.nears_expiry(table, at, source.definition.branch):
-            when = "after the table's next commit" if at == source.goal else "now"
+            when = "after the table's next commit" if at == source.latest else "now"
             yield (
                 f"The cursor on {source.definition.full_name} is not pinned, and its snapshot {at} nears the "
                 f"age at which it expires. Runs then {then}. Run the asset {when}, or have the table's owner "
@@ -153,13 +154,13 @@ def _source(env: Environment, plan: Plan, source: SourceSpan) -> SourceStatus:
     start = at if at in table.snapshots else source.from_snapshot
     is_lost = at is not None and at not in table.snapshots
     behind = env.lake_of(table).with_retries(
-        table.name, lambda: lag(table, None if is_lost else start, source.goal)
+        table.name, lambda: lag(table, None if is_lost else start, source.latest)
     )
     return SourceStatus(
         name=source.name,
         table=table.name,
         cursor_snapshot=at,
-        head_snapshot=source.goal,
+        head_snapshot=source.latest,
         lag_snapshots=None if is_lost else behind.snapshots,
         lag_rows=behind.rows,
         lag_seconds=round(max(0.0, time.time() - behind.since_ms / 1000), 3) if behind.since_ms else 0.0,

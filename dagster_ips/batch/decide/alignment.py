@@ -1,0 +1,213 @@
+"""Choose versions of an asset's sources that reflect the same snapshot of each table they share.
+
+If `a` and `b` both read one table, and `b` has fallen behind, an asset that joins them reads the latest
+version of `a` that `b` has caught up with. Needs no JVM.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import combinations, permutations, starmap, takewhile
+from typing import TYPE_CHECKING
+
+from dagster_ips.batch.decide import meeting
+from dagster_ips.batch.decide.origins import Origins, combined, disagreement, origins_of
+from dagster_ips.iceberg import cursor as cursors, history
+from dagster_ips.iceberg.table import MAIN
+
+if TYPE_CHECKING:
+    from dagster_ips.batch.decide.pending import SourceSpan
+
+Choice = list[int]
+"""For each source, a position in its versions."""
+
+
+@dataclass(frozen=True)
+class Wait:
+    """Why an asset cannot read the latest versions of its sources."""
+
+    text: str
+    is_blocked: bool = False
+    """No versions agree, not even those at the cursor, so no batch of any kind can run."""
+
+
+@dataclass(frozen=True)
+class _Source:
+    span: SourceSpan
+    _origins: dict[int | None, Origins] = field(default_factory=dict)
+
+    def origins(self, snapshot: int | None) -> Origins:
+        if snapshot not in self._origins:
+            self._origins[snapshot] = origins_of(self.span.table, self.span.definition.branch, snapshot)
+        return self._origins[snapshot]
+
+    @property
+    def has_start(self) -> bool:
+        """Whether the source can stay where the batch starts."""
+        span = self.span
+        return not span.lost_position if span.position else span.from_snapshot is not None
+
+    @cached_property
+    def versions(self) -> list[int | None]:
+        """The snapshots at which the batch may end, oldest first."""
+        span, table = self.span, self.span.table
+        later = [*takewhile(lambda each: each.id != span.from_snapshot, table.ancestors(span.goal))]
+        start = [span.from_snapshot] * self.has_start
+        if span.goal is not None and cursors.upstream_cursor(table, span.goal):
+            found = [
+                *(s.id for s in later if any(key.startswith(cursors.PREFIX) for key in s.summary)),
+                *start,
+            ]
+            # An older version is read in today's schema, with NULL where its asset now gives values.
+            schema_id = table.snapshots[span.goal].schema_id
+            found = [at for at in found if at is None or table.snapshots[at].schema_id == schema_id]
+        else:
+            heads = history.former_heads(table, is_main=span.definition.branch == MAIN)
+            found = [*(each.id for each in later if each.id in heads), *start]
+        return [*reversed([at for at in found if at != span.goal]), span.goal]
+
+    @property
+    def limit(self) -> int:
+        """The position of the last version that the source's size limits allow."""
+        span = self.span
+        beyond = {each.id for each in history.between(span.table, span.to_snapshot, span.goal) or ()}
+        return max(sum(at not in beyond for at in self.versions) - 1, 0)
+
+    def at(self, position: int) -> Origins:
+        return self.origins(self.versions[position])
+
+    def latest_agreeing(self, other: Origins, up_to: int) -> int | None:
+        return next((i for i in range(up_to, -1, -1) if not disagreement(self.at(i), other)), None)
+
+
+def align(
+    spans: Sequence[SourceSpan], peers: Callable[[], Sequence[Origins]]
+) -> tuple[tuple[SourceSpan, ...], Wait | None]:
+    """The spans with ends that agree, and what they wait for if that holds any back.
+
+    `peers` gives the versions that a downstream asset will combine with this asset's.
+    """
+    sources = [_Source(span) for span in spans if span.definition.align]
+    if all(s.span.from_snapshot == s.span.goal for s in sources):
+        return tuple(spans), None
+    out_of_step = _peers_out_of_step(sources, peers)
+    if not out_of_step and not any(starmap(_may_disagree, combinations(sources, 2))):
+        return tuple(spans), None
+
+    latest = [len(source.versions) - 1 for source in sources]
+    goal = _latest_agreeing(sources, latest)
+    if goal is None:
+        return tuple(map(_unmoved, spans)), Wait(_awaited(sources, latest), is_blocked=True)
+    stop = _meeting_point(sources, goal, out_of_step)
+    end = _within_limits(sources, stop)
+    aligned = {
+        s.span.name: replace(
+            s.span,
+            to_snapshot=s.versions[end[i]],
+            goal=s.versions[goal[i]],
+            meeting_point=s.versions[stop[i]],
+            withheld=s.span.goal if goal[i] != latest[i] else None,
+        )
+        for i, s in enumerate(sources)
+    }
+    wait = Wait(_awaited(sources, latest)) if goal != latest else None
+    return tuple(aligned.get(span.name, span) for span in spans), wait
+
+
+def _may_disagree(first: _Source, second: _Source) -> bool:
+    ours, theirs = (each.origins(each.span.goal) for each in (first, second))
+    is_capped = any(each.span.to_snapshot != each.span.goal for each in (first, second))
+    return bool(ours.keys() & theirs.keys() if is_capped else disagreement(ours, theirs))
+
+
+def _unmoved(span: SourceSpan) -> SourceSpan:
+    at = span.from_snapshot if span.from_snapshot in span.table.snapshots else None
+    return replace(span, from_snapshot=at, to_snapshot=at, goal=at, withheld=span.goal)
+
+
+def _latest_agreeing(sources: Sequence[_Source], bounds: Choice) -> Choice | None:
+    """Step back whichever source is ahead of another, until all agree."""
+    choice = list(bounds)
+    while pair := next(
+        (
+            (i, j)
+            for i, j in combinations(range(len(sources)), 2)
+            if disagreement(sources[i].at(choice[i]), sources[j].at(choice[j]))
+        ),
+        None,
+    ):
+        i, j = pair
+        if (earlier := sources[j].latest_agreeing(sources[i].at(choice[i]), choice[j])) is not None:
+            choice[j] = earlier
+        elif choice[i] == 0:
+            return None
+        else:
+            choice[i] -= 1
+    return choice
+
+
+def _advances(sources: Sequence[_Source], choice: Choice) -> bool:
+    return any(s.versions[i] != s.span.from_snapshot for s, i in zip(sources, choice, strict=True))
+
+
+def _within_limits(sources: Sequence[_Source], stop: Choice) -> Choice:
+    """Where the batch ends. It exceeds a size limit only as far as it must to reach versions that agree."""
+    limits = [source.limit for source in sources]
+    extra = 0
+    while (bounds := [min(limit + extra, last) for limit, last in zip(limits, stop, strict=True)]) != stop:
+        if (found := _latest_agreeing(sources, bounds)) and _advances(sources, found):
+            return found
+        # In a longer batch, a delete would cancel the insert of a row that must be kept.
+        if any(s.span.definition.ignores_deletes for s in sources) and _advances(sources, bounds):
+            return bounds
+        extra = 2 * extra or 1
+    return stop
+
+
+def _peers_out_of_step(sources: Sequence[_Source], peers: Callable[[], Sequence[Origins]]) -> list[Origins]:
+    """The peers that are neither where this batch starts nor where it ends.
+
+    There are none in a run of the sensor, which gives all its assets the same snapshots to stop at.
+    """
+    steps = (history.between(s.span.table, s.span.from_snapshot, s.span.goal) for s in sources)
+    if sum(2 if each is None else len(each) for each in steps) < 2:
+        return []  # There is no snapshot in between to stop at.
+    ends = [combined(s.origins(s.span.goal) for s in sources)]
+    if all(source.has_start for source in sources):
+        ends.append(combined(s.origins(s.span.from_snapshot) for s in sources))
+    return [peer for peer in peers() if all(disagreement(peer, end) for end in ends)]
+
+
+def _meeting_point(sources: Sequence[_Source], goal: Choice, peers: Sequence[Origins]) -> Choice:
+    """The first versions before the goal that the peers read too, or else the goal."""
+    if not peers:
+        return goal
+    shared = {key for s, i in zip(sources, goal, strict=True) for key in s.at(i)} & combined(peers).keys()
+    times = [
+        [meeting.data_time(s.at(i), shared) for i in range(n + 1)] for s, n in zip(sources, goal, strict=True)
+    ]
+    starts = [each[0] for s, each in zip(sources, times, strict=True) if s.has_start and each[0]]
+    for moment in meeting.moments(
+        [meeting.data_time(peer, shared) for peer in peers],
+        start=max(starts, default=None),
+        end=max(each[-1] for each in times),
+    ):
+        bounds = [max((i for i, at in enumerate(each) if at <= moment), default=0) for each in times]
+        if (found := _latest_agreeing(sources, bounds)) and _advances(sources, found):
+            return found
+    return goal
+
+
+def _awaited(sources: Sequence[_Source], latest: Choice) -> str:
+    texts = []
+    for (first, i), (second, j) in permutations(zip(sources, latest, strict=True), 2):
+        if origin := disagreement(first.at(i), second.at(j)):
+            behind, ahead = first.span.table.name, second.span.table.name
+            shared = origin.table.partition(".")[2] or "a source that they share"
+            if second.latest_agreeing(first.at(i), j) is not None:
+                where = "" if shared == ahead else f" on {shared}"
+                return f"waiting for {behind} to catch up with {ahead}{where}"
+            texts.append(f"waiting for {behind} and {ahead} to reflect the same snapshot of {shared}")
+    return texts[0]

@@ -1,0 +1,59 @@
+"""Tell which snapshots of which tables a version of a source reflects, at any depth. Needs no JVM."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+
+from dagster_ips.errors import CursorError
+from dagster_ips.iceberg import cursor as cursors
+from dagster_ips.iceberg.cursor import Cursor, Origin
+from dagster_ips.iceberg.table import MAIN, TableState
+
+Origins = Mapping[tuple[str, str], Origin]
+"""By branch, each origin under its table's UUID and again under its name.
+
+The UUID survives a rename of the table or the catalog, and the name survives recreating the table.
+"""
+
+
+def origins_of(table: TableState, branch: str, snapshot: int | None) -> Origins:
+    """The snapshot itself and, if an asset published it, all that the asset had read by then."""
+    upstream = _publisher(table, snapshot)
+    found = _recorded_in(upstream) if upstream else []
+    committed_ms = table.snapshots[snapshot].timestamp_ms if snapshot is not None and not found else None
+    found.append(Origin(f"{table.catalog}.{table.name}", table.uuid, branch, snapshot, committed_ms))
+    return {(key, each.branch): each for each in found for key in (each.uuid, each.table) if key}
+
+
+def combined(parts: Iterable[Origins]) -> Origins:
+    return {key: origin for part in parts for key, origin in part.items()}
+
+
+def disagreement(first: Origins, second: Origins) -> Origin | None:
+    """A table that the two reflect at different snapshots, if there is one."""
+    differing = (
+        origin for key, origin in first.items() if second.get(key, origin).snapshot != origin.snapshot
+    )
+    return next(differing, None)
+
+
+def _publisher(table: TableState, snapshot: int | None) -> Cursor | None:
+    # Searching the lineage takes time in the number of snapshots, and most snapshots hold their own cursor.
+    for key, text in table.snapshots[snapshot].summary.items() if snapshot is not None else ():
+        if key.startswith(cursors.PREFIX):
+            with suppress(CursorError):
+                if (cursor := cursors.parse(table.name, key, text)).is_asset:
+                    return cursor
+    return cursors.upstream_cursor(table, snapshot)
+
+
+def _recorded_in(cursor: Cursor) -> list[Origin]:
+    """A cursor that records no origins still shows its direct sources."""
+    if cursor.origins is not None:
+        return list(cursor.origins)
+    branches = {name: source.branch for name, source in (cursor.definition.sources or {}).items()}
+    return [
+        Origin("", at.uuid, branches.get(name, MAIN), at.snapshot, None)
+        for name, at in cursor.sources.items()
+    ]
