@@ -82,9 +82,10 @@ format: $(INSTALLED) ## Fix what ruff can fix
 	"$(BIN)/ruff" check --fix-only .
 	"$(BIN)/ruff" format .
 
+# The source package of dbt's parser downloads a binary while it builds, so only its wheels are taken.
 lock: ## Bring requirements.lock in line with pyproject.toml; ARGS=--upgrade takes newer versions
 	uv pip compile pyproject.toml --quiet --group dev --universal --python-version 3.10 \
-		--no-annotate --custom-compile-command "make lock" --output-file requirements.lock $(ARGS)
+		--only-binary dbt-core-experimental-parser --no-annotate --custom-compile-command "make lock" --output-file requirements.lock $(ARGS)
 
 clean: ## Delete the example's warehouse and Dagster history
 	rm -rf .example

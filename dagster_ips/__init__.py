@@ -5,8 +5,15 @@ from dagster_ips.assets.decorator import incremental_asset
 from dagster_ips.assets.io_manager import IPSIOManager
 from dagster_ips.assets.sensor import build_ips_sensor
 from dagster_ips.assets.source import Source, iceberg_source
+from dagster_ips.assets.sql.asset import sql_asset
+from dagster_ips.assets.sql.view import View
 from dagster_ips.batch.capture.changes import Changes
-from dagster_ips.components import IcebergSourceComponent, IncrementalAssetComponent, IPSComponent
+from dagster_ips.components import (
+    IcebergSourceComponent,
+    IncrementalAssetComponent,
+    IPSComponent,
+    ViewComponent,
+)
 from dagster_ips.consumer.between import changes_between
 from dagster_ips.consumer.capture import Capture
 from dagster_ips.consumer.consumer import Consumer
@@ -56,6 +63,8 @@ __all__ = [
     "RecomputeKeys",
     "RecomputeRange",
     "Source",
+    "View",
+    "ViewComponent",
     "build_ips_sensor",
     "build_maintenance_job",
     "build_verify_check",
@@ -69,6 +78,7 @@ __all__ = [
     "plan",
     "repair_timestamps",
     "reset",
+    "sql_asset",
     "status",
     "verify",
 ]

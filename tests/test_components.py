@@ -16,7 +16,7 @@ from dagster.components.testing import create_defs_folder_sandbox
 
 from dagster_ips import IcebergSourceComponent, IncrementalAssetComponent, IPSError, RecomputeRange
 from dagster_ips.assets.incremental import find_incremental
-from dagster_ips.components.sql_text import SqlText
+from dagster_ips.assets.sql.text import SqlText
 from tests.lake import ordered
 from tests.without_java import examples
 

@@ -19,6 +19,7 @@ from dagster_ips.assets.io_manager import INCREMENTAL_OP
 from dagster_ips.assets.op_builder import KINDS
 from dagster_ips.assets.run_tags import with_refresh_hint
 from dagster_ips.assets.source import AssetLike, CoercibleToAssetKey, Source, table_spec
+from dagster_ips.assets.sql.view import View, as_inputs, inline_views
 from dagster_ips.assets.step import run_step
 from dagster_ips.batch.capture.changes import Changes
 from dagster_ips.batch.definition import Definition, Output, SourceDefinition
@@ -35,9 +36,9 @@ _SINGLE_RUN = dg.BackfillPolicy.single_run()
 def incremental_asset(
     table: str,
     *,
-    sources: Mapping[str, Source | AssetLike],
+    sources: Mapping[str, Source | View | AssetLike],
     strategy: Strategy = _AUTO,
-    lookups: Mapping[str, Source | AssetLike] | None = None,
+    lookups: Mapping[str, Source | View | AssetLike] | None = None,
     partition_by: Sequence[str] = (),
     table_properties: Mapping[str, object] | None = None,
     partition_expr: str | None = None,
@@ -78,7 +79,7 @@ def incremental_asset(
 
     Args:
         table: The target, as `namespace.table`. By default the asset's key is `namespace/table`.
-        sources: The tables whose changes trigger a batch, by parameter name.
+        sources: The tables and views whose changes trigger a batch, by parameter name.
         strategy: How the target is updated. By default the incremental plan is derived from the query.
         lookups: Reference tables, by parameter name. A change to a lookup does not update existing rows.
         partition_by: The target's Iceberg partitioning, as in Spark DDL: `"days(ts)"`.
@@ -154,7 +155,11 @@ def incremental_asset(
             f"{table}: no audit has on_failure='quarantine', so quarantine_table would stay empty. Remove it."
         )
     partitions.check_partitions(table, partitions_def, partition_expr)
-    source_tables, lookup_tables = _as_sources(sources), _as_sources(lookups or {})
+    source_inputs, lookup_inputs = as_inputs(sources), as_inputs(lookups or {})
+    if source_inputs.keys() & lookup_inputs.keys():
+        raise DefinitionError(f"{table}: a source and a lookup have the same name. Rename one.")
+    source_tables, views = inline_views(source_inputs, reserved=lookup_inputs)
+    lookup_tables, lookup_views = inline_views(lookup_inputs, reserved={*source_tables, *views})
     asset_key = op_builder.asset_key(table, key, name, key_prefix)
     output = Output(
         strategy=strategy,
@@ -185,11 +190,12 @@ def incremental_asset(
             linger_seconds=linger_seconds,
             previous_owners=op_builder.previous_owners(table, previous_keys),
         )
-        _check_parameters(definition, function, source_tables, io_manager_key)
-        first_name = {source.key: name for name, source in reversed(source_tables.items())}
-        incremental = Incremental(
-            definition, function, io_manager_key, {n: first_name[s.key] for n, s in source_tables.items()}
+        _check_parameters(
+            definition, function, [*source_inputs, *lookup_inputs], source_tables, io_manager_key
         )
+        first_name = {source.key: name for name, source in reversed(source_tables.items())}
+        inputs = {name: first_name[source.key] for name, source in source_tables.items()}
+        incremental = Incremental(definition, function, io_manager_key, inputs, views | lookup_views)
         ins = {name: dg.AssetIn(k, input_manager_key=io_manager_key) for k, name in first_name.items()}
         upstream = {
             s.key: dg.AssetDep(s.key, partition_mapping=partitions.mapping(partitions_def, s.spec))
@@ -234,14 +240,6 @@ def incremental_asset(
     return decorate
 
 
-def _as_sources(given: Mapping[str, Source | AssetLike]) -> dict[str, Source]:
-    if not isinstance(given, Mapping):
-        raise DefinitionError(
-            f"sources and lookups must map parameter names to assets, but one of them is {given!r}."
-        )
-    return {name: source if isinstance(source, Source) else Source(source) for name, source in given.items()}
-
-
 def _lookup(table: str, name: str, source: Source) -> SourceDefinition:
     definition = source.to_definition()
     if definition != SourceDefinition(definition.table, branch=definition.branch, catalog=definition.catalog):
@@ -253,10 +251,13 @@ def _lookup(table: str, name: str, source: Source) -> SourceDefinition:
 
 
 def _check_parameters(
-    definition: Definition, function: Callable[..., Any], sources: Mapping[str, Source], io_manager_key: str
+    definition: Definition,
+    function: Callable[..., Any],
+    names: Sequence[str],
+    sources: Mapping[str, Source],
+    io_manager_key: str,
 ) -> None:
     table, parameters = definition.table, op_builder.named_parameters(definition.table, function)
-    names = [*definition.sources, *definition.lookups]
     if missing := [name for name in names if name not in parameters]:
         raise DefinitionError(
             f"{table}: the function has no parameter for {missing}; it takes {parameters}. It needs "
@@ -266,8 +267,8 @@ def _check_parameters(
         raise DefinitionError(f"{table}: the names {reserved} are reserved. Rename that source or lookup.")
     if others := sorted(definition.takes_changes - definition.sources.keys()):
         raise DefinitionError(
-            f"{table}: {others} is annotated Changes, but is not in sources. Add it to sources, or annotate "
-            "it as a DataFrame."
+            f"{table}: {others} is annotated Changes, but is not a table in sources. Add it to sources, or "
+            "annotate it as a DataFrame."
         )
     named = (
         f"{definition.strategy.describe()} {definition.output and definition.output.partition_expr}".lower()

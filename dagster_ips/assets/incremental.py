@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import re
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import cached_property
 from typing import Any
@@ -15,9 +15,12 @@ import dagster as dg
 from pydantic import BaseModel
 
 from dagster_ips.assets.dagster_internals import specs
+from dagster_ips.assets.sql.functions import CODE_DIGEST
+from dagster_ips.assets.sql.view import InlinedView
 from dagster_ips.batch.capture.inputs import Function
 from dagster_ips.batch.definition import Definition
 from dagster_ips.errors import IPSError
+from dagster_ips.iceberg.schema import digest
 from dagster_ips.query.identity.code_digest import code_digest, function_digest, outside_digests
 from dagster_ips.query.identity.outside_inputs import secret_digest
 from dagster_ips.spark.config.settings import SECRET_NAMES
@@ -25,8 +28,6 @@ from dagster_ips.spark.config.settings import SECRET_NAMES
 DEFINITION = "dagster_ips/definition"
 VERIFY_CHECK = "dagster_ips/verify"
 """The metadata key that marks a check as too expensive to run with each batch."""
-CODE_DIGEST = "dagster_ips_code_digest"
-"""On a function that the library builds from SQL, the attribute that holds the digest of the SQL."""
 
 _DEFINED: WeakValueDictionary[int, Incremental] = WeakValueDictionary()
 
@@ -40,6 +41,8 @@ class Incremental:
     io_manager_key: str
     inputs: Mapping[str, str]
     """For each source, the op input that carries its run config. Two sources of one asset share an input."""
+    views: Mapping[str, InlinedView] = field(default_factory=dict)
+    """The function's parameters that take a view. The tables behind them are in the definition."""
 
     def __post_init__(self) -> None:
         _DEFINED[id(self)] = self
@@ -64,11 +67,16 @@ class Incremental:
         At decoration, helpers further down the user's module are not defined yet.
         """
         given: str | None = getattr(self.function, CODE_DIGEST, None)
-        return given or function_digest(self.function, takes_config=bool(self.other_parameters))
+        own = given or function_digest(self.function, takes_config=bool(self.other_parameters))
+        if not self.views:
+            return own
+        language, code, *dependencies = own.split(":")
+        views = {name: view.version for name, view in self.views.items()}
+        return ":".join([language, digest([code, views]), *dependencies])
 
     @property
     def other_parameters(self) -> list[str]:
-        tables = {*self.definition.sources, *self.definition.lookups}
+        tables = {*self.definition.sources, *self.definition.lookups, *self.views}
         return [name for name in inspect.signature(self.function).parameters if name not in tables]
 
     def definition_for(self, given: Mapping[str, Any]) -> Definition:
@@ -87,13 +95,19 @@ class Incremental:
         return replace(self.definition, config_digest=":".join(digests))
 
     def bind(self, given: Mapping[str, Any]) -> Function:
-        """The function, with its context, config and resources filled in."""
+        """The function, with its views, context, config and resources filled in."""
         others = {name: given[name] for name in self.other_parameters}
         # Under ExternalWrite the context is passed unchanged. Such an asset has no partitions to filter by,
         # and Dagster Pipes reads the context's partition attributes.
         if "context" in others and self.definition.output:
             others["context"] = _WithoutPartitions(others["context"], self.definition.table)
-        return lambda tables: self.function(**tables, **others)
+        parameters = inspect.signature(self.function).parameters
+
+        def call(tables: Mapping[str, Any]) -> Any:
+            views = {name: view.rows(self.definition.table, tables) for name, view in self.views.items()}
+            return self.function(**{n: t for n, t in tables.items() if n in parameters}, **views, **others)
+
+        return call
 
 
 def _without_secrets(value: object, secrets: list[object]) -> object:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import datetime as dt
 import json
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import fields, is_dataclass
+from textwrap import shorten
 from typing import Any
 
 from rich import box
@@ -26,6 +28,8 @@ _COLOURS = {
     **dict.fromkeys(("up to date", "noop", "equal", "ok"), "green"),
     **dict.fromkeys(("refused", "error", "different", "failed"), "red"),
 }
+# From this many assets on, `status` and `explain` start with one line for each.
+_MANY_ASSETS = 4
 _DIFFERENCE_REMEDY = (
     "Check that the function is deterministic and fits its strategy, and whether its cursor was reset. "
     "Then backfill, or run with the tag ips/full_refresh=true."
@@ -73,7 +77,40 @@ def _time(moment: dt.datetime | None) -> str:
     return "none yet" if moment is None else f"{moment:%Y-%m-%d %H:%M:%S} UTC"
 
 
+def _overview(console: Console, lines: Sequence[tuple[str, str, str]]) -> None:
+    """One line for each asset's key, state and remark, and then the number of assets in each state."""
+    key_width, state_width = (max(len(line[i]) for line in lines) for i in (0, 1))
+    for key, state, remark in lines:
+        colour = _COLOURS.get(state, "yellow")
+        line = Text.assemble(f"{key:{key_width}}  ", (f"{state:{state_width}}", colour), f"  {remark}")
+        line.rstrip()
+        console.print(line, soft_wrap=True)
+    counts = Counter(state for _, state, _ in lines).most_common()
+    total = ", ".join(f"{number:,} {state}" for state, number in counts)
+    console.print(Text(f"{_count(len(lines), 'asset')}: {total}", "bold"), soft_wrap=True)
+
+
+def _lag(asset: AssetStatus) -> str:
+    if asset.state != "behind" or not any(source.lag_snapshots != 0 for source in asset.sources):
+        return "" if asset.state == "up to date" else _first_sentence(asset.reason)
+    rows, seconds = sum(s.lag_rows for s in asset.sources), max(s.lag_seconds for s in asset.sources)
+    return f"{_count(rows, 'row')}, {_duration(seconds)}"
+
+
+def _first_sentence(text: str) -> str:
+    return shorten(text.partition(". ")[0], 100, placeholder=" ...")
+
+
+def _needs_attention(asset: AssetStatus) -> bool:
+    is_routine = asset.state in ("up to date", "behind", "never run")
+    return not is_routine or bool(asset.warnings or asset.changed_lookups or asset.lost_state_tables)
+
+
 def show_status(console: Console, assets: Sequence[AssetStatus]) -> None:
+    if len(assets) >= _MANY_ASSETS:
+        _overview(console, [(asset.asset_key, asset.state, _lag(asset)) for asset in assets])
+        console.print("Give an asset's key to see its cursors.")
+        assets = [asset for asset in assets if _needs_attention(asset)]
     for asset in assets:
         _heading(console, asset.asset_key, asset.state, "" if asset.state == "up to date" else asset.reason)
         if asset.published_at:
@@ -120,6 +157,10 @@ def show_plans(console: Console, plans: Sequence[AssetPlan]) -> None:
 
 
 def show_explanations(console: Console, results: Sequence[Explanation]) -> None:
+    if len(results) >= _MANY_ASSETS:
+        causes = ("" if each.result == "incremental" else _first_sentence(each.text) for each in results)
+        _overview(console, [(r.asset_key, r.result, cause) for r, cause in zip(results, causes, strict=True)])
+        console.print()
     for result in results:
         _heading(console, result.asset_key, result.result, result.strategy)
         if result.verdict:

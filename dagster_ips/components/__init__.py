@@ -3,5 +3,6 @@
 from dagster_ips.components.incremental_asset import IncrementalAssetComponent
 from dagster_ips.components.ips import IPSComponent
 from dagster_ips.components.tables import IcebergSourceComponent
+from dagster_ips.components.view import ViewComponent
 
-__all__ = ["IPSComponent", "IcebergSourceComponent", "IncrementalAssetComponent"]
+__all__ = ["IPSComponent", "IcebergSourceComponent", "IncrementalAssetComponent", "ViewComponent"]

@@ -10,11 +10,11 @@ from pydantic import Field, field_validator
 
 from dagster_ips.assets.catalog import IcebergCatalog
 from dagster_ips.assets.source import AssetLike, Source
+from dagster_ips.assets.sql.functions import audit_function
+from dagster_ips.assets.sql.text import SqlText
 from dagster_ips.components.base import Attributes
 from dagster_ips.components.catalog import CatalogAttributes
 from dagster_ips.components.generated_fields import with_fields_of
-from dagster_ips.components.query import audit_function
-from dagster_ips.components.sql_text import SqlText
 from dagster_ips.engine.strategies.append_rows import AppendRows
 from dagster_ips.engine.strategies.apply_changes import ApplyChanges
 from dagster_ips.engine.strategies.auto import Auto

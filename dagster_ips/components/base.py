@@ -60,6 +60,7 @@ class YamlComponent(dg.Component, Attributes):
     """
 
     _origin: str | None = PrivateAttr(default=None)
+    _folder: Path | None = PrivateAttr(default=None)
 
     @classmethod
     def get_model_cls(cls) -> type[BaseModel]:
@@ -77,11 +78,16 @@ class YamlComponent(dg.Component, Attributes):
         with _prefix_errors(f"{file or context.path}:{line}"):
             component = cls.model_validate(rendered)
         component._origin = f"{file}:{line}" if file else None
+        component._folder = context.path
         return component
 
     def origin(self, context: dg.ComponentLoadContext) -> str:
         """The file and line that define the component, for error messages."""
         return self._origin or str(context.path)
+
+    def folder(self, context: dg.ComponentLoadContext) -> Path:
+        """The component's own folder. `context` may be that of another component, which reads this one."""
+        return self._folder or context.path
 
     def build_defs(self, context: dg.ComponentLoadContext) -> dg.Definitions:
         with _prefix_errors(self.origin(context)):

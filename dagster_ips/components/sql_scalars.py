@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 import yaml
 
-from dagster_ips.components.sql_text import SqlText, Token, is_file_name, tokenize
+from dagster_ips.assets.sql.text import SqlText, Token, is_file_name, tokenize
 from dagster_ips.errors import DefinitionError
 
 USE_A_BLOCK = "Put the SQL on lines of its own under `|`, which YAML leaves as they are"

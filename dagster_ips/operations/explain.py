@@ -9,16 +9,16 @@ from typing import Any
 
 from pyspark.errors import AnalysisException
 
-from dagster_ips.batch.capture.reading import TableReader
 from dagster_ips.batch.compile.derivation import derive
 from dagster_ips.batch.compile.query_reader import QueryReader
 from dagster_ips.batch.definition import Output
 from dagster_ips.batch.environment import Environment
 from dagster_ips.batch.verdict import verdict_for
-from dagster_ips.errors import IPSError
 from dagster_ips.iceberg import cursor as cursors
+from dagster_ips.iceberg.table import TableState
 from dagster_ips.operations.project import Asset, Defs, Key, Project
 from dagster_ips.operations.run_context import as_in_a_run
+from dagster_ips.operations.unbuilt_tables import SchemaReader, UnbuiltTables
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,8 @@ def explain(
 ) -> tuple[Explanation, ...]:
     """Describe how each query is maintained, and what would make that cheaper.
 
-    It starts Spark and calls the function on placeholders. It reads no row and writes nothing.
+    It starts Spark and calls the function on placeholders. It reads no row and writes nothing. An upstream
+    asset that has never run gets its columns from its own query.
 
     Args:
         defs: The definitions, or a list of several code locations'.
@@ -69,9 +70,10 @@ def explain(
     """
     results = []
     with Project(defs) as project:
+        unbuilt = UnbuiltTables(project)
         for asset in project.select(asset_key):
             try:
-                found = explain_asset(project.environment(asset), asset, config)
+                found = explain_asset(project.environment(asset), asset, config, unbuilt)
             except Exception as error:
                 found = "error", project.describe(asset, error), None
             definition = asset.definition
@@ -80,29 +82,28 @@ def explain(
 
 
 def explain_asset(
-    env: Environment, asset: Asset, config: Mapping[str, Any] | None = None
+    env: Environment,
+    asset: Asset,
+    config: Mapping[str, Any] | None = None,
+    unbuilt: UnbuiltTables | None = None,
 ) -> tuple[str, str, str | None]:
     """An `Explanation`'s result, text and verdict."""
-    return as_in_a_run(asset, config, partial(_explain, env, asset))
-
-
-def _explain(env: Environment, asset: Asset, given: Mapping[str, Any]) -> tuple[str, str, str | None]:
-    definition = asset.incremental.definition_for(given)
-    if definition.output is None:
+    if asset.definition.output is None:
         return "declared", "The function writes by itself, so it has no query to read.", None
-    tables = {}
-    for name, source in {**definition.sources, **definition.lookups}.items():
-        if (table := env.lake_for(source).find(source.table)) is None:
-            raise IPSError(
-                f"{definition.table}: it reads {source.table}, which does not exist yet, so its columns are "
-                "unknown. Create that table, or run its asset, first."
-            )
-        tables[name] = table
+    tables = (unbuilt or UnbuiltTables(None)).inputs_of(env, asset.definition)
+    return as_in_a_run(asset, config, partial(_explain, env, asset, tables))
+
+
+def _explain(
+    env: Environment, asset: Asset, tables: Mapping[str, TableState], given: Mapping[str, Any]
+) -> tuple[str, str, str | None]:
+    definition = asset.incremental.definition_for(given)
+    assert definition.output
     target = env.lake.find(definition.table)
     cursor = cursors.find_latest(target, definition.owners).cursor if target else None
     with (
         env.translating_errors(definition.table),
-        TableReader(env, definition.owner, definition.table) as reader,
+        SchemaReader(env, definition.owner, definition.table) as reader,
     ):
         queries = QueryReader(reader, definition, tables, asset.incremental.bind(given), cursor)
         is_exact = cursor is None or (

@@ -100,6 +100,8 @@ def _status(project: Project, asset: Asset) -> AssetStatus:
     table = asset.definition.table
     try:
         env = project.environment(asset)
+        if unbuilt := _unbuilt_sources(project, env, asset):
+            return AssetStatus(asset.key, table, "never run", f"it waits for the first run of {unbuilt[0]}")
         plan = state_tables.foreseen(env, env.plan(asset.definition))
         lost = state_tables.lost(env.lake, plan.cursor)
         sources = tuple(_source(env, plan, source) for source in plan.sources)
@@ -130,6 +132,15 @@ def _status(project: Project, asset: Asset) -> AssetStatus:
         lost_state_tables=tuple(lost),
         warnings=tuple(_expiry_warnings(env, plan)),
     )
+
+
+def _unbuilt_sources(project: Project, env: Environment, asset: Asset) -> list[str]:
+    """If the asset has no target yet, its sources that other assets have yet to create."""
+    if env.lake.find(asset.definition.table):
+        return []
+    targets = {each.definition.table for each in project.assets}
+    read = [source.full_name for source in asset.definition.sources.values()]
+    return [table for table in read if table in targets and not env.lake.find(table)]
 
 
 def _expiry_warnings(env: Environment, plan: Plan) -> Iterator[str]:

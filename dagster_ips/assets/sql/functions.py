@@ -8,14 +8,13 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
-from typing import Any
+from typing import Any, TypeVar
 
 from pyspark.errors import AnalysisException
 from pyspark.sql import DataFrame, types as T
 
-from dagster_ips.assets.incremental import CODE_DIGEST
+from dagster_ips.assets.sql.text import SqlText, Token, sql_error
 from dagster_ips.batch.capture.changes import Changes
-from dagster_ips.components.sql_text import SqlText, Token, sql_error
 from dagster_ips.engine.strategies.auto import Auto
 from dagster_ips.engine.strategies.base import Strategy
 from dagster_ips.engine.strategies.external_write import ExternalWrite
@@ -25,6 +24,10 @@ from dagster_ips.spark import session, sql
 from dagster_ips.spark.rows import union
 from dagster_ips.spark.types import iceberg_type
 
+R = TypeVar("R")
+
+CODE_DIGEST = "dagster_ips_code_digest"
+"""On a function that the library builds from SQL, the attribute that holds the digest of the SQL."""
 STAGED = "staged"
 _READS = ("SELECT", "WITH", "FROM", "TABLE", "VALUES", "(")
 _WRITES = ("INSERT", "MERGE", "UPDATE", "DELETE", "WITH")
@@ -51,13 +54,14 @@ def asset_function(
     strategy: Strategy,
     *,
     sources: Mapping[str, Sequence[str]],
+    views: Sequence[str],
     lookups: Sequence[str],
 ) -> Callable[..., DataFrame | None]:
     """Validate the SQL, and return the asset's function. `sources` maps each source to its range columns."""
     writes = isinstance(strategy, ExternalWrite)
     _require_first_keyword(text, _WRITES if writes else _READS)
     removed = {f"{name}_removed": name for name in sources if writes and text.mentions(f"{name}_removed")}
-    _require_distinct([*sources, *lookups, *removed])
+    _require_distinct([*sources, *views, *lookups, *removed])
     is_auto = isinstance(strategy, Auto)
     if is_auto and (token := next(_parameter_tokens(text), None)):
         problem = (
@@ -66,37 +70,46 @@ def asset_function(
         )
         raise sql_error(text.origin, token.line, problem)
     parameters = _used_parameters(text, sources, writes=writes)
-    for name in sources:
-        is_used = any(p.source == name for p in parameters.values()) or name in removed.values()
-        if not is_used and not text.mentions(name):
-            raise DefinitionError(
-                f"{text.origin}: the SQL never reads the source {name!r}. Select from the view {name}. A "
-                "table that the SQL names as namespace.table is read whole, and its changes are not tracked."
-            )
+    used = {*(parameter.source for parameter in parameters.values()), *removed.values()}
+    _require_read(text, [name for name in (*sources, *views) if name not in used])
 
     def query(**tables: Any) -> DataFrame | None:
-        views = {name: given.rows if isinstance(given, Changes) else given for name, given in tables.items()}
-        views |= {view: tables[source].removed for view, source in removed.items()}
+        frames = {name: given.rows if isinstance(given, Changes) else given for name, given in tables.items()}
+        frames |= {view: tables[source].removed for view, source in removed.items()}
         values = {}
         for name, parameter in parameters.items():
-            own = [rows for view, rows in views.items() if removed.get(view, view) == parameter.source]
+            own = [rows for view, rows in frames.items() if removed.get(view, view) == parameter.source]
             values[name] = _bind(parameter, tables[parameter.source], own, strategy)
-        result = _run(table, text, views, values, writes=writes)
+        result = run_sql(table, text, frames, values, writes=writes)
         return None if writes else result
 
-    hints = {**dict.fromkeys(sources, DataFrame if is_auto else Changes), **dict.fromkeys(lookups, DataFrame)}
+    hints: dict[str, type] = dict.fromkeys(sources, DataFrame if is_auto else Changes)
+    return as_asset_function(query, hints | dict.fromkeys([*views, *lookups], DataFrame), text.version)
+
+
+def as_asset_function(query: Callable[..., R], hints: Mapping[str, type], version: str) -> Callable[..., R]:
+    """Give a function of `**tables` named parameters, and the version of its SQL as its code's digest."""
     query.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
         [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, annotation=h) for name, h in hints.items()]
     )
-    setattr(query, CODE_DIGEST, f"SQL:{text.version}")
+    setattr(query, CODE_DIGEST, f"SQL:{version}")
     return query
+
+
+def check_query(text: SqlText, sources: Sequence[str]) -> None:
+    """Raise unless the SQL is a query that reads each of these sources, and at least one."""
+    if not sources:
+        raise DefinitionError(f"{text.origin}: sources is empty. Name at least one source.")
+    _require_first_keyword(text, _READS)
+    _require_distinct(sources)
+    _require_read(text, sources)
 
 
 def audit_function(table: str, text: SqlText) -> Callable[[DataFrame], DataFrame]:
     _require_first_keyword(text, _READS)
     if not text.mentions(STAGED):
         raise DefinitionError(f"{text.origin}: the SQL never reads the audited rows. Select from {STAGED}.")
-    return lambda rows: _run(table, text, {STAGED: rows}, {}, writes=False)
+    return lambda rows: run_sql(table, text, {STAGED: rows})
 
 
 def _require_first_keyword(text: SqlText, allowed: Sequence[str]) -> None:
@@ -105,6 +118,15 @@ def _require_first_keyword(text: SqlText, allowed: Sequence[str]) -> None:
         wanted = "Under ExternalWrite it must write" if allowed is _WRITES else "It must be a query"
         problem = f"the SQL starts with {first.text}. {wanted}, such as {allowed[0]} ..."
         raise sql_error(text.origin, first.line, problem)
+
+
+def _require_read(text: SqlText, sources: Sequence[str]) -> None:
+    for name in sources:
+        if not text.mentions(name):
+            raise DefinitionError(
+                f"{text.origin}: the SQL never reads the source {name!r}. Select from the view {name}. A "
+                "table that the SQL names as namespace.table is read whole, and its changes are not tracked."
+            )
 
 
 def _require_distinct(views: Sequence[str]) -> None:
@@ -214,9 +236,16 @@ def _statement(text: SqlText, views: Sequence[str], values: Mapping[str, Binding
     return prefix + " " + re.sub(r"(?i)^(\s*)WITH\b", r"\1,", body)
 
 
-def _run(
-    table: str, text: SqlText, views: Mapping[str, DataFrame], values: Mapping[str, Binding], *, writes: bool
+def run_sql(
+    table: str,
+    text: SqlText,
+    views: Mapping[str, DataFrame],
+    values: Mapping[str, Binding] | None = None,
+    *,
+    writes: bool = False,
 ) -> DataFrame:
+    """Run the SQL over these DataFrames. An error names `table`, and the line of the SQL."""
+    values = values or {}
     frames = {f"v{i}": frame for i, frame in enumerate(views.values())}
     arguments = {f"p{i}": value for i, (_, value) in enumerate(values.values())}
     try:

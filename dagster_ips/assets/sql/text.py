@@ -44,6 +44,19 @@ class SqlText:
     tokens: tuple[Token, ...]
 
     @classmethod
+    def of(cls, given: str | Path | SqlText, origin: str) -> SqlText:
+        """Parse a `query` argument: SQL, or the path of a file."""
+        if isinstance(given, SqlText):
+            return given
+        if isinstance(given, Path) and given.is_file():
+            return cls.parse(_read_text(given), str(given))
+        if not isinstance(given, str) or is_file_name(given):
+            raise DefinitionError(
+                f"{origin} is {given!r}. Give SQL, or the pathlib.Path of a file that exists."
+            )
+        return cls.parse(given, origin)
+
+    @classmethod
     def load(cls, given: str, folder: Path, origin: str) -> SqlText:
         """Parse `given`, which is SQL or the name of a `.sql` file in `folder`."""
         if not is_file_name(given):

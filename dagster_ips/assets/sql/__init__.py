@@ -1,0 +1,1 @@
+"""Assets and views that are written in SQL."""
