@@ -10,7 +10,7 @@ from typing import Any, Literal, NoReturn
 
 import dagster as dg
 
-from dagster_ips.arguments import check_table_name
+from dagster_ips.arguments import check_table_name, validate
 from dagster_ips.assets import op_builder, partitions
 from dagster_ips.assets.checks import check_spec
 from dagster_ips.assets.dagster_internals import ObjectText
@@ -22,7 +22,7 @@ from dagster_ips.assets.source import AssetLike, CoercibleToAssetKey, Source, ta
 from dagster_ips.assets.sql.view import View, as_inputs, inline_views
 from dagster_ips.assets.step import run_step
 from dagster_ips.batch.capture.changes import Changes
-from dagster_ips.batch.definition import Definition, Output, SourceDefinition
+from dagster_ips.batch.definition import Definition, ExistingRows, Output, SourceDefinition
 from dagster_ips.engine.strategies.auto import Auto
 from dagster_ips.engine.strategies.base import Strategy
 from dagster_ips.engine.strategies.external_write import ExternalWrite
@@ -45,6 +45,7 @@ def incremental_asset(
     audits: Sequence[Audit] = (),
     quarantine_table: str | None = None,
     fallback: Literal["full_refresh", "fail"] = "full_refresh",
+    existing_rows: ExistingRows = "refuse",
     linger_seconds: float = 0,
     previous_keys: Sequence[CoercibleToAssetKey] = (),
     io_manager_key: str = "ips",
@@ -89,6 +90,8 @@ def incremental_asset(
         quarantine_table: Where audits with `on_failure="quarantine"` put rows. By default the target's name,
             followed by `_quarantine`.
         fallback: What to do when a batch cannot be applied incrementally.
+        existing_rows: What the first run does if another program has filled the table.
+            `"replace_if_reproduced"` replaces the rows only if the function's result has every one of them.
         linger_seconds: How long a run that has caught up waits for new commits.
         previous_keys: The asset's keys before a rename, such as `["staging/plays"]`. The asset keeps the
             cursor and pins that were stored under those keys.
@@ -169,7 +172,9 @@ def incremental_asset(
         partition_minutes=partitions.boundary_minutes(partitions_def),
         audits=tuple(audits),
         quarantine_table=quarantine_table,
+        existing_rows=existing_rows,
     )
+    validate(table, Output, existing_rows=existing_rows)
     is_external = isinstance(strategy, ExternalWrite)
     if is_external and (audits or partition_expr or partition_by or table_properties):
         raise DefinitionError(

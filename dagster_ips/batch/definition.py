@@ -23,6 +23,8 @@ from dagster_ips.spark.audits import Audit
 from dagster_ips.spark.partition_spec import PartitionField
 from dagster_ips.spark.pruning import base_column
 
+ExistingRows = Literal["refuse", "replace_if_reproduced", "replace"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class SourceOptions:
@@ -99,6 +101,8 @@ class Output:
     audits: Sequence[Audit] = ()
     quarantine_table: str | None = None
     """Set if an audit has `on_failure="quarantine"`."""
+    existing_rows: ExistingRows = "refuse"
+    """What the first run does with rows that another program wrote."""
 
     @property
     def row_audits(self) -> list[Audit]:

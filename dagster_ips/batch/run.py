@@ -12,6 +12,7 @@ from dagster_ips.batch.capture.reading import TableReader
 from dagster_ips.batch.compile.compilation import compile_batch, needs_function
 from dagster_ips.batch.compile.query_reader import QueryReader
 from dagster_ips.batch.compute.computation import Computed, compute
+from dagster_ips.batch.compute.takeover import require_rows_reproduced
 from dagster_ips.batch.decide.decision import Mode, Plan, decide
 from dagster_ips.batch.decide.pending import Request
 from dagster_ips.batch.definition import Definition, Output
@@ -196,6 +197,7 @@ def _apply(inputs: Inputs, function: Function) -> Outcome:
             f"{plan.definition.table}: the batch needs a full refresh, as {inputs.plan.reason.text}. "
             f"But that cannot be done either, as {result.text}. Nothing was changed."
         )
+    require_rows_reproduced(inputs, output, result)
     return execute(inputs, output, result)
 
 

@@ -8,6 +8,7 @@ from pydantic import Field
 from dagster_ips.assets.incremental import DEFINITION
 from dagster_ips.assets.sql.asset import sql_asset
 from dagster_ips.assets.sql.text import SqlText
+from dagster_ips.batch.definition import ExistingRows
 from dagster_ips.components.attributes import (
     AuditAttributes,
     BackfillAttributes,
@@ -66,6 +67,8 @@ class IncrementalAssetComponent(TableComponent):
     quarantine_table: str | None = None
     """Where audits with `on_failure: quarantine` put rows. By default `table` followed by `_quarantine`."""
     fallback: Literal["full_refresh", "fail"] = "full_refresh"
+    existing_rows: ExistingRows = "refuse"
+    """What the first run does if another program has filled the table."""
     linger_seconds: float = 0
     previous_keys: str | list[str] = Field(default=[])
     """The asset's keys before a rename, as `a/b`. The asset keeps the cursor and pins stored under them."""
@@ -105,6 +108,7 @@ class IncrementalAssetComponent(TableComponent):
             audits=[audit.build(self.table, context.path, origin) for audit in self.audits],
             quarantine_table=self.quarantine_table,
             fallback=self.fallback,
+            existing_rows=self.existing_rows,
             linger_seconds=self.linger_seconds,
             previous_keys=self.previous_keys,
             code_version=None if self.code_version is None else str(self.code_version),

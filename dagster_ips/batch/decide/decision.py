@@ -184,6 +184,9 @@ def _first_run(work: PendingWork) -> tuple[Mode, Reason]:
     head = target.snapshots[target.head] if target and target.head is not None else None
     if definition.output and head and head.summary.get("total-data-files") != "0":
         if work.stored.cursor is None:
+            may_replace = definition.output.existing_rows != "refuse" and not definition.is_partial
+            if may_replace and not renames.other_writers(work):
+                return Mode.FULL, Reason(Cause.FIRST_RUN, "first run, over the rows of another program")
             text = f"it has rows, and {definition.owner} never published to it. "
             if others := renames.other_writers(work):
                 text += f"{renames.remedy(others[0].owner)}. Otherwise, to"
