@@ -4,6 +4,7 @@ import inspect
 import math
 
 from dagster_ips import Auto
+from dagster_ips.iceberg.costs import PROPERTY, Cost, Costs
 from tests.lake import MERGE_ON_READ, ordered
 
 TABLES = {
@@ -125,3 +126,11 @@ def run_incrementally(lake, asset):
     run = lake.run(asset)
     assert run["mode"] == "incremental", run["reason"]
     return lake.rows("out")
+
+
+def record_costs(lake, *, refresh_seconds, table="out", **more):
+    """Have the target's last refresh take this long, on a warm JVM and at today's size."""
+    last = Costs.of(lake.state(table)).refreshes[-1]
+    refresh = Cost(seconds=refresh_seconds, jobs=1, source_rows=last.source_rows)
+    costs = Costs(refreshes=(refresh,), **more).as_properties()[PROPERTY]
+    lake.sql(f"ALTER TABLE @{table} SET TBLPROPERTIES ('{PROPERTY}' = '{costs}')")

@@ -136,7 +136,7 @@ def test_another_process_finds_the_same_digest(spark, catalog, tmp_path):
 def test_the_sensor_launches_an_edited_function_once_and_only_a_new_query_is_rebuilt(lake):
     create_tables(lake, ["orders"])
     Derived(lake, QUERY).run("full")
-    for query, is_rebuilt in ((TYPED_OTHERWISE, False), (QUERY.replace("sum", "max"), True)):
+    for query, is_rebuilt in ((TYPED_OTHERWISE, False), (QUERY.replace("sum(", "1 + sum("), True)):
         derived, before = Derived(lake, query), lake.data_files("out")
         deployment = Deployment(lake, derived.asset)
         (request,) = deployment.tick().run_requests

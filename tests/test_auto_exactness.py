@@ -134,9 +134,9 @@ def test_a_null_partition_does_not_pass_a_filter_and_other_partitions_are_still_
     lake.create("t", "id int, p int", "p")
     lake.insert("t", "(1, 1), (2, NULL), (3, 3), (4, 9)")
     asset = lake.asset(
-        "out", Auto(), lambda t: t.where("p < 2 OR p = 3").where("p != 3 OR p = 1"), {"t": "t"}
+        "out", Auto("incremental"), lambda t: t.where("p < 2 OR p = 3").where("p != 3 OR p = 1"), {"t": "t"}
     )
-    negated = lake.asset("other", Auto(), lambda t: t.where("p != 3 OR p = 1"), {"t": "t"})
+    negated = lake.asset("other", Auto("incremental"), lambda t: t.where("p != 3 OR p = 1"), {"t": "t"})
     with lake.without(lake.data_files("t", "id = 4")):
         lake.run(asset)
     lake.run(negated)

@@ -177,8 +177,7 @@ def test_explain_writes_nothing_and_says_what_the_run_says(lake):
     for words in (
         "Keys: day, region",
         "Inner join on customer",
-        "customers by customer: skips files, as it is partitioned",
-        f"If {lake.name('orders')} is large, partition or sort it by customer.",
+        "customers by customer: skips files",
     ):
         assert words in found.text
     assert found.result == "incremental" and found.text in derived.run("full")["explain"]
@@ -218,6 +217,7 @@ type: dagster_ips.IncrementalAssetComponent
 attributes:
   table: {lake.name("out")}
   sources: {{orders: {lake.name("orders")}}}
+  strategy: {{type: Auto, refresh: incremental}}
   query: {query}
 ---
 type: dagster_ips.IcebergSourceComponent

@@ -57,7 +57,7 @@ def partitioned(lake, tables, strategy, function, column, keys):
     return asset
 
 
-@pytest.mark.parametrize(("strategy", "backfilled"), [(Auto(), "EU"), (AppendRows(), "US")])
+@pytest.mark.parametrize(("strategy", "backfilled"), [(Auto("incremental"), "EU"), (AppendRows(), "US")])
 def test_a_row_that_a_lookup_moves_is_in_one_partition_after_a_backfill_of_either(
     lake, tables, strategy, backfilled
 ):
@@ -92,7 +92,11 @@ def test_a_key_that_only_gains_rows_keeps_its_adopted_history(lake, tables):
     lake.insert("out", "(1, 1000), (2, 20)")
     sources = {"orders": lake.source("orders", start="latest")}
     asset = lake.asset(
-        "out", Auto(), strategy_and_function("sums", "customer")[1], sources, lookups=tables["lookups"]
+        "out",
+        Auto("incremental"),
+        strategy_and_function("sums", "customer")[1],
+        sources,
+        lookups=tables["lookups"],
     )
     lake.run(asset)
     lake.sql("UPDATE @customers SET region = 'JP'")

@@ -76,7 +76,9 @@ def test_files_are_merged_and_only_snapshots_that_every_consumer_has_read_expire
 
 def test_the_snapshots_that_an_unpinned_consumer_has_yet_to_read_stay(lake, latest):
     source = lake.source("latest", pin=False)
-    counts = lake.asset("counts", Auto(), lambda rows: rows.groupBy("v").count(), {"rows": source})
+    counts = lake.asset(
+        "counts", Auto("incremental"), lambda rows: rows.groupBy("v").count(), {"rows": source}
+    )
     lake.run(counts)
     update(lake, latest, [0])
     assert maintain(lake, latest)[0]["snapshots_expired"] == 1  # The empty one that a table starts with.

@@ -111,8 +111,10 @@ def test_a_pipeline_that_is_up_to_date_looks_so_also_after_a_backfill_that_chang
     audits = [Audit("small", expect="v < 5"), Audit("is_one", expect="v = 1", blocking=False)]
     lookups = {"known": lake.source("known")}
     one = lake.asset("one", AppendRows(), only_known, {"rows": "src"}, lookups=lookups, audits=audits, **DAYS)
-    two = lake.asset("two", Auto(), lambda rows: rows.select("day").distinct(), {"rows": one}, **DAYS)
-    three = lake.asset("three", Auto(), lambda rows: rows.groupBy().count(), {"rows": "src"})
+    two = lake.asset(
+        "two", Auto("incremental"), lambda rows: rows.select("day").distinct(), {"rows": one}, **DAYS
+    )
+    three = lake.asset("three", Auto("incremental"), lambda rows: rows.groupBy().count(), {"rows": "src"})
     deployment = Deployment(lake, one, two, three)
     assert (sorted(by_sensor()[1]), out_of_date()) == (KEYS, [])
     assert lake.instance.get_latest_materialization_event(dg.AssetKey([lake.namespace, "known"]))
@@ -170,18 +172,16 @@ def test_a_partition_carries_the_metadata_that_the_function_adds(lake):
     assert lake.run(lake.asset("out", AppendRows(), noted, {"rows": "src"}, **DAYS))["note"] == "mine"
 
 
-def test_a_batch_reports_its_phases_and_warns_if_it_read_more_than_a_full_refresh(lake):
+def test_a_batch_reports_its_phases_and_its_cost_beside_the_last_full_refresh(lake):
     lake.create("src", "day date, id int, v int", "day")
     land(lake, (1, 1, 1))
     asset = lake.asset("out", RecomputeKeys(["day", "id"]), unchecked(totals), {"rows": "src"})
-    lake.run(asset)
+    first = lake.run(asset)
     land(lake, (1, 1, 1))
     run = lake.run(asset)
     assert all(run[f"seconds/{phase}"] > 0 for phase in ("startup", "capture", "compute", "write", "publish"))
-    assert "read 3 source rows, and a full refresh would read 2" in run["warning"]
+    assert run["cost/jobs"] > 0 and run["last_refresh/seconds"] == first["cost/seconds"]
     assert "| 1 | 2 | 3 | 2 | 2 |" in run["summary"]
-    land(lake, (2, 1, 1))
-    assert "dagster_ips/warning" not in lake.run(asset).events[0].metadata
 
 
 def test_the_definition_says_what_it_is_how_to_rebuild_it_and_what_each_check_tests(lake):

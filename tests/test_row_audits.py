@@ -146,32 +146,38 @@ def with_double(rows):
 @pytest.mark.breadth
 def test_a_batch_that_is_not_published_changes_neither_the_quarantine_nor_the_targets_columns(lake):
     create(lake, "(1, 5), (2, -2)")
-    lake.run(out(lake, Auto()))
+    lake.run(out(lake, Auto("incremental")))
     before = lake.state("out_quarantine").metadata_location
     lake.insert("src", "(3, -3)")
 
     with pytest.raises(IPSError, match="nothing was published") as failure:
-        lake.run(out(lake, Auto(), with_double, [QUARANTINE, Audit("never", expect="w < 0")]))
+        lake.run(out(lake, Auto("incremental"), with_double, [QUARANTINE, Audit("never", expect="w < 0")]))
     assert lake.rows("out") == [(1, 5)]
     inspect = str(failure.value).partition("Inspect it with ")[2].partition(", fix")[0]
     assert lake.query(inspect) == [(1, 5, 10)]
     with faults.killed_at("pinned"), pytest.raises(faults.Crash):
-        lake.run(out(lake, Auto()))
+        lake.run(out(lake, Auto("incremental")))
     assert lake.state("out_quarantine").metadata_location == before
 
-    assert lake.run(out(lake, Auto()))["mode"] == "incremental"
-    lake.run(out(lake, Auto(), lambda rows: with_double(rows).withColumn("id", F.col("id").cast("string"))))
+    assert lake.run(out(lake, Auto("incremental")))["mode"] == "incremental"
+    lake.run(
+        out(
+            lake,
+            Auto("incremental"),
+            lambda rows: with_double(rows).withColumn("id", F.col("id").cast("string")),
+        )
+    )
     assert lake.query("SELECT id, v, w FROM @out_quarantine") == [("2", -2, -4), ("3", -3, -6)]
     assert sorted(lake.frame("out_quarantine").columns) == ["_ips_audit", "_ips_batch_id", "id", "v", "w"]
 
 
 def test_the_quarantine_table_keeps_its_users_column_and_loses_the_one_that_the_target_lost(lake):
     create(lake, "(1, 5), (2, -2)")
-    lake.run(out(lake, Auto(), with_double))
+    lake.run(out(lake, Auto("incremental"), with_double))
     lake.sql("ALTER TABLE @out_quarantine ADD COLUMN note string")
     lake.insert("src", "(3, -3)")
-    lake.run(out(lake, Auto(), with_double))
-    lake.run(out(lake, Auto()))
+    lake.run(out(lake, Auto("incremental"), with_double))
+    lake.run(out(lake, Auto("incremental")))
     assert lake.query("SELECT id, note FROM @out_quarantine") == [(2, None), (3, None)]
     assert "w" not in lake.frame("out_quarantine").columns
 
@@ -179,8 +185,8 @@ def test_the_quarantine_table_keeps_its_users_column_and_loses_the_one_that_the_
 def test_the_column_of_a_failed_batch_stays_if_a_consumer_has_followed_it(lake):
     create(lake, "(1, 5)")
     copy = lake.asset("copy", AppendRows(), same, {"rows": "out"})
-    lake.run(out(lake, Auto(), audits=[]), copy)
-    failing = out(lake, Auto(), with_double, [Audit("never", expect="w < 0")])
+    lake.run(out(lake, Auto("incremental"), audits=[]), copy)
+    failing = out(lake, Auto("incremental"), with_double, [Audit("never", expect="w < 0")])
     with faults.at("computed", lambda: lake.run(copy)), pytest.raises(IPSError, match="failed the audit"):
         lake.run(failing)
     assert (lake.rows("out"), lake.run(copy)["mode"]) == ([(1, 5, None)], "noop")

@@ -46,7 +46,7 @@ def test_widening_rebuilds_a_hash_or_a_text_of_the_column_and_nothing_that_keeps
             ("SELECT string(x) k, count(*) c FROM {t} GROUP BY 1", RecomputeKeys(["k"]), "full"),
             ("SELECT n, hash(p.a) h FROM {t}", AppendRows(), "full"),
             ("SELECT try_multiply(id + 1, 1073741824) y FROM {t}", AppendRows(), "full"),
-            ("SELECT string(x * x) y FROM {t}", Auto(), "full"),
+            ("SELECT string(x * x) y FROM {t}", Auto("incremental"), "full"),
             ("SELECT id, x AS y, hash(p.b, bigint(id)) h FROM {t} WHERE x > 0", AppendRows(), "incremental"),
             ("SELECT id, sum(x) s, sum(id + 1) i FROM {t} GROUP BY id", RecomputeKeys(["id"]), "incremental"),
             (mean, Auto("incremental"), "incremental"),
@@ -59,7 +59,7 @@ def test_widening_rebuilds_a_hash_or_a_text_of_the_column_and_nothing_that_keeps
 @pytest.mark.parametrize("change", ["DROP COLUMN p.b", "RENAME COLUMN p.b TO c", "ALTER COLUMN p.b FIRST"])
 def test_a_changed_field_rebuilds_the_json_of_its_struct_and_no_other_field(lake, change):
     distinct = "SELECT n, count(DISTINCT p) c FROM {t} GROUP BY n", RecomputeKeys(["n"]), "full"
-    other = "SELECT p.a FROM {t}", Auto(), "incremental"
+    other = "SELECT p.a FROM {t}", Auto("incremental"), "incremental"
     follow(lake, [change], [(AS_JSON, AppendRows(), "full"), other, *[distinct] * ("DROP" in change)])
 
 

@@ -171,7 +171,7 @@ def test_what_an_asset_s_check_needs_counts_as_its_own(lake, options):
 def test_an_asset_with_a_missing_source_does_not_join_its_upstream_s_first_run(lake):
     land(lake, 1)
     one = stage(lake, "one", "src")
-    two = lake.asset("two", Auto(), lambda a, b: a.union(b), {"a": one, "b": "missing"})
+    two = lake.asset("two", Auto("incremental"), lambda a, b: a.union(b), {"a": one, "b": "missing"})
     assert runs(Deployment(lake, one, two).tick()) == [["one"]]
 
 

@@ -56,7 +56,7 @@ def test_volatile_columns_are_ignored_by_themselves_and_others_by_name(lake):
     [
         (MergeRows(["k"]), "SELECT * FROM {t}", ("k",)),
         (RecomputeRange("day", preceding=1), WEEK, ("day",)),
-        (Auto(), "SELECT k, day, count(*) n FROM {t} GROUP BY ALL", ("k", "day")),
+        (Auto("incremental"), "SELECT k, day, count(*) n FROM {t} GROUP BY ALL", ("k", "day")),
     ],
 )
 def test_a_sample_of_keys_needs_only_the_files_of_those_keys(lake, strategy, query, columns):

@@ -122,7 +122,13 @@ def batch_metadata(outcome: Outcome, changed_partitions: int | None = None) -> d
         own["explain"] = outcome.explanation
     if outcome.verdict:
         own |= {"verdict": outcome.verdict.result, "verdict_reason": outcome.verdict.text}
-    if warnings := [*outcome.warnings, *filter(None, [outcome.cost_warning])]:
+    for name, cost in (("cost", outcome.cost), ("last_refresh", outcome.last_refresh)):
+        if cost:
+            own |= {f"{name}/seconds": cost.seconds, f"{name}/jobs": cost.jobs}
+    if outcome.advice:
+        own["advice"] = " ".join(outcome.advice)
+        lines += ["", f"**To make it cheaper:** {outcome.advice[0]}"]
+    if warnings := outcome.warnings:
         own["warning"] = " ".join(warnings)
         lines += (line for text in warnings for line in ("", f"**Warning:** {text}"))
     own = {"summary": dg.MetadataValue.md("\n".join(lines)), **own}

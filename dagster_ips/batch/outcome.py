@@ -6,8 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from dagster_ips.batch.capture.reading import SourceInput
-from dagster_ips.batch.decide.decision import Mode, Plan
+from dagster_ips.batch.decide.decision import Plan
 from dagster_ips.batch.verdict import Verdict, verdict_for
+from dagster_ips.iceberg.costs import Cost, Costs
 from dagster_ips.iceberg.cursor import Cursor
 from dagster_ips.iceberg.extent import Volume
 from dagster_ips.iceberg.ranges import ChangeRange
@@ -60,8 +61,12 @@ class Outcome:
     audits: tuple[AuditResult, ...] = ()
     explanation: str | None = None
     """How the target is maintained, in words."""
-    estimate: str | None = None
-    """How the cost of an incremental batch compared with that of a full refresh."""
+    remark: str | None = None
+    """Why the batch did more than apply a change, if it did."""
+    cost: Cost | None = None
+    """What computing and staging the batch took. `None` if it needed no Spark."""
+    advice: Sequence[str] = ()
+    """What would have made the batch cheaper, with the largest saving first."""
     warnings: Sequence[str] = ()
     """Warnings about the batch's rows, such as tied events in a change feed."""
     upkeep: Sequence[str] = ()
@@ -73,21 +78,13 @@ class Outcome:
         return verdict_for(self.plan.definition.strategy, self.cursor.query if self.cursor else None)
 
     @property
-    def cost_warning(self) -> str | None:
-        read = sum(reading.read.rows for reading in self.readings.values())
-        whole = sum(reading.whole.rows for reading in self.readings.values())
-        if self.plan.mode is not Mode.INCREMENTAL or self.plan.backfill or read <= whole:
-            return None
-        if self.plan.definition.is_partial:  # A partial target cannot choose a full refresh.
-            return None
-        return (
-            f"This batch read {read:,} source rows, and a full refresh would read {whole:,}. If that is "
-            "usual, partition or sort the sources so that a change lies in few files."
-        )
+    def last_refresh(self) -> Cost | None:
+        """The cost of the last full refresh before this batch."""
+        return next(reversed(Costs.of(self.plan.target).refreshes), None)
 
     @property
     def reason(self) -> str:
-        return "; ".join(filter(None, (self.plan.reason.text, self.estimate)))
+        return "; ".join(filter(None, (self.plan.reason.text, self.remark)))
 
     @classmethod
     def of_nothing(cls, plan: Plan) -> Outcome:

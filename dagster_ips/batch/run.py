@@ -174,8 +174,6 @@ def _run_batch(
         outcome = retries.for_conflict(should_retry, _MAX_CONFLICT_RETRIES + 1)(attempt)
     for text in outcome.warnings:
         env.warn_once(text, f"{definition.table}: {text}")
-    if outcome.cost_warning:
-        env.warn_once("cost", f"{definition.table}: {outcome.cost_warning}")
     return replace(outcome, upkeep=tidied or (), seconds=dict(env.stopwatch.seconds))
 
 

@@ -1,53 +1,132 @@
-"""Estimate what a batch costs, incrementally and in full, in units of one row scanned and filtered out."""
+"""Estimate the seconds that a batch takes, incrementally and in full.
+
+A full refresh is estimated from the asset's last ones. An incremental batch is estimated from its Spark jobs
+and its rows, and that estimate is corrected by how far off it was for the asset's last batches.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
-from dagster_ips.reasons import Cause, NeedsFallback
+from dagster_ips.iceberg.costs import Cost, Costs
+from dagster_ips.query.plan.derived_plan import DerivedPlan
+from dagster_ips.query.plan.stages import Method
+from dagster_ips.query.read.operators import Grouped, Join
+from dagster_ips.reasons import Cause, NeedsFallback, Reason
 
-COMPUTE, WRITE = 3, 6
-"""The cost of running one row through the query, and of writing one row."""
-_CHANGE_FACTOR = 3
-"""A changed row is computed before and after, and its stored result is found, deleted and written again."""
-_NET, _ROWS_NETTED_CHEAPLY = 16, 1_000_000
-"""The cost per row of cancelling copied rows, and the number of rows that fit a small hash table for free."""
+_JOB_SECONDS = 0.12
+"""Planning and scheduling one Spark job, however few its rows are."""
+# Seconds of one core, for one row.
+_SCAN_SECONDS, _REFRESH_SECONDS, _NET_SECONDS = 0.15e-6, 0.6e-6, 2e-6
+_MAX_WARM_UP_SECONDS = 15
+_MIN_ROWS_FOR_RATE = 1_000_000
+"""The time of a smaller refresh says little about the cost of a row."""
+_UNKNOWN_SECONDS = 3600
+_REPLACEMENT_FACTOR = 6
+"""Replacing a stored row costs this many times as much as a full refresh spends on it."""
+_JOBS_BY_METHOD = {
+    Method.APPLY: 6,
+    Method.MERGE: 6,
+    Method.LATEST: 6,
+    Method.RECOMPUTE: 8,
+    Method.FINISH: 6,
+    Method.DECLARED: 6,
+}
+_JOBS_FOR_JOIN, _JOBS_FOR_GROUPS = 2, 5
+
+
+def refresh_seconds(costs: Costs, plan: DerivedPlan, rows: int, cores: int, *, has_udf: bool) -> float:
+    """A full refresh over this many source rows. Only a measurement can tell what a UDF costs."""
+
+    def from_rows(jobs: int, source_rows: int) -> float:
+        return jobs * _JOB_SECONDS + source_rows * _REFRESH_SECONDS / cores
+
+    def at_todays_size(cost: Cost) -> float:
+        seconds = cost.seconds
+        if cost.is_cold and not has_udf:
+            seconds = _without_warm_up(seconds, from_rows(cost.jobs, cost.source_rows))
+        per_row = (seconds - cost.jobs * _JOB_SECONDS) / max(cost.source_rows, _MIN_ROWS_FOR_RATE)
+        growth = (rows - cost.source_rows) * max(per_row, _SCAN_SECONDS / cores)
+        return max(seconds + growth, _JOB_SECONDS)
+
+    if costs.refreshes:
+        return min(map(at_todays_size, costs.refreshes))  # A busy machine only ever makes a batch slower.
+    jobs = 1 + sum(isinstance(node, Join | Grouped) for node in plan.root.walk())
+    return _UNKNOWN_SECONDS if has_udf else from_rows(jobs, rows)
+
+
+def incremental_jobs(plan: DerivedPlan, changed: Collection[str]) -> int:
+    """About how many Spark jobs the plan's stages run when these sources change."""
+    jobs, tables = len(changed), set(changed)
+    for stage in plan.stages:
+        if stage.root.tables.isdisjoint(tables):
+            continue
+        tables.add(stage.name)
+        reached = [node for node in stage.input.walk() if not node.tables.isdisjoint(tables)]
+        jobs += _JOBS_BY_METHOD[stage.method]
+        jobs += _JOBS_FOR_JOIN * sum(isinstance(node, Join) for node in reached)
+        jobs += _JOBS_FOR_GROUPS * sum(isinstance(node, Grouped) for node in reached)
+    return jobs
+
+
+@dataclass(frozen=True)
+class CheaperRefresh(Reason):
+    """A full refresh that was chosen for its cost, and what the asset's costs should record of that."""
+
+    correction: float | None = None
+    """If the rows proved an estimate too low, the factor by which they did."""
+    builds_state: bool = False
+    """The refresh is only needed for the state tables, with which later batches are incremental."""
+
+
+class RefreshIsCheaper(NeedsFallback):
+    def __init__(self, text: str, correction: float | None = None, *, builds_state: bool = False) -> None:
+        super().__init__(Cause.FULL_IS_CHEAPER, text)
+        self.reason = CheaperRefresh(Cause.FULL_IS_CHEAPER, text, correction, builds_state)
 
 
 @dataclass
 class Estimate:
-    """The running cost of an incremental batch. Raises `NeedsFallback` once a full refresh is cheaper."""
+    """An incremental batch's seconds: first from metadata, and then as its first jobs count changed rows."""
 
+    refresh_seconds: float
     source_rows: int
-    stored_rows: int
+    cores: int
     may_choose_full: bool
-    slack: int
-    """A difference too small to matter. An incremental batch then wins, as it leaves less work downstream."""
-    incremental: float = 0
+    from_metadata: float = 0
+    _from_rows: float = 0
+
+    def expect_jobs(self, jobs: int) -> None:
+        self.from_metadata += jobs * _JOB_SECONDS
+
+    def expect_appends(self, rows: int) -> None:
+        self.from_metadata += self.refresh_seconds * rows / max(self.source_rows, 1)
+
+    def expect_netting(self, rows: int, *, by_checksum: bool) -> None:
+        """Add the comparison of the old and new rows of rewritten files."""
+        self.from_metadata += rows * (2 * _SCAN_SECONDS if by_checksum else _NET_SECONDS) / self.cores
+
+    def replace(self, share: float) -> None:
+        """Count this share of the result as replaced. Raises if the work left exceeds a full refresh."""
+        self._from_rows += _REPLACEMENT_FACTOR * share * self.refresh_seconds
+        if self.may_choose_full and self._from_rows > self.refresh_seconds:
+            changed = min(self._from_rows / self.refresh_seconds / _REPLACEMENT_FACTOR, 1)
+            raise RefreshIsCheaper(
+                f"the change reaches {changed:.0%} of the rows, so a full refresh is cheaper",
+                round(1 + self.refresh_seconds / self._seconds, 3),
+            )
+
+    def correction(self, cost: Cost, *, is_new_jvm: bool) -> float:
+        """The factor by which the estimate from metadata was too low, given what the batch cost."""
+        seconds = _without_warm_up(cost.seconds, self._seconds) if is_new_jvm else cost.seconds
+        return round(seconds / self._seconds, 3)
 
     @property
-    def full(self) -> int:
-        return COMPUTE * self.source_rows + WRITE * self.stored_rows
+    def _seconds(self) -> float:
+        return max(self.from_metadata, _JOB_SECONDS)
 
-    @property
-    def text(self) -> str:
-        share = self.incremental / max(self.full, 1)
-        return f"an incremental batch is estimated at {share:.0%} of the cost of a full refresh"
 
-    def scan(self, rows: float) -> None:
-        self.incremental += rows
-        if self.may_choose_full and self.incremental > self.full + self.slack:
-            raise NeedsFallback(Cause.FULL_IS_CHEAPER, self.text.replace(" at ", " at over "))
-
-    def net(self, rows: int) -> None:
-        """Add the cost of grouping the old and new rows of rewritten files, to find the rows that differ."""
-        self.scan(_NET * max(rows - _ROWS_NETTED_CHEAPLY, 0))
-
-    def change(self, added: int, removed: int, table_rows: int) -> None:
-        """Add the cost of a table's change, as a share of a full refresh.
-
-        Appended rows cost their share of all source rows. Removing a tenth of a table's rows is assumed to
-        change a tenth of the result.
-        """
-        appended = max(added - removed, 0) / max(self.source_rows, 1)
-        self.scan(self.full * (appended + _CHANGE_FACTOR * min(removed / max(table_rows, 1), 1)))
+def _without_warm_up(measured: float, estimated: float) -> float:
+    """Put the seconds above an estimate down to the JVM's warm-up, as far as that can explain them."""
+    return min(measured, max(measured - _MAX_WARM_UP_SECONDS, estimated))

@@ -34,6 +34,8 @@ class Publication:
     drop_branches: Collection[str]
     drop_columns: Collection[str]
     rename_columns: Mapping[str, str]
+    properties: Mapping[str, str] | None = None
+    """Further table properties to set."""
 
 
 class Committer(Protocol):
@@ -52,7 +54,12 @@ class Committer(Protocol):
         """Move `main` from the cursor's base to the staged snapshot, or raise `ConflictError`."""
 
     def commit_cursor_only(
-        self, table: TableState, owner: str, cursor: Cursor, drop_branches: Collection[str]
+        self,
+        table: TableState,
+        owner: str,
+        cursor: Cursor,
+        drop_branches: Collection[str],
+        properties: Mapping[str, str] | None = None,
     ) -> int:
         """Publish a cursor with no change of data. Returns the new snapshot."""
 
@@ -152,14 +159,19 @@ class CatalogCommitter:
                 raise ConflictError(
                     f"{latest.name}: the table was altered while the batch was staged. Run again."
                 )
-            requirements, updates = _move_main(latest, p.owner, p.cursor, p.snapshot, branches)
+            requirements, updates = _move_main(latest, p.owner, p.cursor, p.snapshot, branches, p.properties)
             same_schema = {"type": "assert-current-schema-id", "current-schema-id": schema_id}
             return [*requirements, same_schema], [*updates, *schema_updates]
 
         self._commit(table, build, lambda latest: is_published(latest, p.snapshot))
 
     def commit_cursor_only(
-        self, table: TableState, owner: str, cursor: Cursor, drop_branches: Collection[str]
+        self,
+        table: TableState,
+        owner: str,
+        cursor: Cursor,
+        drop_branches: Collection[str],
+        properties: Mapping[str, str] | None = None,
     ) -> int:
         require_head_unchanged(table, cursor)
         snapshot = NewSnapshot(table, cursor.base)
@@ -169,7 +181,7 @@ class CatalogCommitter:
         def build(latest: TableState) -> Commit:
             if cursor.layout and latest.schema_id != table.schema_id:
                 raise ConflictError(f"{latest.name}: the table was altered during the batch. Run again.")
-            requirements, updates = _move_main(latest, owner, cursor, snapshot.id, drop_branches)
+            requirements, updates = _move_main(latest, owner, cursor, snapshot.id, drop_branches, properties)
             return requirements, [snapshot.update(latest, location, summary), *updates]
 
         self._commit(table, build, lambda latest: is_published(latest, snapshot.id))
@@ -297,11 +309,21 @@ class CatalogCommitter:
                 raise
 
 
-def _move_main(table: TableState, owner: str, cursor: Cursor, snapshot: int, drop: Collection[str]) -> Commit:
+def _move_main(
+    table: TableState,
+    owner: str,
+    cursor: Cursor,
+    snapshot: int,
+    drop: Collection[str],
+    properties: Mapping[str, str] | None,
+) -> Commit:
     """The commit that compares and swaps `main`, stores the cursor, and drops the branches in `drop`."""
     require_head_unchanged(table, cursor)
     requirement, update = _set_main(table, snapshot)
-    copy = {"action": "set-properties", "updates": cursor.copy_for_properties(owner, snapshot)}
+    copy = {
+        "action": "set-properties",
+        "updates": {**(properties or {}), **cursor.copy_for_properties(owner, snapshot)},
+    }
     replaced = cursor.replaced_properties(table)
     removals = [{"action": "remove-properties", "removals": replaced}] if replaced else []
     return [requirement], [update, copy, *removals, *_drop_refs(table, drop)]

@@ -93,6 +93,8 @@ class QueryFingerprint(Stored):
     """For each state table, the digest of its part of the query."""
     state_columns: list[list[str]] = Field(default_factory=list)
     """For each state table, each column's role, a colon, and the digest of its argument."""
+    skips_state: bool = False
+    """The plan has state tables, and none is kept because full refreshes cost less."""
 
     by_declaration: bool = False
     """The declared strategy maintained the target, by calling the function on slices of the sources."""
@@ -109,6 +111,10 @@ class QueryFingerprint(Stored):
     def is_self_contained(self) -> bool:
         """Whether the code's digest covers all that the function builds its query from."""
         return self.code.count(":") == 1
+
+    def without_state(self) -> QueryFingerprint:
+        cleared: dict[str, Any] = {"state_tables": [], "stages": [], "state_columns": []}
+        return self.model_copy(update={**cleared, "skips_state": True})
 
     def has_code(self, code: str) -> bool:
         """Whether today's digest of the code agrees with every part that is recorded."""

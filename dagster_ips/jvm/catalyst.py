@@ -6,11 +6,11 @@ import json
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, lru_cache
-from importlib.resources import files
 from typing import Any
 
 from pyspark.sql import DataFrame, SparkSession, types as T
 
+from dagster_ips.spark.java import as_frame, compiled
 from dagster_ips.spark.types import is_collated, with_unique_field_names
 
 Java = Any
@@ -25,7 +25,11 @@ def items(seq: Java) -> list[Java]:
 
 def references_of(tree: Java) -> frozenset[int]:
     """The ids of the columns that an expression or a plan node uses."""
-    return frozenset(each.exprId().id() for each in items(tree.references().toSeq()))
+    return frozenset(_numbers(compiled("Columns").references(tree)))
+
+
+def _numbers(text: str) -> list[int]:
+    return [int(number) for number in text.split()]
 
 
 def column_names(count: int, prefix: str = "c") -> list[str]:
@@ -76,11 +80,27 @@ class Column(Expression):
 
     id: int
 
-    def __init__(self, java: Java, field: T.StructField) -> None:
-        super().__init__(java)
-        self.java_id = java.exprId()
-        self.kind, self.id, self.type = "AttributeReference", self.java_id.id(), field.dataType
+    def __init__(self, attributes: Java, position: int, column_id: int, field: T.StructField) -> None:
+        self._attributes, self._position = attributes, position
+        self.kind, self.id, self.type = "AttributeReference", column_id, field.dataType
         self.name, self.metadata = field.name, field.metadata
+
+    @cached_property
+    def java(self) -> Java:
+        """Most columns of a wide query are only passed on, and never need this py4j call."""
+        return self._attributes.apply(self._position)
+
+    @cached_property
+    def java_id(self) -> Java:
+        return self.java.exprId()
+
+    @cached_property
+    def type_text(self) -> str:
+        return self.type.simpleString()
+
+
+def _is_plain(column: Column) -> bool:
+    return "struct<" not in column.type_text and not is_collated(column.type)
 
 
 def function_of(measure: Expression) -> Expression:
@@ -101,7 +121,6 @@ class Catalyst:
         self.none, self.nil = self._option(None), self._to_seq([])
         self._new_id = self.expression_class("NamedExpression").newExprId
         package = "org.apache.spark.sql" if spark.version.startswith("3.") else "org.apache.spark.sql.classic"
-        self._dataset_of = self.java_class(f"{package}.Dataset").ofRows
         self._set_active = self.java_class(f"{package}.SparkSession").setActiveSession
 
     @staticmethod
@@ -118,22 +137,13 @@ class Catalyst:
             self._classes[name] = getattr(self.spark._jvm, name)
         return self._classes[name]
 
-    def compiled(self, name: str) -> Java:
-        """An instance of a class in `jvm/java/`, compiled with Janino, which Spark ships."""
-        if name not in self._classes:
-            compiler = self.java_class("org.codehaus.janino.SimpleCompiler")()
-            compiler.setParentClassLoader(self.session.getClass().getClassLoader())
-            compiler.cook((files("dagster_ips.jvm") / "java" / f"{name}.java").read_text())
-            self._classes[name] = compiler.getClassLoader().loadClass(name).newInstance()
-        return self._classes[name]
-
     def find(self, trees: Java, class_name: str) -> list[Java]:
         """The expressions of a class in a Scala sequence of plans or expressions."""
-        return list(self.compiled("Trees").find(trees, f"{_CATALYST}.expressions.{class_name}"))
+        return list(compiled("Trees").find(trees, f"{_CATALYST}.expressions.{class_name}"))
 
     def find_plans(self, plan: Java, class_name: str) -> list[Java]:
         """The plan's nodes of a class, those in subqueries too."""
-        return list(self.compiled("Trees").find(self.seq([plan]), f"{_CATALYST}.plans.logical.{class_name}"))
+        return list(compiled("Trees").find(self.seq([plan]), f"{_CATALYST}.plans.logical.{class_name}"))
 
     def with_new_seeds(self, plan: Java, random_functions: Sequence[Java]) -> Java:
         """Reseed these functions.
@@ -222,13 +232,26 @@ class Catalyst:
 
     def output_of(self, plan: Java) -> tuple[Column, ...]:
         fields = T.StructType.fromJson(json.loads(plan.schema().json())).fields
-        return tuple(map(Column, items(plan.output()), fields))
+        attributes = plan.output()
+        ids = _numbers(compiled("Columns").ids(attributes))
+        return tuple(Column(attributes, i, ids[i], field) for i, field in enumerate(fields))
+
+    def aliases_in(self, named: Java) -> dict[int, Expression]:
+        """For each alias in a Scala sequence of expressions, its column's id and what it computes."""
+        found = _numbers(compiled("Columns").aliases(named))
+        return {
+            column: Expression(named.apply(i).child())
+            for i, column in zip(found[::2], found[1::2], strict=True)
+        }
 
     def to_frame(self, plan: Java, expressions: Sequence[Expression]) -> DataFrame:
         """Evaluate the expressions over the plan, as a DataFrame whose columns are named by `column_names`.
 
         Collations are removed, so that comparing two of these rows compares their bytes.
         """
+        if all(isinstance(each, Column) and _is_plain(each) for each in expressions):
+            ids = " ".join(str(each.id) for each in expressions)
+            return self.as_frame(compiled("Columns").numbered(plan, ids))
         named = []
         for expression, name in zip(expressions, column_names(len(expressions)), strict=True):
             java = expression.java
@@ -240,12 +263,19 @@ class Catalyst:
         return self.as_frame(self.project(named, plan))
 
     def as_frame(self, plan: Java) -> DataFrame:
-        return DataFrame(self._dataset_of(self.session, plan), self.spark)
+        return as_frame(self.spark, plan)
 
     def to_plan(self, rows: DataFrame, output: Sequence[Column]) -> Java:
         """The rows as a plan with these output attributes, to replace the operator that has them."""
         plan, named = rows._jdf.queryExecution().analyzed(), []
-        for column, java, field in zip(output, items(plan.output()), rows.schema.fields, strict=True):
+        fields = rows.schema.fields
+        if all(
+            field.dataType.simpleString() == column.type_text and not column.metadata
+            for column, field in zip(output, fields, strict=True)
+        ):
+            labels = json.dumps([[column.id, column.name] for column in output])
+            return compiled("Columns").labelled(plan, labels)
+        for column, java, field in zip(output, items(plan.output()), fields, strict=True):
             if field.dataType.simpleString() != column.type.simpleString():
                 java = self.cast(java, column.java.dataType().asNullable())
             metadata = column.java.metadata() if column.metadata else None

@@ -18,6 +18,7 @@ from pyspark.sql import Column, DataFrame, functions as F
 from dagster_ips.iceberg.table import TableState
 from dagster_ips.jvm.catalyst import Catalyst
 from dagster_ips.spark import sql
+from dagster_ips.spark.java import compiled
 from dagster_ips.spark.session import is_connect
 
 _INEXACT_TYPES = ("float", "double", "uuid")
@@ -31,7 +32,7 @@ def with_exact_filters(rows: DataFrame, table: TableState) -> DataFrame:
     if is_connect(rows.sparkSession):
         return _with_hidden_columns(rows, table)
     catalyst = Catalyst.of(rows.sparkSession)
-    return catalyst.as_frame(catalyst.compiled("ExactScans").apply(rows._jdf.queryExecution().analyzed()))
+    return catalyst.as_frame(compiled("ExactScans").apply(rows._jdf.queryExecution().analyzed()))
 
 
 def _with_hidden_columns(rows: DataFrame, table: TableState) -> DataFrame:

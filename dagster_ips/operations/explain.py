@@ -15,6 +15,7 @@ from dagster_ips.batch.definition import Output
 from dagster_ips.batch.environment import Environment
 from dagster_ips.batch.verdict import verdict_for
 from dagster_ips.iceberg import cursor as cursors
+from dagster_ips.iceberg.costs import Costs
 from dagster_ips.iceberg.table import TableState
 from dagster_ips.operations.project import Asset, Defs, Key, Project
 from dagster_ips.operations.run_context import as_in_a_run
@@ -119,7 +120,7 @@ def _explain(
         if derivation.refusal:
             return "refused", derivation.refusal, "unknown" if verdict else None
         lines = [verdict.text] if verdict else []
-        lines.append(derivation.explain(queries))
+        lines.append(derivation.explain(queries, Costs.of(target).advice))
     if role := definition.strategy.state_role:
         lines.append(f"It remembers the feed's {role} in a state table.")
     result = "incremental" if derivation.plan else "declared" if derivation.is_trusted else "full"

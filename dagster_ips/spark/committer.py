@@ -62,18 +62,26 @@ class SparkCommitter:
             self._alter(table, f"DROP COLUMNS ({', '.join(map(sql.quote, p.drop_columns))})")
         for old, new in p.rename_columns.items():
             self._alter(table, f"RENAME COLUMN {sql.quote(old)} TO {sql.quote(new)}")
-        self._alter(table, f"SET {sql.table_properties(p.cursor.copy_for_properties(p.owner, p.snapshot))}")
+        properties = {**(p.properties or {}), **p.cursor.copy_for_properties(p.owner, p.snapshot)}
+        self._alter(table, f"SET {sql.table_properties(properties)}")
         if replaced := p.cursor.replaced_properties(table):
             self._alter(table, f"UNSET TBLPROPERTIES IF EXISTS ({', '.join(map(sql.text, replaced))})")
         self.drop_refs(table, [p.branch, *p.drop_branches])
 
     def commit_cursor_only(
-        self, table: TableState, owner: str, cursor: Cursor, drop_branches: Collection[str]
+        self,
+        table: TableState,
+        owner: str,
+        cursor: Cursor,
+        drop_branches: Collection[str],
+        properties: Mapping[str, str] | None = None,
     ) -> int:
         stage = StagingWriter(self.lake, self.spark, self, table, new_branch(owner, cursor.run_id), Tuning())
         try:
             staged, snapshot = stage.write(Edit(), owner, cursor)
-            self.publish(staged, Publication(owner, cursor, stage.branch, snapshot, drop_branches, (), {}))
+            self.publish(
+                staged, Publication(owner, cursor, stage.branch, snapshot, drop_branches, (), {}, properties)
+            )
         except Exception:
             stage.discard()
             raise

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pyspark.sql import DataFrame, functions as F, types as T
 
 from dagster_ips.spark import sql
+from dagster_ips.spark.local_rows import in_one_task_if_local, is_local, sums
 from dagster_ips.spark.packing import Packing
 from dagster_ips.spark.rows import MAX_NARROW_COLUMNS, materialize, union
 from dagster_ips.spark.session import core_count
@@ -68,6 +69,7 @@ class Delta:
         rows, copies = self.weighted(), f"count_if({WEIGHT} > 0)"
         if stored is not None:
             rows, copies = rows.unionByName(with_weight(stored, 0)), f"sum(IF({WEIGHT} < 0, -1, 1))"
+        rows = in_one_task_if_local(rows)
         labels = {field.name: field.dataType.json() for field in rows.schema.fields if field.name != WEIGHT}
         packing = Packing.by_label(labels) if len(labels) > MAX_NARROW_COLUMNS else None
         rows = _consolidate(packing.pack(rows, WEIGHT) if packing else rows, copies, sorts_maps).where(where)
@@ -82,8 +84,7 @@ class Delta:
     def net_or_none(self) -> tuple[Delta | None, int, int]:
         """The net change, or `None` if there is none, and its numbers of added and removed rows."""
         rows = self.consolidated(where=f"{WEIGHT} != 0", is_materialized=True)
-        sums = (f"coalesce(sum(greatest({sign}{WEIGHT}, 0)), 0)" for sign in "+-")
-        added, removed = rows.selectExpr(*sums).collect()[0]
+        added, removed = sums(rows, f"greatest({WEIGHT}, 0)", f"greatest(-{WEIGHT}, 0)")
         net = Delta.from_consolidated(rows)
         return (net if removed else Delta(net.added) if added else None), added, removed
 
@@ -95,7 +96,10 @@ class Delta:
         """
         if self.removed is None:
             return self.map(materialize)
-        rows = materialize(self.weighted().coalesce(_TASKS_PER_CORE * core_count(self.added.sparkSession)))
+        rows = self.weighted()
+        if not is_local(rows):
+            rows = rows.coalesce(_TASKS_PER_CORE * core_count(rows.sparkSession))
+        rows = materialize(rows)
         return Delta(*(rows.where(f"{WEIGHT} {sign} 0").drop(WEIGHT) for sign in "><"))
 
     def checksums(self, group: str) -> DataFrame:
@@ -157,5 +161,7 @@ def differing(consolidated: DataFrame) -> DataFrame:
 
 def repeat(consolidated: DataFrame, times: str) -> DataFrame:
     """Repeat each row `times` times, and drop the rows where that SQL expression is below 1."""
+    if is_local(consolidated) and sums(consolidated, f"{times} > 1") == [0]:  # An explode would take a job.
+        return consolidated.where(f"{times} > 0").drop(WEIGHT, ADDED_COPIES)
     copies = F.expr(f"explode(sequence(1L, {times}))").alias("_ips_copy")
     return consolidated.where(f"{times} > 0").select("*", copies).drop(WEIGHT, ADDED_COPIES, "_ips_copy")

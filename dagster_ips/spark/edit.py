@@ -9,6 +9,7 @@ from pyspark.sql import DataFrame
 
 from dagster_ips.spark.delta import ADDED_COPIES, WEIGHT, Delta, differing, repeat, with_weight
 from dagster_ips.spark.keys import KeySet, select_keys
+from dagster_ips.spark.local_rows import sums
 from dagster_ips.spark.row_counts import RowCounts
 from dagster_ips.spark.rows import union
 
@@ -93,10 +94,8 @@ def apply_change(
 def _differences(
     rows: DataFrame, old: DataFrame, keys: KeySet, columns: Sequence[str], where: str
 ) -> Edit | None:
-    sums = f"count_if({WEIGHT} < 0)", f"count_if({WEIGHT} > 0)", f"sum({ADDED_COPIES})", f"sum({WEIGHT})"
-    lost, gained, new_size, growth, lacking = rows.selectExpr(
-        *sums, f"count_if({ADDED_COPIES} < 0)"
-    ).collect()[0]
+    terms = f"{WEIGHT} < 0", f"{WEIGHT} > 0", ADDED_COPIES, WEIGHT, f"{ADDED_COPIES} < 0"
+    lost, gained, new_size, growth, lacking = sums(rows, *terms)
     if lacking:
         return None
     if not lost:

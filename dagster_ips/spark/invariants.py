@@ -10,6 +10,7 @@ from pyspark.sql import DataFrame, functions as F
 
 from dagster_ips.reasons import BrokenInvariant
 from dagster_ips.spark.delta import Delta
+from dagster_ips.spark.local_rows import in_one_task_if_local, is_local
 from dagster_ips.spark.rows import materialize
 
 REMOVED_ROW_NOT_STORED = "a removed row was not found among the stored rows"
@@ -31,7 +32,7 @@ class ChangedKeys:
         """Build from deltas that hold only the key columns. The keys are materialized."""
         flags = _ASKED | _ADDED, _ASKED | _REMOVED
         rows = _union((keys, flag) for each in changes for keys, flag in zip(each.sides, flags, strict=False))
-        return cls(materialize(rows if is_small else _by_key(rows)))
+        return cls(materialize(rows if is_small or is_local(rows) else _by_key(rows)))
 
     @classmethod
     def among(cls, keys: DataFrame, *, having_rows: DataFrame) -> ChangedKeys:
@@ -86,4 +87,4 @@ def _union(parts: Iterable[tuple[DataFrame, int]]) -> DataFrame:
 
 
 def _by_key(rows: DataFrame) -> DataFrame:
-    return rows.groupBy(*rows.columns[:-1]).agg(F.expr(f"bit_or({_FLAGS}) AS {_FLAGS}"))
+    return in_one_task_if_local(rows).groupBy(*rows.columns[:-1]).agg(F.expr(f"bit_or({_FLAGS}) AS {_FLAGS}"))

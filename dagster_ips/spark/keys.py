@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from typing import Any
 
-from pyspark.sql import DataFrame, Row, functions as F
+from pyspark.sql import DataFrame, functions as F
 
 from dagster_ips.iceberg.bounds import INTEGERS, TEMPORAL, can_prune
 from dagster_ips.iceberg.ranges import MICROS_PER_DAY, UNBOUNDED, ChangeRange, Interval, ascii_interval, union
 from dagster_ips.iceberg.table import TableState
-from dagster_ips.spark import sql
+from dagster_ips.spark import local_rows, sql
 from dagster_ips.spark.pruning import NO_FILTER, Filter, filter_for
 from dagster_ips.spark.tuning import Tuning
 from dagster_ips.spark.types import iceberg_type
@@ -114,7 +116,11 @@ class KeySet:
         return KeySet.of(self.rows.where(where), inside, self.width, self.tuning)
 
     def deduplicated(self) -> KeySet:
-        return self if self.is_distinct else replace(self, rows=self.rows.distinct())
+        return (
+            self
+            if self.is_distinct
+            else replace(self, rows=local_rows.in_one_task_if_local(self.rows).distinct())
+        )
 
     @property
     def with_join_hint(self) -> DataFrame:
@@ -200,31 +206,50 @@ def profile(
     measures = ["count(1) AS n", f"max({' + '.join(sizes)}) AS width"]
     measures += [f"count({name}) AS n{i}" for i, name in enumerate(names)]
     measures += [f"{end}({value}) AS {end}{i}" for i, value in values.items() for end in ("min", "max")]
-    # Strings come as bytes, as they may be long and need not be valid UTF-8.
-    collected = ["n", "width", *(f"n{i}" for i in range(len(types)))] + [
-        f"substring(CAST({end}{i} AS BINARY), 1, {_MAX_BOUND_BYTES}) AS {end}{i}"
-        if types[i] == "string"
-        else f"{end}{i}"
-        for i in values
-        for end in ("min", "max")
-    ]
-    for grouping in ([list(values.values())] if is_small else []) + [coarse, []]:
-        grouped = keys.groupBy(*(F.expr(group).alias(f"g{i}") for i, group in enumerate(grouping)))
-        measured = grouped.agg(*map(F.expr, measures)).selectExpr(*collected)
-        found = measured.coalesce(1).limit(tuning.max_key_groups + 1).collect()
-        if len(found) <= tuning.max_key_groups:
-            break
 
-    def span(group: Row, i: int) -> ChangeRange:
+    def bound(i: int, value: str) -> str:
+        """Strings come as bytes, as they may be long and need not be valid UTF-8."""
+        return f"substring(CAST({value} AS BINARY), 1, {_MAX_BOUND_BYTES})" if types[i] == "string" else value
+
+    ends = [(i, end) for i in values for end in ("min", "max")]
+    grouping: list[str] = []
+    if (local := local_rows.evaluated(keys, tuning.max_key_groups)) is not None:
+        present = (f"CAST({name} IS NOT NULL AS INT) AS n{i}" for i, name in enumerate(names))
+        bounds = (f"{bound(i, values[i])} AS {end}{i}" for i, end in ends)
+        found = _count_copies(
+            local.selectExpr(f"{' + '.join(sizes)} AS width", *present, *bounds), len(names)
+        )
+    else:
+        collected = ["n", "width", *(f"n{i}" for i in range(len(types)))]
+        collected += [f"{bound(i, f'{end}{i}')} AS {end}{i}" for i, end in ends]
+        rows = local_rows.in_one_task_if_local(keys)
+        for grouping in ([list(values.values())] if is_small else []) + [coarse, []]:
+            grouped = rows.groupBy(*(F.expr(group).alias(f"g{i}") for i, group in enumerate(grouping)))
+            measured = grouped.agg(*map(F.expr, measures)).selectExpr(*collected)
+            found = [row.asDict() for row in measured.coalesce(1).limit(tuning.max_key_groups + 1).collect()]
+            if len(found) <= tuning.max_key_groups:
+                break
+
+    def span(group: Mapping[str, Any], i: int) -> ChangeRange:
         if not group[f"n{i}"]:
             return ChangeRange(has_nulls=True)
-        ends = (group[f"min{i}"], group[f"max{i}"]) if i in values else (None, None)
-        return ChangeRange((_decoded(*ends) if types[i] == "string" else ends,), group[f"n{i}"] < group["n"])
+        pair = (group[f"min{i}"], group[f"max{i}"]) if i in values else (None, None)
+        return ChangeRange((_decoded(*pair) if types[i] == "string" else pair,), group[f"n{i}"] < group["n"])
 
     groups = [KeyGroup(row["n"], tuple(span(row, i) for i in range(len(types)))) for row in found if row["n"]]
     if integer is not None and grouping is coarse:
         groups = _clusters(groups, integer)
     return KeySet.of(keys, groups, max((row["width"] or 0 for row in found), default=0), tuning)
+
+
+def _count_copies(keys: DataFrame, columns: int) -> list[dict[str, Any]]:
+    """Group the statistics of single keys on the driver, with the counts that a Spark job would give."""
+    rows = (tuple(bytes(v) if isinstance(v, bytearray) else v for v in row) for row in keys.collect())
+    names, groups = keys.columns, []
+    for row, copies in Counter(rows).items():
+        group = dict(zip(names, row, strict=True))
+        groups.append({**group, "n": copies, **{f"n{i}": group[f"n{i}"] * copies for i in range(columns)}})
+    return groups
 
 
 def _clusters(groups: Sequence[KeyGroup], column: int) -> list[KeyGroup]:
@@ -253,7 +278,7 @@ def _size(column: str, type_name: str) -> str:
     return "16" if type_name.startswith("decimal") else "0"
 
 
-def _decoded(lower: bytes, upper: bytes) -> Interval:
+def _decoded(lower: Any, upper: Any) -> Interval:
     """Decode string bounds, which may be truncated or invalid UTF-8, to an interval that covers them."""
     first, last = (end.decode(errors="replace") for end in (lower, upper))
     last += "\ufffd" if len(upper) == _MAX_BOUND_BYTES else ""

@@ -178,6 +178,9 @@ def _safe_range(
         return None
     if type_name == "string" and any(field.type == "uuid" for field in fields):
         return None  # Iceberg orders UUIDs unlike the strings that Spark sees.
+    if type_name == "string" and len(values.intervals) > sql.MAX_IN_LIST:
+        # Strings have no widest gaps to keep, and comparing each row with many costs more than its scan.
+        values = values.at_most(1)
     if type_name == "string" and not is_exact:
         # A file's bounds are wrong past their ASCII prefix if it holds a string that is not valid UTF-8.
         return ChangeRange(tuple(ascii_interval(*span) for span in values.intervals), values.has_nulls)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import reduce
 
 from pyspark.sql import DataFrame, functions as F, types as T
 
-from dagster_ips.spark import sql
+from dagster_ips.spark import local_rows, sql
 from dagster_ips.spark.session import is_connect
 from dagster_ips.spark.tuning import Tuning
 
@@ -23,23 +24,37 @@ def union(frames: Iterable[DataFrame]) -> DataFrame:
 
 
 def materialize(rows: DataFrame, *, eager: bool = False, is_packed: bool = False) -> DataFrame:
-    """Checkpoint the rows locally.
+    """Compute the rows once: in the driver if they are few, and else as a local checkpoint.
 
-    Unlike `cache()`, this never recomputes them, which could give other values.
+    Unlike `cache()`, this never recomputes them, which could give other values. Over Spark Connect they are
+    computed when they are first read, unless `eager` is set.
 
     Pass `is_packed` for rows that have few columns, but are computed from many.
     """
-    settings = rows.sparkSession.conf
     is_wide = is_packed or len(rows.columns) > MAX_NARROW_COLUMNS
-    if settings.get(_CONSTRAINTS) != "true" or (not is_wide and is_connect(rows.sparkSession)):
-        return rows.localCheckpoint(eager=eager)
-    # A checkpoint keeps its plan's constraints. Deriving them takes time quadratic in the computed columns,
-    # and when Spark renumbers the columns for a union it leaves the constraints stale, and then fails.
+    if is_connect(rows.sparkSession):
+        with _without_constraints(rows) if is_wide else nullcontext():
+            return rows.localCheckpoint(eager=eager)
+    if (local := local_rows.evaluated(rows)) is not None:
+        return local
     if not is_wide:
         rows.inputFiles()  # Optimizes the plan now, while filters can still be inferred from constraints.
+    with _without_constraints(rows):
+        return local_rows.fetched(rows.localCheckpoint(eager=True))
+
+
+@contextmanager
+def _without_constraints(rows: DataFrame) -> Iterator[None]:
+    """A checkpoint keeps its plan's constraints. Deriving them takes time quadratic in the computed columns,
+    and when Spark renumbers the columns for a union it leaves the constraints stale, and then fails.
+    """
+    settings = rows.sparkSession.conf
+    if settings.get(_CONSTRAINTS) != "true":
+        yield
+        return
     settings.set(_CONSTRAINTS, "false")
     try:
-        return rows.localCheckpoint(eager=eager)
+        yield
     finally:
         settings.set(_CONSTRAINTS, "true")
 

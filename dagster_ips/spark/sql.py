@@ -11,7 +11,7 @@ from pyspark.sql import Column, functions as F, types as T
 from dagster_ips.iceberg.ranges import ChangeRange, to_python
 
 MAX_INTERVALS = 32
-_MAX_IN_LIST = 200  # Iceberg stops pruning by a longer IN list.
+MAX_IN_LIST = 200  # Iceberg stops pruning by a longer IN list.
 
 
 def quote(*parts: str) -> str:
@@ -71,7 +71,8 @@ def within(expression: str, type_name: str, values: ChangeRange) -> str:
     """A short condition that holds for every value in the range, and possibly for other values too."""
     terms = [f"{expression} IS NULL"] if values.has_nulls else []
     points = [literal(a, type_name) for a, b in values.intervals if a == b]
-    if MAX_INTERVALS < len(points) == len(values.intervals) <= _MAX_IN_LIST and None not in points:
+    most_comparisons = 1 if type_name == "string" else MAX_INTERVALS
+    if most_comparisons < len(points) == len(values.intervals) <= MAX_IN_LIST and None not in points:
         return any_of([*terms, f"{expression} IN ({', '.join(map(str, points))})"])
     return exactly_within(expression, type_name, values.at_most(MAX_INTERVALS))
 

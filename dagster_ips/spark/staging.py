@@ -18,6 +18,7 @@ from dagster_ips.iceberg.lake import Lake, redact
 from dagster_ips.iceberg.table import TableState
 from dagster_ips.spark import sql
 from dagster_ips.spark.edit import EVERY_ROW, FILE, POSITION, Edit, Removal
+from dagster_ips.spark.local_rows import is_local
 from dagster_ips.spark.schema_change import stored_schema
 from dagster_ips.spark.session import explain, refresh
 from dagster_ips.spark.tuning import Tuning
@@ -147,8 +148,13 @@ class StagingWriter:
         if not position_deletes.can_write(self.lake, self.target):  # The schema change may have ruled it out.
             return None
         max_files = self.tuning.max_position_delete_files
-        by_file = remove.located.coalesce(1).groupBy(FILE).agg(F.collect_list(POSITION))
-        positions = {row[0]: row[1] for row in by_file.limit(max_files + 1).collect()}
+        positions: dict[str, list[int]] = {}
+        if is_local(remove.located):
+            for file, position in remove.located.select(FILE, POSITION).collect():
+                positions.setdefault(file, []).append(position)
+        else:
+            by_file = remove.located.coalesce(1).groupBy(FILE).agg(F.collect_list(POSITION))
+            positions = {row[0]: row[1] for row in by_file.limit(max_files + 1).collect()}
         if not 0 < len(positions) <= max_files:
             return None
         return position_deletes.stage(self.lake, self.target, base, self.branch, positions)

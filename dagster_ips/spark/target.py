@@ -43,6 +43,8 @@ class Target:
 
     Their rows are read as rows of the target, but have NULL in `FILE` and `POSITION`.
     """
+    unwritten: DataFrame | None = None
+    """With no table, rows that stand for the stored ones."""
 
     @property
     def row_count(self) -> int:
@@ -121,7 +123,7 @@ class Target:
     @cached_property
     def _rows(self) -> DataFrame | None:
         if self.table is None or self.table.head is None:
-            return None
+            return self.unwritten
         location = f"_file AS {FILE}", f"_pos AS {POSITION}"
         can_locate = position_deletes.can_write(self.lake, self.table)
         return self.read(self.table, self.table.head, *(location if can_locate else ()))

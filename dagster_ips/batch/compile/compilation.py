@@ -74,7 +74,7 @@ def compile_batch(inputs: Inputs, output: Output, queries: QueryReader) -> Compi
     schema_obstacle = schema.resolve(queries.now.output) if isinstance(queries.now, ParsedQuery) else None
     if is_full:
         return Compiled(queries, derivation, schema, kept, {}, None)
-    if derivation.lacks_state and definition.is_partial:
+    if derivation.lacks_state and definition.is_partial and not (plan.query and plan.query.skips_state):
         raise FallbackError(_unfillable_state(definition, derivation))
     change = _change_to_stored_rows(inputs, derivation, kept)
     states = state_tables.at_cursor(env.lake, plan.cursor)

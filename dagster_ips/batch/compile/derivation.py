@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from pyspark.sql import types as T
@@ -51,14 +51,13 @@ class Derivation:
         """The table of each state stage."""
         return dict(zip(self.fingerprint.stages, self.fingerprint.state_tables, strict=True))
 
-    def explain(self, queries: QueryReader) -> str:
-        """What `dagster-ips explain` prints."""
+    def explain(self, queries: QueryReader, advice: Sequence[str] = ()) -> str:
+        """What `dagster-ips explain` prints. `advice` comes from the scans of a batch."""
         definition = queries.definition
         declared = definition.strategy.describe() if queries.is_declared else None
         if self.plan:
-            return explanation(
-                self.plan, queries.tables, self.state_tables, definition.lookups.keys(), declared
-            )
+            lookups, small = definition.lookups.keys(), queries.reader.env.tuning.small_table_rows
+            return explanation(self.plan, queries.tables, self.state_tables, lookups, declared, advice, small)
         if self.is_trusted:
             return f"{declared} calls the function on parts of the sources."
         return f"Each batch is a full refresh: {self.why_full(queries)}."
@@ -272,7 +271,7 @@ def _since(
         now.model_copy(update={"state_tables": names}) if fits else now,
         plan,
         change=change,
-        lacks_state=bool(plan.states) and not fits and (is_partial or not is_edited),
+        lacks_state=bool(plan.states) and not fits and (is_partial or recorded.skips_state or not is_edited),
     )
 
 

@@ -13,7 +13,9 @@ from dagster_ips.batch.capture.inputs import Inputs
 from dagster_ips.batch.compile.compilation import Compiled
 from dagster_ips.batch.compile.target_change import TargetChange
 from dagster_ips.batch.compute import row_audits
+from dagster_ips.batch.compute.cost_choice import CostChoice
 from dagster_ips.batch.compute.engine_setup import function_input, make_batch, tables_by_role
+from dagster_ips.batch.compute.metering import Meter
 from dagster_ips.batch.compute.stage_runner import StageRunner
 from dagster_ips.batch.compute.stored_rows import StoredRows
 from dagster_ips.batch.decide.decision import Mode, Plan
@@ -47,7 +49,10 @@ class Computed:
     """The results of the audits that took rows out of `edit`."""
     warnings: Sequence[str] = ()
     explanation: str | None = None
-    estimate: str | None = None
+    remark: str | None = None
+    """Why the batch did more than apply a change, if it did."""
+    meter: Meter | None = None
+    """Running since the computation began. `None` if the batch needs no Spark."""
 
     @classmethod
     def cursor_only(cls, plan: Plan) -> Computed:
@@ -57,7 +62,7 @@ class Computed:
 def compute(inputs: Inputs, output: Output, compiled: Compiled) -> Computed:
     """Raises `NeedsFallback` if the rows show that the batch cannot be incremental."""
     plan, derivation, schema = inputs.plan, compiled.derivation, compiled.schema
-    is_full = plan.mode is Mode.FULL
+    is_full, meter = plan.mode is Mode.FULL, Meter(inputs)
     was_compared = (
         not is_full and plan.cursor is not None and StoredRows(inputs, compiled).require_unchanged()
     )
@@ -74,13 +79,19 @@ def compute(inputs: Inputs, output: Output, compiled: Compiled) -> Computed:
     )
     function = function_input(inputs, batch, compiled.queries.function, schema.conform)
     stage_edits: Sequence[StateEdit] = ()
-    estimate = None
-    if derivation.plan:
-        stages = StageRunner(inputs, compiled, derivation.plan, function, is_exact=is_exact)
-        # An edit can leave the target's rows as they are, and still change those of a state table.
-        rebuilds_state = compiled.rebuilds_state or (was_compared and bool(derivation.plan.states))
+    remark, choice = None, derivation.plan and CostChoice(inputs, derivation.plan, is_exact)
+    # An edit can leave the target's rows as they are, and still change those of a state table.
+    rebuilds_state = compiled.rebuilds_state or bool(was_compared and choice and choice.plan.states)
+    if choice and not (is_full or plan.backfill) and inputs.has_work:
+        choice.require_incremental_is_cheaper(lacks_state=rebuilds_state)
+    if choice and choice.plan.states and (is_full or rebuilds_state) and not choice.needs_state:
+        query, choice = query.without_state(), None
+    if choice:
+        stages = StageRunner(inputs, compiled, function, choice)
         edit = stages.run(partial(_target_edit, plan, output), rebuilds_state=rebuilds_state)
-        stage_edits, estimate = stages.state_edits, stages.estimate_text
+        stage_edits, remark = stages.state_edits, stages.remark
+        if inputs.has_work and not (is_full or plan.backfill or rebuilds_state):
+            meter.estimate, meter.advice = choice.estimate, stages.advice
     elif is_full or plan.backfill or inputs.has_work:
         edit = _target_edit(plan, output, output.strategy.writer(batch, function))
     else:
@@ -110,8 +121,9 @@ def compute(inputs: Inputs, output: Output, compiled: Compiled) -> Computed:
         state_edits,
         audits,
         batch.warnings,
-        derivation.explain(compiled.queries),
-        estimate,
+        derivation.explain(compiled.queries, meter.advice),
+        remark,
+        meter,
     )
 
 

@@ -15,11 +15,13 @@ from dagster_ips.iceberg.extent import volume
 from dagster_ips.iceberg.table import TableState
 from dagster_ips.query.replay.evaluation import Version
 from dagster_ips.spark import sql
+from dagster_ips.spark.checksums import where_checksums_differ
 from dagster_ips.spark.delta import Delta
 from dagster_ips.spark.edit import Edit, without_location
 from dagster_ips.spark.tuning import Tuning
 
 _MAX_SMALL_FILES = 32
+_CHECKSUM_FACTOR = 5
 
 
 def _is_small(table: TableState, snapshot: int | None, tuning: Tuning, *, is_largest: bool) -> bool:
@@ -45,12 +47,31 @@ def rows_to_net(source: SourceInput) -> int:
     return sum(pair.before.rows + pair.after.rows for pair in replaced)
 
 
+def is_netted_by_checksum(source: SourceInput, tuning: Tuning) -> bool:
+    """Whether the rewritten rows are so many that two more scans of them cost less than shuffling them."""
+    return rows_to_net(source) > tuning.max_compared_rows * _CHECKSUM_FACTOR
+
+
+def deleted_rows(source: SourceInput) -> int:
+    """About how many rows the batch's delete files remove."""
+    before, after = (
+        sum(source.table.total(at, f"total-{kind}-deletes") for kind in ("position", "equality"))
+        for at in (source.span.from_snapshot, source.span.to_snapshot)
+    )
+    return abs(after - before)
+
+
 @dataclass
 class SourceTable:
     source: SourceInput
     tuning: Tuning
     estimate: Estimate
+    is_joined: bool
+    """Whether the query joins this source to another."""
+    scans: list[tuple[Bounds, int]] = field(default_factory=list)
+    """For each scan of unchanged rows, its filter and the rows in the files that it cannot skip."""
     _changes: dict[tuple[str, ...], Delta | None] = field(default_factory=dict)
+    _removed: int = 0
 
     @property
     def state(self) -> TableState:
@@ -67,8 +88,7 @@ class SourceTable:
         source = self.source
         if not source.is_full:
             source.note_scan(bounds)
-            found = source.with_retries(lambda: volume(source.manifests, source.span.to_snapshot, bounds))
-            self.estimate.scan(found.rows)
+            self.scans.append((bounds, self.rows_within(bounds)))
         return source.old if version is Version.OLD and source.changed_size else source.new
 
     def change(self, columns: Sequence[str]) -> Delta | None:
@@ -76,24 +96,46 @@ class SourceTable:
             self._changes[tuple(columns)] = self._read_change(columns)
         return self._changes.get(tuple(columns))
 
+    def unnetted_change(self, columns: Sequence[str]) -> Delta | None:
+        source = self.source
+        is_plain = source.files.has_copied_rows or source.span.definition.ignores_deletes
+        if is_plain or source.files.is_append_only or source.changed_size <= self.tuning.max_checkpoint_rows:
+            return self.change(columns)
+        return _select(source.changed_rows.raw, columns)
+
+    def rows_within(self, bounds: Bounds) -> int:
+        source = self.source
+        return source.with_retries(lambda: volume(source.manifests, source.span.to_snapshot, bounds)).rows
+
     def _read_change(self, columns: Sequence[str]) -> Delta | None:
         source, span = self.source, self.source.span
         before = self.state.total(span.from_snapshot, "total-records")
         if source.files.is_append_only or span.definition.ignores_deletes:
-            self.estimate.change(source.changed_size, 0, before)
-            return _select(source.change, columns)
+            added = _select(source.change, columns)
+            # A join reads its change several times, and Spark cannot broadcast what it has not measured.
+            return (
+                added.materialized()
+                if self.is_joined and source.changed_size <= self.tuning.small_batch_rows
+                else added
+            )
+        change = _select(source.changed_rows.raw, columns)
         if not source.changed_rows.needs_netting and self.size - before > self.tuning.small_batch_rows:
-            deleted = [
-                sum(self.state.total(at, f"total-{kind}-deletes") for kind in ("position", "equality"))
-                for at in (span.from_snapshot, span.to_snapshot)
-            ]
-            self.estimate.change(self.size - before, abs(deleted[1] - deleted[0]), before)
-            return _select(source.changed_rows.raw, columns)
+            self._count_removed(deleted_rows(source))
+            return change
+        if is_netted_by_checksum(source, self.tuning):
+            differing, count = where_checksums_differ(change)
+            self._count_removed(count // 2)
+            return differing and differing.net_or_none()[0]
         # Netted on these columns alone, so that an update of any other column causes no work.
-        self.estimate.scan(source.changed_size * (2 if source.changed_rows.needs_netting else 0.5))
-        net, added, removed = _select(source.changed_rows.raw, columns).net_or_none()
-        self.estimate.change(added, removed, before)
+        net, _, removed = change.net_or_none()
+        self._count_removed(removed)
         return net
+
+    def _count_removed(self, rows: int) -> None:
+        """A small table's rows may reach many more of the result. A join counts those where it must."""
+        if rows > self._removed:  # A self-join reads the change again.
+            self.estimate.replace((rows - self._removed) / max(self.estimate.source_rows, 1))
+            self._removed = rows
 
 
 @dataclass(frozen=True)
@@ -117,6 +159,12 @@ class UnchangedTable:
 
     def change(self, columns: Sequence[str]) -> Delta | None:
         return None
+
+    def unnetted_change(self, columns: Sequence[str]) -> Delta | None:
+        return self.change(columns)
+
+    def rows_within(self, bounds: Bounds) -> int:
+        return self.size
 
 
 @dataclass(frozen=True)

@@ -6,30 +6,30 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 
-from pyspark.sql import types as T
+from pyspark.sql import DataFrame, types as T
 
 from dagster_ips.batch.capture.inputs import Inputs
 from dagster_ips.batch.compile.compilation import Compiled
-from dagster_ips.batch.compute.query_tables import EditedTable, SourceTable, UnchangedTable, rows_to_net
-from dagster_ips.batch.decide.decision import Mode
+from dagster_ips.batch.compute.advice import advice
+from dagster_ips.batch.compute.cost_choice import CostChoice
+from dagster_ips.batch.compute.query_tables import EditedTable, SourceTable, UnchangedTable
+from dagster_ips.batch.decide.decision import FULL_REFRESH_TAG, Mode
 from dagster_ips.batch.state.state_tables import StateEdit
 from dagster_ips.engine.batch import Batch
-from dagster_ips.engine.cost import COMPUTE, Estimate
 from dagster_ips.engine.inputs.function_input import FunctionInput
 from dagster_ips.engine.inputs.replayed_input import ReplayedInput
-from dagster_ips.engine.strategies.auto import Auto
 from dagster_ips.engine.writers.base import Writer
 from dagster_ips.engine.writers.stage import StageWriter
-from dagster_ips.iceberg import schema
+from dagster_ips.errors import FallbackError
 from dagster_ips.iceberg.lake import redact
 from dagster_ips.iceberg.table import TableState
 from dagster_ips.jvm import java_errors
 from dagster_ips.jvm.catalyst import column_names
-from dagster_ips.query.plan.derived_plan import DerivedPlan
+from dagster_ips.query.plan.partials import measures_of
 from dagster_ips.query.plan.stages import Method, Stage
-from dagster_ips.query.read.operators import Grouped
+from dagster_ips.query.read.operators import Grouped, Join
 from dagster_ips.query.read.repeatability import has_unrepeatable_function
-from dagster_ips.query.replay.evaluation import Evaluation, Table
+from dagster_ips.query.replay.evaluation import Evaluation, Table, Version
 from dagster_ips.reasons import BrokenInvariant, Cause, NeedsFallback, Reason
 from dagster_ips.spark import session
 from dagster_ips.spark.edit import Edit
@@ -48,19 +48,17 @@ class StageRunner:
         self,
         inputs: Inputs,
         compiled: Compiled,
-        plan: DerivedPlan,
         function: FunctionInput,
-        *,
-        is_exact: bool,
+        choice: CostChoice,
     ) -> None:
-        """`is_exact` says that the stored rows are known to be just what the function gave."""
-        self._inputs, self._compiled, self._plan, self._function = inputs, compiled, plan, function
-        self._batch, self._definition, self._is_exact = function.batch, inputs.plan.definition, is_exact
+        self._inputs, self._compiled, self._plan, self._function = inputs, compiled, choice.plan, function
+        self._batch, self._definition, self._choice = function.batch, inputs.plan.definition, choice
         self._names = compiled.derivation.state_tables
         self._changed = {source.name for source in inputs.sources if source.changed_size}
         self._state_keys: dict[str, tuple[Sequence[int], KeySet]] = {}
         self.state_edits: list[StateEdit] = []
-        self.estimate_text: str | None = None
+        self.remark: str | None = None
+        """Why the batch did more than apply a change, if it did."""
 
     def run(self, edit_with: Callable[[Writer], Edit], *, rebuilds_state: bool) -> Edit:
         """The target's edit. `state_edits` then has those of the state tables.
@@ -79,17 +77,15 @@ class StageRunner:
         try:
             if is_full:
                 self._build_states()
+            elif rebuilds_state and self._must_keep_rows:
+                self._increment_states_from_sources()
             elif rebuilds_state:
                 return self._rebuild_states()  # That brings every row up to date, so it is any backfill too.
             else:
                 self._increment_states()
-            edit = edit_with(self._target_writer())
+            return edit_with(self._target_writer())
         except Exception as error:
             reason = self._explain_failure(error)
-        else:
-            if self._inputs.has_work and not (is_full or self._compiled.queries.is_declared):
-                self.estimate_text = self._estimate.text
-            return edit
         if not is_full:
             raise NeedsFallback(reason.cause, reason.text)
         self._batch.warnings.append(
@@ -100,7 +96,6 @@ class StageRunner:
         return edit_with(self._definition.strategy.writer(self._batch, self._function))
 
     def _build_states(self) -> None:
-        self._estimate.may_choose_full = False
         for stage in self._plan.states:
             # Computed once: the target must come from the very rows that are stored.
             rows = materialize(self._stage_writer(stage).all_rows(), eager=True)
@@ -108,7 +103,7 @@ class StageRunner:
 
     def _rebuild_states(self) -> Edit:
         self._build_states()
-        self.estimate_text = "the state tables were computed from the whole sources, this once"
+        self.remark = "the state tables were computed from the whole sources, this once"
         whole = self._target_writer().full_refresh()
         assert whole.add is not None
         return replace(self._stage_writer(self._plan.target).replace_all(whole.add), state=whole.state)
@@ -116,29 +111,56 @@ class StageRunner:
     def _keep_states(self) -> None:
         if self._plan.states and self._definition.is_partial:
             raise NeedsFallback(Cause.STATE_LOST, "a backfill cannot add older rows to the state tables")
-        self._estimate.may_choose_full = False
         for stage in self._plan.states:
             self._add_state(stage, self._stored(stage), Edit())
 
     def _increment_states(self) -> None:
-        for source in self._inputs.sources:  # Before any job, whose cost a full refresh would come on top of.
-            if source.name in self._plan.root.tables:
-                self._estimate.net(rows_to_net(source))
         for stage in self._plan.states:
             table = self._stored(stage)
             self._add_state(stage, table, self._stage_writer(stage, table).increment())
+
+    @property
+    def _must_keep_rows(self) -> bool:
+        """Whether an asset that kept no state, as it was always rebuilt, may now not be rebuilt."""
+        recorded = self._inputs.plan.query
+        return bool(recorded and recorded.skips_state) and not self._choice.may_rewrite
+
+    def _increment_states_from_sources(self) -> None:
+        """Compute each state table as of the cursor, and then apply the change as in any other batch."""
+        grouped = (node for node in self._plan.root.walk() if isinstance(node, Grouped))
+        if any(node.instability and not measures_of(node) for node in grouped):
+            raise FallbackError(
+                f"{self._definition.table}: it was rebuilt in each batch, as that was cheapest, and now has "
+                "rows that a rebuild would not keep, from another writer or a reset. Its query may break "
+                "ties differently each time, so the stored rows cannot be updated in place. Nothing was "
+                f"changed. Run with the tag {FULL_REFRESH_TAG}=true to replace them. To have such rows kept "
+                "from then on, use Auto(refresh='incremental')."
+            )
+        self.remark = "the state tables were computed from the whole sources, this once"
+        for stage in self._plan.states:
+            writer = self._stage_writer(stage)
+            old = materialize(writer.query.stored_form(self._evaluation.rows(stage.root, Version.OLD)))
+            batch = replace(writer.batch, target=replace(writer.batch.target, unwritten=old), is_exact=False)
+            self._add_state(stage, None, replace(writer, batch=batch).increment(), old)
 
     def _stored(self, stage: Stage) -> TableState | None:
         """A stage's state table. It is `None` only in the first batch of an asset that starts late."""
         return self._compiled.states.get(self._names[stage.name])
 
-    def _add_state(self, stage: Stage, table: TableState | None, edit: Edit) -> None:
-        """Record a state table's edit, and let the later stages read the table as edited."""
+    def _add_state(
+        self, stage: Stage, table: TableState | None, edit: Edit, unwritten: DataFrame | None = None
+    ) -> None:
+        """Record a state table's edit, and let the later stages read the table as edited.
+
+        With no `table`, the edit applies to the `unwritten` rows, or else to none.
+        """
         columns, reader, tuning = _state_columns(stage), self._inputs.reader, self._batch.tuning
         if edit.add is not None and not edit.is_materialized:  # Later stages must see the very rows stored.
             edit = replace(edit, add=materialize(edit.add), is_materialized=True)
         head = table.head if table else None
-        rows = conform(reader.at(table, head) if table else self._evaluation.no_rows(stage.root), columns)
+        rows = unwritten
+        if rows is None:
+            rows = conform(reader.at(table, head) if table else self._evaluation.no_rows(stage.root), columns)
         if edit.is_empty:
             self._tables[stage.name] = UnchangedTable(table, head, rows, tuning)
         else:
@@ -146,7 +168,9 @@ class StageRunner:
             self._changed.add(stage.name)
         if edit.keys:
             self._state_keys[stage.name] = list(stage.keys), edit.keys
-        if table is None:
+        if unwritten is not None:
+            edit = Edit(add=self._tables[stage.name].read(Version.NEW, {}), replaces_all=True)
+        elif table is None:
             edit = replace(edit, add=rows if edit.add is None else edit.add, replaces_all=True)
         self.state_edits.append(StateEdit(self._names[stage.name], columns, edit, table))
 
@@ -172,9 +196,9 @@ class StageRunner:
         return StageWriter(
             batch,
             query,
-            may_rewrite=self._may_rewrite,
-            has_changed_input=self._inputs.plan.cursor is None
-            or not stage.root.tables.isdisjoint(self._changed),
+            may_rewrite=self._choice.may_rewrite,
+            changed_tables=stage.root.tables & self._changed,
+            is_first_batch=self._inputs.plan.cursor is None,
             is_target=is_target,
             state_keys=self._state_keys if is_target else {},
         )
@@ -189,7 +213,7 @@ class StageRunner:
             isinstance(node, Grouped) and node.instability and node.tables and node.tables <= lookups
             for node in stage.root.walk()
         )
-        is_exact = self._is_exact and not (is_partial or has_changed_lookup)
+        is_exact = self._choice.is_exact and not (is_partial or has_changed_lookup)
         if stage.method is Method.DECLARED and (stage.root.volatile or stage.unrepeatable):
             is_exact = False  # A removed row may get another version than the one that it was stored with.
         volatile = batch.volatile_columns if stage.method is Method.DECLARED else frozenset()
@@ -203,42 +227,18 @@ class StageRunner:
             volatile_columns=volatile,
         )
 
-    @cached_property
-    def _may_rewrite(self) -> bool:
-        """Whether computing every row again would change none but those of the batch.
-
-        Only then may cost decide how many rows are computed. Otherwise a rebuild would lose rows or columns
-        that others wrote, apply a changed lookup to old rows, or give them new load times and random values.
-        """
-        target = self._inputs.plan.target
-        stored = {name.lower() for name in schema.columns(target.fields)} if target else set()
-        return (
-            self._is_exact
-            and stored <= {name.lower() for name in self._plan.output.columns}
-            and not (
-                self._definition.is_partial or self._batch.has_changed_lookup or self._plan.root.volatile
-            )
-        )
-
-    @cached_property
-    def _estimate(self) -> Estimate:
-        inputs, definition = self._inputs, self._definition
-        sizes = [s.table.total(s.span.to_snapshot, "total-records") for s in inputs.sources]
-        sizes += [table.total(table.head, "total-records") for table in inputs.lookup_tables.values()]
-        states = filter(None, map(self._stored, self._plan.states))
-        return Estimate(
-            source_rows=sum(sizes),
-            stored_rows=self._batch.target.row_count + sum(t.total(t.head, "total-records") for t in states),
-            may_choose_full=definition.strategy == Auto()
-            and definition.fallback != "fail"
-            and self._may_rewrite,
-            slack=COMPUTE * self._batch.tuning.small_batch_rows,
-        )
+    @property
+    def advice(self) -> list[str]:
+        return advice(table for table in self._tables.values() if isinstance(table, SourceTable))
 
     @cached_property
     def _tables(self) -> dict[str, Table]:
         inputs, tuning = self._inputs, self._batch.tuning
-        tables: dict[str, Table] = {s.name: SourceTable(s, tuning, self._estimate) for s in inputs.sources}
+        joins = (node.tables for node in self._plan.root.walk() if isinstance(node, Join))
+        joined = {name for names in joins if len(names - inputs.lookup_tables.keys()) > 1 for name in names}
+        tables: dict[str, Table] = {
+            s.name: SourceTable(s, tuning, self._choice.estimate, s.name in joined) for s in inputs.sources
+        }
         for name, rows in inputs.lookups.items():
             at = inputs.lookup_positions[name].snapshot
             tables[name] = UnchangedTable(inputs.lookup_tables[name], at, rows, tuning)
@@ -246,7 +246,12 @@ class StageRunner:
 
     @cached_property
     def _evaluation(self) -> Evaluation:
-        return Evaluation(self._tables, self._batch.tuning, is_small_batch=self._batch.is_small)
+        return Evaluation(
+            self._tables,
+            self._batch.tuning,
+            self._choice.estimate.replace,
+            is_small_batch=self._batch.is_small,
+        )
 
     def _explain_failure(self, error: Exception) -> Reason:
         """Why the stages failed. Raises the error again if the function would not do any better."""

@@ -34,6 +34,8 @@ def count_batch(
     written, rows_after = table.total(snapshot, "added-records"), table.row_count(snapshot) or 0
     rows_before = (old.row_count(old.head) or 0) if old else 0
     is_rewrite = edit.replaces_all or edit.remove is EVERY_ROW
+    if is_rewrite and not output.partition_expr:
+        return RowCounts(added=written, removed=rows_before), None
     changed, keys = edit.changed_rows, edit.remove.columns if edit.remove else ()
     if changed is not None and not is_rewrite and edit.add_count is not None and edit.is_materialized:
         removed = edit.remove.count if edit.remove else 0

@@ -10,6 +10,7 @@ from pyspark.sql import DataFrame
 
 from dagster_ips.batch import pins
 from dagster_ips.batch.capture.inputs import Function, Inputs
+from dagster_ips.batch.compile.target_change import TargetChange
 from dagster_ips.batch.compute.computation import Computed
 from dagster_ips.batch.decide.decision import Mode
 from dagster_ips.batch.definition import Output
@@ -21,7 +22,9 @@ from dagster_ips.errors import ConflictError, StrategyError
 from dagster_ips.fault_points import FaultPoint, reach
 from dagster_ips.iceberg import refs
 from dagster_ips.iceberg.commits import CatalogCommitter, Publication
+from dagster_ips.iceberg.costs import Cost
 from dagster_ips.iceberg.cursor import Cursor, StatePosition
+from dagster_ips.iceberg.same_files import has_same_files
 from dagster_ips.iceberg.table import TableState
 from dagster_ips.phases import Phase
 from dagster_ips.query.calls import Scope
@@ -54,7 +57,8 @@ def execute(inputs: Inputs, output: Output, computed: Computed) -> Outcome:
     return replace(
         outcome,
         explanation=computed.explanation,
-        estimate=computed.estimate,
+        remark=computed.remark,
+        advice=computed.meter.advice if computed.meter else (),
         audits=(*computed.audits, *outcome.audits),
         warnings=tuple(dict.fromkeys(computed.warnings)),
     )
@@ -98,9 +102,18 @@ def _publish(inputs: Inputs, output: Output, computed: Computed, target: TableSt
     reach(FaultPoint.COMPUTED)
     with env.stopwatch.timing(Phase.WRITE):
         cursor = cursor.model_copy(update={"states": _write_states(inputs, computed, target, cursor)})
+
+    def publish_cursor_alone(
+        table: TableState, branches: list[str], audits: tuple[AuditResult, ...] = ()
+    ) -> Outcome:
+        cost, properties = _measured(computed)
+        snapshot = advance_cursor(
+            env, definition, plan.sources, table, cursor, drop_branches=branches, properties=properties
+        )
+        return _reloaded(inputs, Outcome(plan, table, snapshot, cursor, readings, audits=audits, cost=cost))
+
     if change is None or edit.is_empty:
-        snapshot = advance_cursor(env, definition, plan.sources, target, cursor, drop_branches=stale)
-        return _reloaded(inputs, Outcome(plan, target, snapshot, cursor, readings))
+        return publish_cursor_alone(target, stale)
 
     branch, committer = (
         refs.new_branch(owner, env.run_id),
@@ -123,9 +136,14 @@ def _publish(inputs: Inputs, output: Output, computed: Computed, target: TableSt
             version = snapshot if plan.target and plan.target.schema_id != target.schema_id else None
             results = (*computed.audits, *audits)
             raise AuditError(env.lake.name, definition.table, branch, results, by_value, version)
-        outcome = Outcome(plan, staged, snapshot, cursor, readings, written, counts, by_value, audits)
+        if _changes_nothing(inputs, edit, change, staged, snapshot):
+            return publish_cursor_alone(staged, [branch, *stale], audits)
+        cost, properties = _measured(computed)
+        outcome = Outcome(
+            plan, staged, snapshot, cursor, readings, written, counts, by_value, audits, cost=cost
+        )
         publication = Publication(
-            owner, cursor, branch, snapshot, stale, change.drop_columns, change.rename_columns
+            owner, cursor, branch, snapshot, stale, change.drop_columns, change.rename_columns, properties
         )
         advance_cursor(env, definition, plan.sources, staged, cursor, publication)
     except AuditError:
@@ -134,6 +152,25 @@ def _publish(inputs: Inputs, output: Output, computed: Computed, target: TableSt
         stage.discard()
         raise
     return _reloaded(inputs, outcome) if change.drop_columns else outcome
+
+
+def _measured(computed: Computed) -> tuple[Cost | None, dict[str, str]]:
+    """The batch's cost, and the table properties that record it."""
+    if computed.meter is None:
+        return None, {}
+    cost, costs = computed.meter.stop()
+    return cost, costs.as_properties()
+
+
+def _changes_nothing(
+    inputs: Inputs, edit: Edit, change: TargetChange, staged: TableState, snapshot: int
+) -> bool:
+    """Whether a full refresh wrote the stored files again. Left unpublished, it causes no work downstream."""
+    plan = inputs.plan
+    if not (edit.replaces_all and plan.cursor and plan.is_exact and staged.head is not None):
+        return False
+    is_altered = change.schema_change.clauses or change.drop_columns
+    return not is_altered and has_same_files(staged, staged.head, snapshot)
 
 
 def _write_states(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from dagster_ips.batch import pins
 from dagster_ips.batch.decide.pending import SourceSpan
@@ -28,8 +28,12 @@ def advance_cursor(
     staged: Publication | None = None,
     *,
     drop_branches: Collection[str] = (),
+    properties: Mapping[str, str] | None = None,
 ) -> int:
-    """Returns the snapshot that holds the cursor. Raises `ConflictError` if the target has moved."""
+    """Returns the snapshot that holds the cursor. Raises `ConflictError` if the target has moved.
+
+    With nothing `staged`, the cursor's own commit drops `drop_branches` and sets `properties`.
+    """
     reach(FaultPoint.STAGED)
     with env.stopwatch.timing(Phase.PUBLISH):
         # Before pinning: if only Spark can commit, this starts the session that the pins need too.
@@ -41,7 +45,9 @@ def advance_cursor(
             committer.publish(target, staged)
             snapshot = staged.snapshot
         else:
-            snapshot = committer.commit_cursor_only(target, definition.owner, cursor, drop_branches)
+            snapshot = committer.commit_cursor_only(
+                target, definition.owner, cursor, drop_branches, properties
+            )
     reach(FaultPoint.PUBLISHED)
     return snapshot
 

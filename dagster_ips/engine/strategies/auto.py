@@ -17,9 +17,10 @@ class Auto(Strategy):
     A query that cannot be proved incremental gets a full refresh, with the reason. `explain` shows the plan.
 
     Args:
-        refresh: With `"cheapest"`, each batch is incremental or full, whichever is estimated to cost less.
-            With `"incremental"` it is never full for its cost. With `"full"` every batch that has changes is
-            a full refresh, and the asset keeps no state tables. Changing this rebuilds nothing by itself.
+        refresh: With `"cheapest"`, each batch is incremental or full, whichever costs this asset less. Small
+            tables are rebuilt. With `"incremental"` a batch is never full for its cost. With `"full"` every
+            batch that has changes is a full refresh, and the asset keeps no state tables. Changing this
+            rebuilds nothing by itself.
 
     Raises:
         DefinitionError: If `refresh` is none of these, if it is `"full"` for a target that may not be

@@ -15,6 +15,7 @@ from dagster_ips.spark.delta import WEIGHT, Delta, with_weight
 from dagster_ips.spark.edit import Edit, Removal, combine, replace_keys, without_location
 from dagster_ips.spark.invariants import REMOVED_ROW_NOT_STORED, ChangedKeys
 from dagster_ips.spark.keys import select_keys
+from dagster_ips.spark.local_rows import is_local, sums
 from dagster_ips.spark.packing import Packing
 from dagster_ips.spark.row_counts import RowCounts
 from dagster_ips.spark.rows import MAX_NARROW_COLUMNS, coalesce_if_small, materialize
@@ -85,18 +86,17 @@ class AggregateWriter(Writer):
         rows = partials.unionByName(with_weight(stored, _STORED))
         merged = materialize(self._merged(batch, rows, keys.count))
         is_written = "_ips_is_exact AND _ips_differs"
-        sums = (
-            "count_if(NOT _ips_is_exact)",
-            f"count_if({is_written})",
-            f"sum(IF({is_written}, _ips_stored, 0))",
-            "sum(_ips_stored)",
-            "count_if(_ips_is_gone)",
-            f"count_if({is_written} AND _ips_stored > 0 AND NOT _ips_is_gone)",
-            "count_if(_ips_has_removed AND _ips_stored = 0)",
-            "count_if(_ips_is_negative)",
+        inexact, written, replaced, found, gone, updated, missing, negative = sums(
+            merged if is_local(merged) else coalesce_if_small(merged, keys.count, batch.tuning),
+            "NOT _ips_is_exact",
+            is_written,
+            f"IF({is_written}, _ips_stored, 0)",
+            "_ips_stored",
+            "_ips_is_gone",
+            f"{is_written} AND _ips_stored > 0 AND NOT _ips_is_gone",
+            "_ips_has_removed AND _ips_stored = 0",
+            "_ips_is_negative",
         )
-        totals = coalesce_if_small(merged, keys.count, batch.tuning).selectExpr(*sums)
-        inexact, written, replaced, found, gone, updated, missing, negative = totals.collect()[0]
         if batch.is_exact and missing:
             raise BrokenInvariant(REMOVED_ROW_NOT_STORED)
         if batch.is_exact and negative:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 
@@ -12,6 +12,7 @@ from dagster_ips.engine.grains import Grains
 from dagster_ips.engine.inputs.replayed_input import ReplayedInput, unknown_keys
 from dagster_ips.engine.writers.aggregates import AggregateWriter
 from dagster_ips.engine.writers.base import Writer
+from dagster_ips.engine.writers.joins import JoinWriter
 from dagster_ips.engine.writers.keys import KeysWriter, replace_recomputed
 from dagster_ips.engine.writers.latest import LatestWriter
 from dagster_ips.engine.writers.ranges import RangeWriter
@@ -22,6 +23,7 @@ from dagster_ips.query.plan.stages import Method, Stage
 from dagster_ips.query.read.builder import is_key_type
 from dagster_ips.query.read.operators import Join, RowWise, Scan
 from dagster_ips.query.read.repeatability import is_change_exact
+from dagster_ips.query.replay.affected_rows import JoinChain
 from dagster_ips.query.replay.restriction import Restriction
 from dagster_ips.reasons import BrokenInvariant, Cause, NeedsFallback
 from dagster_ips.spark import sql
@@ -29,6 +31,7 @@ from dagster_ips.spark.delta import Delta
 from dagster_ips.spark.edit import Edit, apply_change, replace_keys
 from dagster_ips.spark.invariants import REMOVED_ROW_NOT_STORED, ChangedKeys
 from dagster_ips.spark.keys import KeySet, key_names, profile, select_keys
+from dagster_ips.spark.local_rows import is_local, sums
 from dagster_ips.spark.partitions import Partitions
 from dagster_ips.spark.rows import materialize, union
 from dagster_ips.spark.types import has_floats, iceberg_type, is_nested
@@ -43,7 +46,9 @@ class StageWriter(Writer):
     query: ReplayedInput
     may_rewrite: bool
     """Whether computing a row that has not changed would give the stored row again."""
-    has_changed_input: bool = True
+    changed_tables: Set[str]
+    """Those of the stage's sources and state tables that the batch changes."""
+    is_first_batch: bool = False
     is_target: bool = False
     state_keys: Mapping[str, tuple[Sequence[int], KeySet]] = field(default_factory=dict)
     """For state tables that this batch edits: the positions of their keys, and the keys that changed."""
@@ -64,9 +69,12 @@ class StageWriter(Writer):
     def increment(self) -> Edit:
         stage = self.stage
         if stage.method is Method.FINISH:
-            return self.replace_all(self.query.rows()) if self.has_changed_input else Edit()
+            is_due = self.is_first_batch or self.changed_tables
+            return self.replace_all(self.query.rows()) if is_due else Edit()
         if self.query.has_unknown_removals:
             return self._with_unknown_removals()
+        if edit := self._by_affected_keys():
+            return edit
         if (change := self.query.input_change) is None:
             return Edit()
         if stage.method is Method.APPLY:
@@ -76,6 +84,12 @@ class StageWriter(Writer):
         if stage.method is Method.RECOMPUTE or not can_combine:
             return self._recompute(change, stage.keys)
         return self._merge() if stage.method is Method.MERGE else self._latest()
+
+    def _by_affected_keys(self) -> Edit | None:
+        if self.stage.method is not Method.APPLY or not self.may_rewrite:
+            return None
+        chain = JoinChain.below(self.stage.root, self.query.evaluation)
+        return JoinWriter(self.batch, self.query, chain).increment(self.changed_tables) if chain else None
 
     def _with_unknown_removals(self) -> Edit:
         """The removed rows cannot be computed as they were stored, so their keys are recomputed."""
@@ -102,7 +116,7 @@ class StageWriter(Writer):
         return [self.query.names[i] for i in positions]
 
     def _key_set(self, keys: DataFrame, columns: Sequence[str]) -> KeySet:
-        keys = materialize(keys if self.batch.is_small else keys.distinct())
+        keys = materialize(keys if self.batch.is_small or is_local(keys) else keys.distinct())
         return self.batch.profile_keys(keys, columns, reads_sources=True)
 
     def _latest(self) -> Edit:
@@ -206,7 +220,7 @@ class StageWriter(Writer):
                 rows = self.query.stored_form(change.added)
                 return Edit(add=rows, add_count=self.batch.changed_size, is_materialized=False)
             added = materialize(self.query.stored_form(change.added))
-            count = added.count()
+            (count,) = sums(added, "1")
             return Edit(add=added, add_count=count) if count else Edit()
         root, positions = self.stage.root, self._key_positions
         if self.batch.is_partial and not change.removed.isEmpty():

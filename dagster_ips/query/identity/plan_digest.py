@@ -11,6 +11,7 @@ from dagster_ips.iceberg.schema import digest
 from dagster_ips.jvm.catalyst import Catalyst, Java
 from dagster_ips.query.identity.code_digest import Depth, code_digest
 from dagster_ips.query.read.operators import Operator
+from dagster_ips.spark.java import compiled
 
 
 def query_digest(root: Operator) -> str:
@@ -26,7 +27,7 @@ def jvm_functions(root: Operator) -> list[Java]:
 def expressions_text(catalyst: Catalyst, node: Java) -> list[object]:
     """The digest of each of a plan node's expressions, or the position of the input that it passes on."""
     expressions = node.expressions()
-    lines = catalyst.compiled("Trees").digests(expressions, node.allAttributes().attrs()).splitlines()
+    lines = compiled("Trees").digests(expressions, node.allAttributes().attrs()).splitlines()
     texts: list[object] = [int(line) if line.isdigit() else line for line in lines]
     udfs = catalyst.find(expressions, "PythonFuncExpression")
     return [*texts, *(_python_code(catalyst, udf.func()) for udf in udfs)]

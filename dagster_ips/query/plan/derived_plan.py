@@ -8,7 +8,7 @@ from pyspark.sql import DataFrame
 
 from dagster_ips.iceberg.schema import digest
 from dagster_ips.query.plan.stages import Stage
-from dagster_ips.query.read.operators import GroupedMap, Opaque, Operator, Scan
+from dagster_ips.query.read.operators import Grouped, GroupedMap, Join, Opaque, Operator, Scan
 from dagster_ips.query.read.repeatability import shares_a_seed
 from dagster_ips.query.read.volatility import require_volatile_only_as_output
 from dagster_ips.reasons import NeverIncremental, NotIncremental
@@ -48,6 +48,11 @@ class DerivedPlan:
         Plans of one function with the same list can share state.
         """
         return [(stage.method, [column.name for column in stage.root.output]) for stage in self.states]
+
+    @property
+    def only_maps_rows(self) -> bool:
+        """Whether each row of the target comes from one source row, so that an append is only written."""
+        return not any(isinstance(node, Grouped | Join) for node in self.root.walk())
 
     @property
     def must_replay(self) -> bool:

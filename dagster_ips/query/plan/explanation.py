@@ -37,11 +37,16 @@ def explanation(
     states: Mapping[str, str],
     lookups: Collection[str],
     declared: str | None,
+    measured_advice: Sequence[str],
+    small_table_rows: int,
 ) -> str:
-    """`states` has the table of each state stage, and `declared` describes any declared strategy."""
+    """`states` has the table of each state stage, and `declared` describes any declared strategy.
+
+    Advice is given only if a table has more than `small_table_rows`, and `measured_advice` comes first.
+    """
     names = {**{name: table.name for name, table in tables.items()}, **states}
     lines: list[str] = []
-    advice: list[str] = []
+    advice = list(measured_advice)
     for stage in plan.stages:
         is_target = stage is plan.target
         columns = (
@@ -53,35 +58,28 @@ def explanation(
         lines.append(f"  {_method(stage, columns, declared)}")
         lines += (f"    {line}" for line in _tree(stage.root, stage, names, lookups))
         advice += _advice(stage)
-    reads = []
-    for table, filtered in dict.fromkeys(read for stage in plan.stages for read in _keyed_reads(stage)):
-        if table not in tables:
-            continue
-        if filtered is None:
-            reads.append(f"{names[table]}: some changes scan the whole table, as no key can filter it")
-            continue
-        column, field = ".".join(filtered.path), tables[table].fields.get(filtered.path)
-        if field is None or not can_prune(field.type):
-            reads.append(f"{names[table]} by {column}: scans the whole table, as that type skips no files")
-        elif _is_laid_out_by(tables[table], filtered.path):
-            reads.append(f"{names[table]} by {column}: skips files, as it is partitioned or sorted by that")
-        else:
-            reads.append(f"{names[table]} by {column}: skips files, where their bounds allow")
-            advice.append(f"If {names[table]} is large, partition or sort it by {column}.")
-    lines += ["Reads of unchanged rows", *(f"  {line}" for line in reads or ["None"])]
+    lines += ["Reads of unchanged rows", *(f"  {line}" for line in _reads(plan, tables) or ["None"])]
     if not declared and (equivalent := _equivalent_strategy(plan, lookups)):
         lines.append(f"Where the query cannot be read, as over Spark Connect, declare {equivalent}.")
-    if advice:
+    if advice and any(t.total(t.head, "total-records") > small_table_rows for t in tables.values()):
         lines += ["To make it cheaper", *(f"  {line}" for line in dict.fromkeys(advice))]
     return "\n".join(lines)
 
 
-def _is_laid_out_by(table: TableState, path: tuple[str, ...]) -> bool:
-    orders = table.metadata.get("sort-orders") or ()
-    order: list[dict[str, object]] = next(
-        (o["fields"] for o in orders if o["order-id"] == table.metadata.get("default-sort-order-id")), []
-    )
-    return any(part.get("source-id") == table.fields[path].id for part in (*table.spec, *order[:1]))
+def _reads(plan: DerivedPlan, tables: Mapping[str, TableState]) -> list[str]:
+    """For each table whose unchanged rows may be read, the columns by which those reads skip files."""
+    filters: dict[str, dict[str | None, None]] = {}
+    for name, filtered in (read for stage in plan.stages for read in _keyed_reads(stage)):
+        if table := tables.get(name):
+            field = filtered and table.fields.get(filtered.path)
+            column = ".".join(filtered.path) if filtered and field and can_prune(field.type) else None
+            filters.setdefault(table.name, {})[column] = None
+    lines = []
+    for name, columns in filters.items():
+        named = ", ".join(filter(None, columns))
+        line = f"{name} by {named}: skips files, where their bounds allow"
+        lines.append(line if named else f"{name}: scans the whole table, as no key can skip its files")
+    return lines
 
 
 def _method(stage: Stage, columns: Sequence[str], declared: str | None) -> str:

@@ -39,8 +39,7 @@ def scanned_columns(
     widen the filter by the window's frame.
     """
     if isinstance(node, Scan):
-        names = {column.id: name for column, name in zip(node.output, node.columns, strict=True)}
-        filtered = column_expression(expression, names)
+        filtered = column_expression(expression, node.names)
         return [(node.table, filtered)] if filtered else []
     return [
         found

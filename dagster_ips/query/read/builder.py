@@ -85,9 +85,7 @@ def _classify(
 ) -> tuple[type[Operator], dict[str, Any], object]:
     """The operator's class, its own fields, and any other setting that affects its result."""
     if name == "Project":
-        named = map(Expression, items(java.projectList()))
-        aliases = {each.java.exprId().id(): each.children[0] for each in named if each.kind == "Alias"}
-        return RowWise, {"definitions": aliases}, None
+        return RowWise, {"definitions": catalyst.aliases_in(java.projectList())}, None
     if name == "Filter" or name in ORDERING:
         return RowWise, {}, name == "Sort" and getattr(java, "global")()
     if name == "Generate" and java.generator().nodeName() in _BUILT_IN_GENERATORS:

@@ -9,6 +9,7 @@ from functools import cached_property
 from pyspark.sql import functions as F
 
 from dagster_ips.jvm.catalyst import Catalyst, Column, Expression, Java, references_of
+from dagster_ips.spark.java import compiled
 from dagster_ips.spark.types import content_order, has_floats
 
 Keys = tuple[Expression, ...]
@@ -86,6 +87,11 @@ class Scan(Operator):
     table: str
     columns: tuple[str, ...]
 
+    @property
+    def names(self) -> dict[int, str]:
+        """By id, each column's name in the table."""
+        return {column.id: name for column, name in zip(self.output, self.columns, strict=True)}
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Constant(Operator):
@@ -130,7 +136,7 @@ class RowWise(Operator):
         if expression.id is not None or pushed is expression:
             return pushed
         # A chain of projections that each use a column twice would double the expression at every step.
-        size = self.catalyst.compiled("Trees").size(pushed.java, _MAX_PUSHED_NODES)
+        size = compiled("Trees").size(pushed.java, _MAX_PUSHED_NODES)
         return pushed if size < _MAX_PUSHED_NODES else None
 
     def replay(self, inputs: Sequence[Java]) -> Java:

@@ -14,6 +14,7 @@ from pyspark.sql import DataFrame
 
 from dagster_ips.jvm.catalyst import Catalyst, Java, items
 from dagster_ips.reasons import NotIncremental
+from dagster_ips.spark.java import compiled
 from dagster_ips.spark.time_zone import EXCLUDED_RULES
 
 _OPTIMIZER = "org.apache.spark.sql.catalyst.optimizer"
@@ -81,7 +82,7 @@ def optimize(catalyst: Catalyst, rows: DataFrame) -> Java:
         if catalyst.contains(plan, "CURRENT_LIKE"):
             raise NotIncremental("it reads a property of the session, such as current_user()")
     for max_passes, rules in _batches(catalyst, catalyst.spark.conf.get(EXCLUDED_RULES)):
-        plan = catalyst.compiled("Trees").applyRules(plan, rules, max_passes)
+        plan = compiled("Trees").applyRules(plan, rules, max_passes)
     if stand_ins:
         plan = plan.transformAllExpressionsWithSubqueries(catalyst.rule({v: k for k, v in stand_ins.items()}))
     plan = _with_field_names_of(catalyst, rows, plan)

@@ -22,6 +22,7 @@ from dagster_ips.spark.rows import materialize, union
 
 _VERSIONS = Version.NEW, Version.OLD
 """Added rows join the new version of the other side, and removed rows the old one."""
+_SHARE_WORTH_COUNTING = 0.1
 
 
 def change_of(evaluation: Evaluation, node: Operator) -> Delta | None:
@@ -126,6 +127,14 @@ def _keys_of(
     return evaluation.values(node, [rows], keys)
 
 
+def _count_reach(evaluation: Evaluation, rows: DataFrame, node: Operator) -> None:
+    """Count the rows that a small table's change reaches, from the key columns, before joining them."""
+    if evaluation.size(node) > evaluation.tuning.large_target_rows:
+        evaluation.count_replaced(
+            rows.count() // 2, node
+        )  # Joining a row costs half as much as replacing it.
+
+
 def _join_change(evaluation: Evaluation, join: Join, changes: list[Delta | None]) -> Delta | None:
     """Join the outer side's change to the inner side, and the inner side's change to unchanged outer rows."""
     outer, inner = join.outer_side, 1 - join.outer_side
@@ -160,6 +169,8 @@ def _join_change(evaluation: Evaluation, join: Join, changes: list[Delta | None]
         if wanted and not wanted.keys.count:
             return _total(parts)
         stayed = evaluation.rows(join.children[outer], Version.OLD, wanted)
+        if wanted and wanted.keys.count > _SHARE_WORTH_COUNTING * evaluation.size(join.children[inner]):
+            _count_reach(evaluation, stayed, join.children[outer])
         if outer_change and outer_change.removed is not None:
             stayed = Delta(stayed, outer_change.removed).net().added
         if join.how == "inner":

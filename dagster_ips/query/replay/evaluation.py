@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from enum import Enum, auto
 from typing import Protocol
 
@@ -18,6 +18,7 @@ from dagster_ips.query.replay.restriction import Restriction
 from dagster_ips.spark import sql
 from dagster_ips.spark.delta import Delta
 from dagster_ips.spark.keys import KeySet, key_names, profile
+from dagster_ips.spark.local_rows import is_local
 from dagster_ips.spark.pushdown_barrier import computed_here, without_pushdown
 from dagster_ips.spark.rows import materialize, union
 from dagster_ips.spark.tuning import Tuning
@@ -50,11 +51,26 @@ class Table(Protocol):
         Each added row is among the new rows, and each removed row among the old ones.
         """
 
+    def unnetted_change(self, columns: Sequence[str]) -> Delta | None:
+        """Like `change`, but a row may be on both sides if that lets Spark decode only the columns in use."""
+
+    def rows_within(self, bounds: Bounds) -> int:
+        """The number of rows in the files that a filter cannot skip."""
+
 
 class Evaluation:
     """Replays operators on one batch's tables. In each DataFrame, column i is the operator's column i."""
 
-    def __init__(self, tables: Mapping[str, Table], tuning: Tuning, *, is_small_batch: bool) -> None:
+    def __init__(
+        self,
+        tables: Mapping[str, Table],
+        tuning: Tuning,
+        on_replacing: Callable[[float], None],
+        *,
+        is_small_batch: bool,
+    ) -> None:
+        """`on_replacing` hears what share of the result a change reaches, and may raise `NeedsFallback`."""
+        self._on_replacing = on_replacing
         self.tables = tables
         self.tuning = tuning
         self.is_small_batch = is_small_batch
@@ -97,7 +113,7 @@ class Evaluation:
 
     def key_set(self, keys: DataFrame) -> KeySet:
         """Materialize and profile the keys in one job, as they are used several times."""
-        return self.profile(materialize(keys if self.is_small_batch else keys.distinct()))
+        return self.profile(materialize(keys if self.is_small_batch or is_local(keys) else keys.distinct()))
 
     def profile(self, materialized_keys: DataFrame) -> KeySet:
         return profile(materialized_keys, self.tuning, is_small=self.is_small_batch)
@@ -131,7 +147,7 @@ class Evaluation:
             return self._filter(node, node.java, wanted)
         pushed = [wanted.push_down(node, i) if wanted else (None, True) for i in range(len(node.children))]
         if isinstance(node, Join) and (sides := [i for i in (0, 1) if pushed[i][0]]):
-            side = max(sides, key=lambda i: (pushed[i][1], self._size(node.children[i])))
+            side = max(sides, key=lambda i: (pushed[i][1], self.size(node.children[i])))
             plan, is_exact = self._join(node, version, side, pushed[side][0]), pushed[side][1]
         else:
             inputs = [
@@ -142,8 +158,22 @@ class Evaluation:
             plan, is_exact = node.replay(inputs), all(is_exact for _, is_exact in pushed)
         return plan if is_exact else self._filter(node, plan, wanted)
 
-    def _size(self, node: Operator) -> int:
+    def size(self, node: Operator) -> int:
+        """The rows of the tables that the operator reads."""
         return sum(self.tables[name].size for name in node.tables)
+
+    def count_replaced(self, rows: int, node: Operator) -> None:
+        """Report that this many of the operator's rows are about to be computed again."""
+        self._on_replacing(rows / max(self.size(node), 1))
+
+    def rows_scanned(self, node: Operator, wanted: Restriction | None) -> int:
+        """How many rows a row-wise operator's scan decodes for the wanted rows. For any other, all rows."""
+        while isinstance(node, RowWise):
+            node, wanted = node.children[0], wanted and wanted.push_down(node, 0)[0]
+        if not (wanted and isinstance(node, Scan)):
+            return self.size(node)
+        table = self.tables[node.table]
+        return table.rows_within(wanted.scan_filter(table.state, node.names).bounds)
 
     def _join(self, join: Join, version: Version, side: int, wanted: Restriction | None) -> Java:
         """Read the filtered side first, and then only the matching rows of the other side."""
@@ -156,8 +186,7 @@ class Evaluation:
         return join.replay([other, first] if side else [first, other])
 
     def _scan(self, node: Scan, version: Version, wanted: Restriction | None) -> Java:
-        table = self.tables[node.table]
-        names = {column.id: name for column, name in zip(node.output, node.columns, strict=True)}
+        table, names = self.tables[node.table], node.names
         if wanted is None:
             rows = table.read(version, {})
         else:

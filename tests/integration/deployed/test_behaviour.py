@@ -94,7 +94,7 @@ AUTOMATIC = {
 @pytest.mark.parametrize("query", AUTOMATIC.values(), ids=AUTOMATIC)
 def test_a_derived_plan_is_incremental_except_over_spark_connect_which_says_so(site: Site, query):
     site.create_plays(MERGE_ON_READ)
-    asset = site.asset(lambda plays: plays.sparkSession.sql(query, plays=plays), Auto())
+    asset = site.asset(lambda plays: plays.sparkSession.sql(query, plays=plays), Auto("incremental"))
     site.run(asset)
     site.insert((6, "ann", 1, 60), (7, "eve", 3, 70))
     site.sql("UPDATE {plays} SET seconds = 21 WHERE id = 2")

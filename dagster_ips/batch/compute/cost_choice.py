@@ -1,0 +1,138 @@
+"""Choose between the derived plan and a full refresh, by what each has cost this asset before."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from dagster_ips.batch.capture.inputs import Inputs
+from dagster_ips.batch.capture.reading import SourceInput
+from dagster_ips.batch.compute.query_tables import deleted_rows, is_netted_by_checksum, rows_to_net
+from dagster_ips.batch.decide.decision import Mode
+from dagster_ips.engine.cost import (
+    CheaperRefresh,
+    Estimate,
+    RefreshIsCheaper,
+    incremental_jobs,
+    refresh_seconds,
+)
+from dagster_ips.engine.strategies.auto import Auto
+from dagster_ips.iceberg import cursor as cursors, schema
+from dagster_ips.iceberg.costs import Costs
+from dagster_ips.query.plan.derived_plan import DerivedPlan
+from dagster_ips.query.read.repeatability import has_unrepeatable_function
+from dagster_ips.spark.session import core_count
+
+_MAX_SMALL_REFRESH_SECONDS = 30
+_REFRESHES_BEFORE_DROPPING_STATE = 3
+_SHARE_WORTH_BUILDING_STATE = 0.7
+
+
+def source_rows(inputs: Inputs) -> int:
+    sizes = [source.table.total(source.span.to_snapshot, "total-records") for source in inputs.sources]
+    return sum(sizes) + sum(t.total(t.head, "total-records") for t in inputs.lookup_tables.values())
+
+
+@dataclass(frozen=True)
+class CostChoice:
+    inputs: Inputs
+    plan: DerivedPlan
+    is_exact: bool
+    """Whether the stored rows are known to be just what the function gave."""
+
+    @cached_property
+    def may_rewrite(self) -> bool:
+        """Whether computing every row again would change none but those of the batch.
+
+        Only then may cost decide how many rows are computed. Otherwise a rebuild would lose rows or columns
+        that others wrote, apply a changed lookup to old rows, or give them new load times and random values.
+        """
+        batch = self.inputs.plan
+        if not self.is_exact or batch.definition.is_partial or self.inputs.has_changed_lookup:
+            return False
+        stored = {name.lower() for name in schema.columns(batch.target.fields)} if batch.target else set()
+        return stored <= {name.lower() for name in self.plan.output.columns} and not self.plan.root.volatile
+
+    @cached_property
+    def may_choose_full(self) -> bool:
+        definition = self.inputs.plan.definition
+        return definition.strategy == Auto() and definition.fallback != "fail" and self.may_rewrite
+
+    @cached_property
+    def estimate(self) -> Estimate:
+        rows, cores = source_rows(self.inputs), core_count(self.inputs.reader.spark)
+        seconds = refresh_seconds(self._costs, self.plan, rows, cores, has_udf=self._has_udf)
+        is_incremental = self.inputs.plan.mode is Mode.INCREMENTAL and not self.inputs.plan.backfill
+        return Estimate(seconds, rows, cores, self.may_choose_full and is_incremental)
+
+    @cached_property
+    def needs_state(self) -> bool:
+        """False if every batch is expected to be a full refresh, which reads no state table."""
+        if not self.may_choose_full or self.inputs.lookup_tables:  # A changed lookup rules out a refresh.
+            return True
+        reason, in_a_row = self.inputs.plan.reason, self._costs.refreshes_in_a_row
+        if isinstance(reason, CheaperRefresh):
+            in_a_row = 0 if reason.builds_state else in_a_row + 1
+        return not self._is_small and in_a_row < _REFRESHES_BEFORE_DROPPING_STATE
+
+    def require_incremental_is_cheaper(self, *, lacks_state: bool) -> None:
+        """Raise `RefreshIsCheaper` if metadata shows that. No Spark job has run yet."""
+        estimate, changed = self.estimate, self._changed_sources
+        only_appends = self.plan.only_maps_rows and all(source.files.is_append_only for source in changed)
+        estimate.expect_jobs(1 if only_appends else incremental_jobs(self.plan, [s.name for s in changed]))
+        for source in changed:
+            growth = source.table.total(source.span.to_snapshot, "total-records")
+            growth -= source.table.total(source.span.from_snapshot, "total-records")
+            estimate.expect_appends(max(growth - deleted_rows(source), 0))
+            if not _was_refreshed(source):
+                by_checksum = is_netted_by_checksum(source, self.inputs.env.tuning)
+                estimate.expect_netting(rows_to_net(source), by_checksum=by_checksum)
+        if not estimate.may_choose_full or (only_appends and not lacks_state):
+            return
+        if self._is_small:
+            raise RefreshIsCheaper("the tables are small, so a full refresh is cheaper")
+        seconds, full = estimate.from_metadata * min(self._costs.corrections), estimate.refresh_seconds
+        both = f"an incremental batch is estimated at {seconds:.1f} s, and a full refresh at {full:.1f} s"
+        if lacks_state and seconds < _SHARE_WORTH_BUILDING_STATE * full:
+            raise RefreshIsCheaper(f"{both}, so this refresh builds the state tables", builds_state=True)
+        if lacks_state or seconds > full:
+            raise RefreshIsCheaper(both)
+
+    @cached_property
+    def _costs(self) -> Costs:
+        return Costs.of(self.inputs.plan.target)
+
+    @cached_property
+    def _has_udf(self) -> bool:
+        return has_unrepeatable_function(self.plan.root)
+
+    @property
+    def _changed_sources(self) -> list[SourceInput]:
+        return [s for s in self.inputs.sources if s.changed_size and s.name in self.plan.root.tables]
+
+    @cached_property
+    def _is_small(self) -> bool:
+        """Whether a refresh takes hardly more than its jobs, of which an incremental batch has more.
+
+        Such a refresh is too quick to time: the JVM's warm-up, or other work on the machine, would decide.
+        """
+        target, estimate = self.inputs.plan.target, self.estimate
+        stored_rows = target.total(target.head, "total-records") if target else 0
+        return (
+            max(estimate.source_rows, stored_rows) <= self.inputs.env.tuning.small_table_rows
+            and estimate.refresh_seconds <= _MAX_SMALL_REFRESH_SECONDS
+            and not self._has_udf
+        )
+
+
+def _was_refreshed(source: SourceInput) -> bool:
+    """Whether an upstream asset had a full refresh, on request or after an edit such as a new column.
+
+    Such a refresh seldom changes many of the rows that the query uses. So the rows are always compared, which
+    also spares the assets further downstream a full refresh.
+    """
+    before, after = (
+        cursors.upstream_cursor(source.table, at)
+        for at in (source.span.from_snapshot, source.span.to_snapshot)
+    )
+    return before is not None and after is not None and before.last_rewrite != after.last_rewrite

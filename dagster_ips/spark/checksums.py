@@ -1,0 +1,60 @@
+"""Find the few rows that differ between two large sets of rows, without shuffling them."""
+
+from __future__ import annotations
+
+import math
+
+from pyspark.sql import DataFrame, functions as F
+
+from dagster_ips.spark import sql
+from dagster_ips.spark.delta import WEIGHT, Delta
+from dagster_ips.spark.rows import materialize
+from dagster_ips.spark.types import is_float, is_negative_zero, is_nested
+
+_BUCKETS = 1 << 16
+_HALF = 32
+
+
+def where_checksums_differ(change: Delta) -> tuple[Delta | None, int]:
+    """The change without the buckets of rows that are equal on both sides, or `None` if all of them are.
+
+    Also returns about how many rows differ. Rows go into buckets by 16 bits of a hash, and
+    a bucket's checksum is the sum of another 64-bit hash.
+    """
+    content = _content(change.added)
+    if content is None:
+        return change, 0
+    bucket, checksum = f"xxhash64(1, {content}) & {_BUCKETS - 1}", f"xxhash64(2, {content})"
+    hashed = change.map(
+        lambda rows: rows.selectExpr(f"{bucket} AS _ips_bucket", f"{checksum} AS h")
+    ).weighted()
+    # The halves are summed apart, as a sum of whole hashes would overflow.
+    terms = "1", f"shiftright(h, {_HALF})", f"(h & {(1 << _HALF) - 1}L)"
+    differs = " OR ".join(f"sum({term} * {WEIGHT}) != 0" for term in terms)
+    sums = hashed.groupBy("_ips_bucket").agg(F.expr(f"{differs} AS differs"), F.expr("count(1) AS n"))
+    sums = materialize(sums)
+    count, rows = sums.selectExpr("count_if(differs)", "sum(n)").collect()[0]
+    if not count:
+        return None, 0
+    # The number of rows that is expected to hit this many buckets. Too many to tell count as all.
+    differing = -_BUCKETS * math.log(1 - count / _BUCKETS) if count < _BUCKETS else rows
+    buckets, test = sums.where("differs").select("_ips_bucket"), F.expr(f"({bucket}) = _ips_bucket")
+    return change.map(lambda side: side.join(buckets.hint("broadcast"), test, "left_semi")), round(differing)
+
+
+def _content(rows: DataFrame) -> str | None:
+    """Arguments for `xxhash64` that differ for any two different rows, or `None` if a type rules that out.
+
+    The hash skips NULLs, takes -0.0 for 0.0, and ignores where one element of a nested value ends.
+    """
+    arguments = []
+    for field in rows.schema.fields:
+        name = sql.quote(field.name)
+        if is_nested(field.dataType) or field.dataType.typeName() == "variant":
+            return None
+        arguments += [
+            name,
+            f"{name} IS NULL",
+            *([is_negative_zero(name)] if is_float(field.dataType) else []),
+        ]
+    return ", ".join(arguments) or None

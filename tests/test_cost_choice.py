@@ -1,0 +1,164 @@
+"""The default strategy chooses between the derived plan and a full refresh by what each has cost.
+
+No test depends on a time: where seconds decide, the test records them in the target itself.
+"""
+
+import pytest
+
+import dagster_ips as ips
+from dagster_ips import Auto
+from dagster_ips.errors import FallbackError
+from dagster_ips.iceberg.costs import Costs
+from tests.derived import BATCHES, Derived, create_tables, record_costs
+from tests.lake import MERGE_ON_READ
+
+MEANS = "SELECT customer, avg(n) AS n FROM {orders} GROUP BY 1"
+NEW_ORDER = "(7, 1, 'a', NULL, 1, 9)"
+
+
+def by_default(lake, query=MEANS, names=None, **options):
+    if names is None:
+        create_tables(lake, ["orders"])
+    derived = Derived(lake, query, names, strategy=Auto(), **options)
+    derived.run("full")
+    return derived
+
+
+def test_small_tables_are_rebuilt_with_no_state_and_no_more_jobs_than_the_plain_query(lake):
+    derived = by_default(lake)
+    derived.apply(BATCHES[1])
+    run = derived.run("full")
+    assert "the tables are small" in run["reason"] and derived.state_tables() == []
+    plain = derived.function(lake.frame("orders")).select("*").writeTo(lake.full_name("plain"))
+    assert 0 < run["cost/jobs"] <= lake.count_jobs(plain.create)
+    assert run["last_refresh/seconds"] > 0 and run["cost/seconds"] > 0
+
+
+def test_an_append_to_a_small_table_that_is_mapped_row_by_row_stays_an_append(lake):
+    derived = by_default(lake, "SELECT id, n + 1 AS n FROM {orders}")
+    lake.insert("orders", NEW_ORDER)
+    assert derived.run()["rows_written"] == 1
+
+
+def test_the_choice_follows_the_measurements_in_both_directions(lake):
+    derived = by_default(lake)
+    record_costs(lake, refresh_seconds=100.0)
+    lake.insert("orders", NEW_ORDER)
+    assert "this refresh builds the state tables" in derived.run("full")["reason"]
+
+    record_costs(lake, refresh_seconds=100.0)
+    lake.insert("orders", NEW_ORDER)
+    assert derived.run("incremental")["orders/rows_read"] == 1
+    assert len(Costs.of(lake.state("out")).corrections) == 2
+
+    record_costs(lake, refresh_seconds=100.0, corrections=(50.0, 60.0))
+    lake.insert("orders", NEW_ORDER)
+    assert "an incremental batch is estimated at" in derived.run("full")["reason"]
+    assert 1 < min(Costs.of(lake.state("out")).corrections) < 50
+
+
+@pytest.mark.breadth
+def test_an_asset_whose_refreshes_stay_cheaper_stops_keeping_state(lake):
+    lake.tune(small_table_rows=0)
+    derived = by_default(lake)
+    assert len(derived.state_tables()) == 1
+    record_costs(lake, refresh_seconds=0.1, refreshes_in_a_row=2)
+    state = lake.access.load(derived.state_tables()[0])
+    lake.insert("orders", NEW_ORDER)
+    derived.run("full")
+    assert lake.access.load(state.name).head == state.head
+
+
+def test_rows_from_another_writer_are_kept_though_the_asset_was_always_rebuilt(lake):
+    derived = by_default(lake)
+    lake.insert("out", "(77, 7.0)")
+    for batch in BATCHES:
+        derived.apply(batch)
+        assert lake.run(derived.asset)["mode"] == "incremental"
+        assert sorted(lake.rows("out"), key=repr) == sorted([*derived.expected(), (77, 7.0)], key=repr)
+
+
+@pytest.mark.breadth
+def test_such_rows_are_not_erased_where_the_state_cannot_be_computed_again(lake):
+    ranked = "SELECT *, row_number() OVER (PARTITION BY item ORDER BY n) AS r FROM {orders}"
+    derived = by_default(lake, f"SELECT r, max(id) AS id FROM ({ranked}) GROUP BY r")
+    lake.insert("out", "(77, 7)")
+    lake.insert("orders", NEW_ORDER)
+    before = lake.head("out")
+    with pytest.raises(FallbackError, match="from another writer or a reset"):
+        lake.run(derived.asset)
+    assert lake.head("out") == before
+
+
+@pytest.mark.breadth
+def test_a_rebuilt_asset_can_go_on_to_keep_history(lake):
+    derived = by_default(lake)
+    keeping = Derived(
+        lake, MEANS, strategy=Auto(), sources={"orders": lake.source("orders", deletes="ignore")}
+    )
+    ips.reset(lake.defs(keeping.asset), keeping.asset.key, to="current")
+    lake.insert("orders", NEW_ORDER)
+    expected = derived.expected()
+    lake.sql("DELETE FROM @orders WHERE id = 1")
+    assert lake.run(keeping.asset)["mode"] == "incremental"
+    assert lake.rows("out") == expected
+
+
+def test_a_refresh_that_changes_no_row_gives_the_asset_downstream_no_work(lake):
+    derived = by_default(lake)
+    total = Derived(lake, "SELECT sum(n) AS n FROM {out}", ["out"], table="total", strategy=Auto())
+    total.run("full")
+    lake.sql("UPDATE @orders SET item = 'z' WHERE id = 1")
+    files = lake.data_files("out")
+    assert derived.run("full")["rows_written"] == 0 and lake.data_files("out") == files
+    assert lake.count_jobs(lambda: lake.run(total.asset)) == 0
+    total.require_equal()
+
+
+@pytest.mark.breadth
+def test_a_refresh_with_a_new_column_and_few_changed_rows_rebuilds_nothing_downstream(lake):
+    lake.tune(small_table_rows=0, max_compared_rows=0)
+    lake.create("t", "id long, a double, b double", properties=MERGE_ON_READ)
+    lake.sql("INSERT INTO @t SELECT id, IF(id = 1, NULL, 0), IF(id = 1, 0, NULL) FROM range(3000)")
+    Derived(lake, "SELECT * FROM {t}", ["t"], table="up").run("full")
+    derived = by_default(lake, "SELECT id, string(a) AS a, b FROM {up}", ["up"])
+    for columns, update, changed in [
+        ("id + 1 AS c", None, 0),
+        # Spark's hash alone sees neither a value that moves to a NULL's place nor the sign of a zero.
+        ("id + 2 AS c", "a = IF(id = 1, b, CAST('-0.0' AS DOUBLE)), b = NULL WHERE id IN (1, 2)", 2),
+    ]:
+        if update:
+            lake.sql(f"UPDATE @t SET {update}")
+        Derived(lake, f"SELECT *, {columns} FROM {{t}}", ["t"], table="up").run("full")
+        record_costs(lake, refresh_seconds=100.0)
+        assert derived.run("incremental")["rows_written"] == changed
+
+
+@pytest.mark.parametrize(
+    ("key", "mode"), [(0, "full"), pytest.param(4, "incremental", marks=pytest.mark.breadth)]
+)
+def test_the_rows_that_a_changed_dimension_reaches_are_counted_and_not_assumed(lake, key, mode):
+    lake.create("facts", "id long, k long")
+    lake.create("dim", "k long, v long")
+    lake.sql("INSERT INTO @facts SELECT id, IF(id < 4, 4, 0) FROM range(1000)")
+    lake.sql("INSERT INTO @dim SELECT id, 0 FROM range(5)")
+    derived = by_default(lake, "SELECT id, v FROM {facts} JOIN {dim} USING (k)", ["facts", "dim"])
+    record_costs(lake, refresh_seconds=100.0)
+    lake.sql(f"UPDATE @dim SET v = 1 WHERE k IN ({key}, 3)")
+    run = derived.run(mode)
+    assert run["rows_written"] == 4 if mode == "incremental" else "reaches 100% of the rows" in run["reason"]
+
+
+def test_advice_names_a_large_table_that_was_scanned_and_a_column_with_several_values(lake):
+    lake.tune(small_table_rows=100)
+    lake.create("facts", "origin string, id long, k long")
+    lake.create("dim", "origin string, k long, v long")
+    lake.sql("INSERT INTO @facts SELECT 'one', id, id % 50 FROM range(1000)")
+    lake.sql("INSERT INTO @dim SELECT 'one', id, 0 FROM range(50)")
+    query = "SELECT v, count(*) AS n FROM {facts} JOIN {dim} USING (origin, k) GROUP BY v"
+    derived = Derived(lake, query, ["facts", "dim"])
+    assert "To make it cheaper" not in derived.run("full")["explain"]
+    lake.sql("UPDATE @dim SET v = 1 WHERE k = 3")
+    hint = f"Partition or sort {lake.name('facts')} by k: the batch read 1,000 rows for that."
+    assert derived.run()["advice"] == hint
+    assert hint in ips.explain(lake.defs(derived.asset))[0].text

@@ -1,0 +1,65 @@
+"""A chain of joins in which several sides change is run once, for the affected keys."""
+
+import pytest
+
+from tests.breadth import split
+from tests.derived import Derived
+from tests.lake import AS_IF_LARGE, MERGE_ON_READ
+
+TABLES = {
+    "facts": (
+        "id string, c string, p long, n long",
+        "concat('f', id), concat('c', id % 50), id % 7, id",
+        200,
+    ),
+    "customer": ("c string, r long, name string", "concat('c', id), id % 25, 'a'", 48),
+    "region": ("r long, area string", "id, 'x'", 24),
+    "product": ("p long, price long", "id, 1", 7),
+    "shipment": ("id string, fee long", "concat('f', id), 1", 200),
+    "payment": ("id string, paid long", "concat('f', id % 150), id", 300),
+}
+JOINS = (
+    "{facts} LEFT JOIN {customer} USING (c) LEFT JOIN {region} USING (r) JOIN {product} USING (p) "
+    "LEFT JOIN {shipment} USING (id) "
+    "LEFT JOIN (SELECT id, sum(paid) AS paid FROM {payment} GROUP BY id) USING (id)"
+)
+# Each batch, and how many facts it reaches.
+BATCHES = [
+    (
+        [
+            "INSERT INTO @facts VALUES ('new', 'c1', 1, 0), ('f1', NULL, 1, 0), (NULL, 'c2', 2, 0)",
+            "UPDATE @customer SET name = 'b' WHERE c = 'c3'",
+            "DELETE FROM @shipment WHERE id = 'f10'",
+            "INSERT INTO @payment VALUES ('f160', 5)",
+        ],
+        10,
+    ),
+    (
+        [
+            "DELETE FROM @facts WHERE id = 'f20'",
+            "UPDATE @region SET area = 'y' WHERE r = 5",
+            "UPDATE @customer SET r = 6 WHERE c = 'c30'",
+            "INSERT INTO @customer VALUES ('c49', 24, 'late'), ('c2', 1, 'twin')",
+        ],
+        22,
+    ),
+]
+
+
+@pytest.mark.parametrize(
+    ("columns", "tuning"),
+    split([("*", {"max_compared_rows": 0}), ("*", AS_IF_LARGE), ("n, area, name, fee, paid", {})]),
+)
+def test_only_the_affected_rows_are_written_and_no_source_is_scanned_for_each_side(lake, columns, tuning):
+    lake.tune(**tuning)
+    for name, (fields, values, rows) in TABLES.items():
+        lake.create(name, fields, properties=MERGE_ON_READ)
+        lake.sql(f"INSERT INTO @{name} SELECT {values} FROM range({rows})")
+    derived = Derived(lake, f"SELECT {columns} FROM {JOINS}", list(TABLES))
+    derived.run("full")
+    for statements, reached in BATCHES:
+        derived.apply(statements)
+        run = derived.run()
+        assert 0 < run["rows_written"] <= reached + 5
+        # The key columns, the affected rows, and at most the file that has a new delete.
+        assert run["facts/share_read"] <= 3.1 and run["shipment/share_read"] <= 2.1
