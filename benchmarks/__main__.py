@@ -17,16 +17,21 @@ from benchmarks.endurance import endurance
 from benchmarks.latency import warm_latency
 from benchmarks.layouts import layout_cost
 from benchmarks.planning import planning_cost
+from benchmarks.projects import against_rebuild
 from benchmarks.report import Table, progress
 from benchmarks.scale import capture_cost, sensor_cost
 from benchmarks.sensor_path import sensor_latency
 from benchmarks.shapes import shape_cost
 from benchmarks.site import Site, scratch_site
+from benchmarks.small_models import small_models
 from benchmarks.strategies import overhead, range_floor, strategy_cost
 from benchmarks.tpch import tpch, tpch_cost
+from benchmarks.wide_mart import wide_mart
 
 NAMES = (
     "pipeline",
+    "wide-mart",
+    "small-models",
     "strategies",
     "range-floor",
     "change-feed",
@@ -91,6 +96,8 @@ def main(
     os.environ |= {"DAGSTER_DISABLE_TELEMETRY": "1", "SPARK_LOCAL_IP": "127.0.0.1"}
     benchmarks: dict[str, Callable[[Site], Iterator[Table]]] = {
         "pipeline": lambda site: pipeline_cost(site, rows, batches, rewrites, chart),
+        "wide-mart": lambda site: against_rebuild(site, wide_mart(site, rows), min(batches, 3)),
+        "small-models": lambda site: against_rebuild(site, small_models(site), batches),
         "strategies": lambda site: strategy_cost(site, rows, min(batches, 4)),
         "range-floor": lambda site: range_floor(site, rows, min(batches, 8)),
         "change-feed": lambda site: change_feed_cost(site, rows, min(batches, 8), history=False),

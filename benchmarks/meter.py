@@ -11,6 +11,9 @@ from typing import TypeVar
 
 import psutil
 
+from dagster_ips.jvm.jobs import job_count
+from dagster_ips.spark.session import active_session
+
 T = TypeVar("T")
 
 
@@ -25,6 +28,7 @@ class Cost:
     bytes_written: float = 0
     runtime_seconds: float = 0
     """The JVM's own part of its seconds: compiling and collecting garbage."""
+    jobs: float = 0
 
     @property
     def cpu_seconds(self) -> float:
@@ -49,13 +53,18 @@ def in_turns(contenders: Sequence[T], batch: int) -> Sequence[T]:
 def _spent() -> Cost:
     own = psutil.Process()
     times = own.cpu_times()
-    total = Cost(python_seconds=times.user + times.system) + _bytes(own)
+    total = Cost(python_seconds=times.user + times.system, jobs=_jobs()) + _bytes(own)
     for jvm in (child for child in own.children() if child.name() == "java"):
         times = jvm.cpu_times()
         # Hadoop forks chmod for each file on a local disk.
         seconds = times.user + times.system + times.children_user + times.children_system
         total += Cost(jvm_seconds=seconds, runtime_seconds=_runtime_seconds(jvm)) + _bytes(jvm)
     return total
+
+
+def _jobs() -> int:
+    spark = active_session()
+    return job_count(spark) if spark else 0
 
 
 def _bytes(process: psutil.Process) -> Cost:

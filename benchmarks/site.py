@@ -102,6 +102,16 @@ class Site:
             )
         return found
 
+    def run_all(self, assets: Sequence[dg.AssetsDefinition]) -> list[str]:
+        """One Dagster run of all the assets, and the modes of the incremental ones."""
+        keys = {key for asset in assets for key in asset.dependency_keys} - {asset.key for asset in assets}
+        sources = [iceberg_source(".".join(key.path)) for key in keys]
+        result = dg.materialize(
+            [*sources, *assets], resources=self.resources, instance=self.instance, run_config=QUIET
+        )
+        reports = (event.materialization.metadata for event in result.get_asset_materialization_events())
+        return [str(each["dagster_ips/mode"].value) for each in reports if "dagster_ips/mode" in each]
+
     def checksum(self, table: str, where: str = "true") -> tuple[Any, ...]:
         """The count of the rows, and the sum of a hash of each."""
         rows = self.spark.table(table).where(where)
