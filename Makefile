@@ -12,7 +12,7 @@ LOCAL_TESTS := --dist worksteal tests --ignore tests/integration
 export PATH := $(BIN):$(PATH)
 export DAGSTER_DISABLE_TELEMETRY := 1
 
-.PHONY: help install demo demo-servers dev events flights subscriptions test test-breadth test-integration test-matrix soak soak-histories soak-queries bench check docs format lock clean
+.PHONY: help install demo demo-dbt demo-servers dev events flights subscriptions test test-breadth test-integration test-matrix soak soak-histories soak-queries bench check docs format lock clean
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-18s%s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -27,6 +27,9 @@ $(INSTALLED): pyproject.toml requirements.lock
 
 demo: $(INSTALLED) ## Run the example pipelines through the sensor, and check them against a full recompute
 	@"$(BIN)/python" -m example_project.demo
+
+demo-dbt: $(INSTALLED) ## Maintain a dbt project's tables, and compare them with dbt's own full refresh
+	@"$(BIN)/python" -m example_project.dbt_demo
 
 demo-servers: $(INSTALLED) ## Run the example on Kafka, a Spark cluster, a REST catalog and S3, all started on loopback
 	"$(BIN)/pytest" -q -s tests/integration/deployed/example.py

@@ -17,6 +17,7 @@ nav:
       - Test and verify: testing.md
       - Change an asset: editing.md
       - Use YAML and SQL: yaml.md
+      - Bring a dbt project: dbt.md
   - Special cases:
       - Replace a lookback job: from-lookback.md
       - Keep rows that the sources lack: partial-targets.md

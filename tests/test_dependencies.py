@@ -27,7 +27,8 @@ def imported_modules():
 
 def test_every_imported_package_is_a_declared_dependency():
     project = pytest.importorskip("tomllib").loads((CHECKOUT / "pyproject.toml").read_text())["project"]
-    declared = set(map(normalized, [*project["dependencies"], *project["optional-dependencies"]["testing"]]))
+    extras = project["optional-dependencies"]
+    declared = set(map(normalized, [*project["dependencies"], *extras["testing"], *extras["dbt"]]))
     providers = metadata.packages_distributions()
     imported = {name.partition(".")[0] for name in imported_modules()}
     third_party = imported - sys.stdlib_module_names - {"dagster_ips"}

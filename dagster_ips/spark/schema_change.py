@@ -22,6 +22,8 @@ REPLACEMENT_PREFIX = "_ips_next_"
 """A column whose type cannot change in place is written under this prefix, and renamed when published."""
 QUARANTINE_COLUMNS = ("_ips_audit", "_ips_batch_id")
 """The only reserved names that an output may have, since an asset may read a quarantine table."""
+ORDER_COLUMNS = "dagster-ips.order-columns"
+"""The table property that keeps the columns in the output's order. Otherwise a new column goes last."""
 _OWN_PREFIX = "_ips_"
 # Spark cannot read a column that is named like one of Iceberg's metadata columns.
 _METADATA_COLUMNS = frozenset(
@@ -109,6 +111,8 @@ def plan_schema_change(
         return SchemaChange(table, None, output, [clause], location=location)
     clauses, replaced = _column_changes(before, output)
     clauses = [*version_upgrade(before, fields), *clauses]
+    if properties.get(ORDER_COLUMNS) == "true":
+        clauses += _column_moves(before, [replaced.get(name, name) for name in output.names])
     for part in former:
         if part not in wanted and part.is_in(before):
             clauses.append(f"DROP PARTITION FIELD {part.ddl(table, before.fields)}")
@@ -214,6 +218,19 @@ def _column_changes(target: TableState, output: T.StructType) -> tuple[list[str]
                 in_place = [f"DROP COLUMN {sql.quote(name)}", add]
         clauses += in_place
     return clauses, replaced
+
+
+def _column_moves(target: TableState, names: Sequence[str]) -> list[str]:
+    """The ALTER clauses that put these columns in order, once the new ones have been added at the end."""
+    wanted = [name.lower() for name in names]
+    stored = [name.lower() for name in schema.columns(target.fields) if name.lower() in wanted]
+    order, clauses = list(dict.fromkeys([*stored, *wanted])), []
+    for i, name in enumerate(names):
+        if order[i] != wanted[i]:
+            order.insert(i, order.pop(order.index(wanted[i])))
+            place = f"AFTER {sql.quote(names[i - 1])}" if i else "FIRST"
+            clauses.append(f"ALTER COLUMN {sql.quote(name)} {place}")
+    return clauses
 
 
 def _in_place(stored: Mapping[Path, str], name: str, spark_type: T.DataType) -> list[str] | None:

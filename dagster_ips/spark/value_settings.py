@@ -31,10 +31,14 @@ _PATTERNS = (
 _CHANGES_VALUES = re.compile(rf"spark\.sql\.({'|'.join(_PATTERNS)})")
 
 
+def can_change_values(setting: str) -> bool:
+    return _CHANGES_VALUES.fullmatch(setting) is not None
+
+
 def value_settings(spark: SparkSession) -> dict[str, str]:
     """Spark's minor version, and a digest of each such setting that the session sets."""
     given = ((row[0], row[1]) for row in spark.sql("SET").collect())
-    found = {key: digest(value.lower())[:8] for key, value in given if _CHANGES_VALUES.fullmatch(key)}
+    found = {key: digest(value.lower())[:8] for key, value in given if can_change_values(key)}
     return {VERSION: minor_version(spark.version), **found}
 
 

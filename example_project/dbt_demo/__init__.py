@@ -1,0 +1,1 @@
+"""A dbt project that dagster-ips maintains: `make demo-dbt`."""
