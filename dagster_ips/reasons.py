@@ -15,6 +15,7 @@ class Cause(Enum):
     NEW_CODE = auto()
     NEW_KEY = auto()
     NEW_AUDITS = auto()
+    NEW_FROZEN = auto()
     BACKFILL = auto()
     FIRST_RUN = auto()
     REFRESH_REQUESTED = auto()

@@ -42,6 +42,7 @@ def incremental_asset(
     partition_by: Sequence[str] = (),
     table_properties: Mapping[str, object] | None = None,
     partition_expr: str | None = None,
+    frozen: str | None = None,
     audits: Sequence[Audit] = (),
     quarantine_table: str | None = None,
     fallback: Literal["full_refresh", "fail"] = "full_refresh",
@@ -86,6 +87,8 @@ def incremental_asset(
         partition_by: The target's Iceberg partitioning, as in Spark DDL: `"days(ts)"`.
         table_properties: Iceberg properties for the target.
         partition_expr: With `partitions_def`, the column or SQL expression that gives a row's partition.
+        frozen: A SQL condition on the target's columns, such as `"day < current_date() - 60"`. After the
+            first build, only a backfill changes or removes the rows that meet it.
         audits: Checks that run on each batch before it is published.
         quarantine_table: Where audits with `on_failure="quarantine"` put rows. By default the target's name,
             followed by `_quarantine`.
@@ -164,6 +167,10 @@ def incremental_asset(
     source_tables, views = inline_views(source_inputs, reserved=lookup_inputs)
     lookup_tables, lookup_views = inline_views(lookup_inputs, reserved={*source_tables, *views})
     asset_key = op_builder.asset_key(table, key, name, key_prefix)
+    if frozen is not None and not (isinstance(frozen, str) and frozen.strip()):
+        raise DefinitionError(
+            f"{table}: frozen is {frozen!r}. Give a SQL condition as text, such as 'day < current_date() - 60'."
+        )
     output = Output(
         strategy=strategy,
         partition_by=(partition_by,) if isinstance(partition_by, str) else tuple(partition_by),
@@ -173,12 +180,13 @@ def incremental_asset(
         audits=tuple(audits),
         quarantine_table=quarantine_table,
         existing_rows=existing_rows,
+        frozen=frozen and frozen.strip(),
     )
     validate(table, Output, existing_rows=existing_rows)
     is_external = isinstance(strategy, ExternalWrite)
-    if is_external and (audits or partition_expr or partition_by or table_properties):
+    if is_external and (audits or partition_expr or partition_by or table_properties or frozen):
         raise DefinitionError(
-            f"{table}: under ExternalWrite the function does the writing, so audits, partitions, "
+            f"{table}: under ExternalWrite the function does the writing, so audits, partitions, frozen, "
             "partition_by and table_properties would do nothing. Remove them."
         )
 

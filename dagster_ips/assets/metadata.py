@@ -116,6 +116,8 @@ def batch_metadata(outcome: Outcome, changed_partitions: int | None = None) -> d
         own["watermark_lag_seconds"] = round(time.time() - watermark.timestamp(), 3)
     if changed_partitions is not None:
         own["partitions_changed"] = changed_partitions
+    if plan.definition.frozen:
+        own["late_rows"] = outcome.late_rows
     if outcome.upkeep:
         own["upkeep"] = "; ".join(outcome.upkeep)
     if outcome.explanation:

@@ -103,6 +103,8 @@ class Output:
     """Set if an audit has `on_failure="quarantine"`."""
     existing_rows: ExistingRows = "refuse"
     """What the first run does with rows that another program wrote."""
+    frozen: str | None = None
+    """A SQL condition. The stored rows that meet it stay as they are."""
 
     @property
     def row_audits(self) -> list[Audit]:
@@ -205,6 +207,10 @@ class Definition:
     @property
     def strategy(self) -> Strategy:
         return self.output.strategy if self.output else ExternalWrite()
+
+    @property
+    def frozen(self) -> str | None:
+        return self.output.frozen if self.output else None
 
     @property
     def ignores_deletes(self) -> bool:

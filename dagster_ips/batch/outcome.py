@@ -69,6 +69,8 @@ class Outcome:
     """What would have made the batch cheaper, with the largest saving first."""
     warnings: Sequence[str] = ()
     """Warnings about the batch's rows, such as tied events in a change feed."""
+    late_rows: int = 0
+    """Rows that were not written, as they fall among the frozen rows."""
     upkeep: Sequence[str] = ()
     """What upkeep did before the batch."""
     seconds: Mapping[Phase, float] = field(default_factory=dict)

@@ -62,6 +62,8 @@ class IncrementalAssetComponent(TableComponent):
     """The target's Iceberg partitioning, as in Spark DDL: `days(ts)`."""
     partition_expr: str | None = None
     """With `partitions_def`, the column or SQL expression that gives a row's partition."""
+    frozen: str | None = None
+    """A SQL condition on the target's columns. Only a backfill changes or removes the rows that meet it."""
     table_properties: dict[str, Scalar] = Field(default={})
     audits: list[AuditAttributes] = Field(default=[])
     quarantine_table: str | None = None
@@ -107,6 +109,7 @@ class IncrementalAssetComponent(TableComponent):
             table_properties=self.table_properties,
             audits=[audit.build(self.table, context.path, origin) for audit in self.audits],
             quarantine_table=self.quarantine_table,
+            frozen=self.frozen,
             fallback=self.fallback,
             existing_rows=self.existing_rows,
             linger_seconds=self.linger_seconds,

@@ -106,6 +106,32 @@ class Layout(Stored):
     partition_by: tuple[str, ...]
 
 
+class Clock(Stored):
+    """The one instant at which a batch read the clock. All times are in microseconds."""
+
+    instant: int
+    next_change: int | None = None
+    """When a value that the query takes from the clock next moves. `None` if the query takes none."""
+    is_continuous: bool = False
+    """The query also takes a value that moves all the time, which `next_change` leaves out."""
+
+
+Periods = tuple[tuple[int | str | None, int | str | None], ...]
+"""Inclusive intervals of a column's values, in Iceberg's units, but in hours for a timestamp."""
+
+
+class Frozen(Stored):
+    """The condition under which the batch left rows alone, and what it knows of those rows."""
+
+    condition: str
+    column: str | None = None
+    column_type: str = "int"
+    lost: Periods = ()
+    """Where the frozen rows reflect source rows that are gone."""
+    late: Periods = ()
+    """Where the sources give rows that the target lacks."""
+
+
 class Cursor(Stored):
     """The progress of one asset or named consumer. `reset --forget` stores a cursor with no sources."""
 
@@ -122,6 +148,9 @@ class Cursor(Stored):
     """`None` where the library writes no rows: for a consumer, and under `ExternalWrite`."""
     states: dict[str, StatePosition] = Field(default_factory=dict)
     """By the state table's name."""
+    clock: Clock | None = None
+    """`None` if neither the query nor `frozen` needs one."""
+    frozen: Frozen | None = None
     row_audits: str | None = None
     """A digest of the audits that have taken rows out of the target."""
     layout: Layout | None = None

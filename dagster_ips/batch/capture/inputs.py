@@ -15,7 +15,7 @@ from dagster_ips.batch.capture.reading import SourceInput, TableReader
 from dagster_ips.batch.capture.watermarks import positions
 from dagster_ips.batch.decide.decision import Mode, Plan
 from dagster_ips.batch.decide.pending import next_origins
-from dagster_ips.iceberg.cursor import Cursor, Layout, LookupPosition, Position, least_watermark
+from dagster_ips.iceberg.cursor import Clock, Cursor, Frozen, Layout, LookupPosition, Position, least_watermark
 from dagster_ips.iceberg.fingerprint import QueryFingerprint
 from dagster_ips.iceberg.table import TableState
 from dagster_ips.query.calls import Scope
@@ -84,8 +84,8 @@ class Inputs:
     @property
     def has_work(self) -> bool:
         """Whether a source's rows have changed, or the watermark has moved and may release held-back rows."""
-        before, after = self.watermarks
-        return self.has_changed_rows or (self.plan.definition.strategy.needs_watermark and before != after)
+        needs_watermark = self.plan.definition.strategy.needs_watermark
+        return self.has_changed_rows or (needs_watermark and len(set(self.watermarks)) > 1)
 
     @property
     def has_changed_lookup(self) -> bool:
@@ -129,6 +129,8 @@ class Inputs:
         layout: Layout | None = None,
         query: QueryFingerprint | None = None,
         is_exact: bool = False,
+        clock: Clock | None = None,
+        frozen: Frozen | None = None,
     ) -> Cursor:
         """The cursor after this batch. The caller adds the state tables' snapshots once they are written.
 
@@ -146,6 +148,8 @@ class Inputs:
             origins=next_origins(plan.sources) if plan.definition.is_asset else None,
             lookups=self.lookup_positions,
             query=query,
+            clock=clock,
+            frozen=frozen,
             layout=layout,
             is_partial=plan.definition.is_partial,
             is_exact=is_exact,

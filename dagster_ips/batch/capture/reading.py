@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, TypeVar
@@ -194,6 +195,14 @@ class SourceInput:
             range_columns=self._range_columns,
             manifests=self.manifests,
         )
+
+    def with_files(self, files: ChangeSet) -> SourceInput:
+        """The same source, with only this part of its change."""
+        part = copy(self)
+        part.files, part.changed_size = files, sum(side.rows for side in files.sides)
+        for name in ("icdc", "_readable", "changed_rows", "ranges"):
+            vars(part).pop(name, None)
+        return part
 
     @cached_property
     def whole(self) -> SourceInput:

@@ -14,6 +14,7 @@ from dagster_ips.batch.compile.output import OutputSchema
 from dagster_ips.batch.compile.query_reader import QueryReader
 from dagster_ips.batch.decide.decision import FULL_REFRESH_TAG, Mode, Plan, changed_definition, lossy_rebuild
 from dagster_ips.batch.definition import Definition, Output
+from dagster_ips.batch.frozen.freeze import Freeze
 from dagster_ips.batch.state import state_tables
 from dagster_ips.errors import FallbackError, StrategyError
 from dagster_ips.iceberg.table import TableState
@@ -33,6 +34,7 @@ class Compiled:
     """A change to the function of which only the stored rows can tell whether it alters them."""
     rebuilds_state: bool = False
     """Whether an incremental batch must compute the state tables from the whole sources."""
+    freeze: Freeze | None = None
 
 
 def needs_function(inputs: Inputs) -> bool:
@@ -57,6 +59,8 @@ def compile_batch(inputs: Inputs, output: Output, queries: QueryReader) -> Compi
         _require_rebuildable(plan, kept)
     elif obstacle := changed_definition(definition, plan.cursor, env.sessions.time_zone()):
         return obstacle
+    if freeze := Freeze.of(inputs, queries):
+        freeze.skip_frozen_files()
     is_adopted = plan.cursor is None and not is_full and plan.has_stored_rows
     derivation = derive(
         queries,
@@ -73,7 +77,7 @@ def compile_batch(inputs: Inputs, output: Output, queries: QueryReader) -> Compi
     schema = OutputSchema(inputs, output, queries, derivation.is_trusted)
     schema_obstacle = schema.resolve(queries.now.output) if isinstance(queries.now, ParsedQuery) else None
     if is_full:
-        return Compiled(queries, derivation, schema, kept, {}, None)
+        return Compiled(queries, derivation, schema, kept, {}, None, freeze=freeze)
     if derivation.lacks_state and definition.is_partial and not (plan.query and plan.query.skips_state):
         raise FallbackError(_unfillable_state(definition, derivation))
     change = _change_to_stored_rows(inputs, derivation, kept)
@@ -86,7 +90,7 @@ def compile_batch(inputs: Inputs, output: Output, queries: QueryReader) -> Compi
         or lookup_obstacle(inputs, derivation, queries.now)
     )
     rebuilds_state = derivation.lacks_state or _moves_events_to_own_table(plan)
-    return obstacle or Compiled(queries, derivation, schema, kept, states, change, rebuilds_state)
+    return obstacle or Compiled(queries, derivation, schema, kept, states, change, rebuilds_state, freeze)
 
 
 def _unfillable_state(definition: Definition, derivation: Derivation) -> str:

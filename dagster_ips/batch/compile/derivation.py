@@ -9,6 +9,7 @@ from pyspark.sql import types as T
 
 from dagster_ips.batch.compile.edits import FunctionChange, find_change, fingerprint
 from dagster_ips.batch.compile.query_reader import QueryReader
+from dagster_ips.batch.frozen.planning import builds_on_frozen_rows, with_filter_on_top
 from dagster_ips.batch.state import state_tables
 from dagster_ips.engine.planning import TargetRows, derive_plan
 from dagster_ips.iceberg.fingerprint import QueryFingerprint
@@ -148,7 +149,10 @@ def _derive(queries: QueryReader, now: QueryFingerprint, rows: TargetRows) -> De
         definition.strategy.check(definition.table, query.output)
         stamps = [query.columns[n.lower()].id for n in now.volatile_columns if n.lower() in query.columns]
         query = replace(query, root=with_stamps(query.root, stamps))
-        return derive_plan(query, definition.strategy, definition.lookups.keys(), rows)
+        plan = derive_plan(query, definition.strategy, definition.lookups.keys(), rows)
+        if definition.frozen and builds_on_frozen_rows(plan, definition.frozen):
+            plan = derive_plan(with_filter_on_top(query), definition.strategy, definition.lookups.keys(), rows)
+        return plan
 
     try:
         if isinstance(queries.now, NotIncremental):

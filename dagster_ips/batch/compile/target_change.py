@@ -67,6 +67,15 @@ def plan_target_change(
     )
     fields = output_fields(table, columns)
     digest = schema.digest(sorted((schema.lowered(path), field.type) for path, field in fields.items()))
+    if plan.mode is Mode.FULL and output.frozen and plan.has_stored_rows:
+        if change.replaced:
+            raise IPSError(
+                f"{table}: the output has another type for the column {next(iter(change.replaced))}, so the "
+                "frozen rows would lose their values in it. Nothing was changed. Cast the column to its stored "
+                "type, or give it a new name."
+            )
+        # A column that the output has lost stays, with the values of the frozen rows.
+        return TargetChange(change, digest, tuple(output.partition_by))
     if plan.mode is Mode.FULL:
         return TargetChange(change, digest, tuple(output.partition_by), _dropped(plan, output, change))
     owned = owned_fields(plan.target, plan.layout)

@@ -20,10 +20,12 @@ from dagster_ips.batch.compute.stage_runner import StageRunner
 from dagster_ips.batch.compute.stored_rows import StoredRows
 from dagster_ips.batch.decide.decision import Mode, Plan
 from dagster_ips.batch.definition import Output
+from dagster_ips.batch.frozen.freeze import Protected
 from dagster_ips.batch.state import state_tables
 from dagster_ips.batch.state.state_tables import StateEdit
 from dagster_ips.engine.writers.backfill import backfill
 from dagster_ips.engine.writers.base import Writer
+from dagster_ips.iceberg.cursor import Clock, Frozen
 from dagster_ips.iceberg.fingerprint import QueryFingerprint
 from dagster_ips.iceberg.table import TableState
 from dagster_ips.query.calls import Scope
@@ -53,16 +55,22 @@ class Computed:
     """Why the batch did more than apply a change, if it did."""
     meter: Meter | None = None
     """Running since the computation began. `None` if the batch needs no Spark."""
+    clock: Clock | None = None
+    frozen: Frozen | None = None
+    late_rows: int = 0
+    """Rows that `edit` leaves out, as they fall among the frozen rows."""
 
     @classmethod
     def cursor_only(cls, plan: Plan) -> Computed:
-        return cls(plan.query, plan.is_exact)
+        return cls(plan.query, plan.is_exact, clock=plan.recorded_clock, frozen=plan.frozen)
 
 
 def compute(inputs: Inputs, output: Output, compiled: Compiled) -> Computed:
     """Raises `NeedsFallback` if the rows show that the batch cannot be incremental."""
     plan, derivation, schema = inputs.plan, compiled.derivation, compiled.schema
     is_full, meter = plan.mode is Mode.FULL, Meter(inputs)
+    if compiled.freeze:
+        compiled.freeze.require_nothing_thawed()
     was_compared = (
         not is_full and plan.cursor is not None and StoredRows(inputs, compiled).require_unchanged()
     )
@@ -110,6 +118,9 @@ def compute(inputs: Inputs, output: Output, compiled: Compiled) -> Computed:
         split = row_audits.RowAudits(inputs, output, batch.target, rejected).split(edit, columns)
         edit, audits = split.edit, split.results
         state_edits += split.state_edits
+    protected = compiled.freeze.protect(edit, columns, query) if compiled.freeze else Protected(edit, None)
+    edit = protected.edit
+    batch.warnings.extend(filter(None, [protected.warning]))
     is_read_again = not is_full and (output.audits or output.partition_expr)
     if edit.add is not None and not edit.is_materialized and is_read_again:
         edit = replace(edit, add=materialize(edit.add))
@@ -124,6 +135,9 @@ def compute(inputs: Inputs, output: Output, compiled: Compiled) -> Computed:
         derivation.explain(compiled.queries, meter.advice),
         remark,
         meter,
+        Clock(instant=plan.clock) if protected.record else None,
+        protected.record,
+        protected.late_rows,
     )
 
 

@@ -56,6 +56,8 @@ class CostChoice:
     @cached_property
     def may_choose_full(self) -> bool:
         definition = self.inputs.plan.definition
+        if definition.frozen:  # Only the change tells which of the frozen rows are late.
+            return False
         return definition.strategy == Auto() and definition.fallback != "fail" and self.may_rewrite
 
     @cached_property

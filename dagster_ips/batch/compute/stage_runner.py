@@ -216,6 +216,8 @@ class StageRunner:
         is_exact = self._choice.is_exact and not (is_partial or has_changed_lookup)
         if stage.method is Method.DECLARED and (stage.root.volatile or stage.unrepeatable):
             is_exact = False  # A removed row may get another version than the one that it was stored with.
+        if self._inputs.plan.frozen:
+            is_exact = False  # Frozen rows, and their state, may be stale.
         volatile = batch.volatile_columns if stage.method is Method.DECLARED else frozenset()
         return replace(
             batch,

@@ -15,12 +15,14 @@ from dagster_ips.batch.compile.kept_rows import DEPENDS_ON_MOMENT
 from dagster_ips.batch.compile.query_reader import QueryReader
 from dagster_ips.batch.compute.engine_setup import function_input, make_batch
 from dagster_ips.batch.decide.decision import FULL_REFRESH_TAG
+from dagster_ips.batch.frozen.region import at_instant
 from dagster_ips.engine.inputs.function_input import FunctionInput
 from dagster_ips.errors import FallbackError, StrategyError
 from dagster_ips.query.calls import Scope, require_frame
 from dagster_ips.reasons import Cause, NeedsFallback
 from dagster_ips.spark import session, sql
 from dagster_ips.spark.comparison import compare
+from dagster_ips.spark.pushdown_barrier import safe_to_filter
 from dagster_ips.spark.rows import conform
 from dagster_ips.spark.types import comparable, is_float, parts
 
@@ -107,7 +109,11 @@ class StoredRows:
                 expected = writer.finish(output)
             except StrategyError:  # The result has several rows for a key, and the target cannot.
                 return True
-            if _differ(batch.target.rows(like=expected), expected, ignored):
+            stored, cursor = batch.target.rows(like=expected), self.inputs.plan.cursor
+            if cursor and cursor.frozen and cursor.clock:
+                live = f"NOT coalesce({at_instant(cursor.frozen.condition, cursor.clock.instant)}, false)"
+                return _differ(stored.where(live), safe_to_filter(expected).where(live), ignored)
+            if _differ(stored, expected, ignored):
                 return True
             state = writer.full_refresh().state if strategy.state_role else None
             if state is None or state.add is None:

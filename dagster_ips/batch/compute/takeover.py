@@ -16,6 +16,8 @@ def require_rows_reproduced(inputs: Inputs, output: Output, computed: Computed) 
     """Under `replace_if_reproduced`, raise if a first full refresh lacks a stored row or column."""
     plan, definition = inputs.plan, inputs.plan.definition
     is_takeover = plan.mode is Mode.FULL and plan.stored.cursor is None and plan.has_stored_rows
+    if definition.frozen:  # That says which rows must stay, and the edit keeps them.
+        return
     if output.existing_rows != "replace_if_reproduced" or not is_takeover or definition.may_discard_history:
         return
     if loss := _loss(inputs, computed):

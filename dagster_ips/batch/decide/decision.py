@@ -155,6 +155,8 @@ def _choose(work: PendingWork, time_zone: str | None) -> tuple[Mode, Reason]:
         )
     if work.has_new_row_audits:
         return Mode.INCREMENTAL, Reason(Cause.NEW_AUDITS, "the audits that drop or quarantine rows changed")
+    if work.has_new_frozen:
+        return Mode.INCREMENTAL, Reason(Cause.NEW_FROZEN, "the condition for frozen rows changed")
     if work.stored.owner != definition.owner:
         return Mode.INCREMENTAL, Reason(Cause.NEW_KEY, f"the cursor is carried over from {work.stored.owner}")
     if work.wait:
@@ -184,15 +186,19 @@ def _first_run(work: PendingWork) -> tuple[Mode, Reason]:
     head = target.snapshots[target.head] if target and target.head is not None else None
     if definition.output and head and head.summary.get("total-data-files") != "0":
         if work.stored.cursor is None:
-            may_replace = definition.output.existing_rows != "refuse" and not definition.is_partial
-            if may_replace and not renames.other_writers(work):
-                return Mode.FULL, Reason(Cause.FIRST_RUN, "first run, over the rows of another program")
+            may_replace = definition.frozen or definition.output.existing_rows != "refuse"
+            if may_replace and not (definition.is_partial or renames.other_writers(work)):
+                how = "which keeps the frozen" if definition.frozen else "over the"
+                return Mode.FULL, Reason(Cause.FIRST_RUN, f"first run, {how} rows of another program")
             text = f"it has rows, and {definition.owner} never published to it. "
             if others := renames.other_writers(work):
                 text += f"{renames.remedy(others[0].owner)}. Otherwise, to"
             else:
                 text += "To"
-            text += " keep those rows, adopt the table with Source(start='latest'), which skips older changes"
+            text += (
+                " keep those rows, adopt the table with frozen=, or with Source(start='latest'), which skips "
+                "older changes"
+            )
             return Mode.REFUSED, Reason(Cause.TARGET_HAS_OTHER_ROWS, text)
         if definition.is_partial:
             return _fall_back(work, Reason(Cause.CURSOR_LOST, "the cursor was forgotten"))

@@ -6,13 +6,13 @@ import datetime as dt
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from dagster_ips.batch.decide import meeting
+from dagster_ips.batch.decide import clock, meeting
 from dagster_ips.batch.decide.alignment import Wait, align
 from dagster_ips.batch.decide.origins import combined, origins_of
 from dagster_ips.batch.definition import Definition, SourceDefinition
 from dagster_ips.errors import CursorError, DefinitionError, IPSError
 from dagster_ips.iceberg import cursor as cursors, history, schema
-from dagster_ips.iceberg.cursor import Cursor, CursorLookup, Layout, Origin, Position
+from dagster_ips.iceberg.cursor import Clock, Cursor, CursorLookup, Frozen, Layout, Origin, Position
 from dagster_ips.iceberg.fingerprint import QueryFingerprint
 from dagster_ips.iceberg.schema import Evolution, Fields
 from dagster_ips.iceberg.table import TableState
@@ -109,6 +109,21 @@ class PendingWork:
     stored: CursorLookup
     sources: tuple[SourceSpan, ...]
     wait: Wait | None = field(default=None, kw_only=True)
+    clock: int = field(default=0, kw_only=True)
+    """The instant at which the batch reads the clock, in microseconds."""
+
+    @property
+    def recorded_clock(self) -> Clock | None:
+        return self.stored.cursor.clock if self.stored.cursor else None
+
+    @property
+    def frozen(self) -> Frozen | None:
+        """What the cursor records of the frozen rows. It outlasts `reset --forget`."""
+        return self.stored.cursor.frozen if self.stored.cursor else None
+
+    @property
+    def has_new_frozen(self) -> bool:
+        return self.definition.frozen != (self.frozen.condition if self.frozen else None)
 
     @property
     def cursor(self) -> Cursor | None:
@@ -201,7 +216,8 @@ class PendingWork:
     @property
     def needs_schema(self) -> bool:
         """Whether the function's columns must be checked against the target, even if no row has changed."""
-        return self.layout is None or self.has_new_row_audits or any(s.has_new_schema for s in self.sources)
+        has_new_rules = self.has_new_row_audits or self.has_new_frozen
+        return self.layout is None or has_new_rules or any(s.has_new_schema for s in self.sources)
 
     @property
     def layout(self) -> Layout | None:
@@ -283,7 +299,8 @@ def find_pending_work(
         for name, source in definition.sources.items()
     )
     sources, wait = align(sources, lambda: meeting.peers(definition, assets(), find))
-    return PendingWork(definition, request, target, stored, sources, wait=wait)
+    instant = clock.for_batch(stored.cursor.clock if stored.cursor else None)
+    return PendingWork(definition, request, target, stored, sources, wait=wait, clock=instant)
 
 
 def _span(

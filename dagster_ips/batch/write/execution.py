@@ -58,6 +58,7 @@ def execute(inputs: Inputs, output: Output, computed: Computed) -> Outcome:
         outcome,
         explanation=computed.explanation,
         remark=computed.remark,
+        late_rows=computed.late_rows,
         advice=computed.meter.advice if computed.meter else (),
         audits=(*computed.audits, *outcome.audits),
         warnings=tuple(dict.fromkeys(computed.warnings)),
@@ -96,7 +97,7 @@ def _publish(inputs: Inputs, output: Output, computed: Computed, target: TableSt
     if plan.backfill and edit.is_empty and all(each.edit.is_empty for each in computed.state_edits or ()):
         return replace(Outcome.of_nothing(plan), readings=readings)
     layout = change.layout(target) if change else plan.layout
-    cursor = inputs.next_cursor(target, layout=layout, query=computed.query, is_exact=computed.is_exact)
+    cursor = inputs.next_cursor(target, layout=layout, query=computed.query, is_exact=computed.is_exact, clock=computed.clock, frozen=computed.frozen)
     # An existing staging branch is from a failed audit, or from a run that will conflict with this one.
     stale = [branch.name for branch in refs.staging_branches(target) if branch.belongs_to(*definition.owners)]
     reach(FaultPoint.COMPUTED)

@@ -59,6 +59,8 @@ def plan_forget(env: Environment, definition: Definition) -> CursorChange:
         definition=Fingerprint(),
         keeps_history=_work(definition, target, stored, sources).refresh_loses_history or None,
         last_rewrite=stored.last_rewrite if stored else None,
+        clock=stored.clock if stored else None,
+        frozen=stored.frozen if stored else None,
         is_asset=definition.is_asset,
         previous_owners=tuple(definition.owners[1:]),
     )
@@ -110,6 +112,8 @@ def plan_move(env: Environment, definition: Definition, to: Mapping[str, Point])
         is_partial=definition.is_partial,
         keeps_history=keeps_history if definition.is_partial else None,
         last_rewrite=stored.last_rewrite if stored else None,
+        clock=stored.clock if stored else None,
+        frozen=stored.frozen if stored else None,
         is_asset=definition.is_asset,
         previous_owners=tuple(definition.owners[1:]),
     )

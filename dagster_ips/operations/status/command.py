@@ -12,8 +12,10 @@ from dagster_ips.batch.capture.lookups import lookup_positions
 from dagster_ips.batch.decide.decision import Mode, Plan
 from dagster_ips.batch.decide.pending import SourceSpan
 from dagster_ips.batch.environment import Environment
+from dagster_ips.batch.frozen.freeze import late_warning
+from dagster_ips.batch.frozen.region import describe
 from dagster_ips.batch.state import state_tables
-from dagster_ips.iceberg.ranges import to_python
+from dagster_ips.iceberg.ranges import ChangeRange, to_python
 from dagster_ips.operations.project import Asset, Defs, Key, Project
 from dagster_ips.operations.status.lag import lag
 from dagster_ips.reasons import Cause
@@ -66,7 +68,7 @@ class AssetStatus:
     lost_state_tables: tuple[str, ...] = ()
     """The state tables that were dropped or altered. The next batch then needs a full refresh."""
     warnings: tuple[str, ...] = ()
-    """Of a strategy that cannot fit, or a cursor that nears expiry."""
+    """Of a cursor that nears expiry, or of late rows that fell among the frozen ones."""
 
 
 def status(defs: Defs, asset_key: Key | None = None) -> tuple[AssetStatus, ...]:
@@ -130,7 +132,7 @@ def _status(project: Project, asset: Asset) -> AssetStatus:
         changed_lookups=tuple(name for name, position in lookups.items() if position.has_changed),
         state_tables=tuple(cursor.states),
         lost_state_tables=tuple(lost),
-        warnings=tuple(_expiry_warnings(env, plan)),
+        warnings=(*_expiry_warnings(env, plan), *_late_rows(plan)),
     )
 
 
@@ -141,6 +143,11 @@ def _unbuilt_sources(project: Project, env: Environment, asset: Asset) -> list[s
     targets = {each.definition.table for each in project.assets}
     read = [source.full_name for source in asset.definition.sources.values()]
     return [table for table in read if table in targets and not env.lake.find(table)]
+
+
+def _late_rows(plan: Plan) -> Iterator[str]:
+    if (frozen := plan.frozen) and frozen.late:
+        yield late_warning(plan, describe(ChangeRange(frozen.late), frozen.column, frozen.column_type))
 
 
 def _expiry_warnings(env: Environment, plan: Plan) -> Iterator[str]:

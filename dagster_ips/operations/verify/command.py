@@ -52,6 +52,8 @@ class Verification:
     """The key columns of the sample."""
     seed: int | None = None
     """Pass it to `verify` to draw the same sample again, as long as the tables have not changed."""
+    frozen: str | None = None
+    """The condition of the frozen rows, which were left out."""
 
     @property
     def scope(self) -> str:
@@ -63,6 +65,8 @@ class Verification:
             parts.append(f"in {len(self.partitions):,} partition{'s' * (len(self.partitions) != 1)}")
         if self.sampled_keys is not None:
             parts.append(f"for a sample of {self.sampled_keys:,} by {', '.join(self.sampled_by)}")
+        if self.frozen:
+            parts.append("without the frozen rows")
         if self.seed is not None:
             parts.append(f"seed {self.seed}")
         return ", ".join(parts + [f"ignoring {', '.join(self.ignored_columns)}"] * bool(self.ignored_columns))
@@ -221,5 +225,6 @@ def _compare(
         sampled_keys=found.sample.keys.count if found.sample else None,
         sampled_by=tuple(found.sample.columns) if found.sample else (),
         seed=options.seed,
+        frozen=plan.frozen.condition if plan.frozen else None,
         **asdict(found.difference),
     )

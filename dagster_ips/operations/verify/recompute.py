@@ -15,6 +15,7 @@ from dagster_ips.batch.compute.engine_setup import function_input, make_batch
 from dagster_ips.batch.decide.decision import Plan, changed_definition
 from dagster_ips.batch.decide.pending import SourceSpan, outside_writes, owned_fields
 from dagster_ips.batch.environment import Environment
+from dagster_ips.batch.frozen.region import Region
 from dagster_ips.batch.state import state_tables
 from dagster_ips.engine.strategies.auto import Auto
 from dagster_ips.engine.strategies.merge_aggregates import MergeAggregates
@@ -92,6 +93,8 @@ def compare_with_target(
         if definition.output.row_audits:
             expected = safe_to_filter(expected).where(row_audits.passes(definition.output.row_audits))
         stored = sample.restrict(stored) if sample else stored
+        if region := Region.at_cursor(table, plan.cursor, stored):
+            expected, stored = safe_to_filter(expected).where(region.live), stored.where(region.live)
         if partitions:
             expression = f"({definition.output.partition_expr})"
             where = partitions.condition(expected, expression)

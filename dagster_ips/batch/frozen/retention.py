@@ -1,0 +1,169 @@
+"""Find the periods in which a source has lost rows, without reading files that hold only frozen periods."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any
+
+from pyspark.sql import SparkSession
+
+from dagster_ips.batch.capture.reading import SourceInput
+from dagster_ips.batch.decide.pending import SourceSpan, former_heads
+from dagster_ips.batch.frozen.periods import by_period, periods_of
+from dagster_ips.batch.frozen.region import Region
+from dagster_ips.engine.grains import widened
+from dagster_ips.iceberg import history, schema
+from dagster_ips.iceberg.bounds import INTEGERS, file_range
+from dagster_ips.iceberg.capture import Pair
+from dagster_ips.iceberg.extent import stored_ranges
+from dagster_ips.iceberg.manifests import Entry
+from dagster_ips.iceberg.ranges import UNBOUNDED, ChangeRange
+from dagster_ips.iceberg.schema import Field
+from dagster_ips.query.plan.lineage import scanned_columns
+from dagster_ips.query.read.operators import Grouped, Scan
+from dagster_ips.query.read.parsing import ParsedQuery
+from dagster_ips.reasons import NotIncremental
+from dagster_ips.spark import sql
+from dagster_ips.spark.delta import differing
+from dagster_ips.spark.pruning import ColumnExpression
+
+
+@dataclass(frozen=True)
+class Reach:
+    """Which periods of the target a source's row can affect."""
+
+    column: ColumnExpression
+    """The source's expression for the region's column."""
+    before: int
+    after: int
+    """How many periods a window's frame adds on each side."""
+
+    @classmethod
+    def of(cls, query: ParsedQuery | NotIncremental, source: str, region: Region) -> Reach | None:
+        """`None` unless every scan of the source gives the region's column in the same way."""
+        key = query.columns.get((region.column or "").lower()) if isinstance(query, ParsedQuery) else None
+        if isinstance(query, NotIncremental) or key is None:
+            return None
+        nodes = list(query.root.walk())
+        found = [
+            each for table, each in scanned_columns(query.root, key, crosses_frames=True) if table == source
+        ]
+        scans = sum(isinstance(node, Scan) and node.table == source for node in nodes)
+        if len(found) != scans or len(set(found)) != 1 or query.digest is None:
+            return None
+        frames = [
+            n.frame for n in nodes if isinstance(n, Grouped) and n.frame and n.frame.order.type == key.type
+        ]
+        before, after = sum(frame.above for frame in frames), sum(frame.below for frame in frames)
+        return cls(found[0], -(-before // region.period_size), -(-after // region.period_size))
+
+    def affected(self, periods: ChangeRange) -> ChangeRange:
+        return widened(periods, self.before, self.after) if self.before or self.after else periods
+
+
+def without_frozen_files(
+    source: SourceInput, reach: Reach, region: Region
+) -> tuple[SourceInput, ChangeRange]:
+    """The source without the deletes that metadata shows to reach only frozen rows, and their periods.
+
+    A file stays in the change if an added file may hold its rows again, or correct them.
+    """
+    table, files = source.table, source.files
+    path = schema.find(table.fields, reach.column.path[0]) if len(reach.column.path) == 1 else None
+    if files.is_append_only or not (
+        region.is_prefix and path and table.fields[path].type in {*INTEGERS, "string"}
+    ):
+        return source, ChangeRange()
+    field = table.fields[path]
+    added_files = [pair.after for pair in files.pairs if not pair.same_files]
+    added = source.with_retries(lambda: stored_ranges(source.manifests, added_files, [field]))[field]
+    ranges = {
+        entry: file_range(table, entry.manifest.partition_spec_id, entry.decode(), field)
+        for pair in files.pairs
+        for entry in pair.before.data
+    }
+    candidates = {
+        entry: values
+        for entry, values in ranges.items()
+        if None not in (values.lower, values.upper) and not (values.has_nulls or values.overlaps(added))
+    }
+    spans = _frozen_periods(source.reader.spark, candidates, path[0], field, reach, region)
+    skipped: set[Entry] = set()
+
+    def pruned(pair: Pair) -> Pair:
+        # A delete file names some rows of a data file, and only reading them would show their periods.
+        gone = {e for e in pair.before.data if e in spans and (not pair.same_files or len({*spans[e]}) == 1)}
+        skipped.update(gone)
+        paths = {entry.path for entry in gone} if pair.same_files else set()
+        before = replace(pair.before, data=tuple(e for e in pair.before.data if e not in gone))
+        after = replace(pair.after, data=tuple(e for e in pair.after.data if e.path not in paths))
+        return replace(pair, before=before, after=after)
+
+    pairs = tuple(pair for pair in map(pruned, files.pairs) if pair.before.files or pair.after.files)
+    if not skipped:
+        return source, ChangeRange()
+    lost = reach.affected(ChangeRange(tuple(spans[entry] for entry in skipped)))
+    return source.with_files(replace(files, pairs=pairs)), lost
+
+
+def _frozen_periods(
+    spark: SparkSession,
+    ranges: Mapping[Entry, ChangeRange],
+    name: str,
+    field: Field,
+    reach: Reach,
+    region: Region,
+) -> dict[Entry, tuple[Any, Any]]:
+    """The first and last period of each file that affects only frozen rows."""
+    ends = {end for values in ranges.values() for end in (values.lower, values.upper)}
+    periods = _evaluated(spark, region.period(reach.column.sql), name, field.type, ends)
+    spans = {
+        e: (periods[r.lower], periods[r.upper])
+        for e, r in ranges.items()
+        if {r.lower, r.upper} <= periods.keys()
+    }
+
+    def last_affected(period: Any) -> Any:
+        return period if isinstance(period, str) else (period + reach.after + 1) * region.period_size - 1
+
+    lasts = {last_affected(last) for _, last in spans.values()}
+    is_frozen = _evaluated(spark, region.frozen, region.column or "", region.type_name, lasts)
+    return {entry: span for entry, span in spans.items() if is_frozen.get(last_affected(span[1]))}
+
+
+def _evaluated(
+    spark: SparkSession, expression: str, column: str, type_name: str, values: Collection[Any]
+) -> dict[Any, Any]:
+    """The expression for each value of a column, which is in Iceberg's units."""
+    given = [value for value in values if sql.literal(value, type_name)]
+    if not given:
+        return {}
+    rows = ", ".join(f"({i}, {sql.literal(value, type_name)})" for i, value in enumerate(given))
+    found = spark.sql(f"SELECT _ips_i, {expression} FROM VALUES {rows} AS t(_ips_i, {sql.quote(column)})")
+    return {given[i]: result for i, result in found.collect()}
+
+
+def gains_and_losses(
+    source: SourceInput, reach: Reach | None, region: Region
+) -> tuple[ChangeRange, ChangeRange]:
+    """The periods that the change may add rows to, and those in which the source now has fewer rows."""
+    if not source.changed_size:
+        return ChangeRange(), ChangeRange()
+    if reach is None:
+        return UNBOUNDED, UNBOUNDED if _has_shrunk(source.span) else ChangeRange()
+    changes = by_period(differing(source.changed_rows.raw.consolidated()), region.period(reach.column.sql))
+    gains, losses = (each for each in changes if each.added), (each for each in changes if each.shrinks)
+    return reach.affected(periods_of(gains)), reach.affected(periods_of(losses))
+
+
+def _has_shrunk(span: SourceSpan) -> bool:
+    """Whether one of the commits may have left the table with fewer rows."""
+    steps = history.between(span.table, span.from_snapshot, span.to_snapshot)
+    if steps is None or not any(map(history.removes_rows, steps)):
+        return steps is None
+    heads = former_heads(span.table, is_main=span.definition.branch == "main")
+    versions: Sequence[int | None] = [span.from_snapshot, *(step.id for step in steps if step.id in heads)]
+    counts = [0 if at is None else span.table.row_count(at) for at in versions]
+    return any(before is None or after is None or after < before for before, after in pairwise(counts))
