@@ -16,6 +16,7 @@ class Cause(Enum):
     NEW_KEY = auto()
     NEW_AUDITS = auto()
     NEW_FROZEN = auto()
+    CLOCK = auto()
     BACKFILL = auto()
     FIRST_RUN = auto()
     REFRESH_REQUESTED = auto()

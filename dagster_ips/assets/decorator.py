@@ -48,6 +48,7 @@ def incremental_asset(
     fallback: Literal["full_refresh", "fail"] = "full_refresh",
     existing_rows: ExistingRows = "refuse",
     linger_seconds: float = 0,
+    clock_interval_seconds: float = 3600,
     previous_keys: Sequence[CoercibleToAssetKey] = (),
     io_manager_key: str = "ips",
     partitions_def: dg.PartitionsDefinition[str] | None = None,
@@ -96,6 +97,8 @@ def incremental_asset(
         existing_rows: What the first run does if another program has filled the table.
             `"replace_if_reproduced"` replaces the rows only if the function's result has every one of them.
         linger_seconds: How long a run that has caught up waits for new commits.
+        clock_interval_seconds: If the query uses a value that moves all the time, such as
+            `now() - INTERVAL 1 DAY`, how old that value may get before the sensor launches a run.
         previous_keys: The asset's keys before a rename, such as `["staging/plays"]`. The asset keeps the
             cursor and pins that were stored under those keys.
         io_manager_key: The resource key of the `IPSIOManager`.
@@ -201,6 +204,7 @@ def incremental_asset(
             takes_changes=frozenset(name for name, hint in hints.items() if hint is Changes),
             fallback=fallback,
             linger_seconds=linger_seconds,
+            clock_interval_seconds=clock_interval_seconds,
             previous_owners=op_builder.previous_owners(table, previous_keys),
         )
         _check_parameters(

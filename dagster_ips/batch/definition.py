@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
 from typing import Any, Literal
 
-from pydantic import NonNegativeFloat, PositiveInt
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
 from dagster_ips.arguments import check_table_name, check_upkeep_switch, validate
 from dagster_ips.batch.catalogs import CatalogConfig
@@ -142,13 +142,14 @@ class Definition:
     may_discard_history: bool = False
     """Whether the run allows a full refresh or a backfill to erase rows that the sources no longer have."""
     linger_seconds: NonNegativeFloat = 0
+    clock_interval_seconds: PositiveFloat = 3600
     is_asset: bool = True
     previous_owners: tuple[str, ...] = ()
     """The asset's keys before a rename, under which its cursor may still be stored."""
 
     def __post_init__(self) -> None:
         check_table_name(self.table)
-        validate(self.table, Definition, fallback=self.fallback, linger_seconds=self.linger_seconds)
+        validate(self.table, Definition, fallback=self.fallback, linger_seconds=self.linger_seconds, clock_interval_seconds=self.clock_interval_seconds)
         for text in self.output.partition_by if self.output else ():
             PartitionField.parse(self.table, text)
         check_upkeep_switch(self.table, self.output.table_properties if self.output else {})

@@ -56,7 +56,7 @@ def run(
             "run only catches up."
         )
         partitions = None
-    lingers = definition.linger_seconds > 0
+    lingers, request = definition.linger_seconds > 0, replace(request, applies_clock=True)
     while True:
         outcome = _run_batch(env, definition, function, request)
         if outcome.plan.mode is Mode.FULL:
@@ -184,7 +184,7 @@ def _apply(inputs: Inputs, function: Function) -> Outcome:
         return execute_external(inputs, function)
     if not needs_function(inputs):
         return execute(inputs, output, Computed.cursor_only(plan))
-    queries = QueryReader(inputs.reader, plan.definition, inputs.tables, function, plan.cursor)
+    queries = QueryReader(inputs.reader, plan.definition, inputs.tables, function, plan.cursor, plan.clock)
     result = _compile_and_compute(inputs, output, queries)
     if isinstance(result, Reason):
         fallback = decide(plan, env.sessions.time_zone(), obstacle=result)

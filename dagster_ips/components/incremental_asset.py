@@ -72,6 +72,8 @@ class IncrementalAssetComponent(TableComponent):
     existing_rows: ExistingRows = "refuse"
     """What the first run does if another program has filled the table."""
     linger_seconds: float = 0
+    clock_interval_seconds: float = 3600
+    """How old a value that moves all the time, such as `now()`, may get before the sensor launches a run."""
     previous_keys: str | list[str] = Field(default=[])
     """The asset's keys before a rename, as `a/b`. The asset keeps the cursor and pins stored under them."""
     code_version: str | int | None = None
@@ -113,6 +115,7 @@ class IncrementalAssetComponent(TableComponent):
             fallback=self.fallback,
             existing_rows=self.existing_rows,
             linger_seconds=self.linger_seconds,
+            clock_interval_seconds=self.clock_interval_seconds,
             previous_keys=self.previous_keys,
             code_version=None if self.code_version is None else str(self.code_version),
             automation_condition=self.template_value("automation_condition", dg.AutomationCondition),

@@ -78,6 +78,8 @@ class Batch:
     """Some stored rows may have been written by an earlier version of the query."""
     volatile_columns: frozenset[str] = frozenset()
     """In lower case, the columns that differ in each call, such as a load time. They decide no tie."""
+    crossing_size: int = 0
+    """The number of rows in the files that a moved clock can add to the query's input, or remove from it."""
     warnings: list[str] = field(default_factory=list)
     """A writer adds what the user should know of this batch's rows."""
 
@@ -88,7 +90,7 @@ class Batch:
 
     @property
     def changed_size(self) -> int:
-        return sum(source.changed_size for source in self.sources)
+        return sum(source.changed_size for source in self.sources) + self.crossing_size
 
     @property
     def is_small(self) -> bool:

@@ -83,9 +83,11 @@ class Inputs:
 
     @property
     def has_work(self) -> bool:
-        """Whether a source's rows have changed, or the watermark has moved and may release held-back rows."""
+        """Whether a source's rows or the clock have changed, or the watermark may release held-back rows."""
         needs_watermark = self.plan.definition.strategy.needs_watermark
-        return self.has_changed_rows or (needs_watermark and len(set(self.watermarks)) > 1)
+        if self.has_changed_rows or self.plan.has_clock_moved:
+            return True
+        return (needs_watermark and len(set(self.watermarks)) > 1)
 
     @property
     def has_changed_lookup(self) -> bool:

@@ -83,7 +83,8 @@ def compile_batch(inputs: Inputs, output: Output, queries: QueryReader) -> Compi
     change = _change_to_stored_rows(inputs, derivation, kept)
     states = state_tables.at_cursor(env.lake, plan.cursor)
     obstacle = (
-        _certain_edit(change, derivation, schema_obstacle)
+        _unknown_clock(plan, queries, change)
+        or _certain_edit(change, derivation, schema_obstacle)
         or _no_plan(inputs, derivation, queries)
         or schema_obstacle
         or _lost_state(plan, derivation, states)
@@ -132,6 +133,13 @@ def _change_to_stored_rows(inputs: Inputs, derivation: Derivation, kept: KeptRow
     else:
         return change
     return None
+
+
+def _unknown_clock(plan: Plan, queries: QueryReader, change: FunctionChange | None) -> Reason | None:
+    is_recorded = plan.recorded_clock is not None and plan.recorded_clock.next_change is not None
+    if is_recorded or (change and plan.has_new_code) or not (isinstance(queries.now, ParsedQuery) and queries.now.instant):
+        return None
+    return Reason(Cause.DEFINITION_CHANGED, "the query uses the clock, and the cursor does not say when it was read")
 
 
 def _certain_edit(

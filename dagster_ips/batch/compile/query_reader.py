@@ -7,7 +7,7 @@ import io
 import re
 from collections.abc import Mapping
 from contextlib import redirect_stdout, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NoReturn
 
@@ -17,16 +17,20 @@ from dagster_ips.batch.capture.changes import Changes
 from dagster_ips.batch.capture.inputs import Function
 from dagster_ips.batch.capture.output_columns import with_added_marked
 from dagster_ips.batch.capture.reading import TableReader
+from dagster_ips.batch.compile.next_clock import clock_from_plan_text, clock_of
+from dagster_ips.batch.decide import clock
 from dagster_ips.batch.definition import Definition
 from dagster_ips.engine.strategies.auto import Auto
 from dagster_ips.errors import IPSError, StrategyError
 from dagster_ips.iceberg import schema
-from dagster_ips.iceberg.cursor import Cursor
+from dagster_ips.iceberg.cursor import Clock, Cursor
 from dagster_ips.iceberg.fingerprint import QueryFingerprint
 from dagster_ips.iceberg.lake import redact
 from dagster_ips.iceberg.table import TableState
+from dagster_ips.jvm.catalyst import Catalyst
 from dagster_ips.query.calls import require_frame
 from dagster_ips.query.identity.schema_impact import altered_by_schemas
+from dagster_ips.query.read.clock import Instant, QueryClock
 from dagster_ips.query.read.literals import literal_columns
 from dagster_ips.query.read.named_tables import tables_read_by_name
 from dagster_ips.query.read.operators import GroupedMap
@@ -48,6 +52,10 @@ class QueryReader:
     """Each source and lookup by name. Only their schemas are read."""
     function: Function
     cursor: Cursor | None
+    instant: int = field(default_factory=clock.now)
+    """When the query reads the clock."""
+    _clocks: list[Clock | None] = field(default_factory=list)
+    """If the query cannot be read, what each result of the function has shown of its use of the clock."""
 
     @cached_property
     def now(self) -> ParsedQuery | NotIncremental:
@@ -81,6 +89,40 @@ class QueryReader:
             )
         except (NotIncremental, IPSError):
             return None
+
+    @property
+    def _query_clock(self) -> QueryClock | None:
+        """`None` where stored rows keep the time at which they were computed, as they cannot all be again."""
+        if self.is_declared or self.definition.is_partial:
+            return None
+        was_maintained = self.recorded and (self.recorded.shape or self.recorded.by_declaration)
+        return QueryClock(self.instant, self.recorded.volatile_columns if self.recorded and was_maintained else ())
+
+    def function_at(self, instant: int) -> Function:
+        """The function, with this instant for the clock in its result."""
+
+        def call(arguments: Mapping[str, DataFrame | Changes]) -> object:
+            result = self.function(arguments)
+            if self._query_clock is None:
+                return result
+            rows = require_frame(self.definition.table, result)
+            try:
+                query = self.now if isinstance(self.now, ParsedQuery) else parse_frame(rows, self._query_clock)
+            except NotIncremental:
+                self._clocks.append(clock_from_plan_text(rows, self.instant))
+                return rows
+            if query is not self.now:
+                self._clocks.append(clock_of(query))
+            return Instant(Catalyst.of(self.reader.spark), instant).bind(rows) if query.instant else rows
+
+        return call
+
+    def next_clock(self) -> Clock | None:
+        """For the next cursor. Call it once the batch is computed."""
+        if isinstance(self.now, ParsedQuery):
+            return clock_of(self.now)
+        recorded = self.cursor.clock if self.cursor and self._query_clock else None
+        return self._clocks[-1] if self._clocks else recorded
 
     @cached_property
     def settings(self) -> dict[str, str]:
@@ -173,7 +215,7 @@ class QueryReader:
         query = self.now
         if output is not None and isinstance(query, NotIncremental):
             with suppress(NotIncremental):
-                query = parse_frame(output)
+                query = parse_frame(output, self._query_clock)
         if isinstance(query, NotIncremental):
             return []
         literals = _literal_texts(query)
@@ -246,7 +288,7 @@ class QueryReader:
             self.require_sources_as_arguments(output)
             return self.definition.strategy.with_own_columns(self.definition.table, output)
 
-        return parse_query(self.reader.spark, schemas, call)
+        return parse_query(self.reader.spark, schemas, call, self._query_clock)
 
 
 def _literal_texts(query: ParsedQuery | NotIncremental) -> dict[str, str]:

@@ -85,7 +85,7 @@ def compute(inputs: Inputs, output: Output, compiled: Compiled) -> Computed:
     batch = make_batch(
         inputs, compiled.states, query.volatile_columns, has_earlier_rows=query.has_earlier_rows
     )
-    function = function_input(inputs, batch, compiled.queries.function, schema.conform)
+    function = function_input(inputs, batch, compiled.queries.function_at(plan.clock), schema.conform)
     stage_edits: Sequence[StateEdit] = ()
     remark, choice = None, derivation.plan and CostChoice(inputs, derivation.plan, is_exact)
     # An edit can leave the target's rows as they are, and still change those of a state table.
@@ -135,10 +135,16 @@ def compute(inputs: Inputs, output: Output, compiled: Compiled) -> Computed:
         derivation.explain(compiled.queries, meter.advice),
         remark,
         meter,
-        Clock(instant=plan.clock) if protected.record else None,
+        _next_clock(plan, compiled, protected.record),
         protected.record,
         protected.late_rows,
     )
+
+
+def _next_clock(plan: Plan, compiled: Compiled, frozen: Frozen | None) -> Clock | None:
+    if clock := compiled.queries.next_clock():
+        return clock.model_copy(update={"instant": plan.clock})
+    return Clock(instant=plan.clock) if frozen else None
 
 
 def _target_edit(plan: Plan, output: Output, writer: Writer) -> Edit:

@@ -16,6 +16,7 @@ from dagster_ips.batch.compute.query_tables import EditedTable, SourceTable, Unc
 from dagster_ips.batch.decide.decision import FULL_REFRESH_TAG, Mode
 from dagster_ips.batch.state.state_tables import StateEdit
 from dagster_ips.engine.batch import Batch
+from dagster_ips.engine.cost import RefreshIsCheaper
 from dagster_ips.engine.inputs.function_input import FunctionInput
 from dagster_ips.engine.inputs.replayed_input import ReplayedInput
 from dagster_ips.engine.writers.base import Writer
@@ -28,8 +29,10 @@ from dagster_ips.jvm.catalyst import column_names
 from dagster_ips.query.plan.partials import measures_of
 from dagster_ips.query.plan.stages import Method, Stage
 from dagster_ips.query.read.operators import Grouped, Join
+from dagster_ips.query.read.parsing import ParsedQuery
 from dagster_ips.query.read.repeatability import has_unrepeatable_function
 from dagster_ips.query.replay.evaluation import Evaluation, Table, Version
+from dagster_ips.query.replay.moved_clock import FilteredTable, MovedClock
 from dagster_ips.reasons import BrokenInvariant, Cause, NeedsFallback, Reason
 from dagster_ips.spark import session
 from dagster_ips.spark.edit import Edit
@@ -55,6 +58,8 @@ class StageRunner:
         self._batch, self._definition, self._choice = function.batch, inputs.plan.definition, choice
         self._names = compiled.derivation.state_tables
         self._changed = {source.name for source in inputs.sources if source.changed_size}
+        self._recomputed: set[str] = set()
+        """The stages that a moved clock changes throughout."""
         self._state_keys: dict[str, tuple[Sequence[int], KeySet]] = {}
         self.state_edits: list[StateEdit] = []
         self.remark: str | None = None
@@ -75,6 +80,8 @@ class StageRunner:
             self._keep_states()
             return edit_with(self._target_writer())
         try:
+            if not is_full and batch_plan.has_clock_moved:
+                self._move_clock()
             if is_full:
                 self._build_states()
             elif rebuilds_state and self._must_keep_rows:
@@ -83,6 +90,8 @@ class StageRunner:
                 return self._rebuild_states()  # That brings every row up to date, so it is any backfill too.
             else:
                 self._increment_states()
+            if self._recomputed and self._plan.target.name in self._recomputed:
+                return self._increment(self._stage_writer(self._plan.target))
             return edit_with(self._target_writer())
         except Exception as error:
             reason = self._explain_failure(error)
@@ -94,6 +103,29 @@ class StageRunner:
         )
         self.state_edits.clear()
         return edit_with(self._definition.strategy.writer(self._batch, self._function))
+
+    def _move_clock(self) -> None:
+        query, recorded = self._compiled.queries.now, self._inputs.plan.recorded_clock
+        if not (isinstance(query, ParsedQuery) and query.instant and recorded):
+            return
+        sources = self._definition.sources.keys()
+        moved = MovedClock.of(self._plan, query.instant, recorded.instant, sources)
+        read = {name for stage in moved.plan.stages if stage.name in moved.recomputed for name in stage.root.tables}
+        if self._choice.may_choose_full and read & sources and read >= self._plan.root.tables:
+            raise RefreshIsCheaper("the clock has moved, and the query must read all its rows again for that")
+        tables = {name: FilteredTable(self._tables[f.scan.table], f) for name, f in moved.filters.items()}
+        size = sum(table.rows_within(each.bounds) for table in tables.values() for each in table.crossing)
+        self._plan, self._recomputed = moved.plan, moved.recomputed
+        self._batch = replace(self._batch, crossing_size=size)
+        self._tables.update(tables)
+        self._changed.update(tables)
+        self._choice.estimate.expect_appends(size)
+        if moved.recomputed:
+            self.remark = "what depends on the clock was recomputed"
+
+    def _increment(self, writer: StageWriter) -> Edit:
+        is_whole = self._recomputed and writer.stage.name in self._recomputed
+        return writer.replace_all(writer.query.rows()) if is_whole else writer.increment()
 
     def _build_states(self) -> None:
         for stage in self._plan.states:
@@ -117,7 +149,7 @@ class StageRunner:
     def _increment_states(self) -> None:
         for stage in self._plan.states:
             table = self._stored(stage)
-            self._add_state(stage, table, self._stage_writer(stage, table).increment())
+            self._add_state(stage, table, self._increment(self._stage_writer(stage, table)))
 
     @property
     def _must_keep_rows(self) -> bool:
@@ -137,11 +169,13 @@ class StageRunner:
                 "from then on, use Auto(refresh='incremental')."
             )
         self.remark = "the state tables were computed from the whole sources, this once"
+        if self._recomputed:  # A stage's old rows cannot be computed at the old instant.
+            self._recomputed = {stage.name for stage in self._plan.stages}
         for stage in self._plan.states:
             writer = self._stage_writer(stage)
             old = materialize(writer.query.stored_form(self._evaluation.rows(stage.root, Version.OLD)))
             batch = replace(writer.batch, target=replace(writer.batch.target, unwritten=old), is_exact=False)
-            self._add_state(stage, None, replace(writer, batch=batch).increment(), old)
+            self._add_state(stage, None, self._increment(replace(writer, batch=batch)), old)
 
     def _stored(self, stage: Stage) -> TableState | None:
         """A stage's state table. It is `None` only in the first batch of an asset that starts late."""

@@ -96,7 +96,10 @@ def decide(
         backfill: Partitions to recompute. They wait for a batch in which nothing is pending.
     """
     mode, reason = _fall_back(work, obstacle) if obstacle else _choose(work, time_zone)
-    if backfill and mode is Mode.NOOP and not (work.wait and work.wait.is_blocked):
+    is_idle = mode is Mode.NOOP or reason.cause is Cause.CLOCK
+    if backfill and is_idle and not (work.wait and work.wait.is_blocked):
+        if work.has_clock_moved and work.recorded_clock:  # All partitions must reflect one instant.
+            work = replace(work, clock=work.recorded_clock.instant)
         count = len(backfill.keys)
         text = f"backfill of {count} {'partition' if count == 1 else 'partitions'}"
         mode, reason = Mode.INCREMENTAL, Reason(Cause.BACKFILL, text)
@@ -159,6 +162,8 @@ def _choose(work: PendingWork, time_zone: str | None) -> tuple[Mode, Reason]:
         return Mode.INCREMENTAL, Reason(Cause.NEW_FROZEN, "the condition for frozen rows changed")
     if work.stored.owner != definition.owner:
         return Mode.INCREMENTAL, Reason(Cause.NEW_KEY, f"the cursor is carried over from {work.stored.owner}")
+    if work.is_clock_due:
+        return Mode.INCREMENTAL, Reason(Cause.CLOCK, "a value that the query takes from the clock has moved")
     if work.wait:
         return Mode.NOOP, Reason(Cause.WAITING, work.wait.text)
     return Mode.NOOP, Reason(Cause.NOTHING_PENDING, "nothing is pending")

@@ -27,6 +27,8 @@ class Request:
     up_to: Mapping[str, int | None] = field(default_factory=dict)
     """By source, a snapshot to stop at. A snapshot that is not between the cursor and the head is ignored."""
     ignore_limits: bool = False
+    applies_clock: bool = False
+    """Whether a value that moves all the time is due at once, and not only after the asset's interval."""
 
 
 @dataclass(frozen=True)
@@ -115,6 +117,16 @@ class PendingWork:
     @property
     def recorded_clock(self) -> Clock | None:
         return self.stored.cursor.clock if self.stored.cursor else None
+
+    @property
+    def has_clock_moved(self) -> bool:
+        return self.cursor is not None and clock.has_moved(self.cursor.clock, self.clock)
+
+    @property
+    def is_clock_due(self) -> bool:
+        """Whether the clock alone is reason enough for a batch."""
+        interval = 0 if self.request.applies_clock else self.definition.clock_interval_seconds
+        return self.cursor is not None and clock.has_moved(self.cursor.clock, self.clock, interval)
 
     @property
     def frozen(self) -> Frozen | None:

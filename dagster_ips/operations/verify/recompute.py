@@ -66,9 +66,10 @@ def compare_with_target(
             return conform(output, T.StructType(list(fields)))
 
         inputs = Inputs(reader, at_cursors)
-        queries = QueryReader(reader, definition, inputs.tables, function, None)
+        instant = plan.cursor.clock.instant if plan.cursor.clock else plan.clock
+        queries = QueryReader(reader, definition, inputs.tables, function, None, instant)
         batch = replace(make_batch(inputs, {}), watermarks=(plan.cursor.watermark,) * 2)
-        query = function_input(inputs, batch, function, in_stored_types)
+        query = function_input(inputs, batch, queries.function_at(instant), in_stored_types)
         named, sample = _named_columns(table, stored, options.ignore), None
         if options.sample_keys:
             progress("drawing keys")
@@ -80,7 +81,7 @@ def compare_with_target(
         # A truncate affects every key, so a feed with truncates is sampled only after it is applied.
         early = None if getattr(definition.strategy, "truncate_when", None) else sample
         output = query.call({s.name: early.slice(s) if early else s.new for s in inputs.sources}, Scope.WHOLE)
-        stamps = plan.query.volatile_columns if plan.query and queries.is_declared else []
+        stamps = plan.query.volatile_columns if plan.query else []
         volatile = list(
             dict.fromkeys([*queries.volatile_columns(output), *(n for n in stamps if n in output.columns)])
         )

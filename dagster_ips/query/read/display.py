@@ -10,13 +10,16 @@ from dagster_ips.query.read.operators import Operator, RowWise
 from dagster_ips.spark.pruning import UNITS
 
 _STRING = re.compile(r"'(?:[^'\\]|\\.)*'")
+_INSTANT = re.compile(r"coalesce\(TIMESTAMP '[^']*', TIMESTAMP '1966-[^']*'\)")
+"""What `query/read/clock.py` puts in place of the clock."""
 _QUALIFIER = re.compile(r"_pyspark_\w+\.")
 """The view by which PySpark passes a DataFrame to SQL."""
 
 
 def without_strings(text: str) -> str:
     """SQL for a message. A string in a query may be a secret, such as a salt."""
-    text = _QUALIFIER.sub("", text)
+    text = _INSTANT.sub("now()", _QUALIFIER.sub("", text)).replace("CAST(now() AS TIMESTAMP)", "now()")
+    text = text.replace("CAST(now() AS DATE)", "current_date()")
     return _STRING.sub(lambda found: found[0] if found[0][1:-1].lower() in UNITS else "'...'", text)[:100]
 
 

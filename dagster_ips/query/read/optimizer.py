@@ -123,14 +123,17 @@ def _with_numbered_seeds(catalyst: Catalyst, plan: Java) -> Java:
     return plan.transformAllExpressionsWithSubqueries(catalyst.rule(numbered))
 
 
-def _stand_ins_for_time(catalyst: Catalyst) -> dict[Java, Java]:
-    """For each function of the current time, an expression of its type that no rule can fold."""
+def clock_functions(catalyst: Catalyst) -> list[Java]:
     zone = catalyst.option(catalyst.spark.conf.get("spark.sql.session.timeZone"))
     new = catalyst.expression_class
-    functions = new("CurrentTimestamp")(), new("Now")(), new("CurrentDate")(zone), new("LocalTimestamp")(zone)
+    return [new("CurrentTimestamp")(), new("Now")(), new("CurrentDate")(zone), new("LocalTimestamp")(zone)]
+
+
+def _stand_ins_for_time(catalyst: Catalyst) -> dict[Java, Java]:
+    """For each function of the current time, an expression of its type that no rule can fold."""
     return {
-        function: new("BoundReference")(2**31 - 1 - i, function.dataType(), False)
-        for i, function in enumerate(functions)
+        function: catalyst.expression_class("BoundReference")(2**31 - 1 - i, function.dataType(), False)
+        for i, function in enumerate(clock_functions(catalyst))
     }
 
 

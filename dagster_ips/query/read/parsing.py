@@ -13,6 +13,7 @@ from dagster_ips.iceberg.schema import digest
 from dagster_ips.jvm.catalyst import Catalyst, Column
 from dagster_ips.query.identity.code_digest import PYTHON_VERSION
 from dagster_ips.query.identity.plan_digest import jvm_functions, query_digest
+from dagster_ips.query.read.clock import Instant, QueryClock, with_instant
 from dagster_ips.query.read.operators import Opaque, Operator
 from dagster_ips.query.read.optimizer import optimize, planning_settings
 from dagster_ips.query.read.placeholders import Placeholders
@@ -32,6 +33,9 @@ class ParsedQuery:
     output: DataFrame
     """The function's result on placeholders. It has a schema, and cannot be run."""
     placeholders: Placeholders
+    clock: QueryClock | None = None
+    instant: Instant | None = None
+    """What stands for the clock in the operators, if they use it for more than load times."""
 
     @property
     def digest(self) -> str | None:
@@ -48,7 +52,7 @@ class ParsedQuery:
     def then(self, step: Callable[[DataFrame], DataFrame]) -> ParsedQuery:
         """The query with a further step. The user's function is not called again."""
         output = step(self.output)
-        return self if output is self.output else _parse(output, self.placeholders)
+        return self if output is self.output else _parse(output, self.placeholders, self.clock)
 
 
 def engine(spark: SparkSession) -> str:
@@ -73,8 +77,11 @@ def parse_query(
     spark: SparkSession,
     schemas: Mapping[str, T.StructType],
     function: Callable[[Mapping[str, DataFrame]], DataFrame],
+    clock: QueryClock | None = None,
 ) -> ParsedQuery:
     """Call the function once, on placeholders with these schemas. No table is read.
+
+    With no `clock`, functions such as `current_date()` stay in the operators, where they count as volatile.
 
     Raises:
         NotIncremental: If the query cannot be read.
@@ -86,7 +93,7 @@ def parse_query(
         with unreadable_on_error(), placeholders.leaving_no_view():
             output = function(placeholders.frames)
         if not placeholders.were_run:
-            return _parse(output, placeholders)
+            return _parse(output, placeholders, clock)
     except (NotIncremental, IPSError):
         if not placeholders.were_run:
             raise
@@ -96,14 +103,18 @@ def parse_query(
     )
 
 
-def parse_frame(rows: DataFrame) -> ParsedQuery:
+def parse_frame(rows: DataFrame, clock: QueryClock | None = None) -> ParsedQuery:
     """A query over real tables, each of which is opaque. Raises `NotIncremental` if it cannot be read."""
-    return parse_query(rows.sparkSession, {}, lambda _: rows)
+    return parse_query(rows.sparkSession, {}, lambda _: rows, clock)
 
 
-def _parse(output: DataFrame, placeholders: Placeholders) -> ParsedQuery:
+def _parse(output: DataFrame, placeholders: Placeholders, clock: QueryClock | None) -> ParsedQuery:
     catalyst = placeholders.catalyst
     with unreadable_on_error(), planning_settings(catalyst):
-        return ParsedQuery(
-            read_plan(catalyst, optimize(catalyst, output), placeholders), output, placeholders
-        )
+        plan = optimize(catalyst, output)
+        root = read_plan(catalyst, plan, placeholders)
+        if clock and catalyst.contains(plan, "CURRENT_LIKE"):
+            instant = Instant(catalyst, clock.micros)
+            if bound := with_instant(plan, root, output.columns, instant, clock.load_times):
+                return ParsedQuery(read_plan(catalyst, bound, placeholders), output, placeholders, clock, instant)
+        return ParsedQuery(root, output, placeholders, clock)

@@ -144,7 +144,7 @@ def _columns_from(root: Operator, test: _Test) -> frozenset[int]:
             inputs = zip(node.output, *(child.output for child in node.children), strict=True)
             found |= {column.id for column, *given in inputs if any(each.id in found for each in given)}
         elif node.children:
-            definitions = _definitions(node)
+            definitions = definitions_of(node)
             for column in node.ids.difference(*(child.ids for child in node.children)):
                 own = definitions.get(column)
                 used = own.references if own else node.references
@@ -155,7 +155,7 @@ def _columns_from(root: Operator, test: _Test) -> frozenset[int]:
     return frozenset(found)
 
 
-def _definitions(node: Operator) -> dict[int, Expression]:
+def definitions_of(node: Operator) -> dict[int, Expression]:
     if isinstance(node, Aggregate):
         return {c.id: each for c, each in zip(node.output[len(node.groups) :], node.measures, strict=True)}
     return dict(node.definitions) if isinstance(node, RowWise) else {}

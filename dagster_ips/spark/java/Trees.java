@@ -135,6 +135,8 @@ class Digester {
         for (Object each : Trees.list(((InSet) expression).hset())) parts.add(constant(each, tested.dataType()));
       }
       sorted(parts).add("IN " + text(tested));
+    } else if (isInstant(expression)) {
+      parts.add("the clock");
     } else if (expression instanceof NamedLambdaVariable) {
       ExprId id = ((NamedLambdaVariable) expression).exprId();
       if (!lambdaVariables.containsKey(id)) lambdaVariables.put(id, Integer.valueOf(lambdaVariables.size()));
@@ -156,6 +158,12 @@ class Digester {
       return fields((scala.Product) expression);
     }
     return parts;
+  }
+
+  /** The instant of a batch, as query/read/clock.py writes it. */
+  private static boolean isInstant(Expression expression) {
+    Object mark = expression instanceof Coalesce ? expression.children().last() : null;
+    return mark instanceof Literal && Long.valueOf(-123456789012345L).equals(((Literal) mark).value());
   }
 
   private String constant(Object value, DataType type) throws Exception {

@@ -1,0 +1,34 @@
+"""Find out when the clock next changes a query's result, so that the sensor can tell without a JVM."""
+
+from __future__ import annotations
+
+import re
+
+from pyspark.sql import DataFrame
+
+from dagster_ips.iceberg.cursor import Clock
+from dagster_ips.iceberg.ranges import MICROS_PER_DAY
+from dagster_ips.query.read.parsing import ParsedQuery
+
+_IN_PLAN_TEXT = re.compile(r"\bcurrent_date\(|\b(Filter|Join) .*\b(current_timestamp|now|localtimestamp)\(")
+
+
+def clock_of(query: ParsedQuery) -> Clock | None:
+    """`None` if the query uses the clock for load times at most."""
+    if (instant := query.instant) is None:
+        return None
+    values = instant.values_in(instant.catalyst.seq([query.root.java]))
+    standing = [value for value in values if not instant.is_continuous(value)]
+    return Clock(
+        instant=instant.micros,
+        next_change=min(map(instant.next_change, standing), default=instant.micros + 400 * MICROS_PER_DAY),
+        is_continuous=len(standing) < len(values),
+    )
+
+
+def clock_from_plan_text(rows: DataFrame, instant: int) -> Clock | None:
+    """Where a plan shows only as text, as over Spark Connect, any value counts as moving all the time."""
+    (text,) = rows.sparkSession.sql("EXPLAIN EXTENDED SELECT * FROM {rows}", rows=rows).collect()[0]
+    if not _IN_PLAN_TEXT.search(text):
+        return None
+    return Clock(instant=instant, next_change=instant + MICROS_PER_DAY, is_continuous=True)
