@@ -12,6 +12,8 @@ nav:
       - Concepts: concepts.md
       - Run the example project: example.md
   - Build:
+      - Use today's date: clock.md
+      - Outlive a source's retention: retention.md
       - Partition and backfill: backfills.md
       - Audit a batch: audits.md
       - Test and verify: testing.md

@@ -7,6 +7,7 @@ from example_project.flights import assets as flights, star
 from example_project.late_report.assets import late_events
 from example_project.playback import assets as playback
 from example_project.playback.stream import playback_from
+from example_project.searches import assets as searches
 from example_project.settings import Kafka, catalog_from_environment, kafka_from_environment
 from example_project.subscriptions import assets as subscriptions
 
@@ -36,6 +37,9 @@ def build_definitions(catalog: IcebergCatalog, kafka: Kafka | None = None) -> dg
             subscriptions.subscription_changes,
             subscriptions.subscriptions,
             subscriptions.subscription_history,
+            searches.searches,
+            searches.searches_last_week,
+            searches.searches_daily,
             late_events,
         ],
         schedules=[every_minute] if kafka else [],

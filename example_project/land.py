@@ -1,5 +1,7 @@
 """Land new data in the example's source tables: `python -m example_project.land --help`."""
 
+from datetime import date
+
 import click
 from pyiceberg.catalog import Catalog
 from pyspark.sql import SparkSession
@@ -7,6 +9,7 @@ from pyspark.sql import SparkSession
 from example_project.flights.feed import land_flights
 from example_project.playback import stream
 from example_project.playback.feed import PlaybackBatch, PlaybackFeed, mark_test_account
+from example_project.searches.feed import land_searches
 from example_project.settings import catalog_from_environment, kafka_from_environment
 from example_project.subscriptions.feed import SubscriptionFeed
 
@@ -33,13 +36,15 @@ def main(context: click.Context) -> None:
 @main.command()
 @click.pass_obj
 def history(catalog: Catalog) -> None:
-    """Create each source that is missing, with its first 30 days."""
+    """Create each source that is missing, with its first days."""
     if not catalog.table_exists("raw.playback") and not stream.days_sent(catalog):
         click.echo(deliver(PlaybackFeed(), catalog, HISTORY_DAYS))
     if not catalog.table_exists("raw.flights"):
         click.echo(land_flights(catalog, HISTORY_DAYS))
     if not catalog.table_exists("raw.subscription_changes"):
         click.echo(SubscriptionFeed().land(catalog, HISTORY_DAYS))
+    if not catalog.table_exists("raw.searches"):
+        click.echo(land_searches(catalog, date.today()))
 
 
 @main.command()
@@ -64,6 +69,13 @@ def flights(catalog: Catalog, days: int) -> None:
 def subscriptions(catalog: Catalog, days: int) -> None:
     """Land the next day of changes to subscriptions."""
     click.echo(SubscriptionFeed().land(catalog, days))
+
+
+@main.command()
+@click.pass_obj
+def searches(catalog: Catalog) -> None:
+    """Land searches up to today, and delete those that are over ten days old."""
+    click.echo(land_searches(catalog, date.today()))
 
 
 @main.command()

@@ -1,7 +1,8 @@
 """Random histories of source changes, maintenance, runs, backfills and faults.
 
 The pipeline has two stages. Some histories add a lookup, batch limits, partitions, a join of two sources,
-audits that take rows out, a source in another catalog, or upkeep before every batch.
+audits that take rows out, a source in another catalog, or upkeep before every batch. Others add a window that
+follows the clock, a mart with frozen rows, or a diamond: a join of two stages that both come from the source.
 """
 
 import datetime as dt
@@ -21,11 +22,23 @@ from hypothesis.stateful import (
 
 from dagster_ips import Audit, IcebergCatalog
 from dagster_ips.iceberg import cursor
+from dagster_ips.testing import clock_at
 from tests import faults
 from tests.derived import unchecked
 from tests.equality_deletes import upsert
 from tests.lake import AS_IF_LARGE, EAGER_UPKEEP, MERGE_ON_READ, Lake, ordered
-from tests.stages import COLUMNS, JOIN, PIPELINES, STAGES, with_lookup
+from tests.stages import (
+    COLUMNS,
+    DERIVED,
+    FROZEN,
+    FROZEN_WHEN,
+    JOIN,
+    PIPELINES,
+    RECENT,
+    STAGES,
+    is_frozen,
+    with_lookup,
+)
 
 DAYS = [dt.date(2026, 1, day) for day in (1, 2, 3, 9)]
 IDS = st.sampled_from([1, 2, 3, 4, None])
@@ -80,6 +93,9 @@ FEATURES = [
     "audits",
     "other catalog",
     "upkeep",
+    "clock",
+    "frozen",
+    "diamond",
 ]
 AUDITS = [
     Audit("is_not_seven", expect="v IS NULL OR v <> 7", on_failure="quarantine"),
@@ -104,6 +120,10 @@ def select(rows):
     )
 
 
+def passing(rows):
+    return [row for row in rows if row[2] != 7 and (row[3] or 0) > 0]
+
+
 class Histories(RuleBasedStateMachine):
     def __init__(self, spark, catalog, finished=None):
         super().__init__()
@@ -114,6 +134,8 @@ class Histories(RuleBasedStateMachine):
         self.was_recreated = self.was_widened = False
         self.causes = defaultdict(lambda: {"first run"})
         self.heads = defaultdict(list)
+        self.today, self.kept_rows = DAYS[3] - dt.timedelta(5), []
+        self.patches.enter_context(clock_at(self.today))
 
     @initialize(
         pipeline=st.sampled_from(PIPELINES),
@@ -146,6 +168,14 @@ class Histories(RuleBasedStateMachine):
         if "join" in features:
             lake.create("other", "id int, d date, v int, ver int", properties=MERGE_ON_READ)
             self.stages["joined"], self.feeds["joined"] = JOIN, {"left": "src", "right": "other"}
+        if "clock" in features:
+            self.stages["recent"], self.feeds["recent"] = RECENT, {"rows": "src"}
+        if "frozen" in features:
+            self.stages["kept"], self.feeds["kept"] = FROZEN, {"rows": "src"}
+            options["kept"]["frozen"] = FROZEN_WHEN
+        if "diamond" in features:
+            self.stages["side"], self.feeds["side"] = STAGES["append"], {"rows": "src"}
+            self.stages["both"], self.feeds["both"] = JOIN, {"left": "one", "right": "side"}
         if "audits" in features:
             options["one"]["audits"] = AUDITS
         for name in self.stages:
@@ -162,7 +192,8 @@ class Histories(RuleBasedStateMachine):
             sources = {p: self.assets.get(t) or lake.source(t, **limit) for p, t in self.feeds[name].items()}
             *previous, key = self.keys[name]
             keys = {"key": key.split("/"), "previous_keys": previous}
-            function = unchecked(stage.function) if "trusted" in self.features else stage.function
+            is_trusted = "trusted" in self.features and stage.strategy != DERIVED
+            function = unchecked(stage.function) if is_trusted else stage.function
             self.assets[name] = lake.asset(
                 name, stage.strategy, function, sources, **keys, **self.options[name]
             )
@@ -172,6 +203,20 @@ class Histories(RuleBasedStateMachine):
         self.keys[name].append(f"moved_{len(self.keys[name])}/{name}")
         self._define()
         self.is_settled = False
+
+    @precondition(lambda self: self.features & {"clock", "frozen"})
+    @rule(days=st.sampled_from([1, 1, 2, 6]))
+    def move_the_clock(self, days):
+        self.today += dt.timedelta(days)
+        self.patches.enter_context(clock_at(self.today))
+        self.is_settled = False
+
+    @precondition(lambda self: "diamond" in self.features)
+    @rule(name=st.sampled_from(["one", "side"]), rows=ROWS)
+    def run_one_side_of_the_diamond(self, name, rows):
+        self.append(rows)
+        self._run(only=[name, "both"])
+        self._check()
 
     def _create_source(self):
         self.lake.create("src", "id int, d date, v int, ver int", properties=self.properties)
@@ -243,7 +288,7 @@ class Histories(RuleBasedStateMachine):
         if how == "recreate":
             self.lake.sql("DROP TABLE @src")
             self._create_source()
-            for name in ("one", "joined"):
+            for name in ("one", "joined", "recent", "kept", "side"):
                 self.causes[name].add("recreated")
             self.was_recreated = True
         self._write("OVERWRITE", [*FIRST_ROWS[:2], *rows])
@@ -316,6 +361,7 @@ class Histories(RuleBasedStateMachine):
                 f"{name} did not catch up"
             )
             self.causes[name] = set()
+        assert "clock" not in self.features or self._day_of("recent") == self.today, "recent did not catch up"
         self._check()
         self.is_settled = True
 
@@ -342,6 +388,11 @@ class Histories(RuleBasedStateMachine):
         found = state and cursor.find_latest(state, self.keys[name]).cursor
         return found and found.sources
 
+    def _day_of(self, name):
+        """The date at which the stage last read the clock."""
+        clock = cursor.find_latest(self.lake.state(name), self.keys[name]).cursor.clock
+        return dt.date(1970, 1, 1) + dt.timedelta(microseconds=clock.instant)
+
     def _rows(self, table, snapshot, columns=COLUMNS):
         if snapshot is None:
             return []
@@ -352,15 +403,15 @@ class Histories(RuleBasedStateMachine):
             ).collect()
         ]
 
-    def _run(self, backfill=None):
+    def _run(self, backfill=None, only=None):
         before, options = {name: self._cursor(name) for name in self.feeds}, {}
-        if "partitions" in self.features:
+        if "partitions" in self.features and "one" in (only or self.assets):
             # The sensor's tag says that the run's partition is no request for a backfill.
             options = {
                 "partition_key": backfill or "2026-01-31",
                 "tags": {} if backfill else {"ips/batch": "1"},
             }
-        for event in self.lake.run(*self.assets.values(), **options).events:
+        for event in self.lake.run(*(self.assets[name] for name in only or self.assets), **options).events:
             name, facts = event.asset_key.path[-1], event.metadata
             reason = facts["dagster_ips/reason"].value
             if facts["dagster_ips/mode"].value != "full" or any(
@@ -387,15 +438,41 @@ class Histories(RuleBasedStateMachine):
             if all(
                 at.uuid == state.uuid and at.snapshot in (None, *state.snapshots) for _, state, at in read
             ):
-                expected = self.stages[name].by_hand(
-                    *(self._rows(table, at.snapshot) for table, _, at in read)
-                )
-                columns = self.stages[name].columns
+                given = [self._rows(table, at.snapshot) for table, _, at in read]
+                if name == "both":
+                    given = self._sides_from_the_source(positions) or given
+                if name == "recent":
+                    given.append(self._day_of(name))
+                expected, columns = self.stages[name].by_hand(*given), self.stages[name].columns
+                if name == "kept":
+                    expected = self._with_frozen_rows(expected, self._rows(name, head))
                 if name == "one" and "audits" in self.features:
                     expected = self._without_rejected(expected, columns)
                 assert ordered(self._rows(name, head, columns)) == ordered(expected), (
                     f"{name} differs from its function"
                 )
+
+    def _sides_from_the_source(self, positions):
+        """Both inputs of the diamond's join, from one snapshot of the source, unless that has expired."""
+        first, second = (
+            cursor.upstream_cursor(self.lake.state(table), positions[parameter].snapshot)
+            .sources["rows"]
+            .snapshot
+            for parameter, table in self.feeds["both"].items()
+        )
+        assert first == second, "both combines two snapshots of the source"
+        if first not in self.lake.state("src").snapshots:
+            return None
+        rows = self._rows("src", first)
+        one = [row[: len(COLUMNS)] for row in self.stages["one"].by_hand(rows)]
+        return [passing(one) if "audits" in self.features else one, self.stages["side"].by_hand(rows)]
+
+    def _with_frozen_rows(self, expected, stored):
+        """The rows that were stored when they froze, and the expected rows for the rest."""
+        today, before, self.kept_rows = self._day_of("kept"), self.kept_rows, stored
+        if not any(is_frozen(row, today) for row in before):
+            before = stored  # The target may have been empty, and is then built whole.
+        return [r for r in before if is_frozen(r, today)] + [r for r in expected if not is_frozen(r, today)]
 
     def _without_rejected(self, rows, columns):
         """Also checks the quarantine, which a run that was stopped may have left ahead of the target."""
@@ -403,7 +480,7 @@ class Histories(RuleBasedStateMachine):
         ((name, at),) = ((name, at.snapshot) for name, at in states.items() if at.role == "quarantine")
         held = self.lake.spark.sql(f"SELECT * FROM {self.lake.catalog.name}.{name} VERSION AS OF {at}")
         assert ordered(held.select(*columns).collect()) == ordered(r for r in rows if r[2] == 7)
-        return [row for row in rows if row[2] != 7 and (row[3] or 0) > 0]
+        return passing(rows)
 
     def finish(self):
         if not self.is_settled:

@@ -5,7 +5,15 @@ from dataclasses import dataclass
 
 from pyspark.sql import Window, functions as F
 
-from dagster_ips import AppendRows, ApplyChanges, MergeAggregates, MergeRows, RecomputeKeys, RecomputeRange
+from dagster_ips import (
+    AppendRows,
+    ApplyChanges,
+    Auto,
+    MergeAggregates,
+    MergeRows,
+    RecomputeKeys,
+    RecomputeRange,
+)
 
 COLUMNS = ("id", "d", "v", "ver")
 
@@ -127,6 +135,21 @@ def joined_by_hand(left, right):
     ]
 
 
+def recent(rows):
+    """Filters by the clock below an aggregate, and computes with it above."""
+    days = totals(rows.where("d BETWEEN current_date() - 2 AND current_date() OR d IS NULL"))
+    return days.withColumn("ver", F.col("ver") + F.coalesce(F.datediff(F.current_date(), "d"), F.lit(0)))
+
+
+def recent_by_hand(rows, today):
+    kept = [row for row in rows if row[1] is None or 0 <= (today - row[1]).days <= 2]
+    return [(key, d, v, n + ((today - d).days if d else 0)) for key, d, v, n in totals_by_hand(kept)]
+
+
+def is_frozen(row, today):
+    return row[1] is not None and (today - row[1]).days > 2
+
+
 @dataclass(frozen=True)
 class Stage:
     strategy: object
@@ -146,6 +169,9 @@ def with_lookup(stage, banned_version):
 
 
 JOIN = Stage(RecomputeKeys(["id"]), joined, joined_by_hand)
+DERIVED = Auto("incremental")
+RECENT = Stage(DERIVED, recent, recent_by_hand)
+FROZEN, FROZEN_WHEN = Stage(DERIVED, daily_totals, daily_totals_by_hand), "d < current_date() - 2"
 STAGES = {
     "append": Stage(AppendRows(), not_three, not_three_by_hand),
     "latest": Stage(MergeRows(["id"], latest_by="ver"), not_three, latest_by_hand),

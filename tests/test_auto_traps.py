@@ -45,25 +45,17 @@ NOT_INCREMENTAL = {
     "pivot": (pivoting, "runs an action"),
     "checkpoint": (checkpointing, "runs an action"),
     "unknown operator": (mapping_partitions, "MapInPandas"),
-    "today in a filter": ("SELECT id FROM {orders} WHERE day < current_date()", "filter uses current_date()"),
-    "now in a group": (
-        "SELECT count(*) n FROM {orders} GROUP BY day < now()",
-        "combines a column with now()",
-    ),
     "chance in a filter": ("SELECT id FROM {orders} WHERE rand() < id", "filter uses rand()"),
     "chance as a join key": (
         "SELECT a.id FROM (SELECT id, int(rand()) + id r FROM {orders}) a JOIN {orders} b ON r = b.id",
         "join uses rand()",
     ),
-    "age": ("SELECT id, datediff(current_date(), day) age FROM {orders}", "would go stale"),
     "position": ("SELECT id, least(monotonically_increasing_id(), 0) n FROM {orders}", "other rows"),
 }
 
 
 @pytest.mark.breadth
-@pytest.mark.parametrize(
-    "name", split(NOT_INCREMENTAL, "collect", "unknown operator", "today in a filter", "age")
-)
+@pytest.mark.parametrize("name", split(NOT_INCREMENTAL, "collect", "unknown operator", "chance in a filter"))
 def test_what_cannot_be_proved_is_a_full_refresh_with_its_reason(lake, name):
     query, reason = NOT_INCREMENTAL[name]
     derived = Derived(lake, query)

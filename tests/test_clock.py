@@ -1,18 +1,21 @@
-"""The clock is an input: the target follows `current_date()` and the like, at a cost that follows the move."""
+"""The clock is an input: the target follows `current_date()` and the like, and reads little for that."""
 
 import datetime as dt
 import re
+from unittest import mock
 
 import dagster as dg
 import pytest
 from pyspark.sql import functions as F
 
 import dagster_ips as ips
+from dagster_ips.batch.compile.query_reader import QueryReader
 from dagster_ips.iceberg import cursor
 from dagster_ips.testing import clock_at
 from tests.deployment import Deployment
 from tests.derived import are_close, sql_function
 from tests.lake import AS_BY_SENSOR
+from tests.without_java import examples
 
 
 def source(lake):
@@ -23,7 +26,9 @@ def source(lake):
 
 def insert(lake, *days):
     dates = [(f"2026-01-{d:02}", d) for d in days]
-    lake.insert("src", ", ".join(f"(DATE '{t}', TIMESTAMP '{t} 06:00:00', '{t}', {d % 3}, {d})" for t, d in dates))
+    lake.insert(
+        "src", ", ".join(f"(DATE '{t}', TIMESTAMP '{t} 06:00:00', '{t}', {d % 3}, {d})" for t, d in dates)
+    )
 
 
 class Clocked:
@@ -32,7 +37,9 @@ class Clocked:
     def __init__(self, lake, query, strategy=None, table="out", **options):
         self.lake, self.query, self.table = lake, query, table
         function = sql_function(query, ["src"])
-        self.asset = lake.asset(table, strategy or ips.Auto("incremental"), function, {"src": "src"}, **options)
+        self.asset = lake.asset(
+            table, strategy or ips.Auto("incremental"), function, {"src": "src"}, **options
+        )
 
     def run(self, moment, mode="incremental", **options):
         with clock_at(moment):
@@ -50,15 +57,14 @@ class Clocked:
 
 def test_a_window_reads_only_the_days_that_enter_and_leave(lake):
     source(lake)
-    query = "SELECT k, sum(v) s, count(*) n FROM {src} WHERE day BETWEEN current_date() - 5 AND current_date() GROUP BY k"
-    window = Clocked(lake, query)
+    recent = "day BETWEEN current_date() - 5 AND current_date()"
+    window = Clocked(lake, f"SELECT k, sum(v) s, count(*) n FROM {{src}} WHERE {recent} GROUP BY k")
     window.run("2026-01-08 10:00", "full")
     assert [window.state(at) for at in ("2026-01-08 23:59:59.999", "2026-01-09")] == ["up to date", "behind"]
     window.run("2026-01-08 23:00", "noop")
     others = lake.data_files("src", "day IS NULL OR day NOT IN ('2026-01-03', '2026-01-09')")
-    with lake.without(others):
-        with clock_at("2026-01-09 00:00"):
-            run = lake.run(window.asset)
+    with lake.without(others), clock_at("2026-01-09 00:00"):
+        run = lake.run(window.asset)
     assert (run["mode"], run["src/files_read"]) == ("incremental", 2)
     window.run("2026-01-09 00:00", "noop")
 
@@ -95,12 +101,20 @@ USES = {
     "column": "SELECT v, datediff(current_date(), day) AS age, current_date() AS today FROM {src}",
     "aggregate": "SELECT k, avg(IF(day > current_date() - 3, v, 0)) AS recent FROM {src} GROUP BY k",
     "key": "SELECT day < current_date() AS is_past, count(DISTINCT k) AS n FROM {src} GROUP BY 1",
-    "join": "SELECT a.v, b.v AS w FROM {src} a LEFT JOIN {src} b ON a.k = b.k AND b.day + a.k < current_date()",
+    "join": "SELECT a.v, b.v w FROM {src} a LEFT JOIN {src} b ON a.k = b.k AND b.day + a.k < current_date()",
     "two windows": (
         "SELECT k, n, v FROM (SELECT k, max(v) n FROM {src} WHERE day < current_date() GROUP BY k) "
         "JOIN (SELECT * FROM {src} WHERE day > current_date() - 2) USING (k)"
     ),
     "subquery": "SELECT v FROM {src} WHERE v > (SELECT avg(v) FROM {src} WHERE day <= current_date())",
+    "inline table": (
+        "SELECT n, count(v) AS plays FROM (SELECT n, current_date() - n AS since FROM VALUES (1), (7) t(n)) "
+        "LEFT JOIN {src} ON day >= since GROUP BY n"
+    ),
+    "date spine": (
+        "SELECT day, v FROM (SELECT explode(sequence(DATE '2026-01-05', current_date())) AS day) "
+        "LEFT JOIN {src} USING (day)"
+    ),
     "latest": (
         "SELECT k, day, v FROM (SELECT *, row_number() OVER (PARTITION BY k ORDER BY day DESC, v DESC) r "
         "FROM {src} WHERE day <= current_date()) WHERE r = 1"
@@ -172,13 +186,19 @@ def test_the_date_moves_at_the_sessions_midnight(lake):
     with lake.setting("spark.sql.session.timeZone", "Asia/Kathmandu"):
         today = Clocked(lake, "SELECT v FROM {src} WHERE day = current_date()")
         today.run("2026-01-08 10:00", "full")
-        assert [today.state(at) for at in ("2026-01-08 18:14:59", "2026-01-08 18:15")] == ["up to date", "behind"]
+        assert [today.state(at) for at in ("2026-01-08 18:14:59", "2026-01-08 18:15")] == [
+            "up to date",
+            "behind",
+        ]
 
 
 @pytest.mark.breadth
 def test_a_backfill_uses_the_instant_of_the_other_partitions(lake):
     source(lake)
-    days = {"partitions_def": dg.DailyPartitionsDefinition("2026-01-01", "2026-02-01"), "partition_expr": "day"}
+    days = {
+        "partitions_def": dg.DailyPartitionsDefinition("2026-01-01", "2026-02-01"),
+        "partition_expr": "day",
+    }
     query = "SELECT day, unix_micros(now()) - unix_micros(ts) AS age FROM {src} WHERE day IS NOT NULL"
     asset = Clocked(lake, query, **days).asset
     lake.run(asset, partition_key="2026-01-31", tags=AS_BY_SENSOR)
@@ -186,6 +206,39 @@ def test_a_backfill_uses_the_instant_of_the_other_partitions(lake):
     assert lake.run(asset, partition_key="2026-01-02").modes[-1] == "incremental"
     instants = {age + (day - dt.date(2026, 1, 1)).days * 86_400_000_000 for day, age in lake.rows("out")}
     assert len(instants) == 1 and len(lake.rows("out")) == 12
+
+
+@pytest.mark.breadth
+def test_a_users_own_test_moves_the_clock(spark, ips_lake):
+    names = {}
+    exec(*examples("clock.md"), names)
+    plays = [{"day": dt.date(2026, 1, day), "account": "ann", "seconds": day} for day in (1, 2)]
+    times = ["2026-01-31", "2026-01-31", "2026-02-01"]
+    result = ips_lake.check(names["last_30_days"], {"plays": plays}, histories=1, clock=times)
+    assert (result.batches, result.incremental_batches) == (3, 2)
+
+
+@pytest.mark.breadth
+def test_a_load_date_that_a_cursor_records_stays_one(lake):
+    source(lake)
+    query = "SELECT v, current_date() AS loaded FROM {src}"
+    with mock.patch.object(QueryReader, "_query_clock", None):  # As earlier releases read the query.
+        lake.run(Clocked(lake, query).asset)
+    insert(lake, 13)
+    with clock_at("2040-01-01"):
+        run = lake.run(Clocked(lake, query).asset)
+    assert (run["mode"], run["rows_written"]) == ("incremental", 1)
+
+
+@pytest.mark.breadth
+def test_a_window_whose_cursor_has_no_clock_is_rebuilt_once(lake):
+    source(lake)
+    window = Clocked(lake, "SELECT v FROM {src} WHERE day <= current_date()")
+    with mock.patch.object(QueryReader, "_query_clock", None):
+        lake.run(window.asset)
+    insert(lake, 1)
+    assert "does not say when" in window.run("2026-01-03 00:00", "full")["reason"]
+    window.run("2026-01-04 00:00")
 
 
 @pytest.mark.breadth

@@ -1,6 +1,7 @@
 """Frozen rows outlive their sources' retention, edits and rebuilds."""
 
 import datetime as dt
+import re
 
 import dagster as dg
 import pytest
@@ -10,6 +11,7 @@ from dagster_ips.errors import DefinitionError, FallbackError, IPSError, Strateg
 from dagster_ips.testing import clock_at
 from tests.derived import sql_function, unchecked
 from tests.lake import AS_BY_SENSOR, MERGE_ON_READ
+from tests.without_java import examples
 
 FROZEN = "day < current_date() - 5"
 DAILY = "SELECT day, sum(v) AS total FROM {src} GROUP BY day"
@@ -147,6 +149,31 @@ def test_any_query_keeps_its_frozen_rows_and_follows_the_rest(lake, name):
     assert batch["late_rows"] > 0
 
 
+@pytest.mark.breadth
+def test_a_backfill_reaches_the_frozen_rows_of_an_asset_that_is_always_rebuilt(lake):
+    source(lake)
+    asset = mart(lake, strategy=ips.Auto("full"), **DAYS)
+    run(lake, asset)
+    insert(lake, (2, 1, 100), (4, 1, 100))
+    lake.run(asset, partition_key="2026-01-04")
+    assert totals(lake) == {1: 3, 2: 12, 4: 116, 7: 32, 9: 64}
+
+
+@pytest.mark.breadth
+def test_the_recipe_for_lifetime_totals_survives_retention_and_counts_a_correction_once(lake):
+    names = {}
+    for script in examples("retention.md"):
+        exec(re.sub(r"\b(raw|analytics)\.", f"{lake.namespace}.", script), names)
+    lake.create("plays", "day date, account string, seconds int", "day")
+    lake.insert("plays", "(DATE '2025-09-01', 'ann', 5), (DATE '2026-01-09', 'ann', 7)")
+    lake.run(names["daily"], names["lifetime"])
+    lake.sql("DELETE FROM @plays WHERE day < '2025-10-01'")
+    lake.sql("UPDATE @plays SET seconds = 10")
+    lake.run(names["daily"], names["lifetime"])
+    assert lake.rows("lifetime") == [("ann", 15)]
+
+
+@pytest.mark.breadth
 def test_moving_the_boundary_back_applies_late_rows_but_erases_no_history(lake):
     source(lake)
     run(lake, mart(lake))

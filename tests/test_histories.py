@@ -65,6 +65,17 @@ def test_a_history_of_a_change_feed_keeps_the_promise_through_a_rename_and_a_rol
     assert machine.finished
 
 
+@pytest.mark.breadth
+def test_a_history_in_which_time_passes_keeps_the_promise(spark, catalog):
+    machine = Histories(spark, catalog, finished=[])
+    machine.start(("latest", "sums"), MERGE_ON_READ, {}, by_day=True, features={"clock", "frozen", "diamond"})
+    machine.move_the_clock(1)
+    machine.run_one_side_of_the_diamond("one", [(2, DAYS[0], 7, 3), (4, DAYS[2], 1, 1)])
+    machine.delete("d = DATE '2026-01-01'")
+    machine.teardown()
+    assert machine.finished
+
+
 @pytest.mark.soak
 @pytest.mark.parametrize(
     "start", range(_FIRST_SEED, _FIRST_SEED + math.ceil(_HISTORIES / _HISTORIES_PER_SEED))

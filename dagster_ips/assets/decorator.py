@@ -172,7 +172,7 @@ def incremental_asset(
     asset_key = op_builder.asset_key(table, key, name, key_prefix)
     if frozen is not None and not (isinstance(frozen, str) and frozen.strip()):
         raise DefinitionError(
-            f"{table}: frozen is {frozen!r}. Give a SQL condition as text, such as 'day < current_date() - 60'."
+            f"{table}: frozen is {frozen!r}. Give a SQL condition, such as 'day < current_date() - 60'."
         )
     output = Output(
         strategy=strategy,

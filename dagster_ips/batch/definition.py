@@ -149,7 +149,13 @@ class Definition:
 
     def __post_init__(self) -> None:
         check_table_name(self.table)
-        validate(self.table, Definition, fallback=self.fallback, linger_seconds=self.linger_seconds, clock_interval_seconds=self.clock_interval_seconds)
+        validate(
+            self.table,
+            Definition,
+            fallback=self.fallback,
+            linger_seconds=self.linger_seconds,
+            clock_interval_seconds=self.clock_interval_seconds,
+        )
         for text in self.output.partition_by if self.output else ():
             PartitionField.parse(self.table, text)
         check_upkeep_switch(self.table, self.output.table_properties if self.output else {})

@@ -59,7 +59,7 @@ def run(
     lingers, request = definition.linger_seconds > 0, replace(request, applies_clock=True)
     while True:
         outcome = _run_batch(env, definition, function, request)
-        if outcome.plan.mode is Mode.FULL:
+        if _has_rebuilt_every_row(outcome.plan):
             partitions = None
         is_last = not (outcome.plan.is_capped or partitions or lingers)
         if is_last or outcome.plan.mode is not Mode.NOOP:
@@ -69,13 +69,25 @@ def run(
             break
         left = sum(len(history.between(s.table, s.to_snapshot, s.goal) or ()) for s in outcome.plan.sources)
         env.log.info(f"{definition.table}: published a batch; {left} snapshots to go.")
+    has_refreshed = False
     while partitions:
         outcome = _run_batch(env, definition, function, request, partitions)
-        if outcome.plan.backfill or outcome.plan.mode is Mode.FULL:
+        if outcome.plan.backfill or _has_rebuilt_every_row(outcome.plan):
             partitions = None
+        elif outcome.plan.mode is Mode.FULL:
+            if has_refreshed:
+                raise FallbackError(
+                    f"{definition.table}: the backfill needs a full refresh, as {outcome.plan.reason.text}, "
+                    "and that leaves frozen rows alone. To recompute those, move the boundary of frozen back."
+                )
+            has_refreshed = True
         yield outcome, not (partitions or lingers)
     if lingers:
         yield from _linger(env, definition, function)
+
+
+def _has_rebuilt_every_row(plan: Plan) -> bool:
+    return plan.mode is Mode.FULL and not (plan.definition.frozen and plan.has_stored_rows)
 
 
 def _linger(env: Environment, definition: Definition, function: Function) -> Iterator[tuple[Outcome, bool]]:

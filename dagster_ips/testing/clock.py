@@ -15,7 +15,7 @@ Moment = dt.datetime | dt.date | str
 def clock_at(moment: Moment) -> AbstractContextManager[None]:
     """Stop the clock at a moment for all runs, sensor ticks and commands in this process.
 
-    That moves `current_date()` and the like in queries and in `frozen`. It moves no other clock, so load times,
+    That moves `current_date()` and the like in queries and in `frozen`. It moves no other clock, so
     snapshots and Dagster's events keep the real time.
 
     Args:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime as dt
 import logging
 import tempfile
 import uuid
@@ -25,6 +26,7 @@ from dagster_ips.operations.run_context import as_in_a_run
 from dagster_ips.operations.verify.options import Options
 from dagster_ips.spark.rows import materialize
 from dagster_ips.testing import histories as generator
+from dagster_ips.testing.clock import Moment, as_time
 from dagster_ips.testing.replay import ROW, Replay
 
 MAX_ROWS = 1000
@@ -118,6 +120,7 @@ class ThrowawayLake:
         tolerance: float = 0,
         histories: int = 4,
         seed: int = 0,
+        clock: Sequence[Moment] = (),
     ) -> CheckResult:
         """Feed an asset these rows in several orders and batches, and compare each result with its function.
 
@@ -133,6 +136,8 @@ class ThrowawayLake:
             tolerance: By how much floating-point numbers may differ, as for `verify`.
             histories: How many histories to try. Each has up to five runs.
             seed: The random seed for the order of the rows, their batches, and the deletes.
+            clock: The time of each run of a history, as for `clock_at`. Further runs keep the last time, and
+                each time that is left over gets a run with no new rows. By default, the real time.
 
         Returns:
             The numbers of batches, and the declared strategy's verdict.
@@ -150,6 +155,7 @@ class ThrowawayLake:
         incremental, options = found[asset.key][1], Options(ignore=ignore, tolerance=tolerance)
         if type(histories) is not int or histories < 1:
             raise IPSError(f"{incremental.definition.table}: histories is {histories!r}. Give 1 or more.")
+        moments = list(map(as_time, [clock] if isinstance(clock, str | dt.date) else clock))
         definition = _for_a_test(incremental.definition)
         frames = self._numbered(definition, rows)
         sizes = {name: frames[name].count() for name in frames if name in definition.sources}
@@ -159,9 +165,9 @@ class ThrowawayLake:
         def explore(given: Mapping[str, Any]) -> CheckResult:
             __tracebackhide__ = True
             with ThrowawayLake() as scratch, closing(self._environment(scratch.catalog)) as env:
-                replay = Replay(env, definition, incremental.bind(given), frames, options)
+                replay = Replay(env, definition, incremental.bind(given), frames, options, moments)
                 for history in generator.histories(sizes, deletable, histories, seed):
-                    _assert_history_passes(replay, history)
+                    _assert_history_passes(replay, (*history, *[()] * (len(moments) - len(history))))
             verdict = replay.outcomes[-1].verdict
             result = verdict.result if verdict else None
             return CheckResult(len(replay.outcomes), replay.incremental_batches, result)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import datetime as dt
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 from pyspark.sql import DataFrame, functions as F
@@ -20,6 +22,7 @@ from dagster_ips.spark import sql
 from dagster_ips.spark.comparison import Difference
 from dagster_ips.spark.rows import Sample, sample
 from dagster_ips.spark.schema_change import plan_schema_change
+from dagster_ips.testing.clock import clock_at
 from dagster_ips.testing.histories import History, live_rows
 
 ROW = "_ips_row"
@@ -44,6 +47,8 @@ class Replay:
     rows: Mapping[str, DataFrame]
     """By the name of a source or lookup. Each row has its position in `ROW`."""
     options: Options
+    moments: Sequence[dt.datetime] = ()
+    """The time of each run. Further runs keep the last."""
     outcomes: list[Outcome] = field(default_factory=list)
 
     def first_failure(self, history: History) -> Failure | None:
@@ -55,11 +60,12 @@ class Replay:
                 written = [step.row for step in (live if is_rewritten else own) if step.source == name]
                 self._write(name, self.rows[name].where(F.col(ROW).isin(written)), overwrite=is_rewritten)
             try:
-                self.outcomes += (
-                    each for each, _ in run(self.env, self.definition, self.function, Request())
-                )
-                plan = self.env.plan(self.definition)
-                difference = compare_with_target(self.env, plan, self.function, self.options).difference
+                with clock_at(moment) if (moment := self._moment(number)) else nullcontext():
+                    self.outcomes += (
+                        each for each, _ in run(self.env, self.definition, self.function, Request())
+                    )
+                    plan = self.env.plan(self.definition)
+                    difference = compare_with_target(self.env, plan, self.function, self.options).difference
             except Exception as error:
                 return Failure(number, error=error)
             if difference.exists:
@@ -76,7 +82,8 @@ class Replay:
         what = "fails" if failure.error else "differs from its function"
         lines = [f"{self.definition.table} {what} after this history, the smallest that was found:"]
         for number, batch in enumerate(history, 1):
-            lines.append(f"  Run {number}, after")
+            when = f" at {moment.isoformat()}" if (moment := self._moment(number - 1)) else ""
+            lines.append(f"  Run {number}{when}{', after' * bool(batch)}")
             for step in batch:
                 verb = "DELETE FROM" if step.is_delete else "INSERT INTO"
                 lines.append(f"    {verb} {step.source}: {shown[step.source][step.row]}")
@@ -88,6 +95,9 @@ class Replay:
         if self.outcomes and (verdict := self.outcomes[-1].verdict):
             lines.append(verdict.text)
         return "\n".join(lines)
+
+    def _moment(self, batch: int) -> dt.datetime | None:
+        return self.moments[min(batch, len(self.moments) - 1)] if self.moments else None
 
     def _as_text(self, rows: DataFrame) -> dict[int, str]:
         return {int(row.pop(ROW) or 0): _line(row) for row in sample(rows, rows.count())}

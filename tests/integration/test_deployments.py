@@ -45,7 +45,7 @@ def test_the_shared_behaviour_holds(deployment: str) -> None:
 
 
 def test_a_declared_and_a_derived_plan_work_on_the_oldest_spark() -> None:
-    run_on("postgres+3.5", DEPLOYED / "test_behaviour.py", "-k", "MergeRows or star")
+    run_on("postgres+3.5", DEPLOYED / "test_behaviour.py", "-k", "MergeRows or star or clock")
 
 
 @pytest.mark.matrix

@@ -15,7 +15,15 @@ from dagster_ips.batch.capture.reading import SourceInput, TableReader
 from dagster_ips.batch.capture.watermarks import positions
 from dagster_ips.batch.decide.decision import Mode, Plan
 from dagster_ips.batch.decide.pending import next_origins
-from dagster_ips.iceberg.cursor import Clock, Cursor, Frozen, Layout, LookupPosition, Position, least_watermark
+from dagster_ips.iceberg.cursor import (
+    Clock,
+    Cursor,
+    Frozen,
+    Layout,
+    LookupPosition,
+    Position,
+    least_watermark,
+)
 from dagster_ips.iceberg.fingerprint import QueryFingerprint
 from dagster_ips.iceberg.table import TableState
 from dagster_ips.query.calls import Scope
@@ -87,7 +95,7 @@ class Inputs:
         needs_watermark = self.plan.definition.strategy.needs_watermark
         if self.has_changed_rows or self.plan.has_clock_moved:
             return True
-        return (needs_watermark and len(set(self.watermarks)) > 1)
+        return needs_watermark and len(set(self.watermarks)) > 1
 
     @property
     def has_changed_lookup(self) -> bool:

@@ -137,9 +137,15 @@ def _change_to_stored_rows(inputs: Inputs, derivation: Derivation, kept: KeptRow
 
 def _unknown_clock(plan: Plan, queries: QueryReader, change: FunctionChange | None) -> Reason | None:
     is_recorded = plan.recorded_clock is not None and plan.recorded_clock.next_change is not None
-    if is_recorded or (change and plan.has_new_code) or not (isinstance(queries.now, ParsedQuery) and queries.now.instant):
+    if (
+        is_recorded
+        or (change and plan.has_new_code)
+        or not (isinstance(queries.now, ParsedQuery) and queries.now.instant)
+    ):
         return None
-    return Reason(Cause.DEFINITION_CHANGED, "the query uses the clock, and the cursor does not say when it was read")
+    return Reason(
+        Cause.DEFINITION_CHANGED, "the query uses the clock, and the cursor does not say when it was read"
+    )
 
 
 def _certain_edit(
@@ -158,6 +164,8 @@ def _no_plan(inputs: Inputs, derivation: Derivation, queries: QueryReader) -> Re
         inputs.has_work or plan.backfill or any(source.has_new_schema for source in plan.sources)
     )
     if derivation.plan or derivation.is_trusted or not may_change_rows:
+        return None
+    if plan.backfill and plan.definition.frozen:  # A full refresh would leave the frozen partitions alone.
         return None
     return Reason(Cause.QUERY_NOT_INCREMENTAL, derivation.why_full(queries))
 

@@ -151,7 +151,9 @@ def _derive(queries: QueryReader, now: QueryFingerprint, rows: TargetRows) -> De
         query = replace(query, root=with_stamps(query.root, stamps))
         plan = derive_plan(query, definition.strategy, definition.lookups.keys(), rows)
         if definition.frozen and builds_on_frozen_rows(plan, definition.frozen):
-            plan = derive_plan(with_filter_on_top(query), definition.strategy, definition.lookups.keys(), rows)
+            plan = derive_plan(
+                with_filter_on_top(query), definition.strategy, definition.lookups.keys(), rows
+            )
         return plan
 
     try:

@@ -96,7 +96,9 @@ class QueryReader:
         if self.is_declared or self.definition.is_partial:
             return None
         was_maintained = self.recorded and (self.recorded.shape or self.recorded.by_declaration)
-        return QueryClock(self.instant, self.recorded.volatile_columns if self.recorded and was_maintained else ())
+        return QueryClock(
+            self.instant, self.recorded.volatile_columns if self.recorded and was_maintained else ()
+        )
 
     def function_at(self, instant: int) -> Function:
         """The function, with this instant for the clock in its result."""
@@ -107,7 +109,9 @@ class QueryReader:
                 return result
             rows = require_frame(self.definition.table, result)
             try:
-                query = self.now if isinstance(self.now, ParsedQuery) else parse_frame(rows, self._query_clock)
+                query = (
+                    self.now if isinstance(self.now, ParsedQuery) else parse_frame(rows, self._query_clock)
+                )
             except NotIncremental:
                 self._clocks.append(clock_from_plan_text(rows, self.instant))
                 return rows

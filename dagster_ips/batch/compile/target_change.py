@@ -71,8 +71,8 @@ def plan_target_change(
         if change.replaced:
             raise IPSError(
                 f"{table}: the output has another type for the column {next(iter(change.replaced))}, so the "
-                "frozen rows would lose their values in it. Nothing was changed. Cast the column to its stored "
-                "type, or give it a new name."
+                "frozen rows would lose their values in it. Nothing was changed. Cast the column to its "
+                "stored type, or give it a new name."
             )
         # A column that the output has lost stays, with the values of the frozen rows.
         return TargetChange(change, digest, tuple(output.partition_by))

@@ -16,7 +16,7 @@ from dagster_ips.batch.compute.query_tables import EditedTable, SourceTable, Unc
 from dagster_ips.batch.decide.decision import FULL_REFRESH_TAG, Mode
 from dagster_ips.batch.state.state_tables import StateEdit
 from dagster_ips.engine.batch import Batch
-from dagster_ips.engine.cost import RefreshIsCheaper
+from dagster_ips.engine.cost import RefreshIsCheaper, incremental_jobs
 from dagster_ips.engine.inputs.function_input import FunctionInput
 from dagster_ips.engine.inputs.replayed_input import ReplayedInput
 from dagster_ips.engine.writers.base import Writer
@@ -110,7 +110,12 @@ class StageRunner:
             return
         sources = self._definition.sources.keys()
         moved = MovedClock.of(self._plan, query.instant, recorded.instant, sources)
-        read = {name for stage in moved.plan.stages if stage.name in moved.recomputed for name in stage.root.tables}
+        read = {
+            name
+            for stage in moved.plan.stages
+            if stage.name in moved.recomputed
+            for name in stage.root.tables
+        }
         if self._choice.may_choose_full and read & sources and read >= self._plan.root.tables:
             raise RefreshIsCheaper("the clock has moved, and the query must read all its rows again for that")
         tables = {name: FilteredTable(self._tables[f.scan.table], f) for name, f in moved.filters.items()}
@@ -119,7 +124,8 @@ class StageRunner:
         self._batch = replace(self._batch, crossing_size=size)
         self._tables.update(tables)
         self._changed.update(tables)
-        self._choice.estimate.expect_appends(size)
+        self._choice.estimate.expect_jobs(incremental_jobs(moved.plan, [*tables, *read]))
+        self._choice.estimate.expect_appends(size + sum(self._tables[name].size for name in read & sources))
         if moved.recomputed:
             self.remark = "what depends on the clock was recomputed"
 

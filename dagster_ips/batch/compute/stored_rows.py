@@ -91,7 +91,9 @@ class StoredRows:
         batch = make_batch(self._at_cursor, self.compiled.states)
         batch = replace(batch, watermarks=(self.inputs.watermarks[0],) * 2)
         plan = self.inputs.plan
-        function = self.queries.function_at(plan.recorded_clock.instant if plan.recorded_clock else plan.clock)
+        function = self.queries.function_at(
+            plan.recorded_clock.instant if plan.recorded_clock else plan.clock
+        )
         return function_input(self._at_cursor, batch, function, self.compiled.schema.conform)
 
     @cached_property

@@ -1,8 +1,8 @@
 """Cut the frozen rows out of a batch's edit, and report what that leaves out.
 
-A batch is computed as if no row were frozen. Its edit is then compared with the frozen rows. What it would add
-there is *late*. Where it would remove rows because a source has fewer, the period is *lost*, and nothing may
-compute that period again unless the user says that its history may go.
+A batch is computed as if no row were frozen, and its edit is then compared with the frozen rows. What it
+would add there is *late*. Where it would remove rows because a source has fewer, the period is *lost*, and
+nothing may compute that period again unless the user says that its history may go.
 """
 
 from __future__ import annotations
@@ -103,8 +103,13 @@ class Freeze:
         if not (recorded and plan.recorded_clock and plan.has_stored_rows):
             return None
         was = {at_instant(recorded.condition, at) for at in (plan.recorded_clock.instant, plan.clock)}
-        if self._region and was == {self._region.frozen}:
-            return None
+        if self._region and plan.target and not plan.has_new_frozen:
+            spark, columns = self.inputs.reader.spark, spark_schema(plan.target.schema)
+            then = Region.of(
+                spark, plan.definition.table, recorded.condition, plan.recorded_clock.instant, columns
+            )
+            if then.digest == self._region.digest:
+                return None
         where = sql.all_of([sql.any_of(sorted(was)), self._region.live if self._region else "true"])
         return None if self._stored.where(where).isEmpty() else where
 
@@ -151,7 +156,7 @@ class Freeze:
             problem = f"{others[0]} is not a key of {strategy.describe()}" if others else None
         if problem:
             raise StrategyError(
-                f"{definition.table}: frozen={condition!r} cannot be used, as {problem}. Nothing was changed. "
+                f"{definition.table}: frozen={condition!r} cannot work, as {problem}. Nothing was changed. "
                 "Freeze rows by a column that stays the same, such as the day of the event."
             )
 

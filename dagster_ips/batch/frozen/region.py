@@ -14,6 +14,7 @@ from dagster_ips.iceberg.bounds import INTEGERS, TEMPORAL
 from dagster_ips.iceberg.cursor import Cursor
 from dagster_ips.iceberg.ranges import MICROS_PER_HOUR, ChangeRange, map_bounds, to_python
 from dagster_ips.jvm.catalyst import Expression
+from dagster_ips.query.identity.plan_digest import query_digest
 from dagster_ips.query.read.operators import Operator, Scan
 from dagster_ips.query.read.parsing import parse_query
 from dagster_ips.query.replay.restriction import column_expression
@@ -48,6 +49,8 @@ class Region:
     type_name: str
     is_prefix: bool
     """Whether exactly the rows up to some value of the column are frozen."""
+    digest: str
+    """The same for two instants at which the condition is, as on one day for `current_date()`."""
 
     @classmethod
     def of(
@@ -69,9 +72,8 @@ class Region:
             name for wanted in (TEMPORAL, {*INTEGERS, "string"}) for name in types if types[name] in wanted
         ]
         column = usable[0] if usable else None
-        return cls(
-            frozen, column, types[column] if column else "int", bool(column and root and _is_prefix(root))
-        )
+        type_name, is_prefix = types[column] if column else "int", bool(column and root and _is_prefix(root))
+        return cls(frozen, column, type_name, is_prefix, query_digest(root) if root else frozen)
 
     @classmethod
     def at_cursor(cls, table: str, cursor: Cursor | None, stored: DataFrame) -> Region | None:

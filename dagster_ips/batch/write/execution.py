@@ -97,7 +97,14 @@ def _publish(inputs: Inputs, output: Output, computed: Computed, target: TableSt
     if plan.backfill and edit.is_empty and all(each.edit.is_empty for each in computed.state_edits or ()):
         return replace(Outcome.of_nothing(plan), readings=readings)
     layout = change.layout(target) if change else plan.layout
-    cursor = inputs.next_cursor(target, layout=layout, query=computed.query, is_exact=computed.is_exact, clock=computed.clock, frozen=computed.frozen)
+    cursor = inputs.next_cursor(
+        target,
+        layout=layout,
+        query=computed.query,
+        is_exact=computed.is_exact,
+        clock=computed.clock,
+        frozen=computed.frozen,
+    )
     # An existing staging branch is from a failed audit, or from a run that will conflict with this one.
     stale = [branch.name for branch in refs.staging_branches(target) if branch.belongs_to(*definition.owners)]
     reach(FaultPoint.COMPUTED)

@@ -12,12 +12,12 @@ from functools import cached_property
 
 from pyspark.sql import DataFrame, types as T
 
-from dagster_ips.java import compiled
 from dagster_ips.jvm.catalyst import Catalyst, Expression, Java
 from dagster_ips.query.read.builder import ORDERING
 from dagster_ips.query.read.operators import Aggregate, Operator, Union
 from dagster_ips.query.read.optimizer import clock_functions
 from dagster_ips.query.read.repeatability import definitions_of
+from dagster_ips.spark.java import compiled
 
 _MARK = -123_456_789_012_345
 """Tells the instant from the query's own literals. `Trees.java` leaves it out of digests by this number."""
@@ -84,7 +84,7 @@ class Instant:
 def with_instant(
     plan: Java, root: Operator, names: Sequence[str], instant: Instant, load_times: Collection[str]
 ) -> Java | None:
-    """The plan at this instant, or `None` if it uses the clock only for load times. Those are left as they are.
+    """The plan at this instant, or `None` if it uses the clock only for load times, which stay unbound.
 
     A load time only fills output columns, and either moves all the time or is named in `load_times`.
 
@@ -95,7 +95,10 @@ def with_instant(
         instant: What takes the place of the clock.
         load_times: Output columns.
     """
-    catalyst, kept = root.catalyst, {c.id for c, name in zip(root.output, names, strict=True) if name in load_times}
+    catalyst, kept = (
+        root.catalyst,
+        {c.id for c, name in zip(root.output, names, strict=True) if name in load_times},
+    )
 
     def is_load_time(column: int, definition: Expression) -> bool:
         if definition.references or not catalyst.contains(definition.java, "CURRENT_LIKE"):
@@ -130,7 +133,9 @@ def _copies_of(root: Operator, column: int) -> set[int] | None:
         elif not any(child.ids & copies for child in node.children):
             continue
         elif node.name in ("Project", "Expand") or isinstance(node, Aggregate):
-            uses = {i: each.references for i, each in definitions_of(node).items() if each.references & copies}
+            uses = {
+                i: each.references for i, each in definitions_of(node).items() if each.references & copies
+            }
             if any(used - copies for used in uses.values()):
                 return None
             copies |= uses.keys()

@@ -130,9 +130,15 @@ def clock_functions(catalyst: Catalyst) -> list[Java]:
 
 
 def _stand_ins_for_time(catalyst: Catalyst) -> dict[Java, Java]:
-    """For each function of the current time, an expression of its type that no rule can fold."""
+    """For each function of the current time, an expression of its type that no rule can fold.
+
+    A `SortOrder` has its child's type, and Spark knows not to evaluate it over the rows of an inline table.
+    """
+    new = catalyst.expression_class
+    ascending = getattr(new("Ascending$"), "MODULE$")
+    order = ascending, ascending.defaultNullOrdering(), catalyst.nil
     return {
-        function: catalyst.expression_class("BoundReference")(2**31 - 1 - i, function.dataType(), False)
+        function: new("SortOrder")(new("BoundReference")(2**31 - 1 - i, function.dataType(), False), *order)
         for i, function in enumerate(clock_functions(catalyst))
     }
 

@@ -116,5 +116,7 @@ def _parse(output: DataFrame, placeholders: Placeholders, clock: QueryClock | No
         if clock and catalyst.contains(plan, "CURRENT_LIKE"):
             instant = Instant(catalyst, clock.micros)
             if bound := with_instant(plan, root, output.columns, instant, clock.load_times):
-                return ParsedQuery(read_plan(catalyst, bound, placeholders), output, placeholders, clock, instant)
+                return ParsedQuery(
+                    read_plan(catalyst, bound, placeholders), output, placeholders, clock, instant
+                )
         return ParsedQuery(root, output, placeholders, clock)

@@ -27,7 +27,7 @@ from dagster_ips.spark.delta import Delta
 from dagster_ips.spark.pruning import NO_FILTER, Filter, column_filter
 from dagster_ips.spark.types import iceberg_type
 
-# For each comparison, how far the values whose result flips lie inside the two ends between which a bound moves.
+# When the bound of a comparison moves, its result flips for the values between the two bounds, less these.
 _MARGINS = {
     "GreaterThanOrEqual": (0, 1),
     "LessThan": (0, 1),
@@ -94,8 +94,11 @@ class ClockFilter:
         if not isinstance(first, str):
             first, last = first - shift + margins[0], last - shift - margins[1]
         values = ChangeRange(((first, first), (last, last)) if margins == (0, 0) else ((first, last),))
-        if column.kind == "Cast" and (column.children[0].type_name, column.type_name) == ("date", "timestamp"):
-            (column,) = column.children  # In any time zone, a date's midnight is within a day of that in UTC.
+        if column.kind == "Cast" and (column.children[0].type_name, column.type_name) == (
+            "date",
+            "timestamp",
+        ):
+            (column,) = column.children  # A date's midnight is within a day of its midnight in UTC.
             values = map_bounds(values, lambda a: a // MICROS_PER_DAY, lambda b: b // MICROS_PER_DAY + 1)
         catalyst, stored = self.scan.catalyst, column_expression(column, self.scan.names)
         type_name = iceberg_type(catalyst.type_of(column))
@@ -104,7 +107,7 @@ class ClockFilter:
 
 @dataclass(frozen=True)
 class FilteredTable:
-    """The rows of a source that pass a `ClockFilter`: before the batch at the old instant, then at the new."""
+    """The rows of a source that pass a `ClockFilter`: at the old instant, and then at the new."""
 
     source: Table
     filter: ClockFilter
@@ -141,7 +144,10 @@ class FilteredTable:
         """First the clock moves over the old rows, and then the source changes at the new instant."""
         apply, (old, *_) = self.filter.apply, [self.source.read(Version.OLD, f.bounds) for f in self.crossing]
         old = old.where(sql.any_of(each.where for each in self.crossing))
-        added, removed = apply(old, Version.NEW, unless=Version.OLD), apply(old, Version.OLD, unless=Version.NEW)
+        added, removed = (
+            apply(old, Version.NEW, unless=Version.OLD),
+            apply(old, Version.OLD, unless=Version.NEW),
+        )
         if change := self.source.change(self.filter.scan.columns):
             added = added.union(apply(change.added, Version.NEW))
             if change.removed is not None:
@@ -190,4 +196,6 @@ class MovedClock:
             else:
                 stages.append(replace(stage, root=root, input=done[stage.input]))
         scanned = {name for stage in stages for name in stage.root.tables}
-        return cls(replace(plan, stages=stages), {n: f for n, f in filters.items() if n in scanned}, recomputed)
+        return cls(
+            replace(plan, stages=stages), {n: f for n, f in filters.items() if n in scanned}, recomputed
+        )

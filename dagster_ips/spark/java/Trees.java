@@ -162,7 +162,9 @@ class Digester {
 
   /** The instant of a batch, as query/read/clock.py writes it. */
   private static boolean isInstant(Expression expression) {
-    Object mark = expression instanceof Coalesce ? expression.children().last() : null;
+    if (!(expression instanceof Coalesce)) return false;
+    List children = Trees.list(expression.children());
+    Object mark = children.get(children.size() - 1);
     return mark instanceof Literal && Long.valueOf(-123456789012345L).equals(((Literal) mark).value());
   }
 

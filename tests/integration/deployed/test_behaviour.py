@@ -18,6 +18,7 @@ from dagster_ips import (
     RecomputeRange,
     build_maintenance_job,
 )
+from dagster_ips.testing import clock_at
 from tests.integration.deployed.site import MERGE_ON_READ, SECONDS_BY_ACCOUNT, Site, seconds_by_account
 
 
@@ -226,3 +227,34 @@ def test_state_lies_with_its_target_and_its_files_go_when_it_is_dropped(site: Si
     )
     assert site.sql("SELECT id FROM {target}_quarantine") == [(2,)]
     assert source_files <= s3.files(catalog.load_table(site.source).location())
+
+
+def test_a_window_follows_the_clock(site: Site):
+    query = "SELECT account, sum(seconds) AS seconds FROM {plays} WHERE day > current_date() - 2 GROUP BY 1"
+    site.create_plays()
+    asset = site.asset(lambda plays: plays.sparkSession.sql(query, plays=plays), Auto("incremental"))
+    with clock_at("2026-01-02"):
+        site.run(asset)
+    with clock_at("2026-01-03"):
+        assert site.tick(asset).run_requests
+        mode = site.run(asset)
+    if os.environ["IPS_DEPLOYMENT"].endswith("connect"):  # There the server's own clock decides.
+        assert mode == "full"
+        site.assert_target_equals(query)
+    else:
+        assert (mode, site.sql("SELECT * FROM {target}")) == (
+            "incremental",
+            [("ann", 30), ("cy", 40), ("di", 50)],
+        )
+
+
+def test_frozen_rows_outlive_retention(site: Site):
+    site.create_plays()
+    asset = site.asset(lambda plays: plays.select("id", "day"), Auto(), frozen="day < current_date() - 2")
+    with clock_at("2026-01-05"):
+        site.run(asset)
+        site.sql("DELETE FROM {plays} WHERE day = '2026-01-01' OR id = 5")
+        site.insert((6, "ann", 2, 60), (7, "eve", 4, 70))
+        site.run(asset)
+    assert site.sql("SELECT id FROM {target}") == [(1,), (2,), (3,), (4,), (7,)]
+    assert any("1 late row for day = 2026-01-02" in entry.user_message for entry in site.logs())
