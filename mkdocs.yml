@@ -25,6 +25,7 @@ nav:
       - Keep rows that the sources lack: partial-targets.md
       - Apply a change feed: change-feeds.md
       - Declare a strategy: strategies.md
+      - Run Spark through Pipes: pipes.md
       - Use another engine or scheduler: any-engine.md
       - Land a stream: landing.md
       - Run with low latency: streaming.md

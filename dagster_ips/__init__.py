@@ -38,6 +38,8 @@ from dagster_ips.operations.reset.command import reset
 from dagster_ips.operations.status.command import status
 from dagster_ips.operations.verify.check import build_verify_check
 from dagster_ips.operations.verify.command import verify
+from dagster_ips.pipes.driver import run_driver
+from dagster_ips.pipes.launcher import PipesDriver
 from dagster_ips.spark.audits import Audit
 
 __version__ = "0.3.0"
@@ -60,6 +62,7 @@ __all__ = [
     "IncrementalAssetComponent",
     "MergeAggregates",
     "MergeRows",
+    "PipesDriver",
     "RecomputeKeys",
     "RecomputeRange",
     "Source",
@@ -78,6 +81,7 @@ __all__ = [
     "plan",
     "repair_timestamps",
     "reset",
+    "run_driver",
     "sql_asset",
     "status",
     "verify",

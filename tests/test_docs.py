@@ -172,3 +172,11 @@ def test_the_scheduling_page_turns_on_run_monitoring(tmp_path):
     (tmp_path / "dagster.yaml").write_text(*examples("scheduling.md", "yaml"))
     with dg.DagsterInstance.from_config(str(tmp_path)) as instance:
         assert instance.run_monitoring_enabled
+
+
+def test_the_pipes_examples_define_a_driver():
+    _, submit, emr = examples("pipes.md")  # The first is the driver of the integration tests.
+    names = {}
+    exec(submit, names)
+    assert names["resources"]["ips"].driver is names["driver"]
+    compile(emr, "pipes.md", "exec")

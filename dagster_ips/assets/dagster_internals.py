@@ -117,6 +117,32 @@ def job_specs(job: dg.JobDefinition) -> list[dg.AssetSpec]:
     return [job.asset_layer.get(key).to_asset_spec() for key in job.asset_layer.executable_asset_keys]
 
 
+def job_assets(job: dg.JobDefinition) -> list[dg.AssetsDefinition]:
+    """The definitions of the assets that a job materializes."""
+    return [job.asset_layer.get(key).assets_def for key in job.asset_layer.executable_asset_keys]
+
+
+def step_dependencies(context: dg.AssetExecutionContext) -> Mapping[str, set[str]]:
+    """For each step that this process's plan executes, the steps that it waits for."""
+    return dict(context.get_step_execution_context().execution_plan.get_executable_step_deps())
+
+
+def input_config(context: dg.AssetExecutionContext, op: str, name: str) -> Mapping[str, Any]:
+    """The config of an input of any op of the run, with the job's defaults."""
+    found = context.get_step_execution_context().resolved_run_config.ops.get(op)
+    return cast(Mapping[str, Any], found.inputs.get(name) if found else None) or {}
+
+
+def given_run_config(context: dg.AssetExecutionContext) -> Mapping[str, Any]:
+    """The run's config, or else the job's default. An `EnvVar` in it is still only a name."""
+    return context.run.run_config or context.job_def.run_config or {}
+
+
+def allow_missing_results(context: dg.AssetExecutionContext) -> None:
+    """Undo Pipes' demand for a result of every check. An audit of a table that has no row yet has none."""
+    context.get_step_execution_context()._requires_typed_event_stream = False
+
+
 def sensor_selection(sensor: dg.SensorDefinition, repository: dg.RepositoryDefinition) -> set[dg.AssetKey]:
     """The keys that a sensor targets. Resolving a selection needs the asset graph."""
     return set((sensor.asset_selection or dg.AssetSelection.all()).resolve(repository.asset_graph))
@@ -188,7 +214,7 @@ def executor_name(job: dg.JobDefinition, run_config: Mapping[str, Any]) -> str:
 
 def is_in_process(job: dg.JobDefinition, run: dg.DagsterRun) -> bool:
     """Whether all the run's steps share one process."""
-    return executor_name(job, run.run_config) == dg.in_process_executor.name
+    return executor_name(job, run.run_config) in (dg.in_process_executor.name, "execute_in_process_executor")
 
 
 def lend_partition(run: dg.DagsterRun, key: str) -> None:

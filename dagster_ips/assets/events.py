@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import dagster as dg
 
 from dagster_ips.assets import dagster_internals, partitions
 from dagster_ips.assets.io_manager import Published
-from dagster_ips.assets.metadata import DATA_VERSION, batch_metadata, partition_metadata
+from dagster_ips.assets.metadata import DATA_VERSION, partition_metadata
+from dagster_ips.assets.task import BatchReport
 from dagster_ips.batch.decide.decision import Mode
 from dagster_ips.batch.definition import Definition
-from dagster_ips.batch.outcome import Outcome
 from dagster_ips.spark.row_counts import PartitionValues, RowCounts
 
 MAX_MARKED_PARTITIONS = 1000
@@ -40,46 +41,52 @@ def step_output(
 
 @dataclass(frozen=True)
 class Reporter:
-    """Yields the events of one step's batches."""
+    """Yields the events of one asset's batches. The context may be that of another step of the run."""
 
     context: dg.AssetExecutionContext
-    spec: dg.AssetSpec
+    asset: dg.AssetsDefinition
+    definition: Definition
     requested: Sequence[str]
     """The partitions of a backfill, which Dagster expects to see materialized."""
 
-    def events(self, outcome: Outcome, *, is_last: bool) -> Iterator[Any]:
-        context, partitions_def = self.context, self.spec.partitions_def
-        changed = partitions.changed_keys(partitions_def, outcome.changed_values) if partitions_def else {}
-        metadata = batch_metadata(outcome, len(changed) if partitions_def else None)
-        output = step_output(context, outcome.plan.definition.table, outcome.snapshot, metadata)
-        if is_last and not partitions_def and not dagster_internals.are_events_deferred(context.run):
+    @cached_property
+    def spec(self) -> dg.AssetSpec:
+        return dagster_internals.specs(self.asset)[0]
+
+    def events(self, batch: BatchReport) -> Iterator[Any]:
+        """The batch's materializations and, after the last batch, the Output of the asset's own step."""
+        context = self.context
+        output = step_output(context, self.definition.table, batch.snapshot, batch.metadata)
+        is_deferred = batch.is_logged or dagster_internals.are_events_deferred(context.run)
+        if batch.is_last and not self.spec.partitions_def and not is_deferred:
             yield output
             return
-        metadata |= dagster_internals.added_metadata(context)
-        tags = {**self._provenance(), DATA_VERSION: str(outcome.snapshot)}
-        marked = list(self._partition_events(outcome, changed, metadata, tags, is_last=is_last))
-        yield from marked or [dg.AssetMaterialization(self.spec.key, metadata=metadata, tags=tags)]
-        if is_last:
+        if not batch.is_logged:
+            added = dagster_internals.added_metadata(context)
+            yield from self.materializations(replace(batch, metadata={**batch.metadata, **added}))
+        if batch.is_last:
             with dagster_internals.deferring_events(context.run):
                 yield output
 
+    def materializations(self, batch: BatchReport) -> list[dg.AssetMaterialization]:
+        tags = {**self._provenance(), DATA_VERSION: str(batch.snapshot)}
+        marked = list(self._partition_events(batch, tags))
+        return marked or [dg.AssetMaterialization(self.spec.key, metadata=batch.metadata, tags=tags)]
+
     def _partition_events(
-        self,
-        outcome: Outcome,
-        changed: Mapping[str, RowCounts],
-        metadata: Mapping[str, Any],
-        tags: Mapping[str, str],
-        *,
-        is_last: bool,
+        self, batch: BatchReport, tags: Mapping[str, str]
     ) -> Iterator[dg.AssetMaterialization]:
         """A materialization for each partition that the batch changed, brought up to date, or was asked for.
 
         Changed partitions come last, so that the asset's latest materialization is one of them.
         """
-        values, is_full = outcome.changed_values, outcome.plan.mode is Mode.FULL
+        if self.spec.partitions_def is None:
+            return
+        values, is_full, is_last = batch.changed_values, batch.mode is Mode.FULL, batch.is_last
+        changed = partitions.changed_keys(self.spec.partitions_def, values)
         is_complete = values is None or values.is_complete
         are_exact = values is None or values.are_counts_exact
-        caught_up = self._out_of_date(outcome) if (is_last or is_full) and is_complete else []
+        caught_up = self._out_of_date(is_full) if (is_last or is_full) and is_complete else []
         keys = [*(key for key in caught_up if key not in changed), *changed][-MAX_MARKED_PARTITIONS:]
         requested = set(self.requested if is_last else ()).difference(keys)
         keys = [*(key for key in self.requested if key in requested), *keys]
@@ -92,15 +99,15 @@ class Reporter:
             yield dg.AssetMaterialization(
                 asset,
                 partition=key,
-                metadata=partition_metadata(metadata, key, rows),
+                metadata=partition_metadata(batch.metadata, key, rows),
                 tags={**tags, DATA_VERSION: versions.get(key, tags[DATA_VERSION])},
             )
 
-    def report_start(self, definition: Definition) -> None:
+    def report_start(self) -> None:
         """Show the partitions that are behind their upstream as running, and as failed if the run fails."""
-        if self._plans_partitions and not definition.linger_seconds:
+        if self._plans_partitions and not self.definition.linger_seconds:
             own = self._own_events()
-            self._report_planned([key for key in self._behind_upstream(definition, own) if key in own])
+            self._report_planned([key for key in self._behind_upstream(own) if key in own])
 
     def report_blocked(self, changed: PartitionValues | None) -> None:
         """Show as failed the partitions of a batch that an audit stopped."""
@@ -115,30 +122,30 @@ class Reporter:
         for key in keys[-MAX_MARKED_PARTITIONS:]:
             dagster_internals.report_planned(self.context, key)
 
-    def _out_of_date(self, outcome: Outcome) -> list[str]:
+    def _out_of_date(self, is_full: bool) -> list[str]:
         """The partitions that are now up to date, but that Dagster shows as missing, stale or failed."""
         if self.spec.partitions_def is None:
             return []
-        definition, own = outcome.plan.definition, self._own_events()
+        definition, own = self.definition, self._own_events()
         planned = dagster_internals.latest_event_ids(self.context.instance, self.spec.key, planned=True)
         due = {key for key, event in planned.items() if event > own.get(key, 0)}
         keys = self.spec.partitions_def.get_partition_keys()
         # If the target starts late, ignores deletes or waits for a watermark, an empty partition may be one
         # that was never read, and so is not up to date.
         is_whole = not (definition.is_partial or definition.strategy.needs_watermark)
-        due.update(key for key in self._behind_upstream(definition, own) if is_whole or key in own)
+        due.update(key for key in self._behind_upstream(own) if is_whole or key in own)
         if is_whole:
-            due.update(key for key in keys if outcome.plan.mode is Mode.FULL or key not in own)
+            due.update(key for key in keys if is_full or key not in own)
         return [key for key in keys if key in due]
 
     def _own_events(self) -> Mapping[str, int]:
         return dagster_internals.latest_event_ids(self.context.instance, self.spec.key)
 
-    def _behind_upstream(self, definition: Definition, own: Mapping[str, int]) -> list[str]:
+    def _behind_upstream(self, own: Mapping[str, int]) -> list[str]:
         """The partitions that are older than the source's partition with the same key."""
         context, behind = self.context, set[str]()
         for source in dagster_internals.input_keys(
-            context.assets_def, context.op_def.ins.keys() & definition.sources.keys()
+            self.asset, self.asset.op.ins.keys() & self.definition.sources.keys()
         ):
             theirs = dagster_internals.latest_event_ids(context.instance, source)
             behind.update(key for key, event in theirs.items() if event > own.get(key, 0))

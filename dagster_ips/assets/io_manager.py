@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import dagster as dg
@@ -17,6 +18,7 @@ from dagster_ips.assets.catalog import IcebergCatalog
 from dagster_ips.assets.incremental import known_definitions
 from dagster_ips.assets.metadata import table_metadata
 from dagster_ips.assets.source import TABLE, catalog_in
+from dagster_ips.assets.task import Driver, SourceConfig
 from dagster_ips.assets.whole_table import read_whole, write_whole
 from dagster_ips.batch.decide.decision import FULL_REFRESH_TAG
 from dagster_ips.batch.environment import LOG, Environment
@@ -26,18 +28,6 @@ from dagster_ips.spark.tuning import check_overrides
 INCREMENTAL_OP = "dagster_ips/incremental"
 RUN_PARTITION = "run_partition"
 """The input config in which the sensor gives the partition that Dagster needs for a run's steps."""
-
-
-@dataclass(frozen=True)
-class SourceConfig:
-    """The run config of one source. An incremental asset's input loads as this, and not as a table."""
-
-    to_snapshot: int | None = None
-    icdc_table: str | None = None
-    from_snapshot: str | None = None
-    has_ranges: bool = False
-    full_refresh: bool = False
-    discard_history: bool = False
 
 
 @dataclass(frozen=True)
@@ -67,6 +57,7 @@ class IPSIOManager(dg.ConfigurableIOManager):
         icdc_namespace: The namespace for ICDC tables, which expose a source's changed files without a copy.
         tuning: Size thresholds to override, by name. They change a batch's cost, and never its result.
         upkeep: Whether runs compact their own tables and expire their old snapshots.
+        driver: A `PipesDriver`, to run incremental assets' batches in a Spark driver outside the step.
 
     Raises:
         DefinitionError: If `tuning` has an unknown name, or a value that is out of range, or if the catalog
@@ -97,6 +88,7 @@ class IPSIOManager(dg.ConfigurableIOManager):
     icdc_namespace: str = "ips_icdc"
     tuning: dict[str, int] = Field(default={})
     upkeep: bool = True
+    driver: dg.ResourceDependency[Driver | None] = None  # type: ignore[assignment]
     _teardown_callbacks: list[Callable[[], None]] = PrivateAttr(default_factory=list)
 
     def __init__(self, **data: Any) -> None:
@@ -105,6 +97,11 @@ class IPSIOManager(dg.ConfigurableIOManager):
             raise DefinitionError(
                 "IPSIOManager: the manager's catalog holds the targets, so it cannot have read_only=True. "
                 "Give a read-only catalog as Source(catalog=...)."
+            )
+        if not isinstance(driver := data.get("driver"), Driver | None):
+            raise DefinitionError(
+                f"IPSIOManager: driver is a {type(driver).__name__}. Give PipesDriver(client, ...), with the "
+                "arguments of the client's run()."
             )
         if type(eager := data.get("pyspark")) is PySparkResource:
             data["pyspark"] = PySparkInRuns(spark_config=eager.spark_config)
@@ -173,6 +170,8 @@ class IPSIOManager(dg.ConfigurableIOManager):
     def setup_for_execution(self, context: dg.InitResourceContext) -> None:
         if context.run and context.instance:
             self.on_teardown(heartbeat.start(context.instance, context.run))
+            if self.driver:
+                self.on_teardown(partial(self.driver.forget, context.run.run_id))
             ops: Any = context.run.run_config.get("ops") or {}
             for op in ops.values():
                 for source in ((op or {}).get("inputs") or {}).values():
@@ -203,7 +202,7 @@ class IPSIOManager(dg.ConfigurableIOManager):
 
     def load_input(self, context: dg.InputContext) -> SourceConfig | DataFrame:
         if INCREMENTAL_OP in context.op_def.tags:
-            return _source_config(context.name, context.config or {})
+            return SourceConfig.parse(context.name, context.config or {})
         upstream = context.upstream_output.definition_metadata if context.upstream_output else None
         metadata = {**(upstream or {}), **(context.definition_metadata or {})}
         table = _table(context.asset_key, metadata)
@@ -240,20 +239,3 @@ def _table(key: dg.AssetKey, metadata: Mapping[str, Any]) -> str:
             "{'dagster/table_name': 'namespace.table'}."
         )
     return table
-
-
-def _source_config(name: str, config: Mapping[str, Any]) -> SourceConfig:
-    start, bound = config.get("from_snapshot"), config.get("to_snapshot")
-    try:
-        return SourceConfig(
-            to_snapshot=None if bound in (None, "") else int(str(bound)),
-            icdc_table=config.get("icdc_table"),
-            from_snapshot=None if start in (None, "") else str(start),
-            has_ranges=bool(config.get("ranges")),
-            full_refresh=bool(config.get("full_refresh")),
-            discard_history=bool(config.get("discard_history")),
-        )
-    except ValueError:
-        raise IPSError(
-            f"{name}: to_snapshot is {bound!r} in the run config. Give a snapshot id, or none."
-        ) from None

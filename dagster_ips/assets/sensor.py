@@ -124,7 +124,15 @@ def build_ips_sensor(
             busy = busy_assets(context, repository, own, heartbeat_timeout_seconds, now)
             backoff = Backoff(context.instance, max_attempts, backoff_seconds, time.time())
             tick = Tick(
-                context, env, Tables(env.catalogs), assets, busy, backoff, one_run_per_asset, code_digests
+                context,
+                env,
+                Tables(env.catalogs),
+                assets,
+                busy,
+                backoff,
+                one_run_per_asset,
+                bool(manager.driver),
+                code_digests,
             )
             # Start at a different asset each minute, so that a slow catalog does not always leave the same
             # assets unplanned.

@@ -1,6 +1,6 @@
 """The catalog, the IO manager and the sensor from `defs.yaml`."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import dagster as dg
 from pydantic import Field
@@ -71,6 +71,8 @@ class IPSComponent(YamlComponent):
     """Size thresholds to override, by name. They change a batch's cost, and never its result."""
     upkeep: bool = True
     """Whether runs compact their own tables and expire their snapshots, where that is worth the cost."""
+    driver: Any = None
+    """A template variable that holds a `PipesDriver`, to run batches in a remote Spark driver."""
     io_manager_key: str = "ips"
 
     def definitions(self, context: dg.ComponentLoadContext) -> dg.Definitions:
@@ -83,6 +85,7 @@ class IPSComponent(YamlComponent):
                     icdc_namespace=self.icdc_namespace,
                     tuning=self.tuning,
                     upkeep=self.upkeep,
+                    driver=self.driver,
                 )
             },
             sensors=[sensor.build(self.io_manager_key)] if sensor else [],

@@ -106,7 +106,9 @@ class Project:
     def _open(self, resource: object) -> Environment:
         if id(resource) not in self._opened:
             try:
-                self._opened[id(resource)] = self._stack.enter_context(_connect(resource))
+                self._opened[id(resource)] = self._stack.enter_context(
+                    connect(resource, retry_timeout_seconds=_RETRY_TIMEOUT_SECONDS)
+                )
             except IPSError as error:
                 self._opened[id(resource)] = error
         opened = self._opened[id(resource)]
@@ -122,7 +124,8 @@ def error_text(error: BaseException) -> str:
 
 
 @contextmanager
-def _connect(resource: object) -> Iterator[Environment]:
+def connect(resource: object, **options: Any) -> Iterator[Environment]:
+    """Set up an IO manager outside a run. `options` are those of its `environment`."""
     with ExitStack() as stack:
         try:
             manager = stack.enter_context(dg.build_resources({"ips": resource})).ips
@@ -133,4 +136,4 @@ def _connect(resource: object) -> Iterator[Environment]:
             ) from None
         if not isinstance(manager, IPSIOManager):
             raise IPSError(f"The IO manager is a {type(manager).__name__}. Make it an IPSIOManager.")
-        yield stack.enter_context(manager.environment(retry_timeout_seconds=_RETRY_TIMEOUT_SECONDS))
+        yield stack.enter_context(manager.environment(**options))

@@ -15,7 +15,15 @@ from dagster_ips.operations.project import Asset, error_text
 T = TypeVar("T")
 
 
-def as_in_a_run(asset: Asset, config: Mapping[str, Any] | None, use: Callable[[Mapping[str, Any]], T]) -> T:
+def as_in_a_run(
+    asset: Asset,
+    config: Mapping[str, Any] | None,
+    use: Callable[[Mapping[str, Any]], T],
+    *,
+    resource_config: Mapping[str, Any] | None = None,
+    tags: Mapping[str, str] | None = None,
+    run_id: str | None = None,
+) -> T:
     """Call `use` in a run on an ephemeral instance, as only a run gets a context, config and resources."""
     op, names = asset.assets_def.op, asset.incremental.other_parameters
     if not names:
@@ -47,8 +55,11 @@ def as_in_a_run(asset: Asset, config: Mapping[str, Any] | None, use: Callable[[M
     run_config: dict[str, Any] = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
     if config is not None:
         run_config["ops"] = {op.name: {"config": dict(config)}}
+    if resource_config:
+        run_config["resources"] = resource_config
     try:
-        dg.materialize([stand_in], resources=asset.resources, run_config=run_config)
+        job = dg.Definitions([stand_in], resources=asset.resources).resolve_implicit_global_asset_job_def()
+        job.execute_in_process(run_config, tags=tags, run_id=run_id)
     except dg.DagsterError as error:
         raise IPSError(
             f"{asset.definition.table}: the function's config or resources could not be set up: "

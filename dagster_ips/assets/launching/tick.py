@@ -48,6 +48,8 @@ class Tick:
     busy: Mapping[dg.AssetKey, str]
     backoff: Backoff
     one_run_per_asset: bool
+    has_remote_driver: bool
+    """If so, starting a cluster for each slow asset would cost more than waiting for it."""
     code_digests: dict[dg.AssetKey, str]
     """Cached across ticks, because code changes only when its location is reloaded."""
     groups: Groups = field(default_factory=Groups)
@@ -193,7 +195,7 @@ class Tick:
                 or definition.linger_seconds > 0
                 # Missing config would fail the whole run.
                 or any(map(dagster_internals.requires_config, ops))
-                or self._is_slow(key)
+                or (not self.has_remote_driver and self._is_slow(key))
             ),
         )
 

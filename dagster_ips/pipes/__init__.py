@@ -1,0 +1,1 @@
+"""Run batches in a Spark driver outside the step, through Dagster Pipes."""

@@ -1,0 +1,49 @@
+"""What must be the same in the step and in the driver, so that the driver does the right work."""
+
+from __future__ import annotations
+
+import hashlib
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache
+from importlib import resources
+from typing import Any
+
+import dagster as dg
+
+from dagster_ips.batch.definition import Definition
+from dagster_ips.batch.environment import Environment
+from dagster_ips.iceberg.schema import digest
+from dagster_ips.query.identity.code_digest import PYTHON_VERSION, code_digest
+
+
+@cache
+def runtime() -> str:
+    """The versions of this library and of Python. Digests of code differ between Python's versions."""
+    source = hashlib.sha256(b"".join(_source_files(resources.files("dagster_ips")))).hexdigest()[:8]
+    return (
+        f"dagster-ips {sys.modules['dagster_ips'].__version__} (source {source}) on Python {PYTHON_VERSION}"
+    )
+
+
+def _source_files(folder: Any) -> Iterator[bytes]:
+    """The folder may be in a zip file, as with `--py-files`."""
+    for entry in sorted(folder.iterdir(), key=lambda entry: entry.name):
+        if entry.is_dir():
+            yield from _source_files(entry)
+        elif entry.name.endswith((".py", ".java")):
+            yield entry.read_bytes()
+
+
+def of_asset(env: Environment, definition: Definition, spec: dg.AssetSpec) -> dict[str, str]:
+    """Digests and table UUIDs, by the words that an error uses for a difference."""
+    read = (*definition.sources.values(), *definition.lookups.values())
+    tables = [env.lake.find(definition.table), *(env.lake_for(each).find(each.table) for each in read)]
+    code, config = code_digest(replace(definition, config_digest=None)), definition.config_digest or ""
+    return {
+        "other code, or other versions of the libraries that the function uses": code,
+        "other config, resources, environment variables or files for the function": config,
+        "other partitions": digest([repr(spec.partitions_def)]),
+        **{f"another catalog for {table.name}": table.uuid for table in tables if table},
+    }

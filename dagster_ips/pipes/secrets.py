@@ -1,0 +1,43 @@
+"""Keep secrets out of what Pipes carries, which a service may show in a job's arguments and logs."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from dagster_ips.spark.config.settings import SECRET_NAMES
+
+# A variable such as TOKENIZERS_PARALLELISM=false is only named like a secret.
+_SHORTEST_SECRET = 8
+
+
+def in_environment() -> Sequence[str]:
+    """The values of the environment variables that are named like a secret."""
+    named = (value for name, value in os.environ.items() if re.search(SECRET_NAMES, name))
+    return [value for value in named if len(value) >= _SHORTEST_SECRET]
+
+
+def without(secrets: Sequence[str], config: Any, on_drop: Callable[[str], None]) -> Any:
+    """Run config or tags, without the fields that are named like a secret or that hold one of `secrets`.
+
+    A number, a flag and the name of an environment variable are no secrets.
+    """
+    if isinstance(config, list):
+        return [without(secrets, each, on_drop) for each in config]
+    if not isinstance(config, Mapping):
+        return config
+    kept = {}
+    for name, value in config.items():
+        is_variable = isinstance(value, Mapping) and set(value) == {"env"}
+        texts = [each for each in (value if isinstance(value, list) else [value]) if isinstance(each, str)]
+        if is_variable or isinstance(value, int | float | None):
+            kept[name] = value
+        elif re.search(SECRET_NAMES, str(name)) or any(
+            secret in text for text in texts for secret in secrets
+        ):
+            on_drop(str(name))
+        else:
+            kept[name] = without(secrets, value, on_drop)
+    return kept
