@@ -74,6 +74,23 @@ def test_a_takeover_keeps_history_that_the_source_lacks_and_otherwise_ends_the_l
     assert lake.rows("out") == [(1,), (2,), (3,)]
 
 
+def test_frozen_in_meta_keeps_the_history_of_dbts_table_if_it_covers_all_of_it(lake, make):
+    def model(boundary):
+        meta = {"dagster_ips": {"frozen": f"id < {boundary}"}}
+        return f"{{{{ config(materialized='incremental', meta={meta}) }}}} select * from @plays"
+
+    append(lake, "plays", id=[1, 2, 3])
+    project = make({"out": model(2)})
+    project.dbt("run")
+    lake.sql("DELETE FROM @plays WHERE id < 3")
+    with pytest.raises(FallbackError, match="lacks 1 of its 2 rows that are not frozen"):
+        run(lake, project.load())
+    project.write("out", model(3))
+    append(lake, "plays", id=[4])
+    run(lake, project.load())
+    assert lake.rows("out") == [(1,), (2,), (3,), (4,)]
+
+
 def test_macros_see_the_columns_of_models_that_have_never_run_and_then_new_columns(lake, make):
     append(lake, "plays", id=[1])
     files = {
