@@ -100,6 +100,24 @@ def test_a_day_that_lost_only_some_rows_is_not_late_and_cannot_be_backfilled(lak
     assert totals(lake)[1] == 2
 
 
+@pytest.mark.breadth
+@pytest.mark.parametrize("properties", [{}, MERGE_ON_READ])
+def test_a_changed_dimension_is_not_joined_to_rows_that_retention_deletes(lake, properties):
+    source(lake, properties=properties)
+    lake.create("dim", "k int, name string")
+    lake.insert("dim", "(1, 'a'), (2, 'b')")
+    asset = mart(lake, "SELECT day, count(DISTINCT name) AS n FROM {src} JOIN {dim} USING (k) GROUP BY day")
+    run(lake, asset)
+    expired = lake.data_files("src", "day = '2026-01-01'")
+    lake.sql("DELETE FROM @src WHERE day = '2026-01-01'")
+    lake.sql("DELETE FROM @src WHERE v = 8")
+    lake.insert("dim", "(1, 'c')")
+    insert(lake, (9, 1, 1))
+    with lake.without(expired):
+        assert run(lake, asset)["mode"] == "incremental"
+    assert totals(lake) == {1: 2, 2: 2, 4: 1, 7: 2, 9: 3}
+
+
 def test_a_refresh_and_edits_keep_the_frozen_rows_with_all_their_columns(lake):
     source(lake)
     run(lake, mart(lake))

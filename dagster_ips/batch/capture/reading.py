@@ -196,9 +196,13 @@ class SourceInput:
             manifests=self.manifests,
         )
 
-    def with_files(self, files: ChangeSet) -> SourceInput:
-        """The same source, with only this part of its change."""
+    def with_files(self, files: ChangeSet, *, changed: str, unchanged: str) -> SourceInput:
+        """The same source with only a part of its change, which lies in the rows that meet `changed`.
+
+        `unchanged` is SQL for all other rows. Their new version stands for their old one too.
+        """
         part = copy(self)
+        part.old = self.old.where(changed).unionByName(self.new.where(unchanged))
         part.files, part.changed_size = files, sum(side.rows for side in files.sides)
         for name in ("icdc", "_readable", "changed_rows", "ranges"):
             vars(part).pop(name, None)

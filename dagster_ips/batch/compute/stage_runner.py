@@ -80,7 +80,7 @@ class StageRunner:
             self._keep_states()
             return edit_with(self._target_writer())
         try:
-            if not is_full and batch_plan.has_clock_moved:
+            if not is_full:
                 self._move_clock()
             if is_full:
                 self._build_states()
@@ -110,6 +110,8 @@ class StageRunner:
             return
         sources = self._definition.sources.keys()
         moved = MovedClock.of(self._plan, query.instant, recorded.instant, sources)
+        if not (moved.filters or moved.recomputed):
+            return
         read = {
             name
             for stage in moved.plan.stages

@@ -16,10 +16,10 @@ from dagster_ips.batch.frozen.region import Region
 from dagster_ips.engine.grains import widened
 from dagster_ips.iceberg import history, schema
 from dagster_ips.iceberg.bounds import INTEGERS, file_range
-from dagster_ips.iceberg.capture import Pair
+from dagster_ips.iceberg.capture import FileSet
 from dagster_ips.iceberg.extent import stored_ranges
 from dagster_ips.iceberg.manifests import Entry
-from dagster_ips.iceberg.ranges import UNBOUNDED, ChangeRange
+from dagster_ips.iceberg.ranges import UNBOUNDED, ChangeRange, union
 from dagster_ips.iceberg.schema import Field
 from dagster_ips.query.plan.lineage import scanned_columns
 from dagster_ips.query.read.operators import Grouped, Scan
@@ -68,7 +68,8 @@ def without_frozen_files(
 ) -> tuple[SourceInput, ChangeRange]:
     """The source without the deletes that metadata shows to reach only frozen rows, and their periods.
 
-    A file stays in the change if an added file may hold its rows again, or correct them.
+    A file stays in the change if its range overlaps that of a changed file which stays, such as an added file
+    that may hold its rows again. So whole ranges are left out, in which the source counts as unchanged.
     """
     table, files = source.table, source.files
     path = schema.find(table.fields, reach.column.path[0]) if len(reach.column.path) == 1 else None
@@ -77,35 +78,38 @@ def without_frozen_files(
     ):
         return source, ChangeRange()
     field = table.fields[path]
-    added_files = [pair.after for pair in files.pairs if not pair.same_files]
-    added = source.with_retries(lambda: stored_ranges(source.manifests, added_files, [field]))[field]
     ranges = {
         entry: file_range(table, entry.manifest.partition_spec_id, entry.decode(), field)
         for pair in files.pairs
         for entry in pair.before.data
     }
-    candidates = {
+    added_files = [pair.after for pair in files.pairs if not pair.same_files]
+    added = source.with_retries(lambda: stored_ranges(source.manifests, added_files, [field]))[field]
+    bounded = {
         entry: values
         for entry, values in ranges.items()
         if None not in (values.lower, values.upper) and not (values.has_nulls or values.overlaps(added))
     }
-    spans = _frozen_periods(source.reader.spark, candidates, path[0], field, reach, region)
-    skipped: set[Entry] = set()
-
-    def pruned(pair: Pair) -> Pair:
-        # A delete file names some rows of a data file, and only reading them would show their periods.
-        gone = {e for e in pair.before.data if e in spans and (not pair.same_files or len({*spans[e]}) == 1)}
-        skipped.update(gone)
-        paths = {entry.path for entry in gone} if pair.same_files else set()
-        before = replace(pair.before, data=tuple(e for e in pair.before.data if e not in gone))
-        after = replace(pair.after, data=tuple(e for e in pair.after.data if e.path not in paths))
-        return replace(pair, before=before, after=after)
-
-    pairs = tuple(pair for pair in map(pruned, files.pairs) if pair.before.files or pair.after.files)
+    spans = _frozen_periods(source.reader.spark, bounded, path[0], field, reach, region)
+    # A delete file names some rows of a data file, and only reading them would show their periods.
+    partly_deleted = {entry for pair in files.pairs if pair.same_files for entry in pair.before.data}
+    spans = {e: span for e, span in spans.items() if e not in partly_deleted or span[0] == span[1]}
+    staying = union([added, *(values for entry, values in ranges.items() if entry not in spans)])
+    intervals = union(ranges[entry] for entry in spans).at_most(sql.MAX_INTERVALS).intervals
+    unchanged = ChangeRange(tuple(each for each in intervals if not staying.overlaps(ChangeRange((each,)))))
+    skipped = {entry.path: span for entry, span in spans.items() if unchanged.overlaps(ranges[entry])}
     if not skipped:
         return source, ChangeRange()
-    lost = reach.affected(ChangeRange(tuple(spans[entry] for entry in skipped)))
-    return source.with_files(replace(files, pairs=pairs)), lost
+
+    def pruned(side: FileSet) -> FileSet:
+        return replace(side, data=tuple(entry for entry in side.data if entry.path not in skipped))
+
+    pairs = (replace(pair, before=pruned(pair.before), after=pruned(pair.after)) for pair in files.pairs)
+    files = replace(files, pairs=tuple(pair for pair in pairs if pair.before.files or pair.after.files))
+    column = sql.quote(*path)
+    within = sql.exactly_within(column, field.type, unchanged)
+    rest = source.with_files(files, unchanged=within, changed=f"NOT {within} OR {column} IS NULL")
+    return rest, reach.affected(ChangeRange(tuple(skipped.values())))
 
 
 def _frozen_periods(
