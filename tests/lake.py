@@ -11,7 +11,6 @@ from pyspark.sql import SparkSession
 from dagster_ips import IPSIOManager, Source, iceberg_source, incremental_asset
 from dagster_ips.iceberg import private_icdc
 from dagster_ips.iceberg.lake import Lake as CatalogAccess
-from dagster_ips.spark import local_rows
 
 # Tables here have a few rows, so planning and compiling cost more than running.
 QUICK_JVM = (
@@ -46,7 +45,6 @@ AS_IF_LARGE = dict.fromkeys(
     ("small_batch_rows", "max_literal_keys", "large_target_rows", "max_compared_rows", "max_checkpoint_rows"),
     0,
 )
-_MAX_LOCAL_ROWS = local_rows.MAX_ROWS
 EAGER_UPKEEP = {"upkeep_files": 2, "upkeep_deleted_rows": 1, "upkeep_snapshots": 1}
 AS_BY_SENSOR = {"ips/batch": "1", "dagster/defer_asset_events": "true"}
 QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
@@ -92,7 +90,6 @@ class Lake:
             access.close()
 
     def tune(self, **tuning):
-        local_rows.MAX_ROWS = 0 if tuning.get("small_batch_rows") == 0 else _MAX_LOCAL_ROWS
         self.manager = IPSIOManager(
             catalog=self.catalog, icdc_namespace=f"{self.namespace}_icdc", tuning=tuning
         )

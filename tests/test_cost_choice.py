@@ -6,7 +6,7 @@ No test depends on a time: where seconds decide, the test records them in the ta
 import pytest
 
 import dagster_ips as ips
-from dagster_ips import Auto
+from dagster_ips import Auto, Source
 from dagster_ips.errors import FallbackError
 from dagster_ips.iceberg.costs import Costs
 from tests.derived import BATCHES, Derived, create_tables, record_costs
@@ -162,3 +162,24 @@ def test_advice_names_a_large_table_that_was_scanned_and_a_column_with_several_v
     hint = f"Partition or sort {lake.name('facts')} by k: the batch read 1,000 rows for that."
     assert derived.run()["advice"] == hint
     assert hint in ips.explain(lake.defs(derived.asset))[0].text
+
+
+@pytest.mark.breadth
+def test_a_table_is_not_rebuilt_for_its_cost_under_a_reader_that_ignores_deletes(lake):
+    create_tables(lake, ["orders"])
+    unique = Derived(lake, lambda orders: orders.dropDuplicates(["item"]), strategy=Auto())
+    archive = lake.asset("archive", Auto(), lambda out: out, {"out": Source(unique.asset, deletes="ignore")})
+    lake.run(unique.asset, archive)
+    lake.insert("orders", "(7, 1, 'new', NULL, 1, 9)")
+    assert lake.run(unique.asset, archive).modes == ["incremental", "incremental"]
+    assert lake.rows("archive") == lake.rows("out")
+
+
+@pytest.mark.breadth
+def test_an_empty_column_from_another_writer_does_not_stop_an_asset_that_was_always_rebuilt(lake):
+    ranked = "SELECT *, row_number() OVER (PARTITION BY item ORDER BY id) AS r FROM {orders}"
+    derived = by_default(lake, f"SELECT r, avg(n) AS n FROM ({ranked}) GROUP BY r")
+    lake.sql("ALTER TABLE @out ADD COLUMN note string")
+    lake.insert("orders", NEW_ORDER)
+    assert lake.run(derived.asset)["mode"] == "incremental"
+    assert lake.query("SELECT r, n FROM @out") == derived.expected()

@@ -63,3 +63,18 @@ def test_only_the_affected_rows_are_written_and_no_source_is_scanned_for_each_si
         assert 0 < run["rows_written"] <= reached + 5
         # The key columns, the affected rows, and at most the file that has a new delete.
         assert run["facts/share_read"] <= 3.1 and run["shipment/share_read"] <= 2.1
+
+
+@pytest.mark.breadth
+def test_a_large_table_is_scanned_once_for_its_old_and_its_new_matches(lake):
+    lake.tune(small_table_rows=0, large_target_rows=0)
+    for name in ("facts", "shipment"):
+        fields, values, rows = TABLES[name]
+        lake.create(name, fields)
+        lake.sql(f"INSERT INTO @{name} SELECT {values} FROM range({rows})")
+    query = "SELECT p, sum(fee * n) AS fee, count(*) AS n FROM {facts} JOIN {shipment} USING (id) GROUP BY p"
+    derived = Derived(lake, query, ["facts", "shipment"])
+    derived.run("full")
+    lake.sql("UPDATE @facts SET n = n + 1 WHERE id = 'f5'")
+    lake.insert("shipment", "('f5', 7)")
+    assert derived.run()["shipment/rows_read"] == 1 + 201

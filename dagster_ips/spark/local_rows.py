@@ -1,11 +1,17 @@
-"""Keep a few rows in the driver's JVM, as a local relation. Over Spark Connect no rows are kept that way.
+"""Keep a few rows in the driver's JVM, as a local relation.
 
 Spark projects, filters, collects and broadcasts a local relation with no job. It also knows the relation's
 size, and so joins it to a large table without shuffling that table.
+
+Spark evaluates a projection of a local relation in the driver too, where nothing spills to disk. So rows are
+only kept there for a query whose expressions have been read, which rules out Spark Connect.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from pyspark.sql import DataFrame
@@ -13,14 +19,30 @@ from pyspark.sql import DataFrame
 from dagster_ips.spark.java import as_frame, compiled
 from dagster_ips.spark.session import is_connect
 
-MAX_ROWS = 10_000
+_max_rows = ContextVar("max_local_rows", default=0)
 _MAX_BYTES = 4 << 20
 _MAX_BLOCKS = 256
 
 
+@contextmanager
+def keeping(max_rows: int) -> Iterator[None]:
+    """Within this block, `materialize` keeps results of up to this many rows in the driver."""
+    token = _max_rows.set(max_rows)
+    try:
+        yield
+    finally:
+        _max_rows.reset(token)
+
+
+def are_kept() -> bool:
+    return _max_rows.get() > 0
+
+
 def fetched(checkpoint: DataFrame) -> DataFrame:
     """The rows of an eager local checkpoint: as a local relation if they are few, or else as they are."""
-    plan = compiled("LocalRows").fetch(checkpoint._jdf.queryExecution(), _MAX_BLOCKS, _MAX_BYTES, MAX_ROWS)
+    plan = compiled("LocalRows").fetch(
+        checkpoint._jdf.queryExecution(), _MAX_BLOCKS, _MAX_BYTES, _max_rows.get()
+    )
     return checkpoint if plan is None else as_frame(checkpoint.sparkSession, plan)
 
 
@@ -31,10 +53,10 @@ def evaluated(rows: DataFrame, max_rows: int | None = None) -> DataFrame | None:
 
 
 def _evaluate(rows: DataFrame, max_rows: int | None = None) -> Any:
-    if is_connect(rows.sparkSession):
+    if not are_kept():
         return None
     return compiled("LocalRows").evaluate(
-        rows._jdf.queryExecution(), MAX_ROWS if max_rows is None else max_rows
+        rows._jdf.queryExecution(), _max_rows.get() if max_rows is None else max_rows
     )
 
 

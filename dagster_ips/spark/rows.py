@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import reduce
 
 from pyspark.sql import DataFrame, functions as F, types as T
@@ -24,23 +24,22 @@ def union(frames: Iterable[DataFrame]) -> DataFrame:
 
 
 def materialize(rows: DataFrame, *, eager: bool = False, is_packed: bool = False) -> DataFrame:
-    """Compute the rows once: in the driver if they are few, and else as a local checkpoint.
+    """Compute the rows once: as a local checkpoint or, where `local_rows` allows, in the driver.
 
-    Unlike `cache()`, this never recomputes them, which could give other values. Over Spark Connect they are
-    computed when they are first read, unless `eager` is set.
+    Unlike `cache()`, this never recomputes them, which could give other values.
 
     Pass `is_packed` for rows that have few columns, but are computed from many.
     """
     is_wide = is_packed or len(rows.columns) > MAX_NARROW_COLUMNS
-    if is_connect(rows.sparkSession):
-        with _without_constraints(rows) if is_wide else nullcontext():
-            return rows.localCheckpoint(eager=eager)
     if (local := local_rows.evaluated(rows)) is not None:
         return local
+    if not is_wide and is_connect(rows.sparkSession):
+        return rows.localCheckpoint(eager=eager)
     if not is_wide:
         rows.inputFiles()  # Optimizes the plan now, while filters can still be inferred from constraints.
     with _without_constraints(rows):
-        return local_rows.fetched(rows.localCheckpoint(eager=True))
+        checkpoint = rows.localCheckpoint(eager=eager or local_rows.are_kept())
+    return local_rows.fetched(checkpoint) if local_rows.are_kept() else checkpoint
 
 
 @contextmanager

@@ -30,7 +30,7 @@ class Tuning:
     small_table_rows: int = 100_000
     """A join reads an unpartitioned table of up to this many rows whole, with no job to find keys."""
     large_target_rows: int = 500_000
-    """From this target size, `MergeRows` runs a job to prove that it need not read the stored versions."""
+    """A scan of more rows than this is worth an extra job that may avoid it."""
     max_checkpoint_rows: int = 200_000
     """Above this many changed rows, `MergeRows` rereads files, and does not checkpoint a cheap query."""
     file_open_bytes: int = 128 << 10

@@ -36,6 +36,7 @@ _TUNINGS = [
     (0.15, [{"max_key_groups": 1}, {"max_key_groups": 2}, {"max_broadcast_bytes": 0}]),
     (0.15, [{"max_position_deletes": 0}, {"single_task_rows": 0}, {"max_unshuffled_tasks": 0}]),
     (0.03, [EAGER_UPKEEP]),
+    (0.4, [{"large_target_rows": 0, "max_compared_rows": 0, "max_checkpoint_rows": 0}]),
 ]
 _CRASHES = ["state written", "rows removed", "staged", "pinned"]
 

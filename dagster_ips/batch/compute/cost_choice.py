@@ -58,7 +58,11 @@ class CostChoice:
         definition = self.inputs.plan.definition
         if definition.frozen:  # Only the change tells which of the frozen rows are late.
             return False
-        return definition.strategy == Auto() and definition.fallback != "fail" and self.may_rewrite
+        if definition.strategy != Auto() or definition.fallback == "fail" or not self.may_rewrite:
+            return False
+        # A refresh may break a tie in another way, and a reader that ignores deletes would keep both rows.
+        sources = (source for reader in self.inputs.env.consumers() for source in reader.sources.values())
+        return not any(source.table == definition.table and source.ignores_deletes for source in sources)
 
     @cached_property
     def estimate(self) -> Estimate:

@@ -32,15 +32,17 @@ from dagster_ips.query.read.operators import Grouped, Join
 from dagster_ips.query.read.parsing import ParsedQuery
 from dagster_ips.query.read.repeatability import has_unrepeatable_function
 from dagster_ips.query.replay.evaluation import Evaluation, Table, Version
+from dagster_ips.query.replay.expression_cost import can_run_in_driver
 from dagster_ips.query.replay.moved_clock import FilteredTable, MovedClock
 from dagster_ips.reasons import BrokenInvariant, Cause, NeedsFallback, Reason
-from dagster_ips.spark import session
+from dagster_ips.spark import local_rows, session
 from dagster_ips.spark.edit import Edit
 from dagster_ips.spark.keys import KeySet
 from dagster_ips.spark.rows import conform, materialize
 from dagster_ips.spark.schema_change import stored_schema
 from dagster_ips.spark.target import Target
 
+_LOCAL_ROWS_PER_CHANGED_ROW = 5
 _BUGS = (AssertionError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
 
 
@@ -72,6 +74,14 @@ class StageRunner:
             edit_with: Asks a writer for the full refresh, the backfill or the increment that is due.
             rebuilds_state: Whether an incremental batch must compute the state tables from the whole sources.
         """
+        root = self._plan.root
+        is_safe = self._inputs.plan.mode is not Mode.FULL and can_run_in_driver(root.catalyst, root.java)
+        with local_rows.keeping(
+            _LOCAL_ROWS_PER_CHANGED_ROW * self._batch.tuning.small_batch_rows if is_safe else 0
+        ):
+            return self._run(edit_with, rebuilds_state=rebuilds_state)
+
+    def _run(self, edit_with: Callable[[Writer], Edit], *, rebuilds_state: bool) -> Edit:
         batch_plan = self._inputs.plan
         is_full = batch_plan.mode is Mode.FULL
         if is_full and not self._plan.must_replay:
@@ -163,27 +173,25 @@ class StageRunner:
     def _must_keep_rows(self) -> bool:
         """Whether an asset that kept no state, as it was always rebuilt, may now not be rebuilt."""
         recorded = self._inputs.plan.query
-        return bool(recorded and recorded.skips_state) and not self._choice.may_rewrite
+        return bool(recorded and recorded.skips_state) and not self._choice.is_exact
 
     def _increment_states_from_sources(self) -> None:
         """Compute each state table as of the cursor, and then apply the change as in any other batch."""
         grouped = (node for node in self._plan.root.walk() if isinstance(node, Grouped))
-        if any(node.instability and not measures_of(node) for node in grouped):
+        if self._recomputed or any(node.instability and not measures_of(node) for node in grouped):
             raise FallbackError(
                 f"{self._definition.table}: it was rebuilt in each batch, as that was cheapest, and now has "
-                "rows that a rebuild would not keep, from another writer or a reset. Its query may break "
-                "ties differently each time, so the stored rows cannot be updated in place. Nothing was "
-                f"changed. Run with the tag {FULL_REFRESH_TAG}=true to replace them. To have such rows kept "
-                "from then on, use Auto(refresh='incremental')."
+                "rows that a rebuild would not keep, from another writer or a reset. They cannot be updated "
+                "in place either, as the query may break ties differently each time, or the clock has moved. "
+                f"Nothing was changed. Run with the tag {FULL_REFRESH_TAG}=true to replace them. "
+                "To have such rows kept from then on, use Auto(refresh='incremental')."
             )
         self.remark = "the state tables were computed from the whole sources, this once"
-        if self._recomputed:  # A stage's old rows cannot be computed at the old instant.
-            self._recomputed = {stage.name for stage in self._plan.stages}
         for stage in self._plan.states:
             writer = self._stage_writer(stage)
             old = materialize(writer.query.stored_form(self._evaluation.rows(stage.root, Version.OLD)))
             batch = replace(writer.batch, target=replace(writer.batch.target, unwritten=old), is_exact=False)
-            self._add_state(stage, None, self._increment(replace(writer, batch=batch)), old)
+            self._add_state(stage, None, replace(writer, batch=batch).increment(), old)
 
     def _stored(self, stage: Stage) -> TableState | None:
         """A stage's state table. It is `None` only in the first batch of an asset that starts late."""

@@ -13,11 +13,12 @@ from pyspark.sql import DataFrame
 
 from dagster_ips.jvm.catalyst import Expression, Java, column_names
 from dagster_ips.query.read.operators import Grouped, Join, Operator, RowWise, Scan, Union
-from dagster_ips.query.read.repeatability import is_change_exact
+from dagster_ips.query.read.repeatability import has_unrepeatable_function, is_change_exact
 from dagster_ips.query.replay.evaluation import Evaluation, Version
 from dagster_ips.query.replay.restriction import Restriction
 from dagster_ips.spark.delta import Delta
 from dagster_ips.spark.invariants import ChangedKeys
+from dagster_ips.spark.local_rows import is_local
 from dagster_ips.spark.rows import materialize, union
 
 _VERSIONS = Version.NEW, Version.OLD
@@ -87,6 +88,26 @@ def _computed(node: Operator, change: Delta) -> Delta:
     return change.materialized() if isinstance(_below_row_wise(node), Join | Union) else change
 
 
+def _both_versions(
+    evaluation: Evaluation, node: Operator, change: Delta | None, wanted: Restriction | None
+) -> list[DataFrame | Java]:
+    """The operator's wanted rows after and before the batch, from one scan where a second would be large."""
+    if change is None:
+        return [evaluation.plan(node, Version.NEW, wanted)] * 2
+    is_large = (
+        wanted
+        and wanted.keys.count
+        and evaluation.rows_scanned(node, wanted) > evaluation.tuning.large_target_rows
+    )
+    if not (is_large and node.is_row_wise) or node.volatile or has_unrepeatable_function(node):
+        return [evaluation.plan(node, version, wanted) for version in _VERSIONS]
+    new = materialize(evaluation.rows(node, Version.NEW, wanted))
+    if not is_local(new):
+        return [new, evaluation.plan(node, Version.OLD, wanted)]
+    added, *removed = (evaluation.filtered(node, rows, wanted) for rows in change.sides)
+    return [new, Delta(union([new, *removed]), added).net().added]
+
+
 def _grouped_change(evaluation: Evaluation, node: Grouped, changes: list[Delta | None]) -> Delta | None:
     """The groups that changed, before and after."""
     if node.has_one_group:
@@ -104,16 +125,15 @@ def _grouped_change(evaluation: Evaluation, node: Grouped, changes: list[Delta |
     if not keys.count:
         return None
 
-    def rows(version: Version) -> DataFrame:
-        if node.frame:
-            reached = Restriction([*node.keys[0], *order], keys).widened(node.frame.above, node.frame.below)
-            return evaluation.rows(node, version, reached)
-        pairs = zip(node.children, node.keys, strict=True)
-        return evaluation.replay(
-            node, [evaluation.plan(child, version, Restriction(by, keys)) for child, by in pairs]
-        )
-
-    new, old = map(rows, _VERSIONS)
+    if node.frame:
+        reached = Restriction([*node.keys[0], *order], keys).widened(node.frame.above, node.frame.below)
+        new, old = (evaluation.rows(node, version, reached) for version in _VERSIONS)
+    else:
+        inputs = [
+            _both_versions(evaluation, child, change, Restriction(by, keys))
+            for child, change, by in zip(node.children, changes, node.keys, strict=True)
+        ]
+        new, old = (evaluation.replay(node, version) for version in zip(*inputs, strict=True))
     if node.name in ("Aggregate", "Window") and is_change_exact(node.children[0]):
         new, old = materialize(new), materialize(old)
         found = (_keys_of(evaluation, node, [*node.keys[0], *order], each) for each in (new, old))
@@ -143,14 +163,12 @@ def _join_change(evaluation: Evaluation, join: Join, changes: list[Delta | None]
     def joined(outer_rows: DataFrame, inner_rows: DataFrame | Java) -> DataFrame:
         return evaluation.replay(join, [inner_rows, outer_rows] if outer else [outer_rows, inner_rows])
 
-    def with_inner_side(sides: Iterable[DataFrame], wanted: Restriction | None) -> Delta:
-        pairs = zip(sides, _VERSIONS, strict=False)
-        if inner_change:
-            return Delta(
-                *(joined(rows, evaluation.plan(join.children[inner], v, wanted)) for rows, v in pairs)
-            )
-        unchanged = evaluation.plan(join.children[inner], Version.NEW, wanted)
-        return Delta(*(joined(rows, unchanged) for rows, _ in pairs))
+    def with_inner_side(sides: Sequence[DataFrame], wanted: Restriction | None) -> Delta:
+        if inner_change and len(sides) == 1:
+            return Delta(joined(sides[0], evaluation.plan(join.children[inner], Version.NEW, wanted)))
+        return Delta(
+            *map(joined, sides, _both_versions(evaluation, join.children[inner], inner_change, wanted))
+        )
 
     parts: list[Delta | None] = []
     is_read_twice = bool(inner_change and outer_change and outer_change.removed is not None)

@@ -111,6 +111,11 @@ class Evaluation:
             )
         return node.catalyst.to_frame(node.catalyst.to_plan(rows, node.output), expressions).toDF(*names)
 
+    def filtered(self, node: Operator, rows: DataFrame, wanted: Restriction | None) -> DataFrame:
+        """The wanted ones among some of the operator's rows."""
+        plan = self._filter(node, node.catalyst.to_plan(rows, node.output), wanted)
+        return node.catalyst.to_frame(plan, node.output)
+
     def key_set(self, keys: DataFrame) -> KeySet:
         """Materialize and profile the keys in one job, as they are used several times."""
         return self.profile(materialize(keys if self.is_small_batch or is_local(keys) else keys.distinct()))

@@ -15,6 +15,7 @@ _ROW_WISE = ("Project", "Filter", "SubqueryAlias")
 _UDFS = ("PYTHON_UDF", "SCALA_UDF")
 _EXPENSIVE = (*_UDFS, "LIKE_FAMLIY", "REGEXP_EXTRACT_FAMILY", "REGEXP_REPLACE", "JSON_TO_STRUCT")
 _UNREPEATABLE = (*_UDFS, "CURRENT_LIKE", "PLAN_EXPRESSION")
+_FOR_TASKS_ONLY = ("UserDefinedExpression", "Sequence", "ArrayRepeat", "StringRepeat", "StringSpace")
 _CHEAP = frozenset(
     {
         *("Alias", "AttributeReference", "Literal", "Cast", "GetStructField", "Coalesce"),
@@ -38,6 +39,11 @@ def is_cheap(expression: Expression) -> bool:
 def is_expensive(catalyst: Catalyst, expression: Expression) -> bool:
     """Whether the expression costs many times as much as a look-up in a hash table."""
     return any(catalyst.contains(expression.java, pattern) for pattern in _EXPENSIVE)
+
+
+def can_run_in_driver(catalyst: Catalyst, plan: Java) -> bool:
+    """False if the plan has a UDF, which may need a task, or a function that can make a huge value."""
+    return not any(catalyst.find(catalyst.seq([plan]), name) for name in _FOR_TASKS_ONLY)
 
 
 def is_cheap_to_repeat(rows: DataFrame, columns: Sequence[str]) -> bool:
