@@ -12,6 +12,7 @@ import click
 from benchmarks.ageing import ageing
 from benchmarks.automatic import against_trusted, star_latency
 from benchmarks.change_feed import change_feed_cost
+from benchmarks.cold_start import cold_start
 from benchmarks.cost import history_cost, pipeline_cost
 from benchmarks.endurance import endurance
 from benchmarks.latency import warm_latency
@@ -47,6 +48,7 @@ NAMES = (
     "tpch",
     "tpch-cost",
     "tpch-large",
+    "cold-start",
     "latency",
     "sensor-latency",
     "endurance",
@@ -113,6 +115,7 @@ def main(
         "tpch": lambda site: tpch(site, scale or 0.1),
         "tpch-cost": lambda site: tpch_cost(site, scale or 5),
         "tpch-large": lambda site: islice(tpch_cost(site, scale or 20), 1),
+        "cold-start": lambda site: cold_start(site, min(batches, 3)),
         "latency": lambda site: warm_latency(site, commits),
         "sensor-latency": lambda site: sensor_latency(site, max(commits // 5, 2)),
         "endurance": lambda site: endurance(site, commits * 25 // 2),

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from functools import partial
 from statistics import fmean, median
+from typing import Literal
 
 import dagster as dg
 from pyspark.sql import DataFrame, Window, functions as F
 
 from benchmarks import by_hand
-from benchmarks.meter import in_turns, measure
+from benchmarks.meter import Cost, in_turns, measure
 from benchmarks.playback import Feed, dated, latest
 from benchmarks.report import Table, progress
 from benchmarks.site import Site
@@ -75,7 +76,7 @@ def against_trusted(site: Site, rows_per_day: int, batches: int) -> Iterator[Tab
     rivals: dict[str, dict[str, dg.AssetsDefinition]] = {name: {} for name in _QUERIES}
     for i, (name, (query, strategy, function)) in enumerate(_QUERIES.items()):
         ways: dict[str, tuple[Strategy, Callable[..., DataFrame]]] = {
-            "auto": (Auto(), query),
+            "auto": (Auto("incremental"), query),
             "declared": (strategy, function),
             "trusted": (strategy, _hidden(function)),
         }
@@ -105,6 +106,7 @@ def against_trusted(site: Site, rows_per_day: int, batches: int) -> Iterator[Tab
     yield Table(("Daily batch", "Strategy", "No strategy", "With the strategy", "Trusted, CPU s"), rows)
 
 
+_REFRESH_CHOICES: tuple[Literal["cheapest", "incremental"], ...] = "cheapest", "incremental"
 _DIMENSIONS = {"customer": 100_000, "product": 10_000, "shop": 1000, "day": 365}
 
 
@@ -127,21 +129,30 @@ def star_latency(site: Site, facts: int, repeats: int) -> Iterator[Table]:
         site.create(f"star.{name}", rows, None, by_hand.MERGE_ON_READ)
     changed = {"sale": "amount", **{name: f"{name}_group" for name in _DIMENSIONS}}
     sources = {name: iceberg_source(f"star.{name}") for name in changed}
-    asset = incremental_asset("star.mart", sources=sources)(_star)
-    site.run(asset, "full")
-    seconds: dict[str, list[float]] = {name: [] for name in changed}
-    for key in range(_WARM_UP + repeats):
+    assets = {
+        refresh: incremental_asset(f"star.{refresh}", sources=sources, strategy=Auto(refresh))(_star)
+        for refresh in _REFRESH_CHOICES
+    }
+    for asset in assets.values():
+        site.run(asset, "full")
+    costs: dict[tuple[str, str], list[Cost]] = {(name, refresh): [] for name in changed for refresh in assets}
+    for key in range(1 + repeats):  # The first round is the warm-up.
         for name, column in changed.items():
             spark.sql(f"UPDATE star.{name} SET {column} = ({column} + 1) % 10 WHERE {name} = {key}")
-            seconds[name].append(measure(partial(site.run, asset)).wall_seconds)
-        progress(f"round {key + 1} of {_WARM_UP + repeats}")
+            for refresh, asset in assets.items():
+                costs[name, refresh].append(measure(partial(site.run, asset, None)))
+        progress(f"round {key + 1} of {1 + repeats}")
     site.create("star.plain", _star(*(spark.table(f"star.{name}") for name in changed)), None)
-    site.require_equal("star.mart", "star.plain")
+    site.require_equal("star.plain", *(f"star.{refresh}" for refresh in assets))
+
+    def figures(runs: list[Cost]) -> tuple[str, str]:
+        return f"{median(run.cpu_seconds for run in runs[1:]):.1f}", f"{runs[-1].jobs:.0f}"
+
     sizes = {"sale": facts, **_DIMENSIONS}
     yield Table(
-        ("One row updated in", "Its rows", "Median wall s", "Slowest"),
+        ("One row updated in", "Its rows", "`Auto()`, CPU s", "Jobs", "Forced incremental, CPU s", "Jobs"),
         [
-            (name, f"{sizes[name]:,}", f"{median(s[_WARM_UP:]):.1f}", f"{max(s[_WARM_UP:]):.1f}")
-            for name, s in seconds.items()
+            (name, f"{size:,}", *(each for refresh in assets for each in figures(costs[name, refresh])))
+            for name, size in sizes.items()
         ],
     )

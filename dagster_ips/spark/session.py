@@ -12,7 +12,7 @@ from pyspark.sql import SparkSession
 
 from dagster_ips.errors import IPSError
 from dagster_ips.phases import Phase, Stopwatch
-from dagster_ips.spark import interrupts, sql
+from dagster_ips.spark import interrupts, jvm_options, sql
 from dagster_ips.spark.config.settings import EXTENSIONS, LISTS, join_lists
 from dagster_ips.spark.time_zone import TIME_ZONE, UTC_NAMES, exact_date_filters
 
@@ -138,7 +138,7 @@ class Sessions:
             where = f"in JAVA_HOME ({home})" if home else "on PATH"
             raise IPSError(f"{table}: Spark needs Java, and there is none {where}. Install Java 17 or 21.")
         try:
-            with interrupts.keeping_handler():
+            with interrupts.keeping_handler(), jvm_options.for_short_runs():
                 return self._start(launch_settings(self._settings()))
         except IPSError:
             raise
