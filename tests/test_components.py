@@ -303,6 +303,14 @@ def test_a_source_takes_each_kind_of_pin(pin):
     assert find_incremental(spec({"defs.yaml": text})).definition.sources["plays"].pin == pin
 
 
+def test_an_asset_takes_frozen_rows_a_clock_interval_and_an_input_that_is_not_aligned():
+    sources = {"plays": {"table": "n.plays", "align": False}}
+    given = {"sources": sources, "frozen": "day < current_date() - 60", "clock_interval_seconds": 600}
+    definition = find_incremental(spec({"defs.yaml": project(given)})).definition
+    assert (definition.frozen, definition.clock_interval_seconds) == ("day < current_date() - 60", 600)
+    assert not definition.sources["plays"].align
+
+
 def test_a_source_takes_rewrites():
     text = project({"sources": {"plays": {"table": "n.plays", "deletes": "ignore", "rewrites": "append"}}})
     assert find_incremental(spec({"defs.yaml": text})).definition.sources["plays"].rewrites == "append"

@@ -4,7 +4,9 @@ import os
 import shutil
 import sys
 import warnings
+from collections.abc import Iterator
 from datetime import timedelta
+from itertools import chain
 
 import dagster as dg
 from pyiceberg.catalog import Catalog
@@ -12,15 +14,18 @@ from pyspark.errors import PySparkException
 from pyspark.sql import SparkSession
 from rich.console import Console
 
-from dagster_ips import IcebergCatalog
+from dagster_ips import IcebergCatalog, verify
+from dagster_ips.testing import clock_at
 from example_project.definitions import build_definitions
 from example_project.demo.lookback import LOOKBACK_DAYS, LookbackJob
 from example_project.demo.quiet_spark import start_spark
-from example_project.demo.recompute import compare_targets
+from example_project.demo.recompute import Comparison, compare_targets
 from example_project.demo.report import cycle_table, report_runs
 from example_project.demo.sensor_loop import run_until_idle
 from example_project.flights.feed import land_flights
 from example_project.playback.feed import PlaybackFeed
+from example_project.searches.assets import searches_daily, searches_last_week
+from example_project.searches.feed import land_searches
 from example_project.settings import STATE_DIR, local_catalog
 from example_project.subscriptions.feed import SubscriptionFeed
 
@@ -36,6 +41,8 @@ LOOKBACK_JOBS = {
     "carrier_delays_daily": LookbackJob("raw.flights", "flight_date"),
     "fleet_delays": LookbackJob("raw.flights", days=None),
     "most_delayed_destinations": LookbackJob("raw.flights", days=None),
+    "searches_last_week": LookbackJob("raw.searches", "day", days=7),
+    "searches_daily": LookbackJob("raw.searches", "day"),
     "subscriptions": LookbackJob("raw.subscription_changes", days=None),
     "subscription_history": LookbackJob("raw.subscription_changes", days=None),
 }
@@ -58,7 +65,7 @@ def main() -> int:
         "Late events change days of the rolling week that a lookback would leave wrong, so that stage reads "
         "more. docs/example.md explains the counts.\n"
     )
-    return 0 if targets_are_right(spark, catalog) else 1
+    return 0 if targets_are_right(spark, catalog, defs) else 1
 
 
 def start(catalog: IcebergCatalog) -> SparkSession:
@@ -77,12 +84,13 @@ def run_cycle(
         events = PlaybackFeed().land(tables, playback_days)
         flights = land_flights(tables, flight_days)
         changes = SubscriptionFeed().land(tables, playback_days)
-    console.print(f"{events}\n{flights}\n{changes}")
+        searches = land_searches(tables, events.last_day)
+    console.print(f"{events}\n{flights}\n{changes}\n{searches}")
 
     runs = []
-    with console.status("Running what the sensor asks for") as status:
+    with console.status("Running what the sensor asks for") as status, clock_at(events.last_day):
         for run in report_runs(run_until_idle(defs, instance)):
-            today = events.last_day if run.asset.startswith("playback") else flights.last_day
+            today = events.last_day if run.asset.startswith(("playback", "searches")) else flights.last_day
             runs.append((run, LOOKBACK_JOBS[run.asset].read(tables, today)))
             status.update(f"Running what the sensor asks for: {run.asset} is done")
     console.print(cycle_table(runs))
@@ -90,11 +98,20 @@ def run_cycle(
         console.print(f"A {LOOKBACK_DAYS}-day lookback would have lost {lost} of these events.\n")
 
 
-def targets_are_right(spark: SparkSession, catalog: IcebergCatalog) -> bool:
+def verified_searches(defs: dg.Definitions) -> Iterator[Comparison]:
+    """`verify` reads the clock as the last run did, and leaves out the frozen rows."""
+    for asset in (searches_last_week, searches_daily):
+        (found,) = verify(defs, asset.key)
+        if found.result not in ("equal", "different"):
+            sys.exit(found.reason)
+        yield Comparison(found.table, found.stored_rows, found.missing_rows + found.extra_rows)
+
+
+def targets_are_right(spark: SparkSession, catalog: IcebergCatalog, defs: dg.Definitions) -> bool:
     console.rule("Each target against a full recompute from the raw tables")
     differing = 0
     with console.status("Recomputing"):
-        for target in compare_targets(spark, catalog.name):
+        for target in chain(compare_targets(spark, catalog.name), verified_searches(defs)):
             verdict = f"[red]{target.differing_rows:,} differ" if target.differing_rows else "[green]equal"
             console.print(f"{target.table:<36}{target.rows:>9,} rows  {verdict}")
             differing += target.differing_rows
