@@ -225,6 +225,8 @@ def test_a_lookback_jobs_table_keeps_its_frozen_rows(lake):
     lake.insert(
         "out", ", ".join(f"(DATE '{day(d)}', {n})" for d, n in {1: 3, 2: 12, 4: 10, 7: 30, 8: 1}.items())
     )
+    with pytest.raises(FallbackError, match="day = 2026-01-01 are not frozen"):
+        run(lake, mart(lake, frozen="day < current_date() - 30"))
     asset = mart(lake, **DAYS)
     run(lake, asset)
     assert totals(lake) == {1: 3, 2: 12, 4: 10, 7: 32, 9: 64}

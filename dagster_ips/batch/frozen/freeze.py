@@ -28,7 +28,7 @@ from dagster_ips.iceberg.fingerprint import QueryFingerprint
 from dagster_ips.iceberg.ranges import UNBOUNDED, ChangeRange, Interval
 from dagster_ips.reasons import Cause, NeedsFallback
 from dagster_ips.spark import sql
-from dagster_ips.spark.delta import Delta, differing
+from dagster_ips.spark.delta import Delta, differing, with_weight
 from dagster_ips.spark.edit import EVERY_ROW, Edit, Removal, without_location
 from dagster_ips.spark.rows import conform, materialize
 from dagster_ips.spark.schema_change import stored_schema
@@ -141,6 +141,8 @@ class Freeze:
             return Protected(edit, Frozen(condition=condition) if condition else None)
         if columns is None or edit.is_empty:
             return Protected(edit, self._record(region, self._lost_so_far(region), self._late_so_far(region)))
+        if plan.mode is Mode.FULL and plan.stored.cursor is None:
+            self._require_sources_reach_boundary(edit, columns, region)
         if plan.backfill:
             return self._backfilled(edit, columns, region)
         return self._without_frozen_rows(edit, columns, region)
@@ -158,6 +160,25 @@ class Freeze:
             raise StrategyError(
                 f"{definition.table}: frozen={condition!r} cannot work, as {problem}. Nothing was changed. "
                 "Freeze rows by a column that stays the same, such as the day of the event."
+            )
+
+    def _require_sources_reach_boundary(self, edit: Edit, columns: T.StructType, region: Region) -> None:
+        """An adopted table must not lose the rows between its boundary and the sources' oldest."""
+        definition = self._plan.definition
+        if definition.may_discard_history or (
+            definition.output and definition.output.existing_rows != "refuse"
+        ):
+            return
+        ((first,),) = self._added(edit, columns).selectExpr(f"min({region.period()})").collect()
+        older = "true" if first is None else f"NOT {region.from_period(first)}"
+        erased = by_period(with_weight(self._stored.where(region.live).where(older), -1), region.period())
+        if erased:
+            periods = describe(periods_of(erased), region.column, region.type_name)
+            raise FallbackError(
+                f"{definition.table}: its rows for {periods} are not frozen, and are older than all that "
+                "the sources give, so the first run would erase them. "
+                "Nothing was changed. Make frozen cover those rows. With the run tag "
+                f"{DISCARD_HISTORY_TAG}={definition.table}, they are removed."
             )
 
     def _backfilled(self, edit: Edit, columns: T.StructType, region: Region) -> Protected:
