@@ -38,7 +38,8 @@ dev: $(INSTALLED) ## Open the example in the Dagster UI, with the sensor on
 	"$(BIN)/python" -m example_project.land history
 	mkdir -p .example/dagster
 	cp example_project/dagster.yaml .example/dagster/
-	DAGSTER_HOME="$(CURDIR)/.example/dagster" "$(BIN)/dagster" dev --workspace workspace.yaml
+	@echo "Starting the UI on http://127.0.0.1:3000"
+	DAGSTER_HOME="$(CURDIR)/.example/dagster" "$(BIN)/dagster" dev --workspace workspace.yaml --log-level warning
 
 events: $(INSTALLED) ## Land the next day of playback events, some of them late, for `make dev` to pick up
 	@"$(BIN)/python" -m example_project.land playback

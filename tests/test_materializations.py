@@ -1,5 +1,6 @@
 """What Dagster is told of a batch: row counts, partitions, staleness, checks and descriptions."""
 
+import re
 from collections import Counter
 
 import dagster as dg
@@ -9,6 +10,7 @@ from dagster._core.loader import LoadingContextForTest
 from pyspark.sql import functions as F
 
 from dagster_ips import AppendRows, Audit, Auto, MergeAggregates, MergeRows, RecomputeKeys, RecomputeRange
+from dagster_ips.assets import summary
 from tests.deployment import Deployment
 from tests.derived import unchecked
 from tests.lake import MERGE_ON_READ
@@ -25,6 +27,10 @@ def totals(rows):
 
 def land(lake, *rows):
     lake.insert("src", ", ".join(f"(DATE '2026-01-0{day}', {id}, {v})" for day, id, v in rows))
+
+
+def sentences(markdown):
+    return " ".join(markdown.replace("**", "").split())
 
 
 def counts(event, prefix=""):
@@ -81,7 +87,9 @@ def test_rows_added_changed_and_removed_are_those_of_the_table_and_of_each_day(l
             == counts(days[0], "batch/")
             == tuple(map(sum, zip(*expected.values(), strict=True)))
         )
-    assert "The batch added 0, changed 0 and removed 4 rows" in whole.metadata["dagster_ips/summary"].value
+    assert "The batch added 0, changed 0 and removed 4 rows" in sentences(
+        whole.metadata["dagster_ips/summary"].value
+    )
     assert counts(lake.refresh(plain).events[0]) == (6, 0, 6)
 
 
@@ -181,7 +189,45 @@ def test_a_batch_reports_its_phases_and_its_cost_beside_the_last_full_refresh(la
     run = lake.run(asset)
     assert all(run[f"seconds/{phase}"] > 0 for phase in ("startup", "capture", "compute", "write", "publish"))
     assert run["cost/jobs"] > 0 and run["last_refresh/seconds"] == first["cost/seconds"]
-    assert "| 1 | 2 | 3 | 2 | 2 |" in run["summary"]
+    assert re.match(
+        r"Read 3 of 2 rows \(150%\), in [\d.]+ s; the last full refresh took [\d.]+ s\.",
+        sentences(run["summary"]),
+    )
+    assert sentences(run["summary"]).endswith("src: 3 of 2 rows; changed day 2026-01-01.")
+
+
+def test_the_plan_is_a_tree_that_fits_the_page_and_outlasts_runs_with_no_new_batch(lake):
+    def by_name(rows, names):
+        return rows.join(names, "id").groupBy("name").agg(F.avg("v").alias("v"))
+
+    lake.create("src", "day date, id int, v int")
+    lake.sql("CREATE TABLE @names USING iceberg AS SELECT 1 AS id, 'ann' AS name")
+    land(lake, (1, 1, 1))
+    asset = lake.asset("out", Auto(refresh="incremental"), by_name, {"rows": "src", "names": "names"})
+    lake.run(asset)
+    land(lake, (2, 1, 3))
+    batch = lake.run(asset)
+    assert list(batch.events[0].metadata)[:2] == ["dagster_ips/summary", "dagster_ips/plan"]
+    assert f"└ Inner join on id\n      ├ {lake.name('src')}\n      └ {lake.name('names')}\n" in batch["plan"]
+    assert max(map(len, batch["plan"].splitlines())) <= 38
+    # Neither source is partitioned, so the summary has no range. The metadata still does.
+    assert "2026" not in batch["summary"] and batch["rows/ranges"]["day"]["lower"] == "2026-01-02"
+
+    idle = [lake.run(asset), lake.run(asset)]
+    lake.compact("src")
+    for run, mode in zip([*idle, lake.run(asset)], ["noop", "noop", "incremental"], strict=True):
+        assert (run["mode"], run["rows_written"], run["last_batch_run"]) == (mode, 0, batch.result.run_id)
+        assert run["summary"].count("No new batch") == 1 and run["summary"].endswith(batch["summary"])
+        assert (run["plan"], run["explain"]) == (batch["plan"], batch["explain"])
+
+
+def test_a_long_plan_is_split_into_entries_that_the_ui_shows_and_loses_no_line():
+    tables = [f"raw.table_{n}" for n in range(150)]
+    pages = summary._plan_pages(
+        "\n".join(["Target", "  Union", *(f"    {name}: its change" for name in tables)])
+    )
+    assert len(pages) > 1 and max(map(len, pages)) < 1000
+    assert re.findall(r"raw\.\w+", "".join(pages)) == tables
 
 
 def test_the_definition_says_what_it_is_how_to_rebuild_it_and_what_each_check_tests(lake):

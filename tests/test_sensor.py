@@ -330,3 +330,17 @@ def test_a_later_stage_waits_for_the_first_run_of_the_one_before(lake):
     assert [request.asset_selection for request in apart.run_requests] == [[first.key]]
     alone = Deployment(lake, first, second, selection=[second]).tick()
     assert alone.skip_message.endswith(f"second: waiting for the first run that builds {lake.name('out')}")
+
+
+def test_lag_is_observed_each_time_that_it_has_doubled(lake):
+    deployment = Deployment(lake, lake.asset("out", ExternalWrite(), fail, {"src": "src"}), max_attempts=1)
+    land(lake, 1)
+    fail_once(deployment)
+    observed, now = [], time.time()
+    for minute in range(1, 20):
+        with (
+            mock.patch("time.time", return_value=now + 61 * minute),
+            mock.patch("dagster._time._mockable_get_current_timestamp", return_value=now + 61 * minute),
+        ):
+            observed += [minute for e in deployment.tick().asset_events if isinstance(e, dg.AssetObservation)]
+    assert observed[0] == 1 and 4 <= len(observed) <= 5

@@ -10,7 +10,7 @@ from typing import Any
 
 import dagster as dg
 
-from dagster_ips.assets import dagster_internals, partitions
+from dagster_ips.assets import dagster_internals, partitions, summary
 from dagster_ips.assets.io_manager import Published
 from dagster_ips.assets.metadata import DATA_VERSION, partition_metadata
 from dagster_ips.assets.task import BatchReport
@@ -56,7 +56,7 @@ class Reporter:
     def events(self, batch: BatchReport) -> Iterator[Any]:
         """The batch's materializations and, after the last batch, the Output of the asset's own step."""
         context = self.context
-        output = step_output(context, self.definition.table, batch.snapshot, batch.metadata)
+        output = step_output(context, self.definition.table, batch.snapshot, self._metadata(batch))
         is_deferred = batch.is_logged or dagster_internals.are_events_deferred(context.run)
         if batch.is_last and not self.spec.partitions_def and not is_deferred:
             yield output
@@ -69,9 +69,16 @@ class Reporter:
                 yield output
 
     def materializations(self, batch: BatchReport) -> list[dg.AssetMaterialization]:
+        batch = replace(batch, metadata=self._metadata(batch))
         tags = {**self._provenance(), DATA_VERSION: str(batch.snapshot)}
         marked = list(self._partition_events(batch, tags))
         return marked or [dg.AssetMaterialization(self.spec.key, metadata=batch.metadata, tags=tags)]
+
+    def _metadata(self, batch: BatchReport) -> Mapping[str, Any]:
+        if batch.is_idle:
+            for last in self.context.instance.fetch_materializations(self.spec.key, limit=1).records:
+                return summary.with_last_batch(batch.metadata, last)
+        return batch.metadata
 
     def _partition_events(
         self, batch: BatchReport, tags: Mapping[str, str]

@@ -8,6 +8,7 @@ from typing import Any
 
 import dagster as dg
 
+from dagster_ips.assets import summary
 from dagster_ips.batch.decide.decision import Mode, Plan
 from dagster_ips.batch.outcome import Outcome, Reading
 from dagster_ips.iceberg.ranges import ChangeRange, to_python
@@ -75,16 +76,11 @@ def lag_seconds(plan: Plan) -> float:
 def batch_metadata(outcome: Outcome, changed_partitions: int | None = None) -> dict[str, Any]:
     plan = outcome.plan
     own: dict[str, Any] = {"mode": plan.mode.value, "reason": outcome.reason}
-    lines = [f"**{plan.mode.value}**: {outcome.reason}."]
-    if plan.definition.output:
-        lines += ["", f"The batch {_in_words(outcome.rows)}."]
+    if outcome.warnings:
+        own["warning"] = " ".join(outcome.warnings)
+    if outcome.advice:
+        own["advice"] = " ".join(outcome.advice)
     own |= _row_counts(outcome.rows, outcome.rows_written) if plan.definition.output else {"rows_written": 0}
-    lines += [
-        "",
-        "| Source | Snapshots | Ranges | Changed files | Other file reads | Rows read "
-        "| All files | All rows |",
-        "|---" * 8 + "|",
-    ]
     for source in plan.sources:
         reading = outcome.readings[source.name]
         start = source.to_snapshot if plan.mode is Mode.NOOP else source.from_snapshot
@@ -101,15 +97,8 @@ def batch_metadata(outcome: Outcome, changed_partitions: int | None = None) -> d
             "share_read": _share_read(reading),
         }
         own |= {f"{source.name}/{key}": value for key, value in facts.items()}
-        ranges = "; ".join(f"{name}: {values}" for name, values in reading.ranges.items())
-        lines.append(
-            f"| {source.table.name} | {start or 'start'} → {source.to_snapshot} | {_cell(ranges)} "
-            f"| {reading.changed.files:,} | {reading.further_files:,} "
-            f"| {reading.read.rows:,} | {reading.whole.files:,} | {reading.whole.rows:,} |"
-        )
     seconds = {phase.value: round(outcome.seconds.get(phase, 0.0), 3) for phase in Phase}
     own |= {f"seconds/{phase}": value for phase, value in seconds.items()}
-    lines += ["", f"Seconds: {', '.join(f'{phase} {value:.1f}' for phase, value in seconds.items())}."]
     own["lag_seconds"] = lag_seconds(plan) if plan.mode is Mode.INCREMENTAL else 0.0
     if outcome.cursor and (watermark := to_python(outcome.cursor.watermark, "timestamptz")):
         own["watermark"] = watermark.isoformat()
@@ -120,24 +109,21 @@ def batch_metadata(outcome: Outcome, changed_partitions: int | None = None) -> d
         own["late_rows"] = outcome.late_rows
     if outcome.upkeep:
         own["upkeep"] = "; ".join(outcome.upkeep)
-    if outcome.explanation:
-        own["explain"] = outcome.explanation
     if outcome.verdict:
         own |= {"verdict": outcome.verdict.result, "verdict_reason": outcome.verdict.text}
     for name, cost in (("cost", outcome.cost), ("last_refresh", outcome.last_refresh)):
         if cost:
             own |= {f"{name}/seconds": cost.seconds, f"{name}/jobs": cost.jobs}
-    if outcome.advice:
-        own["advice"] = " ".join(outcome.advice)
-        lines += ["", f"**To make it cheaper:** {outcome.advice[0]}"]
-    if warnings := outcome.warnings:
-        own["warning"] = " ".join(warnings)
-        lines += (line for text in warnings for line in ("", f"**Warning:** {text}"))
-    own = {"summary": dg.MetadataValue.md("\n".join(lines)), **own}
+    if outcome.explanation:
+        own["explain"] = outcome.explanation
     standard = table_metadata(outcome.target, outcome.snapshot) if outcome.target else {}
     if plan.definition.output is None:
         standard = {"dagster/table_name": plan.definition.table}
-    return {**{f"dagster_ips/{key}": value for key, value in own.items()}, **standard}
+    return {
+        **summary.of_batch(outcome),
+        **{f"dagster_ips/{key}": value for key, value in own.items()},
+        **standard,
+    }
 
 
 def partition_metadata(batch: Mapping[str, Any], partition: str, rows: RowCounts | None) -> dict[str, Any]:
@@ -147,12 +133,12 @@ def partition_metadata(batch: Mapping[str, Any], partition: str, rows: RowCounts
     """
     counted = [f"dagster_ips/{name}" for name in _row_counts(RowCounts(), 0)]
     own = _row_counts(rows, rows.added + rows.changed) if rows else {}
-    headline = f"In {partition} the batch {_in_words(rows)}" if rows else f"The batch rewrote {partition}"
-    summary = batch["dagster_ips/summary"].md_str.replace("The batch ", "In all, it ", 1)
-    shared = {key.replace("/", "/batch/") if key in counted else key: value for key, value in batch.items()}
-    del shared["dagster_ips/summary"]
-    first = {"summary": dg.MetadataValue.md(f"{headline}.\n\n{summary}"), **own}
-    return {**{f"dagster_ips/{name}": value for name, value in first.items()}, **shared}
+    shown: dict[str, Any] = {}
+    for key, value in batch.items():
+        if key == counted[0]:
+            shown |= {f"dagster_ips/{name}": count for name, count in own.items()}
+        shown[key.replace("/", "/batch/") if key in counted else key] = value
+    return {**shown, summary.SUMMARY: summary.of_partition(batch, partition, rows)}
 
 
 def _row_counts(rows: RowCounts, written: int) -> dict[str, int]:
@@ -162,12 +148,6 @@ def _row_counts(rows: RowCounts, written: int) -> dict[str, int]:
         "rows_removed": rows.removed,
         "rows_written": written,
     }
-
-
-def _in_words(rows: RowCounts) -> str:
-    if rows == RowCounts():
-        return "changed no row"
-    return f"added {rows.added:,}, changed {rows.changed:,} and removed {rows.removed:,} rows"
 
 
 def _cell(value: object) -> str:

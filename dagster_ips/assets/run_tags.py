@@ -44,11 +44,11 @@ def is_from_sensor(run: dg.DagsterRun) -> bool:
 
 def with_refresh_hint(description: str | None, *, is_partitioned: bool) -> str:
     hint = (
-        "To force a full refresh, shift-click **Materialize** to open the launchpad, and add the run tag "
-        f"`{FULL_REFRESH_TAG}=true`."
+        "To force a full refresh, shift-click **Materialize** to open the launchpad. Set "
+        f"`full_refresh: true` there, or add the run tag `{FULL_REFRESH_TAG}=true`."
     )
     if is_partitioned:
-        hint += " The launchpad asks for a partition. Choose any: a full refresh rebuilds them all."
+        hint += " Choose any value in the **Partition** field: a full refresh rebuilds all partitions."
     return f"{description}\n\n{hint}" if description else hint
 
 

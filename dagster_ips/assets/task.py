@@ -8,7 +8,7 @@ from typing import Any, Protocol, runtime_checkable
 
 import dagster as dg
 
-from dagster_ips.assets import partitions, run_tags
+from dagster_ips.assets import partitions, run_tags, summary
 from dagster_ips.assets.metadata import batch_metadata
 from dagster_ips.assets.whole_table import read_whole
 from dagster_ips.batch.capture.inputs import Function
@@ -105,6 +105,8 @@ class BatchReport:
     snapshot: int | None
     metadata: Mapping[str, Any]
     changed_values: PartitionValues | None
+    is_idle: bool
+    """Whether the batch at most moved the cursor."""
     is_last: bool
     is_logged: bool = False
     """Whether Dagster has the batch's materializations already."""
@@ -113,7 +115,8 @@ class BatchReport:
     def of(cls, outcome: Outcome, spec: dg.AssetSpec, *, is_last: bool) -> BatchReport:
         values = outcome.changed_values
         changed = len(partitions.changed_keys(spec.partitions_def, values)) if spec.partitions_def else None
-        return cls(outcome.plan.mode, outcome.snapshot, batch_metadata(outcome, changed), values, is_last)
+        metadata, is_idle = batch_metadata(outcome, changed), summary.is_idle(outcome)
+        return cls(outcome.plan.mode, outcome.snapshot, metadata, values, is_idle, is_last)
 
 
 @dataclass(frozen=True)

@@ -28,23 +28,11 @@ class Reading:
     whole: Volume = field(default_factory=Volume)
     changed: Volume = field(default_factory=Volume)
     """The volume of the changed files."""
-    has_read_change: bool = True
-
-    @property
-    def further_files(self) -> int:
-        """The files that scans of the source opened, in addition to the changed files."""
-        return self.read.files - (self.changed.files if self.has_read_change else 0)
 
     @classmethod
     def of(cls, source: SourceInput) -> Reading:
         volumes = source.with_retries(source.volumes)
-        return cls(
-            source.icdc_name,
-            source.reported_ranges(),
-            *volumes,
-            source.changed_volume,
-            source.has_read_change,
-        )
+        return cls(source.icdc_name, source.reported_ranges(), *volumes, source.changed_volume)
 
 
 @dataclass(frozen=True)

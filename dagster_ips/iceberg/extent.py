@@ -55,21 +55,29 @@ def range_fields(table: TableState, names: Iterable[str]) -> dict[str, Field]:
     return fields
 
 
+def time_and_partition_columns(table: TableState, event_time: str | None) -> list[str]:
+    partitioned = {
+        part["source-id"] for part in table.spec if not part["transform"].startswith(("void", "bucket"))
+    }
+    return [name for name, field in _ordered(table).items() if field.id in partitioned or name == event_time]
+
+
 def default_range_columns(table: TableState, event_time: str | None) -> list[str]:
     """The event time and partition columns. Failing those, the first time, integer or other column."""
-    plain = {
+    plain = _ordered(table)
+    times, numbers = (
+        [name for name in plain if plain[name].type in types] for types in (TEMPORAL, ("int", "long"))
+    )
+    return time_and_partition_columns(table, event_time) or [*times, *numbers, *plain][:1]
+
+
+def _ordered(table: TableState) -> dict[str, Field]:
+    """The top-level columns whose values have an order."""
+    return {
         path[0]: field
         for path, field in table.fields.items()
         if len(path) == 1 and field.type not in _UNORDERED_TYPES
     }
-    partitioned = {
-        part["source-id"] for part in table.spec if not part["transform"].startswith(("void", "bucket"))
-    }
-    named = [name for name, field in plain.items() if field.id in partitioned or name == event_time]
-    times, numbers = (
-        [name for name in plain if plain[name].type in types] for types in (TEMPORAL, ("int", "long"))
-    )
-    return named or [*times, *numbers, *plain][:1]
 
 
 def stored_ranges(

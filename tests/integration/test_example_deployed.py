@@ -9,7 +9,7 @@ from datetime import date
 import dagster as dg
 import polars as pl
 import pytest
-from playwright.sync_api import Page, expect, sync_playwright
+from playwright.sync_api import Locator, Page, ViewportSize, expect, sync_playwright
 from polars.testing import assert_frame_equal
 
 from tests.integration.example_deployment import ExampleDeployment, deploy_example
@@ -18,6 +18,7 @@ from tests.integration.servers.process import HOST
 FLIGHT_TARGETS = ["carrier_delays_daily", "fleet_delays", "most_delayed_destinations"]
 STAGES = ["analytics.playback_daily", "analytics.playback_daily_agg", "analytics.playback_rolling_7d"]
 PAGE_MILLISECONDS = 180_000
+LAPTOP = ViewportSize(width=1440, height=900)
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +38,7 @@ def page() -> Iterator[Page]:
     # The browser can reach nothing but the webserver.
     flags = ["--disable-gpu", "--disable-quic", f"--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE {HOST}"]
     with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=chromium, args=flags).new_page()
+        page = playwright.chromium.launch(executable_path=chromium, args=flags).new_page(viewport=LAPTOP)
         page.set_default_timeout(PAGE_MILLISECONDS)
         expect.set_options(timeout=PAGE_MILLISECONDS)
         yield page
@@ -100,6 +101,48 @@ def newest_reasons(example: ExampleDeployment) -> str:
     return " ".join(tick.skip_reason or "" for tick in ticks)
 
 
+def metadata_value(page: Page, key: str) -> Locator:
+    row = page.get_by_role("row").filter(has=page.get_by_text(f"dagster_ips/{key}", exact=True))
+    return row.get_by_role("cell").filter(has=page.locator("p, pre"))
+
+
+def assert_not_cut_off(value: Locator) -> None:
+    """No line reaches beyond the visible part of its table."""
+    overhang = value.evaluate("""cell => {
+        const visible = cell.closest('table').parentElement.getBoundingClientRect().right;
+        const texts = document.createTreeWalker(cell, NodeFilter.SHOW_TEXT), range = document.createRange();
+        let right = 0;
+        while (texts.nextNode()) {
+            range.selectNodeContents(texts.currentNode);
+            right = Math.max(right, range.getBoundingClientRect().right);
+        }
+        return right - visible;
+    }""")
+    assert overhang <= 0
+
+
+def test_an_asset_s_page_shows_its_last_batch_and_plan_also_after_a_run_with_nothing_to_do(
+    example: ExampleDeployment, page: Page
+) -> None:
+    def assert_tells_the_story(view: str) -> None:
+        page.goto(f"{example.url}/assets/analytics/fleet_delays?view={view}")
+        summary, plan = metadata_value(page, "summary"), metadata_value(page, "plan")
+        expect(summary).to_contain_text(re.compile(r"Read\s+all\s+[\d,]+\s+rows,\s+in\s+[\d.]+\s+(s|min)"))
+        assert "├ Left join on tailnum\n" in plan.inner_text()
+        assert_not_cut_off(summary)
+        assert_not_cut_off(plan)
+        if view == "events":
+            expect(summary).to_be_in_viewport(ratio=0.5)
+            expect(plan).to_be_in_viewport()
+
+    assert_tells_the_story("events")
+    assert_tells_the_story("overview")
+    page.get_by_role("button", name="Materialize").first.click()
+    example.wait_until(lambda: len(example.materializations("analytics.fleet_delays")) == 2)
+    assert_tells_the_story("events")
+    expect(metadata_value(page, "summary")).to_contain_text("No new batch: nothing is pending.")
+
+
 def test_a_pipeline_that_the_sensor_has_built_looks_up_to_date_and_explains_itself(
     example: ExampleDeployment, page: Page
 ) -> None:
@@ -109,10 +152,13 @@ def test_a_pipeline_that_the_sensor_has_built_looks_up_to_date_and_explains_itse
     expect(page.get_by_text("Auto()", exact=True)).to_be_visible()
     page.get_by_role("button", name="Materialize").first.click(modifiers=["Shift"])
     expect(page.get_by_role("dialog")).to_contain_text("full_refresh: false")
+    page.goto(f"{example.url}/assets/analytics/playback_daily")
+    expect(page.get_by_text("Choose any value in the Partition field")).to_be_visible()
     page.goto(f"{example.url}/assets/analytics/playback_daily?view=checks")
     expect(page.get_by_text("Every row must meet seconds BETWEEN 0 AND 86400")).to_be_visible()
 
-    example.wait_until(lambda: newest_reasons(example).count("up to date") == 2 * 6)
+    example.wait_until(lambda: newest_reasons(example).count("assets: up to date") == 2)
+    assert "carrier_delays_daily: up to date" not in example.server.log.read_text()
     page.goto(f"{example.url}/locations/example_project/sensors/ips_sensor")
     page.get_by_text("View logs").nth(1).click()
     for stage in STAGES:
@@ -152,9 +198,23 @@ def test_one_run_takes_a_commit_through_every_stage_and_marks_the_days_that_chan
     open_partitions(page, example, STAGES[1])
     page.goto(f"{page.url}&partition={day}")
     expect(page.get_by_role("link", name=run.run_id[:8]).first).to_be_visible()
-    expect(
-        page.get_by_text(f"the batch added {added}, changed {of_day.height - added} and removed 0")
-    ).to_be_visible()
+    summary = metadata_value(page, "summary")
+    expect(summary).to_contain_text(f"{day}: added {added}, changed {of_day.height - added} and removed 0")
+    expect(summary).to_contain_text(
+        re.compile(r"^Read [\d,]+ of [\d,]+ rows.*last\s+full\s+refresh\s+took", re.S)
+    )
+    assert_not_cut_off(summary)
+
+    # Both the check's result and its target are of this run.
+    page.goto(f"{example.url}/assets/analytics/playback_daily?view=checks")
+    expect(page.locator(f'a[href*="/runs/{run.run_id}"]')).to_have_count(2)
+
+    page.goto(f"{example.url}/runs/{run.run_id}")
+    page.get_by_role("button", name="View tags and config").click()
+    tags = page.get_by_role("dialog")
+    expect(tags).to_contain_text("ips/batch: sensor")
+    expect(tags).not_to_contain_text(re.compile(r"retry_series|ips[/.]code|run_key|\bpartition: "))
+    assert not example.instance.fetch_observations(dg.AssetKey(STAGES[0].split(".")), limit=1).records
 
 
 @pytest.mark.matrix
