@@ -55,14 +55,21 @@ def install() -> None:
 
 
 @contextmanager
-def keeping_handler() -> Iterator[None]:
-    """Undo the SIGINT handler that a new `SparkContext` sets.
+def starting_spark() -> Iterator[None]:
+    """Leave no JVM behind if the start is interrupted, and undo the SIGINT handler that PySpark sets.
 
     That handler calls the JVM on the connection that was interrupted, and so raises an ordinary error.
     """
     before = signal.getsignal(signal.SIGINT)
     try:
         yield
+    except BaseException as error:
+        # PySpark has deleted the folder in which the JVM reports its port, so the JVM would hang for good.
+        # Only the frame that was waiting for the JVM knows its process.
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            if frame.f_globals.get("__name__") == "pyspark.java_gateway" and "proc" in frame.f_locals:
+                frame.f_locals["proc"].kill()
+        raise
     finally:
         if before is not None and _is_main_thread():
             signal.signal(signal.SIGINT, before)

@@ -138,7 +138,7 @@ class Sessions:
             where = f"in JAVA_HOME ({home})" if home else "on PATH"
             raise IPSError(f"{table}: Spark needs Java, and there is none {where}. Install Java 17 or 21.")
         try:
-            with interrupts.keeping_handler(), jvm_options.for_short_runs():
+            with interrupts.starting_spark(), jvm_options.for_short_runs():
                 return self._start(launch_settings(self._settings()))
         except IPSError:
             raise

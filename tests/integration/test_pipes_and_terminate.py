@@ -134,11 +134,25 @@ def test_a_driver_that_is_killed_in_the_second_stage_loses_nothing(project, tmp_
     assert batches == [("full", 3), ("full", 3)] and project.totals() == {0: 2, 1: 4}
 
 
-@pytest.mark.parametrize("master", [None, pytest.param("local[1]", marks=pytest.mark.matrix)])
-def test_terminate_ends_the_run_and_all_its_processes_and_nothing_is_published(project, master):
+def has_launched_java(child):
+    with suppress(psutil.Error):
+        commands = [each.cmdline() for each in psutil.Process(child.pid).children()]
+        return any(
+            "org.apache.spark.deploy.SparkSubmit" in each and each[0].endswith("java") for each in commands
+        )
+
+
+@pytest.mark.parametrize(
+    ("master", "moment"),
+    [(None, "start"), (None, "job"), pytest.param("local[1]", "job", marks=pytest.mark.matrix)],
+)
+def test_terminate_ends_the_run_and_all_its_processes_and_nothing_is_published(project, master, moment):
+    def is_time():
+        return has_launched_java(child) if moment == "start" else (project.folder / "in_spark").exists()
+
     project.land(1)
     with project.running("mart/one,mart/other", master, STAGES_ARE_SLOW="1") as child:
-        wait_until(lambda: (project.folder / "in_spark").exists() or child.poll() is not None)
+        wait_until(lambda: is_time() or child.poll() is not None)
         processes = psutil.Process(child.pid).children(recursive=True)
         # As Dagster's default run launcher does it.
         (run,) = project.instance.get_runs()
