@@ -32,7 +32,7 @@ class Tuning:
     large_target_rows: int = 500_000
     """A scan of more rows than this is worth an extra job that may avoid it."""
     max_checkpoint_rows: int = 200_000
-    """Above this many changed rows, `MergeRows` rereads files, and does not checkpoint a cheap query."""
+    """Above this many changed rows, a batch reads their files again, and does not checkpoint them."""
     file_open_bytes: int = 128 << 10
     """The min size that a file counts as when a scan is split into tasks. Higher on a larger cluster."""
     max_literal_keys: int = 8

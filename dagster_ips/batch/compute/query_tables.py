@@ -121,7 +121,9 @@ class SourceTable:
         change = _select(source.changed_rows.raw, columns)
         if not source.changed_rows.needs_netting and self.size - before > self.tuning.small_batch_rows:
             self._count_removed(deleted_rows(source))
-            return change
+            # Each read of the removed rows decodes the whole files that they were in.
+            is_few = self.size - before + deleted_rows(source) <= self.tuning.max_checkpoint_rows
+            return change.materialized() if self.is_joined and is_few else change
         if is_netted_by_checksum(source, self.tuning):
             differing, count = where_checksums_differ(change)
             self._count_removed(count // 2)
