@@ -1,17 +1,20 @@
-"""A star schema and a top ten. Neither has a strategy: the library derives one from each query."""
+"""A star schema and a top ten. The library derives the incremental plan from each query."""
 
 from pyspark.sql import DataFrame, functions as F
 
-from dagster_ips import iceberg_source, incremental_asset
+from dagster_ips import Auto, iceberg_source, incremental_asset
 from example_project.flights.assets import airlines, flights
 
 planes = iceberg_source("raw.planes", group_name="flights", description="Corrected from time to time.")
 airports = iceberg_source("raw.airports", group_name="flights", description="Each airport's name.")
+# By default, tables as small as the example's would mostly be rebuilt, as that costs less.
+ALWAYS_INCREMENTAL = Auto(refresh="incremental")
 
 
 @incremental_asset(
     table="analytics.fleet_delays",
     sources={"departures": flights, "airlines": airlines, "planes": planes, "airports": airports},
+    strategy=ALWAYS_INCREMENTAL,
     group_name="flights",
 )
 def fleet_delays(
@@ -34,6 +37,7 @@ def fleet_delays(
 @incremental_asset(
     table="analytics.most_delayed_destinations",
     sources={"departures": flights, "airports": airports},
+    strategy=ALWAYS_INCREMENTAL,
     group_name="flights",
 )
 def most_delayed_destinations(departures: DataFrame, airports: DataFrame) -> DataFrame:

@@ -149,7 +149,7 @@ def test_a_pipeline_that_the_sensor_has_built_looks_up_to_date_and_explains_itse
     assert_playback_looks_up_to_date(page, example)
     page.goto(f"{example.url}/assets/analytics/fleet_delays")
     expect(page.get_by_text("To force a full refresh")).to_be_visible()
-    expect(page.get_by_text("Auto()", exact=True)).to_be_visible()
+    expect(page.get_by_text("Auto(refresh='incremental')", exact=True)).to_be_visible()
     page.get_by_role("button", name="Materialize").first.click(modifiers=["Shift"])
     expect(page.get_by_role("dialog")).to_contain_text("full_refresh: false")
     page.goto(f"{example.url}/assets/analytics/playback_daily")

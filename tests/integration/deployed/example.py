@@ -37,7 +37,6 @@ def test_every_target_of_the_example_follows_its_sources(kafka, rest, s3, tmp_pa
         monkeypatch.setenv("EXAMPLE_SPARK_CONFIG", json.dumps({**SMALL_SESSION, "spark.master": master}))
         defs = importlib.import_module("example_project.definitions").defs
         tables = catalog_from_environment().load()
-        # A derived plan rebuilds if that is cheaper, as it is when a day is a quarter of all flights.
         for days, flight_days, mode in ((3, 30, "full"), (1, 1, "incremental")):
             sent = deliver(PlaybackFeed(events_per_day=1000), tables, days)
             print(sent, land_flights(tables, flight_days), SubscriptionFeed().land(tables, days), sep="\n")

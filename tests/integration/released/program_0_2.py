@@ -23,12 +23,12 @@ QUIET = {"loggers": {"console": {"config": {"log_level": "ERROR"}}}}
 doubled = F.udf(lambda amount: amount * 2, "int")
 
 
-@ips.incremental_asset("shop.means", sources=orders)
+@ips.incremental_asset("shop.means", sources=orders, strategy=ips.Auto("incremental"))
 def means(orders):
     return orders.groupBy("customer").agg(F.avg("amount").alias("mean"))
 
 
-@ips.incremental_asset("shop.doubled_means", sources=orders)
+@ips.incremental_asset("shop.doubled_means", sources=orders, strategy=ips.Auto("incremental"))
 def doubled_means(orders):
     return orders.groupBy("customer").agg(F.avg(doubled("amount")).alias("mean"))
 
