@@ -77,6 +77,19 @@ def test_a_run_that_does_not_answer_is_failed_and_then_publishes_nothing(lake, m
 
 
 @pytest.mark.breadth
+def test_a_terminated_run_that_does_not_answer_is_canceled_and_launched_again(lake, monkeypatch):
+    monkeypatch.setattr(heartbeat, "INTERVAL_SECONDS", 3600)
+    seen = []
+
+    def look(tick):
+        lake.instance.report_run_canceling(lake.instance.get_runs()[0])
+        seen.extend([tick(60), tick(170)])
+
+    during_a_run(lake, look)
+    assert seen == [("CANCELING", []), ("CANCELED", [["one"]])]
+
+
+@pytest.mark.breadth
 def test_a_run_with_nothing_to_do_repeats_the_last_result_that_was_published(lake):
     def checks(run):
         return {check.check_name: check.passed for check in run.get_asset_check_evaluations()}

@@ -19,6 +19,7 @@ from example_project.demo.sensor_loop import run_until_idle
 from tests.dbt_project import Project, compile_in_this_process
 from tests.lake import QUIET
 from tests.test_components import append, load
+from tests.test_pipes import Client
 from tests.without_java import examples
 
 pytestmark = pytest.mark.breadth
@@ -229,3 +230,18 @@ def test_the_documented_component_and_meta_load(make):
     found = {spec.key.path[-1]: find_incremental(spec) for spec in defs.resolve_all_asset_specs()}
     assert {name for name, each in found.items() if each} == {"out", "orders"}
     assert "staged" in found
+
+
+def test_models_and_their_tests_share_a_launch_of_a_pipes_driver(lake, make, tmp_path):
+    append(lake, "plays", id=[1, 2])
+    files = {
+        "first": "select * from @plays",
+        "second": f"select {COLUMNS % 'first'} from {{{{ ref('first') }}}}",
+    }
+    tested = {"name": "first", "columns": [{"name": "id", "data_tests": ["not_null"]}]}
+    project, client = make(files, models=[tested]), Client(tmp_path)
+    project.dbt("run", "--select", "first")
+    models, client.defs = project.load(), definitions(lake, project.load())
+    lake.manager = ips.IPSIOManager(catalog=lake.catalog, driver=ips.PipesDriver(client))
+    assert list(checks(run(lake, models)).values()) == ["pass"]
+    assert (client.launches, lake.rows("second")) == ([["first", "second"]], [(1,), (2,)])

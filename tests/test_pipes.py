@@ -3,6 +3,8 @@
 import json
 import os
 import re
+import time
+from contextlib import contextmanager
 
 import dagster as dg
 import pytest
@@ -16,10 +18,16 @@ from dagster_pipes import (
 from pyspark.sql import functions as F
 
 from dagster_ips import Audit, Auto, IcebergCatalog, IPSIOManager, PipesDriver, run_driver
+from dagster_ips.assets import termination
+from dagster_ips.assets.sql.functions import audit_function
+from dagster_ips.assets.sql.text import SqlText
 from dagster_ips.errors import DefinitionError, IPSError
 from dagster_ips.fault_points import FaultPoint, inject
-from dagster_ips.pipes import messages
+from dagster_ips.pipes import messages, secrets
+from dagster_ips.testing import clock_at
+from tests.dagster_plus import as_on_dagster_plus
 from tests.deployment import Deployment
+from tests.derived import unchecked
 from tests.lake import EAGER_UPKEEP
 from tests.test_components import load
 from tests.test_dagster import span
@@ -40,7 +48,7 @@ class Client(dg.PipesClient):
         self.edit_extras = {}
 
     def run(self, *, context, extras=None):
-        self.launches.append([each["asset"].split("/")[1] for each in extras[messages.ORDER]["stages"]])
+        self.launches.append([each["asset"].split("/")[-1] for each in extras[messages.ORDER]["stages"]])
         reader = dg.PipesFileMessageReader(str(self.file), cleanup_file=False)
         extras = {**extras, **self.edit_extras}
         with dg.open_pipes_session(context, dg.PipesEnvContextInjector(), reader, extras) as session:
@@ -326,3 +334,125 @@ attributes:
 """
     defs = load({"defs.yaml": component, "variables.py": variables})
     assert isinstance(defs.resources["ips"].driver, PipesDriver)
+
+
+@pytest.mark.breadth
+def test_a_backfill_fails_while_no_versions_of_the_sources_agree(lake, client):
+    a, b = stage(lake, "a", "src"), stage(lake, "b", "src")
+    client.defs = lake.defs(a, b)
+    for id, asset in ((1, a), (2, b)):
+        land(lake, id)
+        lake.run(asset)
+    both = lake.asset("both", Auto(), lambda a, b: a.union(b), {"a": a, "b": b}, **DAYS)
+    client.defs = lake.defs(a, b, both)
+    run = lake.run(both, partition_key="2026-01-02", raise_on_error=False)
+    assert "no versions of its sources agree" in errors(run.result)["both"][1] and run.events == []
+    assert lake.run(a, both, partition_key="2026-01-02").result.success
+    assert ids(lake, "both") == [1, 1, 2, 2]
+
+
+@pytest.mark.breadth
+def test_an_audit_in_sql_may_be_in_another_folder_in_the_driver_but_must_have_the_same_text(lake, client):
+    def asset(path, limit):
+        text = SqlText.parse(f"SELECT * FROM staged WHERE id > {limit}", path)
+        return stage(lake, "one", "src", audits=[Audit("small", violations=audit_function("one", text))])
+
+    land(lake, 1)
+    client.defs = lake.defs(asset("/driver/small.sql", 8))
+    with pytest.raises(IPSError, match="other code"):
+        lake.run(asset("/step/small.sql", 9))
+    lake.run(asset("/step/small.sql", 8))
+    assert ids(lake, "one") == [1]
+
+
+class StickyReader(dg.PipesMessageReader):
+    """Like the CloudWatch reader of dagster-aws, it goes on reading the first stream that it was told of."""
+
+    def __init__(self):
+        self.stream = None
+
+    @contextmanager
+    def read_messages(self, handler):
+        yield {}
+
+    def no_messages_debug_text(self):
+        return ""
+
+
+class StickyClient(dg.PipesClient):
+    def __init__(self):
+        self.reader, self.jobs = StickyReader(), 0
+
+    def run(self, *, context, extras=None):
+        self.jobs += 1
+        failure = messages.encode(None, messages.Failure("IPSError", f"job {self.jobs}"))
+        self.reader.stream = self.reader.stream or failure
+        context.log.critical(self.reader.stream)
+
+
+@pytest.mark.breadth
+def test_a_second_launch_does_not_read_the_messages_of_the_first(lake):
+    lake.manager = IPSIOManager(catalog=lake.catalog, driver=PipesDriver(StickyClient()))
+    land(lake, 1)
+    run = lake.run(stage(lake, "one", "src"), stage(lake, "two", "src"), raise_on_error=False)
+    assert sorted(text.split()[-1] for _, text in errors(run.result).values()) == ["1", "2"]
+
+
+@pytest.mark.breadth
+def test_a_run_that_is_terminated_without_a_signal_still_cancels_its_job(lake, tmp_path, monkeypatch):
+    class Waiting(dg.PipesClient):
+        def run(self, *, context, extras=None):
+            context.instance.report_run_canceling(context.run)
+            try:
+                time.sleep(60)
+            except dg.DagsterExecutionInterruptedError:
+                canceled.append(True)
+                raise
+
+    canceled = []
+    monkeypatch.setattr(termination, "POLL_SECONDS", 0.05)
+    lake.instance, _ = as_on_dagster_plus(tmp_path)
+    lake.manager = IPSIOManager(catalog=lake.catalog, driver=PipesDriver(Waiting()))
+    land(lake, 1)
+    lake.run(stage(lake, "one", "src"), raise_on_error=False)
+    assert (canceled, lake.instance.get_runs()[0].status) == ([True], dg.DagsterRunStatus.CANCELED)
+
+
+@pytest.mark.breadth
+def test_a_later_stage_whose_catalog_is_down_fails_only_its_own_step(lake, client, tmp_path):
+    one, missing = stage(lake, "one", "src"), IcebergCatalog.local(tmp_path, name="gone", read_only=True)
+    sources = {"a": one, "b": lake.source("far", catalog=missing)}
+    two = lake.asset("two", Auto(), lambda a, b: a.union(b), sources)
+    assets = one, two, stage(lake, "three", two)
+    client.defs = lake.defs(*assets)
+    land(lake, 1)
+    run = lake.run(*assets, raise_on_error=False)
+    assert (list(errors(run.result)), client.launches, ids(lake, "one")) == (["two"], [["one"]], [1])
+
+
+@pytest.mark.breadth
+def test_a_section_that_is_named_like_a_secret_is_sent_if_it_only_names_variables():
+    named = {"credentials": {"user": {"env": "USER_NAME"}, "port": 1}, "tokens": [{"env": "FIRST"}]}
+    dropped = []
+    assert secrets.without([], {**named, "secrets": {"key": SECRET}}, dropped.append) == named
+    assert dropped == ["secrets"]
+
+
+@pytest.mark.breadth
+def test_a_driver_lingers_and_leaves_frozen_rows_to_a_backfill(lake, client):
+    def lands_a_late_row(rows):
+        if len(ids(lake, "src")) == 1:
+            lake.insert("src", "(2, DATE '2026-01-02'), (3, DATE '2026-01-03')")
+        return rows
+
+    live = stage(lake, "live", "src", unchecked(lands_a_late_row), linger_seconds=0.2)
+    kept = lake.asset("kept", Auto(), totals, {"rows": "src"}, frozen="day < current_date() - 1", **DAYS)
+    client.defs = lake.defs(live, kept)
+    land(lake, 1)
+    with clock_at("2026-01-04T12:00:00"):
+        lake.run(kept, partition_key="2026-01-03")
+        assert lake.run(live).modes == ["full", "incremental", "noop"] and ids(lake, "live") == [1, 2, 3]
+        lake.run(kept, partition_key="2026-01-03")
+        assert [total for _, total in lake.rows("kept")] == [1, 3]
+        lake.run(kept, partition_key="2026-01-02")
+    assert [total for _, total in lake.rows("kept")] == [3, 3]

@@ -332,6 +332,12 @@ def log_to_run(instance: dg.DagsterInstance, run: dg.DagsterRun, message: str, t
     instance.handle_new_event(entry)
 
 
-def fail_run(instance: dg.DagsterInstance, run: dg.DagsterRun, message: str) -> None:
-    """Mark a run as failed. Dagster's run monitoring does the same, but not for the default run launcher."""
-    instance.report_run_failed(run, message)
+def end_run(instance: dg.DagsterInstance, run: dg.DagsterRun, message: str) -> None:
+    """Mark a run as failed, or as canceled if it was being terminated.
+
+    Dagster's run monitoring does the same, but not for the default run launcher.
+    """
+    if run.status is dg.DagsterRunStatus.CANCELING:
+        instance.report_run_canceled(run, message)
+    else:
+        instance.report_run_failed(run, message)

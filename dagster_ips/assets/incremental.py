@@ -83,8 +83,9 @@ class Incremental:
         """The definition, with a digest of the config and resources that `bind` would fill in."""
         others = {name: given[name] for name in self.other_parameters}
         context, config = others.pop("context", None), others.pop("config", None)
-        if config is None and context is not None:
-            config = context.op_execution_context.op_config
+        if config is None and "context" in self.other_parameters:
+            # With no context, the op must have no config schema. Dagster gives such an op an empty config.
+            config = {} if context is None else context.op_execution_context.op_config
         secrets: list[object] = []
         digests = [code_digest(_without_secrets(each, secrets)) for each in (config, others)]
         # The code's digest is computed once in a process. An environment variable or a file that the function

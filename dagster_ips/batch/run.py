@@ -86,6 +86,19 @@ def run(
         yield from _linger(env, definition, function)
 
 
+def require_agreeing_sources(plan: Plan, partitions: Partitions | None) -> None:
+    """An ordinary batch may wait for its sources. A first run, a full refresh and a backfill fail instead."""
+    if (
+        plan.wait
+        and plan.wait.is_blocked
+        and (plan.cursor is None or plan.request.full_refresh or partitions)
+    ):
+        raise FallbackError(
+            f"{plan.definition.table}: no versions of its sources agree, so nothing was changed. It is "
+            f"{plan.wait.text}. Run those assets first, or give one of the sources align=False."
+        )
+
+
 def _has_rebuilt_every_row(plan: Plan) -> bool:
     return plan.mode is Mode.FULL and not (plan.definition.frozen and plan.has_stored_rows)
 
@@ -143,11 +156,7 @@ def _run_batch(
                 f"{definition.table}: snapshots {list(plan.stored.outside_writes)} changed its rows from "
                 "outside. They are left alone; `dagster-ips verify` shows how the table now differs.",
             )
-        if plan.wait and plan.wait.is_blocked and (plan.cursor is None or request.full_refresh or partitions):
-            raise FallbackError(
-                f"{definition.table}: no versions of its sources agree, so nothing was changed. It is "
-                f"{plan.wait.text}. Run those assets first, or give one of the sources align=False."
-            )
+        require_agreeing_sources(plan, partitions)
         if plan.mode is Mode.NOOP:
             pins.pin(env, definition, plan.sources)
             return Outcome.of_nothing(plan)

@@ -12,6 +12,7 @@ from typing import Any
 
 import dagster as dg
 
+from dagster_ips.assets.sql.functions import CODE_DIGEST
 from dagster_ips.batch.definition import Definition
 from dagster_ips.batch.environment import Environment
 from dagster_ips.iceberg.schema import digest
@@ -36,11 +37,22 @@ def _source_files(folder: Any) -> Iterator[bytes]:
             yield entry.read_bytes()
 
 
+def _code(definition: Definition) -> str:
+    """An audit in SQL counts by its text, as its function also holds the path of its file on this host."""
+    output = definition.output
+    audits = [
+        {**vars(audit), "violations": getattr(audit.violations, CODE_DIGEST, audit.violations)}
+        for audit in (output.audits if output else ())
+    ]
+    rest = replace(definition, config_digest=None, output=output and replace(output, audits=()))
+    return code_digest([rest, audits])
+
+
 def of_asset(env: Environment, definition: Definition, spec: dg.AssetSpec) -> dict[str, str]:
     """Digests and table UUIDs, by the words that an error uses for a difference."""
     read = (*definition.sources.values(), *definition.lookups.values())
     tables = [env.lake.find(definition.table), *(env.lake_for(each).find(each.table) for each in read)]
-    code, config = code_digest(replace(definition, config_digest=None)), definition.config_digest or ""
+    code, config = _code(definition), definition.config_digest or ""
     return {
         "other code, or other versions of the libraries that the function uses": code,
         "other config, resources, environment variables or files for the function": config,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import logging
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -13,11 +14,13 @@ import dagster as dg
 from dagster_ips.assets import dagster_internals
 from dagster_ips.assets.incremental import incremental_assets
 from dagster_ips.assets.task import AuditReport, BatchReport, Report, Task
+from dagster_ips.assets.termination import interrupting_once_ended
 from dagster_ips.batch.decide.decision import Mode
 from dagster_ips.batch.definition import Definition
 from dagster_ips.batch.environment import Environment
 from dagster_ips.batch.outcome import Outcome
 from dagster_ips.batch.pins import pin_cursor
+from dagster_ips.batch.run import require_agreeing_sources
 from dagster_ips.batch.state import quarantine
 from dagster_ips.errors import DefinitionError, FallbackError, IPSError
 from dagster_ips.pipes import identity, messages
@@ -79,11 +82,11 @@ class PipesDriver:
         if work is None or context.retry_number:
             ((_, incremental),) = incremental_assets([asset]).values()
             work = StepWork(asset, incremental.io_manager_key, definition, task)
-            ended.pop(asset.op.name, None)
+            ended[asset.op.name] = work  # Even if this step raises, no later step may take it along.
             launched = [work, *followers(context, work, ended)] if _needs_spark(env, work) else []
             if launched:
                 self._launch(context, env, launched)
-            ended |= {each.asset.op.name: each for each in (work, *launched) if each.has_ended}
+            ended |= {each.asset.op.name: each for each in launched if each.has_ended}
         yield from work.reports
         if work.error:
             raise work.error
@@ -91,8 +94,14 @@ class PipesDriver:
     def _launch(self, context: dg.AssetExecutionContext, env: Environment, works: Sequence[StepWork]) -> None:
         """A follower that the driver did not finish is left to its own step, which launches again."""
         first, table = works[0], works[0].definition.table
+        stages = {first.definition.owner: first.stage(context, env)}
+        for work in works[1:]:
+            with suppress(Exception):  # Its own step reports the error, such as a catalog that is down.
+                if stages.keys() >= set(work.after):
+                    stages[work.definition.owner] = work.stage(context, env)
+        works = [work for work in works if work.definition.owner in stages]
         order = Order(
-            stages=[work.stage(context, env) for work in works],
+            stages=list(stages.values()),
             icdc_namespace=env.icdc_namespace,
             tuning=env.tuning_overrides,
             upkeep=env.does_upkeep,
@@ -104,7 +113,11 @@ class PipesDriver:
         receiver, cause = _Receiver(context, works), None
         context.log.addFilter(receiver)
         try:
-            with dg.build_resources({"client": self._client}, context.instance) as resources:
+            with (
+                dg.build_resources({"client": self._client}, context.instance) as resources,
+                _restoring_readers(resources.client),
+                interrupting_once_ended(context),
+            ):
                 resources.client.run(context=context, **arguments)
         except Exception as error:
             cause = error
@@ -126,11 +139,28 @@ def _copied(arguments: Any) -> Any:
     return [_copied(each) for each in arguments] if type(arguments) is list else arguments
 
 
+@contextmanager
+def _restoring_readers(client: dg.PipesClient) -> Iterator[None]:
+    """Make the client's message readers forget a launch when it ends.
+
+    The CloudWatch reader keeps its job's log stream, and would replay that job's messages in the next launch.
+    """
+    readers = [vars(each) for each in vars(client).values() if isinstance(each, dg.PipesMessageReader)]
+    before = _copied(readers)
+    try:
+        yield
+    finally:
+        for attributes, saved in zip(readers, before, strict=True):
+            attributes.update(saved)
+
+
 def _needs_spark(env: Environment, work: StepWork) -> bool:
     """Plan the work. If metadata alone settles it, end it here."""
     if work.task.only_audits is not None:
         return True
-    plan = env.plan(*work.task.arguments(work.definition, work.spec))
+    definition, request, backfill = work.task.arguments(work.definition, work.spec)
+    plan = env.plan(definition, request, backfill)
+    require_agreeing_sources(plan, None if definition.ignores_deletes else backfill)
     # A session in this process has told the plan its time zone, which need not be the driver's.
     if plan.mode is Mode.REFUSED and not env.sessions.is_running:
         work.has_ended, work.error = True, FallbackError(plan.explanation)

@@ -30,9 +30,8 @@ def without(secrets: Sequence[str], config: Any, on_drop: Callable[[str], None])
         return config
     kept = {}
     for name, value in config.items():
-        is_variable = isinstance(value, Mapping) and set(value) == {"env"}
         texts = [each for each in (value if isinstance(value, list) else [value]) if isinstance(each, str)]
-        if is_variable or isinstance(value, int | float | None):
+        if not _has_text(value):
             kept[name] = value
         elif re.search(SECRET_NAMES, str(name)) or any(
             secret in text for text in texts for secret in secrets
@@ -41,3 +40,11 @@ def without(secrets: Sequence[str], config: Any, on_drop: Callable[[str], None])
         else:
             kept[name] = without(secrets, value, on_drop)
     return kept
+
+
+def _has_text(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        return set(value) != {"env"} and any(map(_has_text, value.values()))
+    return (
+        any(map(_has_text, value)) if isinstance(value, list) else not isinstance(value, int | float | None)
+    )

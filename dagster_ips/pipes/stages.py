@@ -76,7 +76,7 @@ def followers(
 ) -> Iterator[StepWork]:
     """The run's later steps that the driver can take on after `first`, upstream first.
 
-    `earlier` has the work of other steps that has ended, by step key.
+    `earlier` has the work of the steps that have started, and the work that a launch has ended, by step key.
     """
     is_shared = dagster_internals.is_in_process(context.job_def, context.run)
     if not is_shared or first.definition.linger_seconds:
@@ -84,7 +84,7 @@ def followers(
     assets = incremental_assets(dagster_internals.job_assets(context.job_def)).values()
     candidates = {asset.op.name: (asset, each) for asset, each in assets if _can_follow(asset, each, first)}
     dependencies = dagster_internals.step_dependencies(context)
-    succeeded = {step for step, work in earlier.items() if work.error is None}
+    succeeded = {step for step, work in earlier.items() if work.has_ended and work.error is None}
     launched = {first.asset.op.name: first.definition.owner}
     for step in TopologicalSorter(dict(sorted(dependencies.items()))).static_order():
         if step not in candidates or step in launched or step in earlier:

@@ -1,4 +1,4 @@
-"""Find the assets that are in a queued or started run, and fail the runs whose process has died."""
+"""Find the assets that are in a queued or started run, and end the runs whose process has died."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def busy_assets(
         if keys is None:
             keys = [spec.key for spec in dagster_internals.job_specs(job)] if job else []
         assets = {own[key].op.name: key for key in keys if key in own}
-        if job and assets and run.status is dg.DagsterRunStatus.STARTED:
+        if job and assets and run.status in (dg.DagsterRunStatus.STARTED, dg.DagsterRunStatus.CANCELING):
             steps = started_steps(instance, run.run_id)
             if (
                 heartbeat_timeout is not None
@@ -48,8 +48,8 @@ def busy_assets(
                     f"The run has sent no heartbeat for {heartbeat_timeout:.0f} s, so its process is "
                     "presumed dead."
                 )
-                dagster_internals.fail_run(instance, run, message)
-                context.log.warning(f"Marked run {run.run_id} as failed. {message}")
+                dagster_internals.end_run(instance, run, message)
+                context.log.warning(f"Ended run {run.run_id}. {message}")
                 continue
             if run_tags.is_from_sensor(run):
                 keys = [key for name, key in assets.items() if name not in steps or not steps[name].has_ended]

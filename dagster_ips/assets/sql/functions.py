@@ -109,7 +109,9 @@ def audit_function(table: str, text: SqlText) -> Callable[[DataFrame], DataFrame
     _require_first_keyword(text, _READS)
     if not text.mentions(STAGED):
         raise DefinitionError(f"{text.origin}: the SQL never reads the audited rows. Select from {STAGED}.")
-    return lambda rows: run_sql(table, text, {STAGED: rows})
+    function = lambda rows: run_sql(table, text, {STAGED: rows})  # noqa: E731  A check shows a function's name.
+    setattr(function, CODE_DIGEST, f"SQL:{text.version}")
+    return function
 
 
 def _require_first_keyword(text: SqlText, allowed: Sequence[str]) -> None:
