@@ -172,6 +172,17 @@ def test_a_recreated_source_is_still_shared(pipeline):
     assert pipeline.run("b", "m") == 2
 
 
+@pytest.mark.breadth
+def test_an_input_whose_cursor_was_forgotten_is_still_ahead(pipeline):
+    diamond(pipeline)
+    pipeline.commit()
+    pipeline.run("b")
+    ips.reset(pipeline.lake.defs(pipeline.assets["b"]), forget=True)
+    assert pipeline.run("m") == 0
+    pipeline.run("a", "b", "m")
+    assert pipeline.counts == [1, 2]
+
+
 def test_a_first_run_is_refused_until_some_versions_agree(pipeline):
     pipeline.add("a", "src")
     pipeline.add("b", "src")

@@ -11,6 +11,7 @@ from dagster_ips.errors import DefinitionError, FallbackError, IPSError, Strateg
 from dagster_ips.testing import clock_at
 from tests.derived import sql_function, unchecked
 from tests.lake import AS_BY_SENSOR, MERGE_ON_READ
+from tests.test_components import incremental, load, project
 from tests.without_java import examples
 
 FROZEN = "day < current_date() - 5"
@@ -274,3 +275,69 @@ def test_a_condition_that_cannot_work_is_refused_before_anything_is_written(lake
     assert lake.access.find(lake.name("out")) is None
     with pytest.raises(DefinitionError, match="Give a SQL condition"):
         mart(lake, frozen=True)
+
+
+@pytest.mark.breadth
+@pytest.mark.parametrize("properties", [{}, MERGE_ON_READ])
+def test_late_rows_do_not_hide_a_delete_in_the_same_batch(lake, properties):
+    source(lake, partition_by=None, properties=properties)
+    asset = mart(lake, **DAYS)
+    run(lake, asset)
+    lake.sql("DELETE FROM @src WHERE v = 2")
+    insert(lake, (1, 3, 100))
+    assert run(lake, asset)["late_rows"] == 1
+    with pytest.raises(FallbackError, match="erase history"):
+        lake.run(asset, partition_key="2026-01-01")
+    assert totals(lake)[1] == 3
+
+
+@pytest.mark.breadth
+def test_retention_is_no_correction_behind_an_upstream_total(lake):
+    source(lake)
+    sums = lake.asset("sums", ips.Auto(), sql_function(DAILY, ["src"]), {"src": "src"})
+    asset = lake.asset("out", ips.Auto(), lambda sums: sums, {"sums": sums}, frozen=FROZEN, **DAYS)
+    for change in (None, "DELETE FROM @src WHERE v = 2", "UPDATE @src SET v = 5 WHERE v = 4"):
+        if change:
+            lake.sql(change)
+        lake.run(sums)
+        run(lake, asset)
+    with pytest.raises(FallbackError, match="erase history"):
+        lake.run(asset, partition_key="2026-01-01")
+    lake.run(asset, partition_key="2026-01-02")
+    assert (totals(lake)[1], totals(lake)[2]) == (3, 13)
+
+
+@pytest.mark.breadth
+def test_a_reset_past_a_delete_does_not_open_history_to_a_backfill(lake):
+    source(lake)
+    asset = mart(lake, **DAYS)
+    run(lake, asset)
+    lake.sql("DELETE FROM @src WHERE v = 2")
+    ips.reset(lake.defs(asset), to="latest")
+    with pytest.raises(FallbackError, match="erase history"):
+        lake.run(asset, partition_key="2026-01-01")
+    assert totals(lake)[1] == 3
+
+
+@pytest.mark.breadth
+def test_a_backfill_that_rebuilds_the_state_leaves_other_frozen_partitions_alone(lake):
+    source(lake)
+    asset = mart(lake, "SELECT day, avg(v) AS mean FROM {src} GROUP BY day", **DAYS)
+    run(lake, asset)
+    insert(lake, (2, 1, 18), (4, 1, 100))
+    run(lake, asset)
+    with lake.setting("spark.sql.mapKeyDedupPolicy", "LAST_WIN"):
+        assert "state tables were computed" in lake.run(asset, partition_key="2026-01-04")["reason"]
+    assert totals(lake) == {1: 1.5, 2: 6, 4: 58, 7: 32, 9: 64}
+
+
+@pytest.mark.breadth
+def test_frozen_in_yaml_outlives_retention(lake):
+    source(lake)
+    attributes = {"sources": {"src": "n.src"}, "query": DAILY.format(src="src"), "strategy": {"type": "Auto"}}
+    text = project({**attributes, "frozen": FROZEN}, namespace=lake.namespace, tables=["src"])
+    assets = incremental(load({"defs.yaml": text}))
+    lake.run(*assets)
+    lake.sql("DELETE FROM @src WHERE day < '2026-01-03' OR v = 32")
+    assert lake.run(*assets)["mode"] == "incremental"
+    assert totals(lake) == {1: 3, 2: 12, 4: 16, 9: 64}

@@ -18,6 +18,7 @@ from dagster_ips.batch.capture.reading import SourceInput
 from dagster_ips.batch.compile.query_reader import QueryReader
 from dagster_ips.batch.decide.decision import DISCARD_HISTORY_TAG, Mode, Plan
 from dagster_ips.batch.frozen import retention
+from dagster_ips.batch.frozen.losses import gains_and_losses
 from dagster_ips.batch.frozen.periods import PeriodChange, by_period, periods_of
 from dagster_ips.batch.frozen.region import Region, at_instant, columns_in, describe
 from dagster_ips.batch.frozen.retention import Reach
@@ -182,12 +183,19 @@ class Freeze:
             )
 
     def _backfilled(self, edit: Edit, columns: T.StructType, region: Region) -> Protected:
-        changes, lost = self._changes(edit, columns, region, region.frozen), self._lost_so_far(region)
+        partitions, output = self._plan.backfill, self._plan.definition.output
+        assert partitions and output
+        chosen = partitions.condition(self._no_rows(columns), f"({output.partition_expr})")
+        # The edit also reaches other partitions if a key has moved, or if the state tables were rebuilt.
+        others = sql.all_of([region.frozen, f"NOT coalesce({chosen}, false)"])
+        changes = self._changes(edit, columns, region, sql.all_of([region.frozen, chosen]))
+        kept, lost = replace(region, frozen=f"({others})", is_prefix=False), self._lost_so_far(region)
         self._require_history(
             changes, lost, region, "the backfill", "Backfill only partitions that they hold in full"
         )
         applied = periods_of(changes)
         late = [span for span in self._late_so_far(region) if not applied.overlaps(ChangeRange((span,)))]
+        edit = self._live_part(edit, columns, kept, may_be_empty=True)
         return Protected(edit, self._record(region, lost, late))
 
     def _require_safe_thaw(self, edit: Edit, columns: T.StructType, thawed: str) -> None:
@@ -327,9 +335,7 @@ class Freeze:
             if source.is_full:
                 source = SourceInput(source.reader, replace(span, from_snapshot=span.position.snapshot))
                 source = self._without_frozen_files(source)
-            gained, lost = retention.gains_and_losses(
-                source, Reach.of(self.queries.now, span.name, region), region
-            )
+            gained, lost = gains_and_losses(source, Reach.of(self.queries.now, span.name, region), region)
             gains, losses = gains | gained, losses | lost
         return gains, losses
 

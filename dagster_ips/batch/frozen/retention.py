@@ -2,31 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
-from itertools import pairwise
 from typing import Any
 
 from pyspark.sql import SparkSession
 
 from dagster_ips.batch.capture.reading import SourceInput
-from dagster_ips.batch.decide.pending import SourceSpan, former_heads
-from dagster_ips.batch.frozen.periods import by_period, periods_of
 from dagster_ips.batch.frozen.region import Region
 from dagster_ips.engine.grains import widened
-from dagster_ips.iceberg import history, schema
+from dagster_ips.iceberg import schema
 from dagster_ips.iceberg.bounds import INTEGERS, file_range
 from dagster_ips.iceberg.capture import FileSet
 from dagster_ips.iceberg.extent import stored_ranges
 from dagster_ips.iceberg.manifests import Entry
-from dagster_ips.iceberg.ranges import UNBOUNDED, ChangeRange, union
+from dagster_ips.iceberg.ranges import ChangeRange, union
 from dagster_ips.iceberg.schema import Field
 from dagster_ips.query.plan.lineage import scanned_columns
 from dagster_ips.query.read.operators import Grouped, Scan
 from dagster_ips.query.read.parsing import ParsedQuery
 from dagster_ips.reasons import NotIncremental
 from dagster_ips.spark import sql
-from dagster_ips.spark.delta import differing
 from dagster_ips.spark.pruning import ColumnExpression
 
 
@@ -147,27 +143,3 @@ def _evaluated(
     rows = ", ".join(f"({i}, {sql.literal(value, type_name)})" for i, value in enumerate(given))
     found = spark.sql(f"SELECT _ips_i, {expression} FROM VALUES {rows} AS t(_ips_i, {sql.quote(column)})")
     return {given[i]: result for i, result in found.collect()}
-
-
-def gains_and_losses(
-    source: SourceInput, reach: Reach | None, region: Region
-) -> tuple[ChangeRange, ChangeRange]:
-    """The periods that the change may add rows to, and those in which the source now has fewer rows."""
-    if not source.changed_size:
-        return ChangeRange(), ChangeRange()
-    if reach is None:
-        return UNBOUNDED, UNBOUNDED if _has_shrunk(source.span) else ChangeRange()
-    changes = by_period(differing(source.changed_rows.raw.consolidated()), region.period(reach.column.sql))
-    gains, losses = (each for each in changes if each.added), (each for each in changes if each.shrinks)
-    return reach.affected(periods_of(gains)), reach.affected(periods_of(losses))
-
-
-def _has_shrunk(span: SourceSpan) -> bool:
-    """Whether one of the commits may have left the table with fewer rows."""
-    steps = history.between(span.table, span.from_snapshot, span.to_snapshot)
-    if steps is None or not any(map(history.removes_rows, steps)):
-        return steps is None
-    heads = former_heads(span.table, is_main=span.definition.branch == "main")
-    versions: Sequence[int | None] = [span.from_snapshot, *(step.id for step in steps if step.id in heads)]
-    counts = [0 if at is None else span.table.row_count(at) for at in versions]
-    return any(before is None or after is None or after < before for before, after in pairwise(counts))

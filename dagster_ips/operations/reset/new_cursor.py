@@ -21,6 +21,7 @@ from dagster_ips.batch.decide.pending import (
 )
 from dagster_ips.batch.definition import Definition
 from dagster_ips.batch.environment import Environment
+from dagster_ips.batch.frozen.losses import after_reset
 from dagster_ips.batch.state import state_tables
 from dagster_ips.batch.write.publishing import advance_cursor
 from dagster_ips.engine.strategies.apply_changes import ApplyChanges
@@ -57,6 +58,7 @@ def plan_forget(env: Environment, definition: Definition) -> CursorChange:
         base=target.head,
         sources={},
         definition=Fingerprint(),
+        origins=stored.origins if stored else None,  # The rows still reflect them.
         keeps_history=_work(definition, target, stored, sources).refresh_loses_history or None,
         last_rewrite=stored.last_rewrite if stored else None,
         clock=stored.clock if stored else None,
@@ -113,7 +115,7 @@ def plan_move(env: Environment, definition: Definition, to: Mapping[str, Point])
         keeps_history=keeps_history if definition.is_partial else None,
         last_rewrite=stored.last_rewrite if stored else None,
         clock=stored.clock if stored else None,
-        frozen=stored.frozen if stored else None,
+        frozen=after_reset(stored.frozen, sources) if stored and stored.frozen else None,
         is_asset=definition.is_asset,
         previous_owners=tuple(definition.owners[1:]),
     )

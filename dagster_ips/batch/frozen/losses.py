@@ -1,0 +1,112 @@
+"""Tell the periods in which a source has lost rows from those in which rows were only corrected."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import pairwise
+
+from dagster_ips.batch.capture.reading import SourceInput
+from dagster_ips.batch.decide import clock
+from dagster_ips.batch.decide.origins import origins_of
+from dagster_ips.batch.decide.pending import SourceSpan, former_heads
+from dagster_ips.batch.environment import Environment
+from dagster_ips.batch.frozen.periods import PeriodChange, by_period, periods_of
+from dagster_ips.batch.frozen.region import Region
+from dagster_ips.batch.frozen.retention import Reach, without_frozen_files
+from dagster_ips.errors import IPSError
+from dagster_ips.iceberg import history
+from dagster_ips.iceberg.cursor import Frozen, Origin
+from dagster_ips.iceberg.ranges import MICROS_PER_DAY, MICROS_PER_HOUR, UNBOUNDED, ChangeRange
+from dagster_ips.iceberg.table import MAIN, TableState
+from dagster_ips.spark.delta import differing
+
+_MAX_COMMITS_READ = 10
+
+
+def gains_and_losses(
+    source: SourceInput, reach: Reach | None, region: Region
+) -> tuple[ChangeRange, ChangeRange]:
+    """The periods that the change may add rows to, and those in which the source may have lost rows."""
+    if not source.changed_size:
+        return ChangeRange(), ChangeRange()
+    span = source.span
+    commits = _shrinking_commits(span.table, span.definition.branch, span.from_snapshot, span.to_snapshot)
+    if reach is None:
+        return UNBOUNDED, UNBOUNDED if commits != [] or _has_upstream_shrunk(source) else ChangeRange()
+    changes = _changes(source, reach, region)
+    lost = [each for each in changes if each.shrinks]
+    # These may be corrections. But a late row can hide a delete, and a total loses source rows by an update.
+    if replaced := [each for each in changes if each.removed and not each.shrinks]:
+        if commits is not None and len(commits) <= _MAX_COMMITS_READ and not _has_upstream_shrunk(source):
+            deleted = _deleted_by(commits, source, reach, region)
+            replaced = [each for each in replaced if each.overlaps(deleted)]
+        lost += replaced
+    gains = periods_of(each for each in changes if each.added)
+    return reach.affected(gains), reach.affected(periods_of(lost))
+
+
+def after_reset(recorded: Frozen, sources: Sequence[SourceSpan]) -> Frozen:
+    """If the cursor skips commits that may have removed rows, any period up to now may have lost some."""
+    if all(
+        s.position and not s.lost_position and history.keeps_all_rows(s.table, s.position.snapshot, s.goal)
+        for s in sources
+    ):
+        return recorded
+    sizes = {"date": MICROS_PER_DAY, "timestamp": MICROS_PER_HOUR, "timestamptz": MICROS_PER_HOUR}
+    last = clock.now() // size if (size := sizes.get(recorded.column_type)) else None
+    return recorded.model_copy(update={"lost": ChangeRange((*recorded.lost, (None, last))).intervals})
+
+
+def _changes(source: SourceInput, reach: Reach, region: Region) -> list[PeriodChange]:
+    return by_period(differing(source.changed_rows.raw.consolidated()), region.period(reach.column.sql))
+
+
+def _deleted_by(
+    commits: Sequence[tuple[int | None, int]], source: SourceInput, reach: Reach, region: Region
+) -> ChangeRange:
+    """The periods that one of these commits, taken by itself, left with fewer rows."""
+    deleted = ChangeRange()
+    for before, after in commits:
+        span = replace(source.span, from_snapshot=before, to_snapshot=after)
+        commit = SourceInput(source.reader, span, manifests=source.manifests)
+        commit, unread = without_frozen_files(commit, reach, region)
+        changes = _changes(commit, reach, region) if commit.changed_size else ()
+        deleted |= unread | periods_of(each for each in changes if each.shrinks)
+    return deleted
+
+
+def _shrinking_commits(
+    table: TableState, branch: str, start: int | None, end: int | None
+) -> list[tuple[int | None, int]] | None:
+    """The snapshots before and after each commit that may have left fewer rows. `None` across a gap."""
+    steps = history.between(table, start, end)
+    if steps is None or not any(map(history.removes_rows, steps)):
+        return None if steps is None else []
+    heads = former_heads(table, is_main=branch == MAIN)
+    ends = [step.id for step in steps if step.id in heads or step.id == end]
+    counts = [0 if at is None else table.row_count(at) for at in (start, *ends)]
+    return [
+        (before, after)
+        for before, after, (old, new) in zip([start, *ends], ends, pairwise(counts), strict=False)
+        if (old is None or new is None or new < old) and not history.keeps_all_rows(table, before, after)
+    ]
+
+
+def _has_upstream_shrunk(source: SourceInput) -> bool:
+    """Whether the source is an asset's target, and a table that it comes from may have lost rows."""
+    span = source.span
+    old, new = (
+        origins_of(span.table, span.definition.branch, at) for at in (span.from_snapshot, span.to_snapshot)
+    )
+    moves = {(old[key], each) for key, each in new.items() if key in old and each.uuid != span.table.uuid}
+    return any(a.snapshot != b.snapshot and _may_have_shrunk(source.reader.env, a, b) for a, b in moves)
+
+
+def _may_have_shrunk(env: Environment, old: Origin, new: Origin) -> bool:
+    catalog, _, name = new.table.partition(".")
+    with suppress(IPSError):
+        if (lake := env.catalogs.lakes.get(catalog)) and (table := lake.find(name)):
+            return _shrinking_commits(table, new.branch, old.snapshot, new.snapshot) != []
+    return True
