@@ -9,6 +9,7 @@ import pytest
 from pyspark.sql import functions as F
 
 import dagster_ips as ips
+from dagster_ips.batch.compile.next_clock import clock_from_plan_text
 from dagster_ips.batch.compile.query_reader import QueryReader
 from dagster_ips.iceberg import cursor
 from dagster_ips.testing import clock_at
@@ -111,6 +112,11 @@ USES = {
         "SELECT n, count(v) AS plays FROM (SELECT n, current_date() - n AS since FROM VALUES (1), (7) t(n)) "
         "LEFT JOIN {src} ON day >= since GROUP BY n"
     ),
+    "listed dates": (
+        "SELECT n, count(v) AS plays FROM VALUES (1, current_date()), (7, current_date() - 7) t(n, since) "
+        "LEFT JOIN {src} ON day >= since GROUP BY n"
+    ),
+    "listed date": "SELECT v FROM {src} WHERE day IN (SELECT d FROM VALUES (current_date() - 1) t(d))",
     "date spine": (
         "SELECT day, v FROM (SELECT explode(sequence(DATE '2026-01-05', current_date())) AS day) "
         "LEFT JOIN {src} USING (day)"
@@ -256,3 +262,30 @@ def test_a_query_that_is_always_rebuilt_is_not_left_behind(lake, hiding):
         assert ips.status(lake.defs(asset))[0].state == "behind"
         assert lake.run(asset)["mode"] == "full"
     assert hiding == "session" or [row[-1] for row in lake.rows("out")] == [12]
+
+
+@pytest.mark.breadth
+def test_a_window_from_release_0_2_catches_up_with_no_commit(lake):
+    source(lake)
+    window = Clocked(lake, "SELECT v FROM {src} WHERE day <= current_date()")
+    with mock.patch.multiple(QueryReader, _query_clock=None, settings=None):
+        lake.run(window.asset)
+    assert window.state("2026-01-03") == "behind"
+    window.run("2026-01-03 00:00", "full")
+    assert window.state("2026-01-03") == "up to date"
+
+
+@pytest.mark.breadth
+@pytest.mark.parametrize(
+    ("query", "moves"),
+    [
+        ("SELECT datediff(now(), timestamp(id)) AS age FROM range(1)", True),
+        ("SELECT id FROM (SELECT *, now() AS t FROM range(1)) WHERE timestamp(id) < t", True),
+        ("SELECT t - timestamp(id) AS age FROM (SELECT *, now() AS t FROM range(1))", True),
+        (f"SELECT {', '.join(f'id AS c{i}' for i in range(40))}, current_date() AS d FROM range(1)", True),
+        ("SELECT t AS at, id FROM (SELECT *, now() AS t FROM range(1)) WHERE id > 0", False),
+        ("SELECT id, current_timestamp(), localtimestamp() AS t FROM range(1)", False),
+    ],
+)
+def test_a_plans_text_shows_any_use_of_the_clock_but_a_bare_load_time(spark, query, moves):
+    assert (clock_from_plan_text(spark.sql(query), 0) is not None) == moves

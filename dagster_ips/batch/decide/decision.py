@@ -162,6 +162,8 @@ def _choose(work: PendingWork, time_zone: str | None) -> tuple[Mode, Reason]:
         return Mode.INCREMENTAL, Reason(Cause.NEW_FROZEN, "the condition for frozen rows changed")
     if work.stored.owner != definition.owner:
         return Mode.INCREMENTAL, Reason(Cause.NEW_KEY, f"the cursor is carried over from {work.stored.owner}")
+    if work.may_hide_clock:
+        return Mode.INCREMENTAL, Reason(Cause.CLOCK, "the cursor does not say if the query uses the clock")
     if work.is_clock_due:
         return Mode.INCREMENTAL, Reason(Cause.CLOCK, "a value that the query takes from the clock has moved")
     if work.wait:

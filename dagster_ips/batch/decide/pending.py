@@ -10,6 +10,7 @@ from dagster_ips.batch.decide import clock, meeting
 from dagster_ips.batch.decide.alignment import Wait, align
 from dagster_ips.batch.decide.origins import combined, origins_of
 from dagster_ips.batch.definition import Definition, SourceDefinition
+from dagster_ips.engine.strategies.auto import Auto
 from dagster_ips.errors import CursorError, DefinitionError, IPSError
 from dagster_ips.iceberg import cursor as cursors, history, schema
 from dagster_ips.iceberg.cursor import Clock, Cursor, CursorLookup, Frozen, Layout, Origin, Position
@@ -119,8 +120,16 @@ class PendingWork:
         return self.stored.cursor.clock if self.stored.cursor else None
 
     @property
+    def may_hide_clock(self) -> bool:
+        """Release 0.2.0 recorded no settings and no clock, and rebuilt a query that follows the clock."""
+        query, definition = self.query, self.definition
+        was_rebuilt = bool(query and query.engine and query.settings is None and query.shape is None)
+        return was_rebuilt and isinstance(definition.strategy, Auto) and not definition.is_partial
+
+    @property
     def has_clock_moved(self) -> bool:
-        return self.cursor is not None and clock.has_moved(self.cursor.clock, self.clock)
+        is_known = self.cursor is not None and clock.has_moved(self.cursor.clock, self.clock)
+        return is_known or self.may_hide_clock
 
     @property
     def is_clock_due(self) -> bool:

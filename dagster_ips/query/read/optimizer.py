@@ -78,6 +78,7 @@ def optimize(catalyst: Catalyst, rows: DataFrame) -> Java:
         # The session's time zone is part of the asset's fingerprint, so it is as good as a constant.
         zone = catalyst.literal(catalyst.spark.conf.get("spark.sql.session.timeZone"))
         replacements = {**stand_ins, catalyst.expression_class("CurrentTimeZone")(): zone}
+        plan = _with_inline_tables_as_unions(catalyst, plan)
         plan = plan.transformAllExpressionsWithSubqueries(catalyst.rule(replacements))
         if catalyst.contains(plan, "CURRENT_LIKE"):
             raise NotIncremental("it reads a property of the session, such as current_user()")
@@ -94,6 +95,23 @@ def apply_rule(catalyst: Catalyst, name: str, plan: Java) -> Java:
     excluded = [rule.strip() for rule in (catalyst.spark.conf.get(EXCLUDED_RULES) or "").split(",")]
     is_excluded_by_session = excluded.count(f"{_OPTIMIZER}.{name}") > _EXCLUDED_RULES.count(name)
     return plan if is_excluded_by_session else catalyst.java_class(f"{_OPTIMIZER}.{name}").apply(plan)
+
+
+def _with_inline_tables_as_unions(catalyst: Catalyst, plan: Java) -> Java:
+    """Spark's optimizer would evaluate a `VALUES` list that reads the clock. It leaves a `SELECT` alone."""
+    unions, new = {}, catalyst.plan_class
+    for table in catalyst.find_plans(plan, "LeafNode"):
+        if table.nodeName() == "ResolvedInlineTable":
+            columns = items(table.output())
+            rows: list[Java] = []
+            for row in items(table.rows()):
+                named = [  # A union has the column ids of its first input.
+                    catalyst.alias(value, column.name(), None if rows else column.exprId())
+                    for value, column in zip(items(row), columns, strict=True)
+                ]
+                rows.append(catalyst.project(named, new("OneRowRelation")()))
+            unions[table] = new("Union")(catalyst.seq(rows), False, False) if rows[1:] else rows[0]
+    return plan.transformUpWithSubqueries(catalyst.rule(unions)) if unions else plan
 
 
 def _with_field_names_of(catalyst: Catalyst, rows: DataFrame, plan: Java) -> Java:
