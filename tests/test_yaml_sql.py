@@ -18,6 +18,7 @@ PLACES = {
     "expect": f"{SOURCES}\n{QUERY}\naudits:\n  - name: a\n    expect: @",
     "violations": f"{SOURCES}\n{QUERY}\naudits:\n  - name: a\n    violations: @",
     "partition_expr": f"{SOURCES}\n{QUERY}\npartition_expr: @",
+    "frozen": f"{SOURCES}\n{QUERY}\nfrozen: @",
     "columns": f"{QUERY}\nsources:\n  plays:\n    table: n.plays\n    columns:\n      day: @",
     "delete_when": f"{SOURCES}\n{QUERY}\n{FEED}  delete_when: @",
     "truncate_when": f"{SOURCES}\n{QUERY}\n{FEED}  truncate_when: @",

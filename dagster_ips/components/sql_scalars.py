@@ -13,7 +13,7 @@ from dagster_ips.errors import DefinitionError
 USE_A_BLOCK = "Put the SQL on lines of its own under `|`, which YAML leaves as they are"
 
 _SQL_ATTRIBUTES = re.compile(
-    r"query|partition_expr|partition_by|audits\.(expect|violations)|sources\..+\.columns\..+"
+    r"query|frozen|partition_expr|partition_by|audits\.(expect|violations)|sources\..+\.columns\..+"
     r"|strategy\.(delete_when|truncate_when|unchanged\..+)"
 )
 _TAGS_AND_ANCHORS = re.compile(r"(?:[!&]\S*\s+(?:#.*\s+)*)*")
