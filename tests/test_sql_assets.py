@@ -70,18 +70,18 @@ def test_a_view_among_the_lookups_triggers_nothing(lake):
 
 
 def test_explain_and_status_summarize_a_project_that_has_never_run(lake):
-    def step(table, query, upstream, **options):
-        return ips.sql_asset(lake.name(table), query, sources={"up": upstream}, **options)
+    def step(table, query, upstream):
+        return ips.sql_asset(lake.name(table), query, sources={"up": upstream})
 
     append(lake, "plays", id=[1], n=[2])
     nested = "SELECT id, tinyint(n) AS n, map('k', array(struct(n))) AS m FROM up"
-    a = step("a", nested, lake.source("plays"), partition_by=["id"])
+    a = step("a", nested, lake.source("plays"))
     b = step("b", "SELECT id, max(m['k'][0].n + n) AS n FROM up GROUP BY id", a)
     c = step("c", "SELECT n FROM up WHERE rand() < 0.5", b)
     d = step("d", "SELECT nothing FROM up", c)
     defs = lake.defs(a, b, c, d, step("e", "SELECT * FROM up", d))
     results = ips.explain(defs)
-    assert f"{lake.name('a')} by id: skips files, as it is partitioned" in results[1].text
+    assert f"{lake.name('a')} by id: skips files" in results[1].text
     assert re.search(r"\.d, which does not exist yet.*`nothing`", results[4].text)
     lines = shown(display.show_explanations, results)
     assert [line.split()[1] for line in lines[:5]] == ["incremental", "incremental", "full", "error", "error"]

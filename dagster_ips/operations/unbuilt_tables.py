@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any, cast
 
@@ -14,19 +14,17 @@ from dagster_ips.batch.capture.reading import TableReader
 from dagster_ips.batch.definition import Definition, SourceDefinition
 from dagster_ips.batch.environment import Environment
 from dagster_ips.errors import IPSError
-from dagster_ips.iceberg import schema
 from dagster_ips.iceberg.icdc import ICDCTable
 from dagster_ips.iceberg.table import TableState
 from dagster_ips.operations.project import Asset, Project
 from dagster_ips.operations.run_context import as_in_a_run
 from dagster_ips.query.calls import require_frame
-from dagster_ips.spark.partition_spec import PartitionField
 from dagster_ips.spark.schema_change import output_fields
 from dagster_ips.spark.types import iceberg_type, spark_schema
 
 
 class UnbuiltTable(TableState):
-    """The columns and partitioning that an asset's first run would give its target. No catalog has it."""
+    """The columns that an asset's first run would give its target. No catalog has it."""
 
 
 class SchemaReader(TableReader):
@@ -91,7 +89,6 @@ def _target(
     env: Environment, asset: Asset, tables: Mapping[str, TableState], given: Mapping[str, Any]
 ) -> UnbuiltTable:
     definition, name = asset.definition, asset.definition.table
-    assert definition.output
     with env.translating_errors(name), SchemaReader(env, definition.owner, name) as reader:
         empty = {each: reader.snapshot(table, None) for each, table in tables.items()}
         arguments = {
@@ -100,8 +97,7 @@ def _target(
         output = require_frame(name, asset.incremental.bind(given)(arguments))
         columns = definition.strategy.with_own_columns(name, output).schema
     output_fields(name, columns)  # Raises for what Iceberg cannot store.
-    stored = {"schema-id": 0, **_json_type(columns, itertools.count(1))}
-    metadata = {"schema": stored, "partition-spec": _spec(name, stored, definition.output.partition_by)}
+    metadata = {"schema": _json_type(columns, itertools.count(1))}
     return UnbuiltTable(name, "", metadata, cast(Any, None), catalog=env.lake.name)
 
 
@@ -122,12 +118,3 @@ def _json_type(spark_type: T.DataType, ids: Iterator[int]) -> Any:
     if isinstance(spark_type, T.MapType):
         return {"type": "map", **part("key", spark_type.keyType), **part("value", spark_type.valueType)}
     return iceberg_type(spark_type)
-
-
-def _spec(table: str, stored: Mapping[str, Any], partition_by: Sequence[str]) -> list[dict[str, Any]]:
-    fields, parts = schema.flatten(stored), (PartitionField.parse(table, text) for text in partition_by)
-    return [
-        {"source-id": fields[path].id, "transform": part.transform}
-        for part in parts
-        if (path := schema.find(fields, part.column))
-    ]
