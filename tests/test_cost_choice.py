@@ -49,7 +49,7 @@ def test_the_choice_follows_the_measurements_in_both_directions(lake):
     record_costs(lake, refresh_seconds=100.0)
     lake.insert("orders", NEW_ORDER)
     assert derived.run("incremental")["orders/rows_read"] == 1
-    assert len(Costs.of(lake.state("out")).corrections) == 2
+    assert len(Costs.of(lake.state("out")).corrections) == 1
 
     record_costs(lake, refresh_seconds=100.0, corrections=(50.0, 60.0))
     lake.insert("orders", NEW_ORDER)

@@ -7,6 +7,7 @@ import pytest
 import yaml
 
 from dagster_ips import IcebergCatalog, explain, verify
+from tests.derived import record_costs
 from tests.lake import Lake
 from tests.test_components import document, incremental, load
 from tests.without_java import examples
@@ -83,6 +84,7 @@ def test_a_corrected_play_leaves_quarantine(lake, form):
     lake.create("plays", "id int, seconds int")
     lake.insert("plays", "(1, 5), (2, -1), (3, -2), (NULL, 7)")
     lake.run(asset)
+    record_costs(lake, refresh_seconds=100.0, table="good_plays")
     lake.sql("UPDATE @plays SET seconds = 1 WHERE id = 2")
 
     assert lake.run(asset)["mode"] == "incremental"
@@ -132,6 +134,7 @@ def test_orders_of_another_team_are_joined_and_never_written(lake, form, tmp_pat
     lake.create("rates", "day int, rate int")
     lake.insert("rates", "(1, 2)")
     lake.run(*assets)
+    record_costs(lake, refresh_seconds=100.0, table="orders_in_euros")
     theirs.insert("orders", "(2, 1, 20)")
     before = theirs.state("orders").metadata_location
 

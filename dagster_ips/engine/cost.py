@@ -34,6 +34,8 @@ _JOBS_BY_METHOD = {
     Method.DECLARED: 6,
 }
 _JOBS_FOR_JOIN, _JOBS_FOR_GROUPS = 2, 5
+_COLUMNS_THAT_DOUBLE_A_JOB = 1000
+"""Summed over a stage's operators. Spark plans and compiles each column of each operator for each job."""
 
 
 def refresh_seconds(costs: Costs, plan: DerivedPlan, rows: int, cores: int, *, has_udf: bool) -> float:
@@ -56,17 +58,18 @@ def refresh_seconds(costs: Costs, plan: DerivedPlan, rows: int, cores: int, *, h
     return _UNKNOWN_SECONDS if has_udf else from_rows(jobs, rows)
 
 
-def incremental_jobs(plan: DerivedPlan, changed: Collection[str]) -> int:
-    """About how many Spark jobs the plan's stages run when these sources change."""
-    jobs, tables = len(changed), set(changed)
+def incremental_jobs(plan: DerivedPlan, changed: Collection[str]) -> float:
+    """About how many Spark jobs the stages run when these sources change. A large plan's count as more."""
+    jobs, tables = float(len(changed)), set(changed)
     for stage in plan.stages:
         if stage.root.tables.isdisjoint(tables):
             continue
         tables.add(stage.name)
         reached = [node for node in stage.input.walk() if not node.tables.isdisjoint(tables)]
-        jobs += _JOBS_BY_METHOD[stage.method]
-        jobs += _JOBS_FOR_JOIN * sum(isinstance(node, Join) for node in reached)
-        jobs += _JOBS_FOR_GROUPS * sum(isinstance(node, Grouped) for node in reached)
+        own = _JOBS_BY_METHOD[stage.method]
+        own += _JOBS_FOR_JOIN * sum(isinstance(node, Join) for node in reached)
+        own += _JOBS_FOR_GROUPS * sum(isinstance(node, Grouped) for node in reached)
+        jobs += own * (1 + sum(len(node.output) for node in stage.root.walk()) / _COLUMNS_THAT_DOUBLE_A_JOB)
     return jobs
 
 
@@ -97,7 +100,7 @@ class Estimate:
     from_metadata: float = 0
     _from_rows: float = 0
 
-    def expect_jobs(self, jobs: int) -> None:
+    def expect_jobs(self, jobs: float) -> None:
         self.from_metadata += jobs * _JOB_SECONDS
 
     def expect_appends(self, rows: int) -> None:

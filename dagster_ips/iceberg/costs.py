@@ -5,6 +5,7 @@ A batch's cost is known only after its rows are written, which is too late for t
 
 from __future__ import annotations
 
+import math
 from contextlib import suppress
 
 from dagster_ips.iceberg.fingerprint import Stored
@@ -29,12 +30,19 @@ class Costs(Stored):
 
     refreshes: tuple[Cost, ...] = ()
     """The last two full refreshes, the latest last."""
-    corrections: tuple[float, ...] = (1.0,)
+    corrections: tuple[float, ...] = ()
     """For the last two incremental batches, the measured seconds divided by the estimated seconds."""
     refreshes_in_a_row: int = 0
     """How many of the latest batches found a full refresh cheaper."""
     advice: tuple[str, ...] = ()
     """What would have made the last incremental batch cheaper, with the largest saving first."""
+
+    @property
+    def correction(self) -> float:
+        """The factor for the next estimate. One slow batch may be down to the machine, so it counts half."""
+        if len(self.corrections) == 1:
+            return math.sqrt(self.corrections[0])
+        return min(self.corrections, default=1)
 
     @classmethod
     def of(cls, target: TableState | None) -> Costs:

@@ -97,7 +97,7 @@ class CostChoice:
             return
         if self._is_small:
             raise RefreshIsCheaper("the tables are small, so a full refresh is cheaper")
-        seconds, full = estimate.from_metadata * min(self._costs.corrections), estimate.refresh_seconds
+        seconds, full = estimate.from_metadata * self._costs.correction, estimate.refresh_seconds
         both = f"an incremental batch is estimated at {seconds:.1f} s, and a full refresh at {full:.1f} s"
         if lacks_state and seconds < _SHARE_WORTH_BUILDING_STATE * full:
             raise RefreshIsCheaper(f"{both}, so this refresh builds the state tables", builds_state=True)
