@@ -17,6 +17,7 @@ from dagster.components.testing import create_defs_folder_sandbox
 from dagster_ips import IcebergSourceComponent, IncrementalAssetComponent, IPSError, RecomputeRange
 from dagster_ips.assets.incremental import find_incremental
 from dagster_ips.assets.sql.text import SqlText
+from tests.derived import record_costs
 from tests.lake import ordered
 from tests.without_java import examples
 
@@ -69,6 +70,7 @@ def test_the_documented_pipeline_runs_on_its_schedule_and_prunes_its_lookup(lake
     append(lake, "rates", day=days[1:], rate=[3])
     append(lake, "orders", id=[1], day=days[:1], amount=[10])
     lake.run(*incremental(defs))
+    record_costs(lake, refresh_seconds=100.0, table="orders_in_euros")
     append(lake, "orders", id=[2], day=days[1:], amount=[10])
     with lake.without(first_rates):
         assert lake.run(*incremental(defs)).modes == ["incremental"] * 2

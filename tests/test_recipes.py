@@ -82,7 +82,7 @@ def test_a_corrected_play_leaves_quarantine(lake, form):
         plays = document("IcebergSource", table="raw.plays")
         (asset,) = incremental(from_yaml(lake, *examples("audits.md", "yaml"), plays))
     lake.create("plays", "id int, seconds int")
-    lake.insert("plays", "(1, 5), (2, -1), (3, -2), (NULL, 7)")
+    lake.insert("plays", "(1, 5), (2, -1), (3, -2)" + ", (NULL, 7)" * 7)
     lake.run(asset)
     record_costs(lake, refresh_seconds=100.0, table="good_plays")
     lake.sql("UPDATE @plays SET seconds = 1 WHERE id = 2")

@@ -139,9 +139,7 @@ def test_state_tables_udfs_feeds_and_quarantines_carry_on_with_no_rebuild(releas
         [[1, 2], [2, 2], [4, 2]],
     )
     assert set(after["planned"].values()) == {"noop"}
-    # `largest` has the default strategy, and is so small that a full refresh is cheaper.
-    modes = {**dict.fromkeys(after["planned"], "incremental"), "largest": "full"}
-    assert first["modes"] == second["modes"] == modes
+    assert first["modes"] == second["modes"] == dict.fromkeys(after["planned"], "incremental")
     assert after["protected"] == ["shop.cities"]
     assert first["rows"]["quarantined"] == [[3], [4]]
     assert second["rows"] == {
