@@ -82,6 +82,10 @@ class CheaperRefresh(Reason):
     builds_state: bool = False
     """The refresh is only needed for the state tables, with which later batches are incremental."""
 
+    def refreshes_in_a_row(self, before: int) -> int:
+        """The count of refreshes chosen for their cost, with this one. Building state restarts it."""
+        return 0 if self.builds_state else before + 1
+
 
 class RefreshIsCheaper(NeedsFallback):
     def __init__(self, text: str, correction: float | None = None, *, builds_state: bool = False) -> None:

@@ -78,7 +78,7 @@ class CostChoice:
             return True
         reason, in_a_row = self.inputs.plan.reason, self._costs.refreshes_in_a_row
         if isinstance(reason, CheaperRefresh):
-            in_a_row = 0 if reason.builds_state else in_a_row + 1
+            in_a_row = reason.refreshes_in_a_row(in_a_row)
         return not self._is_small and in_a_row < _REFRESHES_BEFORE_DROPPING_STATE
 
     def require_incremental_is_cheaper(self, *, lacks_state: bool) -> None:

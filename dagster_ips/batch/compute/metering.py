@@ -50,7 +50,7 @@ class Meter:
         reason, corrections, in_a_row = self._inputs.plan.reason, costs.corrections, costs.refreshes_in_a_row
         earlier = [each for each in costs.refreshes[-1:] if not each.is_cold]
         if isinstance(reason, CheaperRefresh):
-            in_a_row = 0 if reason.builds_state else in_a_row + 1
+            in_a_row = reason.refreshes_in_a_row(in_a_row)
             corrections = tuple(round(each**_FADING, 3) for each in corrections)
             if reason.correction:
                 corrections = (*corrections[-1:], reason.correction)

@@ -39,11 +39,11 @@ def peers(
 
 
 def _reachable(start: str, edges: Mapping[str, Set[str]]) -> set[str]:
-    found, todo = {start}, [start]
-    while todo:
-        new = edges.get(todo.pop(), set()) - found
+    found, unvisited = {start}, [start]
+    while unvisited:
+        new = edges.get(unvisited.pop(), set()) - found
         found |= new
-        todo += new
+        unvisited += new
     return found
 
 

@@ -172,6 +172,5 @@ def _is_prefix(root: Operator) -> bool:
     test = Expression(filters[0].java.condition())
     if (side := _BOUNDED_SIDE.get(test.kind)) is None or test.children[1 - side].kind != "Literal":
         return False
-    names = {column.id: name for column, name in zip(scan.output, scan.columns, strict=True)}
-    bounded = column_expression(test.children[side], names)
+    bounded = column_expression(test.children[side], scan.names)
     return bounded is not None and len(bounded.path) == 1
