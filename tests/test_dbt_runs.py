@@ -35,7 +35,11 @@ COLUMNS = "{{ adapter.get_columns_in_relation(ref('%s')) | map(attribute='name')
 def make(lake, tmp_path, monkeypatch):
     monkeypatch.setattr(compiled_project, "run_compiler", compile_in_this_process)
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
-    with lake.setting("spark.sql.defaultCatalog", lake.catalog.name):
+    # dbt-spark switches ANSI mode off in the session that it shares, and later tests need it back.
+    with (
+        lake.setting("spark.sql.defaultCatalog", lake.catalog.name),
+        lake.setting("spark.sql.ansi.enabled", "false"),
+    ):
         yield lambda files, **options: Project(tmp_path / "shop", lake.namespace, files, **options)
 
 
