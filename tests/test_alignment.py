@@ -10,7 +10,7 @@ from pyspark.sql import functions as F
 
 import dagster_ips as ips
 from dagster_ips.assets.incremental import incremental_assets
-from dagster_ips.batch.decide.pending import Request
+from dagster_ips.batch.decide.request import Request
 from dagster_ips.batch.run import run
 from dagster_ips.errors import FallbackError
 from dagster_ips.iceberg import cursor

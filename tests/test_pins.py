@@ -8,7 +8,7 @@ import pytest
 
 from dagster_ips import IcebergCatalog, Source
 from dagster_ips.batch import pins
-from dagster_ips.batch.decide.pending import Request
+from dagster_ips.batch.decide.request import Request
 from dagster_ips.batch.definition import Definition
 from dagster_ips.batch.run import run
 from dagster_ips.errors import DefinitionError

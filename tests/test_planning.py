@@ -8,7 +8,8 @@ from pyspark.sql import types as T
 from dagster_ips import AppendRows, IcebergCatalog, IPSError, IPSIOManager, MergeRows
 from dagster_ips.batch.compile.target_change import plan_target_change
 from dagster_ips.batch.decide.decision import Mode, decide
-from dagster_ips.batch.decide.pending import Request, find_pending_work
+from dagster_ips.batch.decide.pending import find_pending_work
+from dagster_ips.batch.decide.request import Request
 from dagster_ips.batch.definition import Definition, Output, SourceDefinition
 from dagster_ips.iceberg.cursor import Cursor, Layout, Position
 from dagster_ips.iceberg.table import TableState

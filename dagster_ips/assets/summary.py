@@ -11,7 +11,7 @@ from typing import Any
 import dagster as dg
 
 from dagster_ips.batch.decide.decision import Mode
-from dagster_ips.batch.decide.pending import SourceSpan
+from dagster_ips.batch.decide.spans import SourceSpan
 from dagster_ips.batch.outcome import Outcome
 from dagster_ips.iceberg.extent import time_and_partition_columns
 from dagster_ips.phases import Phase

@@ -13,7 +13,7 @@ from dagster_ips.assets.metadata import batch_metadata
 from dagster_ips.assets.whole_table import read_whole
 from dagster_ips.batch.capture.inputs import Function
 from dagster_ips.batch.decide.decision import FULL_REFRESH_TAG, Mode, Plan
-from dagster_ips.batch.decide.pending import Request
+from dagster_ips.batch.decide.request import Request
 from dagster_ips.batch.definition import Definition
 from dagster_ips.batch.environment import Environment
 from dagster_ips.batch.outcome import Outcome

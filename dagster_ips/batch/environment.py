@@ -14,7 +14,8 @@ from pyspark.sql import SparkSession
 from dagster_ips.arguments import resolve
 from dagster_ips.batch.catalogs import CatalogConfig, Catalogs
 from dagster_ips.batch.decide.decision import Plan, decide
-from dagster_ips.batch.decide.pending import Request, find_pending_work
+from dagster_ips.batch.decide.pending import find_pending_work
+from dagster_ips.batch.decide.request import Request
 from dagster_ips.batch.definition import Definition, SourceDefinition
 from dagster_ips.errors import IPSError
 from dagster_ips.iceberg.commits import CatalogCommitter, Committer

@@ -14,7 +14,8 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from dagster_ips.batch.decide.pending import PendingWork, SourceSpan
+from dagster_ips.batch.decide.pending import PendingWork
+from dagster_ips.batch.decide.spans import SourceSpan
 from dagster_ips.batch.definition import Definition
 from dagster_ips.batch.environment import Environment
 from dagster_ips.errors import CatalogError, IPSError

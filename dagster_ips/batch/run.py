@@ -14,7 +14,7 @@ from dagster_ips.batch.compile.query_reader import QueryReader
 from dagster_ips.batch.compute.computation import Computed, compute
 from dagster_ips.batch.compute.takeover import require_rows_reproduced
 from dagster_ips.batch.decide.decision import Mode, Plan, decide
-from dagster_ips.batch.decide.pending import Request
+from dagster_ips.batch.decide.request import Request
 from dagster_ips.batch.definition import Definition, Output
 from dagster_ips.batch.environment import Environment
 from dagster_ips.batch.outcome import Outcome

@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING
 from dagster_ips.arguments import check_table_name, resolve
 from dagster_ips.batch.capture.changes import Changes
 from dagster_ips.batch.capture.reading import SourceInput, TableReader
-from dagster_ips.batch.decide.pending import SourceSpan, batch_id, snapshot_at
+from dagster_ips.batch.decide.spans import SourceSpan, batch_id
 from dagster_ips.batch.definition import SourceDefinition
 from dagster_ips.batch.environment import Environment
 from dagster_ips.consumer.saved import SOURCE
+from dagster_ips.iceberg.time_travel import snapshot_at
 
 if TYPE_CHECKING:
     from dagster_ips.assets.catalog import IcebergCatalog

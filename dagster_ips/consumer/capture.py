@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from dagster_ips.batch.capture.changes import Changes
 from dagster_ips.batch.capture.reading import SourceInput, TableReader
-from dagster_ips.batch.decide.pending import SourceSpan
+from dagster_ips.batch.decide.spans import SourceSpan
 from dagster_ips.batch.definition import SourceDefinition
 from dagster_ips.batch.environment import Environment
 from dagster_ips.consumer import saved as saving

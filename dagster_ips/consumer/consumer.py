@@ -10,7 +10,7 @@ from dagster_ips.batch import pins
 from dagster_ips.batch.capture.inputs import Inputs
 from dagster_ips.batch.capture.reading import TableReader
 from dagster_ips.batch.decide.decision import Mode, Plan
-from dagster_ips.batch.decide.pending import Request
+from dagster_ips.batch.decide.request import Request
 from dagster_ips.batch.definition import Definition, SourceDefinition
 from dagster_ips.batch.environment import Environment
 from dagster_ips.consumer.capture import Capture

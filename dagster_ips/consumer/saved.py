@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Literal
 
 from dagster_ips.batch import pins
-from dagster_ips.batch.decide.pending import SourceSpan
+from dagster_ips.batch.decide.spans import SourceSpan
 from dagster_ips.batch.definition import Definition, SourceDefinition
 from dagster_ips.batch.environment import Environment
 from dagster_ips.batch.write.publishing import advance_shared_cursor

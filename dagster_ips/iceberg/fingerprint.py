@@ -84,6 +84,8 @@ class QueryFingerprint(Stored):
     """Under a declared strategy, digests of the other literal columns. `plan` leaves all literal ones out."""
     is_accepted: bool = False
     """A reset has accepted the stored rows for whatever query this code gives in the next batch."""
+    may_use_clock: bool = False
+    """No batch has checked yet whether the query follows the clock."""
 
     shape: str | None = None
     """The digest of the derived plan's operators and columns, without the text of any expression."""

@@ -24,7 +24,7 @@ def migrate(fields: Fields) -> Fields:
     for version, step in enumerate((_to_version_2, _to_version_3), start=1):
         if fields["version"] == version:
             fields = {**step(fields), "version": version + 1}
-    return fields
+    return _with_unknown_clock(fields) if fields["version"] == 3 else fields
 
 
 def _to_version_2(fields: Fields) -> Fields:
@@ -90,3 +90,15 @@ def _declared_query(verdict: Fields | None, derived: Fields | None) -> Fields:
     if verdict.get("is_mixed"):  # An edit of the function was applied to later batches only.
         query |= {"code": _UNKNOWN_CODE, "plan": None}
     return query
+
+
+def _with_unknown_clock(fields: Fields) -> Fields:
+    """Release 0.2.0 recorded no clock, and rebuilt a query that follows the clock in every batch.
+
+    A reset stores such a fingerprint again in version 3. It is the only kind with no `settings`.
+    """
+    query = fields.get("query") or {}
+    was_rebuilt = query.get("engine") and query.get("settings") is None and query.get("shape") is None
+    if was_rebuilt and fields["definition"].get("strategy") == "Auto":
+        return {**fields, "query": {**query, "may_use_clock": True}}
+    return fields

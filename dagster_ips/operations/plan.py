@@ -7,7 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from dagster_ips.batch.decide.decision import Mode, Plan, changed_definition
-from dagster_ips.batch.decide.pending import Request, SourceSpan
+from dagster_ips.batch.decide.request import Request
+from dagster_ips.batch.decide.spans import SourceSpan
 from dagster_ips.batch.environment import Environment
 from dagster_ips.batch.state import state_tables
 from dagster_ips.batch.verdict import verdict_for

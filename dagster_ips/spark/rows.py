@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import reduce
 
-from pyspark.sql import DataFrame, functions as F, types as T
+from pyspark.sql import DataFrame, SparkSession, functions as F, types as T
 
 from dagster_ips.spark import local_rows, sql
 from dagster_ips.spark.session import is_connect
@@ -69,6 +69,11 @@ def conform(rows: DataFrame, schema: T.StructType) -> DataFrame:
     if not want.items() <= have.items():
         return rows.to(schema)
     return rows if rows.columns == list(want) else rows.selectExpr(*map(sql.quote, want))
+
+
+def no_rows(spark: SparkSession, schema: T.StructType) -> DataFrame:
+    """An empty DataFrame with this schema. Unlike `createDataFrame`, it needs no Python worker."""
+    return conform(spark.range(0).drop("id"), schema)
 
 
 def sample(rows: DataFrame, size: int = 10) -> Sample:

@@ -11,7 +11,7 @@ from pyspark.sql import DataFrame, functions as F
 
 from dagster_ips.batch.capture.inputs import Function
 from dagster_ips.batch.decide.decision import Mode
-from dagster_ips.batch.decide.pending import Request
+from dagster_ips.batch.decide.request import Request
 from dagster_ips.batch.definition import Definition
 from dagster_ips.batch.environment import Environment
 from dagster_ips.batch.outcome import Outcome

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from dagster_ips import Auto
 from dagster_ips.batch.decide.decision import Mode
-from dagster_ips.batch.decide.pending import Request
+from dagster_ips.batch.decide.request import Request
 from dagster_ips.batch.definition import Definition, Output, SourceDefinition
 from dagster_ips.batch.environment import Environment
 from dagster_ips.batch.run import run

@@ -19,7 +19,8 @@ from dagster_ips.assets.launching.requests import checks_to_run, planned_inputs
 from dagster_ips.assets.launching.tables import Tables
 from dagster_ips.assets.metadata import lag_seconds
 from dagster_ips.batch.decide.decision import Mode, Plan, decide
-from dagster_ips.batch.decide.pending import Request, find_pending_work
+from dagster_ips.batch.decide.pending import find_pending_work
+from dagster_ips.batch.decide.request import Request
 from dagster_ips.batch.environment import Environment
 from dagster_ips.batch.pins import pin_cursor
 from dagster_ips.batch.state import quarantine

@@ -14,7 +14,7 @@ from dagster_ips.batch.capture.lookups import lookup_positions
 from dagster_ips.batch.capture.reading import SourceInput, TableReader
 from dagster_ips.batch.capture.watermarks import positions
 from dagster_ips.batch.decide.decision import Mode, Plan
-from dagster_ips.batch.decide.pending import next_origins
+from dagster_ips.batch.decide.origins import next_origins
 from dagster_ips.iceberg.cursor import (
     Clock,
     Cursor,

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from pyspark.sql import DataFrame, SparkSession
 
-from dagster_ips.batch.decide.pending import SourceSpan
+from dagster_ips.batch.decide.spans import SourceSpan
 from dagster_ips.batch.environment import Environment
 from dagster_ips.errors import IPSError
 from dagster_ips.fault_points import FaultPoint, reach

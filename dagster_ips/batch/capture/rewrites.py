@@ -14,7 +14,7 @@ from pyspark.sql import DataFrame, Window, functions as F
 
 from dagster_ips.batch.capture.reading import SourceInput
 from dagster_ips.batch.decide.decision import DISCARD_HISTORY_TAG, Mode, Plan, lossy_rebuild
-from dagster_ips.batch.decide.pending import SourceSpan, former_heads
+from dagster_ips.batch.decide.spans import SourceSpan
 from dagster_ips.engine.strategies.apply_changes import ApplyChanges
 from dagster_ips.engine.strategies.base import Strategy
 from dagster_ips.engine.strategies.merge_rows import MergeRows
@@ -22,6 +22,7 @@ from dagster_ips.engine.writers.base import Writer
 from dagster_ips.errors import FallbackError
 from dagster_ips.iceberg import cursor as cursors, history, schema
 from dagster_ips.iceberg.table import Snapshot, TableState
+from dagster_ips.iceberg.time_travel import visible_snapshots
 from dagster_ips.query.plan.derived_plan import DerivedPlan
 from dagster_ips.query.plan.stages import Method
 from dagster_ips.query.read.operators import Scan
@@ -206,7 +207,7 @@ def _commits(span: SourceSpan) -> Iterator[_Commit]:
     only_appends = not span.abandoned and all(step.operation == "append" and step.parent for step in steps)
     if only_appends and _last_rewrite_at(table, start) == _last_rewrite_at(table, span.to_snapshot):
         return
-    heads = former_heads(table, is_main=span.definition.branch == "main")
+    heads = visible_snapshots(table, is_main=span.definition.branch == "main")
     counted, parts = history.lineages(table, span.abandoned), []
     for step in steps:
         parts.append(step)

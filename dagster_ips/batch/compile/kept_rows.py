@@ -8,7 +8,7 @@ from functools import cached_property
 from dagster_ips.batch.capture.inputs import Inputs
 from dagster_ips.batch.compile.observed_call import Observation, observe
 from dagster_ips.batch.compile.query_reader import QueryReader
-from dagster_ips.batch.decide.pending import outside_writes
+from dagster_ips.batch.decide.outside_changes import outside_writes
 from dagster_ips.query.read.parsing import ParsedQuery
 
 DEPENDS_ON_MOMENT = "the query depends on the moment at which it runs"

@@ -9,7 +9,7 @@ from pyspark.sql import types as T
 
 from dagster_ips.batch.capture.output_columns import unexplained_change
 from dagster_ips.batch.decide.decision import Mode, Plan
-from dagster_ips.batch.decide.pending import owned_fields
+from dagster_ips.batch.decide.outside_changes import owned_fields
 from dagster_ips.batch.definition import Output
 from dagster_ips.errors import IPSError
 from dagster_ips.iceberg import schema

@@ -20,7 +20,7 @@ from dagster_ips.errors import IPSError
 from dagster_ips.iceberg.table import TableState
 from dagster_ips.spark.audits import Audit, AuditResult, meets
 from dagster_ips.spark.edit import EVERY_ROW, FILE, Edit, Removal
-from dagster_ips.spark.rows import conform, materialize, sample
+from dagster_ips.spark.rows import materialize, no_rows, sample
 from dagster_ips.spark.schema_change import QUARANTINE_COLUMNS
 from dagster_ips.spark.target import Target
 from dagster_ips.spark.types import spark_schema
@@ -68,7 +68,7 @@ class RowAudits:
                 "audits with on_failure add to the rows that they reject. Nothing was written. Rename the "
                 "column."
             )
-        nothing = conform(self.inputs.reader.spark.range(0).drop("id"), columns)
+        nothing = no_rows(self.inputs.reader.spark, columns)
         if self._must_sort_stored_rows(edit, nothing):
             rows = _without(self.target.rows(like=nothing), edit.remove)
             edit = Edit(add=rows if edit.add is None else rows.unionByName(edit.add), replaces_all=True)

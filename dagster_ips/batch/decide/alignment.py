@@ -10,15 +10,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import combinations, permutations, starmap, takewhile
-from typing import TYPE_CHECKING
 
-from dagster_ips.batch.decide import meeting
 from dagster_ips.batch.decide.origins import Origins, combined, disagreement, origins_of
+from dagster_ips.batch.decide.peers import commit_time, stop_times
+from dagster_ips.batch.decide.spans import SourceSpan
 from dagster_ips.iceberg import cursor as cursors, history
 from dagster_ips.iceberg.table import MAIN
-
-if TYPE_CHECKING:
-    from dagster_ips.batch.decide.pending import SourceSpan
 
 Choice = list[int]
 """For each source, a position in its versions."""
@@ -100,14 +97,14 @@ def align(
     goal = _latest_agreeing(sources, latest)
     if goal is None:
         return tuple(map(_unmoved, spans)), Wait(_awaited(sources, latest), is_blocked=True)
-    stop = _meeting_point(sources, goal, out_of_step)
+    stop = _shared_stop(sources, goal, out_of_step)
     end = _within_limits(sources, stop)
     aligned = {
         s.span.name: replace(
             s.span,
             to_snapshot=s.versions[end[i]],
             goal=s.versions[goal[i]],
-            meeting_point=s.versions[stop[i]],
+            shared_stop=s.versions[stop[i]],
             withheld=s.span.goal if goal[i] != latest[i] else None,
         )
         for i, s in enumerate(sources)
@@ -180,17 +177,15 @@ def _peers_out_of_step(sources: Sequence[_Source], peers: Callable[[], Sequence[
     return [peer for peer in peers() if all(disagreement(peer, end) for end in ends)]
 
 
-def _meeting_point(sources: Sequence[_Source], goal: Choice, peers: Sequence[Origins]) -> Choice:
+def _shared_stop(sources: Sequence[_Source], goal: Choice, peers: Sequence[Origins]) -> Choice:
     """The first versions before the goal that the peers read too, or else the goal."""
     if not peers:
         return goal
     shared = {key for s, i in zip(sources, goal, strict=True) for key in s.at(i)} & combined(peers).keys()
-    times = [
-        [meeting.data_time(s.at(i), shared) for i in range(n + 1)] for s, n in zip(sources, goal, strict=True)
-    ]
+    times = [[commit_time(s.at(i), shared) for i in range(n + 1)] for s, n in zip(sources, goal, strict=True)]
     starts = [each[0] for s, each in zip(sources, times, strict=True) if s.has_start and each[0]]
-    for moment in meeting.moments(
-        [meeting.data_time(peer, shared) for peer in peers],
+    for moment in stop_times(
+        [commit_time(peer, shared) for peer in peers],
         start=max(starts, default=None),
         end=max(each[-1] for each in times),
     ):

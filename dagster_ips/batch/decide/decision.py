@@ -6,7 +6,9 @@ from dataclasses import dataclass, fields, replace
 from enum import Enum
 
 from dagster_ips.batch.decide import renames
-from dagster_ips.batch.decide.pending import PendingWork, batch_id, owned_fields
+from dagster_ips.batch.decide.outside_changes import altered_columns
+from dagster_ips.batch.decide.pending import PendingWork
+from dagster_ips.batch.decide.spans import batch_id
 from dagster_ips.batch.definition import Definition
 from dagster_ips.iceberg import history
 from dagster_ips.iceberg.cursor import Cursor
@@ -107,9 +109,7 @@ def decide(
         backfill = None
     sources = work.sources
     if mode is Mode.FULL:
-        sources = tuple(
-            replace(s, from_snapshot=None, to_snapshot=s.meeting_point or s.goal) for s in sources
-        )
+        sources = tuple(replace(s, from_snapshot=None, to_snapshot=s.shared_stop or s.goal) for s in sources)
     parts = {each.name: getattr(work, each.name) for each in fields(PendingWork)}
     return replace(Plan(**parts, mode=mode, reason=reason, backfill=backfill), sources=sources)
 
@@ -138,7 +138,7 @@ def _choose(work: PendingWork, time_zone: str | None) -> tuple[Mode, Reason]:
     if (
         obstacle := changed_definition(definition, cursor, time_zone)
         or _lost_source(work)
-        or _altered_target(work)
+        or altered_columns(work)
     ):
         return _fall_back(work, obstacle)
     if any(source.from_snapshot != source.to_snapshot for source in work.sources):
@@ -162,7 +162,7 @@ def _choose(work: PendingWork, time_zone: str | None) -> tuple[Mode, Reason]:
         return Mode.INCREMENTAL, Reason(Cause.NEW_FROZEN, "the condition for frozen rows changed")
     if work.stored.owner != definition.owner:
         return Mode.INCREMENTAL, Reason(Cause.NEW_KEY, f"the cursor is carried over from {work.stored.owner}")
-    if work.may_hide_clock:
+    if work.is_clock_unknown:
         return Mode.INCREMENTAL, Reason(Cause.CLOCK, "the cursor does not say if the query uses the clock")
     if work.is_clock_due:
         return Mode.INCREMENTAL, Reason(Cause.CLOCK, "a value that the query takes from the clock has moved")
@@ -235,18 +235,4 @@ def _lost_source(work: PendingWork) -> Reason | None:
             text = f"the column {'.'.join(redefined[0])} of {table.name} now means another field"
         if text:
             return Reason(Cause.SOURCE_HISTORY_LOST, text)
-    return None
-
-
-def _altered_target(work: PendingWork) -> Reason | None:
-    if work.target is None or work.layout is None:
-        return None
-    owned = owned_fields(work.target, work.layout)
-    if owned is None:
-        return Reason(Cause.TARGET_ALTERED, "the target does not have the columns that its cursor records")
-    for path, was in owned.items():
-        now = work.target.fields.get(path)
-        if now is None or now.id != was.id:
-            text = f"the target's column {'.'.join(path)} was dropped, renamed or replaced"
-            return Reason(Cause.TARGET_ALTERED, text)
     return None

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 
+from dagster_ips.batch.decide.spans import SourceSpan
 from dagster_ips.errors import CursorError
 from dagster_ips.iceberg import cursor as cursors
 from dagster_ips.iceberg.cursor import Cursor, Origin
@@ -28,6 +29,12 @@ def origins_of(table: TableState, branch: str, snapshot: int | None) -> Origins:
 
 def combined(parts: Iterable[Origins]) -> Origins:
     return {key: origin for part in parts for key, origin in part.items()}
+
+
+def next_origins(sources: Sequence[SourceSpan]) -> tuple[Origin, ...]:
+    """What the target reflects once it has read these spans."""
+    parts = (origins_of(s.table, s.definition.branch, s.to_snapshot) for s in sources if s.definition.align)
+    return tuple(dict.fromkeys(combined(parts).values()))
 
 
 def disagreement(first: Origins, second: Origins) -> Origin | None:

@@ -2,104 +2,19 @@
 
 from __future__ import annotations
 
-import datetime as dt
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from dagster_ips.batch.decide import clock, meeting
+from dagster_ips.batch.decide import clock, peers
 from dagster_ips.batch.decide.alignment import Wait, align
-from dagster_ips.batch.decide.origins import combined, origins_of
+from dagster_ips.batch.decide.request import Request
+from dagster_ips.batch.decide.spans import SourceSpan, next_span
 from dagster_ips.batch.definition import Definition, SourceDefinition
-from dagster_ips.engine.strategies.auto import Auto
-from dagster_ips.errors import CursorError, DefinitionError, IPSError
-from dagster_ips.iceberg import cursor as cursors, history, schema
-from dagster_ips.iceberg.cursor import Clock, Cursor, CursorLookup, Frozen, Layout, Origin, Position
+from dagster_ips.errors import CursorError, DefinitionError
+from dagster_ips.iceberg import cursor as cursors, history
+from dagster_ips.iceberg.cursor import Clock, Cursor, CursorLookup, Frozen, Layout
 from dagster_ips.iceberg.fingerprint import QueryFingerprint
-from dagster_ips.iceberg.schema import Evolution, Fields
 from dagster_ips.iceberg.table import TableState
-from dagster_ips.spark.schema_change import REPLACEMENT_PREFIX
-
-
-@dataclass(frozen=True)
-class Request:
-    """What a run asks of its next batch."""
-
-    full_refresh: bool = False
-    up_to: Mapping[str, int | None] = field(default_factory=dict)
-    """By source, a snapshot to stop at. A snapshot that is not between the cursor and the head is ignored."""
-    ignore_limits: bool = False
-    applies_clock: bool = False
-    """Whether a value that moves all the time is due at once, and not only after the asset's interval."""
-
-
-@dataclass(frozen=True)
-class SourceSpan:
-    """The range of one source's snapshots that a batch reads."""
-
-    name: str
-    definition: SourceDefinition
-    table: TableState
-    position: Position | None = None
-    """The source's entry in the stored cursor."""
-    from_snapshot: int | None = None
-    """Exclusive."""
-    to_snapshot: int | None = None
-    """Inclusive."""
-    goal: int | None = None
-    """The snapshot at which the run stops. A batch size limit can put `to_snapshot` before it."""
-    meeting_point: int | None = None
-    """A snapshot before the goal at which even a full refresh stops, as other assets stop there too."""
-    withheld: int | None = None
-    """The snapshot that would be the goal, if the asset's other sources had caught up with it."""
-
-    @property
-    def latest(self) -> int | None:
-        return self.goal if self.withheld is None else self.withheld
-
-    @property
-    def has_new_schema(self) -> bool:
-        return self.position is not None and not self.position.has_schema_of(self.table)
-
-    @property
-    def has_new_event_time(self) -> bool:
-        return self.position is not None and self.position.event_time != self.definition.event_time
-
-    @property
-    def evolution(self) -> Evolution:
-        """How the schema has changed since the cursor."""
-        seen = self.table.fields_for_digest(self.position.schema_digest) if self.position else None
-        if seen and self.has_new_schema:
-            return schema.evolution(seen, self.table.fields)
-        return Evolution({}, frozenset(), ())
-
-    @property
-    def lost_position(self) -> str | None:
-        """Why the source can no longer be read at the cursor, if it cannot."""
-        if self.position is None:
-            return f"the cursor has no position in the source {self.table.name}"
-        if self.position.uuid != self.table.uuid:
-            return f"the source {self.table.name} was dropped and recreated"
-        if self.position.snapshot is not None and self.position.snapshot not in self.table.snapshots:
-            return f"snapshot {self.position.snapshot} of {self.table.name}, the cursor, has expired"
-        return None
-
-    @property
-    def abandoned(self) -> tuple[int, ...]:
-        """The former cursor snapshots that were rolled back, including the current one if it was too."""
-        if self.position is None or not self.definition.ignores_deletes:
-            return ()
-        left = (self.position.snapshot,) if self.position.snapshot != self.from_snapshot else ()
-        return tuple(
-            at for at in (*self.position.abandoned, *left) if at is not None and at in self.table.snapshots
-        )
-
-    @property
-    def pending_since_ms(self) -> int | None:
-        """When the oldest snapshot that this batch takes was committed."""
-        steps = history.between(self.table, self.from_snapshot, self.to_snapshot)
-        if steps is None and self.to_snapshot is not None:
-            return self.table.snapshots[self.to_snapshot].timestamp_ms
-        return steps[0].timestamp_ms if steps else None
 
 
 @dataclass(frozen=True)
@@ -120,16 +35,14 @@ class PendingWork:
         return self.stored.cursor.clock if self.stored.cursor else None
 
     @property
-    def may_hide_clock(self) -> bool:
-        """Release 0.2.0 recorded no settings and no clock, and rebuilt a query that follows the clock."""
-        query, definition = self.query, self.definition
-        was_rebuilt = bool(query and query.engine and query.settings is None and query.shape is None)
-        return was_rebuilt and isinstance(definition.strategy, Auto) and not definition.is_partial
+    def is_clock_unknown(self) -> bool:
+        """Whether a batch must find out if the query follows the clock. A partial target's never does."""
+        return bool(self.query and self.query.may_use_clock) and not self.definition.is_partial
 
     @property
     def has_clock_moved(self) -> bool:
-        is_known = self.cursor is not None and clock.has_moved(self.cursor.clock, self.clock)
-        return is_known or self.may_hide_clock
+        has_moved = self.cursor is not None and clock.has_moved(self.cursor.clock, self.clock)
+        return has_moved or self.is_clock_unknown
 
     @property
     def is_clock_due(self) -> bool:
@@ -245,52 +158,6 @@ class PendingWork:
         return self.cursor.layout if self.cursor else None
 
 
-def owned_fields(target: TableState | None, layout: Layout | None) -> Fields | None:
-    """The target's columns that came from the function, as last published."""
-    fields = target.fields_for_digest(layout.schema_digest) if target and layout else None
-    if fields is None or layout is None:
-        return None
-    return {
-        path: each
-        for path, each in fields.items()
-        if path[0] not in layout.foreign_columns and not path[0].startswith(REPLACEMENT_PREFIX)
-    }
-
-
-def next_origins(sources: Sequence[SourceSpan]) -> tuple[Origin, ...]:
-    """What the target reflects once it has read these spans."""
-    parts = (origins_of(s.table, s.definition.branch, s.to_snapshot) for s in sources if s.definition.align)
-    return tuple(dict.fromkeys(combined(parts).values()))
-
-
-def outside_writes(work: PendingWork) -> list[int]:
-    """The unexpired snapshots in which other writers changed the target since its last full refresh."""
-    target, owners = work.target, (work.definition.owner, *work.previous_owners)
-    if target is None:
-        return []
-    inside = cursors.half_batches(target)
-    found = [snapshot for snapshot in work.stored.outside_writes if snapshot not in inside]
-    since: list[int] = []
-    for snapshot in target.ancestors(work.stored.snapshot):
-        if any(cursors.PREFIX + owner in snapshot.summary for owner in owners):
-            found, since = [*found, *since], []
-            if snapshot.count("total-records") == snapshot.count("added-records"):
-                break  # A full refresh: nothing older is left.
-        elif (
-            snapshot.operation != history.COMPACTION
-            and snapshot.id not in inside
-            and cursors.changes_files(snapshot)
-        ):
-            since.append(snapshot.id)
-    return found
-
-
-def batch_id(owner: str, sources: Sequence[SourceSpan], *, is_full: bool, replaces: int | None = None) -> str:
-    """An id shared by all attempts at one change. `replaces` is the snapshot that a refresh replaces."""
-    spans = sorted((s.name, s.table.uuid, s.from_snapshot, s.to_snapshot) for s in sources)
-    return schema.digest([owner, is_full, replaces if is_full else None, spans])
-
-
 def find_pending_work(
     definition: Definition,
     request: Request,
@@ -316,82 +183,9 @@ def find_pending_work(
         table.require_unencrypted()
     is_first = not positions and not stored.lost and not request.full_refresh
     sources = tuple(
-        _span(name, source, tables[source.full_name], positions.get(name), request, is_first=is_first)
+        next_span(name, source, tables[source.full_name], positions.get(name), request, is_first=is_first)
         for name, source in definition.sources.items()
     )
-    sources, wait = align(sources, lambda: meeting.peers(definition, assets(), find))
+    sources, wait = align(sources, lambda: peers.latest_origins(definition, assets(), find))
     instant = clock.for_batch(stored.cursor.clock if stored.cursor else None)
     return PendingWork(definition, request, target, stored, sources, wait=wait, clock=instant)
-
-
-def _span(
-    name: str,
-    source: SourceDefinition,
-    table: TableState,
-    position: Position | None,
-    request: Request,
-    *,
-    is_first: bool,
-) -> SourceSpan:
-    goal = head = table.branch_head(source.branch)
-    start = position.snapshot if position else _start(source, table, head) if is_first else None
-    if position and source.ignores_deletes and not request.full_refresh and position.uuid == table.uuid:
-        start, goal = _after_rollback(table, position, head)
-    if (bound := request.up_to.get(name)) is not None and start != goal:
-        is_after_cursor = start is None or history.between(table, start, bound) is not None
-        if is_after_cursor and history.between(table, bound, head) is not None:
-            goal = bound
-    sizes = (
-        (None, None, None)
-        if request.ignore_limits
-        else (source.max_snapshots, source.max_files, source.max_rows)
-    )
-    limits = history.Limits(*sizes, stop_before_removals=source.ignores_deletes)
-    end = goal
-    if limits != history.Limits() and (steps := history.between(table, start, goal)):
-        end = history.batch_end(steps, limits, former_heads(table, is_main=head == table.head))
-    return SourceSpan(name, source, table, position, from_snapshot=start, to_snapshot=end, goal=goal)
-
-
-def _after_rollback(table: TableState, position: Position, head: int | None) -> tuple[int | None, int | None]:
-    """The start and goal that skip every snapshot already read, whose rows the target already reflects."""
-    at = position.snapshot
-    if at not in table.snapshots or (not position.abandoned and history.between(table, at, head) is not None):
-        return at, head
-    counted = history.lineages(table, [at, *position.abandoned])
-    start = next((snapshot.id for snapshot in table.ancestors(head) if snapshot.id in counted), at)
-    return (at, at) if start == head else (start, head)
-
-
-def former_heads(table: TableState, *, is_main: bool) -> dict[int, int]:
-    """The snapshots that have been the table's head, each with the time at which it became the head."""
-    inner = cursors.half_batches(table)
-    return {
-        at: since for at, since in history.former_heads(table, is_main=is_main).items() if at not in inner
-    }
-
-
-def _start(source: SourceDefinition, table: TableState, head: int | None) -> int | None:
-    if isinstance(source.start, str):
-        return head if source.start == "latest" else None
-    return snapshot_at(table, head, source.start)
-
-
-def snapshot_at(table: TableState, head: int | None, point: int | dt.datetime) -> int | None:
-    """The snapshot that an id or a time means. A naive time is UTC."""
-    if isinstance(point, int):
-        if point in table.snapshots:
-            return point
-        raise IPSError(
-            f"{table.name}: there is no snapshot {point}; it may have expired. Choose a later one."
-        )
-    moment = point if point.tzinfo else point.replace(tzinfo=dt.timezone.utc)
-    ancestors = list(table.ancestors(head))
-    heads = former_heads(table, is_main=head == table.head)
-    for snapshot in ancestors:
-        if snapshot.id in heads and heads[snapshot.id] <= moment.timestamp() * 1000:
-            return snapshot.id
-    oldest = ancestors[-1:]
-    if oldest and (oldest[0].parent is not None or oldest[0].sequence_number > 1):
-        raise IPSError(f"{table.name}: its history at {moment.isoformat()} has expired. Choose a later time.")
-    return None

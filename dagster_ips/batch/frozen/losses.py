@@ -10,7 +10,7 @@ from itertools import pairwise
 from dagster_ips.batch.capture.reading import SourceInput
 from dagster_ips.batch.decide import clock
 from dagster_ips.batch.decide.origins import origins_of
-from dagster_ips.batch.decide.pending import SourceSpan, former_heads
+from dagster_ips.batch.decide.spans import SourceSpan
 from dagster_ips.batch.environment import Environment
 from dagster_ips.batch.frozen.periods import PeriodChange, by_period, periods_of
 from dagster_ips.batch.frozen.region import Region
@@ -20,6 +20,7 @@ from dagster_ips.iceberg import history
 from dagster_ips.iceberg.cursor import Frozen, Origin
 from dagster_ips.iceberg.ranges import MICROS_PER_DAY, MICROS_PER_HOUR, UNBOUNDED, ChangeRange
 from dagster_ips.iceberg.table import MAIN, TableState
+from dagster_ips.iceberg.time_travel import visible_snapshots
 from dagster_ips.spark.delta import differing
 
 _MAX_COMMITS_READ = 10
@@ -84,7 +85,7 @@ def _shrinking_commits(
     steps = history.between(table, start, end)
     if steps is None or not any(map(history.removes_rows, steps)):
         return None if steps is None else []
-    heads = former_heads(table, is_main=branch == MAIN)
+    heads = visible_snapshots(table, is_main=branch == MAIN)
     ends = [step.id for step in steps if step.id in heads or step.id == end]
     counts = [0 if at is None else table.row_count(at) for at in (start, *ends)]
     return [

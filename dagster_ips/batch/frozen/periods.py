@@ -41,3 +41,8 @@ def by_period(weighted: DataFrame, period: str) -> list[PeriodChange]:
 
 def periods_of(changes: Iterable[PeriodChange]) -> ChangeRange:
     return ChangeRange(tuple(change.span for change in changes))
+
+
+def erased_periods(changes: Iterable[PeriodChange], lost: ChangeRange) -> ChangeRange:
+    """The periods that would have fewer rows, or would have rows replaced after their sources `lost` some."""
+    return periods_of(each for each in changes if each.shrinks or (each.removed and each.overlaps(lost)))

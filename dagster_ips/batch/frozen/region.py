@@ -20,7 +20,7 @@ from dagster_ips.query.read.parsing import parse_query
 from dagster_ips.query.replay.restriction import column_expression
 from dagster_ips.reasons import NotIncremental
 from dagster_ips.spark import session, sql
-from dagster_ips.spark.rows import conform
+from dagster_ips.spark.rows import no_rows
 from dagster_ips.spark.types import iceberg_type
 
 # Strings and comments come first, so that nothing inside them is taken for a name.
@@ -57,7 +57,7 @@ class Region:
         cls, spark: SparkSession, table: str, condition: str, instant: int, schema: T.StructType
     ) -> Region:
         """Raises `StrategyError` unless the condition is a deterministic test of these columns."""
-        frozen, rows = at_instant(condition, instant), conform(spark.range(0).drop("id"), schema)
+        frozen, rows = at_instant(condition, instant), no_rows(spark, schema)
         problem = _problem(rows, frozen)
         root = None if problem else _parsed(spark, frozen, schema)
         if root and not (root.java.deterministic() and (root.is_row_wise or not root.children)):

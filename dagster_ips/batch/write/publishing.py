@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 
 from dagster_ips.batch import pins
-from dagster_ips.batch.decide.pending import SourceSpan
+from dagster_ips.batch.decide.spans import SourceSpan
 from dagster_ips.batch.definition import Definition
 from dagster_ips.batch.environment import Environment
 from dagster_ips.errors import ConflictError, CursorError

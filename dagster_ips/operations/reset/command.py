@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from dagster_ips.batch.decide.decision import changed_definition, lossy_rebuild
-from dagster_ips.batch.decide.pending import SourceSpan
+from dagster_ips.batch.decide.spans import SourceSpan
 from dagster_ips.errors import IPSError
 from dagster_ips.iceberg import history
 from dagster_ips.operations.project import Defs, Key, Project

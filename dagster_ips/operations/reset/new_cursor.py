@@ -11,14 +11,11 @@ from dagster_ips.batch.capture.reading import SourceInput, TableReader
 from dagster_ips.batch.capture.watermarks import positions
 from dagster_ips.batch.compute import row_audits
 from dagster_ips.batch.decide.decision import lossy_rebuild
-from dagster_ips.batch.decide.pending import (
-    PendingWork,
-    Request,
-    SourceSpan,
-    next_origins,
-    owned_fields,
-    snapshot_at,
-)
+from dagster_ips.batch.decide.origins import next_origins
+from dagster_ips.batch.decide.outside_changes import owned_fields
+from dagster_ips.batch.decide.pending import PendingWork
+from dagster_ips.batch.decide.request import Request
+from dagster_ips.batch.decide.spans import SourceSpan
 from dagster_ips.batch.definition import Definition
 from dagster_ips.batch.environment import Environment
 from dagster_ips.batch.frozen.losses import after_reset
@@ -30,6 +27,7 @@ from dagster_ips.iceberg import cursor as cursors, schema
 from dagster_ips.iceberg.cursor import Cursor, CursorLookup, Layout, Position
 from dagster_ips.iceberg.fingerprint import Fingerprint, QueryFingerprint
 from dagster_ips.iceberg.table import TableState
+from dagster_ips.iceberg.time_travel import snapshot_at
 
 Point = int | dt.datetime | str
 """A snapshot id, a time, `"latest"`, or `"current"` for where the cursor is."""

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from dagster_ips.batch import pins
 from dagster_ips.batch.capture.lookups import lookup_positions
 from dagster_ips.batch.decide.decision import Mode, Plan
-from dagster_ips.batch.decide.pending import SourceSpan
+from dagster_ips.batch.decide.spans import SourceSpan
 from dagster_ips.batch.environment import Environment
-from dagster_ips.batch.frozen.freeze import late_warning
+from dagster_ips.batch.frozen.record import late_warning
 from dagster_ips.batch.frozen.region import describe
 from dagster_ips.batch.state import state_tables
 from dagster_ips.iceberg.ranges import ChangeRange, to_python

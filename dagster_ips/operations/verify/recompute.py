@@ -13,7 +13,8 @@ from dagster_ips.batch.compile.query_reader import QueryReader
 from dagster_ips.batch.compute import row_audits
 from dagster_ips.batch.compute.engine_setup import function_input, make_batch
 from dagster_ips.batch.decide.decision import Plan, changed_definition
-from dagster_ips.batch.decide.pending import SourceSpan, outside_writes, owned_fields
+from dagster_ips.batch.decide.outside_changes import outside_writes, owned_fields
+from dagster_ips.batch.decide.spans import SourceSpan
 from dagster_ips.batch.environment import Environment
 from dagster_ips.batch.frozen.region import Region
 from dagster_ips.batch.state import state_tables

@@ -1,8 +1,9 @@
 """Let assets that are joined downstream stop at the same snapshots, though they run at different times.
 
-Two assets that each read up to the head of a busy source would never reflect the same snapshot, and an asset
-that joins them would wait forever. So an asset that is out of step with such a *peer* ends one batch early,
-at a moment that both choose without talking to each other. Needs no JVM.
+An asset's *peers* are the tables that share an upstream table with it, and that a downstream asset combines
+with its target. If each of them read up to the head of a busy source, they would never reflect the same
+snapshot, and the downstream asset would wait forever. So an asset that is out of step with a peer ends one
+batch early, at a commit time that each can work out by itself. Needs no JVM.
 """
 
 from __future__ import annotations
@@ -17,10 +18,10 @@ from dagster_ips.errors import IPSError
 from dagster_ips.iceberg.table import MAIN, TableState
 
 
-def peers(
+def latest_origins(
     definition: Definition, others: Iterable[Definition], find: Callable[[str], TableState | None]
 ) -> list[Origins]:
-    """The latest version of each table that a downstream asset combines with this asset's target."""
+    """The origins of each peer's head."""
     reads: dict[str, set[str]] = defaultdict(set)
     readers: dict[str, set[str]] = defaultdict(set)
     for each in (definition, *others):
@@ -47,17 +48,17 @@ def _reachable(start: str, edges: Mapping[str, Set[str]]) -> set[str]:
     return found
 
 
-def data_time(origins: Origins, shared: Set[tuple[str, str]]) -> int:
-    """When the newest of the shared snapshots was committed, of the tables that no asset writes. Or 0."""
+def commit_time(origins: Origins, shared: Set[tuple[str, str]]) -> int:
+    """The latest commit time among the shared origins that no asset writes, or 0 if there is none."""
     return max((origin.committed_ms or 0 for key, origin in origins.items() if key in shared), default=0)
 
 
-def moments(peer_times: Sequence[int], start: int | None, end: int) -> list[int]:
-    """The data times between a batch's start and end at which it should stop, earliest first.
+def stop_times(peer_times: Sequence[int], start: int | None, end: int) -> list[int]:
+    """The commit times between a batch's start and end at which the batch may stop, earliest first.
 
-    A peer that is ahead has stopped at its own time already. But peers that run at once may each see only
-    older versions of the others. So there is also the roundest time, in binary, since the slowest of them:
-    a time that is rounder than any near it is the choice of every batch that passes it.
+    The first candidates are the times at which peers have stopped already. But peers that run at once see
+    only each other's older versions. So one more candidate is the time with the most trailing zero bits
+    between the slowest peer and the end. Batches with slightly different ends nearly always agree on it.
     """
     found = set(peer_times)
     first = min(filter(None, (start, *peer_times)), default=end)
