@@ -90,7 +90,7 @@ class Task:
             full_refresh=run_tags.wants_full_refresh(table, self.tags)
             or any(c.full_refresh for c in configs),
             up_to={name: c.to_snapshot for name, c in self.configs.items() if c.to_snapshot is not None},
-            applies_clock=True,
+            ignores_clock_interval=True,
         )
         if spec.partitions_def and self.partition_keys:
             return definition, request, partitions.selected(spec.partitions_def, self.partition_keys)

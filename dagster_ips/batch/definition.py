@@ -212,6 +212,11 @@ class Definition:
         return list(dict.fromkeys([self.owner, *self.previous_owners]))
 
     @property
+    def tables_read(self) -> dict[str, SourceDefinition]:
+        """The sources and the lookups, by name."""
+        return {**self.sources, **self.lookups}
+
+    @property
     def strategy(self) -> Strategy:
         return self.output.strategy if self.output else ExternalWrite()
 

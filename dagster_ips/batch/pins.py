@@ -10,7 +10,7 @@ source gets no new commit, a sensor tick or a no-op run does.
 from __future__ import annotations
 
 import time
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -20,7 +20,6 @@ from dagster_ips.batch.definition import Definition
 from dagster_ips.batch.environment import Environment
 from dagster_ips.errors import CatalogError, IPSError
 from dagster_ips.iceberg import cursor as cursors, retention, services
-from dagster_ips.iceberg.cursor import Cursor
 from dagster_ips.iceberg.refs import Pin, pins
 from dagster_ips.iceberg.table import MAIN, TableState
 
@@ -246,37 +245,4 @@ def update(
         f"pin {table.name}",
         f"{table.name}: the cursor could not be pinned ({cause}). If the cursor's snapshot expires, the "
         "next run needs a full refresh. Allow tags on the table, or set Source(pin=False).",
-    )
-
-
-def _consumers_cursors(env: Environment, table: TableState, others: Iterable[str] = ()) -> Iterator[Cursor]:
-    """The cursors of the known assets that read this table, and the cursors in the tables `others`."""
-    readers = {
-        consumer.table
-        for consumer in env.consumers()
-        if any(each.table == table.name for each in (*consumer.sources.values(), *consumer.lookups.values()))
-    }
-    for target in filter(None, map(env.lake.find, readers.union(others))):
-        yield from filter(None, (cursors.find(target, key).cursor for key in cursors.owners(target)))
-
-
-def consumers_snapshots(env: Environment, table: TableState) -> Iterator[int | None]:
-    """The snapshots of this table at which its consumers' cursors are, whether or not they are pinned."""
-    for cursor in _consumers_cursors(env, table):
-        # A lookup's snapshot serves only to detect a change. Once the lookup has changed, it may expire.
-        lookups = [at for at in cursor.lookups.values() if not at.has_changed]
-        yield from (at.snapshot for at in cursor.sources.values() if at.uuid == table.uuid)
-        yield from (at.snapshot for at in lookups if at.uuid == table.uuid)
-
-
-def may_be_schema_followed(env: Environment, table: TableState) -> bool:
-    """Whether a consumer may have recorded the table's present schema in its cursor."""
-    # A consumer in another catalog, whose cursor cannot be read from here.
-    if any(tag.catalog for tag in pins(table)):
-        return True
-    return any(
-        (at.uuid, at.schema_digest) == (table.uuid, table.schema_digest)
-        for cursor in _consumers_cursors(env, table, (tag.target for tag in pins(table)))
-        for positions in (cursor.sources, cursor.lookups)
-        for at in positions.values()
     )

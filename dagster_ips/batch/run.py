@@ -56,7 +56,7 @@ def run(
             "run only catches up."
         )
         partitions = None
-    lingers, request = definition.linger_seconds > 0, replace(request, applies_clock=True)
+    lingers = definition.linger_seconds > 0
     while True:
         outcome = _run_batch(env, definition, function, request)
         if _has_rebuilt_every_row(outcome.plan):

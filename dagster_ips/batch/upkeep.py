@@ -15,8 +15,8 @@ from dataclasses import replace
 
 from dagster_ips.arguments import UPKEEP_SWITCH, check_upkeep_switch
 from dagster_ips.batch.decide.decision import Mode, Plan
+from dagster_ips.batch.downstream import consumers_snapshots
 from dagster_ips.batch.environment import Environment
-from dagster_ips.batch.pins import consumers_snapshots
 from dagster_ips.batch.state import quarantine, state_lifetime, state_tables
 from dagster_ips.errors import DefinitionError
 from dagster_ips.fault_points import FaultPoint, reach

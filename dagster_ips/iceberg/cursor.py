@@ -77,6 +77,10 @@ class LookupPosition(Stored):
     has_changed: bool = False
     """The lookup has changed since the last full refresh, so stored rows may reflect its older rows."""
 
+    def is_readable_in(self, table: TableState) -> bool:
+        """False if the lookup was recreated, or its snapshot has expired."""
+        return self.uuid == table.uuid and self.snapshot in (None, *table.snapshots)
+
 
 class StatePosition(Stored):
     """The snapshot of a state table from which the target's rows come."""
@@ -249,6 +253,11 @@ def find_latest(table: TableState, names: Iterable[str]) -> CursorLookup:
     return min(found, key=lambda each: (each.cursor is None, each.lost is None, each.depth))
 
 
+def is_stored_in(snapshot: Snapshot) -> bool:
+    """Whether the snapshot holds a cursor, and so ends a batch."""
+    return any(key.startswith(PREFIX) for key in snapshot.summary)
+
+
 def changes_files(snapshot: Snapshot) -> bool:
     return any(map(snapshot.count, _CHANGE_COUNTS))
 
@@ -264,7 +273,7 @@ def _validated_lookup(
     """Parse a cursor, which is lost if the later snapshots in `passed` may end in the middle of a batch."""
     cursor = parse(table.name, owner, text)
     outside = tuple(s.id for s in passed if s.operation != COMPACTION and changes_files(s))
-    completed = {s.parent for s in passed if any(key.startswith(PREFIX) for key in s.summary)}
+    completed = {s.parent for s in passed if is_stored_in(s)}
     if outside and not (half_batches(table) - completed).isdisjoint(outside):
         return CursorLookup(lost="the target was rolled back to the middle of a batch")
     # The first half of a batch only removes rows. Only the second half identifies it, and that snapshot may

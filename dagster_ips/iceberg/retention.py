@@ -69,7 +69,7 @@ def _ancestors_with_cursor(table: TableState, retained: set[int]) -> set[int]:
             if each.id != start and each.id in retained:
                 break
             path.append(each.id)
-            if any(key.startswith(cursors.PREFIX) for key in each.summary):
+            if cursors.is_stored_in(each):
                 found.update(path)
                 break
     return found

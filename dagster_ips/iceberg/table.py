@@ -5,7 +5,7 @@ from __future__ import annotations
 import gzip
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, cast
 
@@ -141,6 +141,10 @@ class TableState:
     def head(self) -> int | None:
         return self.refs.get(MAIN)
 
+    def with_head(self, snapshot: int) -> TableState:
+        """The table as if it were rolled back to this snapshot."""
+        return replace(self, metadata={**self.metadata, "current-snapshot-id": snapshot})
+
     def branch_head(self, branch: str) -> int | None:
         if branch != MAIN and branch not in self.refs:
             raise IPSError(
@@ -173,6 +177,11 @@ class TableState:
         if "total-records" not in summary or summary.get("total-equality-deletes", "0") != "0":
             return None
         return max(0, int(summary["total-records"]) - int(summary.get("total-position-deletes", 0)))
+
+    @property
+    def may_have_files(self) -> bool:
+        """False only if the head's summary shows that it has no data file."""
+        return self.head is not None and self.snapshots[self.head].summary.get("total-data-files") != "0"
 
     def total(self, snapshot: int | None, key: str) -> int:
         return 0 if snapshot is None else self.snapshots[snapshot].count(key)

@@ -10,7 +10,7 @@ from typing import Any
 
 from pyspark.sql import DataFrame, SparkSession, types as T
 
-from dagster_ips.spark.java import as_frame, compiled
+from dagster_ips.spark.java import as_frame, classic_class, compiled
 from dagster_ips.spark.types import is_collated, with_unique_field_names
 
 Java = Any
@@ -120,8 +120,7 @@ class Catalyst:
         self._option = self.java_class("scala.Option").apply
         self.none, self.nil = self._option(None), self._to_seq([])
         self._new_id = self.expression_class("NamedExpression").newExprId
-        package = "org.apache.spark.sql" if spark.version.startswith("3.") else "org.apache.spark.sql.classic"
-        self._set_active = self.java_class(f"{package}.SparkSession").setActiveSession
+        self._set_active = classic_class(spark, "SparkSession").setActiveSession
 
     @staticmethod
     @lru_cache(maxsize=2)

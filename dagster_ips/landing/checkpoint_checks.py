@@ -37,7 +37,7 @@ def mismatch(
         )
     is_unused = checkpoint.planned == NO_EPOCH and landed.epoch == NO_EPOCH
     if is_unused:
-        if table and binding is None and _has_files(table):
+        if table and binding is None and table.may_have_files:
             return (
                 "the table has rows from another writer, and the stream may hold the same rows. Land in a "
                 f"new table, or make the stream start after those rows and {adopt}."
@@ -102,7 +102,3 @@ def break_in_history(table: TableState, query: str | None, last_seen: int | None
 
 def _adopt(table: str) -> str:
     return f"run once with the tag {ADOPT_TAG}={table}"
-
-
-def _has_files(table: TableState) -> bool:
-    return table.head is not None and table.snapshots[table.head].summary.get("total-data-files") != "0"

@@ -35,6 +35,9 @@ class Procedures:
         arguments = f"older_than => {sql.instant(0)}", f"snapshot_ids => array({ids})"
         self._call("expire_snapshots", table, *arguments, "stream_results => true")
 
+    def set_current_snapshot(self, table: TableState, snapshot: int) -> None:
+        self._call("set_current_snapshot", table, f"snapshot_id => {snapshot:d}L")
+
     def set_properties(self, table: TableState, properties: Mapping[str, str]) -> None:
         self.spark.sql(f"ALTER TABLE {self._refreshed(table)} SET {sql.table_properties(properties)}")
 

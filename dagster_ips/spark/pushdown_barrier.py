@@ -11,6 +11,8 @@ from collections.abc import Sequence
 
 from pyspark.sql import DataFrame, functions as F
 
+from dagster_ips.spark.rows import plan_text
+
 
 def without_pushdown(rows: DataFrame) -> DataFrame:
     """The same rows, behind a non-deterministic filter, below which the optimizer pushes no predicate."""
@@ -26,5 +28,4 @@ def computed_here(rows: DataFrame, columns: Sequence[str]) -> DataFrame:
 
 def safe_to_filter(rows: DataFrame) -> DataFrame:
     """The same rows, with pushdown blocked only if the plan has a session window or a collation."""
-    (plan,) = rows.sparkSession.sql("EXPLAIN EXTENDED SELECT * FROM {rows}", rows=rows).collect()[0]
-    return without_pushdown(rows) if re.search(r"session_window|collate", plan) else rows
+    return without_pushdown(rows) if re.search(r"session_window|collate", plan_text(rows)) else rows

@@ -1,20 +1,23 @@
-"""Small operations on DataFrames: union, checkpoint, conform to a schema, and sample."""
+"""Small operations on DataFrames: union, checkpoint, conform to a schema, explain and sample."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from functools import reduce
 
 from pyspark.sql import DataFrame, SparkSession, functions as F, types as T
 
 from dagster_ips.spark import local_rows, sql
+from dagster_ips.spark.overrides import (
+    NO_CONSTRAINTS,
+    WHOLE_PLAN_TEXT,
+    overriding,
+)
 from dagster_ips.spark.session import is_connect
 from dagster_ips.spark.tuning import Tuning
 
 Sample = tuple[dict[str, str | None], ...]
 
-_CONSTRAINTS = "spark.sql.constraintPropagation.enabled"
 MAX_NARROW_COLUMNS = 50
 """With more columns than this, planning can take longer than running."""
 
@@ -37,25 +40,11 @@ def materialize(rows: DataFrame, *, eager: bool = False, is_packed: bool = False
         return rows.localCheckpoint(eager=eager)
     if not is_wide:
         rows.inputFiles()  # Optimizes the plan now, while filters can still be inferred from constraints.
-    with _without_constraints(rows):
+    # A checkpoint keeps its plan's constraints. Deriving them takes time quadratic in the computed columns,
+    # and when Spark renumbers the columns for a union it leaves the constraints stale, and then fails.
+    with overriding(rows.sparkSession, NO_CONSTRAINTS):
         checkpoint = rows.localCheckpoint(eager=eager or local_rows.are_kept())
     return local_rows.fetched(checkpoint) if local_rows.are_kept() else checkpoint
-
-
-@contextmanager
-def _without_constraints(rows: DataFrame) -> Iterator[None]:
-    """A checkpoint keeps its plan's constraints. Deriving them takes time quadratic in the computed columns,
-    and when Spark renumbers the columns for a union it leaves the constraints stale, and then fails.
-    """
-    settings = rows.sparkSession.conf
-    if settings.get(_CONSTRAINTS) != "true":
-        yield
-        return
-    settings.set(_CONSTRAINTS, "false")
-    try:
-        yield
-    finally:
-        settings.set(_CONSTRAINTS, "true")
 
 
 def coalesce_if_small(rows: DataFrame, count: int, tuning: Tuning) -> DataFrame:
@@ -74,6 +63,16 @@ def conform(rows: DataFrame, schema: T.StructType) -> DataFrame:
 def no_rows(spark: SparkSession, schema: T.StructType) -> DataFrame:
     """An empty DataFrame with this schema. Unlike `createDataFrame`, it needs no Python worker."""
     return conform(spark.range(0).drop("id"), schema)
+
+
+def has_rows(rows: DataFrame | None) -> bool:
+    return rows is not None and not rows.isEmpty()
+
+
+def plan_text(rows: DataFrame) -> str:
+    """The logical and physical plans as text, which is all that Spark Connect shows of a query."""
+    with overriding(rows.sparkSession, WHOLE_PLAN_TEXT):
+        return str(rows.sparkSession.sql("EXPLAIN EXTENDED SELECT * FROM {rows}", rows=rows).collect()[0][0])
 
 
 def sample(rows: DataFrame, size: int = 10) -> Sample:

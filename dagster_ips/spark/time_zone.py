@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
 
 from cachetools import cached
 from pyspark.sql import SparkSession
 
 from dagster_ips.iceberg.ranges import MICROS_PER_HOUR
+from dagster_ips.spark.overrides import (
+    also_excluding,
+    overriding,
+)
 
 TIME_ZONE = "spark.sql.session.timeZone"
 UTC_NAMES = frozenset({"UTC", "Etc/UTC", "GMT", "Etc/GMT", "Z", "+00:00", "UCT", "Zulu", "Universal"})
-EXCLUDED_RULES = "spark.sql.optimizer.excludedRules"
-_UNWRAP_CAST = "org.apache.spark.sql.catalyst.optimizer.UnwrapCastInBinaryComparison"
 
 
 def is_utc(spark: SparkSession) -> bool:
@@ -34,21 +36,10 @@ def utc_offsets(spark: SparkSession, moments: Iterable[int]) -> dict[int, tuple[
     return {moment: (min(offsets), max(offsets)) for moment, offsets in found.collect()}
 
 
-@contextmanager
-def exact_date_filters(spark: SparkSession) -> Iterator[None]:
+def exact_date_filters(spark: SparkSession) -> AbstractContextManager[None]:
     """Keep Spark from rewriting a filter on `to_date(ts)` as one range of `ts`, where that loses rows."""
-    excluded = spark.conf.get(EXCLUDED_RULES, None)
-    if is_utc(spark) or not _has_split_days(spark):
-        yield
-        return
-    spark.conf.set(EXCLUDED_RULES, ",".join(filter(None, [excluded, _UNWRAP_CAST])))
-    try:
-        yield
-    finally:
-        if excluded:
-            spark.conf.set(EXCLUDED_RULES, excluded)
-        else:
-            spark.conf.unset(EXCLUDED_RULES)
+    loses_rows = not is_utc(spark) and _has_split_days(spark)
+    return overriding(spark, also_excluding(spark, "UnwrapCastInBinaryComparison") if loses_rows else {})
 
 
 @cached({}, key=lambda spark: spark.conf.get(TIME_ZONE))

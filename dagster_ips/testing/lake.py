@@ -188,7 +188,7 @@ class ThrowawayLake:
 
     def _numbered(self, definition: Definition, rows: Mapping[str, Rows]) -> dict[str, DataFrame]:
         """One DataFrame for each table. Two parameters that read one table share the first one's rows."""
-        tables = {**definition.sources, **definition.lookups}
+        tables = definition.tables_read
         names = list({source.table: name for name, source in reversed(tables.items())}.values())
         if not isinstance(rows, Mapping) or not set(names) <= rows.keys() <= tables.keys():
             raise IPSError(

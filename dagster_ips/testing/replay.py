@@ -61,8 +61,9 @@ class Replay:
                 self._write(name, self.rows[name].where(F.col(ROW).isin(written)), overwrite=is_rewritten)
             try:
                 with clock_at(moment) if (moment := self._moment(number)) else nullcontext():
+                    request = Request(ignores_clock_interval=True)
                     self.outcomes += (
-                        each for each, _ in run(self.env, self.definition, self.function, Request())
+                        each for each, _ in run(self.env, self.definition, self.function, request)
                     )
                     plan = self.env.plan(self.definition)
                     difference = compare_with_target(self.env, plan, self.function, self.options).difference

@@ -140,7 +140,10 @@ class _Asset:
         )
         with closing(env):
             batches = run(
-                env, definition, lambda tables: oracle.run_query(self.spark, text, tables), Request()
+                env,
+                definition,
+                lambda tables: oracle.run_query(self.spark, text, tables),
+                Request(ignores_clock_interval=True),
             )
             return list(batches)[-1][0]
 

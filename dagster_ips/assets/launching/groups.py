@@ -29,7 +29,7 @@ class Launch:
 
     @property
     def tables(self) -> set[str]:
-        read = (*self.definition.sources.values(), *self.definition.lookups.values())
+        read = self.definition.tables_read.values()
         return {self.definition.table, *(source.full_name for source in read)}
 
     @property
@@ -40,7 +40,7 @@ class Launch:
         """
         op = self.asset.op
         tags = {key: value for key, value in op.tags.items() if key != "dagster/priority"}
-        read = (*self.definition.sources.values(), *self.definition.lookups.values())
+        read = self.definition.tables_read.values()
         # The first step starts Spark, and loads jars only for the catalogs that this step reads.
         catalogs = {source.catalog.resolved_name() for source in read if source.catalog}
         return self.resource_keys, op.pool, tags, catalogs

@@ -8,7 +8,7 @@ from functools import cached_property
 
 from pyspark.sql import DataFrame
 
-from dagster_ips.batch.capture import rewrites
+from dagster_ips.batch.capture import kept_history, rewrites
 from dagster_ips.batch.capture.changes import Changes
 from dagster_ips.batch.capture.lookups import lookup_positions
 from dagster_ips.batch.capture.reading import SourceInput, TableReader
@@ -61,11 +61,7 @@ class Inputs:
         past = Inputs(self.reader, replace(self.plan, sources=tuple(spans)))
         recorded = self.plan.cursor.lookups if self.plan.cursor else {}
         for name, table in self.lookup_tables.items():
-            if (
-                (at := recorded.get(name))
-                and at.uuid == table.uuid
-                and at.snapshot in (None, *table.snapshots)
-            ):
+            if (at := recorded.get(name)) and at.is_readable_in(table):
                 past.lookups[name] = self.reader.at(table, at.snapshot)
         return past
 
@@ -163,7 +159,7 @@ class Inputs:
             layout=layout,
             is_partial=plan.definition.is_partial,
             is_exact=is_exact,
-            keeps_history=rewrites.keeps_history(plan, self.sources),
+            keeps_history=kept_history.keeps_history(plan, self.sources),
             last_rewrite=self._last_rewrite,
             is_asset=plan.definition.is_asset,
             run_id=self.env.run_id,

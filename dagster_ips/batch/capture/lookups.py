@@ -35,8 +35,6 @@ def _has_changed(table: TableState, before: LookupPosition | None, head: int | N
     """Assumes a change if metadata cannot rule one out, as when the cursor records no lookups."""
     if before is None or before.has_changed:
         return True
-    if (before.uuid, before.schema_digest) != (table.uuid, table.schema_digest):
-        return True
-    if before.snapshot not in (None, *table.snapshots):
+    if not before.is_readable_in(table) or before.schema_digest != table.schema_digest:
         return True
     return before.snapshot != head and bool(capture(Manifests(table), before.snapshot, head).sides)

@@ -196,6 +196,13 @@ class SourceInput:
             manifests=self.manifests,
         )
 
+    def between(self, start_exclusive: int | None, end_inclusive: int | None) -> SourceInput:
+        """The same source with the change between two other snapshots."""
+        span = replace(self.span, from_snapshot=start_exclusive, to_snapshot=end_inclusive)
+        if span == self.span:
+            return self
+        return SourceInput(self.reader, span, batch_id=self.batch_id, manifests=self.manifests)
+
     def with_files(self, files: ChangeSet, *, changed: str, unchanged: str) -> SourceInput:
         """The same source with only a part of its change, which lies in the rows that meet `changed`.
 

@@ -34,10 +34,9 @@ class KeptRows:
     def known_cause(self) -> str | None:
         plan = self.inputs.plan
         for name, at in plan.cursor.lookups.items() if plan.cursor else ():
-            if table := self.inputs.lookup_tables.get(name):
-                is_lost = at.uuid != table.uuid or at.snapshot not in (None, *table.snapshots)
-                if at.has_changed or is_lost:
-                    return f"the lookup {name} has changed"
+            table = self.inputs.lookup_tables.get(name)
+            if table and (at.has_changed or not at.is_readable_in(table)):
+                return f"the lookup {name} has changed"
         if outside_writes(plan):
             return "the target was written to from outside"
         if plan.query and plan.query.depends_on_moment:

@@ -9,9 +9,9 @@ from pyspark.sql import DataFrame
 from dagster_ips.iceberg.cursor import Clock
 from dagster_ips.iceberg.ranges import MICROS_PER_DAY
 from dagster_ips.query.read.parsing import ParsedQuery
+from dagster_ips.spark.rows import plan_text
 
 _TIME = r"\b(?:current_timestamp|now|localtimestamp)\((?:Some\([^()]*\))?\)"
-_MAX_FIELDS = "spark.sql.debug.maxToStringFields"
 
 
 def clock_of(query: ParsedQuery) -> Clock | None:
@@ -29,21 +29,10 @@ def clock_of(query: ParsedQuery) -> Clock | None:
 
 def clock_from_plan_text(rows: DataFrame, instant: int) -> Clock | None:
     """Where a plan shows only as text, as over Spark Connect, any value counts as moving all the time."""
-    text = _plan_text(rows)
+    text = plan_text(rows)
     uses = [r"\bcurrent_date\(", rf"{_TIME}(?! AS |[#:])"]  # With # or a colon, it is a column's name.
     for column in set(re.findall(rf"{_TIME} AS [^#\n]*(#\d+)", text)):  # A load time, if it is only copied.
         uses.append(rf"{column}(?![\d,\]]| AS )|\b(Filter|Join) .*{column}\b")
     if not re.search("|".join(uses), text):
         return None
     return Clock(instant=instant, next_change=instant + MICROS_PER_DAY, is_continuous=True)
-
-
-def _plan_text(rows: DataFrame) -> str:
-    """By default, Spark shows only the first 25 expressions of an operator."""
-    spark = rows.sparkSession
-    before = spark.conf.get(_MAX_FIELDS, None)
-    spark.conf.set(_MAX_FIELDS, 2**31 - 1)
-    try:
-        return str(spark.sql("EXPLAIN EXTENDED SELECT * FROM {rows}", rows=rows).collect()[0][0])
-    finally:
-        spark.conf.unset(_MAX_FIELDS) if before is None else spark.conf.set(_MAX_FIELDS, before)

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import datetime as dt
-import io
 import re
 from collections.abc import Mapping
-from contextlib import redirect_stdout, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NoReturn
@@ -37,6 +36,7 @@ from dagster_ips.query.read.operators import GroupedMap
 from dagster_ips.query.read.parsing import ParsedQuery, parse_frame, parse_query
 from dagster_ips.query.read.volatility import volatile_columns
 from dagster_ips.reasons import NotIncremental
+from dagster_ips.spark.rows import plan_text
 from dagster_ips.spark.session import is_connect
 from dagster_ips.spark.types import spark_schema
 from dagster_ips.spark.value_settings import value_settings
@@ -256,10 +256,8 @@ class QueryReader:
     def may_read_own_target(self, rows: DataFrame) -> bool:
         if not is_connect(self.reader.spark):
             return self.reads_by_name(rows, self.definition.table)
-        with redirect_stdout(io.StringIO()) as plan:  # Spark Connect shows a plan only as text.
-            rows.explain(extended=True)
         name = re.escape(f"{self.reader.env.lake.name}.{self.definition.table}")
-        return re.search(rf"\b{name}\b", plan.getvalue(), re.IGNORECASE) is not None
+        return re.search(rf"\b{name}\b", plan_text(rows), re.IGNORECASE) is not None
 
     def require_sources_as_arguments(self, rows: DataFrame) -> None:
         """Raise if this output of the function reads a source by its table's name."""

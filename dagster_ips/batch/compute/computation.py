@@ -8,7 +8,7 @@ from functools import partial
 
 from pyspark.sql import types as T
 
-from dagster_ips.batch.capture import rewrites
+from dagster_ips.batch.capture import double_counting, kept_history
 from dagster_ips.batch.capture.inputs import Inputs
 from dagster_ips.batch.compile.compilation import Compiled
 from dagster_ips.batch.compile.target_change import TargetChange
@@ -80,7 +80,7 @@ def compute(inputs: Inputs, output: Output, compiled: Compiled) -> Computed:
         is_full or (was_compared and not skipped_literals) or (plan.is_exact and derivation.change is None)
     )
 
-    rewrites.count_rows_once(plan, inputs.sources, derivation.plan, compiled.queries.now)
+    double_counting.count_rows_once(plan, inputs.sources, derivation.plan, compiled.queries.now)
     query = derivation.fingerprint
     batch = make_batch(
         inputs, compiled.states, query.volatile_columns, has_earlier_rows=query.has_earlier_rows
@@ -151,7 +151,7 @@ def _target_edit(plan: Plan, output: Output, writer: Writer) -> Edit:
     if plan.mode is Mode.FULL:
         return writer.full_refresh()
     if plan.backfill:
-        rewrites.require_backfill_keeps_history(plan, writer)
+        kept_history.require_backfill_keeps_history(plan, writer)
         has_state = output.strategy.state_role is not None
         return backfill(writer, f"({output.partition_expr})", plan.backfill, has_state=has_state)
     return writer.increment()

@@ -15,7 +15,7 @@ from dagster_ips.batch.compile.kept_rows import DEPENDS_ON_MOMENT
 from dagster_ips.batch.compile.query_reader import QueryReader
 from dagster_ips.batch.compute.engine_setup import function_input, make_batch
 from dagster_ips.batch.decide.decision import FULL_REFRESH_TAG
-from dagster_ips.batch.frozen.region import at_instant
+from dagster_ips.batch.frozen.region import Region
 from dagster_ips.engine.inputs.function_input import FunctionInput
 from dagster_ips.errors import FallbackError, StrategyError
 from dagster_ips.query.calls import Scope, require_frame
@@ -113,10 +113,11 @@ class StoredRows:
                 expected = writer.finish(output)
             except StrategyError:  # The result has several rows for a key, and the target cannot.
                 return True
-            stored, cursor = batch.target.rows(like=expected), self.inputs.plan.cursor
-            if cursor and cursor.frozen and cursor.clock:
-                live = f"NOT coalesce({at_instant(cursor.frozen.condition, cursor.clock.instant)}, false)"
-                return _differ(stored.where(live), safe_to_filter(expected).where(live), ignored)
+            stored = batch.target.rows(like=expected)
+            if region := Region.at_cursor(batch.table, self.inputs.plan.cursor, stored):
+                return _differ(
+                    stored.where(region.live), safe_to_filter(expected).where(region.live), ignored
+                )
             if _differ(stored, expected, ignored):
                 return True
             state = writer.full_refresh().state if strategy.state_role else None

@@ -53,10 +53,7 @@ class _Source:
         later = [*takewhile(lambda each: each.id != span.from_snapshot, table.ancestors(span.goal))]
         start = [span.from_snapshot] * self.has_start
         if span.goal is not None and cursors.upstream_cursor(table, span.goal):
-            found = [
-                *(s.id for s in later if any(key.startswith(cursors.PREFIX) for key in s.summary)),
-                *start,
-            ]
+            found = [*(each.id for each in later if cursors.is_stored_in(each)), *start]
             # An older version is read in today's schema, with NULL where its asset now gives values.
             schema_id = table.snapshots[span.goal].schema_id
             found = [at for at in found if at is None or table.snapshots[at].schema_id == schema_id]

@@ -190,8 +190,7 @@ def _first_run(work: PendingWork) -> tuple[Mode, Reason]:
     definition, target = work.definition, work.target
     if definition.starts_late:
         return Mode.INCREMENTAL, Reason(Cause.FIRST_RUN, "first run, from the given start")
-    head = target.snapshots[target.head] if target and target.head is not None else None
-    if definition.output and head and head.summary.get("total-data-files") != "0":
+    if definition.output and target and target.may_have_files:
         if work.stored.cursor is None:
             may_replace = definition.frozen or definition.output.existing_rows != "refuse"
             if may_replace and not (definition.is_partial or renames.other_writers(work)):

@@ -47,7 +47,7 @@ class PendingWork:
     @property
     def is_clock_due(self) -> bool:
         """Whether the clock alone is reason enough for a batch."""
-        interval = 0 if self.request.applies_clock else self.definition.clock_interval_seconds
+        interval = 0 if self.request.ignores_clock_interval else self.definition.clock_interval_seconds
         return self.cursor is not None and clock.has_moved(self.cursor.clock, self.clock, interval)
 
     @property

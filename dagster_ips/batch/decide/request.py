@@ -14,5 +14,5 @@ class Request:
     up_to: Mapping[str, int | None] = field(default_factory=dict)
     """By source, a snapshot to stop at. A snapshot that is not between the cursor and the head is ignored."""
     ignore_limits: bool = False
-    applies_clock: bool = False
-    """Whether a value that moves all the time is due at once, and not only after the asset's interval."""
+    ignores_clock_interval: bool = False
+    """Whether a query that uses `now()` is due at once, and not only after `clock_interval_seconds`."""

@@ -12,7 +12,7 @@ from dagster_ips.batch.frozen.region import Region
 from dagster_ips.spark import sql
 from dagster_ips.spark.delta import Delta, differing
 from dagster_ips.spark.edit import Edit, Removal, without_location
-from dagster_ips.spark.rows import conform, no_rows
+from dagster_ips.spark.rows import conform, has_rows, no_rows
 
 
 @dataclass(frozen=True)
@@ -71,8 +71,8 @@ class EditRows:
                 located = located.where(live)
             remove = replace(remove, where=sql.all_of([remove.where, live]), located=located)
         if may_be_empty and not edit.replaces_all:
-            add = None if add is None or add.isEmpty() else add
-            remove = None if removed is None or removed.isEmpty() else remove
+            add = add if has_rows(add) else None
+            remove = remove if has_rows(removed) else None
         return Edit(add=add, add_count=edit.add_count, remove=remove, changed=changed)
 
     def _whole_rows(self, remove: Removal) -> DataFrame | None:

@@ -18,8 +18,7 @@ from dagster_ips.iceberg.extent import stored_ranges
 from dagster_ips.iceberg.manifests import Entry
 from dagster_ips.iceberg.ranges import ChangeRange, union
 from dagster_ips.iceberg.schema import Field
-from dagster_ips.query.plan.lineage import scanned_columns
-from dagster_ips.query.read.operators import Grouped, Scan
+from dagster_ips.query.plan.lineage import source_column, window_frames
 from dagster_ips.query.read.parsing import ParsedQuery
 from dagster_ips.reasons import NotIncremental
 from dagster_ips.spark import sql
@@ -42,18 +41,12 @@ class Reach:
         key = query.columns.get((region.column or "").lower()) if isinstance(query, ParsedQuery) else None
         if isinstance(query, NotIncremental) or key is None:
             return None
-        nodes = list(query.root.walk())
-        found = [
-            each for table, each in scanned_columns(query.root, key, crosses_frames=True) if table == source
-        ]
-        scans = sum(isinstance(node, Scan) and node.table == source for node in nodes)
-        if len(found) != scans or len(set(found)) != 1 or query.digest is None:
+        column = source_column(query.root, key, source, crosses_frames=True)
+        if column is None or query.digest is None:
             return None
-        frames = [
-            n.frame for n in nodes if isinstance(n, Grouped) and n.frame and n.frame.order.type == key.type
-        ]
+        frames = [frame for frame in window_frames(query.root) if frame.order.type == key.type]
         before, after = sum(frame.above for frame in frames), sum(frame.below for frame in frames)
-        return cls(found[0], -(-before // region.period_size), -(-after // region.period_size))
+        return cls(column, -(-before // region.period_size), -(-after // region.period_size))
 
     def affected(self, periods: ChangeRange) -> ChangeRange:
         return widened(periods, self.before, self.after) if self.before or self.after else periods

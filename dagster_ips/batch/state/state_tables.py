@@ -25,7 +25,6 @@ from dagster_ips.iceberg.cursor import Cursor, StatePosition
 from dagster_ips.iceberg.lake import Lake
 from dagster_ips.iceberg.table import TableState
 from dagster_ips.reasons import Cause, Reason
-from dagster_ips.spark import sql
 from dagster_ips.spark.edit import Edit
 from dagster_ips.spark.procedures import Procedures
 from dagster_ips.spark.schema_change import REPLACEMENT_PREFIX, SchemaChange, plan_schema_change
@@ -105,7 +104,7 @@ def at_position(lake: Lake, name: str, position: StatePosition | None) -> TableS
                 return table  # No row has changed since, though files may have been compacted.
     if position.snapshot not in table.snapshots:
         return None
-    return replace(table, metadata={**table.metadata, "current-snapshot-id": position.snapshot})
+    return table.with_head(position.snapshot)
 
 
 def write(
@@ -275,13 +274,9 @@ def _set_back(spark: SparkSession, lake: Lake, base: TableState) -> TableState:
 
     The result has that snapshot as its head, so staging detects a conflict if another run commits meanwhile.
     """
-    name = sql.table(lake.name, base.name)
-    spark.catalog.refreshTable(name)
-    spark.sql(
-        f"CALL {sql.quote(lake.name)}.system.set_current_snapshot({sql.text(name)}, {base.head:d}L)"
-    ).collect()
-    table = lake.load(base.name)
-    return replace(table, metadata={**table.metadata, "current-snapshot-id": base.head})
+    assert base.head is not None
+    Procedures(spark, lake.name).set_current_snapshot(base, base.head)
+    return lake.load(base.name).with_head(base.head)
 
 
 def drop(env: Environment, name: str) -> None:

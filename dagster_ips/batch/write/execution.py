@@ -8,7 +8,7 @@ from functools import cache
 
 from pyspark.sql import DataFrame
 
-from dagster_ips.batch import pins
+from dagster_ips.batch import downstream, pins
 from dagster_ips.batch.capture.inputs import Function, Inputs
 from dagster_ips.batch.compile.target_change import TargetChange
 from dagster_ips.batch.compute.computation import Computed
@@ -72,7 +72,7 @@ def _remove_added_columns(inputs: Inputs, target: TableState) -> None:
         if before and before.schema_id != target.schema_id and lake.can_commit(target, changes_schema=True):
             reach(FaultPoint.FAILED)
             # A downstream asset that has already seen the columns would need a full refresh.
-            if not pins.may_be_schema_followed(inputs.env, target):
+            if not downstream.may_be_schema_followed(inputs.env, target):
                 CatalogCommitter(lake).remove_added_columns(target, before)
 
 

@@ -100,7 +100,7 @@ def _connect(env: Environment, assets: Sequence[Definition]) -> str:
     """Connect and load the tables, whose locations determine the jars that Spark needs."""
     for asset in assets:
         env.lake.find(asset.table)
-        for source in (*asset.sources.values(), *asset.lookups.values()):
+        for source in asset.tables_read.values():
             env.lake_for(source).find(source.table)
     return f"PyIceberg reaches {', '.join(env.catalogs.lakes)}"
 
@@ -162,13 +162,9 @@ def _examine_namespaces(report: Report, assets: Sequence[Definition]) -> None:
     env = report.env
     needed = {asset.table.rpartition(".")[0]: True for asset in assets}
     outputs = [asset for asset in assets if asset.output]
-    for output in (asset.output for asset in outputs):
-        if (
-            output
-            and output.quarantine_table
-            and any(a.on_failure == "quarantine" for a in output.row_audits)
-        ):
-            needed[output.quarantine_table.rpartition(".")[0]] = True
+    for asset in outputs:
+        if asset.output and asset.output.quarantine_table:
+            needed[asset.output.quarantine_table.rpartition(".")[0]] = True
     has_state = any(asset.strategy.state_role or asset.output.row_audits for asset in assets if asset.output)
     if has_state or any(isinstance(asset.strategy, Auto) for asset in outputs):
         needed[state_tables.namespace(env.icdc_namespace)] = has_state

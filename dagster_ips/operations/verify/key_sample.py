@@ -17,8 +17,8 @@ from dagster_ips.iceberg import schema
 from dagster_ips.iceberg.capture import capture_sample
 from dagster_ips.iceberg.manifests import Manifests
 from dagster_ips.iceberg.table import TableState
-from dagster_ips.query.plan.lineage import scanned_columns
-from dagster_ips.query.read.operators import Frame, Grouped, Scan
+from dagster_ips.query.plan.lineage import source_column, window_frames
+from dagster_ips.query.read.operators import Frame
 from dagster_ips.query.read.parsing import ParsedQuery
 from dagster_ips.spark import sql
 from dagster_ips.spark.keys import KeySet, profile, select_keys
@@ -78,8 +78,7 @@ def draw(
         texts = [f"CAST({key} AS {sql.type_ddl(data_type)})" for key, data_type in pairs]
         drawn.append(_from_files(reader, source.table, source.span.to_snapshot, texts, share, generator))
     keys = profile(materialize(union(drawn).distinct()), inputs.env.tuning, is_small=True)
-    nodes = queries.now.root.walk() if isinstance(queries.now, ParsedQuery) else ()
-    frames = [node.frame for node in nodes if isinstance(node, Grouped) and node.frame]
+    frames = window_frames(queries.now.root) if isinstance(queries.now, ParsedQuery) else []
     return KeySample(columns, keys, target, source_keys, frames)
 
 
@@ -119,16 +118,10 @@ def _source_key(queries: QueryReader, source: str, column: str) -> str | None:
     if not isinstance(query, ParsedQuery) or column.lower() not in query.columns:
         return None
     key = query.columns[column.lower()]
-    frames = (node.frame for node in query.root.walk() if isinstance(node, Grouped) and node.frame)
     # A frame's reach is in the units of its own order, so it can only widen a key of that type.
-    crosses_frames = all(frame.order.type == key.type for frame in frames)
-    texts = [
-        filtered.sql
-        for table, filtered in scanned_columns(query.root, key, crosses_frames=crosses_frames)
-        if table == source
-    ]
-    scans = sum(isinstance(node, Scan) and node.table == source for node in query.root.walk())
-    return texts[0] if len(texts) == scans and len(set(texts)) == 1 else None
+    crosses_frames = all(frame.order.type == key.type for frame in window_frames(query.root))
+    found = source_column(query.root, key, source, crosses_frames=crosses_frames)
+    return found.sql if found else None
 
 
 def _from_files(

@@ -49,6 +49,21 @@ def scanned_columns(
     ]
 
 
+def source_column(
+    root: Operator, expression: Expression, source: str, *, crosses_frames: bool
+) -> ColumnExpression | None:
+    """The source's column for an expression of the output, if every scan of the source gives the same."""
+    scanned = scanned_columns(root, expression, crosses_frames=crosses_frames)
+    found = [column for table, column in scanned if table == source]
+    scans = sum(isinstance(node, Scan) and node.table == source for node in root.walk())
+    return found[0] if len(found) == scans and len(set(found)) == 1 else None
+
+
+def window_frames(root: Operator) -> list[Frame]:
+    """The bounded frames of all the plan's windows."""
+    return [node.frame for node in root.walk() if isinstance(node, Grouped) and node.frame]
+
+
 @dataclass(frozen=True)
 class KeyOrigin:
     node: Operator

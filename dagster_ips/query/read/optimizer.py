@@ -6,8 +6,7 @@ joins.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from functools import lru_cache
 
 from pyspark.sql import DataFrame
@@ -15,7 +14,13 @@ from pyspark.sql import DataFrame
 from dagster_ips.jvm.catalyst import Catalyst, Java, items
 from dagster_ips.reasons import NotIncremental
 from dagster_ips.spark.java import compiled
-from dagster_ips.spark.time_zone import EXCLUDED_RULES
+from dagster_ips.spark.overrides import (
+    EXCLUDED_RULES,
+    NO_CONSTRAINTS,
+    WHOLE_PLAN_TEXT,
+    also_excluding,
+    overriding,
+)
 
 _OPTIMIZER = "org.apache.spark.sql.catalyst.optimizer"
 # These rules prepare a plan for execution. They hide what an operator means, or give a result that differs
@@ -42,32 +47,18 @@ _SKIPPED_RULES = (
     "NormalizeFloatingNumbers",
     "RewriteDistinctAggregates",
 )
-_SETTINGS = {
-    "spark.sql.constraintPropagation.enabled": "false",
-    "spark.sql.debug.maxToStringFields": str(2**31 - 1),
-}
 _LEAST_DRAWN_SEED = 10**9
 """A smaller seed is assumed to be the user's, as Spark picks its own from all 64-bit integers."""
 
 
-@contextmanager
-def planning_settings(catalyst: Catalyst) -> Iterator[None]:
+def planning_settings(catalyst: Catalyst) -> AbstractContextManager[None]:
     """Makes the plan and its text the same however the session is tuned.
 
     The rules that the session excludes stay excluded, as a rule can change a result.
     """
-    settings = catalyst.spark.conf
-    excluded = [settings.get(EXCLUDED_RULES, None), *(f"{_OPTIMIZER}.{rule}" for rule in _EXCLUDED_RULES)]
-    wanted = {**_SETTINGS, EXCLUDED_RULES: ",".join(filter(None, excluded))}
-    before = {key: settings.get(key, None) for key in wanted}
     catalyst.activate()
-    try:
-        for key, value in wanted.items():
-            settings.set(key, value)
-        yield
-    finally:
-        for key, old in before.items():
-            settings.unset(key) if old is None else settings.set(key, old)
+    excluded = also_excluding(catalyst.spark, *_EXCLUDED_RULES)
+    return overriding(catalyst.spark, {**NO_CONSTRAINTS, **WHOLE_PLAN_TEXT, **excluded})
 
 
 def optimize(catalyst: Catalyst, rows: DataFrame) -> Java:

@@ -23,10 +23,15 @@ def as_frame(spark: SparkSession, plan: Any) -> DataFrame:
     return DataFrame(_dataset_of(spark)(spark._jsparkSession, plan), spark)
 
 
+def classic_class(spark: SparkSession, name: str) -> Any:
+    """`Dataset` or `SparkSession` in the JVM. Spark 4 moved their implementations to another package."""
+    package = "org.apache.spark.sql" if spark.version.startswith("3.") else "org.apache.spark.sql.classic"
+    return getattr(spark._jvm, f"{package}.{name}")
+
+
 @lru_cache(maxsize=2)
 def _dataset_of(spark: SparkSession) -> Any:
-    package = "org.apache.spark.sql" if spark.version.startswith("3.") else "org.apache.spark.sql.classic"
-    return getattr(spark._jvm, f"{package}.Dataset").ofRows
+    return classic_class(spark, "Dataset").ofRows
 
 
 @lru_cache(maxsize=16)

@@ -1,0 +1,44 @@
+"""Find which of a table's snapshots and schemas the cursors of its downstream assets depend on."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from dagster_ips.batch.environment import Environment
+from dagster_ips.iceberg import cursor as cursors
+from dagster_ips.iceberg.cursor import Cursor
+from dagster_ips.iceberg.refs import pins
+from dagster_ips.iceberg.table import TableState
+
+
+def _consumers_cursors(env: Environment, table: TableState, others: Iterable[str] = ()) -> Iterator[Cursor]:
+    """The cursors of the known assets that read this table, and the cursors in the tables `others`."""
+    readers = {
+        consumer.table
+        for consumer in env.consumers()
+        if any(each.table == table.name for each in consumer.tables_read.values())
+    }
+    for target in filter(None, map(env.lake.find, readers.union(others))):
+        yield from filter(None, (cursors.find(target, key).cursor for key in cursors.owners(target)))
+
+
+def consumers_snapshots(env: Environment, table: TableState) -> Iterator[int | None]:
+    """The snapshots of this table at which its consumers' cursors are, whether or not they are pinned."""
+    for cursor in _consumers_cursors(env, table):
+        # A lookup's snapshot serves only to detect a change. Once the lookup has changed, it may expire.
+        lookups = [at for at in cursor.lookups.values() if not at.has_changed]
+        yield from (at.snapshot for at in cursor.sources.values() if at.uuid == table.uuid)
+        yield from (at.snapshot for at in lookups if at.uuid == table.uuid)
+
+
+def may_be_schema_followed(env: Environment, table: TableState) -> bool:
+    """Whether a consumer may have recorded the table's present schema in its cursor."""
+    # A consumer in another catalog, whose cursor cannot be read from here.
+    if any(tag.catalog for tag in pins(table)):
+        return True
+    return any(
+        (at.uuid, at.schema_digest) == (table.uuid, table.schema_digest)
+        for cursor in _consumers_cursors(env, table, (tag.target for tag in pins(table)))
+        for positions in (cursor.sources, cursor.lookups)
+        for at in positions.values()
+    )
