@@ -1,4 +1,4 @@
-"""The body of an incremental asset's step: have its task performed, and report the result to Dagster."""
+"""The body of an incremental asset's step: run its task, here or in a driver, and report to Dagster."""
 
 from __future__ import annotations
 

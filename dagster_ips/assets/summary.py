@@ -78,7 +78,7 @@ def with_last_batch(idle: Mapping[str, Any], last: dg.EventLogRecord) -> dict[st
 
 
 def _is_markdown(value: object) -> bool:
-    """Tells the plan's entries from the keys of a source that is named `plan`."""
+    """The keys of a source named `plan` start like those of the plan's pages, but are not Markdown."""
     return isinstance(value, dg.MarkdownMetadataValue)
 
 
@@ -118,7 +118,7 @@ def _headline(outcome: Outcome) -> str:
 
 
 def _source_line(outcome: Outcome, source: SourceSpan) -> Iterator[str]:
-    """A line for a source that an incremental batch read, with the changed ranges that mean something."""
+    """A line for a source that an incremental batch read, with its changed times or partitions."""
     reading, definition = outcome.readings[source.name], outcome.plan.definition
     if outcome.plan.mode is Mode.FULL or not reading.read.files:
         return

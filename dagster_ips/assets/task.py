@@ -82,7 +82,7 @@ class Task:
     def arguments(
         self, definition: Definition, spec: dg.AssetSpec
     ) -> tuple[Definition, Request, Partitions | None]:
-        """What to plan the first batch with."""
+        """The definition, request and backfill with which to plan the run's first batch."""
         table, configs = definition.table, self.configs.values()
         if any(c.discard_history for c in configs) or run_tags.may_discard_history(table, self.tags):
             definition = replace(definition, may_discard_history=True)
@@ -134,7 +134,7 @@ Report = BatchReport | AuditReport
 
 @runtime_checkable
 class Driver(Protocol):
-    """Has a task performed somewhere other than in the step's process."""
+    """Runs a step's task in another process."""
 
     def perform(
         self, context: dg.AssetExecutionContext, env: Environment, definition: Definition, task: Task

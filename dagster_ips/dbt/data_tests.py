@@ -20,7 +20,7 @@ from dagster_ips.iceberg.schema import digest
 from dagster_ips.spark.audits import Audit, run_audit
 
 _ANY_ROW = ("count(*)", "!=0")
-# Each row passes or fails these by itself, so rows that were published before need no second look.
+# These tests judge each row by itself, so only the batch's rows need testing.
 _ROW_BY_ROW = {"macro.dbt.test_not_null", "macro.dbt.test_accepted_values"}
 
 
@@ -40,7 +40,7 @@ class DataTest:
                 return run_sql(table, text, {view: rows})
 
             violations.__doc__ = self._description
-            # A warning lets its rows through, and must go on warning of them.
+            # Rows that only cause a warning are published, so later runs must test the whole table.
             is_for_batch = is_row_by_row and is_any_row and is_error
             return Audit(
                 name, violations=violations, blocking=is_error, scope="batch" if is_for_batch else "table"

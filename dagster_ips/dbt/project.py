@@ -70,8 +70,8 @@ class CompiledProject:
 
     def _changed_tables(self, node: Node, spark: SparkSession, catalog: str) -> list[str]:
         seen = self.compilation.columns
-        # A table that appears may belong to a model whose present sources have gone quiet, so any model
-        # looks for all of those.
+        # Each model checks for every table that was missing. The model that needs a new table may not run
+        # by itself, as its present sources may get no more commits.
         missing = (table for table, columns in seen.items() if columns is None)
         tables = self.compilation.consulted_for(self.compilation.manifest["nodes"][node["unique_id"]])
         now = {table: _columns(spark, catalog, table) for table in {*tables, *missing}}

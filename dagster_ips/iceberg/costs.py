@@ -39,7 +39,7 @@ class Costs(Stored):
 
     @property
     def correction(self) -> float:
-        """The factor for the next estimate. One slow batch may be down to the machine, so it counts half."""
+        """The factor for the next estimate. A single measurement may be noise, so its square root is used."""
         if len(self.corrections) == 1:
             return math.sqrt(self.corrections[0])
         return min(self.corrections, default=1)

@@ -115,9 +115,9 @@ class Clock(Stored):
 
     instant: int
     next_change: int | None = None
-    """When a value that the query takes from the clock next moves. `None` if the query takes none."""
+    """When an expression such as `current_date()` next changes. `None` if the query has none."""
     is_continuous: bool = False
-    """The query also takes a value that moves all the time, which `next_change` leaves out."""
+    """The query also has one that changes continuously, such as `now()`, which `next_change` ignores."""
 
 
 Periods = tuple[tuple[int | str | None, int | str | None], ...]
@@ -125,15 +125,15 @@ Periods = tuple[tuple[int | str | None, int | str | None], ...]
 
 
 class Frozen(Stored):
-    """The condition under which the batch left rows alone, and what it knows of those rows."""
+    """The asset's `frozen` condition, and the frozen periods in which the target and its sources differ."""
 
     condition: str
     column: str | None = None
     column_type: str = "int"
     lost: Periods = ()
-    """Where the frozen rows reflect source rows that are gone."""
+    """The periods whose frozen rows were computed from source rows that have since been deleted."""
     late: Periods = ()
-    """Where the sources give rows that the target lacks."""
+    """The periods for which the sources have rows that arrived after the period was frozen."""
 
 
 class Cursor(Stored):

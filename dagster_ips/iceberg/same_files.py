@@ -1,4 +1,4 @@
-"""Tell that an overwrite wrote just the files that it replaced, so that it need not be published."""
+"""Detect an overwrite whose files are identical to those that it replaces, and need not be published."""
 
 from __future__ import annotations
 

@@ -82,7 +82,7 @@ class PipesDriver:
         if work is None or context.retry_number:
             ((_, incremental),) = incremental_assets([asset]).values()
             work = StepWork(asset, incremental.io_manager_key, definition, task)
-            ended[asset.op.name] = work  # Even if this step raises, no later step may take it along.
+            ended[asset.op.name] = work  # Even if this step raises, no later launch may run it again.
             launched = [work, *followers(context, work, ended)] if _needs_spark(env, work) else []
             if launched:
                 self._launch(context, env, launched)
@@ -155,13 +155,13 @@ def _restoring_readers(client: dg.PipesClient) -> Iterator[None]:
 
 
 def _needs_spark(env: Environment, work: StepWork) -> bool:
-    """Plan the work. If metadata alone settles it, end it here."""
+    """Plan the first batch. If it is a no-op or a refusal, record that result in `work`."""
     if work.task.only_audits is not None:
         return True
     definition, request, backfill = work.task.arguments(work.definition, work.spec)
     plan = env.plan(definition, request, backfill)
     require_agreeing_sources(plan, None if definition.ignores_deletes else backfill)
-    # A session in this process has told the plan its time zone, which need not be the driver's.
+    # If this process has a Spark session, the plan used its time zone, which may differ from the driver's.
     if plan.mode is Mode.REFUSED and not env.sessions.is_running:
         work.has_ended, work.error = True, FallbackError(plan.explanation)
     elif plan.mode is Mode.NOOP and not quarantine.is_behind(env, plan):

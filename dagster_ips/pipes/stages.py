@@ -76,7 +76,7 @@ def followers(
 ) -> Iterator[StepWork]:
     """The run's later steps that the driver can take on after `first`, upstream first.
 
-    `earlier` has the work of the steps that have started, and the work that a launch has ended, by step key.
+    `earlier` has, by step key, the steps that have started and those that an earlier launch has finished.
     """
     is_shared = dagster_internals.is_in_process(context.job_def, context.run)
     if not is_shared or first.definition.linger_seconds:

@@ -31,7 +31,8 @@ class _Handler:
             canceling.join(_CANCEL_SECONDS)
             modules = (each.f_globals.get("__name__", "") for each, _ in traceback.walk_stack(frame))
             if any(name.startswith("py4j.") for name in modules):
-                # After any other exception, py4j would take this call's answer for that of the next call.
+                # py4j closes an interrupted connection only on KeyboardInterrupt. Otherwise the next call
+                # would read this call's response.
                 raise KeyboardInterrupt from None
             raise
 

@@ -44,7 +44,7 @@ class Target:
     Their rows are read as rows of the target, but have NULL in `FILE` and `POSITION`.
     """
     unwritten: DataFrame | None = None
-    """With no table, rows that stand for the stored ones."""
+    """If `table` is `None`, computed rows to read in place of stored rows."""
 
     @property
     def row_count(self) -> int:

@@ -28,7 +28,7 @@ def clock_of(query: ParsedQuery) -> Clock | None:
 
 
 def clock_from_plan_text(rows: DataFrame, instant: int) -> Clock | None:
-    """Where a plan shows only as text, as over Spark Connect, any value counts as moving all the time."""
+    """For a query that cannot be read, as over Spark Connect. Any use of the clock counts as continuous."""
     text = plan_text(rows)
     uses = [r"\bcurrent_date\(", rf"{_TIME}(?! AS |[#:])"]  # With # or a colon, it is a column's name.
     for column in set(re.findall(rf"{_TIME} AS [^#\n]*(#\d+)", text)):  # A load time, if it is only copied.

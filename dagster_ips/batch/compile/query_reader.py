@@ -53,9 +53,9 @@ class QueryReader:
     function: Function
     cursor: Cursor | None
     instant: int = field(default_factory=clock.now)
-    """When the query reads the clock."""
+    """The time that `current_timestamp()` gives in the query, in microseconds."""
     _clocks: list[Clock | None] = field(default_factory=list)
-    """If the query cannot be read, what each result of the function has shown of its use of the clock."""
+    """If the query cannot be read, the use of the clock that was found in each result of the function."""
 
     @cached_property
     def now(self) -> ParsedQuery | NotIncremental:
@@ -92,7 +92,7 @@ class QueryReader:
 
     @property
     def _query_clock(self) -> QueryClock | None:
-        """`None` where stored rows keep the time at which they were computed, as they cannot all be again."""
+        """`None` under a declared strategy and for a partial target, whose rows do not follow the clock."""
         if self.is_declared or self.definition.is_partial:
             return None
         was_maintained = self.recorded and (self.recorded.shape or self.recorded.by_declaration)

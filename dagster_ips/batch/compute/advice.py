@@ -30,7 +30,7 @@ def advice(tables: Iterable[SourceTable]) -> list[str]:
 
 
 def _hints(table: SourceTable) -> Counter[str]:
-    """Each change to the source's layout, and the rows that were read for want of it."""
+    """Each suggested change to the source's layout, with the rows of the reads that it could prune."""
     source, hints = table.source, Counter[str]()
     if (rewritten := rows_to_net(source)) > _MIN_SHARE * table.size and not _is_merge_on_read(source.table):
         hints[f"Make updates and deletes of {source.table.name} merge-on-read"] = rewritten

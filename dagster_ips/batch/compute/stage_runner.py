@@ -61,7 +61,7 @@ class StageRunner:
         self._names = compiled.derivation.state_tables
         self._changed = {source.name for source in inputs.sources if source.changed_size}
         self._recomputed: set[str] = set()
-        """The stages that a moved clock changes throughout."""
+        """The stages that must be computed whole, because the clock has moved."""
         self._state_keys: dict[str, tuple[Sequence[int], KeySet]] = {}
         self.state_edits: list[StateEdit] = []
         self.remark: str | None = None
@@ -171,7 +171,7 @@ class StageRunner:
 
     @property
     def _must_keep_rows(self) -> bool:
-        """Whether an asset that kept no state, as it was always rebuilt, may now not be rebuilt."""
+        """Whether the asset has no state tables, and its target now has rows that a rebuild would lose."""
         recorded = self._inputs.plan.query
         return bool(recorded and recorded.skips_state) and not self._choice.is_exact
 

@@ -1,4 +1,4 @@
-"""Show that replacing the rows which another program wrote loses none of them."""
+"""Before a first run replaces a table that another program built, check that no row would be lost."""
 
 from __future__ import annotations
 

@@ -18,7 +18,7 @@ from dagster_ips.iceberg import cursor as cursors, history
 from dagster_ips.iceberg.table import MAIN
 
 Choice = list[int]
-"""For each source, a position in its versions."""
+"""For each source, an index into its `versions`."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class _Source:
 
     @property
     def has_start(self) -> bool:
-        """Whether the source can stay where the batch starts."""
+        """Whether the batch may leave this source at its start snapshot, and so read nothing of it."""
         span = self.span
         return not span.lost_position if span.position else span.from_snapshot is not None
 
@@ -54,7 +54,7 @@ class _Source:
         start = [span.from_snapshot] * self.has_start
         if span.goal is not None and cursors.upstream_cursor(table, span.goal):
             found = [*(each.id for each in later if cursors.is_stored_in(each)), *start]
-            # An older version is read in today's schema, with NULL where its asset now gives values.
+            # A version with an older schema is left out, as it would read as NULL in the new columns.
             schema_id = table.snapshots[span.goal].schema_id
             found = [at for at in found if at is None or table.snapshots[at].schema_id == schema_id]
         else:
@@ -79,9 +79,9 @@ class _Source:
 def align(
     spans: Sequence[SourceSpan], peers: Callable[[], Sequence[Origins]]
 ) -> tuple[tuple[SourceSpan, ...], Wait | None]:
-    """The spans with ends that agree, and what they wait for if that holds any back.
+    """Move the spans' ends back until they agree. Also returns the reason, if any span is held back.
 
-    `peers` gives the versions that a downstream asset will combine with this asset's.
+    `peers` gives the origins of the tables that a downstream asset combines with this asset's target.
     """
     sources = [_Source(span) for span in spans if span.definition.align]
     if all(s.span.from_snapshot == s.span.goal for s in sources):
@@ -147,7 +147,7 @@ def _advances(sources: Sequence[_Source], choice: Choice) -> bool:
 
 
 def _within_limits(sources: Sequence[_Source], stop: Choice) -> Choice:
-    """Where the batch ends. It exceeds a size limit only as far as it must to reach versions that agree."""
+    """The batch's end, which exceeds a size limit only if no versions within the limits agree."""
     limits = [source.limit for source in sources]
     extra = 0
     while (bounds := [min(limit + extra, last) for limit, last in zip(limits, stop, strict=True)]) != stop:
@@ -161,9 +161,9 @@ def _within_limits(sources: Sequence[_Source], stop: Choice) -> Choice:
 
 
 def _peers_out_of_step(sources: Sequence[_Source], peers: Callable[[], Sequence[Origins]]) -> list[Origins]:
-    """The peers that are neither where this batch starts nor where it ends.
+    """The peers that reflect neither this batch's start snapshots nor its end snapshots.
 
-    There are none in a run of the sensor, which gives all its assets the same snapshots to stop at.
+    A run that the sensor launched has no such peer, as all its assets get the same end snapshots.
     """
     steps = (history.between(s.span.table, s.span.from_snapshot, s.span.goal) for s in sources)
     if sum(2 if each is None else len(each) for each in steps) < 2:
@@ -175,7 +175,7 @@ def _peers_out_of_step(sources: Sequence[_Source], peers: Callable[[], Sequence[
 
 
 def _shared_stop(sources: Sequence[_Source], goal: Choice, peers: Sequence[Origins]) -> Choice:
-    """The first versions before the goal that the peers read too, or else the goal."""
+    """The earliest versions at which the peers stop too, or the goal if there are none before it."""
     if not peers:
         return goal
     shared = {key for s, i in zip(sources, goal, strict=True) for key in s.at(i)} & combined(peers).keys()

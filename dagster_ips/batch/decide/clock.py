@@ -27,16 +27,16 @@ def stopped_at(instant: int) -> Iterator[None]:
 
 
 def for_batch(recorded: Clock | None) -> int:
-    """A host whose clock is a little behind the last batch's must not move the target back in time."""
+    """The current time, or the last batch's time if this host's clock is up to a minute behind that."""
     instant = now()
     is_skew = recorded and not _stopped_at and 0 < recorded.instant - instant < _MAX_SKEW_MICROS
     return recorded.instant if recorded and is_skew else instant
 
 
 def has_moved(recorded: Clock | None, instant: int, interval_seconds: float = 0) -> bool:
-    """Whether a value of the clock may differ from the one that the stored rows were computed with.
+    """Whether an expression such as `current_date()` may have changed since the last batch.
 
-    A value that moves all the time counts only once `interval_seconds` have passed.
+    One that changes continuously, such as `now()`, counts only after `interval_seconds`.
     """
     if recorded is None or recorded.next_change is None:
         return False

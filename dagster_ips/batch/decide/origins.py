@@ -1,4 +1,4 @@
-"""Tell which snapshots of which tables a version of a source reflects, at any depth. Needs no JVM."""
+"""Find the *origins* of a snapshot: the upstream snapshots that its rows come from. Needs no JVM."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ from dagster_ips.iceberg.cursor import Cursor, Origin
 from dagster_ips.iceberg.table import MAIN, TableState
 
 Origins = Mapping[tuple[str, str], Origin]
-"""By branch, each origin under its table's UUID and again under its name.
+"""Each origin under two keys: its table's UUID and branch, and its table's name and branch.
 
 The UUID survives a rename of the table or the catalog, and the name survives recreating the table.
 """
 
 
 def origins_of(table: TableState, branch: str, snapshot: int | None) -> Origins:
-    """The snapshot itself and, if an asset published it, all that the asset had read by then."""
+    """The snapshot itself and, if an asset published it, the origins in that asset's cursor."""
     upstream = _publisher(table, snapshot)
     found = _recorded_in(upstream) if upstream else []
     committed_ms = table.snapshots[snapshot].timestamp_ms if snapshot is not None and not found else None
@@ -32,13 +32,13 @@ def combined(parts: Iterable[Origins]) -> Origins:
 
 
 def next_origins(sources: Sequence[SourceSpan]) -> tuple[Origin, ...]:
-    """What the target reflects once it has read these spans."""
+    """The origins for the cursor of a batch that reads these spans."""
     parts = (origins_of(s.table, s.definition.branch, s.to_snapshot) for s in sources if s.definition.align)
     return tuple(dict.fromkeys(combined(parts).values()))
 
 
 def disagreement(first: Origins, second: Origins) -> Origin | None:
-    """A table that the two reflect at different snapshots, if there is one."""
+    """An upstream table that is at different snapshots in `first` and `second`, if there is one."""
     differing = (
         origin for key, origin in first.items() if second.get(key, origin).snapshot != origin.snapshot
     )
@@ -56,7 +56,7 @@ def _publisher(table: TableState, snapshot: int | None) -> Cursor | None:
 
 
 def _recorded_in(cursor: Cursor) -> list[Origin]:
-    """A cursor that records no origins still shows its direct sources."""
+    """The cursor's origins or, if it records none, the snapshots of its direct sources."""
     if cursor.origins is not None:
         return list(cursor.origins)
     branches = {name: source.branch for name, source in (cursor.definition.sources or {}).items()}

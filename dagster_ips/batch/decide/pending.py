@@ -46,7 +46,7 @@ class PendingWork:
 
     @property
     def is_clock_due(self) -> bool:
-        """Whether the clock alone is reason enough for a batch."""
+        """Whether the clock has moved enough for a batch, even if no source has a new snapshot."""
         interval = 0 if self.request.ignores_clock_interval else self.definition.clock_interval_seconds
         return self.cursor is not None and clock.has_moved(self.cursor.clock, self.clock, interval)
 
@@ -166,7 +166,7 @@ def find_pending_work(
     find: Callable[[str], TableState | None],
     assets: Callable[[], Iterable[Definition]] = tuple,
 ) -> PendingWork:
-    """`assets` gives the other assets, among which one may join this asset's target to another."""
+    """`assets` gives the definitions of all assets, in which to look for this asset's peers."""
     # The target comes first: a source read before it could be older than its cursor, and look rolled back.
     target, stored = find(definition.table), CursorLookup()
     try:

@@ -36,6 +36,7 @@ class SourceSpan:
 
     @property
     def latest(self) -> int | None:
+        """The snapshot that the run would reach if it did not wait for other sources."""
         return self.goal if self.withheld is None else self.withheld
 
     @property

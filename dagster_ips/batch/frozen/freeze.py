@@ -1,8 +1,8 @@
 """Cut the frozen rows out of a batch's edit, and report what that leaves out.
 
-A batch is computed as if no row were frozen, and its edit is then compared with the frozen rows. What it
-would add there is *late*. Where it would remove rows because a source has fewer, the period is *lost*, and
-nothing may compute that period again unless the user says that its history may go.
+A batch is computed as if no row were frozen, and its edit is then compared with the frozen rows. Rows that
+the edit would add among them are *late*. A period is *lost* if a source has had rows of it deleted, as by
+retention. A lost period is never computed again, unless the run allows history to be discarded.
 """
 
 from __future__ import annotations
@@ -46,7 +46,7 @@ class Protected:
 
 @dataclass
 class Freeze:
-    """The frozen rows of one batch: those of today's condition, and those of the cursor's."""
+    """Protects the frozen rows in one batch, given the asset's condition and the one in its cursor."""
 
     inputs: Inputs
     queries: QueryReader
@@ -72,7 +72,7 @@ class Freeze:
 
     @cached_property
     def _region(self) -> Region | None:
-        """Today's region, if the target has rows. Their own columns must decide which of them are frozen."""
+        """The asset's condition over the target's stored columns. `None` if the target has no rows."""
         plan, condition = self._plan, self._plan.definition.frozen
         if not (condition and plan.target and plan.has_stored_rows):
             return None
@@ -109,12 +109,12 @@ class Freeze:
         return None if self._stored.where(where).isEmpty() else where
 
     def require_nothing_thawed(self) -> None:
-        """Raise `NeedsFallback` if an incremental batch would build on rows that earlier ones left stale."""
+        """Raise `NeedsFallback` if rows are no longer frozen, as earlier batches did not update them."""
         plan, recorded = self._plan, self._plan.frozen
         if plan.mode is Mode.FULL or recorded is None:
             return
         if self._thawed or (plan.has_new_frozen and (recorded.late or recorded.lost)):
-            raise NeedsFallback(Cause.DEFINITION_CHANGED, "rows that were frozen may no longer be")
+            raise NeedsFallback(Cause.DEFINITION_CHANGED, "some rows may no longer be frozen")
 
     def protect(self, edit: Edit, columns: T.StructType | None, query: QueryFingerprint) -> Protected:
         """`columns` are the output's, or `None` if the edit is empty.
@@ -157,7 +157,7 @@ class Freeze:
         others = sql.all_of([region.frozen, f"NOT coalesce({chosen}, false)"])
         changes = rows.changes(region, sql.all_of([region.frozen, chosen]))
         kept, lost = replace(region, frozen=f"({others})", is_prefix=False), self._lost_so_far(region)
-        remedy = "Backfill only partitions that they hold in full"
+        remedy = "Backfill only partitions that the sources hold in full"
         erased = erased_periods(changes, lost)
         refusals.require_history_kept(plan.definition, erased, region, "the backfill", remedy)
         applied, earlier = periods_of(changes), record.late_periods(plan.frozen, region)
@@ -207,7 +207,7 @@ class Freeze:
         return Protected(live, record.next_record(condition, region, lost, spans), count, warning)
 
     def _comparable_part(self, rows: EditRows, region: Region) -> tuple[str, ChangeRange]:
-        """SQL for the frozen periods that the sources still reach, and the stored periods before those."""
+        """SQL for the frozen rows from the new result's first period on, and the stored periods before."""
 
         def end(table: DataFrame, how: str, where: str) -> object:
             return (

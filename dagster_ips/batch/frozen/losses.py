@@ -38,7 +38,8 @@ def gains_and_losses(
         return UNBOUNDED, UNBOUNDED if commits != [] or _has_upstream_shrunk(source) else ChangeRange()
     changes = _changes(source, reach, region)
     lost = [each for each in changes if each.shrinks]
-    # These may be corrections. But a late row can hide a delete, and a total loses source rows by an update.
+    # A period with as many added rows as removed ones may only have been corrected. But late rows can make up
+    # for deleted ones in the count, and an upstream aggregate shows a delete as an update.
     if replaced := [each for each in changes if each.removed and not each.shrinks]:
         if commits is not None and len(commits) <= _MAX_COMMITS_READ and not _has_upstream_shrunk(source):
             deleted = _deleted_by(commits, source, reach, region)
@@ -49,7 +50,7 @@ def gains_and_losses(
 
 
 def after_reset(recorded: Frozen, sources: Sequence[SourceSpan]) -> Frozen:
-    """If the cursor skips commits that may have removed rows, any period up to now may have lost some."""
+    """Mark every period up to now as lost, if the reset skips commits that may have removed rows."""
     if all(
         s.position and not s.lost_position and history.keeps_all_rows(s.table, s.position.snapshot, s.goal)
         for s in sources

@@ -1,4 +1,4 @@
-"""Keep a derived plan from computing a row that is not frozen out of one that is, and may be stale."""
+"""Keep a derived plan from using frozen rows, which may be stale, as its state."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def builds_on_frozen_rows(plan: DerivedPlan, condition: str) -> bool:
 
 
 def with_filter_on_top(query: ParsedQuery) -> ParsedQuery:
-    """The same rows. The planner cannot take a filtered result for its state, and so keeps that apart."""
+    """The query under `WHERE true`, which makes the planner keep a state table apart from the target."""
     root, catalyst = query.root, query.root.catalyst
     java = catalyst.plan_class("Filter")(catalyst.literal(True), root.java)
     return replace(query, root=builder.build(catalyst, java, root))

@@ -41,7 +41,7 @@ def require_sources_reach_boundary(definition: Definition, rows: EditRows, regio
     if erased:
         periods = describe(periods_of(erased), region.column, region.type_name)
         raise FallbackError(
-            f"{definition.table}: its rows for {periods} are not frozen, and are older than all that "
+            f"{definition.table}: its rows for {periods} are not frozen, and are older than any row that "
             "the sources give, so the first run would erase them. "
             "Nothing was changed. Make frozen cover those rows. With the run tag "
             f"{DISCARD_HISTORY_TAG}={definition.table}, they are removed."

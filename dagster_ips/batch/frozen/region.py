@@ -40,7 +40,11 @@ _NULL_PERIOD = -(2**62)
 
 @dataclass(frozen=True)
 class Region:
-    """Rows are also counted by *period*: the value of the condition's first column, or a timestamp's hour."""
+    """The frozen rows as SQL, and the *period* by which a batch counts them.
+
+    A row's period is its value in the condition's first date or time column, or else in its first integer or
+    string column. For a timestamp it is the hour.
+    """
 
     frozen: str
     """SQL that holds for the frozen rows. It does not read the clock."""
@@ -50,7 +54,7 @@ class Region:
     is_prefix: bool
     """Whether exactly the rows up to some value of the column are frozen."""
     digest: str
-    """The same for two instants at which the condition is, as on one day for `current_date()`."""
+    """Equal at two instants that give the same condition, as any two of one day do for `current_date()`."""
 
     @classmethod
     def of(

@@ -55,10 +55,10 @@ class Reach:
 def without_frozen_files(
     source: SourceInput, reach: Reach, region: Region
 ) -> tuple[SourceInput, ChangeRange]:
-    """The source without the deletes that metadata shows to reach only frozen rows, and their periods.
+    """Drop from the change the deleted files that affect only frozen rows. Also returns their periods.
 
-    A file stays in the change if its range overlaps that of a changed file which stays, such as an added file
-    that may hold its rows again. So whole ranges are left out, in which the source counts as unchanged.
+    A file stays in the change if its range overlaps that of another file that stays, because an added file
+    may hold its rows again. So only whole ranges are dropped, and the source counts as unchanged in them.
     """
     table, files = source.table, source.files
     path = schema.find(table.fields, reach.column.path[0]) if len(reach.column.path) == 1 else None

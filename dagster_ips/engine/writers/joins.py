@@ -32,7 +32,7 @@ _MAX_COMPARED_COLUMNS = 8
 
 @dataclass(frozen=True)
 class JoinWriter:
-    """For a table whose rows would all come out the same if they were computed again."""
+    """Only for a target that equals its deterministic query, as it recomputes unchanged rows."""
 
     batch: Batch
     query: ReplayedInput

@@ -1,7 +1,8 @@
 """Make the clock an input of a query: put one instant in place of `current_date()` and the like.
 
-The planner then sees constants, which Spark pushes down to the scans as usual. Each largest expression of
-the clock alone, such as `date_trunc('month', now())`, is a *value*. Only a value that moves changes a row.
+The planner then sees constants, which Spark pushes down to the scans as usual. Here a *value* is a whole
+expression that depends on the clock and on no column, such as `date_trunc('month', now())`. A row can change
+only when a value does.
 """
 
 from __future__ import annotations
@@ -59,7 +60,7 @@ class Instant:
         return list(self._clocks.values(trees, self.java))
 
     def is_continuous(self, value: Java) -> bool:
-        """Whether the value is another in each second."""
+        """Whether the value changes every second, as `now()` does."""
         return bool(self._clocks.isContinuous(value, self.java, self.micros))
 
     def next_change(self, value: Java) -> int:
@@ -92,8 +93,8 @@ def with_instant(
         plan: The optimized plan.
         root: The same plan as operators.
         names: The output's columns.
-        instant: What takes the place of the clock.
-        load_times: Output columns.
+        instant: The time that replaces the clock.
+        load_times: The output columns that earlier batches treated as load times.
     """
     catalyst, kept = (
         root.catalyst,
@@ -124,7 +125,7 @@ def _with_ids(catalyst: Catalyst, plan: Java, ids: Collection[int]) -> Iterable[
 
 
 def _copies_of(root: Operator, column: int) -> set[int] | None:
-    """The ids of the columns that come from this one alone, or `None` if it ever meets other data."""
+    """The ids of the columns computed from this one alone. `None` if the query uses it in any other way."""
     copies = {column}
     for node in root.walk_up():
         if isinstance(node, Union):

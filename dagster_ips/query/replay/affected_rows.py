@@ -95,8 +95,8 @@ class JoinChain:
     def _pushed_to_base(self, wanted: Restriction | None, start: int) -> Restriction | None:
         """A restriction on the base that covers the wanted rows of the step at `start`.
 
-        Only new rows need reading: a base row that reached a key only before the batch is affected by the
-        change that ended that.
+        Only the new version of each other table is read. If a base row matched a key only before the batch,
+        then one of the joined rows in between has changed, and that change marks the base row anyway.
         """
         for node, side in self.steps[start:]:
             if wanted is None or not wanted.keys.count:

@@ -27,7 +27,8 @@ from dagster_ips.spark.delta import Delta
 from dagster_ips.spark.pruning import NO_FILTER, Filter, column_filter
 from dagster_ips.spark.types import iceberg_type
 
-# When the bound of a comparison moves, its result flips for the values between the two bounds, less these.
+# When a comparison's bound moves, the result flips for the values between the old and the new bound. For each
+# comparison, 1 means that the lower or the upper of those bounds is itself excluded.
 _MARGINS = {
     "GreaterThanOrEqual": (0, 1),
     "LessThan": (0, 1),
@@ -62,7 +63,7 @@ class ClockFilter:
         return {Version.NEW: self.condition, Version.OLD: self.instant.rebound(self.condition, self.before)}
 
     def crossing(self, table: TableState | None) -> list[Filter]:
-        """Filters of which one keeps each row that enters or leaves. Each lets Iceberg skip files."""
+        """Filters that together cover the rows which start or stop passing, and let Iceberg skip files."""
         found = [self._flipped(test, table) for test in self._moved_tests(Expression(self.condition))]
         filters = [each for each in found if each]
         return filters if len(filters) == len(found) else [NO_FILTER]
