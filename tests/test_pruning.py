@@ -10,7 +10,7 @@ from dagster_ips import RecomputeKeys
 from dagster_ips.iceberg.extent import volume
 from dagster_ips.iceberg.manifests import Manifests
 from dagster_ips.spark.keys import profile, select_keys
-from dagster_ips.spark.pushdown_barrier import without_pushdown
+from dagster_ips.spark.pushdown_barrier import safe_to_filter, without_pushdown
 from dagster_ips.spark.time_zone import exact_date_filters
 from dagster_ips.spark.tuning import Tuning
 
@@ -137,3 +137,14 @@ def test_spark_prunes_by_a_date_filter_unless_the_zone_has_split_days(lake, zone
     with lake.setting("spark.sql.session.timeZone", zone), exact_date_filters(lake.spark):
         assert (lake.spark.conf.get(rules, None) is None) == keeps_rewrite
     assert lake.spark.conf.get(rules, None) is None
+
+
+def test_a_filter_stays_above_a_collation_that_a_wide_plans_text_would_omit(spark):
+    constants = ", ".join(f"{i} AS c{i}" for i in range(40))
+    rows = spark.sql(
+        f"SELECT {constants}, count(*) AS n FROM VALUES ('a'), ('A') t(k) "
+        f"GROUP BY {', '.join(f'length(k) + {i}' for i in range(40))}, collate(k, 'UTF8_LCASE')"
+    )
+    assert safe_to_filter(rows) is not rows
+    plain = spark.range(1)
+    assert safe_to_filter(plain) is plain
