@@ -2,17 +2,35 @@
 
 import json
 import warnings
+from contextlib import contextmanager
 
 import yaml
 from dbt.cli.main import dbtRunner
 
 from dagster_ips.dbt import load_dbt_models
 from dagster_ips.dbt.compiler import compile_project
+from dagster_ips.spark.session import active_session
 
 
-def compile_in_this_process(_folder, arguments):
+@contextmanager
+def session_restored():
+    """dbt-spark applies its profile to the session that it shares, and always switches ANSI mode off."""
+    spark = active_session()
+    before = spark.conf.getAll if spark else {}
+    try:
+        yield
+    finally:
+        for key, value in spark.conf.getAll.items() if spark else ():
+            if key not in before:
+                spark.conf.unset(key)
+            elif value != before[key]:
+                spark.conf.set(key, before[key])
+
+
+def compile_in_this_process(_folder, arguments, tables):
     """Stands in for `run_compiler`, so that dbt shares the tests' Spark session."""
-    return json.loads(json.dumps(compile_project(arguments)))
+    with session_restored():
+        return json.loads(json.dumps(compile_project(arguments, tables)))
 
 
 class Project:
@@ -48,6 +66,7 @@ class Project:
 
     def dbt(self, *arguments):
         folders = ["--project-dir", str(self.folder), "--profiles-dir", str(self.folder)]
-        result = dbtRunner().invoke([*arguments, *folders, "--log-level", "none"])
+        with session_restored():
+            result = dbtRunner().invoke([*arguments, *folders, "--log-level", "none"])
         assert result.success, result.exception or [each.message for each in result.result]
         return result.result

@@ -3,6 +3,7 @@
 import dagster as dg
 import pytest
 from dagster_dbt import DagsterDbtTranslator, dbt_assets
+from dbt_common.exceptions import DbtRuntimeError
 
 from dagster_ips import IcebergCatalog, IPSIOManager
 from dagster_ips.assets.incremental import find_incremental
@@ -15,6 +16,8 @@ MANAGER = IPSIOManager(catalog=IcebergCatalog(name="unused"))
 PLAYS = "select * from @plays"
 LEFT_TO_DBT = {
     "hooked": ("{{ config(post_hook='select 1') }}" + PLAYS, "it has hooks"),
+    "headed": ("{{ config(sql_header='set a=b;') }}" + PLAYS, "it has a sql_header"),
+    "sharded": ("select * from {{ source('shards', 'today') }}", "the source today, where its YAML"),
     "granted": ("{{ config(grants={'select': ['ann']}) }}" + PLAYS, "it has grants"),
     "delta": ("{{ config(file_format='delta') }}" + PLAYS, "file_format is delta"),
     "reads_delta": ("select * from {{ ref('delta') }}", "it reads n.delta, whose file_format"),
@@ -39,6 +42,10 @@ FILES = {
     **{name: text for name, (text, _) in LEFT_TO_DBT.items()},
     "stale_view": "{{ config(materialized='view') }} select '{{ run_started_at }}' as at from @plays",
     "stale_cte": "{{ config(materialized='ephemeral') }} select '{{ run_started_at }}' as at from @plays",
+    "models/shards.yml": "sources: [{name: shards, tables: [{name: today, "
+    "identifier: 'd{{ modules.datetime.date.today().day }}'}]}]",
+    "disabled": "{{ config(enabled=false) }}" + PLAYS,
+    "tests/of_disabled.sql": "select * from {{ ref('daily') }} join {{ ref('disabled') }} using (id)",
     "models/python.py": "def model(dbt, session):\n    return dbt.source('raw', 'plays')",
     "snapshots/history.sql": "{% snapshot history %}"
     "{{ config(unique_key='id', strategy='check', check_cols='all') }}" + PLAYS + "{% endsnapshot %}",
@@ -145,6 +152,7 @@ def test_dagster_dbt_keeps_the_rest_in_one_graph_and_no_test_is_lost(project):
         "unique_daily_id",
         "not_null_hooked_id",
         "known",
+        "dbt_inputs_are_fresh",
     }
 
 
@@ -159,7 +167,7 @@ def test_the_project_is_compiled_again_only_for_new_files_or_variables(tmp_path,
     monkeypatch.setattr(
         compiled_project, "run_compiler", lambda *given: calls.append(1) or compile_in_this_process(*given)
     )
-    project = Project(tmp_path, "n", {"a": PLAYS + " limit {{ env_var('TOP', '1') }}"})
+    project = Project(tmp_path, "n", {"a": PLAYS + " limit {{ env_var('T' ~ 'OP', '1') }}"})
 
     def code():
         return find_incremental(spec_of(project.load(), "a")).definition.code_digest
@@ -170,6 +178,64 @@ def test_the_project_is_compiled_again_only_for_new_files_or_variables(tmp_path,
     assert code() != first
     project.write("b", PLAYS)
     assert (len(project.load().assets), len(calls)) == (2, 3)
+
+
+@pytest.mark.breadth
+def test_an_edit_during_a_compilation_is_not_cached_as_compiled(tmp_path, monkeypatch):
+    def compile_and_edit(*given):
+        result = compile_in_this_process(*given)
+        project.write("b", PLAYS)
+        return result
+
+    project = Project(tmp_path, "n", {"a": PLAYS})
+    monkeypatch.setattr(compiled_project, "run_compiler", compile_and_edit)
+    assert [len(project.load().assets) for _ in range(2)] == [1, 2]
+
+
+@pytest.mark.breadth
+def test_a_model_that_keeps_history_is_not_handed_back_to_dbt(tmp_path):
+    config = "{{ config(post_hook='select 1', meta={'dagster_ips': {'frozen': 'id < 5'}}) }}"
+    with pytest.raises(DefinitionError, match=r"a.sql: .*keeps its history.*it has hooks"):
+        Project(tmp_path, "n", {"a": config + PLAYS}).load()
+
+
+@pytest.mark.breadth
+def test_a_projects_own_table_materialization_stays_with_dbt(tmp_path):
+    own = "{% materialization table, adapter='spark' %}{% endmaterialization %}"
+    models = Project(tmp_path, "n", {"a": PLAYS, "macros/own.sql": own}).load()
+    assert "custom one" in models.left_to_dbt["model.shop.a"]
+
+
+@pytest.mark.breadth
+@pytest.mark.parametrize("password", ["12345678: x", "12345678"])
+def test_the_error_for_an_invalid_profile_does_not_quote_it(tmp_path, password):
+    project = Project(tmp_path, "n", {"a": PLAYS})
+    profile = (tmp_path / "profiles.yml").read_text()
+    project.write("profiles.yml", profile.replace("      host:", f"      password: {password}\n      host:"))
+    with pytest.raises(DbtRuntimeError, match=r"profiles\.yml is invalid") as caught:
+        project.load()
+    assert "12345678" not in str(caught.value)
+
+
+@pytest.mark.breadth
+def test_names_are_dbts_own_under_aliases_schemas_versions_and_quoting(tmp_path):
+    files = {
+        "Loud": "{{ config(alias='Quiet', schema='marts') }} select * from {{ source('q', 'a') }}; -- End.",
+        "m_v1": "with a as (select * from {{ ref('Loud') }}) select * from a",
+        "m_v2": "select * from {{ ref('m', v=1) }}",
+        "models/q.yml": "sources: [{name: q, quoting: {identifier: true}, "
+        "tables: [{name: a, identifier: A-1}]}]",
+    }
+    versioned = {"name": "m", "versions": [{"v": 1}, {"v": 2}]}
+    project = Project(tmp_path, "n", files, models=[versioned])
+    models = project.load()
+    found = [find_incremental(asset.get_asset_spec()).definition for asset in models.assets]
+    assert {each.table: [source.table for source in each.sources.values()] for each in found} == {
+        "n_marts.Quiet": ["q.A-1"],
+        "n.m_v1": ["n_marts.Quiet"],
+        "n.m_v2": ["n.m_v1"],
+    }
+    assert project.dbt("ls", "--resource-type", "model", "--exclude", models.exclude) == []
 
 
 @pytest.mark.breadth

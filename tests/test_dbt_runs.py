@@ -1,29 +1,34 @@
 """dbt models as assets, on real dbt-spark, which shares the tests' Spark session."""
 
+import datetime as dt
 import json
 import os
 import re
 import sys
 import textwrap
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import dagster as dg
 import pytest
+import yaml
 
 import dagster_ips as ips
 from dagster_ips.assets.incremental import find_incremental
-from dagster_ips.dbt import load_dbt_models, project as compiled_project
+from dagster_ips.dbt import freshness, load_dbt_models, project as compiled_project
 from dagster_ips.errors import DefinitionError, FallbackError
 from dagster_ips.spark.audits import AuditError
 from example_project.demo.sensor_loop import run_until_idle
 from tests.dbt_project import Project, compile_in_this_process
 from tests.lake import QUIET
-from tests.test_components import append, load
+from tests.test_components import append, document, load
 from tests.test_pipes import Client
 from tests.without_java import examples
 
 pytestmark = pytest.mark.breadth
 
+SENSOR = ips.build_ips_sensor()
 VIEW = "{{ config(materialized='view') }}"
 LOOKBACK = """{{ config(materialized='incremental',
     meta={'dagster_ips': {'strategy': {'type': 'Auto', 'refresh': 'incremental'}}}) }}
@@ -35,16 +40,17 @@ COLUMNS = "{{ adapter.get_columns_in_relation(ref('%s')) | map(attribute='name')
 def make(lake, tmp_path, monkeypatch):
     monkeypatch.setattr(compiled_project, "run_compiler", compile_in_this_process)
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
-    # dbt-spark switches ANSI mode off in the session that it shares, and later tests need it back.
-    with (
-        lake.setting("spark.sql.defaultCatalog", lake.catalog.name),
-        lake.setting("spark.sql.ansi.enabled", "false"),
-    ):
+    with lake.setting("spark.sql.defaultCatalog", lake.catalog.name):
         yield lambda files, **options: Project(tmp_path / "shop", lake.namespace, files, **options)
 
 
 def definitions(lake, models):
-    return dg.Definitions([*models.sources, *models.assets], resources={"ips": lake.manager})
+    nodes = models.manifest["nodes"].values()
+    stored = [
+        n["name"] for n in nodes if n["unique_id"] in models.left_to_dbt or n["resource_type"] == "seed"
+    ]
+    assets = [*models.sources, *models.assets, *map(dg.AssetSpec, stored)]
+    return dg.Definitions(assets, resources={"ips": lake.manager})
 
 
 def run(lake, models, **options):
@@ -174,14 +180,66 @@ def test_a_test_whose_jinja_reads_the_clock_is_run_by_dbt(lake, make):
     assert checks(run(lake, models)) == {"recent": "WARN"}
 
 
-def test_a_session_that_differs_from_dbts_profile_writes_nothing(lake, make):
+def test_a_model_and_its_tests_run_under_dbts_profile_and_other_assets_do_not(lake, make):
+    append(lake, "plays", id=[1], text=["oops"])
+    query = "select id, int(text) as n, hour(timestamp_seconds(id)) as h from @plays"
+    strategy = {"dagster_ips": {"strategy": {"type": "Auto", "refresh": "incremental"}}}
+    files = {
+        "out": f"{{{{ config(meta={strategy}) }}}} {query}",
+        "tests/own.sql": "select * from {{ ref('out') }} where hour(timestamp_seconds(id)) <> 9",
+        "tests/joined.sql": "select * from {{ ref('out') }} join @plays using (id) where int(text) = 0",
+    }
+    models = make(files, settings={"spark.sql.session.timeZone": "Asia/Tokyo"}).load()
+    after = ips.sql_asset(
+        lake.name("after"),
+        "SELECT id, current_timezone() AS zone FROM out",
+        sources={"out": models.assets[0]},
+    )
+    defs = dg.Definitions.merge(definitions(lake, models), dg.Definitions([after], sensors=[SENSOR]))
+    keys = ("spark.sql.session.timeZone", "spark.sql.ansi.enabled")
+    before = [lake.spark.conf.get(key) for key in keys]
+    assert [each.result for each in ips.explain(defs, "out")] == ["incremental"]
+    (first,) = run_until_idle(defs, lake.instance)
+    assert checks(first) == {"own": "pass", "joined": "pass"}
+    append(lake, "plays", id=[2], text=["7"])
+    (second,) = run_until_idle(defs, lake.instance)
+    assert modes(second)[0] == "incremental"
+    assert lake.rows("out") == [(1, None, 9), (2, 7, 9)]
+    assert lake.rows("after") == [(1, before[0]), (2, before[0])]
+    assert [each.result for each in ips.verify(defs)] == ["equal"] * 2
+    assert [lake.spark.conf.get(key) for key in keys] == before
+
+
+def test_explain_takes_the_columns_of_an_unbuilt_seed_and_date_spine_from_dbt(lake, make):
+    append(lake, "plays", id=[1, 3])
+    last = "run_query('select max(id) from ' ~ ref('first'))[0][0] if execute else ref('first')"
+    files = {
+        "first": "select * from @plays",
+        "spine": f"select id, '{{{{ run_started_at }}}}' as at from range({{{{ {last} }}}})",
+        "seeds/names.csv": "id,name\n1,ann\n",
+        "out": "select id, at, upper(name) as n from {{ ref('spine') }} join {{ ref('names') }} using (id)",
+        "models/python.py": "def model(dbt, session):\n    return dbt.source('raw', 'plays')",
+        "below_python": "select * from {{ ref('python') }}",
+    }
+    found = {each.asset_key: each for each in ips.explain(definitions(lake, make(files).load()))}
+    assert found["out"].result == "incremental", found["out"].text
+    assert "as it is a Python model. Have dbt build it" in found["below_python"].text
+    assert lake.access.tables(lake.namespace) == [lake.name("plays")]
+
+
+def test_a_reader_follows_a_table_that_stays_with_dbt_and_warns_when_dbt_stops(lake, make, monkeypatch):
     append(lake, "plays", id=[1])
-    models = make(
-        {"out": "select * from @plays"}, settings={"spark.sql.session.timeZone": "Asia/Tokyo"}
-    ).load()
-    with pytest.raises(ips.IPSError, match="timeZone to Asia/Tokyo"):
-        run(lake, models)
-    assert lake.access.find(lake.name("out")) is None
+    spine = "select id from range({{ run_query('select count(*) from @plays')[0][0] if execute else 0 }})"
+    files = {"spine": spine.replace("@plays", lake.name("plays")), "out": "select * from {{ ref('spine') }}"}
+    project = make(files)
+    models = project.load()
+    project.dbt("run", "--exclude", models.exclude)
+    assert checks(run(lake, models)) == {"dbt_inputs_are_fresh": "pass"}
+    append(lake, "plays", id=[2])
+    project.dbt("run", "--exclude", models.exclude)
+    monkeypatch.setattr(freshness, "time", SimpleNamespace(time=lambda: time.time() + 26 * 3600))
+    assert checks(run(lake, models)) == {"dbt_inputs_are_fresh": "WARN"}
+    assert lake.rows("out") == [(0,), (1,)]
 
 
 def test_a_manifest_gives_only_the_sql_that_cannot_go_stale(lake, make):
@@ -217,7 +275,7 @@ def test_the_documented_definitions_reach_a_running_sensor(lake, make, monkeypat
     exec(textwrap.dedent(re.findall(r"```python\n(.*?)```", load_dbt_models.__doc__, re.DOTALL)[0]), names)
     dg.Definitions.validate_loadable(names["defs"])
     exec(examples("dbt.md")[0], names)
-    shown = names["defs"]
+    dg.Definitions.validate_loadable(shown := names["defs"])
     defs = dg.Definitions(
         shown.assets, sensors=shown.sensors, resources={**shown.resources, "ips": lake.manager}
     )
@@ -225,15 +283,26 @@ def test_the_documented_definitions_reach_a_running_sensor(lake, make, monkeypat
     assert lake.rows("out") == [(1,)]
 
 
-def test_the_documented_component_and_meta_load(make):
+def test_the_documented_component_and_meta_reach_a_running_sensor(lake, make):
+    append(lake, "plays", id=[1, 2], amount=[5, -5], order_date=[dt.date.today()] * 2)
     component, meta = examples("dbt.md", "yaml")
     project = make({**DOCUMENTED, "marts/orders": "select * from @plays", "models/meta.yml": meta})
-    project.dbt("parse")
-    defs = load({"defs.yaml": re.sub(r"project: .*", f"project: {project.folder}", component)})
-    dg.Definitions.validate_loadable(defs)
+    orders = {"table": lake.name("orders"), "asset": "orders"}
+    doubled = "SELECT amount * 2 AS n FROM o"
+    others = [
+        document("View", name="v.doubled", sources={"o": orders}, query=doubled),
+        document(
+            "IncrementalAsset", table=lake.name("n"), sources={"v": "v.doubled"}, query="FROM v SELECT n"
+        ),
+    ]
+    text = re.sub(r"project: .*", f"project: {project.folder}", component)
+    shown = load({"defs.yaml": f"{text}\n---\n{yaml.safe_dump_all(others)}"})
+    defs = dg.Definitions(shown.assets, sensors=shown.sensors, resources={"ips": lake.manager})
     found = {spec.key.path[-1]: find_incremental(spec) for spec in defs.resolve_all_asset_specs()}
-    assert {name for name, each in found.items() if each} == {"out", "orders"}
+    assert {name for name, each in found.items() if each} == {"out", "orders", "n"}
     assert "staged" in found
+    assert len(list(run_until_idle(defs, lake.instance))) == 1
+    assert (len(lake.rows("out")), len(lake.rows("orders_quarantine")), lake.rows("n")) == (2, 1, [(10,)])
 
 
 def test_models_and_their_tests_share_a_launch_of_a_pipes_driver(lake, make, tmp_path):

@@ -19,6 +19,7 @@ from dagster_ips.assets.io_manager import INCREMENTAL_OP
 from dagster_ips.assets.op_builder import KINDS
 from dagster_ips.assets.run_tags import with_refresh_hint
 from dagster_ips.assets.source import AssetLike, CoercibleToAssetKey, Source, table_spec
+from dagster_ips.assets.sql.functions import SPARK_SETTINGS
 from dagster_ips.assets.sql.view import View, as_inputs, inline_views
 from dagster_ips.assets.step import run_step
 from dagster_ips.batch.capture.changes import Changes
@@ -203,6 +204,7 @@ def incremental_asset(
             lookups={name: _lookup(table, name, source) for name, source in lookup_tables.items()},
             takes_changes=frozenset(name for name, hint in hints.items() if hint is Changes),
             fallback=fallback,
+            spark_settings=getattr(function, SPARK_SETTINGS, {}),
             linger_seconds=linger_seconds,
             clock_interval_seconds=clock_interval_seconds,
             previous_owners=op_builder.previous_owners(table, previous_keys),

@@ -149,6 +149,7 @@ def perform(
 ) -> Iterator[Report]:
     """Run an asset's batches in this process, or only its audits."""
     definition, request, backfill = task.arguments(definition, spec)
+    env.sessions.override(definition.spark_settings)
     if task.only_audits is not None:
         if request.full_refresh:
             env.log.warning(

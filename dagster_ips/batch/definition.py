@@ -22,6 +22,7 @@ from dagster_ips.iceberg.schema import Fields
 from dagster_ips.spark.audits import Audit
 from dagster_ips.spark.partition_spec import PartitionField
 from dagster_ips.spark.pruning import base_column
+from dagster_ips.spark.time_zone import TIME_ZONE
 
 ExistingRows = Literal["refuse", "replace_if_reproduced", "replace"]
 
@@ -139,6 +140,8 @@ class Definition:
     """
     config_digest: str | None = None
     """The same for the function's config and resources. It is known only in a run."""
+    spark_settings: Mapping[str, str] = field(default_factory=dict)
+    """The session's settings under which the function and the audits run, as a dbt profile gives them."""
     may_discard_history: bool = False
     """Whether the run allows a full refresh or a backfill to erase rows that the sources no longer have."""
     linger_seconds: NonNegativeFloat = 0
@@ -258,5 +261,5 @@ class Definition:
                 for name, s in sorted(self.sources.items())
             },
             code_version=self.code_version or "",
-            time_zone=time_zone if self.output else None,
+            time_zone=self.spark_settings.get(TIME_ZONE, time_zone) if self.output else None,
         )

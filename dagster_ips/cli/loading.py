@@ -88,8 +88,12 @@ def load(location: CodeLocation) -> list[Loaded]:
             raise IPSError(
                 f"{location.name}: {empty or 'a defs.yaml'} has no component. Fill it in, or delete it."
             ) from error
+        cause, where = error, location.name
+        # Dagster draws the whole tree of components, which would leave no room for the cause.
+        if type(error).__name__ == "ComponentTreeException" and isinstance(error.__cause__, Exception):
+            cause, where = error.__cause__, f"{where}: {str(error).splitlines()[0].rstrip(':')}"
         raise IPSError(
-            f"{location.name}: its definitions did not load ({type(error).__name__}: {error_text(error)}). "
+            f"{where}: its definitions did not load ({type(cause).__name__}: {error_text(cause)}). "
             "Run this command in the Python environment, and with the variables, that Dagster uses."
         ) from error
 

@@ -96,6 +96,8 @@ class Compilation:
     def _table(self, name: str, spelling: str) -> str:
         if (node := self.relations.get(name)) is None:
             return spelling
+        if node["resource_type"] == "source" and (problem := self.problems.get(node["unique_id"])):
+            raise Unsupported(f"it reads the source {node['name']}, where {problem}")
         if (file_format := node["config"].get("file_format")) not in (None, "iceberg"):
             raise Unsupported(
                 f"it reads {table_of(node)}, whose file_format is {file_format} and not iceberg"

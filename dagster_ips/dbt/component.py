@@ -81,8 +81,17 @@ class DbtProjectComponent(dagster_dbt.DbtProjectComponent):
     def _variables(self) -> dict[str, Any]:
         arguments: list[Any] = []
         for each in self.cli_args:
-            pairs = each.items() if isinstance(each, dict) else [each.split("=", 1)]
-            arguments += (part for pair in pairs for part in pair)
+            if isinstance(each, dict):
+                arguments += (part for pair in each.items() for part in pair)
+            else:
+                arguments += each.split("=", 1) if each.startswith("--") else [each]
+        if choices := [
+            each for each in ("-t", "--target", "--profile", "--profiles-dir") if each in arguments
+        ]:
+            raise DefinitionError(
+                f"cli_args has {choices}, which would apply only to the models that dbt runs. Give target, "
+                "profile or profiles_dir under project."
+            )
         given = arguments[arguments.index("--vars") + 1] if "--vars" in arguments[:-1] else {}
         variables = dict(yaml.safe_load(given) if isinstance(given, str) else given)
         if templated := [name for name, value in variables.items() if "{{" in str(value)]:

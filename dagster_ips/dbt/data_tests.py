@@ -1,7 +1,7 @@
 """dbt's data tests as audits of a staged batch, or as asset checks of the published tables."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import dagster as dg
@@ -50,7 +50,12 @@ class DataTest:
         return [audit(name, *level) for name, level in zip(names, self._levels(query), strict=False)]
 
     def check_in_spark(
-        self, key: dg.AssetKey, deps: Sequence[dg.AssetKey], query: Query, io_manager_key: str
+        self,
+        key: dg.AssetKey,
+        deps: Sequence[dg.AssetKey],
+        query: Query,
+        settings: Mapping[str, str],
+        io_manager_key: str,
     ) -> dg.AssetChecksDefinition:
         """For a test of several tables, which are published one by one."""
 
@@ -60,6 +65,7 @@ class DataTest:
                 manager.environment(context.log, context.run.run_id) as env,
                 env.translating_errors(self.name),
             ):
+                env.sessions.override(settings)
                 try:
                     tables = {view: read_whole(env, table) for view, table in query.relations.items()}
                 except MissingTableError as error:  # A first run may be building the other table.
@@ -78,12 +84,8 @@ class DataTest:
         """For a test whose SQL must be compiled for each run."""
 
         def evaluate(context: dg.AssetCheckExecutionContext) -> dg.AssetCheckResult:
-            arguments = [
-                "test",
-                "--select",
-                f"fqn:{self.node['name']},resource_type:test",
-                *project.variables,
-            ]
+            name = re.sub(r"\W", "?", self.node["name"])  # A selection gives spaces and commas a meaning.
+            arguments = ["test", "--select", f"fqn:*.{name},resource_type:test", *project.variables]
             invocation = (
                 DbtCliResource(project_dir=project.project).cli(arguments, raise_on_error=False).wait()
             )

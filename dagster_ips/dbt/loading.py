@@ -19,8 +19,15 @@ from dagster_ips.assets.sql.view import table_identifier
 from dagster_ips.components.attributes import SourceAttributes
 from dagster_ips.dbt.compilation import Compilation, Node, materialization, table_of
 from dagster_ips.dbt.data_tests import DataTest, named_tests
+from dagster_ips.dbt.freshness import freshness_check
 from dagster_ips.dbt.manifest import read_manifest
-from dagster_ips.dbt.model_config import META_KEY, meta_arguments, require_supported, table_arguments
+from dagster_ips.dbt.model_config import (
+    META_KEY,
+    keeps_history,
+    meta_arguments,
+    require_supported,
+    table_arguments,
+)
 from dagster_ips.dbt.model_function import model_function
 from dagster_ips.dbt.project import CompiledProject
 from dagster_ips.dbt.query import Query, Unsupported
@@ -74,7 +81,7 @@ def load_dbt_models(
 
     Raises:
         DefinitionError: If the project does not compile, the selection has no table or incremental model, or
-            a model's `meta` is invalid.
+            a model's `meta` is invalid or keeps history that dbt would erase.
 
     Example:
         ```python
@@ -103,7 +110,8 @@ def load_dbt_models(
     models = loader.load(select, exclude, selector)
     if models.left_to_dbt:
         reasons = "".join(f"\n  {node_id}: {why}." for node_id, why in models.left_to_dbt.items())
-        warnings.warn(f"dagster-ips leaves these to dbt:{reasons}", stacklevel=2)
+        heading = "dagster-ips leaves these to dbt. They and their readers are as fresh as dbt's last run"
+        warnings.warn(f"{heading}:{reasons}", stacklevel=2)
     return models
 
 
@@ -131,6 +139,12 @@ class _Loader:
             try:
                 queries[node["unique_id"]] = self._query(node)
             except Unsupported as problem:
+                if keeps_history(node):
+                    raise DefinitionError(
+                        f"The dbt model {node['original_file_path']}: meta.{META_KEY} keeps its history, but "
+                        f"only dbt can run the model, as {problem}. dbt may erase that history. Remove the "
+                        "cause, or else that option."
+                    ) from None
                 self.left_to_dbt[node["unique_id"]] = str(problem)
         audits: dict[str, list[Audit]] = defaultdict(list)
         checks = []
@@ -140,14 +154,21 @@ class _Loader:
                 audits[owner["unique_id"]] += found
             else:
                 checks.append(found)
+        left = {table_of(self.nodes[node_id]) for node_id in self.left_to_dbt}
+        for node_id, query in queries.items():
+            if tables := sorted(left.intersection(query.relations.values())):
+                checks.append(
+                    freshness_check(self._spec(self.nodes[node_id]).key, tables, self.io_manager_key)
+                )
         assets = [
             self._asset(self.nodes[node_id], query, audits[node_id]) for node_id, query in queries.items()
         ]
+        read = {table for query in queries.values() for table in query.relations.values()}
+        if self.project:
+            self.project.left_tables = sorted(read - {table_of(self.nodes[node_id]) for node_id in queries})
         return DbtModels(
             assets=[*assets, *checks],
-            sources=self._sources(
-                {table for query in queries.values() for table in query.relations.values()}
-            ),
+            sources=self._sources(read),
             left_to_dbt=self.left_to_dbt,
             exclude=self._selection_of([self.nodes[node_id] for node_id in queries]),
             manifest=self.compilation.manifest,
@@ -186,7 +207,7 @@ class _Loader:
         return stored
 
     def _query(self, node: Node) -> Query:
-        require_supported(node)
+        require_supported(node, self.compilation.manifest)
         query = self.compilation.query(node)
         if table_of(node).lower() in query.relations:
             raise Unsupported("it reads its own table even in a full refresh")
@@ -252,13 +273,15 @@ class _Loader:
     def _tests(self, ours: Mapping[str, object]) -> Iterator[tuple[Node, DataTest]]:
         """Each test that dbt excludes along with these models, and the node whose asset gets the check."""
         by_owner = defaultdict(list)
-        for test in (node for node in self.nodes.values() if node["resource_type"] == "test"):
+        tests = [node for node in self.nodes.values() if node["resource_type"] == "test"]
+        # A test that refers to a disabled model is disabled too, but stays among the nodes.
+        for test in (test for test in tests if test["config"]["enabled"]):
             if parents := [parent for parent in test["depends_on"]["nodes"] if parent in ours]:
                 attached = self.nodes.get(test.get("attached_node") or "")
                 has_asset = attached and materialization(attached) != "ephemeral"
                 by_owner[test["attached_node"] if has_asset else parents[0]].append(test)
-        for owner, tests in by_owner.items():
-            yield from ((self.nodes[owner], test) for test in named_tests(tests))
+        for owner, own in by_owner.items():
+            yield from ((self.nodes[owner], test) for test in named_tests(own))
 
     def _test(self, owner: Node, test: DataTest, *, is_ours: bool) -> list[Audit] | dg.AssetChecksDefinition:
         key, node_id = self._spec(owner).key, test.node["unique_id"]
@@ -276,7 +299,7 @@ class _Loader:
         if is_ours and list(query.relations.values()) == [table_of(owner)]:
             return test.audits(table_of(owner), query)
         deps = [self._table_spec(table).key for table in query.relations.values()]
-        return test.check_in_spark(key, deps, query, self.io_manager_key)
+        return test.check_in_spark(key, deps, query, self.compilation.settings, self.io_manager_key)
 
     def _selection_of(self, models: Sequence[Node]) -> str:
         """Selects by file, as a model's name or `fqn` also selects a folder of that name."""

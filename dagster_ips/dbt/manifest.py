@@ -43,7 +43,8 @@ def read_manifest(given: Path | Mapping[str, Any]) -> Compilation:
         if node["resource_type"] in ("model", "test")
         and (problem := _problem(manifest, node, is_full_refresh))
     }
-    return Compilation(manifest, problems)
+    # The profile is unknown, but dbt-spark adds this setting to every profile.
+    return Compilation(manifest, problems, settings={"spark.sql.ansi.enabled": "false"})
 
 
 def _is_from_full_refresh(path: Path, manifest: Mapping[str, Any]) -> bool:

@@ -17,13 +17,22 @@ META_KEY = "dagster_ips"
 _SET_BY_DBT = ("table", "key", "name", "key_prefix", "lookups", "io_manager_key")
 
 
-def require_supported(node: Node) -> None:
+def require_supported(node: Node, manifest: Mapping[str, Any]) -> None:
     """Raise `Unsupported` if dbt does more for this node than to store its query's result in Iceberg."""
     config, materialized = node["config"], materialization(node)
     if node["resource_type"] == "snapshot":
         raise Unsupported("it is a snapshot, whose history its source lacks")
+    override = f"macro.{manifest['metadata']['project_name']}.materialization_{materialized}_spark"
     problems = {
-        f"its materialization {materialized} is a custom one": materialized not in ("table", "incremental"),
+        f"its materialization {materialized} is a custom one": (
+            materialized not in ("table", "incremental") or override in manifest["macros"]
+        ),
+        "it has a sql_header": (config.get("sql_header") or "").strip(),
+        "dbt creates a view of its latest version": (
+            (config.get("latest_version_pointer") or {}).get("enabled")
+            and node.get("version") is not None
+            and str(node["version"]) == str(node["latest_version"])
+        ),
         "it has hooks": any(hook["sql"].strip() for hook in config["pre-hook"] + config["post-hook"]),
         "it has grants": config.get("grants"),
         "it has write options": config.get("options"),
@@ -42,6 +51,16 @@ def require_supported(node: Node) -> None:
     }
     if problem := next((text for text, applies in problems.items() if applies), None):
         raise Unsupported(problem)
+
+
+def keeps_history(node: Node) -> bool:
+    """Whether `meta` has the table keep rows that its sources have lost."""
+    given = _meta(node).get(META_KEY)
+    if not isinstance(given, Mapping):
+        return False
+    sources = given["sources"].values() if isinstance(given.get("sources"), Mapping) else ()
+    ignores_deletes = any(isinstance(each, Mapping) and each.get("deletes") == "ignore" for each in sources)
+    return bool(given.get("frozen")) or ignores_deletes
 
 
 def table_arguments(node: Node) -> dict[str, Any]:
@@ -68,7 +87,7 @@ def table_arguments(node: Node) -> dict[str, Any]:
 
 def meta_arguments(node: Node, folder: Path) -> dict[str, Any]:
     """The options under `meta.dagster_ips`. They are written as in `defs.yaml`."""
-    meta, origin = {**node.get("meta", {}), **(node["config"].get("meta") or {})}, f"meta.{META_KEY}"
+    meta, origin = _meta(node), f"meta.{META_KEY}"
     for key in meta.keys() - {META_KEY}:
         if re.fullmatch(r"(dagster.?)?ips", str(key), re.IGNORECASE):
             raise DefinitionError(f"meta has the key {key!r}. Name it {META_KEY}.")
@@ -83,6 +102,10 @@ def meta_arguments(node: Node, folder: Path) -> dict[str, Any]:
         options["retry_policy"] = RetryAttributes.model_validate(options["retry_policy"]).build()
     audits = map(AuditAttributes.model_validate, options.get("audits") or ())
     return options | {"audits": [audit.build(table_of(node), folder, origin) for audit in audits]}
+
+
+def _meta(node: Node) -> dict[str, Any]:
+    return {**node.get("meta", {}), **(node["config"].get("meta") or {})}
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -6,16 +6,15 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import dagster as dg
-from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import DataFrame
 
-from dagster_ips.assets.sql.functions import as_asset_function, run_sql
+from dagster_ips.assets.sql.functions import SPARK_SETTINGS, UNBUILT_COLUMNS, as_asset_function, run_sql
 from dagster_ips.assets.sql.text import SqlText
 from dagster_ips.dbt.compilation import Compilation, Node, table_of
 from dagster_ips.dbt.project import CompiledProject
 from dagster_ips.dbt.query import Query
 from dagster_ips.errors import IPSError
-from dagster_ips.spark import sql
-from dagster_ips.spark.time_zone import UTC_NAMES
+from dagster_ips.iceberg.schema import digest
 
 
 def model_function(
@@ -33,7 +32,6 @@ def model_function(
 
     def function(context: Any = None, **tables: DataFrame) -> DataFrame:
         spark, query = next(iter(tables.values())).sparkSession, loaded
-        _require_settings(table, spark, compilation.settings)
         if project and context:
             catalog = getattr(context.resources, io_manager_key).catalog.resolved_name()
             query = project.current_query(node, spark, catalog, context.log)
@@ -48,18 +46,7 @@ def model_function(
     hints: dict[str, type] = dict.fromkeys(parameters.values(), DataFrame)
     if compilation.consulted_for(node):
         hints["context"] = dg.AssetExecutionContext
-    return as_asset_function(function, hints, text_of(loaded).version)
-
-
-def _require_settings(table: str, spark: SparkSession, wanted: Mapping[str, str]) -> None:
-    def normalized(value: str) -> str:
-        return "utc" if value in UTC_NAMES else value.lower()
-
-    for key, value in wanted.items():
-        actual = spark.sql(f"SET {sql.quote(key)}").collect()[0][1]  # Unlike conf.get, it has the default.
-        if normalized(actual) != normalized(value):
-            raise IPSError(
-                f"{table}: dbt's profile sets {key} to {value}, and this Spark session has {actual}, so the "
-                "rows could differ from dbt's. Nothing was written. Set it in the catalog's "
-                "spark_properties."
-            )
+    setattr(function, SPARK_SETTINGS, compilation.settings)
+    if project:
+        setattr(function, UNBUILT_COLUMNS, project.unbuilt_columns)
+    return as_asset_function(function, hints, digest([text_of(loaded).version, compilation.settings]))

@@ -10,6 +10,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from importlib import metadata
@@ -25,6 +26,7 @@ from dagster_ips.dbt.query import Query, Unsupported
 from dagster_ips.errors import DefinitionError, IPSError
 from dagster_ips.iceberg.schema import digest
 from dagster_ips.spark import session, sql
+from dagster_ips.spark.config.settings import SECRET_NAMES
 
 _ENV_VAR = re.compile(rb"""env_var\s*\(\s*\\?["'](?!DBT_ENV_SECRET)(\w+)""")
 _CHOOSES_TARGET = re.compile(r"DBT_(ENGINE_)?(PROFILE|TARGET)")
@@ -44,6 +46,23 @@ class CompiledProject:
         self._root, self._profiles = Path(project.project_dir).resolve(), Path(project.profiles_dir).resolve()
         self._cache = self._root / project.target_path / f"dagster_ips_{digest(self._choices)}.json"
         self.compilation = self._cached() or self._compile()
+        self.left_tables: list[str] = []
+        """The tables that maintained models read and do not write. The loader fills this in."""
+        self._unbuilt: dict[str, Columns | str] | None = None
+
+    def unbuilt_columns(self, table: str) -> str | None:
+        """As DDL, the columns that dbt would give a missing table. `None` if dbt does not build it."""
+        node = self.compilation.relations.get(table.lower())
+        if node is None or node["resource_type"] == "source":
+            return None
+        if self._unbuilt is None:
+            self._unbuilt = self._run(self.left_tables)["unbuilt"]
+        found = self._unbuilt.get(table, "it is not a query")
+        if isinstance(found, str):
+            raise IPSError(
+                f"{table} does not exist yet, and its columns are unknown, as {found}. Have dbt build it."
+            )
+        return ", ".join(f"{sql.quote(name)} {data_type}" for name, data_type in found)
 
     def current_query(self, node: Node, spark: SparkSession, catalog: str, log: logging.Logger) -> Query:
         """The model's query. The project is compiled again if a table is not as the model's macros saw it."""
@@ -80,34 +99,36 @@ class CompiledProject:
     def _cached(self) -> Compilation | None:
         with suppress(OSError, ValueError, KeyError):
             stored = json.loads(self._cache.read_bytes())
-            if stored.pop("digest") == self._digest(stored.pop("paths")):
+            is_current = stored.pop("digest") == self._digest(stored.pop("paths"), stored.pop("variables"))
+            if is_current and self.project.manifest_path.exists():
                 return Compilation(**stored)
         return None
 
-    def _compile(self) -> Compilation:
+    def _run(self, tables: Sequence[str] = ()) -> dict[str, Any]:
         folders = ["--project-dir", str(self._root), "--profiles-dir", str(self._profiles)]
-        result = run_compiler(self._root, [*folders, *self._choices])
+        result = run_compiler(self._root, [*folders, *self._choices], tables)
         if "error" in result:
             raise DefinitionError(
                 f"{self._root}: dbt could not compile the project. Check that `dbt deps` has run, and that "
-                f"`dbt compile` works here. {result['error']}"
+                f"`dbt compile --profiles-dir {self._profiles}` works here. {result['error']}"
             )
+        return result
+
+    def _compile(self) -> Compilation:
+        started, result = time.time(), self._run()
         # Relative paths keep the cache valid in a copy of the project.
         paths = sorted({os.path.relpath(path, self._root) for path in result.pop("paths")})
-        content = json.dumps({**result, "paths": paths, "digest": self._digest(paths)})
+        variables = result.pop("variables")
+        stored = {**result, "paths": paths, "variables": variables, "digest": self._digest(paths, variables)}
         with suppress(OSError):  # A read-only project is compiled on each load.
-            self._cache.parent.mkdir(parents=True, exist_ok=True)
-            draft = self._cache.with_suffix(f".{os.getpid()}")
-            draft.write_text(content, encoding="utf-8")
-            draft.replace(self._cache)
+            # dagster-dbt's component reads this file, which any dbt command would write too.
+            _write(self.project.manifest_path, result["manifest"])
+            # The digest would vouch for an edit that was saved after dbt read the file.
+            if not any(started < file.stat().st_mtime <= time.time() for file in self._files(paths).values()):
+                _write(self._cache, stored)
         return Compilation(**result)
 
-    def _digest(self, paths: Iterable[str]) -> str:
-        """Covers the project's files, the environment variables that they name, and the compiler."""
-        choices = sorted(pair for pair in os.environ.items() if _CHOOSES_TARGET.fullmatch(pair[0]))
-        found = hashlib.sha256(
-            json.dumps([*map(metadata.version, ("dbt-core", "dbt-spark")), choices]).encode()
-        )
+    def _files(self, paths: Iterable[str]) -> dict[str, Path]:
         named = {
             "compiler": Path(__file__).with_name("compiler.py"),
             "profiles": self._profiles / "profiles.yml",
@@ -115,18 +136,35 @@ class CompiledProject:
         for path in paths:
             files = (self._root / path, *sorted((self._root / path).rglob("*")))
             named |= {str(file.relative_to(self._root)): file for file in files}
-        for name, file in named.items():
-            if file.is_file():
-                content = file.read_bytes() if file.suffix in _TEXT_FILES else b""  # A seed's rows are data.
-                values = [os.environ.get(variable.decode()) for variable in _ENV_VAR.findall(content)]
-                found.update(json.dumps([name, len(content), values]).encode() + content)
+        return {name: file for name, file in named.items() if file.is_file()}
+
+    def _digest(self, paths: Iterable[str], variables: Iterable[str]) -> str:
+        """Covers the project's files, the environment variables that they use, and the compiler."""
+        found = hashlib.sha256(json.dumps([*map(metadata.version, ("dbt-core", "dbt-spark"))]).encode())
+        used = {*variables, *filter(_CHOOSES_TARGET.fullmatch, os.environ)}
+        for name, file in self._files(paths).items():
+            content = file.read_bytes() if file.suffix in _TEXT_FILES else b""  # A seed's rows are data.
+            found.update(json.dumps([name, len(content)]).encode() + content)
+            named = map(bytes.decode, _ENV_VAR.findall(content))
+            # A profile's credentials change no SQL, and an image is built without them.
+            used.update(each for each in named if name != "profiles" or not re.search(SECRET_NAMES, each))
+        found.update(json.dumps([(name, os.environ.get(name)) for name in sorted(used)]).encode())
         return found.hexdigest()
 
 
-def run_compiler(folder: Path, arguments: Sequence[str]) -> dict[str, Any]:
+def _write(path: Path, content: object) -> None:
+    """Other processes may be reading the file."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_suffix(f".{os.getpid()}")
+    draft.write_text(json.dumps(content), encoding="utf-8")
+    draft.replace(path)
+
+
+def run_compiler(folder: Path, arguments: Sequence[str], tables: Sequence[str]) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as scratch:
         output = Path(scratch, "compilation.json")
-        command = [sys.executable, "-m", "dagster_ips.dbt.compiler", str(output), *arguments]
+        given = [str(output), json.dumps(tables), *arguments]
+        command = [sys.executable, "-m", "dagster_ips.dbt.compiler", *given]
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
         return dict(json.loads(output.read_bytes())) if output.exists() else {"error": done.stderr[-2000:]}
 

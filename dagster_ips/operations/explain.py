@@ -91,7 +91,8 @@ def explain_asset(
     """An `Explanation`'s result, text and verdict."""
     if asset.definition.output is None:
         return "declared", "The function writes by itself, so it has no query to read.", None
-    tables = (unbuilt or UnbuiltTables(None)).inputs_of(env, asset.definition)
+    tables = (unbuilt or UnbuiltTables(None)).inputs_of(env, asset)
+    env.sessions.override(asset.definition.spark_settings)
     return as_in_a_run(asset, config, partial(_explain, env, asset, tables))
 
 

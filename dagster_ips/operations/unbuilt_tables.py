@@ -1,4 +1,4 @@
-"""Stand-ins for the targets of assets that have never run, so that a query which reads one can be planned."""
+"""Stand-ins for the tables of assets that have never run, so that a query which reads one can be planned."""
 
 from __future__ import annotations
 
@@ -9,9 +9,10 @@ from typing import Any, cast
 
 from pyspark.sql import DataFrame, types as T
 
+from dagster_ips.assets.sql.functions import UNBUILT_COLUMNS
 from dagster_ips.batch.capture.changes import Changes
 from dagster_ips.batch.capture.reading import TableReader
-from dagster_ips.batch.definition import Definition, SourceDefinition
+from dagster_ips.batch.definition import SourceDefinition
 from dagster_ips.batch.environment import Environment
 from dagster_ips.errors import IPSError
 from dagster_ips.iceberg.icdc import ICDCTable
@@ -59,14 +60,16 @@ class UnbuiltTables:
         self._project = project
         self._known: dict[str, UnbuiltTable | IPSError] = {}
 
-    def inputs_of(self, env: Environment, definition: Definition) -> dict[str, TableState]:
+    def inputs_of(self, env: Environment, asset: Asset) -> dict[str, TableState]:
+        definition = asset.definition
         return {
-            name: env.lake_for(source).find(source.table) or self._stand_in(env, definition, source)
+            name: env.lake_for(source).find(source.table) or self._stand_in(env, asset, source)
             for name, source in {**definition.sources, **definition.lookups}.items()
         }
 
-    def _stand_in(self, env: Environment, reader: Definition, source: SourceDefinition) -> UnbuiltTable:
-        project, missing = self._project, f"{reader.table}: it reads {source.table}, which does not exist yet"
+    def _stand_in(self, env: Environment, reader: Asset, source: SourceDefinition) -> UnbuiltTable:
+        project, name = self._project, reader.definition.table
+        missing = f"{name}: it reads {source.table}, which does not exist yet"
         for asset in project.assets if project else ():
             assert project
             if asset.definition.table != source.table or not asset.definition.output:
@@ -75,13 +78,17 @@ class UnbuiltTables:
                 continue
             if asset.key not in self._known:
                 try:
-                    tables = self.inputs_of(own, asset.definition)
+                    tables = self.inputs_of(own, asset)
                     self._known[asset.key] = as_in_a_run(asset, None, partial(_target, own, asset, tables))
                 except Exception as error:
                     self._known[asset.key] = IPSError(project.describe(asset, error))
             if isinstance(found := self._known[asset.key], IPSError):
                 raise IPSError(f"{missing}, and whose columns are unknown. {found}")
             return found
+        if columns := getattr(reader.incremental.function, UNBUILT_COLUMNS, lambda _: None)(source.table):
+            return _with_columns(
+                env, source.table, env.sessions.get(name).createDataFrame([], columns).schema
+            )
         raise IPSError(f"{missing}, so its columns are unknown. Create that table, or run its asset, first.")
 
 
@@ -89,6 +96,7 @@ def _target(
     env: Environment, asset: Asset, tables: Mapping[str, TableState], given: Mapping[str, Any]
 ) -> UnbuiltTable:
     definition, name = asset.definition, asset.definition.table
+    env.sessions.override(definition.spark_settings)
     with env.translating_errors(name), SchemaReader(env, definition.owner, name) as reader:
         empty = {each: reader.snapshot(table, None) for each, table in tables.items()}
         arguments = {
@@ -96,6 +104,10 @@ def _target(
         }
         output = require_frame(name, asset.incremental.bind(given)(arguments))
         columns = definition.strategy.with_own_columns(name, output).schema
+    return _with_columns(env, name, columns)
+
+
+def _with_columns(env: Environment, name: str, columns: T.StructType) -> UnbuiltTable:
     output_fields(name, columns)  # Raises for what Iceberg cannot store.
     metadata = {"schema": _json_type(columns, itertools.count(1))}
     return UnbuiltTable(name, "", metadata, cast(Any, None), catalog=env.lake.name)

@@ -7,6 +7,7 @@ import re
 import shutil
 from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
+from functools import partial
 
 from pyspark.sql import SparkSession
 
@@ -104,7 +105,15 @@ class Sessions:
         self._start = start
         self._configured = configured or {}
         self._session: SparkSession | None = None
+        self._overrides: Mapping[str, str] = {}
+        self._is_set_up = False
         self._settings_to_restore = ExitStack()
+
+    def override(self, settings: Mapping[str, str]) -> None:
+        """Have `get` apply an asset's own settings. They hold until the next call, or until `close`."""
+        if settings != self._overrides:
+            self.close()
+            self._overrides, self._is_set_up = settings, False
 
     def close(self) -> None:
         """Restore the session's settings."""
@@ -126,10 +135,20 @@ class Sessions:
             with self.stopwatch.timing(Phase.STARTUP):
                 session = active_session() or self._launch(table)
                 self._attach_catalogs(session, table)
-            self._settings_to_restore.enter_context(exact_date_filters(session))
             self._session = session
+        if not self._is_set_up:
+            self._set_up(self._session)
         self._attach_catalogs(self._session, table)
         return self._session
+
+    def _set_up(self, session: SparkSession) -> None:
+        conf, on_close = session.conf, self._settings_to_restore.callback
+        for key, value in self._overrides.items():
+            if (before := conf.get(key, None)) != value:
+                conf.set(key, value)
+                on_close(partial(conf.unset, key) if before is None else partial(conf.set, key, before))
+        self._settings_to_restore.enter_context(exact_date_filters(session))
+        self._is_set_up = True
 
     def _launch(self, table: str) -> SparkSession:
         has_jvm = "spark.remote" in self._configured or "SPARK_REMOTE" in os.environ or is_submitted()

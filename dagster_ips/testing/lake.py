@@ -165,6 +165,7 @@ class ThrowawayLake:
         def explore(given: Mapping[str, Any]) -> CheckResult:
             __tracebackhide__ = True
             with ThrowawayLake() as scratch, closing(self._environment(scratch.catalog)) as env:
+                env.sessions.override(definition.spark_settings)
                 replay = Replay(env, definition, incremental.bind(given), frames, options, moments)
                 for history in generator.histories(sizes, deletable, histories, seed):
                     _assert_history_passes(replay, (*history, *[()] * (len(moments) - len(history))))

@@ -92,6 +92,7 @@ def dbt(project: DbtProject, *arguments: str) -> None:
     folders = ["--project-dir", str(project.project_dir), "--profiles-dir", str(project.profiles_dir)]
     if not (result := dbtRunner().invoke([*arguments, *folders, "--quiet"])).success:
         sys.exit(f"dbt {' '.join(arguments)} failed. {result.exception or ''}")
+    SparkSession.active().conf.unset("spark.sql.ansi.enabled")  # dbt-spark switches it off.
 
 
 def main(folder: Path) -> int:

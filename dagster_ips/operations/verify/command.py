@@ -207,6 +207,7 @@ def _compare(
 ) -> Verification:
     """Verify one asset. `given` holds the function's context, config and resources."""
     progress("reading cursors")
+    env.sessions.override(asset.definition.spark_settings)
     plan, table = env.plan(asset.incremental.definition_for(given)), asset.definition.table
     if plan.stored.lost:
         raise IPSError(f"{table}: it cannot be verified, as {plan.stored.lost}. Run the asset first.")
