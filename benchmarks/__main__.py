@@ -66,6 +66,9 @@ _CHART = Path(__file__).parents[1] / "docs" / "images" / "cost.png"
 )
 @click.option("--rewrites", default=2, show_default=True, help="Of those, how many the MERGEs by hand take.")
 @click.option(
+    "--rebuilds", type=click.IntRange(1), help="How many of a project's last runs have a rebuild beside them."
+)
+@click.option(
     "--commits",
     default=40,
     show_default=True,
@@ -88,6 +91,7 @@ def main(
     rows: int,
     batches: int,
     rewrites: int,
+    rebuilds: int | None,
     commits: int,
     age: int,
     files: int,
@@ -98,8 +102,8 @@ def main(
     os.environ |= {"DAGSTER_DISABLE_TELEMETRY": "1", "SPARK_LOCAL_IP": "127.0.0.1"}
     benchmarks: dict[str, Callable[[Site], Iterator[Table]]] = {
         "pipeline": lambda site: pipeline_cost(site, rows, batches, rewrites, chart),
-        "wide-mart": lambda site: against_rebuild(site, wide_mart(site, rows), min(batches, 3)),
-        "small-models": lambda site: against_rebuild(site, small_models(site), batches),
+        "wide-mart": lambda site: against_rebuild(site, wide_mart(site, rows), min(batches, 3), rebuilds),
+        "small-models": lambda site: against_rebuild(site, small_models(site), batches, rebuilds),
         "strategies": lambda site: strategy_cost(site, rows, min(batches, 4)),
         "range-floor": lambda site: range_floor(site, rows, min(batches, 8)),
         "change-feed": lambda site: change_feed_cost(site, rows, min(batches, 8), history=False),
@@ -114,7 +118,7 @@ def main(
         "star": lambda site: star_latency(site, rows, min(batches, 5)),
         "tpch": lambda site: tpch(site, scale or 0.1),
         "tpch-cost": lambda site: tpch_cost(site, scale or 5),
-        "tpch-large": lambda site: islice(tpch_cost(site, scale or 20), 1),
+        "tpch-large": lambda site: islice(tpch_cost(site, scale or 20), 3),
         "cold-start": lambda site: cold_start(site, min(batches, 3)),
         "latency": lambda site: warm_latency(site, commits),
         "sensor-latency": lambda site: sensor_latency(site, max(commits // 5, 2)),

@@ -32,6 +32,11 @@ class Project:
     def _table(self, name: str, contender: str) -> str:
         return f"{self.name}_{contender}.{name}" if name in self.models else f"{self.name}.{name}"
 
+    def scan_sources(self, site: Site) -> None:
+        """Read each source once. A batch whose keys skip no file cannot cost less."""
+        for name in {name for _, reads in self.models.values() for name in reads} - self.models.keys():
+            site.spark.table(f"{self.name}.{name}").write.format("noop").mode("append").save()
+
     def incremental_assets(self) -> list[dg.AssetsDefinition]:
         return [
             incremental_asset(
@@ -56,8 +61,11 @@ class Project:
         return [asset(name, *model) for name, model in self.models.items()]
 
 
-def against_rebuild(site: Site, project: Project, batches: int) -> Iterator[Table]:
-    """Each contender takes one Dagster run for each batch, with default settings."""
+def against_rebuild(site: Site, project: Project, batches: int, rebuilds: int | None) -> Iterator[Table]:
+    """Each contender takes one Dagster run for each batch, with default settings.
+
+    Given `rebuilds`, only that many of the last runs have a rebuild. The first of those stands for the rest.
+    """
     contenders = {"auto": project.incremental_assets(), "plain": project.ordinary_assets()}
     costs: dict[str, list[Cost]] = {name: [] for name in contenders}
     modes: dict[str, list[list[str]]] = {name: [] for name in contenders}
@@ -65,12 +73,16 @@ def against_rebuild(site: Site, project: Project, batches: int) -> Iterator[Tabl
     def run(name: str) -> None:
         modes[name].append(site.run_all(contenders[name]))
 
-    for number in range(1 + _FIRST_BATCHES + batches):
+    run_count = 1 + _FIRST_BATCHES + batches
+    skipped = max(run_count - rebuilds, 0) if rebuilds else 0
+    for number in range(run_count):
         if number:
             project.change(site, number)
-        for name in in_turns(["plain", "auto"], number):
+        names = in_turns(["plain", "auto"], number) if number >= skipped else ["auto"]
+        for name in names:
             costs[name].append(measure(partial(run, name)))
-        progress(f"run {number + 1}: {[round(each[-1].cpu_seconds, 1) for each in costs.values()]} s")
+        progress(f"run {number + 1}: {', '.join(f'{n} {costs[n][-1].cpu_seconds:.1f} s' for n in names)}")
+    costs["plain"] = costs["plain"][:1] * skipped + costs["plain"]
     for name in project.models:
         site.require_equal(f"{project.name}_auto.{name}", f"{project.name}_plain.{name}")
 
@@ -79,10 +91,26 @@ def against_rebuild(site: Site, project: Project, batches: int) -> Iterator[Tabl
         jobs = (f"{fmean(cost.jobs for cost in each[runs]):.0f}" for each in costs.values())
         last = modes["auto"][runs][-1]
         incremental = f"{last.count('incremental')} of {len(last)}"
-        return title, f"{ours / plain:.2f}", f"{ours:.1f}", f"{plain:.1f}", *jobs, incremental
+        runtime = fmean(cost.runtime_seconds for cost in costs["auto"][runs])
+        seconds = (f"{each:.1f}" for each in (ours, runtime, plain))
+        return title, f"{ours / plain:.2f}", *seconds, *jobs, incremental
 
     rows = [row("First build", slice(0, 1))]
     rows += [row(f"Batch {n}", slice(n, n + 1)) for n in range(1, 1 + _FIRST_BATCHES + batches)]
     rows.append(row(f"Mean from batch {_FIRST_BATCHES + 1}", slice(1 + _FIRST_BATCHES, None)))
-    header = "Run", "CPU ratio", "CPU s", "Rebuild, CPU s", "Jobs", "Rebuild's jobs", "Incremental assets"
+    scan, rebuild = measure(partial(project.scan_sources, site)), costs["plain"][-1]
+    seconds = (f"{each:.1f}" for each in (scan.cpu_seconds, scan.runtime_seconds, rebuild.cpu_seconds))
+    rows.append(
+        ("One scan of the sources", f"{scan.cpu_seconds / rebuild.cpu_seconds:.2f}", *seconds, "", "", "")
+    )
+    header = (
+        "Run",
+        "CPU ratio",
+        "CPU s",
+        "JIT and GC",
+        "Rebuild, CPU s",
+        "Jobs",
+        "Rebuild's jobs",
+        "Incremental",
+    )
     yield Table(header, rows)

@@ -20,6 +20,7 @@ import dagster as dg
 from pyspark.sql import DataFrame, SparkSession, functions as F
 
 from dagster_ips import IcebergCatalog, IPSIOManager, iceberg_source
+from dagster_ips.spark import jvm_options
 
 T = TypeVar("T")
 
@@ -49,7 +50,8 @@ class Site:
             "spark.driver.memory": self.driver_memory,
         }
         settings["spark.sql.defaultCatalog"] = self.catalog.name
-        session = SparkSession.builder.config(map=settings).getOrCreate()
+        with jvm_options.for_short_runs():  # As when a run starts the JVM.
+            session = SparkSession.builder.config(map=settings).getOrCreate()
         session.sparkContext.setLogLevel("ERROR")
         return session
 

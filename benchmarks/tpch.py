@@ -11,7 +11,7 @@ import re
 import subprocess
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
@@ -20,7 +20,7 @@ from zipfile import ZipFile
 import dagster as dg
 from pyspark.sql import DataFrame
 
-from benchmarks.meter import measure
+from benchmarks.meter import Cost, measure
 from benchmarks.report import Table, progress
 from benchmarks.site import Site
 from dagster_ips import Auto, iceberg_source, incremental_asset
@@ -45,21 +45,29 @@ _RARITY = 3001
 """One order in this many is new, one is updated and one is deleted, which makes 0.1%."""
 
 
+_BATCHES = 3
+"""The last batch is the first that follows three runs, from which the asset knows its costs."""
+
+
 @dataclass(frozen=True)
 class _Result:
     mode: str
     rows: int
     has_changed: bool
-    batch_seconds: float
+    batch: Cost
     plain_seconds: float
 
     @property
     def ratio(self) -> float:
-        return self.batch_seconds / self.plain_seconds
+        return self.batch.cpu_seconds / self.plain_seconds
 
     @property
     def figures(self) -> tuple[str, ...]:
-        return f"{self.ratio:.2f}", f"{self.batch_seconds:.1f}", f"{self.plain_seconds:.1f}"
+        seconds = self.batch.cpu_seconds, self.batch.runtime_seconds, self.plain_seconds
+        return f"{self.ratio:.2f}", *(f"{each:.1f}" for each in seconds), f"{self.batch.jobs:.0f}"
+
+
+_FIGURES = "CPU ratio", "Batch, s", "JIT and GC", "Plain query, s", "Jobs"
 
 
 def fetch_queries(site: Site) -> dict[str, str]:
@@ -105,11 +113,13 @@ def _scattered(key: str, rarity: int) -> list[str]:
     return [f"{key} % {rarity} = {remainder}" for remainder in (_HELD_BACK, _UPDATED, _DELETED)]
 
 
-def _neighbouring(key: str, scale: float) -> list[str]:
+def _neighbouring(key: str, scale: float, batch: int) -> list[str]:
     """New orders arrive, the latest ones are updated, and the oldest ones are deleted."""
-    last = int(_ORDER_KEYS * scale)
-    step = last // _RARITY
-    return [f"{key} > {last - step}", f"{key} BETWEEN {last - 2 * step} AND {last - step}", f"{key} < {step}"]
+    step = int(_ORDER_KEYS * scale) // _RARITY
+    latest = int(_ORDER_KEYS * scale) - (_BATCHES - batch) * step
+    return [
+        f"{key} BETWEEN {first + 1} AND {first + step}" for first in (latest, latest - step, batch * step)
+    ]
 
 
 def _reads(query: str, tables: Iterable[str]) -> list[str]:
@@ -123,9 +133,10 @@ def _asset(name: str, query: str, strategy: Auto) -> dg.AssetsDefinition:
     return decorate(over_views(query, tables))
 
 
-def _recompute(site: Site, name: str, query: str) -> None:
-    rows = over_views(query, list(_TABLES))(**{table: site.spark.table(f"tpch.{table}") for table in _TABLES})
-    site.create(f"tpch_plain.{name}", rows, None)
+def _recompute(site: Site, name: str, query: str, where: Mapping[str, str] | None = None) -> None:
+    tables = {table: site.spark.table(f"tpch.{table}") for table in _TABLES}
+    tables |= {table: tables[table].where(condition) for table, condition in (where or {}).items()}
+    site.create(f"tpch_plain.{name}", over_views(query, list(_TABLES))(**tables), None)
 
 
 def _build(site: Site, queries: Mapping[str, str], strategy: Auto) -> dict[str, dg.AssetsDefinition]:
@@ -138,12 +149,12 @@ def _build(site: Site, queries: Mapping[str, str], strategy: Auto) -> dict[str, 
 
 def _race(site: Site, name: str, query: str, asset: dg.AssetsDefinition, mode: str | None) -> _Result:
     before, modes = site.checksum(f"tpch_auto.{name}"), []
-    batch = measure(lambda: modes.append(site.run(asset, mode))).cpu_seconds
+    batch = measure(lambda: modes.append(site.run(asset, mode)))
     plain = measure(partial(_recompute, site, name, query)).cpu_seconds
     after = site.checksum(f"tpch_auto.{name}")
     if after != site.checksum(f"tpch_plain.{name}"):
         raise AssertionError(f"{name} differs from the plain query's result.")
-    progress(f"{name}: {modes[0]}, {batch:.1f} s against {plain:.1f} s")
+    progress(f"{name}: {modes[0]}, {batch.cpu_seconds:.1f} s against {plain:.1f} s")
     return _Result(modes[0], after[0], after != before, batch, plain)
 
 
@@ -163,32 +174,53 @@ def tpch(site: Site, scale: float) -> Iterator[Table]:
     rows = [
         (name, f"{r.rows:,}", "yes" if r.has_changed else "no", *r.figures) for name, r in results.items()
     ]
-    rows.append(("Geometric mean", "", "", _mean_ratio(results.values()), "", ""))
-    yield Table(("Incremental and equal", "Rows", "Changed", "CPU ratio", "Batch, s", "Plain query, s"), rows)
+    rows.append(("Geometric mean", "", "", _mean_ratio(results.values()), "", "", "", ""))
+    yield Table(("Incremental and equal", "Rows", "Changed", *_FIGURES), rows)
 
 
 def tpch_cost(site: Site, scale: float) -> Iterator[Table]:
     """0.1% of the orders change, with their line items: in the cheapest way, and then in the dearest."""
     queries = {name: text for name, text in fetch_queries(site).items() if _reads(text, _FACTS)}
     keys = {table: _TABLES[table][0] for table in _FACTS}
-    patterns = {
-        ("Neighbouring orders", "merge-on-read"): {
-            table: _neighbouring(key, scale) for table, key in keys.items()
-        },
-        ("Scattered orders", "copy-on-write"): {
-            table: _scattered(key, _RARITY) for table, key in keys.items()
-        },
-    }
-    _load(site, scale, {t: " OR ".join(changes[t][0] for changes in patterns.values()) for t in _FACTS})
+    batches = [{table: _neighbouring(key, scale, n) for table, key in keys.items()} for n in range(_BATCHES)]
+    scattered = {table: _scattered(key, _RARITY) for table, key in keys.items()}
+    _load(site, scale, {t: " OR ".join(each[t][0] for each in (*batches, scattered)) for t in _FACTS})
     assets = _build(site, queries, Auto())
     arrived = dict.fromkeys(_FACTS, "false")
-    for (orders, mode), changes in patterns.items():
+
+    def change(changes: Mapping[str, Sequence[str]], mode: str) -> None:
         for table, (new, updated, deleted) in changes.items():
             modes = f"'write.update.mode' = '{mode}', 'write.delete.mode' = '{mode}'"
             site.spark.sql(f"ALTER TABLE tpch.{table} SET TBLPROPERTIES ({modes})")
             _change(site, table, f"{new} AND NOT ({arrived[table]})", updated, deleted)
             arrived[table] += f" OR {new}"
-        results = {name: _race(site, name, queries[name], asset, None) for name, asset in assets.items()}
-        rows = [(name, result.mode, *result.figures) for name, result in results.items()]
-        rows.append(("Geometric mean", "", _mean_ratio(results.values()), "", ""))
-        yield Table((f"{orders}, {mode}", "Mode", "CPU ratio", "Batch, s", "Plain query, s"), rows)
+
+    def race() -> dict[str, _Result]:
+        return {name: _race(site, name, queries[name], asset, None) for name, asset in assets.items()}
+
+    change(batches[0], "merge-on-read")
+    yield _cost_table("Neighbouring orders, first batch", race())
+    for changes in batches[1:-1]:
+        change(changes, "merge-on-read")
+        for asset in assets.values():
+            site.run(asset, None)
+    change(batches[-1], "merge-on-read")
+    results = race()
+    yield _cost_table("Neighbouring orders, last batch", results)
+
+    # The results are wrong: one run over the changed orders only shows the lowest possible cost.
+    changed = {table: " OR ".join(conditions) for table, conditions in batches[-1].items()}
+    floors = {
+        name: replace(each, mode="", batch=measure(partial(_recompute, site, name, queries[name], changed)))
+        for name, each in results.items()
+    }
+    yield _cost_table("The plain query over the changed orders", floors)
+
+    change(scattered, "copy-on-write")
+    yield _cost_table("Scattered orders, copy-on-write", race())
+
+
+def _cost_table(title: str, results: Mapping[str, _Result]) -> Table:
+    rows = [(name, result.mode, *result.figures) for name, result in results.items()]
+    rows.append(("Geometric mean", "", _mean_ratio(results.values()), "", "", "", ""))
+    return Table((title, "Mode", *_FIGURES), rows)

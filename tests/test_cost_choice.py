@@ -69,6 +69,19 @@ def test_an_asset_whose_refreshes_stay_cheaper_stops_keeping_state(lake):
     assert lake.access.load(state.name).head == state.head
 
 
+@pytest.mark.breadth
+def test_incremental_batches_that_took_longer_than_a_refresh_count_towards_dropping_state(lake):
+    lake.tune(small_table_rows=0)
+    derived = by_default(lake)
+    (built,) = Costs.of(lake.state("out")).refreshes
+    assert 0 < built.state_seconds < built.seconds
+    # The corrections make the estimate far too low, and no batch is as quick as the refresh.
+    record_costs(lake, refresh_seconds=0.0, refreshes_in_a_row=1, corrections=(0.001, 0.001))
+    lake.insert("orders", NEW_ORDER)
+    derived.run("incremental")
+    assert Costs.of(lake.state("out")).refreshes_in_a_row == 2
+
+
 def test_rows_from_another_writer_are_kept_though_the_asset_was_always_rebuilt(lake):
     derived = by_default(lake)
     lake.insert("out", "(77, 7.0)")

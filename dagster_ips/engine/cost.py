@@ -39,13 +39,16 @@ _COLUMNS_THAT_DOUBLE_A_JOB = 1000
 
 
 def refresh_seconds(costs: Costs, plan: DerivedPlan, rows: int, cores: int, *, has_udf: bool) -> float:
-    """A full refresh over this many source rows. Only a measurement can tell what a UDF costs."""
+    """A full refresh over this many source rows. Only a measurement can tell what a UDF costs.
+
+    Writing state tables is left out, since an asset that is always rebuilt stops keeping them.
+    """
 
     def from_rows(jobs: int, source_rows: int) -> float:
         return jobs * _JOB_SECONDS + source_rows * _REFRESH_SECONDS / cores
 
     def at_todays_size(cost: Cost) -> float:
-        seconds = cost.seconds
+        seconds = cost.seconds - cost.state_seconds
         if cost.is_cold and not has_udf:
             seconds = _without_warm_up(seconds, from_rows(cost.jobs, cost.source_rows))
         per_row = (seconds - cost.jobs * _JOB_SECONDS) / max(cost.source_rows, _MIN_ROWS_FOR_RATE)
@@ -124,10 +127,13 @@ class Estimate:
                 round(1 + self.refresh_seconds / self._seconds, 3),
             )
 
-    def correction(self, cost: Cost, *, is_new_jvm: bool) -> float:
-        """The factor by which the estimate from metadata was too low, given what the batch cost."""
-        seconds = _without_warm_up(cost.seconds, self._seconds) if is_new_jvm else cost.seconds
-        return round(seconds / self._seconds, 3)
+    def warm_seconds(self, cost: Cost, *, is_new_jvm: bool) -> float:
+        """What the batch took, without the JVM's warm-up."""
+        return _without_warm_up(cost.seconds, self._seconds) if is_new_jvm else cost.seconds
+
+    def correction(self, measured_seconds: float) -> float:
+        """The factor by which the estimate from metadata was too low."""
+        return round(measured_seconds / self._seconds, 3)
 
     @property
     def _seconds(self) -> float:

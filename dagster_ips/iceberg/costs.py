@@ -21,6 +21,8 @@ class Cost(Stored):
     jobs: int
     source_rows: int
     """The size of the sources and lookups at the time."""
+    state_seconds: float = 0
+    """The part of `seconds` that went into writing state tables."""
     is_cold: bool = False
     """The JVM had just started, or had never run this query, so the seconds include its warm-up."""
 
@@ -33,7 +35,7 @@ class Costs(Stored):
     corrections: tuple[float, ...] = ()
     """For the last two incremental batches, the measured seconds divided by the estimated seconds."""
     refreshes_in_a_row: int = 0
-    """How many of the latest batches found a full refresh cheaper."""
+    """How many of the latest batches chose a full refresh for its cost, or took longer than one."""
     advice: tuple[str, ...] = ()
     """What would have made the last incremental batch cheaper, with the largest saving first."""
 

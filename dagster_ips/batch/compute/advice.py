@@ -41,7 +41,8 @@ def _hints(table: SourceTable) -> Counter[str]:
 
 
 def _is_merge_on_read(table: TableState) -> bool:
-    return table.properties.get("write.merge.mode") == "merge-on-read"
+    modes = (table.properties.get(f"write.{command}.mode") for command in ("merge", "update", "delete"))
+    return all(mode == "merge-on-read" for mode in modes)
 
 
 def _column_to_sort_by(source: SourceInput, bounds: Bounds) -> str | None:

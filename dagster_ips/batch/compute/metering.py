@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from dagster_ips.batch.capture.inputs import Inputs
 from dagster_ips.batch.compute.cost_choice import source_rows
@@ -27,6 +28,13 @@ class Meter:
         self.estimate: Estimate | None = None
         """Set if the batch applies a change by the derived plan."""
         self.advice: Sequence[str] = ()
+        self._state_seconds = 0.0
+
+    @contextmanager
+    def writing_state(self) -> Iterator[None]:
+        start = time.monotonic()
+        yield
+        self._state_seconds += time.monotonic() - start
 
     def stop(self) -> tuple[Cost, Costs]:
         """The batch's cost, and the target's costs with it."""
@@ -36,14 +44,20 @@ class Meter:
             seconds=round(time.monotonic() - self._start, 3),
             jobs=job_count(self._spark) - self._first_job,
             source_rows=source_rows(self._inputs),
+            state_seconds=round(self._state_seconds, 3),
             is_cold=is_new_jvm or not costs.refreshes,
         )
         if plan.mode is Mode.FULL:
             return cost, self._after_refresh(costs, cost)
         if self.estimate is None:
             return cost, costs
-        corrections = (*costs.corrections[-1:], self.estimate.correction(cost, is_new_jvm=is_new_jvm))
-        update = {"corrections": corrections, "refreshes_in_a_row": 0, "advice": tuple(self.advice)}
+        seconds = self.estimate.warm_seconds(cost, is_new_jvm=is_new_jvm)
+        was_slower = self.estimate.may_choose_full and seconds > self.estimate.refresh_seconds
+        update = {
+            "corrections": (*costs.corrections[-1:], self.estimate.correction(seconds)),
+            "refreshes_in_a_row": costs.refreshes_in_a_row + 1 if was_slower else 0,
+            "advice": tuple(self.advice),
+        }
         return cost, costs.model_copy(update=update)
 
     def _after_refresh(self, costs: Costs, cost: Cost) -> Costs:

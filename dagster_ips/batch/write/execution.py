@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import cache
 
@@ -189,12 +189,13 @@ def _write_states(
     recorded = plan.cursor.states if plan.cursor else {}
     if computed.state_edits is None:
         return recorded
-    return {
-        state.table: state_tables.write(
-            inputs.env, plan.definition, target, state, cursor, recorded.get(state.table)
-        )
-        for state in computed.state_edits
-    }
+    with computed.meter.writing_state() if computed.meter else nullcontext():
+        return {
+            state.table: state_tables.write(
+                inputs.env, plan.definition, target, state, cursor, recorded.get(state.table)
+            )
+            for state in computed.state_edits
+        }
 
 
 def execute_external(inputs: Inputs, function: Function) -> Outcome:
