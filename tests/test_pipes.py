@@ -456,3 +456,45 @@ def test_a_driver_lingers_and_leaves_frozen_rows_to_a_backfill(lake, client):
         assert [total for _, total in lake.rows("kept")] == [1, 3]
         lake.run(kept, partition_key="2026-01-02")
     assert [total for _, total in lake.rows("kept")] == [3, 3]
+
+
+class Login(dg.ConfigurableResource):
+    phrase: str
+
+
+class Service(dg.ConfigurableResource):
+    login: Login
+
+
+class Address(dg.Config):
+    address: str
+
+
+@pytest.mark.breadth
+def test_a_failure_keeps_its_metadata_and_no_env_var_reaches_a_message(lake, client, monkeypatch):
+    monkeypatch.setenv("WHERE", "db://ann:first-dummy@host")
+    monkeypatch.setenv("WORDS", "second-dummy")
+
+    def refused(context, config: Address, service: Service, rows):
+        text = f"{config.address} refused {service.login.phrase}"
+        context.log.warning(text)
+        raise dg.Failure(text, metadata={"tries": 3, "answer": {"lines": [text]}}, allow_retries=False)
+
+    asset = stage(lake, "one", "src", refused)
+    resources = {**lake.defs(asset).resources, "service": Service(login=Login(phrase=dg.EnvVar("WORDS")))}
+    client.defs = dg.Definitions(lake.defs(asset).assets, resources=resources)
+    land(lake, 1)
+    result = dg.materialize(
+        client.defs.assets,
+        resources=resources,
+        run_config={"ops": {asset.op.name: {"config": {"address": {"env": "WHERE"}}}}},
+        raise_on_error=False,
+    )
+    (event,) = result.get_step_failure_events()
+    failure = event.step_failure_data.user_failure_data
+    assert failure.description == "*** refused ***"
+    assert {key: each.value for key, each in failure.metadata.items()} == {
+        "tries": 3,
+        "answer": {"lines": ["*** refused ***"]},
+    }
+    assert "-dummy" not in client.traffic

@@ -6,6 +6,7 @@ Check this module first when a new Dagster release breaks something. The one use
 
 from __future__ import annotations
 
+import json
 import logging
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ from dagster._core.definitions.asset_checks.asset_check_evaluation import (
     AssetCheckEvaluationTargetMaterializationData,
 )
 from dagster._core.events import AssetMaterializationPlannedData
+from dagster._core.execution.build_resources import wrap_resource_for_execution
 
 DEFER_EVENTS_TAG = "dagster/defer_asset_events"
 """In a run with this tag, Dagster logs no planned or materialized events by itself.
@@ -170,6 +172,17 @@ def latest_materializations(
 def config_fields(op: dg.OpDefinition) -> dict[str, dg.Field] | None:
     """An op's config schema as a dict of fields, which the public `config_schema` is not."""
     return dict(getattr(op.config_schema.config_type, "fields", {})) or None
+
+
+def default_configs(definition: object) -> Iterator[Any]:
+    """The config that the code gives an op or a resource, and the resources nested in it, as run config."""
+    owner = definition if isinstance(definition, dg.OpDefinition) else wrap_resource_for_execution(definition)
+    field = owner.config_schema.as_field()
+    for each in (field, *getattr(field.config_type, "fields", {}).values()):
+        if each.default_provided:
+            yield json.loads(each.default_value_as_json_str)
+    for nested in getattr(owner, "nested_resources", {}).values():
+        yield from default_configs(nested)
 
 
 def requires_config(op: dg.OpDefinition) -> bool:

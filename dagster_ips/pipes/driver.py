@@ -22,7 +22,7 @@ from dagster_ips.operations.project import Asset, Defs, Project, connect
 from dagster_ips.operations.run_context import as_in_a_run
 from dagster_ips.pipes import identity, messages
 from dagster_ips.pipes.messages import Failure, Message, Order, Stage, Success
-from dagster_ips.pipes.secrets import in_environment
+from dagster_ips.pipes.secrets import in_environment, in_variables
 from dagster_ips.spark.session import is_submitted
 
 _REMEDY = "Nothing was changed. Deploy the same build, with the same settings, to Dagster and to the driver."
@@ -76,6 +76,9 @@ def run_driver(defs: Defs, pipes: PipesContext) -> None:
             continue
         try:
             (asset,) = project.select(stage.asset)
+            owners = (asset.assets_def.op, *asset.resources.values())
+            defaults = [each for owner in owners for each in dagster_internals.default_configs(owner)]
+            channel.secrets.append([*in_variables([stage.config, stage.resource_config, defaults])])
             with connect(asset.resources[asset.incremental.io_manager_key]) as env:
                 channel.secrets.append(env.lake.secrets)
                 env = replace(
@@ -112,7 +115,7 @@ def _run_stage(env: Environment, asset: Asset, stage: Stage, channel: _Channel) 
         try:
             for report in perform(env, definition, spec, asset.incremental.bind(given), stage.task):
                 if context and isinstance(report, BatchReport):
-                    added = dagster_internals.added_metadata(context)
+                    added = messages.masked(dagster_internals.added_metadata(context), channel.mask)
                     report = replace(report, metadata={**report.metadata, **added})
                 channel.send(stage.asset, report)
         finally:

@@ -6,6 +6,7 @@ whereas it hands over custom messages only at the end, and not at all if the dri
 
 from __future__ import annotations
 
+import json
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, astuple, dataclass, replace
@@ -73,15 +74,21 @@ class Failure:
             arguments = {"max_retries": error.max_retries, "seconds_to_wait": error.seconds_to_wait}
         elif isinstance(error, dg.Failure):
             name = "Failure"
-            arguments = {"description": mask(str(error)), "allow_retries": error.allow_retries}
+            arguments = {
+                "description": error.description and mask(error.description),
+                "allow_retries": error.allow_retries,
+                "metadata": _encode_metadata(masked(error.metadata, mask)),
+            }
         stack = mask("".join(traceback.format_exception(error)))
         return cls(name, mask(str(error)), stack, isinstance(error, errors.IPSError), arguments)
 
     def to_error(self) -> Exception:
         """An error with the name and message that a run in the step would show."""
         error: Exception
-        if self.dagster_arguments:
-            error = (dg.Failure if self.name == "Failure" else dg.RetryRequested)(**self.dagster_arguments)
+        if (arguments := self.dagster_arguments) and self.name == "Failure":
+            error = dg.Failure(**{**arguments, "metadata": _decode_metadata(arguments["metadata"])})
+        elif arguments:
+            error = dg.RetryRequested(**arguments)
         elif self.is_from_library:
             known = getattr(errors, self.name, None)
             error = (known or type(self.name, (errors.IPSError,), {}))(self.message)
@@ -103,11 +110,10 @@ def encode(asset: str | None, message: Message) -> str:
     """A log line. With no asset, the message is for the step that launched the driver."""
     fields: dict[str, Any]
     if isinstance(message, BatchReport):
-        typed = dg.AssetMaterialization("any", metadata=message.metadata)
         fields = {
             **vars(message),
             "mode": message.mode.value,
-            "metadata": dg.serialize_value(typed),
+            "metadata": _encode_metadata(message.metadata),
             "changed_values": _encode_values(message.changed_values),
         }
     elif isinstance(message, AuditReport):
@@ -130,7 +136,7 @@ def decode(line: str, definition_of: Callable[[str | None], Definition]) -> tupl
         message = replace(
             BatchReport(**fields),
             mode=Mode(fields["mode"]),
-            metadata=dg.deserialize_value(fields["metadata"], dg.AssetMaterialization).metadata,
+            metadata=_decode_metadata(fields["metadata"]),
             changed_values=_decode_values(fields["changed_values"]),
         )
     elif kind == AuditReport.__name__:
@@ -140,6 +146,27 @@ def decode(line: str, definition_of: Callable[[str | None], Definition]) -> tupl
     else:
         message = Failure(**fields) if kind == Failure.__name__ else Success()
     return definition.owner, message
+
+
+def masked(metadata: Mapping[str, Any], mask: Callable[[str], str]) -> Mapping[str, Any]:
+    """Metadata of any type, with the secrets in its text masked."""
+
+    def walk(value: Any) -> Any:
+        if isinstance(value, dict):  # Dagster's serializer keeps types under keys such as __class__.
+            return {key: each if key.startswith("__") else walk(each) for key, each in value.items()}
+        if isinstance(value, list):
+            return [walk(each) for each in value]
+        return mask(value) if isinstance(value, str) else value
+
+    return _decode_metadata(json.dumps(walk(json.loads(_encode_metadata(metadata)))))
+
+
+def _encode_metadata(metadata: Mapping[str, Any]) -> str:
+    return dg.serialize_value(dg.AssetMaterialization("any", metadata=metadata))
+
+
+def _decode_metadata(text: str) -> Mapping[str, Any]:
+    return dg.deserialize_value(text, dg.AssetMaterialization).metadata
 
 
 def _encode_values(values: PartitionValues | None) -> dict[str, Any] | None:
