@@ -227,6 +227,28 @@ def test_batch_limits_end_only_where_versions_agree(pipeline):
     assert pipeline.counts[-1] == 14 and len(pipeline.counts) > 2
 
 
+def test_a_limit_on_an_input_that_ignores_deletes_ends_only_where_versions_agree(pipeline):
+    pipeline.add("a", "src")
+    pipeline.add("m", "src", "a", src={"deletes": "ignore", "max_snapshots": 1})
+    pipeline.run("a", "m")
+    for _ in range(2):
+        for _ in range(3):
+            pipeline.commit()
+        pipeline.run("a")
+    pipeline.run("m")
+    assert pipeline.counts == [1, 4, 7]
+
+
+def test_agreeing_versions_never_cost_a_row_that_an_input_deleted(pipeline):
+    pipeline.add("a", "src")
+    pipeline.add("m", "src", "a", src={"deletes": "ignore"})
+    pipeline.run("a", "m")
+    pipeline.commit()
+    pipeline.lake.access.catalog.load_table(pipeline.lake.name("src")).delete()
+    pipeline.run("a", "m")
+    assert pipeline.combined[1:] == [{("src", 0), ("src", 2)}, {("src", 0)}]
+
+
 def test_lingering_runs_that_never_see_each_other_ahead_still_meet(pipeline):
     """Each run plans a batch while the other is in the middle of one, and the source commits in between."""
     diamond(pipeline)

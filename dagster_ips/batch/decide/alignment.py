@@ -65,8 +65,24 @@ class _Source:
     @property
     def limit(self) -> int:
         """The position of the last version that the source's size limits allow."""
+        return self._position(self.span.to_snapshot)
+
+    @property
+    def furthest(self) -> int:
+        """The position of the last version that one batch can reach, whatever its size.
+
+        With `deletes="ignore"`, a delete in a longer batch would cancel an insert that must be kept.
+        """
         span = self.span
-        beyond = {each.id for each in history.between(span.table, span.to_snapshot, span.goal) or ()}
+        steps = history.between(span.table, span.from_snapshot, span.goal)
+        if not (steps and span.definition.ignores_deletes):
+            return len(self.versions) - 1
+        heads = {at for at in self.versions if at is not None}
+        end = history.batch_end(steps, history.Limits(stop_before_removals=True), heads)
+        return max(self._position(end), int(self.versions[0] == span.from_snapshot))
+
+    def _position(self, end: int | None) -> int:
+        beyond = {each.id for each in history.between(self.span.table, end, self.span.goal) or ()}
         return max(sum(at not in beyond for at in self.versions) - 1, 0)
 
     def at(self, position: int) -> Origins:
@@ -149,15 +165,16 @@ def _advances(sources: Sequence[_Source], choice: Choice) -> bool:
 def _within_limits(sources: Sequence[_Source], stop: Choice) -> Choice:
     """The batch's end, which exceeds a size limit only if no versions within the limits agree."""
     limits = [source.limit for source in sources]
+    furthest = [min(source.furthest, last) for source, last in zip(sources, stop, strict=True)]
     extra = 0
-    while (bounds := [min(limit + extra, last) for limit, last in zip(limits, stop, strict=True)]) != stop:
+    while True:
+        bounds = [min(limit + extra, last) for limit, last in zip(limits, furthest, strict=True)]
         if (found := _latest_agreeing(sources, bounds)) and _advances(sources, found):
             return found
-        # In a longer batch, a delete would cancel the insert of a row that must be kept.
-        if any(s.span.definition.ignores_deletes for s in sources) and _advances(sources, bounds):
+        if bounds == furthest:
+            # The versions may disagree until the run's next batch, which is better than a lost row.
             return bounds
         extra = 2 * extra or 1
-    return stop
 
 
 def _peers_out_of_step(sources: Sequence[_Source], peers: Callable[[], Sequence[Origins]]) -> list[Origins]:
