@@ -81,7 +81,10 @@ def test_retention_reads_no_file_and_late_rows_wait_for_a_backfill(lake):
     lake.run(asset, partition_key="2026-01-04")
     assert totals(lake) == {1: 3, 2: 12, 4: 116, 7: 32, 9: 164}
     ((warning,),) = (each.warnings for each in ips.status(lake.defs(asset)))
-    assert "Late rows for day = 2026-01-01 fell" in warning
+    assert re.search(r"Late rows for day = 2026-01-01 fell.*needs the run tag ips/discard_history", warning)
+    lake.sql("DELETE FROM @src WHERE day < '2026-01-02'")
+    run(lake, asset)
+    assert ips.status(lake.defs(asset))[0].warnings == ()
 
 
 @pytest.mark.breadth
@@ -305,6 +308,41 @@ def test_retention_is_no_correction_behind_an_upstream_total(lake):
         lake.run(asset, partition_key="2026-01-01")
     lake.run(asset, partition_key="2026-01-02")
     assert (totals(lake)[1], totals(lake)[2]) == (3, 13)
+
+
+@pytest.mark.breadth
+@pytest.mark.parametrize("day_sql", ["day", "date_add(day, k - k)"], ids=["traced", "untraced"])
+def test_retention_is_no_correction_in_a_commit_that_adds_as_many_rows(lake, day_sql):
+    source(lake)
+    asset = mart(lake, f"SELECT {day_sql} AS day, sum(v) AS total FROM {{src}} GROUP BY 1", **DAYS)
+    run(lake, asset)
+    lake.sql(
+        "MERGE INTO @src t USING (SELECT * FROM "
+        "VALUES (DATE '2026-01-01', 3, 100), (DATE '2026-01-04', 1, 17) AS given(day, k, v)) s "
+        "ON t.day = s.day AND t.k = s.k WHEN MATCHED THEN UPDATE SET * WHEN NOT MATCHED THEN INSERT * "
+        "WHEN NOT MATCHED BY SOURCE AND t.v = 1 THEN DELETE"
+    )
+    with pytest.raises(FallbackError, match="erase history"):
+        lake.run(asset, partition_key="2026-01-01")
+    lake.run(asset, partition_key="2026-01-04")
+    assert (totals(lake)[1], totals(lake)[4]) == (3, 17)
+
+
+@pytest.mark.breadth
+@pytest.mark.parametrize("is_window", [True, False])
+def test_an_upstream_total_loses_rows_to_the_clock_but_not_to_a_late_row(lake, is_window):
+    source(lake)
+    where = "WHERE date_add(day, k) > current_date() - 9" if is_window else ""
+    query = f"SELECT day, sum(v) AS total FROM {{src}} {where} GROUP BY day"
+    sums = lake.asset("sums", ips.Auto(), sql_function(query, ["src"]), {"src": "src"})
+    asset = lake.asset("out", ips.Auto(), lambda sums: sums, {"sums": sums}, frozen=FROZEN, **DAYS)
+    lake.run(sums)
+    run(lake, asset)
+    insert(lake, (1, 2, 100))
+    with clock_at("2026-01-11"):
+        lake.run(sums)
+        result = lake.run(asset, partition_key="2026-01-01", raise_on_error=False).result
+    assert (result.success, totals(lake)[1]) == ((False, 3) if is_window else (True, 103))
 
 
 @pytest.mark.breadth

@@ -7,6 +7,7 @@ retention. A lost period is never computed again, unless the run allows history 
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -18,13 +19,13 @@ from dagster_ips.batch.compile.query_reader import QueryReader
 from dagster_ips.batch.decide.decision import Mode, Plan
 from dagster_ips.batch.frozen import record, refusals, retention
 from dagster_ips.batch.frozen.edit_rows import EditRows
-from dagster_ips.batch.frozen.losses import gains_and_losses
-from dagster_ips.batch.frozen.periods import erased_periods, periods_of
-from dagster_ips.batch.frozen.region import Region, at_instant, columns_in, describe
+from dagster_ips.batch.frozen.losses import gains_and_losses, may_have_retention, oldest_replaced
+from dagster_ips.batch.frozen.periods import PeriodChange, erased_periods, periods_of
+from dagster_ips.batch.frozen.region import Region, at_instant, columns_in
 from dagster_ips.batch.frozen.retention import Reach
 from dagster_ips.iceberg.cursor import Frozen
 from dagster_ips.iceberg.fingerprint import QueryFingerprint
-from dagster_ips.iceberg.ranges import UNBOUNDED, ChangeRange
+from dagster_ips.iceberg.ranges import UNBOUNDED, ChangeRange, Interval
 from dagster_ips.reasons import Cause, NeedsFallback
 from dagster_ips.spark import sql
 from dagster_ips.spark.edit import EVERY_ROW, Edit
@@ -138,7 +139,7 @@ class Freeze:
         if condition is None or region is None:
             return Protected(edit, Frozen(condition=condition) if condition else None)
         if columns is None or edit.is_empty:
-            late = record.late_periods(plan.frozen, region)
+            late = self._late_so_far(region)
             return Protected(edit, record.next_record(condition, region, self._lost_so_far(region), late))
         rows = EditRows(edit, columns, self._stored, query.volatile_columns)
         if plan.mode is Mode.FULL and plan.stored.cursor is None:
@@ -160,7 +161,7 @@ class Freeze:
         remedy = "Backfill only partitions that the sources hold in full"
         erased = erased_periods(changes, lost)
         refusals.require_history_kept(plan.definition, erased, region, "the backfill", remedy)
-        applied, earlier = periods_of(changes), record.late_periods(plan.frozen, region)
+        applied, earlier = periods_of(changes), self._late_so_far(region)
         late = [span for span in earlier if not applied.overlaps(ChangeRange((span,)))]
         edit = rows.live_part(kept, may_be_empty=True)
         return Protected(edit, record.next_record(condition, region, lost, late))
@@ -179,7 +180,9 @@ class Freeze:
         columns = stored_schema(T.StructType([*rows.columns.fields, *dropped]), {})
         region = self._region_over(recorded.condition, columns)
         changes = replace(rows, columns=columns).changes(region, thawed)
-        erased = erased_periods(changes, self._gains_and_losses(region)[1] | self._lost_so_far(region))
+        erased = erased_periods(
+            changes, self._gains_and_losses(region, changes)[1] | self._lost_so_far(region)
+        )
         remedy = f"Restore frozen={recorded.condition!r}, or move the boundary back less far"
         refusals.require_history_kept(definition, erased, region, "unfreezing them", remedy)
 
@@ -190,9 +193,9 @@ class Freeze:
         changes = rows.changes(region, where)
         gains, losses = UNBOUNDED, ChangeRange()
         if any(each.removed for each in changes):
-            gains, losses = self._gains_and_losses(region)
+            gains, losses = self._gains_and_losses(region, changes)
         lost = self._lost_so_far(region) | older | erased_periods(changes, losses)
-        earlier = record.late_periods(self._plan.frozen, region)
+        earlier = self._late_so_far(region, periods_of(c for c in changes if c.shrinks and not c.added))
         # A total that only lost some of its source rows differs too, but nothing in it is late.
         arrived = gains | ChangeRange(tuple(earlier))
         late = [
@@ -200,8 +203,8 @@ class Freeze:
         ]
         count, warning = sum(each.added for each in late), None
         if late:
-            periods = describe(periods_of(late), region.column, region.type_name)
-            warning = record.late_warning(self._plan, periods, count)
+            found = record.next_record(condition, region, lost, [each.span for each in late])
+            warning = record.late_warning(self._plan, found, count)
         spans = [*(() if rows.edit.replaces_all else earlier), *(each.span for each in late)]
         live = rows.live_part(region, may_be_empty=bool(changes))
         return Protected(live, record.next_record(condition, region, lost, spans), count, warning)
@@ -229,11 +232,14 @@ class Freeze:
                 older |= reach.affected(ChangeRange(((first, first),)))
         return sql.all_of([region.frozen, reached]), older
 
-    def _gains_and_losses(self, region: Region) -> tuple[ChangeRange, ChangeRange]:
+    def _gains_and_losses(
+        self, region: Region, changes: Sequence[PeriodChange]
+    ) -> tuple[ChangeRange, ChangeRange]:
         """The periods that may have gained source rows since the cursor, and those that have fewer."""
         gains = losses = ChangeRange()
         if self._plan.stored.cursor is None and not self._plan.stored.lost:
             return UNBOUNDED, losses  # An adopted table has no history here.
+        reaches = {s.name: Reach.of(self.queries.now, s.name, region) for s in self.inputs.sources}
         for source in self.inputs.sources:
             span = source.span
             if span.position is None or span.lost_position:
@@ -241,9 +247,20 @@ class Freeze:
             if source.is_full:
                 source = SourceInput(source.reader, replace(span, from_snapshot=span.position.snapshot))
                 source = self._without_frozen_files(source)
-            gained, lost = gains_and_losses(source, Reach.of(self.queries.now, span.name, region), region)
+            gained, lost = gains_and_losses(source, reaches[span.name], region)
             gains, losses = gains | gained, losses | lost
+            if not any(reaches.values()) and may_have_retention(source):
+                # Only the target shows which period is the sources' oldest.
+                gone = self._lost_so_far(region) | periods_of(c for c in changes if c.shrinks and not c.added)
+                replaced = [c for c in changes if c.removed and not c.overlaps(gone)]
+                losses |= oldest_replaced(replaced, self._stored, gone, region)
         return gains, losses
+
+    def _late_so_far(self, region: Region, emptied: ChangeRange | None = None) -> list[Interval]:
+        """The late periods that the cursor records, except those that retention has now reached."""
+        gone = self._skipped | (emptied or ChangeRange())
+        late = record.late_periods(self._plan.frozen, region)
+        return [span for span in late if span[0] != span[1] or not gone.overlaps(ChangeRange((span,)))]
 
     def _lost_so_far(self, region: Region) -> ChangeRange:
         """The lost periods that the cursor records, and those of the deletes that this batch has skipped."""

@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise
+
+from pyspark.sql import DataFrame
 
 from dagster_ips.batch.capture.reading import SourceInput
 from dagster_ips.batch.decide import clock
 from dagster_ips.batch.decide.origins import origins_of
 from dagster_ips.batch.decide.spans import SourceSpan
-from dagster_ips.batch.environment import Environment
 from dagster_ips.batch.frozen.periods import PeriodChange, by_period, periods_of
 from dagster_ips.batch.frozen.region import Region
 from dagster_ips.batch.frozen.retention import Reach, without_frozen_files
 from dagster_ips.errors import IPSError
-from dagster_ips.iceberg import history
-from dagster_ips.iceberg.cursor import Frozen, Origin
+from dagster_ips.iceberg import cursor as cursors, history
+from dagster_ips.iceberg.cursor import Frozen
 from dagster_ips.iceberg.ranges import MICROS_PER_DAY, MICROS_PER_HOUR, UNBOUNDED, ChangeRange
 from dagster_ips.iceberg.table import MAIN, TableState
 from dagster_ips.iceberg.time_travel import visible_snapshots
+from dagster_ips.spark import sql
 from dagster_ips.spark.delta import differing
 
 _MAX_COMMITS_READ = 10
@@ -43,10 +45,45 @@ def gains_and_losses(
     if replaced := [each for each in changes if each.removed and not each.shrinks]:
         if commits is not None and len(commits) <= _MAX_COMMITS_READ and not _has_upstream_shrunk(source):
             deleted = _deleted_by(commits, source, reach, region)
+            if may_have_retention(source):
+                rows = source.reader.at(span.table, span.to_snapshot)
+                rows = rows.selectExpr(f"{reach.column.sql} AS {sql.quote(region.column or '')}")
+                deleted |= oldest_replaced(replaced, rows, periods_of(c for c in changes if c.added), region)
             replaced = [each for each in replaced if each.overlaps(deleted)]
         lost += replaced
     gains = periods_of(each for each in changes if each.added)
     return reach.affected(gains), reach.affected(periods_of(lost))
+
+
+def oldest_replaced(
+    replaced: Sequence[PeriodChange], rows: DataFrame, ignored: ChangeRange, region: Region
+) -> ChangeRange:
+    """The first of these periods, if `rows` has none that is older, apart from those in `ignored`.
+
+    Retention takes the oldest rows. Where one commit also adds rows, no count tells it from a correction.
+    """
+    spans = [each.span for each in replaced if region.from_period(each.span[0]) != "true"]
+    if not spans:
+        return ChangeRange()
+    first = min(spans)
+    within = sql.exactly_within(
+        region.period(), "string" if region.type_name == "string" else "long", ignored
+    )
+    older = rows.where(f"NOT {region.from_period(first[0])} AND NOT {within}")
+    return ChangeRange((first,)) if older.isEmpty() else ChangeRange()
+
+
+def may_have_retention(source: SourceInput) -> bool:
+    """Whether, here or upstream, an external table had rows removed or an asset follows the clock."""
+    for table, _, before, after in _moves(source):
+        if table is None or (after is not None and after not in table.snapshots):
+            return True
+        if cursor := cursors.upstream_cursor(table, after):
+            if cursor.clock and cursor.clock.next_change is not None:
+                return True
+        elif not history.keeps_all_rows(table, before, after):
+            return True
+    return False
 
 
 def after_reset(recorded: Frozen, sources: Sequence[SourceSpan]) -> Frozen:
@@ -98,17 +135,27 @@ def _shrinking_commits(
 
 def _has_upstream_shrunk(source: SourceInput) -> bool:
     """Whether the source is an asset's target, and a table that it comes from may have lost rows."""
-    span = source.span
+    return any(
+        table is None
+        or (table.uuid != source.table.uuid and _shrinking_commits(table, branch, old, new) != [])
+        for table, branch, old, new in _moves(source)
+    )
+
+
+def _moves(source: SourceInput) -> Iterator[tuple[TableState | None, str, int | None, int | None]]:
+    """The table, branch and two snapshots of each origin that the change moves, the source included.
+
+    The table is `None` if it cannot be loaded.
+    """
+    span, lakes = source.span, source.reader.env.catalogs.lakes
     old, new = (
         origins_of(span.table, span.definition.branch, at) for at in (span.from_snapshot, span.to_snapshot)
     )
-    moves = {(old[key], each) for key, each in new.items() if key in old and each.uuid != span.table.uuid}
-    return any(a.snapshot != b.snapshot and _may_have_shrunk(source.reader.env, a, b) for a, b in moves)
-
-
-def _may_have_shrunk(env: Environment, old: Origin, new: Origin) -> bool:
-    catalog, _, name = new.table.partition(".")
-    with suppress(IPSError):
-        if (lake := env.catalogs.lakes.get(catalog)) and (table := lake.find(name)):
-            return _shrinking_commits(table, new.branch, old.snapshot, new.snapshot) != []
-    return True
+    for before, after in {(old[key], each) for key, each in new.items() if key in old}:
+        if before.snapshot == after.snapshot:
+            continue
+        catalog, _, name = after.table.partition(".")
+        table = span.table if after.uuid == span.table.uuid else None
+        with suppress(IPSError):
+            table = table or (lakes[catalog].find(name) if catalog in lakes else None)
+        yield table, after.branch, before.snapshot, after.snapshot

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from dagster_ips.batch.decide.decision import Plan
-from dagster_ips.batch.frozen.region import Region
+from dagster_ips.batch.decide.decision import DISCARD_HISTORY_TAG, Plan
+from dagster_ips.batch.frozen.region import Region, describe
 from dagster_ips.iceberg.cursor import Frozen
 from dagster_ips.iceberg.ranges import UNBOUNDED, ChangeRange, Interval
 
@@ -36,13 +36,20 @@ def next_record(condition: str, region: Region, lost: ChangeRange, late: Sequenc
     )
 
 
-def late_warning(plan: Plan, periods: str, count: int | None = None) -> str:
+def late_warning(plan: Plan, frozen: Frozen, count: int | None = None) -> str:
     output = plan.definition.output
     rows = "Late rows" if count is None else f"{count:,} late row{'s' * (count != 1)}"
     remedy = "backfill their partitions" if output and output.partition_expr else "move the boundary back"
-    return (
-        f"{rows} for {periods} fell among the frozen rows, and changed nothing. To apply late rows, {remedy}."
+    lost = [span for span in frozen.late if ChangeRange(frozen.lost).overlaps(ChangeRange((span,)))]
+    late_text, lost_text = (
+        describe(ChangeRange(tuple(spans)), frozen.column, frozen.column_type)
+        for spans in (frozen.late, lost)
     )
+    text = f"{rows} for {late_text} fell among the frozen rows, and changed nothing."
+    text += f" To apply late rows, {remedy}."
+    if lost:
+        text += f" For {lost_text} that may erase history, and needs the run tag {DISCARD_HISTORY_TAG}."
+    return text
 
 
 def _has_same_periods(recorded: Frozen, region: Region) -> bool:

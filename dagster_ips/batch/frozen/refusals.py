@@ -54,7 +54,7 @@ def require_history_kept(
     """Raise if `action` would erase history in any period, unless the run allows that."""
     if not (erased.is_empty or definition.may_discard_history):
         raise FallbackError(
-            f"{definition.table}: its sources have lost rows that the frozen rows of "
+            f"{definition.table}: its sources may have lost rows that the frozen rows of "
             f"{describe(erased, region.column, region.type_name)} reflect, so {action} would erase "
             f"history. Nothing was changed. {remedy}. With the run tag {DISCARD_HISTORY_TAG}="
             f"{definition.table}, those rows are replaced by what the sources now give."

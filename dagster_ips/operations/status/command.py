@@ -13,9 +13,8 @@ from dagster_ips.batch.decide.decision import Mode, Plan
 from dagster_ips.batch.decide.spans import SourceSpan
 from dagster_ips.batch.environment import Environment
 from dagster_ips.batch.frozen.record import late_warning
-from dagster_ips.batch.frozen.region import describe
 from dagster_ips.batch.state import state_tables
-from dagster_ips.iceberg.ranges import ChangeRange, to_python
+from dagster_ips.iceberg.ranges import to_python
 from dagster_ips.operations.project import Asset, Defs, Key, Project
 from dagster_ips.operations.status.lag import lag
 from dagster_ips.reasons import Cause
@@ -147,7 +146,7 @@ def _unbuilt_sources(project: Project, env: Environment, asset: Asset) -> list[s
 
 def _late_rows(plan: Plan) -> Iterator[str]:
     if (frozen := plan.frozen) and frozen.late:
-        yield late_warning(plan, describe(ChangeRange(frozen.late), frozen.column, frozen.column_type))
+        yield late_warning(plan, frozen)
 
 
 def _expiry_warnings(env: Environment, plan: Plan) -> Iterator[str]:
