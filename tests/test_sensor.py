@@ -148,6 +148,13 @@ def test_a_lingering_tick_looks_less_often_at_a_slow_catalog_and_never_after_its
     assert lake.name("src") in warning
 
 
+def test_an_error_that_lasts_is_in_each_tick_s_result_but_is_a_warning_only_once(lake):
+    deployment = Deployment(lake, watching(lake, []))
+    with mock.patch.object(dg.SensorEvaluationContext, "log") as log:
+        assert all("no such table" in deployment.tick().skip_message for _ in range(3))
+    assert log.warning.call_count == 1
+
+
 @pytest.mark.parametrize(
     ("options", "cause"),
     [

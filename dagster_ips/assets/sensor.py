@@ -106,6 +106,7 @@ def build_ips_sensor(
             "linger_seconds=10 and minimum_interval_seconds=1."
         )
     code_digests: dict[dg.AssetKey, str] = {}
+    warned: set[str] = set()
 
     def evaluate(context: dg.SensorEvaluationContext) -> dg.SensorResult:
         repository = context.repository_def
@@ -157,7 +158,7 @@ def build_ips_sensor(
                 for group in tick.groups.runs
             ]
             events = tick.tables.source_events(context.instance, dagster_internals.external_specs(repository))
-        status = tick.report()
+        status = tick.report(warned)
         return dg.SensorResult(
             run_requests=requests,
             skip_reason=None if requests else status,

@@ -76,13 +76,17 @@ class Tick:
                 if plan and plan.mode is not Mode.NOOP and key not in self._launched:
                     self._observe_lag(key, plan)
 
-    def report(self) -> str:
+    def report(self, warned: set[str]) -> str:
         """Log each asset's line, and return one line for the tick.
 
-        Dagster prints the result on every tick, and prints the log too, except its debug lines.
+        Dagster prints the result on every tick, and prints the log too, except its debug lines. So an error
+        is a warning only when it is not in `warned`, which holds the errors of the previous tick.
         """
         for warning in self.warnings:
-            self.context.log.warning(warning)
+            if warning not in warned:
+                self.context.log.warning(warning)
+        warned.clear()
+        warned.update(self.warnings)
         lines = {key: f"{key.to_user_string()}: {line}" for key, line in sorted(self.lines.items())}
         for key, line in lines.items():
             self.context.log.log(logging.INFO if key in self._launched else logging.DEBUG, line)
