@@ -44,6 +44,7 @@ def is_from_sensor(run: dg.DagsterRun) -> bool:
 
 def with_refresh_hint(description: str | None, *, is_partitioned: bool) -> str:
     hint = (
+        "The **Events** tab shows each batch's summary and plan. "
         "To force a full refresh, shift-click **Materialize** to open the launchpad. Set "
         f"`full_refresh: true` there, or add the run tag `{FULL_REFRESH_TAG}=true`."
     )

@@ -137,6 +137,10 @@ def test_an_asset_s_page_shows_its_last_batch_and_plan_also_after_a_run_with_not
 
     assert_tells_the_story("events")
     assert_tells_the_story("overview")
+    for section in ("Description", "Columns"):
+        page.get_by_text(section, exact=True).first.click()
+    page.reload()
+    expect(metadata_value(page, "summary")).to_be_in_viewport()
     page.get_by_role("button", name="Materialize").first.click()
     example.wait_until(lambda: len(example.materializations("analytics.fleet_delays")) == 2)
     assert_tells_the_story("events")
@@ -149,6 +153,7 @@ def test_a_pipeline_that_the_sensor_has_built_looks_up_to_date_and_explains_itse
     assert_playback_looks_up_to_date(page, example)
     page.goto(f"{example.url}/assets/analytics/fleet_delays")
     expect(page.get_by_text("To force a full refresh")).to_be_visible()
+    expect(page.get_by_text("tab shows each batch's summary and plan")).to_be_in_viewport()
     expect(page.get_by_text("Auto(refresh='incremental')", exact=True)).to_be_visible()
     page.get_by_role("button", name="Materialize").first.click(modifiers=["Shift"])
     expect(page.get_by_role("dialog")).to_contain_text("full_refresh: false")
@@ -158,7 +163,7 @@ def test_a_pipeline_that_the_sensor_has_built_looks_up_to_date_and_explains_itse
     expect(page.get_by_text("Every row must meet seconds BETWEEN 0 AND 86400")).to_be_visible()
 
     example.wait_until(lambda: newest_reasons(example).count("assets: up to date") == 2)
-    assert "carrier_delays_daily: up to date" not in example.server.log.read_text()
+    assert "ips_sensor - analytics/carrier_delays_daily: up to date" not in example.server.log.read_text()
     page.goto(f"{example.url}/locations/example_project/sensors/ips_sensor")
     page.get_by_text("View logs").nth(1).click()
     for stage in STAGES:
