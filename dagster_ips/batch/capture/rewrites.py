@@ -38,7 +38,7 @@ def last_rewrite(plan: Plan, sources: Sequence[SourceInput]) -> str | None:
     """The cursor's `last_rewrite` after this batch. A source's rewrite counts as a rewrite of the target."""
     is_rebuild = plan.mode is Mode.FULL and plan.reason.cause not in _SAME_AS_INCREMENTAL
     follows_rewrite = any(
-        _last_rewrite_at(s.table, s.position.snapshot) != _last_rewrite_at(s.table, s.to_snapshot)
+        last_rewrite_at(s.table, s.position.snapshot) != last_rewrite_at(s.table, s.to_snapshot)
         for s in plan.sources
         if s.position and not s.lost_position and s.position.snapshot not in (None, s.to_snapshot)
     )
@@ -69,7 +69,8 @@ def _is_rewritten(source: SourceInput) -> bool:
     return False
 
 
-def _last_rewrite_at(table: TableState, snapshot: int | None) -> str | None:
+def last_rewrite_at(table: TableState, snapshot: int | None) -> str | None:
+    """What identifies the last rewrite of an upstream asset's table, as of this snapshot."""
     upstream = cursors.upstream_cursor(table, snapshot)
     return upstream.last_rewrite if upstream else None
 
@@ -83,7 +84,7 @@ def suspect_commits(span: SourceSpan) -> Iterator[Commit]:
             break
         steps.insert(0, snapshot)
     only_appends = not span.abandoned and all(step.operation == "append" and step.parent for step in steps)
-    if only_appends and _last_rewrite_at(table, start) == _last_rewrite_at(table, span.to_snapshot):
+    if only_appends and last_rewrite_at(table, start) == last_rewrite_at(table, span.to_snapshot):
         return
     heads = visible_snapshots(table, is_main=span.definition.branch == "main")
     counted, parts = history.lineages(table, span.abandoned), []
@@ -107,7 +108,7 @@ def _classify(
     upstream = cursors.upstream_cursor(table, last.id)
     if upstream and upstream.layout and cursors.is_stored_in(last):
         volatile = upstream.query.volatile_columns if upstream.query else []
-        is_rewrite = upstream.last_rewrite != _last_rewrite_at(table, start)
+        is_rewrite = upstream.last_rewrite != last_rewrite_at(table, start)
         has_copies = volatile and any(map(history.removes_rows, parts))
         return Commit(start, last.id, is_rewrite, volatile) if is_rewrite or has_copies else None
     # Iceberg records a copy-on-write UPDATE just as it records an overwrite.

@@ -159,7 +159,7 @@ def _derive(queries: QueryReader, now: QueryFingerprint, rows: TargetRows) -> De
     try:
         if isinstance(queries.now, NotIncremental):
             raise queries.now
-        plan = plan_of(queries.now)
+        plan = queries.plans[rows] = queries.plans.get(rows) or plan_of(queries.now)
     except NotIncremental as failure:
         if _was_always_rebuilt(queries, now):
             return _without_plan(queries, now, NeverIncremental(failure.why))

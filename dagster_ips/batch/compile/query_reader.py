@@ -19,6 +19,7 @@ from dagster_ips.batch.capture.reading import TableReader
 from dagster_ips.batch.compile.next_clock import clock_from_plan_text, clock_of
 from dagster_ips.batch.decide import clock
 from dagster_ips.batch.definition import Definition
+from dagster_ips.engine.planning import TargetRows
 from dagster_ips.engine.strategies.auto import Auto
 from dagster_ips.errors import IPSError, StrategyError
 from dagster_ips.iceberg import schema
@@ -29,6 +30,7 @@ from dagster_ips.iceberg.table import TableState
 from dagster_ips.jvm.catalyst import Catalyst
 from dagster_ips.query.calls import require_frame
 from dagster_ips.query.identity.schema_impact import altered_by_schemas
+from dagster_ips.query.plan.derived_plan import DerivedPlan
 from dagster_ips.query.read.clock import Instant, QueryClock
 from dagster_ips.query.read.literals import literal_columns
 from dagster_ips.query.read.named_tables import tables_read_by_name
@@ -54,6 +56,8 @@ class QueryReader:
     cursor: Cursor | None
     instant: int = field(default_factory=clock.now)
     """The time that `current_timestamp()` gives in the query, in microseconds."""
+    plans: dict[TargetRows, DerivedPlan] = field(default_factory=dict)
+    """The plans derived from `now`, so that a batch which falls back to a full refresh derives none again."""
     _clocks: list[Clock | None] = field(default_factory=list)
     """If the query cannot be read, the use of the clock that was found in each result of the function."""
 

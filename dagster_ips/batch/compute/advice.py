@@ -9,6 +9,7 @@ from functools import partial
 from dagster_ips.batch.capture.reading import SourceInput
 from dagster_ips.batch.compute.query_tables import SourceTable, rows_to_net
 from dagster_ips.iceberg.bounds import Bounds
+from dagster_ips.iceberg.cursor import upstream_cursor
 from dagster_ips.iceberg.extent import file_extent
 from dagster_ips.iceberg.schema import Field
 from dagster_ips.iceberg.table import TableState
@@ -32,7 +33,7 @@ def advice(tables: Iterable[SourceTable]) -> list[str]:
 def _hints(table: SourceTable) -> Counter[str]:
     """Each suggested change to the source's layout, with the rows of the reads that it could prune."""
     source, hints = table.source, Counter[str]()
-    if (rewritten := rows_to_net(source)) > _MIN_SHARE * table.size and not _is_merge_on_read(source.table):
+    if (rewritten := rows_to_net(source)) > _MIN_SHARE * table.size and _may_copy_on_write(source.table):
         hints[f"Make updates and deletes of {source.table.name} merge-on-read"] = rewritten
     for bounds, rows in table.scans:
         if rows > _MIN_SHARE * table.size and (column := _column_to_sort_by(source, bounds)):
@@ -40,9 +41,10 @@ def _hints(table: SourceTable) -> Counter[str]:
     return hints
 
 
-def _is_merge_on_read(table: TableState) -> bool:
+def _may_copy_on_write(table: TableState) -> bool:
+    """Whether merge-on-read could spare some rewrites. An incremental asset already uses it where it can."""
     modes = (table.properties.get(f"write.{command}.mode") for command in ("merge", "update", "delete"))
-    return all(mode == "merge-on-read" for mode in modes)
+    return any(mode != "merge-on-read" for mode in modes) and upstream_cursor(table, table.head) is None
 
 
 def _column_to_sort_by(source: SourceInput, bounds: Bounds) -> str | None:

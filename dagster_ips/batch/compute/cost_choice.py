@@ -7,6 +7,7 @@ from functools import cached_property
 
 from dagster_ips.batch.capture.inputs import Inputs
 from dagster_ips.batch.capture.reading import SourceInput
+from dagster_ips.batch.capture.rewrites import last_rewrite_at
 from dagster_ips.batch.compute.query_tables import deleted_rows, is_netted_by_checksum, rows_to_net
 from dagster_ips.batch.decide.decision import Mode
 from dagster_ips.engine.cost import (
@@ -17,7 +18,7 @@ from dagster_ips.engine.cost import (
     refresh_seconds,
 )
 from dagster_ips.engine.strategies.auto import Auto
-from dagster_ips.iceberg import cursor as cursors, schema
+from dagster_ips.iceberg import schema
 from dagster_ips.iceberg.costs import Costs
 from dagster_ips.query.plan.derived_plan import DerivedPlan
 from dagster_ips.query.read.repeatability import has_unrepeatable_function
@@ -137,8 +138,5 @@ def _was_refreshed(source: SourceInput) -> bool:
     Such a refresh seldom changes many of the rows that the query uses. So the rows are always compared, which
     also spares the assets further downstream a full refresh.
     """
-    before, after = (
-        cursors.upstream_cursor(source.table, at)
-        for at in (source.span.from_snapshot, source.span.to_snapshot)
-    )
-    return before is not None and after is not None and before.last_rewrite != after.last_rewrite
+    table, span = source.table, source.span
+    return last_rewrite_at(table, span.from_snapshot) != last_rewrite_at(table, span.to_snapshot)

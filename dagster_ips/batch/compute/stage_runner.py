@@ -12,6 +12,7 @@ from dagster_ips.batch.capture.inputs import Inputs
 from dagster_ips.batch.compile.compilation import Compiled
 from dagster_ips.batch.compute.advice import advice
 from dagster_ips.batch.compute.cost_choice import CostChoice
+from dagster_ips.batch.compute.plan_failures import explain_failure
 from dagster_ips.batch.compute.query_tables import EditedTable, SourceTable, UnchangedTable
 from dagster_ips.batch.decide.decision import FULL_REFRESH_TAG, Mode
 from dagster_ips.batch.state.state_tables import StateEdit
@@ -22,20 +23,17 @@ from dagster_ips.engine.inputs.replayed_input import ReplayedInput
 from dagster_ips.engine.writers.base import Writer
 from dagster_ips.engine.writers.stage import StageWriter
 from dagster_ips.errors import FallbackError
-from dagster_ips.iceberg.lake import redact
 from dagster_ips.iceberg.table import TableState
-from dagster_ips.jvm import java_errors
 from dagster_ips.jvm.catalyst import column_names
 from dagster_ips.query.plan.partials import measures_of
 from dagster_ips.query.plan.stages import Method, Stage
 from dagster_ips.query.read.operators import Grouped, Join
 from dagster_ips.query.read.parsing import ParsedQuery
-from dagster_ips.query.read.repeatability import has_unrepeatable_function
 from dagster_ips.query.replay.evaluation import Evaluation, Table, Version
 from dagster_ips.query.replay.expression_cost import can_run_in_driver
 from dagster_ips.query.replay.moved_clock import FilteredTable, MovedClock
-from dagster_ips.reasons import BrokenInvariant, Cause, NeedsFallback, Reason
-from dagster_ips.spark import local_rows, session
+from dagster_ips.reasons import Cause, NeedsFallback
+from dagster_ips.spark import local_rows
 from dagster_ips.spark.edit import Edit
 from dagster_ips.spark.keys import KeySet
 from dagster_ips.spark.rows import conform, materialize
@@ -43,7 +41,6 @@ from dagster_ips.spark.schema_change import stored_schema
 from dagster_ips.spark.target import Target
 
 _LOCAL_ROWS_PER_CHANGED_ROW = 5
-_BUGS = (AssertionError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
 
 
 class StageRunner:
@@ -104,7 +101,7 @@ class StageRunner:
                 return self._increment(self._stage_writer(self._plan.target))
             return edit_with(self._target_writer())
         except Exception as error:
-            reason = self._explain_failure(error)
+            reason = explain_failure(error, self._plan, self._inputs.env.lake.secrets)
         if not is_full:
             raise NeedsFallback(reason.cause, reason.text)
         self._batch.warnings.append(
@@ -304,30 +301,6 @@ class StageRunner:
             self._choice.estimate.replace,
             is_small_batch=self._batch.is_small,
         )
-
-    def _explain_failure(self, error: Exception) -> Reason:
-        """Why the stages failed. Raises the error again if the function would not do any better."""
-        cause = redact(session.explain(error), self._inputs.env.lake.secrets)
-        is_bug = isinstance(error, _BUGS) and not session.is_from_spark(error)
-        if is_bug or java_errors.is_from_plan(error):
-            error = BrokenInvariant(f"its own plan failed with {type(error).__name__} ({cause})")
-        if isinstance(error, BrokenInvariant):
-            return Reason(Cause.LIBRARY_FAULT, self._fault_report(error))
-        if not java_errors.is_from_data(error):
-            raise error
-        # A key's expression may fail on rows that the query filters out. The function decides.
-        text = f"the incremental plan failed on rows that the query may not meet ({cause})"
-        return Reason(Cause.QUERY_NOT_INCREMENTAL, text)
-
-    def _fault_report(self, error: BrokenInvariant) -> str:
-        text = (
-            f"dagster-ips found a fault in itself: {error}. Nothing from the incremental plan was published. "
-            "Please report this message, with the output of `dagster-ips explain`, the sources' schemas, and "
-            "your versions of dagster-ips and Spark"
-        )
-        if has_unrepeatable_function(self._plan.root):
-            text += ". First check that no UDF or encryption in a key or a filter gives random results"
-        return text
 
 
 def _state_columns(stage: Stage) -> T.StructType:
