@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+import dagster as dg
 from pyspark.sql import DataFrame, functions as F
 
 from benchmarks import by_hand
 from benchmarks.playback import Feed, dated, latest, totals
+from benchmarks.report import progress
 from dagster_ips import Auto, MergeAggregates, MergeRows, iceberg_source, incremental_asset
 from dagster_ips.engine.strategies.base import Strategy
 
@@ -58,10 +60,15 @@ class Library(Pipeline):
             self.site.run(asset, "full")
 
     def stage_one(self) -> None:
-        self.site.run(self._assets[0])
+        self._run(self._assets[0])
 
     def stage_two(self) -> None:
-        self.site.run(self._assets[1])
+        self._run(self._assets[1])
+
+    def _run(self, asset: dg.AssetsDefinition) -> None:
+        """`Auto` may choose a full refresh, and then pays for it."""
+        if (mode := self.site.run(asset, None)) != "incremental":
+            progress(f"{asset.key.to_user_string()} was {mode}")
 
     def require_right(self) -> None:
         """Compare both tables with the plain functions over all the events."""
