@@ -14,9 +14,7 @@ from pyspark.sql.streaming.query import StreamingQuery
 
 from dagster_ips.landing.definition import Landing
 from dagster_ips.landing.epochs import RUN, LastLandedEpoch
-from dagster_ips.spark.overrides import (
-    overriding,
-)
+from dagster_ips.spark.overrides import overriding
 
 _WATCH_SECONDS = 0.1
 

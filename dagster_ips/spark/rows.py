@@ -8,11 +8,7 @@ from functools import reduce
 from pyspark.sql import DataFrame, SparkSession, functions as F, types as T
 
 from dagster_ips.spark import local_rows, sql
-from dagster_ips.spark.overrides import (
-    NO_CONSTRAINTS,
-    WHOLE_PLAN_TEXT,
-    overriding,
-)
+from dagster_ips.spark.overrides import NO_CONSTRAINTS, WHOLE_PLAN_TEXT, overriding
 from dagster_ips.spark.session import is_connect
 from dagster_ips.spark.tuning import Tuning
 

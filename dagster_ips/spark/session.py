@@ -7,7 +7,6 @@ import re
 import shutil
 from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
-from functools import partial
 
 from pyspark.sql import SparkSession
 
@@ -15,6 +14,7 @@ from dagster_ips.errors import IPSError
 from dagster_ips.phases import Phase, Stopwatch
 from dagster_ips.spark import interrupts, jvm_options, sql
 from dagster_ips.spark.config.settings import EXTENSIONS, LISTS, join_lists
+from dagster_ips.spark.overrides import overriding
 from dagster_ips.spark.time_zone import TIME_ZONE, UTC_NAMES, exact_date_filters
 
 
@@ -142,11 +142,7 @@ class Sessions:
         return self._session
 
     def _set_up(self, session: SparkSession) -> None:
-        conf, on_close = session.conf, self._settings_to_restore.callback
-        for key, value in self._overrides.items():
-            if (before := conf.get(key, None)) != value:
-                conf.set(key, value)
-                on_close(partial(conf.unset, key) if before is None else partial(conf.set, key, before))
+        self._settings_to_restore.enter_context(overriding(session, self._overrides))
         self._settings_to_restore.enter_context(exact_date_filters(session))
         self._is_set_up = True
 

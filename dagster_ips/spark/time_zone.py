@@ -9,10 +9,7 @@ from cachetools import cached
 from pyspark.sql import SparkSession
 
 from dagster_ips.iceberg.ranges import MICROS_PER_HOUR
-from dagster_ips.spark.overrides import (
-    also_excluding,
-    overriding,
-)
+from dagster_ips.spark.overrides import also_excluding, overriding
 
 TIME_ZONE = "spark.sql.session.timeZone"
 UTC_NAMES = frozenset({"UTC", "Etc/UTC", "GMT", "Etc/GMT", "Z", "+00:00", "UCT", "Zulu", "Universal"})
