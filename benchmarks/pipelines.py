@@ -42,6 +42,7 @@ class Library(Pipeline):
         dated,
     )
     second: Strategy = MergeAggregates(["event_date", "account_id"], sum=["plays", "seconds"])
+    required_mode: str | None = "incremental"
 
     def __init__(self, feed: Feed, namespace: str = "library") -> None:
         super().__init__(feed, namespace)
@@ -66,8 +67,7 @@ class Library(Pipeline):
         self._run(self._assets[1])
 
     def _run(self, asset: dg.AssetsDefinition) -> None:
-        """`Auto` may choose a full refresh, and then pays for it."""
-        if (mode := self.site.run(asset, None)) != "incremental":
+        if (mode := self.site.run(asset, self.required_mode)) != "incremental":
             progress(f"{asset.key.to_user_string()} was {mode}")
 
     def require_right(self) -> None:
@@ -83,6 +83,7 @@ class Derived(Library):
     title = "dagster-ips, Auto"
     first = Auto(), latest
     second = Auto()
+    required_mode = None  # Auto may choose a full refresh, and then pays for it.
 
 
 class Floor(Pipeline):
