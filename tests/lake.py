@@ -11,6 +11,7 @@ from pyspark.sql import SparkSession
 from dagster_ips import IPSIOManager, Source, iceberg_source, incremental_asset
 from dagster_ips.iceberg import private_icdc
 from dagster_ips.iceberg.lake import Lake as CatalogAccess
+from dagster_ips.spark.overrides import overriding
 
 # Tables here have a few rows, so planning and compiling cost more than running.
 QUICK_JVM = (
@@ -216,11 +217,5 @@ class Lake:
     def logs(self, run):
         return [entry.user_message for entry in self.instance.all_logs(run.result.run_id)]
 
-    @contextmanager
     def setting(self, key, value):
-        before = self.spark.conf.get(key, None)
-        self.spark.conf.set(key, value)
-        try:
-            yield
-        finally:
-            self.spark.conf.unset(key) if before is None else self.spark.conf.set(key, before)
+        return overriding(self.spark, {key: value})

@@ -61,10 +61,9 @@ class UnbuiltTables:
         self._known: dict[str, UnbuiltTable | IPSError] = {}
 
     def inputs_of(self, env: Environment, asset: Asset) -> dict[str, TableState]:
-        definition = asset.definition
         return {
             name: env.lake_for(source).find(source.table) or self._stand_in(env, asset, source)
-            for name, source in {**definition.sources, **definition.lookups}.items()
+            for name, source in asset.definition.tables_read.items()
         }
 
     def _stand_in(self, env: Environment, reader: Asset, source: SourceDefinition) -> UnbuiltTable:

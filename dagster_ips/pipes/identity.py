@@ -50,7 +50,7 @@ def _code(definition: Definition) -> str:
 
 def of_asset(env: Environment, definition: Definition, spec: dg.AssetSpec) -> dict[str, str]:
     """Digests and table UUIDs to compare. Each key is the error's text for a mismatch of its value."""
-    read = (*definition.sources.values(), *definition.lookups.values())
+    read = definition.tables_read.values()
     tables = [env.lake.find(definition.table), *(env.lake_for(each).find(each.table) for each in read)]
     code, config = _code(definition), definition.config_digest or ""
     return {

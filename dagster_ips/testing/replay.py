@@ -104,7 +104,7 @@ class Replay:
         return {int(row.pop(ROW) or 0): _line(row) for row in sample(rows, rows.count())}
 
     def _table_of(self, name: str) -> str:
-        return {**self.definition.sources, **self.definition.lookups}[name].table
+        return self.definition.tables_read[name].table
 
     def _create_tables(self) -> None:
         lake, spark = self.env.lake, self.env.sessions.get(self.definition.table)

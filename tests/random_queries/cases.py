@@ -2,10 +2,11 @@
 
 import random
 import re
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import MISSING, dataclass, field, fields
 from pprint import pformat
 
+from dagster_ips.spark.overrides import overriding
 from tests.lake import AS_IF_LARGE, EAGER_UPKEEP
 from tests.random_queries.histories import History, draw_format
 from tests.random_queries.probe import Rejected, sample_tables
@@ -78,22 +79,10 @@ class Case:
         return "Case(\n    " + "\n".join(lines).replace("\n", "\n    ") + "\n)"
 
 
-@contextmanager
-def session_settings(spark, settings):
-    before = {key: spark.conf.get(key, None) for key in settings}
-    try:
-        for key, value in settings.items():
-            spark.conf.set(key, value)
-        yield
-    finally:
-        for key, value in before.items():
-            spark.conf.unset(key) if value is None else spark.conf.set(key, value)
-
-
 def draw_cases(spark, history, seed, indexes):
     """Each case depends on the seed and its own index alone."""
     # Java's older classes for dates cannot hold every value.
-    with session_settings(spark, {"spark.sql.datetime.java8API.enabled": "true"}):
+    with overriding(spark, {"spark.sql.datetime.java8API.enabled": "true"}):
         samples = sample_tables(spark, history)
         return {i: _draw_case(spark, random.Random(f"{seed}/{i}"), history, samples) for i in indexes}
 
@@ -109,7 +98,7 @@ def _draw_case(spark, chance, history, samples):
         settings["spark.sql.session.timeZone"] = chance.choice(_ZONES)
     for sample in samples.values():
         sample.forget()
-    with session_settings(spark, {k: v for k, v in settings.items() if k.endswith(("ansi.enabled", "Zone"))}):
+    with overriding(spark, {k: v for k, v in settings.items() if k.endswith(("ansi.enabled", "Zone"))}):
         while kinds is None:
             with suppress(Rejected):
                 queries = Queries(spark, chance, samples, focus)

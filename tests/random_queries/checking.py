@@ -14,9 +14,9 @@ from dagster_ips.batch.definition import Definition, Output, SourceDefinition
 from dagster_ips.batch.environment import Environment
 from dagster_ips.batch.run import run
 from dagster_ips.reasons import Cause
+from dagster_ips.spark.overrides import overriding
 from tests import faults
 from tests.random_queries import oracle
-from tests.random_queries.cases import session_settings
 from tests.random_queries.histories import changes_schema
 from tests.random_queries.probe import SPARK_ERRORS
 from tests.random_queries.sources import Sources
@@ -79,7 +79,7 @@ class _Asset:
 
     def run_and_judge(self, batch):
         copies = self.sources.copies
-        with session_settings(self.spark, self.case.settings):
+        with overriding(self.spark, self.case.settings):
             try:
                 self.result.finding = self._judge(batch, self.case.query_at(batch), copies)
             except _PlainSparkFails as failure:
@@ -166,9 +166,9 @@ class _Asset:
         """The library switches off a rule that loses rows where the clocks went back over midnight."""
         settings = self.case.settings
         if settings.get("spark.sql.session.timeZone") != "America/St_Johns":
-            return session_settings(self.spark, {})
+            return overriding(self.spark, {})
         rules = ",".join(filter(None, [settings.get(_EXCLUDED_RULES), _UNWRAP_CAST]))
-        return session_settings(self.spark, {_EXCLUDED_RULES: rules})
+        return overriding(self.spark, {_EXCLUDED_RULES: rules})
 
     def _plain(self, text, tables):
         tables = {name: tables[name] for name in self.case.tables}
