@@ -78,3 +78,21 @@ def no_broken_invariant(request, monkeypatch):
     monkeypatch.setattr(BrokenInvariant, "__init__", lambda self, what: broken.append(what))
     yield
     assert request.node.get_closest_marker("broken_invariant") or broken == []
+
+
+def _settings(spark):
+    """In one call to the JVM. Catalogs are left out, as they stay attached."""
+    entries = spark._jsparkSession.conf().getAll().mkString("\0").split("\0")
+    return dict(entry.split(" -> ", 1) for entry in entries if not entry.startswith("spark.sql.catalog."))
+
+
+@pytest.fixture(autouse=True)
+def settings_are_restored(request):
+    """A setting that is left changed would otherwise fail some later test, depending on their order."""
+    if "spark" not in request.fixturenames:
+        yield
+        return
+    spark = request.getfixturevalue("spark")
+    before = _settings(spark)
+    yield
+    assert _settings(spark) == before

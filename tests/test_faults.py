@@ -1,12 +1,16 @@
 """Whatever happens during a run, the next one leaves the target exactly right."""
 
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from unittest import mock
 
 import pytest
 
 from dagster_ips import AppendRows, IPSError, MergeRows
 from dagster_ips.iceberg import lake as access, refs
+from dagster_ips.jvm.catalyst import Catalyst
+from dagster_ips.query.read.optimizer import planning_settings
+from dagster_ips.spark.overrides import EXCLUDED_RULES
+from dagster_ips.spark.value_settings import value_settings
 from tests import faults
 
 
@@ -155,3 +159,17 @@ def test_racing_runs_of_four_assets_share_sqlite_and_insert_one_copy_each(lake):
     assert sorted(modes) == ["full"] * 4 + ["noop"]
     assert [lake.rows(f"out{i}") for i in range(4)] == [[(1,)]] * 4
     assert len(lake.state("src").refs) == 5
+
+
+def test_a_thread_does_not_take_the_planning_settings_of_another_for_the_users(lake):
+    catalyst, own = Catalyst.of(lake.spark), value_settings(lake.spark)
+
+    def plan():
+        with planning_settings(catalyst):
+            return lake.spark.conf.get(EXCLUDED_RULES)
+
+    with ThreadPoolExecutor(2) as pool, planning_settings(catalyst):
+        excluded = lake.spark.conf.get(EXCLUDED_RULES)
+        recorded, planned = pool.submit(value_settings, lake.spark), pool.submit(plan)
+        wait([recorded, planned], timeout=0.5)  # Lets the threads reach the settings while they are changed.
+    assert (recorded.result(), planned.result()) == (own, excluded)

@@ -14,7 +14,7 @@ from pyspark.sql.streaming.query import StreamingQuery
 
 from dagster_ips.landing.definition import Landing
 from dagster_ips.landing.epochs import RUN, LastLandedEpoch
-from dagster_ips.spark.overrides import overriding
+from dagster_ips.spark.overrides import overriding_briefly
 
 _WATCH_SECONDS = 0.1
 
@@ -98,5 +98,5 @@ def commit_marker(spark: SparkSession, name: str, landed: LastLandedEpoch) -> No
     """Commit an empty marker snapshot with Spark, for a table that PyIceberg cannot write. Needs Spark 4."""
     # Session settings are used, because Spark lower-cases the keys of write options.
     settings = {f"spark.sql.iceberg.snapshot-property.{key}": value for key, value in landed.marker.items()}
-    with overriding(spark, settings):
+    with overriding_briefly(spark, settings):
         spark.table(name).where(F.lit(False)).writeTo(name).append()

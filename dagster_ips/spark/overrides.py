@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
@@ -11,6 +12,10 @@ EXCLUDED_RULES = "spark.sql.optimizer.excludedRules"
 NO_CONSTRAINTS = {"spark.sql.constraintPropagation.enabled": "false"}
 WHOLE_PLAN_TEXT = {"spark.sql.debug.maxToStringFields": str(2**31 - 1)}
 """By default, Spark prints only the first 25 expressions of an operator."""
+
+SETTINGS_LOCK = threading.RLock()
+"""Held while settings are changed for one call, or recorded. Runs in different threads can share a session,
+and one would otherwise take the other's temporary setting for the user's, and record or restore it."""
 
 
 @contextmanager
@@ -26,6 +31,13 @@ def overriding(spark: SparkSession, settings: Mapping[str, str]) -> Iterator[Non
                 spark.conf.unset(key)
             else:
                 spark.conf.set(key, old)
+
+
+@contextmanager
+def overriding_briefly(spark: SparkSession, settings: Mapping[str, str]) -> Iterator[None]:
+    """`overriding` for a block that runs none of the user's code, and so can hold `SETTINGS_LOCK`."""
+    with SETTINGS_LOCK, overriding(spark, settings):
+        yield
 
 
 def also_excluding(spark: SparkSession, *rules: str) -> dict[str, str]:

@@ -8,7 +8,7 @@ from functools import reduce
 from pyspark.sql import DataFrame, SparkSession, functions as F, types as T
 
 from dagster_ips.spark import local_rows, sql
-from dagster_ips.spark.overrides import NO_CONSTRAINTS, WHOLE_PLAN_TEXT, overriding
+from dagster_ips.spark.overrides import NO_CONSTRAINTS, WHOLE_PLAN_TEXT, overriding_briefly
 from dagster_ips.spark.session import is_connect
 from dagster_ips.spark.tuning import Tuning
 
@@ -38,7 +38,7 @@ def materialize(rows: DataFrame, *, eager: bool = False, is_packed: bool = False
         rows.inputFiles()  # Optimizes the plan now, while filters can still be inferred from constraints.
     # A checkpoint keeps its plan's constraints. Deriving them takes time quadratic in the computed columns,
     # and when Spark renumbers the columns for a union it leaves the constraints stale, and then fails.
-    with overriding(rows.sparkSession, NO_CONSTRAINTS):
+    with overriding_briefly(rows.sparkSession, NO_CONSTRAINTS):
         checkpoint = rows.localCheckpoint(eager=eager or local_rows.are_kept())
     return local_rows.fetched(checkpoint) if local_rows.are_kept() else checkpoint
 
@@ -67,7 +67,7 @@ def has_rows(rows: DataFrame | None) -> bool:
 
 def plan_text(rows: DataFrame) -> str:
     """The logical and physical plans as text, which is all that Spark Connect shows of a query."""
-    with overriding(rows.sparkSession, WHOLE_PLAN_TEXT):
+    with overriding_briefly(rows.sparkSession, WHOLE_PLAN_TEXT):
         return str(rows.sparkSession.sql("EXPLAIN EXTENDED SELECT * FROM {rows}", rows=rows).collect()[0][0])
 
 

@@ -14,7 +14,7 @@ from dagster_ips.errors import IPSError
 from dagster_ips.phases import Phase, Stopwatch
 from dagster_ips.spark import interrupts, jvm_options, sql
 from dagster_ips.spark.config.settings import EXTENSIONS, LISTS, join_lists
-from dagster_ips.spark.overrides import overriding
+from dagster_ips.spark.overrides import SETTINGS_LOCK, overriding
 from dagster_ips.spark.time_zone import TIME_ZONE, UTC_NAMES, exact_date_filters
 
 
@@ -142,8 +142,9 @@ class Sessions:
         return self._session
 
     def _set_up(self, session: SparkSession) -> None:
-        self._settings_to_restore.enter_context(overriding(session, self._overrides))
-        self._settings_to_restore.enter_context(exact_date_filters(session))
+        with SETTINGS_LOCK:
+            self._settings_to_restore.enter_context(overriding(session, self._overrides))
+            self._settings_to_restore.enter_context(exact_date_filters(session))
         self._is_set_up = True
 
     def _launch(self, table: str) -> SparkSession:

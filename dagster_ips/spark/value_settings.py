@@ -7,6 +7,7 @@ import re
 from pyspark.sql import SparkSession
 
 from dagster_ips.iceberg.schema import digest
+from dagster_ips.spark.overrides import SETTINGS_LOCK
 
 VERSION = "spark.version"
 """Recorded in place of the settings' defaults, which change between Spark's minor versions."""
@@ -37,7 +38,8 @@ def can_change_values(setting: str) -> bool:
 
 def value_settings(spark: SparkSession) -> dict[str, str]:
     """Spark's minor version, and a digest of each such setting that the session sets."""
-    given = ((row[0], row[1]) for row in spark.sql("SET").collect())
+    with SETTINGS_LOCK:
+        given = [(row[0], row[1]) for row in spark.sql("SET").collect()]
     found = {key: digest(value.lower())[:8] for key, value in given if can_change_values(key)}
     return {VERSION: minor_version(spark.version), **found}
 

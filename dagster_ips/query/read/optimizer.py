@@ -6,7 +6,8 @@ joins.
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 
 from pyspark.sql import DataFrame
@@ -17,6 +18,7 @@ from dagster_ips.spark.java import compiled
 from dagster_ips.spark.overrides import (
     EXCLUDED_RULES,
     NO_CONSTRAINTS,
+    SETTINGS_LOCK,
     WHOLE_PLAN_TEXT,
     also_excluding,
     overriding,
@@ -51,14 +53,17 @@ _LEAST_DRAWN_SEED = 10**9
 """A smaller seed is assumed to be the user's, as Spark picks its own from all 64-bit integers."""
 
 
-def planning_settings(catalyst: Catalyst) -> AbstractContextManager[None]:
+@contextmanager
+def planning_settings(catalyst: Catalyst) -> Iterator[None]:
     """Makes the plan and its text the same however the session is tuned.
 
     The rules that the session excludes stay excluded, as a rule can change a result.
     """
     catalyst.activate()
-    excluded = also_excluding(catalyst.spark, *_EXCLUDED_RULES)
-    return overriding(catalyst.spark, {**NO_CONSTRAINTS, **WHOLE_PLAN_TEXT, **excluded})
+    with SETTINGS_LOCK:
+        excluded = also_excluding(catalyst.spark, *_EXCLUDED_RULES)
+        with overriding(catalyst.spark, {**NO_CONSTRAINTS, **WHOLE_PLAN_TEXT, **excluded}):
+            yield
 
 
 def optimize(catalyst: Catalyst, rows: DataFrame) -> Java:
