@@ -21,7 +21,7 @@ from hypothesis.stateful import (
 )
 
 from dagster_ips import Audit, IcebergCatalog
-from dagster_ips.iceberg import cursor
+from dagster_ips.iceberg import cursor_lookup
 from dagster_ips.testing import clock_at
 from tests import faults
 from tests.derived import unchecked
@@ -385,12 +385,12 @@ class Histories(RuleBasedStateMachine):
 
     def _cursor(self, name):
         state = self.lake.access.find(self.lake.name(name))
-        found = state and cursor.find_latest(state, self.keys[name]).cursor
+        found = state and cursor_lookup.find_latest(state, self.keys[name]).cursor
         return found and found.sources
 
     def _day_of(self, name):
         """The date at which the stage last read the clock."""
-        clock = cursor.find_latest(self.lake.state(name), self.keys[name]).cursor.clock
+        clock = cursor_lookup.find_latest(self.lake.state(name), self.keys[name]).cursor.clock
         return dt.date(1970, 1, 1) + dt.timedelta(microseconds=clock.instant)
 
     def _rows(self, table, snapshot, columns=COLUMNS):
@@ -455,7 +455,7 @@ class Histories(RuleBasedStateMachine):
     def _sides_from_the_source(self, positions):
         """Both inputs of the diamond's join, from one snapshot of the source, unless that has expired."""
         first, second = (
-            cursor.upstream_cursor(self.lake.state(table), positions[parameter].snapshot)
+            cursor_lookup.upstream_cursor(self.lake.state(table), positions[parameter].snapshot)
             .sources["rows"]
             .snapshot
             for parameter, table in self.feeds["both"].items()
@@ -476,7 +476,7 @@ class Histories(RuleBasedStateMachine):
 
     def _without_rejected(self, rows, columns):
         """Also checks the quarantine, which a run that was stopped may have left ahead of the target."""
-        states = cursor.find_latest(self.lake.state("one"), self.keys["one"]).cursor.states
+        states = cursor_lookup.find_latest(self.lake.state("one"), self.keys["one"]).cursor.states
         ((name, at),) = ((name, at.snapshot) for name, at in states.items() if at.role == "quarantine")
         held = self.lake.spark.sql(f"SELECT * FROM {self.lake.catalog.name}.{name} VERSION AS OF {at}")
         assert ordered(held.select(*columns).collect()) == ordered(r for r in rows if r[2] == 7)

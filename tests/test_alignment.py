@@ -13,7 +13,7 @@ from dagster_ips.assets.incremental import incremental_assets
 from dagster_ips.batch.decide.request import Request
 from dagster_ips.batch.run import run
 from dagster_ips.errors import FallbackError
-from dagster_ips.iceberg import cursor
+from dagster_ips.iceberg import cursor_lookup
 from tests.deployment import Deployment
 from tests.derived import sql_function
 from tests.lake import Lake
@@ -113,7 +113,7 @@ class Pipeline:
         state = self.lake.state(table)
         if table not in self.reads:
             return {(table, state.total(snapshot, "total-records"))}
-        positions = cursor.upstream_cursor(state, snapshot).sources
+        positions = cursor_lookup.upstream_cursor(state, snapshot).sources
         return {
             each
             for name, source in self.reads[table].items()

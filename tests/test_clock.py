@@ -11,7 +11,7 @@ from pyspark.sql import functions as F
 import dagster_ips as ips
 from dagster_ips.batch.compile.next_clock import clock_from_plan_text
 from dagster_ips.batch.compile.query_reader import QueryReader
-from dagster_ips.iceberg import cursor
+from dagster_ips.iceberg import cursor_lookup
 from dagster_ips.testing import clock_at
 from tests.deployment import Deployment
 from tests.derived import are_close, sql_function
@@ -183,7 +183,7 @@ def test_a_load_time_stays_beside_a_filter_that_moves(lake):
     with clock_at("2026-01-02"):
         assert lake.run(asset)["mode"] == "incremental"
     assert lake.rows("out")[:1] == first and len(lake.rows("out")) == 2
-    assert not cursor.upstream_cursor(lake.state("out"), lake.head("out")).clock.is_continuous
+    assert not cursor_lookup.upstream_cursor(lake.state("out"), lake.head("out")).clock.is_continuous
 
 
 @pytest.mark.breadth

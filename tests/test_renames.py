@@ -7,7 +7,7 @@ from pyspark.sql import functions as F
 
 from dagster_ips import AppendRows, Audit, Auto, Changes, ExternalWrite, clean, status, verify
 from dagster_ips.errors import DefinitionError, FallbackError
-from dagster_ips.iceberg import cursor as cursors, refs
+from dagster_ips.iceberg import cursor_lookup, refs
 from tests import faults
 
 
@@ -48,7 +48,7 @@ def test_the_cursor_and_the_pins_move_with_no_row_written(lake):
         assert "carried over from old/out" in lake.run(asset)["reason"]
 
     assert (lake.data_files("out"), pins(lake)) == (files, {("new/out", lake.head("src"))})
-    assert cursors.owners(lake.state("out")) == ["new/out"]
+    assert cursor_lookup.owners(lake.state("out")) == ["new/out"]
     lake.insert("src", "(2, 20)")
     assert lake.run(named(lake, "new/out"))["mode"] == "incremental"
     assert lake.rows("out") == [(1, 10), (2, 20)]

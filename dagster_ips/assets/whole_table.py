@@ -11,7 +11,7 @@ from dagster_ips.arguments import check_table_name
 from dagster_ips.batch.catalogs import CatalogConfig
 from dagster_ips.batch.environment import Environment
 from dagster_ips.errors import IPSError
-from dagster_ips.iceberg import cursor
+from dagster_ips.iceberg import cursor_lookup
 from dagster_ips.iceberg.schema import widens
 from dagster_ips.iceberg.table import TableState
 from dagster_ips.spark import sql
@@ -34,7 +34,7 @@ def write_whole(env: Environment, table: str, value: object) -> TableState:
     rows = cast(DataFrame, value)
     spark, name = env.sessions.get(table), sql.table(env.lake.name, check_table_name(table))
     state = env.lake.find(table) or plan_schema_change(table, None, rows.schema).apply(spark, env.lake)
-    if (owned := cursor.upstream_cursor(state, state.head)) and owned.layout:
+    if (owned := cursor_lookup.upstream_cursor(state, state.head)) and owned.layout:
         raise IPSError(
             f"{table}: an incremental asset owns this table, so it was left alone. Write to another."
         )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from dagster_ips.batch.environment import Environment
-from dagster_ips.iceberg import cursor as cursors
+from dagster_ips.iceberg import cursor_lookup
 from dagster_ips.iceberg.cursor import Cursor
 from dagster_ips.iceberg.refs import pins
 from dagster_ips.iceberg.table import TableState
@@ -19,7 +19,9 @@ def _consumers_cursors(env: Environment, table: TableState, others: Iterable[str
         if any(each.table == table.name for each in consumer.tables_read.values())
     }
     for target in filter(None, map(env.lake.find, readers.union(others))):
-        yield from filter(None, (cursors.find(target, key).cursor for key in cursors.owners(target)))
+        yield from filter(
+            None, (cursor_lookup.find(target, key).cursor for key in cursor_lookup.owners(target))
+        )
 
 
 def consumers_snapshots(env: Environment, table: TableState) -> Iterator[int | None]:

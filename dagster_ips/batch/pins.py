@@ -19,7 +19,7 @@ from dagster_ips.batch.decide.spans import SourceSpan
 from dagster_ips.batch.definition import Definition
 from dagster_ips.batch.environment import Environment
 from dagster_ips.errors import CatalogError, IPSError
-from dagster_ips.iceberg import cursor as cursors, retention, services
+from dagster_ips.iceberg import cursor_lookup, retention, services
 from dagster_ips.iceberg.refs import Pin, pins
 from dagster_ips.iceberg.table import MAIN, TableState
 
@@ -189,7 +189,7 @@ def unpin_passed(env: Environment, table: TableState) -> None:
     passed = []
     for tag in (tag for tag in pins(table) if tag.catalog is None):
         with suppress(IPSError):
-            cursor = cursors.find(env.lake.load(tag.target), tag.owner).cursor
+            cursor = cursor_lookup.find(env.lake.load(tag.target), tag.owner).cursor
             at = cursor.sources.get(tag.source) if cursor else None
             if at and at.uuid == table.uuid and _is_passed(table, tag, at.snapshot):
                 passed.append(tag)

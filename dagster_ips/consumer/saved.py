@@ -12,7 +12,7 @@ from dagster_ips.batch.definition import Definition, SourceDefinition
 from dagster_ips.batch.environment import Environment
 from dagster_ips.batch.write.publishing import advance_shared_cursor
 from dagster_ips.errors import ConflictError, CursorError, IPSError
-from dagster_ips.iceberg import cursor as cursors, icdc, refs
+from dagster_ips.iceberg import cursor as cursors, cursor_lookup, icdc, refs
 from dagster_ips.iceberg.cursor import Cursor, Position
 from dagster_ips.iceberg.fingerprint import Stored
 from dagster_ips.iceberg.icdc import ICDCTable
@@ -105,7 +105,7 @@ def _is_committed(env: Environment, saved: SavedCapture) -> bool:
 
 def _stored_cursor(table: TableState | None, consumer: str) -> Cursor | None:
     with suppress(CursorError):
-        return cursors.find(table, consumer).cursor if table else None
+        return cursor_lookup.find(table, consumer).cursor if table else None
     return None
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Iterable
 
-from dagster_ips.iceberg import cursor as cursors, refs
+from dagster_ips.iceberg import cursor_lookup, refs
 from dagster_ips.iceberg.table import MAIN, Snapshot, TableState
 
 MAX_AGE = "history.expire.max-snapshot-age-ms"
@@ -47,7 +47,7 @@ def _oldest_ms(table: TableState, snapshots: Iterable[int | None], at_most: int)
 
 def own_cursors(table: TableState) -> list[int | None]:
     """The snapshots that hold the table's cursors."""
-    return [cursors.find(table, owner).snapshot for owner in cursors.owners(table)]
+    return [cursor_lookup.find(table, owner).snapshot for owner in cursor_lookup.owners(table)]
 
 
 def _is_aged_out(table: TableState, name: str, now: int) -> bool:
@@ -62,14 +62,14 @@ def _ancestors_with_cursor(table: TableState, retained: set[int]) -> set[int]:
 
     A compaction stores no cursor, so after a rollback to it the cursor is read from an ancestor.
     """
-    found, halves = set[int](), cursors.half_batches(table)
+    found, halves = set[int](), cursor_lookup.half_batches(table)
     for start in retained - halves:
         path = []
         for each in table.ancestors(start):
             if each.id != start and each.id in retained:
                 break
             path.append(each.id)
-            if cursors.is_stored_in(each):
+            if cursor_lookup.is_stored_in(each):
                 found.update(path)
                 break
     return found

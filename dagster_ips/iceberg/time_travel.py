@@ -5,13 +5,13 @@ from __future__ import annotations
 import datetime as dt
 
 from dagster_ips.errors import IPSError
-from dagster_ips.iceberg import cursor as cursors, history
+from dagster_ips.iceberg import cursor_lookup, history
 from dagster_ips.iceberg.table import TableState
 
 
 def visible_snapshots(table: TableState, *, is_main: bool) -> dict[int, int]:
     """Like `history.former_heads`, but without the snapshots inside one of this library's batches."""
-    inner = cursors.half_batches(table)
+    inner = cursor_lookup.half_batches(table)
     return {
         at: since for at, since in history.former_heads(table, is_main=is_main).items() if at not in inner
     }

@@ -12,7 +12,7 @@ from typing import Literal
 from pydantic import ValidationError
 
 from dagster_ips.errors import CheckpointError
-from dagster_ips.iceberg.cursor import lineage
+from dagster_ips.iceberg.cursor_lookup import lineage
 from dagster_ips.iceberg.fingerprint import Stored
 from dagster_ips.iceberg.table import Snapshot, TableState
 

@@ -15,7 +15,7 @@ from dagster_ips.batch import upkeep
 from dagster_ips.batch.environment import Environment
 from dagster_ips.errors import CheckpointError, IPSError
 from dagster_ips.fault_points import FaultPoint, reach
-from dagster_ips.iceberg import cursor
+from dagster_ips.iceberg import cursor_lookup
 from dagster_ips.iceberg.commits import CatalogCommitter
 from dagster_ips.iceberg.table import TableState
 from dagster_ips.landing import checkpoint_checks, epochs, sink
@@ -131,7 +131,7 @@ class _Run:
             is_same_claim = binding == (epochs.read_binding(after) if after else None)
             if is_same_claim and (not cause or (after and after.head) == (table and table.head)):
                 break
-        if table and cursor.upstream_cursor(table, table.head):
+        if table and cursor_lookup.upstream_cursor(table, table.head):
             raise IPSError(f"{name}: an incremental asset owns this table. Land in another table.")
         if cause and not self.adopt:
             raise CheckpointError(f"{name}: {cause}")

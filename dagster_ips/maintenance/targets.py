@@ -11,7 +11,7 @@ from dagster_ips.batch import pins, upkeep
 from dagster_ips.batch.environment import Environment
 from dagster_ips.batch.state import state_lifetime
 from dagster_ips.errors import IPSError
-from dagster_ips.iceberg import compaction, cursor as cursors, refs, retention, retries
+from dagster_ips.iceberg import compaction, cursor_lookup, refs, retention, retries
 from dagster_ips.iceberg.table import MAIN, TableState
 from dagster_ips.jvm import java_errors
 from dagster_ips.landing import epochs
@@ -49,7 +49,7 @@ def maintain(
 
 
 def _require_written_by_an_asset(table: TableState) -> None:
-    found = [cursors.find(table, owner) for owner in cursors.owners(table)]
+    found = [cursor_lookup.find(table, owner) for owner in cursor_lookup.owners(table)]
     if epochs.read_binding(table) or any(each.cursor and each.cursor.layout for each in found):
         return
     if lost := next((each.lost for each in found if each.lost), None):

@@ -14,7 +14,7 @@ from dagster_ips.batch.compile.query_reader import QueryReader
 from dagster_ips.batch.definition import Output
 from dagster_ips.batch.environment import Environment
 from dagster_ips.batch.verdict import verdict_for
-from dagster_ips.iceberg import cursor as cursors
+from dagster_ips.iceberg import cursor_lookup
 from dagster_ips.iceberg.costs import Costs
 from dagster_ips.iceberg.table import TableState
 from dagster_ips.operations.project import Asset, Defs, Key, Project
@@ -102,7 +102,7 @@ def _explain(
     definition = asset.incremental.definition_for(given)
     assert definition.output
     target = env.lake.find(definition.table)
-    cursor = cursors.find_latest(target, definition.owners).cursor if target else None
+    cursor = cursor_lookup.find_latest(target, definition.owners).cursor if target else None
     with (
         env.translating_errors(definition.table),
         SchemaReader(env, definition.owner, definition.table) as reader,

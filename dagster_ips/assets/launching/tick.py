@@ -25,7 +25,7 @@ from dagster_ips.batch.environment import Environment
 from dagster_ips.batch.pins import pin_cursor
 from dagster_ips.batch.state import quarantine
 from dagster_ips.errors import IPSError
-from dagster_ips.iceberg import cursor as cursors
+from dagster_ips.iceberg import cursor_lookup
 from dagster_ips.phases import Phase
 from dagster_ips.query.identity.code_digest import code_digest
 from dagster_ips.reasons import Cause, Reason
@@ -171,7 +171,9 @@ class Tick:
         if key not in self.code_digests:
             self.code_digests[key] = code_digest(incremental)
         target = self.tables.find(definition.table)
-        stored = plan.stored if plan else cursors.find_latest(target, definition.owners) if target else None
+        stored = (
+            plan.stored if plan else cursor_lookup.find_latest(target, definition.owners) if target else None
+        )
         series = retry_series_id(
             definition.owner, self.code_digests[key], target, stored.snapshot if stored else None
         )

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from dagster_ips.batch.capture.reading import SourceInput
 from dagster_ips.batch.decide.decision import Mode, Plan
 from dagster_ips.batch.decide.spans import SourceSpan
-from dagster_ips.iceberg import cursor as cursors, history, schema
+from dagster_ips.iceberg import cursor_lookup, history, schema
 from dagster_ips.iceberg.table import Snapshot, TableState
 from dagster_ips.iceberg.time_travel import visible_snapshots
 from dagster_ips.reasons import Cause
@@ -71,7 +71,7 @@ def _is_rewritten(source: SourceInput) -> bool:
 
 def last_rewrite_at(table: TableState, snapshot: int | None) -> str | None:
     """What identifies the last rewrite of an upstream asset's table, as of this snapshot."""
-    upstream = cursors.upstream_cursor(table, snapshot)
+    upstream = cursor_lookup.upstream_cursor(table, snapshot)
     return upstream.last_rewrite if upstream else None
 
 
@@ -105,8 +105,8 @@ def _classify(
     `parts` are the commit's snapshots, and `start` is the last unexpired snapshot before them.
     """
     first, last = parts[0], parts[-1]
-    upstream = cursors.upstream_cursor(table, last.id)
-    if upstream and upstream.layout and cursors.is_stored_in(last):
+    upstream = cursor_lookup.upstream_cursor(table, last.id)
+    if upstream and upstream.layout and cursor_lookup.is_stored_in(last):
         volatile = upstream.query.volatile_columns if upstream.query else []
         is_rewrite = upstream.last_rewrite != last_rewrite_at(table, start)
         has_copies = volatile and any(map(history.removes_rows, parts))

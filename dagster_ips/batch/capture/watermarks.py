@@ -11,7 +11,8 @@ from dagster_ips.errors import IPSError
 from dagster_ips.iceberg import schema
 from dagster_ips.iceberg.bounds import TEMPORAL
 from dagster_ips.iceberg.capture import FileSet, capture_snapshot
-from dagster_ips.iceberg.cursor import Position, least, upstream_cursor
+from dagster_ips.iceberg.cursor import Position, least
+from dagster_ips.iceberg.cursor_lookup import upstream_cursor
 from dagster_ips.iceberg.extent import range_fields, stored_ranges
 from dagster_ips.iceberg.ranges import MICROS_PER_DAY
 from dagster_ips.spark import sql

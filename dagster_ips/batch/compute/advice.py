@@ -9,7 +9,7 @@ from functools import partial
 from dagster_ips.batch.capture.reading import SourceInput
 from dagster_ips.batch.compute.query_tables import SourceTable, rows_to_net
 from dagster_ips.iceberg.bounds import Bounds
-from dagster_ips.iceberg.cursor import upstream_cursor
+from dagster_ips.iceberg.cursor_lookup import upstream_cursor
 from dagster_ips.iceberg.extent import file_extent
 from dagster_ips.iceberg.schema import Field
 from dagster_ips.iceberg.table import TableState

@@ -14,7 +14,7 @@ from itertools import combinations, permutations, starmap, takewhile
 from dagster_ips.batch.decide.origins import Origins, combined, disagreement, origins_of
 from dagster_ips.batch.decide.peers import commit_time, stop_times
 from dagster_ips.batch.decide.spans import SourceSpan
-from dagster_ips.iceberg import cursor as cursors, history
+from dagster_ips.iceberg import cursor_lookup, history
 from dagster_ips.iceberg.table import MAIN
 
 Choice = list[int]
@@ -52,8 +52,8 @@ class _Source:
         span, table = self.span, self.span.table
         later = [*takewhile(lambda each: each.id != span.from_snapshot, table.ancestors(span.goal))]
         start = [span.from_snapshot] * self.has_start
-        if span.goal is not None and cursors.upstream_cursor(table, span.goal):
-            found = [*(each.id for each in later if cursors.is_stored_in(each)), *start]
+        if span.goal is not None and cursor_lookup.upstream_cursor(table, span.goal):
+            found = [*(each.id for each in later if cursor_lookup.is_stored_in(each)), *start]
             # A version with an older schema is left out, as it would read as NULL in the new columns.
             schema_id = table.snapshots[span.goal].schema_id
             found = [at for at in found if at is None or table.snapshots[at].schema_id == schema_id]

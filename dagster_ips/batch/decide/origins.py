@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from dagster_ips.batch.decide.spans import SourceSpan
 from dagster_ips.errors import CursorError
-from dagster_ips.iceberg import cursor as cursors
+from dagster_ips.iceberg import cursor as cursors, cursor_lookup
 from dagster_ips.iceberg.cursor import Cursor, Origin
 from dagster_ips.iceberg.table import MAIN, TableState
 
@@ -52,7 +52,7 @@ def _publisher(table: TableState, snapshot: int | None) -> Cursor | None:
             with suppress(CursorError):
                 if (cursor := cursors.parse(table.name, key, text)).is_asset:
                     return cursor
-    return cursors.upstream_cursor(table, snapshot)
+    return cursor_lookup.upstream_cursor(table, snapshot)
 
 
 def _recorded_in(cursor: Cursor) -> list[Origin]:

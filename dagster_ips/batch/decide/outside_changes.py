@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dagster_ips.batch.decide.pending import PendingWork
-from dagster_ips.iceberg import cursor as cursors, history
+from dagster_ips.iceberg import cursor as cursors, cursor_lookup, history
 from dagster_ips.iceberg.cursor import Layout
 from dagster_ips.iceberg.schema import Fields
 from dagster_ips.iceberg.table import TableState
@@ -16,7 +16,7 @@ def outside_writes(work: PendingWork) -> list[int]:
     target, owners = work.target, (work.definition.owner, *work.previous_owners)
     if target is None:
         return []
-    inside = cursors.half_batches(target)
+    inside = cursor_lookup.half_batches(target)
     found = [snapshot for snapshot in work.stored.outside_writes if snapshot not in inside]
     since: list[int] = []
     for snapshot in target.ancestors(work.stored.snapshot):
@@ -27,7 +27,7 @@ def outside_writes(work: PendingWork) -> list[int]:
         elif (
             snapshot.operation != history.COMPACTION
             and snapshot.id not in inside
-            and cursors.changes_files(snapshot)
+            and cursor_lookup.changes_files(snapshot)
         ):
             since.append(snapshot.id)
     return found

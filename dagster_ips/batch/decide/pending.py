@@ -11,8 +11,9 @@ from dagster_ips.batch.decide.request import Request
 from dagster_ips.batch.decide.spans import SourceSpan, next_span
 from dagster_ips.batch.definition import Definition, SourceDefinition
 from dagster_ips.errors import CursorError, DefinitionError
-from dagster_ips.iceberg import cursor as cursors, history
-from dagster_ips.iceberg.cursor import Clock, Cursor, CursorLookup, Frozen, Layout
+from dagster_ips.iceberg import cursor_lookup, history
+from dagster_ips.iceberg.cursor import Clock, Cursor, Frozen, Layout
+from dagster_ips.iceberg.cursor_lookup import CursorLookup
 from dagster_ips.iceberg.fingerprint import QueryFingerprint
 from dagster_ips.iceberg.table import TableState
 
@@ -170,7 +171,7 @@ def find_pending_work(
     # The target comes first: a source read before it could be older than its cursor, and look rolled back.
     target, stored = find(definition.table), CursorLookup()
     try:
-        stored = cursors.find_latest(target, definition.owners) if target else stored
+        stored = cursor_lookup.find_latest(target, definition.owners) if target else stored
     except CursorError as error:
         if not (request.full_refresh and error.is_corrupt):
             raise

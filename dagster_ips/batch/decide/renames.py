@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from dagster_ips.batch.decide.pending import PendingWork
-from dagster_ips.iceberg import cursor as cursors
-from dagster_ips.iceberg.cursor import CursorLookup
+from dagster_ips.iceberg import cursor_lookup
+from dagster_ips.iceberg.cursor_lookup import CursorLookup
 
 
 def remedy(owner: str | None) -> str:
@@ -14,9 +14,9 @@ def remedy(owner: str | None) -> str:
 def other_writers(work: PendingWork) -> list[CursorLookup]:
     """The cursors of other assets that write the target's rows, the latest first."""
     target, own = work.target, work.definition.owners
-    if target is None or set(cursors.owners(target)) <= set(own):
+    if target is None or set(cursor_lookup.owners(target)) <= set(own):
         return []
-    found = cursors.asset_cursors(target, target.head)
+    found = cursor_lookup.asset_cursors(target, target.head)
     return [each for each in found if each.owner not in own and each.cursor and each.cursor.sources]
 
 
@@ -28,7 +28,7 @@ def undeclared_rename(work: PendingWork) -> str | None:
     definition, stored = work.definition, work.stored
     if not definition.is_asset or not (stored.cursor or definition.starts_late):
         return None
-    if stored.cursor and work.target and stored.owner in cursors.owners(work.target):
+    if stored.cursor and work.target and stored.owner in cursor_lookup.owners(work.target):
         return None  # Publishing under another key would have removed that property.
     for other in other_writers(work):
         assert other.cursor

@@ -17,7 +17,7 @@ from dagster_ips.batch.frozen.periods import PeriodChange, by_period, periods_of
 from dagster_ips.batch.frozen.region import Region
 from dagster_ips.batch.frozen.retention import Reach, without_frozen_files
 from dagster_ips.errors import IPSError
-from dagster_ips.iceberg import cursor as cursors, history
+from dagster_ips.iceberg import cursor_lookup, history
 from dagster_ips.iceberg.cursor import Frozen
 from dagster_ips.iceberg.ranges import MICROS_PER_DAY, MICROS_PER_HOUR, UNBOUNDED, ChangeRange
 from dagster_ips.iceberg.table import MAIN, TableState
@@ -78,7 +78,7 @@ def may_have_retention(source: SourceInput) -> bool:
     for table, _, before, after in _moves(source):
         if table is None or (after is not None and after not in table.snapshots):
             return True
-        if cursor := cursors.upstream_cursor(table, after):
+        if cursor := cursor_lookup.upstream_cursor(table, after):
             if cursor.clock and cursor.clock.next_change is not None:
                 return True
         elif not history.keeps_all_rows(table, before, after):

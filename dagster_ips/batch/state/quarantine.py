@@ -18,7 +18,7 @@ from dagster_ips.batch.environment import Environment
 from dagster_ips.batch.state import state_tables
 from dagster_ips.batch.state.state_tables import OWNER, QUARANTINE, STATE_OF, StateEdit
 from dagster_ips.errors import ConflictError, CursorError, IPSError
-from dagster_ips.iceberg import cursor as cursors, retries, schema
+from dagster_ips.iceberg import cursor_lookup, retries, schema
 from dagster_ips.iceberg.cursor import Cursor, StatePosition
 from dagster_ips.iceberg.table import TableState
 from dagster_ips.spark.edit import Edit
@@ -37,8 +37,8 @@ def _state(cursor: Cursor | None) -> dict[str, StatePosition]:
 def _copied(table: TableState | None) -> dict[str, StatePosition]:
     """The state table snapshot that the quarantine table copies, if nobody has changed the copy."""
     with suppress(CursorError):
-        if table and (owners := cursors.owners(table)):
-            found = cursors.find_latest(table, owners)
+        if table and (owners := cursor_lookup.owners(table)):
+            found = cursor_lookup.find_latest(table, owners)
             return {} if found.outside_writes else _state(found.cursor)
     return {}
 
@@ -95,7 +95,7 @@ def _update(
     # Loaded before the target, so that a slow run cannot overwrite a newer copy with older rows.
     table = env.lake.find(name)
     target = env.lake.load(definition.table)
-    cursor = cursors.find_latest(target, definition.owners).cursor
+    cursor = cursor_lookup.find_latest(target, definition.owners).cursor
     state, copied = _state(cursor), _copied(table)
     if cursor is None or not state or name in state or state == copied:
         return

@@ -13,7 +13,7 @@ from contextlib import suppress
 from dagster_ips.batch.environment import Environment
 from dagster_ips.batch.state import state_tables
 from dagster_ips.errors import CatalogError
-from dagster_ips.iceberg import cursor as cursors, retention, services
+from dagster_ips.iceberg import cursor as cursors, cursor_lookup, retention, services
 from dagster_ips.iceberg.table import TableState
 
 
@@ -33,7 +33,7 @@ def named_snapshots(target: TableState) -> dict[str, set[int]]:
 
 def current_snapshots(target: TableState) -> dict[str, int]:
     """By state table, the snapshot that the next batch builds on."""
-    found = (cursors.find(target, owner).cursor for owner in cursors.owners(target))
+    found = (cursor_lookup.find(target, owner).cursor for owner in cursor_lookup.owners(target))
     return {name: at.snapshot for cursor in found if cursor for name, at in cursor.states.items()}
 
 

@@ -19,7 +19,7 @@ from dagster_ips.batch.environment import Environment
 from dagster_ips.engine.strategies.base import MERGE_ON_READ
 from dagster_ips.errors import ConflictError, CursorError, IPSError
 from dagster_ips.fault_points import FaultPoint, reach
-from dagster_ips.iceberg import cursor as cursors, own_files, placement, refs, schema, services
+from dagster_ips.iceberg import cursor_lookup, own_files, placement, refs, schema, services
 from dagster_ips.iceberg.commits import Publication, final_schema
 from dagster_ips.iceberg.cursor import Cursor, StatePosition
 from dagster_ips.iceberg.lake import Lake
@@ -97,9 +97,9 @@ def at_position(lake: Lake, name: str, position: StatePosition | None) -> TableS
         return None
     if schema.evolution(recorded, table.fields).redefined:
         return None
-    for owner in cursors.owners(table):
+    for owner in cursor_lookup.owners(table):
         with suppress(CursorError):
-            found = cursors.find(table, owner)
+            found = cursor_lookup.find(table, owner)
             if found.snapshot == position.snapshot and not found.outside_writes:
                 return table  # No row has changed since, though files may have been compacted.
     if position.snapshot not in table.snapshots:
@@ -170,7 +170,7 @@ def commit(
             "layout": None,
             "query": None,
             "row_audits": None,
-            "previous_owners": tuple(name for name in cursors.owners(table) if name != owner),
+            "previous_owners": tuple(name for name in cursor_lookup.owners(table) if name != owner),
         }
     )
     dropped, renamed = (

@@ -10,7 +10,7 @@ from dagster_ips.batch.definition import Definition
 from dagster_ips.batch.environment import Environment
 from dagster_ips.errors import ConflictError, CursorError
 from dagster_ips.fault_points import FaultPoint, reach
-from dagster_ips.iceberg import cursor as cursors, retries
+from dagster_ips.iceberg import cursor_lookup, retries
 from dagster_ips.iceberg.commits import Publication, create_empty
 from dagster_ips.iceberg.cursor import Cursor
 from dagster_ips.iceberg.table import TableState
@@ -68,7 +68,7 @@ def advance_shared_cursor(
     def attempt() -> tuple[TableState, int] | None:
         target = env.lake.find(definition.table) or create_empty(env.lake, definition.table)
         try:
-            if cursors.find_latest(target, definition.owners).snapshot not in (expected, None):
+            if cursor_lookup.find_latest(target, definition.owners).snapshot not in (expected, None):
                 return None
         except CursorError as error:
             if not error.is_corrupt:

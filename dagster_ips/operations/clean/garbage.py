@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 
 from dagster_ips.batch.state import state_lifetime, state_tables
 from dagster_ips.errors import IPSError
-from dagster_ips.iceberg import cursor as cursors, history, icdc, refs
-from dagster_ips.iceberg.cursor import CursorLookup
+from dagster_ips.iceberg import cursor_lookup, history, icdc, refs
+from dagster_ips.iceberg.cursor_lookup import CursorLookup
 from dagster_ips.iceberg.lake import Lake
 from dagster_ips.iceberg.refs import Pin
 from dagster_ips.iceberg.table import TableState, read_metadata
@@ -86,7 +86,7 @@ class CatalogScan:
         for table in states:
             # After an asset's key has changed, the cursor in the table names the owner. The property is the
             # fallback for a table that has no cursor yet.
-            owner = next(iter(cursors.owners(table)), table.properties.get(state_tables.OWNER, ""))
+            owner = next(iter(cursor_lookup.owners(table)), table.properties.get(state_tables.OWNER, ""))
             is_ours = table.name.rpartition(".")[0] == state_tables.namespace(icdc_namespace)
             if state_tables.is_internal(table) and is_ours and rules.owner in (None, owner):
                 self._record(STATE_TABLE, table, None, self._check_state(table, owner))
@@ -138,9 +138,11 @@ class CatalogScan:
         try:
             target = self._lake.find(table.properties.get(state_tables.STATE_OF, ""))
             found = (
-                [cursors.find(target, name) for name in {owner, *cursors.owners(target)}] if target else []
+                [cursor_lookup.find(target, name) for name in {owner, *cursor_lookup.owners(target)}]
+                if target
+                else []
             )
-            own = cursors.find(table, owner).cursor
+            own = cursor_lookup.find(table, owner).cursor
         except IPSError as error:
             return False, f"its cursor cannot be read: {error}"
         for each in found:
@@ -157,7 +159,7 @@ class CatalogScan:
 
     def _cursor(self, table: str, owner: str) -> tuple[TableState | None, CursorLookup]:
         target = self._lake.find(table)
-        return target, cursors.find(target, owner) if target else CursorLookup()
+        return target, cursor_lookup.find(target, owner) if target else CursorLookup()
 
     def _check_pin(self, source: TableState, pin: Pin) -> Decision:
         rules, owner = self._rules, pin.owner

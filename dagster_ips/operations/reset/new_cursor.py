@@ -23,8 +23,9 @@ from dagster_ips.batch.state import state_tables
 from dagster_ips.batch.write.publishing import advance_cursor
 from dagster_ips.engine.strategies.apply_changes import ApplyChanges
 from dagster_ips.errors import CursorError, IPSError
-from dagster_ips.iceberg import cursor as cursors, schema
-from dagster_ips.iceberg.cursor import Cursor, CursorLookup, Layout, Position
+from dagster_ips.iceberg import cursor_lookup, schema
+from dagster_ips.iceberg.cursor import Cursor, Layout, Position
+from dagster_ips.iceberg.cursor_lookup import CursorLookup
 from dagster_ips.iceberg.fingerprint import Fingerprint, QueryFingerprint
 from dagster_ips.iceberg.table import TableState
 from dagster_ips.iceberg.time_travel import snapshot_at
@@ -170,7 +171,7 @@ def _read(
             "first run begins with Source(start=...)."
         )
     try:
-        cursor = cursors.find_latest(target, definition.owners).cursor
+        cursor = cursor_lookup.find_latest(target, definition.owners).cursor
     except CursorError as error:
         if not (error.is_corrupt or may_be_newer):
             raise
