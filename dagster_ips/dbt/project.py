@@ -131,6 +131,7 @@ class CompiledProject:
     def _files(self, paths: Iterable[str]) -> dict[str, Path]:
         named = {
             "compiler": Path(__file__).with_name("compiler.py"),
+            "warehouse": Path(__file__).with_name("warehouse.py"),
             "profiles": self._profiles / "profiles.yml",
         }
         for path in paths:
