@@ -239,6 +239,25 @@ def test_names_are_dbts_own_under_aliases_schemas_versions_and_quoting(tmp_path)
 
 
 @pytest.mark.breadth
+@pytest.mark.parametrize(("by_default", "left"), [(False, ["on"]), (True, ["on", "unset"])])
+def test_only_the_version_that_dbt_points_a_view_at_stays_with_dbt(tmp_path, by_default, left):
+    configs = {
+        "on": {"latest_version_pointer": {"enabled": True}},
+        "off": {"latest_version_pointer": {"enabled": False}},
+        "unset": {},
+    }
+    files = {f"{name}_v{version}": PLAYS for name in configs for version in (1, 2)}
+    versioned = [
+        {"name": name, "config": config, "versions": [{"v": 1}, {"v": 2}]} for name, config in configs.items()
+    ]
+    flags = {"send_anonymous_usage_stats": False, "latest_version_pointer_enabled_by_default": by_default}
+    models = Project(tmp_path, "n", {**files, "plain": PLAYS}, models=versioned, flags=flags).load()
+    assert models.left_to_dbt == {
+        f"model.shop.{name}.v2": "dbt creates a view of its latest version" for name in left
+    }
+
+
+@pytest.mark.breadth
 @pytest.mark.parametrize(
     ("meta", "cause"),
     [

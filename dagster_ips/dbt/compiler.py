@@ -23,7 +23,7 @@ from dbt.adapters.factory import get_adapter_by_type
 from dbt.cli.main import dbtRunner
 from dbt.compilation import Compiler
 from dbt.context.base import get_context_modules
-from dbt.flags import get_flag_obj
+from dbt.flags import get_flag_obj, get_flags
 from dbt_common.exceptions import CompilationError, DbtRuntimeError
 
 from dagster_ips.dbt.compilation import Columns
@@ -64,6 +64,7 @@ def compile_project(arguments: Sequence[str], tables: Sequence[str] = ()) -> dic
             raise DbtRuntimeError(
                 f"The target's type is {manifest.metadata.adapter_type}, and must be spark."
             )
+        _apply_pointer_default(manifest)
         adapter: Any = get_adapter_by_type("spark")  # type: ignore[no-untyped-call]
         warehouse = Warehouse(adapter, manifest, runs_queries=bool(tables))
         with adapter.connection_named("dagster_ips"):
@@ -93,6 +94,15 @@ def compile_project(arguments: Sequence[str], tables: Sequence[str] = ()) -> dic
             for path in (*_PROJECT_FILES, *project.all_source_paths, *project.generic_test_paths)
         ],
     }
+
+
+def _apply_pointer_default(manifest: Any) -> None:
+    """Copy the project's default for `latest_version_pointer` into each model, as a manifest has no flags."""
+    flags = get_flags()  # type: ignore[no-untyped-call]
+    for node in manifest.nodes.values():
+        pointer = getattr(node.config, "latest_version_pointer", None)
+        if pointer and pointer.enabled is None:
+            pointer.enabled = getattr(flags, "LATEST_VERSION_POINTER_ENABLED_BY_DEFAULT", False) or None
 
 
 def _parsed_with_clock(manifest: Any) -> Iterator[str]:
