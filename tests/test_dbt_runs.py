@@ -210,6 +210,23 @@ def test_a_model_and_its_tests_run_under_dbts_profile_and_other_assets_do_not(la
     assert [lake.spark.conf.get(key) for key in keys] == before
 
 
+def test_a_command_does_not_carry_dbts_profile_over_to_an_asset_of_another_io_manager(lake, make):
+    append(lake, "plays", id=[1])
+    models = make(
+        {"out": "select * from @plays"}, settings={"spark.sql.session.timeZone": "Asia/Tokyo"}
+    ).load()
+    zones = []
+
+    def note_zone(out):
+        zones.append(out.sparkSession.conf.get("spark.sql.session.timeZone"))
+        return out
+
+    after = lake.asset("zoned", ips.Auto(), note_zone, {"out": models.assets[0]}, io_manager_key="other")
+    other = dg.Definitions([after], resources={"other": ips.IPSIOManager(catalog=lake.catalog)})
+    explained = ips.explain(dg.Definitions.merge(definitions(lake, models), other))
+    assert ([each.result for each in explained], set(zones)) == (["incremental"] * 2, {"UTC"})
+
+
 def test_explain_takes_the_columns_of_an_unbuilt_seed_and_date_spine_from_dbt(lake, make):
     append(lake, "plays", id=[1, 3])
     last = "run_query('select max(id) from ' ~ ref('first'))[0][0] if execute else ref('first')"

@@ -148,15 +148,22 @@ def perform(
     env: Environment, definition: Definition, spec: dg.AssetSpec, function: Function, task: Task
 ) -> Iterator[Report]:
     """Run an asset's batches in this process, or only its audits."""
-    definition, request, backfill = task.arguments(definition, spec)
-    env.sessions.override(definition.spark_settings)
-    if task.only_audits is not None:
+    with env.sessions.using(definition.spark_settings):
+        if task.only_audits is None:
+            yield from _run_batches(env, definition, spec, function, task)
+            return
+        _, request, _ = task.arguments(definition, spec)
         if request.full_refresh:
             env.log.warning(
                 f"{definition.table}: {FULL_REFRESH_TAG} is ignored, because the run selects only checks."
             )
         yield AuditReport(_audit_published(env, definition, task.only_audits))
-        return
+
+
+def _run_batches(
+    env: Environment, definition: Definition, spec: dg.AssetSpec, function: Function, task: Task
+) -> Iterator[Report]:
+    definition, request, backfill = task.arguments(definition, spec)
     # A prefix outside the ICDC namespace would hide the table from `clean`.
     prefixes = {name: c.icdc_table.rpartition(".")[2] for name, c in task.configs.items() if c.icdc_table}
     env = replace(

@@ -64,8 +64,8 @@ class DataTest:
             with (
                 manager.environment(context.log, context.run.run_id) as env,
                 env.translating_errors(self.name),
+                env.sessions.using(settings),
             ):
-                env.sessions.override(settings)
                 try:
                     tables = {view: read_whole(env, table) for view, table in query.relations.items()}
                 except MissingTableError as error:  # A first run may be building the other table.

@@ -92,8 +92,7 @@ def explain_asset(
     if asset.definition.output is None:
         return "declared", "The function writes by itself, so it has no query to read.", None
     tables = (unbuilt or UnbuiltTables(None)).inputs_of(env, asset)
-    env.sessions.override(asset.definition.spark_settings)
-    return as_in_a_run(asset, config, partial(_explain, env, asset, tables))
+    return as_in_a_run(env, asset, config, partial(_explain, env, asset, tables))
 
 
 def _explain(

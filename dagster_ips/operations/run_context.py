@@ -1,4 +1,4 @@
-"""Give a command the context, config and resources that an asset's function has in a run."""
+"""Give a command the context, config, resources and Spark settings that a function has in a run."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import dagster as dg
 
 from dagster_ips.assets.dagster_internals import config_fields
 from dagster_ips.assets.op_builder import op_function, parameter_hints
+from dagster_ips.batch.environment import Environment
 from dagster_ips.errors import IPSError
 from dagster_ips.operations.project import Asset, error_text
 
@@ -16,6 +17,7 @@ T = TypeVar("T")
 
 
 def as_in_a_run(
+    env: Environment,
     asset: Asset,
     config: Mapping[str, Any] | None,
     use: Callable[[Mapping[str, Any]], T],
@@ -26,8 +28,13 @@ def as_in_a_run(
 ) -> T:
     """Call `use` in a run on an ephemeral instance, as only a run gets a context, config and resources."""
     op, names = asset.assets_def.op, asset.incremental.other_parameters
+
+    def call(given: Mapping[str, Any]) -> T:
+        with env.sessions.using(asset.definition.spark_settings):
+            return use(given)
+
     if not names:
-        return use({})
+        return call({})
     spec = asset.assets_def.get_asset_spec()
     ended: list[T | Exception] = []
 
@@ -36,7 +43,7 @@ def as_in_a_run(
             name: getattr(context.resources, name) for name in names if name in op.required_resource_keys
         }
         try:
-            ended.append(use({**resources, **given}))
+            ended.append(call({**resources, **given}))
         except Exception as error:
             ended.append(error)
         yield dg.MaterializeResult()

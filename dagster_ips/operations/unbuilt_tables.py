@@ -78,7 +78,9 @@ class UnbuiltTables:
             if asset.key not in self._known:
                 try:
                     tables = self.inputs_of(own, asset)
-                    self._known[asset.key] = as_in_a_run(asset, None, partial(_target, own, asset, tables))
+                    self._known[asset.key] = as_in_a_run(
+                        own, asset, None, partial(_target, own, asset, tables)
+                    )
                 except Exception as error:
                     self._known[asset.key] = IPSError(project.describe(asset, error))
             if isinstance(found := self._known[asset.key], IPSError):
@@ -95,7 +97,6 @@ def _target(
     env: Environment, asset: Asset, tables: Mapping[str, TableState], given: Mapping[str, Any]
 ) -> UnbuiltTable:
     definition, name = asset.definition, asset.definition.table
-    env.sessions.override(definition.spark_settings)
     with env.translating_errors(name), SchemaReader(env, definition.owner, name) as reader:
         empty = {each: reader.snapshot(table, None) for each, table in tables.items()}
         arguments = {

@@ -123,6 +123,7 @@ def _run_stage(env: Environment, asset: Asset, stage: Stage, channel: _Channel) 
                 context.log.removeFilter(channel.divert)
 
     as_in_a_run(
+        env,
         asset,
         stage.config,
         use,

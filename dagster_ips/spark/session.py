@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import re
 import shutil
-from collections.abc import Callable, Collection, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 
 from pyspark.sql import SparkSession
 
@@ -109,8 +109,17 @@ class Sessions:
         self._is_set_up = False
         self._settings_to_restore = ExitStack()
 
-    def override(self, settings: Mapping[str, str]) -> None:
-        """Have `get` apply an asset's own settings. They hold until the next call, or until `close`."""
+    @contextmanager
+    def using(self, settings: Mapping[str, str]) -> Iterator[None]:
+        """Within the block, `get` returns the session with an asset's own settings. Starts no session."""
+        before = self._overrides
+        self._switch_to(settings)
+        try:
+            yield
+        finally:
+            self._switch_to(before)
+
+    def _switch_to(self, settings: Mapping[str, str]) -> None:
         if settings != self._overrides:
             self.close()
             self._overrides, self._is_set_up = settings, False

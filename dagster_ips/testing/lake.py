@@ -164,11 +164,9 @@ class ThrowawayLake:
 
         def explore(given: Mapping[str, Any]) -> CheckResult:
             __tracebackhide__ = True
-            with ThrowawayLake() as scratch, closing(self._environment(scratch.catalog)) as env:
-                env.sessions.override(definition.spark_settings)
-                replay = Replay(env, definition, incremental.bind(given), frames, options, moments)
-                for history in generator.histories(sizes, deletable, histories, seed):
-                    _assert_history_passes(replay, (*history, *[()] * (len(moments) - len(history))))
+            replay = Replay(env, definition, incremental.bind(given), frames, options, moments)
+            for history in generator.histories(sizes, deletable, histories, seed):
+                _assert_history_passes(replay, (*history, *[()] * (len(moments) - len(history))))
             verdict = replay.outcomes[-1].verdict
             result = verdict.result if verdict else None
             return CheckResult(len(replay.outcomes), replay.incremental_batches, result)
@@ -178,7 +176,8 @@ class ThrowawayLake:
             **(resources or {}),
             incremental.io_manager_key: self.resources["ips"],
         }
-        return as_in_a_run(Asset(asset, incremental, given), config, explore)
+        with ThrowawayLake() as scratch, closing(self._environment(scratch.catalog)) as env:
+            return as_in_a_run(env, Asset(asset, incremental, given), config, explore)
 
     def _environment(self, catalog: IcebergCatalog) -> Environment:
         def start(needed: Mapping[str, str]) -> SparkSession:

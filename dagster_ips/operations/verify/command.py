@@ -173,7 +173,7 @@ def verify_asset(
     if asset.definition.output is None:
         reason = "under ExternalWrite the function writes by itself"
         return Verification(asset.key, asset.definition.table, "skipped", reason)
-    return as_in_a_run(asset, config, partial(_compare, env, asset, chosen, options, progress))
+    return as_in_a_run(env, asset, config, partial(_compare, env, asset, chosen, options, progress))
 
 
 def _partitions(asset: Asset, options: Options) -> Partitions | None:
@@ -207,7 +207,6 @@ def _compare(
 ) -> Verification:
     """Verify one asset. `given` holds the function's context, config and resources."""
     progress("reading cursors")
-    env.sessions.override(asset.definition.spark_settings)
     plan, table = env.plan(asset.incremental.definition_for(given)), asset.definition.table
     if plan.stored.lost:
         raise IPSError(f"{table}: it cannot be verified, as {plan.stored.lost}. Run the asset first.")
