@@ -222,6 +222,17 @@ def test_a_quarantine_table_that_a_cursor_names_keeps_its_rows_and_outlives_a_ne
     assert lake.query("SELECT id, v FROM @bad") == quarantined(lake) == [(1, -1), (3, -3)]
 
 
+@pytest.mark.breadth
+def test_a_row_that_leaves_a_quarantine_table_that_a_cursor_names_is_not_looked_for_in_the_target(lake):
+    create(lake, "(1, -1), (2, -2), (3, 3)")
+    asset = out(lake, Auto("incremental"))
+    with mock.patch.object(state_tables, "name_for_role", return_value=lake.name("out_quarantine")):
+        lake.run(asset)
+    lake.sql("UPDATE @src SET v = 2 WHERE id = 2")
+    assert lake.run(asset)["mode"] == "incremental"
+    assert (lake.rows("out"), quarantined(lake)) == ([(2, 2), (3, 3)], [(1, -1)])
+
+
 def test_a_condition_on_chance_puts_each_row_in_exactly_one_table(lake):
     create(lake, ", ".join(f"({i}, 1)" for i in range(40)))
     lake.run(out(lake, AppendRows(), audits=[Audit("coin", expect="rand() < 0.5", on_failure="quarantine")]))

@@ -1,6 +1,7 @@
 """Bring a stored cursor from any earlier format to the current one.
 
-Version 1 was written by release 0.1.0, and version 2 by release 0.2.0.
+Version 1 was written by release 0.1.0, and version 2 by release 0.2.0. The one migration that moves rows is
+`batch/compute/quarantine_migration.py`.
 """
 
 from __future__ import annotations

@@ -12,7 +12,7 @@ from dagster_ips.batch.capture import double_counting, kept_history
 from dagster_ips.batch.capture.inputs import Inputs
 from dagster_ips.batch.compile.compilation import Compiled
 from dagster_ips.batch.compile.target_change import TargetChange
-from dagster_ips.batch.compute import row_audits
+from dagster_ips.batch.compute import quarantine_migration, row_audits
 from dagster_ips.batch.compute.cost_choice import CostChoice
 from dagster_ips.batch.compute.engine_setup import function_input, make_batch, tables_by_role
 from dagster_ips.batch.compute.metering import Meter
@@ -117,7 +117,7 @@ def compute(inputs: Inputs, output: Output, compiled: Compiled) -> Computed:
     if rejected or output.row_audits:
         split = row_audits.RowAudits(inputs, output, batch.target, rejected).split(edit, columns)
         edit, audits = split.edit, split.results
-        state_edits += split.state_edits
+        state_edits += [quarantine_migration.in_state_table(inputs, each) for each in split.state_edits]
     protected = compiled.freeze.protect(edit, columns, query) if compiled.freeze else Protected(edit, None)
     edit = protected.edit
     batch.warnings.extend(filter(None, [protected.warning]))

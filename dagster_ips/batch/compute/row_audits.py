@@ -70,7 +70,7 @@ class RowAudits:
             )
         nothing = no_rows(self.inputs.reader.spark, columns)
         if self._must_sort_stored_rows(edit, nothing):
-            rows = _without(self.target.rows(like=nothing), edit.remove)
+            rows = rows_left(self.target.rows(like=nothing), edit.remove)
             edit = Edit(add=rows if edit.add is None else rows.unionByName(edit.add), replaces_all=True)
         marked, total, results = self._mark(
             nothing if edit.add is None else edit.add, is_empty=edit.add is None
@@ -127,13 +127,8 @@ class RowAudits:
         rows = marked.where(first.isin([result.audit.name for result in results])).select(*labels, "*")
         rows, count = rows.drop(_FAILED), sum(result.rows_taken_out or 0 for result in results)
         table = self.tables.get(role)
-        if table is None or not state_tables.is_internal(table):
+        if table is None:
             name = state_tables.name_for_role(inputs.env, inputs.plan.definition, role, rows.schema)
-            if table and not _replaces_all(edit):
-                # A cursor may name the quarantine table itself. Its rows then move to a state table.
-                stored = Target(inputs.env.lake, table, inputs.reader.at).rows(like=rows)
-                rows = _without(stored, edit.remove).unionByName(rows)
-                count += table.total(table.head, "total-records")
             return StateEdit(
                 name, rows.schema, Edit(add=rows, add_count=count, replaces_all=True), None, role
             )
@@ -160,7 +155,8 @@ def _replaces_all(edit: Edit) -> bool:
     return edit.replaces_all or edit.remove is EVERY_ROW
 
 
-def _without(rows: DataFrame, remove: Removal | None) -> DataFrame:
+def rows_left(rows: DataFrame, remove: Removal | None) -> DataFrame:
+    """The rows that the removal does not match."""
     if remove is None:
         return rows
     outside = rows.where(f"NOT coalesce({remove.where}, false)")

@@ -34,6 +34,11 @@ def _state(cursor: Cursor | None) -> dict[str, StatePosition]:
     return {name: at for name, at in cursor.states.items() if at.role == QUARANTINE} if cursor else {}
 
 
+def _original(name: str, cursor: Cursor | None) -> dict[str, StatePosition]:
+    """The table that the quarantine table `name` must be a copy of. A table is never copied onto itself."""
+    return {other: at for other, at in _state(cursor).items() if other != name}
+
+
 def _copied(table: TableState | None) -> dict[str, StatePosition]:
     """The state table snapshot that the quarantine table copies, if nobody has changed the copy."""
     with suppress(CursorError):
@@ -61,9 +66,7 @@ def require_own(env: Environment, definition: Definition) -> None:
 def is_behind(env: Environment, work: PendingWork) -> bool:
     """Whether the copy is out of date, as after a crash or a rollback of the target. Needs no JVM."""
     name = work.definition.output.quarantine_table if work.definition.output else None
-    state = _state(work.cursor)
-    # A cursor may name the quarantine table itself, and then there is no copy to update.
-    if not name or not state or name in state or work.has_new_row_audits:
+    if not name or not (state := _original(name, work.cursor)) or work.has_new_row_audits:
         return False
     if _copied(env.lake.find(name)) == state:
         return False
@@ -96,8 +99,8 @@ def _update(
     table = env.lake.find(name)
     target = env.lake.load(definition.table)
     cursor = cursor_lookup.find_latest(target, definition.owners).cursor
-    state, copied = _state(cursor), _copied(table)
-    if cursor is None or not state or name in state or state == copied:
+    state, copied = _original(name, cursor), _copied(table)
+    if cursor is None or not state or state == copied:
         return
     require_own(env, definition)
     (source,) = (state_tables.at_position(env.lake, *each) for each in state.items())
