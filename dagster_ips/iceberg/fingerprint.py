@@ -75,7 +75,7 @@ class QueryFingerprint(Stored):
     config: str | None = None
     """Joined by colons: digests of the config, of the resources, and of secrets, variables and files."""
     settings: dict[str, str] | None = None
-    """Digests of the Spark settings that can change a value. If `None`, `code` may lack parts too."""
+    """Digests of the Spark settings that can change a value, and Spark's minor version."""
     schemas: dict[str, int] = Field(default_factory=dict)
     """By source and lookup, the id of the schema over which the query was read."""
     volatile_columns: list[str] = Field(default_factory=list)
@@ -114,13 +114,18 @@ class QueryFingerprint(Stored):
         """Whether the code's digest covers all that the function builds its query from."""
         return self.code.count(":") == 1
 
+    @property
+    def is_complete(self) -> bool:
+        """False if the fingerprint was migrated, or written by a reset before any batch read the query."""
+        return self.settings is not None
+
     def without_state(self) -> QueryFingerprint:
         cleared: dict[str, Any] = {"state_tables": [], "stages": [], "state_columns": []}
         return self.model_copy(update={**cleared, "skips_state": True})
 
     def has_code(self, code: str) -> bool:
         """Whether today's digest of the code agrees with every part that is recorded."""
-        if self.settings is not None:
+        if self.is_complete:
             return code == self.code
         return not self.code or f"{code}:".startswith(f"{self.code}:")
 

@@ -203,4 +203,6 @@ def _lacks_own_table(plan: Plan) -> bool:
 
 def _moves_events_to_own_table(plan: Plan) -> bool:
     """Whether the tables of a plan's stages have held the events that the strategy must remember."""
-    return _lacks_own_table(plan) and bool(plan.query and plan.query.state_tables and not plan.query.settings)
+    return _lacks_own_table(plan) and bool(
+        plan.query and plan.query.state_tables and not plan.query.is_complete
+    )

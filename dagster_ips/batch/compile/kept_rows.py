@@ -49,7 +49,7 @@ class KeptRows:
     def is_record_incomplete(self) -> bool:
         """Whether the cursor lacks parts of the function's fingerprint, and those that it has are today's."""
         plan = self.inputs.plan
-        return plan.query is not None and not plan.query.settings and not plan.has_new_code
+        return plan.query is not None and not plan.query.is_complete and not plan.has_new_code
 
     @property
     def may_differ(self) -> bool:
