@@ -39,7 +39,8 @@ class Placeholders:
             yield
         finally:
             for name in set(items(views.getTempViewNames())) - before:
-                leaves = items(views.getTempView(name).get().collectLeaves())
+                view = views.getTempView(name)  # Another thread may have dropped its own view meanwhile.
+                leaves = items(view.get().collectLeaves()) if view.isDefined() else []
                 if any(leaf.nodeName() == "LogicalRDD" and self.name_of(leaf.rdd()) for leaf in leaves):
                     views.dropTempView(name)
 
