@@ -19,7 +19,7 @@ from dagster_ips.landing import run as landing_run
 from dagster_ips.reasons import BrokenInvariant
 from dagster_ips.testing.plugin import ips_lake as ips_lake
 from tests.inbox import Inbox
-from tests.lake import Lake, start_spark
+from tests.lake import Lake, restore_settings, session_settings, start_spark
 from tests.quick_spark import start_quick_spark
 
 
@@ -80,19 +80,16 @@ def no_broken_invariant(request, monkeypatch):
     assert request.node.get_closest_marker("broken_invariant") or broken == []
 
 
-def _settings(spark):
-    """In one call to the JVM. Catalogs are left out, as they stay attached."""
-    entries = spark._jsparkSession.conf().getAll().mkString("\0").split("\0")
-    return dict(entry.split(" -> ", 1) for entry in entries if not entry.startswith("spark.sql.catalog."))
-
-
 @pytest.fixture(autouse=True)
-def settings_are_restored(request):
-    """A setting that is left changed would otherwise fail some later test, depending on their order."""
+def session_is_restored(request):
+    """A setting or a view that is left behind would otherwise fail whichever test meets it next."""
     if "spark" not in request.fixturenames:
         yield
         return
     spark = request.getfixturevalue("spark")
-    before = _settings(spark)
+    before = session_settings(spark)
     yield
-    assert _settings(spark) == before
+    spark._jsparkSession.sessionState().catalog().clearTempTables()
+    after = session_settings(spark)
+    restore_settings(spark, before)
+    assert after == before

@@ -10,21 +10,19 @@ from dbt.cli.main import dbtRunner
 from dagster_ips.dbt import load_dbt_models
 from dagster_ips.dbt.compiler import compile_project
 from dagster_ips.spark.session import active_session
+from tests.lake import restore_settings, session_settings
 
 
 @contextmanager
 def session_restored():
     """dbt-spark applies its profile to the session that it shares, and always switches ANSI mode off."""
     spark = active_session()
-    before = spark.conf.getAll if spark else {}
+    before = session_settings(spark) if spark else {}
     try:
         yield
     finally:
-        for key, value in spark.conf.getAll.items() if spark else ():
-            if key not in before:
-                spark.conf.unset(key)
-            elif value != before[key]:
-                spark.conf.set(key, before[key])
+        if spark:
+            restore_settings(spark, before)
 
 
 def compile_in_this_process(_folder, arguments, tables):

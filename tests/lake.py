@@ -57,6 +57,24 @@ def start_spark(catalog, **settings):
     return session
 
 
+def session_settings(spark):
+    """In one call to the JVM. Catalogs are left out, as they stay attached."""
+    entries = spark._jsparkSession.conf().getAll().mkString("\0").split("\0")
+    return dict(entry.split(" -> ", 1) for entry in entries if not entry.startswith("spark.sql.catalog."))
+
+
+def restore_settings(spark, before):
+    now = session_settings(spark)
+    for key in now.keys() - before.keys():
+        spark.conf.unset(key)
+    for key, value in before.items() - now.items():
+        spark.conf.set(key, value)
+
+
+def _private_icdc_tables():
+    return {f"icdc.{path.name}" for path in private_icdc.folder().glob("icdc/*")}
+
+
 def ordered(rows):
     return sorted((tuple(row) for row in rows), key=repr)
 
@@ -83,6 +101,7 @@ class Lake:
         self.access = CatalogAccess(catalog.name, catalog.load)
         self.access.catalog.create_namespace_if_not_exists(namespace)
         self.elsewhere = {}
+        self._left_by_other_tests = _private_icdc_tables()  # The whole process shares their folder.
         self.tune()
         self.instance = instance or dg.DagsterInstance.ephemeral()
 
@@ -157,7 +176,7 @@ class Lake:
         return ordered(self.sql(statement).collect())
 
     def icdc_tables(self):
-        private = [f"icdc.{path.name}" for path in private_icdc.folder().glob("icdc/*")]
+        private = _private_icdc_tables() - self._left_by_other_tests
         return [*self.access.tables(self.manager.icdc_namespace), *private]
 
     def data_files(self, table, where="true"):

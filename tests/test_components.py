@@ -127,7 +127,6 @@ def test_assets_share_view_names_and_follow_added_and_removed_rows(lake):
     assert lake.rows("latest") == [("ann", 1), ("bob", 4)]
     assert lake.query("SELECT id, kind FROM @log WHERE NOT is_full") == [(3, "-"), (4, "+")]
     assert ordered(lake.spark.table("plays").collect()) == [(0,)]
-    lake.spark.catalog.dropTempView("plays")
 
 
 @pytest.mark.parametrize(
