@@ -203,8 +203,6 @@ class Definition:
             return (
                 "quarantine_table is the asset's target, or a table that the asset reads. Name another table."
             )
-        if self.sources.keys() & self.lookups.keys():
-            return "a source and a lookup have the same name. Rename one."
         if len(set(audits)) < len(audits):
             return "two audits have the same name. Rename one."
         return None

@@ -73,7 +73,7 @@ def has_many_manifests(manifests: Manifests) -> bool:
         m.partition_spec_id == table.spec_id and m.manifest_length < _SMALL_MANIFEST_BYTES
         for m in manifests.of(table.head, DATA).values()
     )
-    is_allowed = table.properties.get("commit.manifest-merge.enabled", "true").lower() == "true"
+    is_allowed = table.is_enabled("commit.manifest-merge.enabled", default=True)
     return is_allowed and sum(small) > max(
         _MAX_SMALL_MANIFESTS, table.int_property("commit.manifest.min-count-to-merge", 0)
     )

@@ -37,7 +37,7 @@ def invalid_setting(table: TableState) -> str | None:
 
 
 def may_delete_files(table: TableState) -> bool:
-    return table.properties.get("gc.enabled", "true").lower() == "true"
+    return table.is_enabled("gc.enabled", default=True)
 
 
 def _oldest_ms(table: TableState, snapshots: Iterable[int | None], at_most: int) -> int:

@@ -114,9 +114,9 @@ class TableState:
                 "relies on the storage's encryption as the source."
             )
 
-    def is_enabled(self, key: str) -> bool:
-        """Whether a boolean property is set. As in Java, only `true` counts."""
-        return self.properties.get(key, "").lower() == "true"
+    def is_enabled(self, key: str, *, default: bool = False) -> bool:
+        """The value of a boolean property. As in Java, any text other than `true` is false."""
+        return self.properties.get(key, str(default)).lower() == "true"
 
     def int_property(self, key: str, default: int) -> int:
         try:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pyspark.errors import AnalysisException
 from pyspark.sql import DataFrame, SparkSession
 
+from dagster_ips.jvm import java_errors
 from dagster_ips.landing.epochs import NO_EPOCH
 
 
@@ -27,7 +28,7 @@ def read_checkpoint(spark: SparkSession, location: str) -> Checkpoint:
     try:
         files = _read(spark, location, "{metadata,offsets,commits}").inputFiles()
     except AnalysisException as error:
-        if "PATH_NOT_FOUND" not in str(error):
+        if not java_errors.has_condition(error, "PATH_NOT_FOUND"):
             raise
         return Checkpoint()
     logs = {(m[1], int(m[2])) for file in files if (m := re.search(r"/(offsets|commits)/(\d+)$", file))}
