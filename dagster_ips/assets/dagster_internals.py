@@ -141,7 +141,7 @@ def given_run_config(context: dg.AssetExecutionContext) -> Mapping[str, Any]:
 
 
 def allow_missing_results(context: dg.AssetExecutionContext) -> None:
-    """Undo Pipes' demand for a result of every check. An audit of a table that has no row yet has none."""
+    """Stop Pipes from requiring a result for every check: an audit of an empty table gives none."""
     context.get_step_execution_context()._requires_typed_event_stream = False
 
 
@@ -209,7 +209,7 @@ def partition_key_at(partitions_def: dg.TimeWindowPartitionsDefinition, timestam
 
 
 def input_keys(asset: dg.AssetsDefinition, names: Iterable[str]) -> set[dg.AssetKey]:
-    """The assets behind these inputs. The public `dependency_keys` includes those that are only `deps`."""
+    """The assets that these inputs load. The public `dependency_keys` also lists assets in `deps`."""
     return {asset.keys_by_input_name[name] for name in names}
 
 

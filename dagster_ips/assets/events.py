@@ -160,7 +160,7 @@ class Reporter:
         return [key for key in keys if key in behind]
 
     def _provenance(self) -> dict[str, str]:
-        """The tags with which Dagster tracks staleness by data version. Without them it compares times.
+        """The tags with which Dagster tracks staleness by data version, and not by materialization time.
 
         A partition gets no tags if an upstream asset is unpartitioned. Otherwise each commit to that asset
         would mark the partition as stale.

@@ -135,7 +135,7 @@ def find_incremental(spec: dg.AssetSpec) -> Incremental | None:
 def incremental_assets(
     assets: Iterable[dg.AssetsDefinition],
 ) -> dict[dg.AssetKey, tuple[dg.AssetsDefinition, Incremental]]:
-    """The incremental assets among these, by key and in its order."""
+    """The incremental assets among these assets, by asset key and sorted by key."""
     pairs = {spec.key: (a, found) for a in assets for spec in specs(a) if (found := find_incremental(spec))}
     return dict(sorted(pairs.items(), key=lambda item: item[0].to_user_string()))
 

@@ -55,7 +55,10 @@ def run_step(
 def _check_results(
     context: dg.AssetExecutionContext, key: dg.AssetKey, definition: Definition, report: AuditReport
 ) -> Iterator[dg.AssetCheckResult]:
-    """These come after the Output, or Dagster would attach them to the previous materialization."""
+    """The audits' results as Dagster's check results.
+
+    Yield them after the Output, or Dagster attaches them to the previous materialization.
+    """
     wanted, instance = {check.name for check in context.selected_asset_check_keys}, context.instance
     results = {result.audit.name: result for result in report.results}
     audits = definition.output.audits if definition.output else ()

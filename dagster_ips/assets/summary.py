@@ -47,7 +47,7 @@ def of_partition(
 
 
 def is_idle(outcome: Outcome) -> bool:
-    """Whether the batch at most moved the cursor, as it does past a compaction."""
+    """Whether the batch changed nothing but the cursor, as after a compaction of a source."""
     has_run = outcome.cost or outcome.explanation or outcome.plan.definition.output is None
     return outcome.plan.mode is Mode.NOOP or not has_run
 
@@ -78,7 +78,7 @@ def with_last_batch(idle: Mapping[str, Any], last: dg.EventLogRecord) -> dict[st
 
 
 def _is_markdown(value: object) -> bool:
-    """The keys of a source named `plan` start like those of the plan's pages, but are not Markdown."""
+    """Tells the plan's metadata entries from those of a source named `plan`, which share a prefix."""
     return isinstance(value, dg.MarkdownMetadataValue)
 
 

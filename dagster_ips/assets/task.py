@@ -56,18 +56,18 @@ class SourceConfig:
 @dataclass(frozen=True)
 class Task:
     configs: Mapping[str, SourceConfig]
-    """By source."""
+    """The run config of each source, by the source's name."""
     tags: Mapping[str, str]
     partition_keys: Sequence[str] = ()
     """The partitions to backfill."""
     only_audits: Sequence[str] | None = None
-    """If the run selects checks and not the asset, their names."""
+    """The names of the audits to run, if the run selects only checks and not the asset."""
 
     @classmethod
     def of(
         cls, context: dg.AssetExecutionContext, spec: dg.AssetSpec, configs: Mapping[str, SourceConfig]
     ) -> Task:
-        """The task of any asset that the context's run materializes."""
+        """The task for one asset of the context's run, which need not be the asset of this step."""
         task = cls(configs, dict(context.run.tags))
         has_keys = context.has_partition_key or context.has_partition_key_range
         if spec.partitions_def and has_keys and task.is_manual:
@@ -106,7 +106,7 @@ class BatchReport:
     metadata: Mapping[str, Any]
     changed_values: PartitionValues | None
     is_idle: bool
-    """Whether the batch at most moved the cursor."""
+    """Whether the batch changed nothing, or only the cursor."""
     is_last: bool
     is_logged: bool = False
     """Whether Dagster has the batch's materializations already."""

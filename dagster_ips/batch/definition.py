@@ -139,7 +139,7 @@ class Definition:
     When it changes, the next batch compares the query with the stored one.
     """
     config_digest: str | None = None
-    """The same for the function's config and resources. It is known only in a run."""
+    """A digest of the function's config and resources. It is known only in a run."""
     spark_settings: Mapping[str, str] = field(default_factory=dict)
     """The session's settings under which the function and the audits run, as a dbt profile gives them."""
     may_discard_history: bool = False
@@ -239,7 +239,11 @@ class Definition:
         return self.starts_late or self.ignores_deletes
 
     def range_columns(self, name: str, fields: Fields) -> list[str]:
-        """A source's columns to report ranges for: those asked for, and the one behind the strategy's."""
+        """The columns of a source to report ranges for.
+
+        These are the source's `range_columns`, and the column from which the strategy's range column is
+        computed.
+        """
         source, needed = self.sources[name], self.strategy.range_column
         names = list(source.range_columns)
         if needed:

@@ -90,7 +90,7 @@ def _misread_escape(typed: str, value: str) -> str | None:
 
 
 def _with_line_breaks(typed: str, style: str | None) -> str:
-    """The scalar's value, if YAML did not fold its lines."""
+    """The value that the scalar would have if YAML kept its line breaks."""
     if style == ">":
         return typed.partition("\n")[2]
     if style is None:

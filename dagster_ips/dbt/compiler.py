@@ -120,7 +120,10 @@ def _parsed_with_clock(manifest: Any) -> Iterator[str]:
 def _describe_unbuilt(
     adapter: Any, manifest: Any, warehouse: Warehouse, tables: Sequence[str]
 ) -> Iterator[tuple[str, Columns | str]]:
-    """Only the columns are kept, so this SQL may hold the time or a query's result."""
+    """For each of these tables that dbt has yet to build, its columns or why they are unknown.
+
+    The compiled SQL is discarded, so here it may hold the current time or a query's result.
+    """
     wanted = {table: node for table in tables if (node := warehouse.unbuilt_node(table))}
     needed, waiting = set(), [node.unique_id for node in wanted.values()]
     while waiting:

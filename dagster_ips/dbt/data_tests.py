@@ -31,7 +31,10 @@ class DataTest:
     """The check's name."""
 
     def audits(self, table: str, query: Query) -> list[Audit]:
-        """For a test that reads only `table`. One that warns and fails at different thresholds gives two."""
+        """The audits for a test that reads only `table`.
+
+        A test with different thresholds for a warning and an error gives two audits.
+        """
         (view,) = query.relations
         is_row_by_row = not _ROW_BY_ROW.isdisjoint(self.node["depends_on"]["macros"])
 
@@ -57,7 +60,7 @@ class DataTest:
         settings: Mapping[str, str],
         io_manager_key: str,
     ) -> dg.AssetChecksDefinition:
-        """For a test of several tables, which are published one by one."""
+        """An asset check for a test that reads several tables. An audit sees only one staged table."""
 
         def evaluate(context: dg.AssetCheckExecutionContext) -> dg.AssetCheckResult:
             manager = getattr(context.resources, io_manager_key)
@@ -81,7 +84,7 @@ class DataTest:
     def check_in_dbt(
         self, key: dg.AssetKey, deps: Sequence[dg.AssetKey], project: CompiledProject
     ) -> dg.AssetChecksDefinition:
-        """For a test whose SQL must be compiled for each run."""
+        """An asset check that runs `dbt test`, for a test whose SQL must be compiled for each run."""
 
         def evaluate(context: dg.AssetCheckExecutionContext) -> dg.AssetCheckResult:
             name = re.sub(r"\W", "?", self.node["name"])  # A selection gives spaces and commas a meaning.

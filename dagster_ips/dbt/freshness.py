@@ -10,7 +10,10 @@ _MAX_AGE_HOURS = 25
 
 
 def freshness_check(key: dg.AssetKey, tables: Sequence[str], io_manager_key: str) -> dg.AssetChecksDefinition:
-    """The asset follows these tables, so it looks up to date however old they are."""
+    """A check that dbt has built these tables lately.
+
+    The asset shows as up to date once it has read the tables, however old they are.
+    """
 
     @dg.asset_check(
         asset=key,

@@ -23,7 +23,7 @@ _REMEDY = "Give the dbt project in place of its manifest"
 
 
 def read_manifest(given: Path | Mapping[str, Any]) -> Compilation:
-    """Any SQL that may depend on when or where it was compiled counts as a problem."""
+    """Read a compiled manifest. SQL that may depend on when or where it was compiled is a problem."""
     try:
         manifest = json.loads(given.read_bytes()) if isinstance(given, Path) else given
         adapter, nodes = manifest["metadata"]["adapter_type"], manifest["nodes"].values()

@@ -54,7 +54,7 @@ def require_supported(node: Node, manifest: Mapping[str, Any]) -> None:
 
 
 def keeps_history(node: Node) -> bool:
-    """Whether `meta` has the table keep rows that its sources have lost."""
+    """Whether an option in `meta` makes the table keep rows that its sources have lost."""
     given = _meta(node).get(META_KEY)
     if not isinstance(given, Mapping):
         return False

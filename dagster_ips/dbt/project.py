@@ -140,7 +140,7 @@ class CompiledProject:
         return {name: file for name, file in named.items() if file.is_file()}
 
     def _digest(self, paths: Iterable[str], variables: Iterable[str]) -> str:
-        """Covers the project's files, the environment variables that they use, and the compiler."""
+        """A digest of the project's files, the environment variables that they use, and the compiler."""
         found = hashlib.sha256(json.dumps([*map(metadata.version, ("dbt-core", "dbt-spark"))]).encode())
         used = {*variables, *filter(_CHOOSES_TARGET.fullmatch, os.environ)}
         for name, file in self._files(paths).items():
@@ -154,7 +154,7 @@ class CompiledProject:
 
 
 def _write(path: Path, content: object) -> None:
-    """Other processes may be reading the file."""
+    """Write a JSON file atomically, because other processes may be reading it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_suffix(f".{os.getpid()}")
     draft.write_text(json.dumps(content), encoding="utf-8")

@@ -57,7 +57,7 @@ class Origin(NamedTuple):
     """A snapshot that a target reflects: of one of its sources, or of a table further upstream."""
 
     table: str
-    """With its catalog's name in front."""
+    """The table's name, as `catalog.namespace.table`."""
     uuid: str
     branch: str
     snapshot: int | None
@@ -114,7 +114,7 @@ class Clock(Stored):
     next_change: int | None = None
     """When an expression such as `current_date()` next changes. `None` if the query has none."""
     is_continuous: bool = False
-    """The query also has one that changes continuously, such as `now()`, which `next_change` ignores."""
+    """The query also uses a value such as `now()`, which changes continuously. `next_change` ignores it."""
 
 
 Periods = tuple[tuple[int | str | None, int | str | None], ...]
@@ -139,18 +139,22 @@ class Cursor(Stored):
     version: int = VERSION
     target_uuid: str
     base: int | None
-    """The target's head before the batch. A snapshot between `base` and the cursor's is half a batch."""
+    """The target's head before the batch.
+
+    A batch may commit two snapshots, one that removes rows and one that adds rows and holds the cursor. The
+    first of those lies between `base` and the cursor's snapshot, and is called half a batch.
+    """
     sources: dict[str, Position]
     definition: Fingerprint
     origins: tuple[Origin, ...] | None = None
-    """A downstream asset compares these, to combine only versions that agree."""
+    """The upstream snapshots that the rows come from. A downstream asset combines only inputs that agree."""
     lookups: dict[str, LookupPosition] = Field(default_factory=dict)
     query: QueryFingerprint | None = None
     """`None` where the library writes no rows: for a consumer, and under `ExternalWrite`."""
     states: dict[str, StatePosition] = Field(default_factory=dict)
     """By the state table's name."""
     clock: Clock | None = None
-    """`None` if neither the query nor `frozen` needs one."""
+    """When the batch read the clock. `None` if neither the query nor `frozen` uses the clock."""
     frozen: Frozen | None = None
     row_audits: str | None = None
     """A digest of the audits that have taken rows out of the target."""
@@ -162,7 +166,7 @@ class Cursor(Stored):
     keeps_history: bool | None = None
     """Whether a partial target does hold rows that its sources have lost.
 
-    If `None`, their history decides.
+    If `None`, this is worked out from the sources' snapshots.
     """
     last_rewrite: str | None = None
     """Changes with each batch that computed old rows again, as after an edit or in a backfill."""

@@ -81,7 +81,10 @@ class QueryFingerprint(Stored):
     volatile_columns: list[str] = Field(default_factory=list)
     """The output's columns that differ between calls or runs."""
     literals: dict[str, str] | None = None
-    """Under a declared strategy, digests of the other literal columns. `plan` leaves all literal ones out."""
+    """Under a declared strategy, a digest of each literal column that is not volatile.
+
+    `plan` then leaves out all literal columns.
+    """
     is_accepted: bool = False
     """A reset has accepted the stored rows for whatever query this code gives in the next batch."""
     may_use_clock: bool = False
@@ -90,7 +93,7 @@ class QueryFingerprint(Stored):
     shape: str | None = None
     """The digest of the derived plan's operators and columns, without the text of any expression."""
     state_tables: list[str] = Field(default_factory=list)
-    """In the order of their stages."""
+    """The names of the plan's state tables, in the order of their stages."""
     stages: list[str] = Field(default_factory=list)
     """For each state table, the digest of its part of the query."""
     state_columns: list[list[str]] = Field(default_factory=list)
@@ -130,7 +133,10 @@ class QueryFingerprint(Stored):
         return not self.code or f"{code}:".startswith(f"{self.code}:")
 
     def has_other_config(self, config: str | None) -> bool:
-        """Whether a part differs that both have. Only a run knows the config."""
+        """Whether a part of the config's digest differs from the recorded part.
+
+        A part that either side lacks is ignored. Outside a run, `config` is `None`.
+        """
         if self.config is None or config is None:
             return False
         return any(old != new for old, new in zip(self.config.split(":"), config.split(":"), strict=False))

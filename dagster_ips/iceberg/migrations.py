@@ -94,9 +94,10 @@ def _declared_query(verdict: Fields | None, derived: Fields | None) -> Fields:
 
 
 def _with_unknown_clock(fields: Fields) -> Fields:
-    """Release 0.2.0 recorded no clock, and rebuilt a query that follows the clock in every batch.
+    """Set `may_use_clock` if release 0.2.0 rebuilt the target in every batch.
 
-    A reset stores such a fingerprint again in version 3. It is the only kind with no `settings`.
+    That release recorded no clock, and a query that follows the clock was one reason for such rebuilds. A
+    reset may have stored the fingerprint again in version 3, where the lack of `settings` identifies it.
     """
     query = fields.get("query") or {}
     was_rebuilt = query.get("engine") and query.get("settings") is None and query.get("shape") is None

@@ -29,7 +29,7 @@ def runtime() -> str:
 
 
 def _source_files(folder: Any) -> Iterator[bytes]:
-    """The folder may be in a zip file, as with `--py-files`."""
+    """The contents of the library's source files. The folder may be in a zip file, as with `--py-files`."""
     for entry in sorted(folder.iterdir(), key=lambda entry: entry.name):
         if entry.is_dir():
             yield from _source_files(entry)

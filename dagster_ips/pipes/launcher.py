@@ -92,7 +92,10 @@ class PipesDriver:
             raise work.error
 
     def _launch(self, context: dg.AssetExecutionContext, env: Environment, works: Sequence[StepWork]) -> None:
-        """A follower that the driver did not finish is left to its own step, which launches again."""
+        """Launch one driver for this step's work, and for that of the later steps in `works`.
+
+        If the driver does not finish a later step's work, that step launches a driver of its own.
+        """
         first, table = works[0], works[0].definition.table
         stages = {first.definition.owner: first.stage(context, env)}
         for work in works[1:]:

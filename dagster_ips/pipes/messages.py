@@ -63,7 +63,7 @@ class Failure:
     stack: str = ""
     is_from_library: bool = True
     dagster_arguments: Mapping[str, Any] | None = None
-    """For the two errors that control Dagster's retries."""
+    """The arguments of Dagster's `Failure` or `RetryRequested`, which control retries."""
 
     @classmethod
     def of(cls, error: Exception, mask: Callable[[str], str]) -> Failure:

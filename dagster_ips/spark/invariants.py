@@ -82,7 +82,7 @@ class ChangedKeys:
 
 
 def _union(parts: Iterable[tuple[DataFrame, int]]) -> DataFrame:
-    """By position: the two sides of a join may have other names for the fields of a struct key."""
+    """Union by position, as the two sides of a join may name the fields of a struct key differently."""
     return reduce(DataFrame.union, (keys.selectExpr("*", f"{flags:d} AS {_FLAGS}") for keys, flags in parts))
 
 

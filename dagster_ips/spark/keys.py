@@ -69,10 +69,7 @@ class KeySet:
 
     @property
     def _are_literals(self) -> bool:
-        """Whether each group is one key of integers or times.
-
-        Strings are out, as they may be Iceberg UUIDs.
-        """
+        """Whether each group is one key of integers or times. Strings never count, as they may be UUIDs."""
         return set(self.types) <= INTEGERS and all(
             (values.has_nulls and not values.intervals)
             or (

@@ -68,7 +68,7 @@ def is_local(rows: DataFrame) -> bool:
 
 
 def in_one_task_if_local(rows: DataFrame) -> DataFrame:
-    """Spark needs no shuffle to group a single partition."""
+    """Put local rows in one partition, which Spark can group with no shuffle."""
     return rows.coalesce(1) if is_local(rows) else rows
 
 

@@ -41,7 +41,7 @@ class _Failure:
     time: float
     attempt: int
     batch: str | None
-    """`None` if the asset ran only because an upstream asset was in the same run."""
+    """`None` if the asset had no pending batch, and ran only to follow an upstream asset in its run."""
 
 
 @dataclass(frozen=True)

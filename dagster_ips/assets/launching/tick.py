@@ -50,7 +50,7 @@ class Tick:
     backoff: Backoff
     one_run_per_asset: bool
     has_remote_driver: bool
-    """If so, starting a cluster for each slow asset would cost more than waiting for it."""
+    """With a remote driver, slow assets share a run too, because each run would start a cluster."""
     code_digests: dict[dg.AssetKey, str]
     """Cached across ticks, because code changes only when its location is reloaded."""
     groups: Groups = field(default_factory=Groups)

@@ -29,9 +29,9 @@ R = TypeVar("R")
 CODE_DIGEST = "dagster_ips_code_digest"
 """On a function that the library builds from SQL, the attribute that holds the digest of the SQL."""
 SPARK_SETTINGS = "dagster_ips_spark_settings"
-"""On such a function, the attribute that may hold its `Definition.spark_settings`."""
+"""The attribute of a function built from SQL that may hold its `Definition.spark_settings`."""
 UNBUILT_COLUMNS = "dagster_ips_unbuilt_columns"
-"""The attribute that may hold a function from a missing source table to its columns, as DDL or `None`."""
+"""The attribute that may hold a callback, which gives a missing source table's columns as DDL, or `None`."""
 STAGED = "staged"
 _READS = ("SELECT", "WITH", "FROM", "TABLE", "VALUES", "(")
 _WRITES = ("INSERT", "MERGE", "UPDATE", "DELETE", "WITH")

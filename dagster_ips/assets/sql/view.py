@@ -63,7 +63,7 @@ class View:
 
     @property
     def key(self) -> NoReturn:
-        """Raises, as only `Source(view)` asks a view for its asset key."""
+        """Always raises. A view has no asset key, and only the mistake `Source(view)` asks for one."""
         raise DefinitionError(
             f"{self.name}: a view is not a table, so it takes no options. Give the view itself as the "
             "source, and put Source(...) around the tables that the view reads."

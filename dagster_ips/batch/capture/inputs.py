@@ -56,7 +56,7 @@ class Inputs:
         ]
 
     def at_cursor(self) -> Inputs:
-        """The sources and lookups as the stored rows reflect them, with no change pending."""
+        """The sources and lookups at the cursor's snapshots, from which the stored rows were computed."""
         spans = (replace(s, to_snapshot=s.from_snapshot, goal=s.from_snapshot) for s in self.plan.sources)
         past = Inputs(self.reader, replace(self.plan, sources=tuple(spans)))
         recorded = self.plan.cursor.lookups if self.plan.cursor else {}

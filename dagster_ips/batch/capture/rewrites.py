@@ -70,7 +70,7 @@ def _is_rewritten(source: SourceInput) -> bool:
 
 
 def last_rewrite_at(table: TableState, snapshot: int | None) -> str | None:
-    """What identifies the last rewrite of an upstream asset's table, as of this snapshot."""
+    """The `last_rewrite` in the cursor that an upstream asset had published by this snapshot."""
     upstream = cursor_lookup.upstream_cursor(table, snapshot)
     return upstream.last_rewrite if upstream else None
 

@@ -31,7 +31,7 @@ class Compiled:
     states: Mapping[str, TableState]
     """The cursor's state tables by name, each at its recorded snapshot. Empty in a full refresh."""
     unproved_change: FunctionChange | None
-    """A change to the function of which only the stored rows can tell whether it alters them."""
+    """A change to the function that may or may not alter its result. The stored rows must be compared."""
     rebuilds_state: bool = False
     """Whether an incremental batch must compute the state tables from the whole sources."""
     freeze: Freeze | None = None
@@ -117,7 +117,7 @@ def _require_rebuildable(plan: Plan, kept: KeptRows) -> None:
 
 
 def _change_to_stored_rows(inputs: Inputs, derivation: Derivation, kept: KeptRows) -> FunctionChange | None:
-    """The change to the function, unless it applies to later batches only. That is logged."""
+    """The change to the function, or `None` if it applies only to later batches, which is logged."""
     change, definition, log = derivation.change, inputs.plan.definition, inputs.env.log
     if change is None:
         return None
@@ -202,7 +202,10 @@ def _lacks_own_table(plan: Plan) -> bool:
 
 
 def _moves_events_to_own_table(plan: Plan) -> bool:
-    """Whether the tables of a plan's stages have held the events that the strategy must remember."""
+    """Whether a migrated cursor has a change feed's past events in the state tables of the plan's stages.
+
+    The batch then computes the strategy's own state table for those events.
+    """
     return _lacks_own_table(plan) and bool(
         plan.query and plan.query.state_tables and not plan.query.is_complete
     )

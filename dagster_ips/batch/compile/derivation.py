@@ -32,7 +32,7 @@ class Derivation:
     """How the target is maintained: by a derived plan, by its trusted strategy, or by full refreshes."""
 
     fingerprint: QueryFingerprint
-    """For the next cursor."""
+    """The query's fingerprint, to store in the next cursor."""
     plan: DerivedPlan | None = None
     failure: NotIncremental | None = None
     """Why there is no plan."""
@@ -201,7 +201,7 @@ def _without_plan(queries: QueryReader, now: QueryFingerprint, failure: NotIncre
 
 
 def _declaration_follows_schema(queries: QueryReader, recorded: QueryFingerprint) -> bool:
-    """Whether a declared asset's query has a new digest only for new schemas."""
+    """Whether, under a declared strategy, the query's digest changed only because a schema changed."""
     return queries.is_declared and queries.digest(queries.as_recorded(recorded.schemas)) == recorded.plan
 
 
@@ -331,7 +331,7 @@ def _have_same_roles(recorded: QueryFingerprint, now: QueryFingerprint) -> bool:
 
 
 def _has_columns(queries: QueryReader, name: str, stage: Stage) -> bool:
-    """True also for a table that is lost, which the batch then reports."""
+    """Whether the state table has the stage's columns. True for a lost table, which is reported later."""
     table = queries.reader.env.lake.find(name)
     wanted = T.StructType([T.StructField(f"c{i}", column.type) for i, column in enumerate(stage.root.output)])
     return (

@@ -18,13 +18,13 @@ class FunctionChange:
 
     text: str
     is_certain: bool = False
-    """If not, the digests cannot tell whether any result differs, and only the stored rows can."""
+    """The query is known to differ. If false, only comparing the stored rows can tell."""
     is_momentary: bool = False
     """The function is the same, and its query depends on the moment, as on the time or the target's rows."""
 
 
 def fingerprint(queries: QueryReader) -> QueryFingerprint:
-    """Today's function and query."""
+    """The fingerprint of today's function and query."""
     query, literals = queries.now, None
     if queries.is_declared:
         volatile = queries.volatile_columns()
@@ -53,9 +53,10 @@ def find_change(
     now: QueryFingerprint,
     follows_schema: Callable[[], bool],
 ) -> FunctionChange | None:
-    """`None` only where the digests show that the function is the same, or a reset has accepted it.
+    """How the function differs from the recorded one.
 
-    `follows_schema` tells whether the plan has a new digest for a table's new schema alone.
+    Returns `None` only if the digests show that the function is the same, or a reset has accepted it.
+    `follows_schema` tells whether the plan's digest changed only because a table's schema changed.
     """
     if recorded.is_accepted and recorded.has_code(now.code):
         return None

@@ -16,7 +16,10 @@ DEPENDS_ON_MOMENT = "the query depends on the moment at which it runs"
 
 @dataclass(frozen=True)
 class KeptRows:
-    """A rebuild would erase such rows, so a difference from the function's result must not cause one."""
+    """Finds reasons why the target may hold rows that the function would not give, such as an outside write.
+
+    A rebuild would erase those rows, so finding a difference must not start a rebuild.
+    """
 
     inputs: Inputs
     queries: QueryReader
@@ -47,13 +50,13 @@ class KeptRows:
 
     @property
     def is_record_incomplete(self) -> bool:
-        """Whether the cursor lacks parts of the function's fingerprint, and those that it has are today's."""
+        """Whether the cursor's fingerprint is incomplete, and its recorded parts match today's function."""
         plan = self.inputs.plan
         return plan.query is not None and not plan.query.is_complete and not plan.has_new_code
 
     @property
     def may_differ(self) -> bool:
-        """Whether there is a known cause, or one that an incomplete cursor would not show."""
+        """Whether rows may differ on purpose, by a known cause or one that an incomplete cursor hides."""
         cursor, definition = self.inputs.plan.cursor, self.inputs.plan.definition
         return bool(
             self.known_cause

@@ -1,4 +1,4 @@
-"""Find what a backfill or a state table cannot do once a lookup has changed."""
+"""Find when a changed lookup rules out a backfill, or makes a state table stale."""
 
 from __future__ import annotations
 
@@ -58,7 +58,10 @@ def _comes_from_sources(inputs: Inputs, query: ParsedQuery | NotIncremental, val
 
 
 def _is_computable(source: BatchSource, value: str) -> bool:
-    """Where the query cannot be read, a mapping or a source column of the same name is trusted."""
+    """Whether the value can be computed from the source's columns, directly or by `Source(columns=)`.
+
+    This stands in for lineage where the query cannot be read.
+    """
     try:
         type_of(source.new, expression_for(source, bare_name(value) or "") or value)
     except Exception as error:

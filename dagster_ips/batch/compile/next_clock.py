@@ -15,7 +15,7 @@ _TIME = r"\b(?:current_timestamp|now|localtimestamp)\((?:Some\([^()]*\))?\)"
 
 
 def clock_of(query: ParsedQuery) -> Clock | None:
-    """`None` if the query uses the clock for load times at most."""
+    """When the query's result next changes. `None` if the clock is unused, or only gives load times."""
     if (instant := query.instant) is None:
         return None
     values = instant.values_in(instant.catalyst.seq([query.root.java]))

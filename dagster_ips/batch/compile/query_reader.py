@@ -126,7 +126,7 @@ class QueryReader:
         return call
 
     def next_clock(self) -> Clock | None:
-        """For the next cursor. Call it once the batch is computed."""
+        """The clock to store in the next cursor. Call this after the batch is computed."""
         if isinstance(self.now, ParsedQuery):
             return clock_of(self.now)
         recorded = self.cursor.clock if self.cursor and self._query_clock else None
@@ -176,7 +176,7 @@ class QueryReader:
 
     @cached_property
     def old_schemas(self) -> dict[str, dict[str, Any]]:
-        """For each source whose schema has changed, the one at the cursor."""
+        """The schema at the cursor, for each source whose schema has changed since."""
         positions = self.cursor.sources if self.cursor else {}
         return {
             name: seen

@@ -46,7 +46,7 @@ class Computed:
     target_change: TargetChange | None = None
     """`None` if the function did not need to be called."""
     state_edits: Sequence[StateEdit] | None = None
-    """One for each state table of the next cursor, or `None` if the cursor's stay as they are."""
+    """An edit for each state table of the next cursor, or `None` if the state tables are unchanged."""
     audits: tuple[AuditResult, ...] = ()
     """The results of the audits that took rows out of `edit`."""
     warnings: Sequence[str] = ()
@@ -54,7 +54,7 @@ class Computed:
     remark: str | None = None
     """Why the batch did more than apply a change, if it did."""
     meter: Meter | None = None
-    """Running since the computation began. `None` if the batch needs no Spark."""
+    """Measures the batch's cost from the start of the computation. `None` if the batch needs no Spark."""
     clock: Clock | None = None
     frozen: Frozen | None = None
     late_rows: int = 0

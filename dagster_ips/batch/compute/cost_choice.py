@@ -119,9 +119,10 @@ class CostChoice:
 
     @cached_property
     def _is_small(self) -> bool:
-        """Whether a refresh takes hardly more than its jobs, of which an incremental batch has more.
+        """Whether a full refresh costs little more than the fixed overhead of its Spark jobs.
 
-        Such a refresh is too quick to time: the JVM's warm-up, or other work on the machine, would decide.
+        An incremental batch runs more jobs, so it cannot be cheaper. Such a refresh is also too quick to
+        time: the JVM's warm-up, or other work on the machine, would dominate.
         """
         target, estimate = self.inputs.plan.target, self.estimate
         stored_rows = target.total(target.head, "total-records") if target else 0

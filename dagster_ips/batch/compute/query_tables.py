@@ -134,7 +134,10 @@ class SourceTable:
         return net
 
     def _count_removed(self, rows: int) -> None:
-        """A small table's rows may reach many more of the result. A join counts those where it must."""
+        """Add removed source rows to the cost estimate, as a share of all source rows.
+
+        A row of a small table may affect a much larger share of the result. A join adds that where needed.
+        """
         if rows > self._removed:  # A self-join reads the change again.
             self.estimate.replace((rows - self._removed) / max(self.estimate.source_rows, 1))
             self._removed = rows

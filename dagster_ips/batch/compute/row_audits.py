@@ -26,7 +26,7 @@ from dagster_ips.spark.target import Target
 from dagster_ips.spark.types import spark_schema
 
 ROLES = (state_tables.QUARANTINE, "drop")
-"""The values of `on_failure`. Each has a state table. A row that fails audits of both is quarantined."""
+"""The values of `on_failure`, each with a state table. A row that fails both kinds is quarantined."""
 AUDIT, BATCH_ID = QUARANTINE_COLUMNS
 _FAILED = "_ips_failed"
 
@@ -56,7 +56,10 @@ class RowAudits:
     """The cursor's tables of rejected rows, by role."""
 
     def split(self, edit: Edit, columns: T.StructType | None) -> Split:
-        """`columns` is the target's schema, or `None` if the edit is empty and the audits are unchanged."""
+        """Divide the edit between the target and the tables of rejected rows.
+
+        `columns` is the target's schema, or `None` if the edit is empty and the audits are unchanged.
+        """
         if columns is None:
             unchanged = (
                 StateEdit(t.name, spark_schema(t.schema), Edit(), t, r) for r, t in self.tables.items()

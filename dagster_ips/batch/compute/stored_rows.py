@@ -73,7 +73,7 @@ class StoredRows:
         raise NeedsFallback(Cause.DEFINITION_CHANGED, text)
 
     def _vouches_for_lookups(self) -> bool:
-        """If the cursor records no lookup, only the stored rows can show that none has changed."""
+        """If the cursor records no lookup and the stored rows equal the result, mark all as unchanged."""
         positions, cursor = self.inputs.lookup_positions, self.inputs.plan.cursor
         if not positions or (cursor and cursor.lookups) or self.differ:
             return False

@@ -180,7 +180,7 @@ def _within_limits(sources: Sequence[_Source], stop: Choice) -> Choice:
 def _peers_out_of_step(sources: Sequence[_Source], peers: Callable[[], Sequence[Origins]]) -> list[Origins]:
     """The peers that reflect neither this batch's start snapshots nor its end snapshots.
 
-    A run that the sensor launched has no such peer, as all its assets get the same end snapshots.
+    A run that the sensor launched has no such peer, because all its assets get the same end snapshots.
     """
     steps = (history.between(s.span.table, s.span.from_snapshot, s.span.goal) for s in sources)
     if sum(2 if each is None else len(each) for each in steps) < 2:

@@ -37,7 +37,7 @@ class PendingWork:
 
     @property
     def is_clock_unknown(self) -> bool:
-        """Whether a batch must find out if the query follows the clock. A partial target's never does."""
+        """Whether a batch must check if the query follows the clock. Never true for a partial target."""
         return bool(self.query and self.query.may_use_clock) and not self.definition.is_partial
 
     @property
@@ -79,7 +79,7 @@ class PendingWork:
 
     @property
     def query(self) -> QueryFingerprint | None:
-        """What the cursor records of the function."""
+        """The query's fingerprint in the cursor."""
         return self.cursor.query if self.cursor else None
 
     @property
@@ -167,7 +167,10 @@ def find_pending_work(
     find: Callable[[str], TableState | None],
     assets: Callable[[], Iterable[Definition]] = tuple,
 ) -> PendingWork:
-    """`assets` gives the definitions of all assets, in which to look for this asset's peers."""
+    """Load the target and the sources, and find the snapshots that the next batch reads.
+
+    `assets` gives the definitions of all assets, in which to look for this asset's peers.
+    """
     # The target comes first: a source read before it could be older than its cursor, and look rolled back.
     target, stored = find(definition.table), CursorLookup()
     try:

@@ -24,9 +24,9 @@ class SourceSpan:
     position: Position | None = None
     """The source's entry in the stored cursor."""
     from_snapshot: int | None = None
-    """Exclusive."""
+    """The snapshot after which the batch starts."""
     to_snapshot: int | None = None
-    """Inclusive."""
+    """The last snapshot that the batch reads."""
     goal: int | None = None
     """The snapshot at which the run stops. A batch size limit can put `to_snapshot` before it."""
     shared_stop: int | None = None

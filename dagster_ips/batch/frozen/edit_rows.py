@@ -76,6 +76,6 @@ class EditRows:
         return Edit(add=add, add_count=edit.add_count, remove=remove, changed=changed)
 
     def _whole_rows(self, remove: Removal) -> DataFrame | None:
-        """The located rows, unless the writer has read only their keys or positions."""
+        """The removed rows with all their columns, or `None` if the writer read only keys or positions."""
         located = remove.located
         return located if located is not None and {*self.columns.names} <= {*located.columns} else None

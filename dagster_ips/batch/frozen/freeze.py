@@ -40,7 +40,7 @@ class Protected:
 
     edit: Edit
     record: Frozen | None
-    """For the next cursor."""
+    """The record of the frozen periods, to store in the next cursor."""
     late_rows: int = 0
     warning: str | None = None
 
@@ -210,7 +210,11 @@ class Freeze:
         return Protected(live, record.next_record(condition, region, lost, spans), count, warning)
 
     def _comparable_part(self, rows: EditRows, region: Region) -> tuple[str, ChangeRange]:
-        """SQL for the frozen rows from the new result's first period on, and the stored periods before."""
+        """Split the frozen rows at the first frozen period for which the new result has a row.
+
+        Returns SQL for the frozen rows from that period on, which can be compared with the result, and the
+        range of the stored periods before it.
+        """
 
         def end(table: DataFrame, how: str, where: str) -> object:
             return (

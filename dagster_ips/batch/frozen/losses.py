@@ -58,9 +58,10 @@ def gains_and_losses(
 def oldest_replaced(
     replaced: Sequence[PeriodChange], rows: DataFrame, ignored: ChangeRange, region: Region
 ) -> ChangeRange:
-    """The first of these periods, if `rows` has none that is older, apart from those in `ignored`.
+    """The oldest replaced period, if `rows` has no older row outside `ignored`. Otherwise an empty range.
 
-    Retention takes the oldest rows. Where one commit also adds rows, no count tells it from a correction.
+    That period counts as lost, because retention deletes the oldest rows. If one commit both deletes and adds
+    rows there, row counts cannot tell retention from a correction.
     """
     spans = [each.span for each in replaced if region.from_period(each.span[0]) != "true"]
     if not spans:
@@ -74,7 +75,10 @@ def oldest_replaced(
 
 
 def may_have_retention(source: SourceInput) -> bool:
-    """Whether, here or upstream, an external table had rows removed or an asset follows the clock."""
+    """Whether retention may have removed rows from the source, or from a table upstream of it.
+
+    That is so if an external table had rows removed, or if an asset's query follows the clock.
+    """
     for table, _, before, after in _moves(source):
         if table is None or (after is not None and after not in table.snapshots):
             return True

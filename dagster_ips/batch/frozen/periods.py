@@ -44,5 +44,5 @@ def periods_of(changes: Iterable[PeriodChange]) -> ChangeRange:
 
 
 def erased_periods(changes: Iterable[PeriodChange], lost: ChangeRange) -> ChangeRange:
-    """The periods that would have fewer rows, or would have rows replaced after their sources `lost` some."""
+    """The periods that would shrink, and the `lost` periods in which any stored row would be replaced."""
     return periods_of(each for each in changes if each.shrinks or (each.removed and each.overlaps(lost)))

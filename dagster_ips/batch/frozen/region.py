@@ -54,7 +54,7 @@ class Region:
     is_prefix: bool
     """Whether exactly the rows up to some value of the column are frozen."""
     digest: str
-    """Equal at two instants that give the same condition, as any two of one day do for `current_date()`."""
+    """A digest of the condition with the clock filled in. For `current_date()` it changes once a day."""
 
     @classmethod
     def of(

@@ -40,7 +40,10 @@ def current_snapshots(target: TableState) -> dict[str, int]:
 def tables(
     env: Environment, target: TableState, quarantine_tables: Iterable[str | None]
 ) -> Iterator[tuple[TableState, int | None, set[int]]]:
-    """The target's state and quarantine tables, each with its current snapshot and all that cursors name."""
+    """The target's state and quarantine tables.
+
+    Each comes with the snapshot that the current cursor names, and the snapshots that any cursor names.
+    """
     named, current = named_snapshots(target), current_snapshots(target)
     for name in dict.fromkeys(filter(None, [*current, *named, *quarantine_tables])):
         table = env.lake.find(name)

@@ -1,4 +1,4 @@
-"""Name, find, write and drop state tables: a derived plan's, a strategy's, and those of rejected rows.
+"""Name, find, write and drop state tables. They hold a plan's stages, remembered deletes or rejected rows.
 
 The target's cursor records a snapshot of each state table, and batches read only that snapshot. So publishing
 the target commits its state too. A state table that is ahead of the cursor, as after a crash or a rollback of
@@ -56,7 +56,10 @@ def namespace(icdc_namespace: str) -> str:
 
 
 def table_name(env: Environment, definition: Definition, stage: str) -> str:
-    """The name depends on the stage's query, so a state table's columns can only be added or widened."""
+    """The name of a stage's state table.
+
+    The name changes with the stage's query, so one table's columns can only be added or widened.
+    """
     unique = schema.digest([definition.table, definition.owner, stage])[:12]
     return f"{namespace(env.icdc_namespace)}.{_readable(definition.table)}_{unique}"
 
@@ -76,7 +79,10 @@ def is_internal(table: TableState) -> bool:
 
 
 def name_for_role(env: Environment, definition: Definition, role: str, columns: T.StructType) -> str:
-    """The name depends on the columns, so a failed refresh with new columns leaves the old table intact."""
+    """The name of the state table for a role, such as `quarantine`.
+
+    The name changes with the columns, so a failed refresh with new columns leaves the old table intact.
+    """
     return table_name(env, definition, f"{role} {columns.simpleString()}")
 
 
@@ -246,9 +252,10 @@ def _move_files(env: Environment, before: TableState | None, table: TableState) 
 
 
 def _dropped_columns(target: TableState, table: TableState, change: SchemaChange) -> list[str]:
-    """A quarantine table loses the columns that the target has lost, and keeps those that its user added.
+    """The columns to drop from a state table or a quarantine table.
 
-    A state table keeps the columns that are not written any more, as older snapshots need them.
+    A quarantine table loses the columns that the target has lost, and keeps those that its user added. A
+    state table keeps the columns that are no longer written, because its older snapshots need them.
     """
     written = {change.replaced.get(name, name).lower() for name in change.output.names}
     replaced = {name.lower() for name in change.replaced}

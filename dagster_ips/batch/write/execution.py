@@ -77,7 +77,7 @@ def _remove_added_columns(inputs: Inputs, target: TableState) -> None:
 
 
 def _update_quarantine(inputs: Inputs, computed: Computed, cursor: Cursor) -> None:
-    """The batch is already published, so a failure here is only a warning."""
+    """Update the quarantine table. The batch is already published, so a failure is only a warning."""
     env, definition = inputs.env, inputs.plan.definition
     edit = next((each for each in computed.state_edits or () if each.role == state_tables.QUARANTINE), None)
     try:
@@ -173,7 +173,10 @@ def _measured(computed: Computed) -> tuple[Cost | None, dict[str, str]]:
 def _changes_nothing(
     inputs: Inputs, edit: Edit, change: TargetChange, staged: TableState, snapshot: int
 ) -> bool:
-    """Whether a full refresh wrote the stored files again. Left unpublished, it causes no work downstream."""
+    """Whether a full refresh wrote files identical to the stored ones.
+
+    Such files are not published, which spares the downstream assets from reading them.
+    """
     plan = inputs.plan
     if not (edit.replaces_all and plan.cursor and plan.is_exact and staged.head is not None):
         return False

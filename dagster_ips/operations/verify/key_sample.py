@@ -36,16 +36,16 @@ class KeySample:
     keys: KeySet
     target: TableState
     source_keys: Mapping[str, Sequence[str | None]]
-    """By source, SQL that gives each key column there and lets Iceberg skip files, where there is any."""
+    """By source, a SQL expression for each key column that lets Iceberg skip files, or `None`."""
     frames: Sequence[Frame]
-    """Those of the query's windows, which need source rows beyond a key that they are ordered by."""
+    """The frames of the query's windows. A window that is ordered by a key also needs neighbouring keys."""
 
     def restrict(self, rows: DataFrame) -> DataFrame:
         """The rows, stored or expected, that have one of the keys."""
         return self.keys.restrict(safe_to_filter(rows), self.target, sql.quoted(self.columns))[0]
 
     def slice(self, source: SourceInput) -> DataFrame:
-        """At least the source rows from which the keys' output comes."""
+        """A superset of the source rows from which the sampled keys' output is computed."""
         ranges = []
         for type_name, values in zip(self.keys.types, self.keys.ranges, strict=True):
             frames = [frame for frame in self.frames if iceberg_type(frame.order.type) == type_name]
@@ -85,7 +85,10 @@ def draw(
 def _key_columns(
     inputs: Inputs, queries: QueryReader, stored: DataFrame, ignored: Sequence[str]
 ) -> list[str]:
-    """The strategy's. Otherwise the first column that comes straight from a source, and the partition's."""
+    """The columns to sample by: the strategy's keys or range column, if it has any.
+
+    Otherwise they are the first column that comes straight from a source, and the partition column.
+    """
     definition, target = inputs.plan.definition, inputs.plan.target
     assert target
     strategy = definition.strategy
