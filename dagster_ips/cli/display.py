@@ -130,7 +130,7 @@ def show_status(console: Console, assets: Sequence[AssetStatus]) -> None:
             is_lost = name in asset.lost_state_tables
             detail = " is lost; the next batch needs a full refresh" if is_lost else ""
             _print(console, f"state table {name}{detail}", style="yellow" if is_lost else "")
-        stale = "has changed, so older rows may be stale; a full refresh applies it to them"
+        stale = "has changed, so older rows may be stale; a full refresh updates those rows"
         _print(console, *(f"the lookup {name} {stale}" for name in asset.changed_lookups), style="yellow")
         _print(console, *asset.warnings, style="yellow")
 

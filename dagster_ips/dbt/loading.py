@@ -110,7 +110,10 @@ def load_dbt_models(
     models = loader.load(select, exclude, selector)
     if models.left_to_dbt:
         reasons = "".join(f"\n  {node_id}: {why}." for node_id, why in models.left_to_dbt.items())
-        heading = "dagster-ips leaves these to dbt. They and their readers are as fresh as dbt's last run"
+        heading = (
+            "dagster-ips leaves these nodes to dbt, so their tables and all that read them are only as fresh "
+            "as dbt's last run"
+        )
         warnings.warn(f"{heading}:{reasons}", stacklevel=2)
     return models
 

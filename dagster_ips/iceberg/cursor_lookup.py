@@ -50,7 +50,9 @@ def find(table: TableState, owner: str, at: int | None = None) -> CursorLookup:
     if copy is None:
         return CursorLookup()
     parse(table.name, owner, copy)
-    return CursorLookup(lost="the target was replaced, or rolled back or expired beyond its cursors")
+    return CursorLookup(
+        lost="the target was replaced, or rolled back or expired past every snapshot with a cursor"
+    )
 
 
 def find_latest(table: TableState, names: Iterable[str]) -> CursorLookup:

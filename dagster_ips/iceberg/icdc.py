@@ -147,8 +147,9 @@ def _stage(lake: Lake, name: str, source: TableState) -> TableState:
         raise _cannot_share(lake, name, source, "S3 Tables would delete the source's files along with it")
     if f"{state.location}/".startswith(f"{source.location}/"):
         raise IPSError(
-            f"{source.name}: its ICDC table would be inside its own location, where remove_orphan_files "
-            "would delete it. Give IPSIOManager an icdc_namespace whose location is elsewhere."
+            f"{source.name}: the ICDC table would be inside this source's location, where "
+            "remove_orphan_files would delete it. Give IPSIOManager an icdc_namespace whose location is "
+            "elsewhere."
         )
     check_metadata_access(state, source)
     return state

@@ -48,7 +48,7 @@ class _NoChanges(Changes):
             return self._empty
         if not name.startswith("_"):
             raise IPSError(
-                f"Its function uses Changes.{name}, which only a run can give. Run that asset first."
+                f"That table's asset uses Changes.{name}, which only a run can give. Run that asset first."
             )
         return super().__getattribute__(name)
 

@@ -95,7 +95,7 @@ def compile_batch(inputs: Inputs, output: Output, queries: QueryReader) -> Compi
 
 
 def _unfillable_state(definition: Definition, derivation: Derivation) -> str:
-    problem = "the query now needs other state tables, which the sources cannot fill with the target's rows"
+    problem = "the query now needs other state tables, and the sources lack the rows to fill them"
     if derivation.is_trusted:
         problem = f"only the derived plan can maintain its state tables, but {derivation.fingerprint.doubt}"
     return (

@@ -177,10 +177,11 @@ class StageRunner:
         grouped = (node for node in self._plan.root.walk() if isinstance(node, Grouped))
         if self._recomputed or any(node.instability and not measures_of(node) for node in grouped):
             raise FallbackError(
-                f"{self._definition.table}: it was rebuilt in each batch, as that was cheapest, and now has "
-                "rows that a rebuild would not keep, from another writer or a reset. They cannot be updated "
-                "in place either, as the query may break ties differently each time, or the clock has moved. "
-                f"Nothing was changed. Run with the tag {FULL_REFRESH_TAG}=true to replace them. "
+                f"{self._definition.table}: the target has rows that a full refresh would erase, from "
+                "another writer or a reset. It has no state tables, because a full refresh in each batch was "
+                "cheapest. Without them its rows cannot be updated in place, as the query may break ties "
+                "differently each time, or the clock has moved. Nothing was changed. To erase those rows, "
+                f"run with the tag {FULL_REFRESH_TAG}=true. "
                 "To have such rows kept from then on, use Auto(refresh='incremental')."
             )
         self.remark = "the state tables were computed from the whole sources, this once"

@@ -164,7 +164,7 @@ def commit(
         change = replace(change, replaced={})
     table = _apply(env, change)
     if table.head != (before and before.head) or (before and before.uuid != table.uuid):
-        raise ConflictError(f"{table.name}: another run wrote to it first. Run again.")
+        raise ConflictError(f"{table.name}: another run wrote to this table first. Run again.")
     if recorded and not change.replaced:
         _move_files(env, before, table)
         return recorded.model_copy(update={"schema_digest": table.schema_digest})

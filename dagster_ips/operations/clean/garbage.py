@@ -189,7 +189,7 @@ class CatalogScan:
         if is_passed and history.between(source, at, source.head) is not None:
             return True, f"the cursor of {owner} has passed it"
         if _had_ref(source, pin.name, rules.cutoff_ms):
-            return True, f"no cursor of {owner} is here, and it is old"
+            return True, f"this catalog has no cursor of {owner}, and the pin is old"
         return False, f"a run of {owner} may be about to publish"
 
 

@@ -147,7 +147,7 @@ def _on_moving(change: CursorChange, moves: tuple[CursorMove, ...]) -> Iterator[
     if reason := changed_definition(change.definition, change.old, change.new.definition.time_zone):
         yield f"The stored rows are kept as they are, though {reason.text}."
     if moved and change.new.states:
-        yield f"The state tables {', '.join(change.new.states)} are affected in the same way."
+        yield f"The state tables {', '.join(change.new.states)} skip or replay the same changes."
     for name, position in change.old.states.items() if change.old else ():
         if position.role and name not in change.new.states:
             yield f"The state table {name} is lost, and later batches go on without the rows that it held."
