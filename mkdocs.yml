@@ -9,39 +9,29 @@ nav:
       - Tutorial: tutorial.md
       - Write the query: queries.md
       - Deploy: deployment.md
-      - Concepts: concepts.md
       - Run the example project: example.md
   - Build:
-      - Use today's date: clock.md
-      - Outlive a source's retention: retention.md
-      - Partition and backfill: backfills.md
-      - Audit a batch: audits.md
-      - Test and verify: testing.md
+      - Audit, test and verify: testing.md
       - Change an asset: editing.md
-      - Use YAML and SQL: yaml.md
+      - Keep history: history.md
+      - Use YAML: yaml.md
       - Bring a dbt project: dbt.md
   - Special cases:
-      - Replace a lookback job: from-lookback.md
-      - Keep rows that the sources lack: partial-targets.md
-      - Apply a change feed: change-feeds.md
       - Declare a strategy: strategies.md
       - Run Spark through Pipes: pipes.md
       - Use another engine or scheduler: any-engine.md
       - Land a stream: landing.md
       - Run with low latency: streaming.md
   - Operate:
-      - Schedule runs: scheduling.md
-      - Compact and expire: maintenance.md
+      - Schedule and backfill: scheduling.md
+      - Compact, expire and pin: maintenance.md
       - Make batches cheaper: tuning.md
-      - Troubleshoot: troubleshooting.md
+      - Inspect and repair: troubleshooting.md
   - Reference:
       - Python API: api.md
-      - Command line: cli.md
       - Metadata, run tags and run config: runs.md
       - Catalogs and storage: catalogs.md
       - Guarantees and limits: guarantees.md
-      - What is written to a source: source-writes.md
-      - Stored formats: formats.md
       - Performance: performance.md
       - Architecture: architecture.md
 

@@ -217,7 +217,7 @@ def test_a_backfill_uses_the_instant_of_the_other_partitions(lake):
 @pytest.mark.breadth
 def test_a_users_own_test_moves_the_clock(spark, ips_lake):
     names = {}
-    exec(*examples("clock.md"), names)
+    exec(examples("queries.md")[2], names)
     plays = [{"day": dt.date(2026, 1, day), "account": "ann", "seconds": day} for day in (1, 2)]
     times = ["2026-01-31", "2026-01-31", "2026-02-01"]
     result = ips_lake.check(names["last_30_days"], {"plays": plays}, histories=1, clock=times)

@@ -12,7 +12,7 @@ from dagster_ips.errors import ConflictError
 from dagster_ips.iceberg.refs import pins
 from example_project.playback.feed import PlaybackFeed
 from tests.lake import Lake, ordered
-from tests.without_java import examples, run_without_java
+from tests.without_java import run_without_java
 
 
 class Feed:
@@ -177,18 +177,36 @@ def test_the_change_between_two_snapshots_leaves_nothing_behind(lake, feed):
 
 
 @pytest.mark.breadth
-def test_the_documented_examples_run_with_no_java_and_commit_from_another_process(tmp_path):
+def test_a_consumer_needs_no_java_and_commits_from_another_process(tmp_path):
     catalog = IcebergCatalog.local(tmp_path / "warehouse")
     for _ in range(2):
         PlaybackFeed(events_per_day=50).land(catalog.load())
-    block, save, commit, between = examples("any-engine.md")[2:]
+    setup = """
+from pathlib import Path
+from dagster_ips import Capture, Consumer, IcebergCatalog, changes_between
+catalog, saved = IcebergCatalog.local("warehouse"), Path("capture.json")
+"""
+    read = """
+mailer = Consumer(catalog, "mailer", table="ops.cursors")
+with mailer.capture("raw.playback", range_columns=["event_ts"]) as capture:
+    print(capture.changes.table, capture.changes.ranges["event_ts"])
+saved.write_text(Consumer(catalog, "auditor", table="ops.cursors").capture("raw.playback").to_json())
+first = catalog.load().load_table("raw.playback").history()[0].snapshot_id
+with changes_between(catalog, "raw.playback", from_snapshot=first, range_columns=["event_ts"]) as changes:
+    print(changes.table, changes.ranges["event_ts"], changes.is_append_only)
+"""
+    commit = """
+capture = Capture.from_json(catalog, saved.read_text())
+print(capture.changes.table)
+capture.commit()
+"""
 
     def is_pending(name):
         return not Consumer(catalog, name, table="ops.cursors").capture("raw.playback").is_empty
 
-    printed = run_without_java(tmp_path, block, save, between)
+    printed = run_without_java(tmp_path, setup, read)
     assert printed.count("lake.ips_icdc.") == 2
     assert (is_pending("mailer"), is_pending("auditor")) == (False, True)
-    run_without_java(tmp_path, commit)
+    run_without_java(tmp_path, setup, commit)
     assert not is_pending("auditor")
     assert catalog.load().list_tables("ips_icdc") == []

@@ -9,7 +9,6 @@ import sys
 import typing
 
 import dagster as dg
-import pyarrow as pa
 import pytest
 from click.testing import CliRunner
 
@@ -58,15 +57,26 @@ def test_the_page_on_queries_shows_the_plan_of_its_example(lake):
     assert state_table.sub("", shown).strip() in state_table.sub("", printed)
 
 
-def test_the_guide_from_a_lookback_job_ends_with_a_verified_table(spark):
-    (script,) = examples("from-lookback.md")
+def test_the_adopted_table_of_a_lookback_job_is_verified_and_backfilled(lake):
+    for table in ("plays", "by_day"):
+        lake.create(table, "day date, seconds bigint")
+        lake.insert(table, "(DATE '2026-01-01', 10), (DATE '2026-01-20', 7)")
+    lake.insert("plays", "(DATE '2026-01-01', 5)")  # Too late for the job's window.
+    script = re.sub(r"start=\d+", f"start={lake.head('plays')}", "\n".join(examples("history.md")))
     names = {}
-    exec(script, names)
-    assert names["after"].result == "equal"
+    exec(re.sub(r"\b(raw|analytics)\.", f"{lake.namespace}.", script), names)
+    lake.insert("plays", "(DATE '2026-01-02', 3)")
+    lake.run(names["by_day"], partition_key="2026-01-31")
+    (before,) = ips.verify(lake.defs(names["by_day"]))
+    assert before.missing_sample == ({"day": "2026-01-01", "seconds": "15"},)
+    lake.run(names["by_day"], partition_key="2026-01-01")
+    assert lake.rows("by_day") == [
+        (dt.date(2026, 1, day), total) for day, total in ((1, 15), (2, 3), (20, 7))
+    ]
 
 
 def test_the_audit_example_warns_of_a_repeated_id_and_stops_a_negative_duration(lake):
-    script, _ = examples("audits.md")
+    script = examples("testing.md")[0]
     names = {}
     exec(script.replace("raw.plays", lake.name("src")).replace("analytics.plays", lake.name("out")), names)
     lake.create("src", "id int, seconds int")
@@ -78,14 +88,11 @@ def test_the_audit_example_warns_of_a_repeated_id_and_stops_a_negative_duration(
     assert lake.rows("out") == [(1, 5), (1, 7)]
 
 
-def test_the_testing_page_passes_its_own_test_and_loads_its_check(spark, ips_lake, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def test_the_testing_page_passes_its_own_test(spark, ips_lake):
     names = {}
-    for script in examples("testing.md"):
-        exec(script, names)
+    exec(examples("testing.md")[2], names)
     assert importlib.import_module(*names["pytest_plugins"]).ips_lake
     names["test_totals"](ips_lake)
-    assert len(names["defs"].get_repository_def().schedule_defs) == 1
 
 
 def test_the_deployment_examples_translate_for_spark(monkeypatch):
@@ -94,23 +101,6 @@ def test_the_deployment_examples_translate_for_spark(monkeypatch):
         names = {}
         exec(script, names)
         assert names["catalog"].spark_config()["spark.sql.catalog.lake.type"] == "rest"
-
-
-def test_the_maintenance_example_has_a_step_for_each_table():
-    (script,) = examples("maintenance.md")
-    names = {}
-    exec(script, names)
-    assert len(names["weekly"].job.nodes) == 2
-
-
-def test_the_repair_example_leaves_a_sound_table_alone(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    tables = ips.IcebergCatalog.local("warehouse").load()
-    tables.create_namespace("raw")
-    before = tables.create_table("raw.plays", pa.schema({"id": pa.int64()})).metadata_location
-    (script,) = examples("troubleshooting.md")
-    exec(script, {})
-    assert tables.load_table("raw.plays").metadata_location == before
 
 
 def test_the_tuning_page_has_a_valid_example_and_every_threshold_with_its_default():

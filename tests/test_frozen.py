@@ -184,7 +184,7 @@ def test_a_backfill_reaches_the_frozen_rows_of_an_asset_that_is_always_rebuilt(l
 @pytest.mark.breadth
 def test_the_recipe_for_lifetime_totals_survives_retention_and_counts_a_correction_once(lake):
     names = {}
-    for script in examples("retention.md"):
+    for script in examples("history.md"):
         exec(re.sub(r"\b(raw|analytics)\.", f"{lake.namespace}.", script), names)
     lake.create("plays", "day date, account string, seconds int", "day")
     lake.insert("plays", "(DATE '2025-09-01', 'ann', 5), (DATE '2026-01-09', 'ann', 7)")

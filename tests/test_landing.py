@@ -1,6 +1,8 @@
 """What a landing asset writes, and how it is defined."""
 
 import datetime as dt
+import json
+import re
 import time
 
 import dagster as dg
@@ -52,10 +54,17 @@ def test_no_event_time_is_too_odd_to_land_or_to_pass_on(lake, inbox):
         inbox.land(table="copy")
 
 
-def test_the_manuals_example_lands_a_late_row_and_passes_it_on(spark):
+def test_the_manuals_example_lands_a_late_row_and_passes_it_on(lake, tmp_path):
+    (inbox := tmp_path / "inbox").mkdir()
+    script = re.sub(r"\b(raw|analytics)\.", f"{lake.namespace}.", *examples("landing.md"))
     names = {}
-    exec(examples("landing.md")[0], names)
-    assert names["totals"] == [{"account": "ann", "seconds": 60}]
+    exec(script.replace("/data", str(tmp_path)).replace("checkpoints", str(tmp_path)), names)
+    for number, event_ts in enumerate(["2026-03-02T10:15:00Z", "2025-12-24T18:00:00Z"]):
+        (inbox / f"{number}.json").write_text(
+            json.dumps({"account": "ann", "seconds": 30, "event_ts": event_ts})
+        )
+        lake.run(names["plays"], names["viewing"])
+    assert lake.rows("viewing") == [("ann", 60)]
 
 
 def test_the_table_follows_the_streams_columns_and_partitioning(lake, inbox):

@@ -1,6 +1,7 @@
 """The manual's recipes for change feeds, quarantine, renames and other catalogs, in Python and in YAML."""
 
 import re
+import textwrap
 import uuid
 
 import pytest
@@ -13,6 +14,75 @@ from tests.test_components import document, incremental, load
 from tests.without_java import examples
 
 in_both_forms = pytest.mark.parametrize("form", ["python", "yaml"])
+
+# The YAML forms of the manual's Python examples.
+QUARANTINE = """
+type: dagster_ips.IncrementalAssetComponent
+attributes:
+  table: analytics.good_plays
+  sources:
+    plays: raw.plays
+  query: SELECT id, seconds FROM plays
+  audits:
+    - {name: is_not_negative, expect: seconds >= 0, on_failure: quarantine}
+    - {name: has_id, expect: id IS NOT NULL, on_failure: drop}
+"""
+RENAMED = """
+type: dagster_ips.IncrementalAssetComponent
+attributes:
+  table: shop.paid_orders
+  key: finance/paid_orders
+  previous_keys: [shop/paid_orders]
+  sources:
+    orders: shop.orders
+  query: SELECT * FROM orders WHERE amount > 0
+"""
+OTHER_CATALOG = """
+type: dagster_ips.IcebergSourceComponent
+attributes:
+  table: shop.orders
+  catalog:
+    name: sales
+    properties: {uri: {env: SALES_CATALOG_URI}}
+    read_only: true
+"""
+# Ends where the manual's query on the history goes.
+HISTORY = """
+type: dagster_ips.IcebergSourceComponent
+attributes:
+  table: shop.customer_changes
+---
+type: dagster_ips.IcebergSourceComponent
+attributes:
+  table: shop.orders
+---
+type: dagster_ips.IncrementalAssetComponent
+attributes:
+  table: shop.customer_history
+  sources:
+    feed: {table: shop.customer_changes, deletes: ignore}
+  strategy:
+    type: ApplyChanges
+    keys: [id]
+    sequence_by: [changed_at, lsn]
+    delete_when: op = 'd'
+    truncate_when: op = 't'
+    unchanged: __debezium_unavailable_value
+    history: true
+  query: |
+    SELECT coalesce(after.id, before.id) AS id, after.city, op,
+      timestamp_millis(source.ts_ms) AS changed_at, source.lsn
+    FROM feed
+---
+type: dagster_ips.IncrementalAssetComponent
+attributes:
+  table: shop.orders_by_city
+  sources:
+    orders: shop.orders
+    customers: shop.customer_history
+  strategy: {type: Auto, refresh: incremental}
+  query: |
+"""
 
 
 def local(lake, text):
@@ -42,7 +112,7 @@ def send(lake, key, city, lsn):
 
 
 def test_a_late_update_revives_no_customer(lake):
-    asset = from_python(lake, *examples("change-feeds.md"))["customers"]
+    asset = from_python(lake, *examples("strategies.md"))["customers"]
     create_feed(lake)
     send(lake, 1, "Oslo", 1)
     send(lake, 2, None, 5)
@@ -57,7 +127,7 @@ def test_a_late_update_revives_no_customer(lake):
 
 @pytest.mark.breadth
 def test_a_late_move_changes_the_city_of_an_earlier_order(lake):
-    text = examples("change-feeds.md", "yaml")[0] + "  strategy: {type: Auto, refresh: incremental}\n"
+    text = HISTORY + textwrap.indent(*examples("strategies.md", "sql"), "    ")
     assets = incremental(from_yaml(lake, text))
     create_feed(lake)
     lake.create("orders", "order_id int, customer_id int, ordered_at timestamp")
@@ -76,11 +146,11 @@ def test_a_late_move_changes_the_city_of_an_earlier_order(lake):
 def test_a_corrected_play_leaves_quarantine(lake, form):
     if form == "python":
         asset = from_python(
-            lake, *(each.replace('"analytics.plays"', '"other.plays"') for each in examples("audits.md"))
+            lake, *(each.replace('"analytics.plays"', '"other.plays"') for each in examples("testing.md")[:2])
         )["good_plays"]
     else:
         plays = document("IcebergSource", table="raw.plays")
-        (asset,) = incremental(from_yaml(lake, *examples("audits.md", "yaml"), plays))
+        (asset,) = incremental(from_yaml(lake, QUARANTINE, plays))
     lake.create("plays", "id int, seconds int")
     lake.insert("plays", "(1, 5), (2, -1), (3, -2)" + ", (NULL, 7)" * 7)
     lake.run(asset)
@@ -98,7 +168,7 @@ def test_a_renamed_asset_reads_only_what_is_new(lake, form):
         if form == "python":
             return from_python(lake, edit(*examples("editing.md")))["paid_orders"]
         orders = document("IcebergSource", table="shop.orders")
-        return incremental(from_yaml(lake, edit(*examples("editing.md", "yaml")), orders))[0]
+        return incremental(from_yaml(lake, edit(RENAMED), orders))[0]
 
     lake.create("orders", "id int, amount int")
     lake.insert("orders", "(1, 5)")
@@ -127,7 +197,7 @@ def test_orders_of_another_team_are_joined_and_never_written(lake, form, tmp_pat
             sources={"orders": "shop.orders", "rates": "shop.rates"},
             query="SELECT id, amount * rate AS euros FROM orders JOIN rates USING (day)",
         )
-        text = examples("catalogs.md", "yaml")[0].replace("name: sales", f"name: {name}")
+        text = OTHER_CATALOG.replace("name: sales", f"name: {name}")
         assets = incremental(from_yaml(lake, text, joined, document("IcebergSource", table="shop.rates")))
     theirs.create("orders", "id int, day int, amount int")
     theirs.insert("orders", "(1, 1, 10)")

@@ -7,7 +7,6 @@ from pyspark.sql import functions as F
 import dagster_ips as ips
 from dagster_ips.testing.histories import Step, histories, live_rows, shrink
 from tests.derived import unchecked
-from tests.without_java import examples
 
 PLAYS = ips.iceberg_source("raw.plays")
 ROWS = [{"account": account, "seconds": n} for n, account in enumerate(["ann", "bob", "eve", "ann"])]
@@ -54,7 +53,15 @@ def test_a_mistake_that_no_analysis_can_see_fails_with_the_smallest_history(lake
     )
     with pytest.raises(AssertionError) as failure:
         lake.check(accounts, {"t": [ROWS[0], ROWS[1], ROWS[3]]})
-    assert str(failure.value).startswith(*examples("testing.md", "text"))
+    assert str(failure.value).startswith(
+        "mart.accounts differs from its function after this history, the smallest that was found:\n"
+        "  Run 1, after\n"
+        "    INSERT INTO t: account=ann, seconds=0\n"
+        "  Run 2, after\n"
+        "    INSERT INTO t: account=ann, seconds=3\n"
+        "Extra in the target (1):\n"
+        "    account=ann\n"
+    )
 
 
 def test_histories_have_every_row_late_rows_and_deletes_only_where_they_count():

@@ -48,7 +48,8 @@ class PySparkInRuns(LazyPySparkResource):
 class IPSIOManager(dg.ConfigurableIOManager):
     """Reads changes from Iceberg tables, and publishes data and cursors together.
 
-    For an ordinary asset it loads a table whole, and replaces a table with the DataFrame returned.
+    For an ordinary asset it loads a table whole, and replaces a table with the DataFrame returned. That
+    table's name is the asset's `dagster/table_name` metadata, or else its key joined by dots.
 
     Args:
         catalog: Holds the targets, and each source that names no catalog of its own.

@@ -87,7 +87,11 @@ class Capture:
             saving.release(self._env, self._with_table())
 
     def to_json(self) -> str:
-        """Save the capture for `from_json` in any process. The text holds no catalog property or secret."""
+        """Save the capture for `from_json` in any process. The text holds no catalog property or secret.
+
+        Pass it on as text, because tools that read numbers as floats corrupt snapshot ids. If snapshot expiry
+        deletes the capture's files before they are read, capture again.
+        """
         if self._source and not self._is_released:
             self._source.icdc  # noqa: B018  The table is made when it is first asked for.
         return self._with_table().model_dump_json()

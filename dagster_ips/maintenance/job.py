@@ -35,7 +35,8 @@ def build_maintenance_job(
         name: The job's name.
         io_manager_key: The resource key of the `IPSIOManager`.
         keep_snapshots_days: How far back a target can still be read or rolled back. If the table or one of
-            its branches sets a longer retention, that retention applies.
+            its branches sets a longer retention, that retention applies. If it sets none, a value over 5
+            becomes the retention of a table that the library created, so that upkeep expires nothing sooner.
         small_file_mb: Data files under this size are merged, once a partition has five of them.
         description: Shown in the UI.
         tags: Tags for the job and its runs.

@@ -126,6 +126,7 @@ class ThrowawayLake:
 
         A history is one sequence of inserts, deletes and runs, and includes late rows. Histories use
         temporary tables, never the asset's IO manager. Audits, `start`, `branch` and `fallback` are ignored.
+        A source with `deletes="ignore"` gets no deletes, and a lookup has all its rows from the start.
 
         Args:
             asset: An incremental asset that does not use `ExternalWrite`.
