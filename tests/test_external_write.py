@@ -134,3 +134,8 @@ def test_the_example_hands_a_batch_to_another_process_and_keeps_the_cursor_if_th
     assert sorted(pl.read_csv(report / "*.csv")["event_id"]) == late
     first = min(event.event_ts for event in events).isoformat()
     assert any(f"events from {first}" in entry.user_message for entry in instance.all_logs(result.run_id))
+
+    # A delete rewrites a file, whose other rows must not be reported again.
+    catalog.load().load_table("raw.playback").delete(f"event_id == {late[0]!r}")
+    run()
+    assert sorted(pl.read_csv(report / "*.csv", infer_schema=False)["event_id"]) == sorted(map(str, late))

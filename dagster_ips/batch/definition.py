@@ -168,7 +168,7 @@ class Definition:
     def _strategy_problem(self) -> str | None:
         strategy, name = self.strategy, type(self.strategy).__name__
         if not isinstance(strategy, Strategy):
-            return f"strategy is {strategy!r}. Give an instance, such as MergeRows(['id'])."
+            return f"strategy is {strategy!r}. Give an instance, such as Auto(refresh='incremental')."
         if strategy.takes_one_source and len(self.sources) > 1:
             return (
                 f"{name} takes exactly one source, because a join would miss changes to the other table. "

@@ -1,1 +1,1 @@
-"""Several cycles of both pipelines in one process, with a report of what each run read."""
+"""Several cycles of the pipelines in one process, with a report of what each run read."""

@@ -98,8 +98,8 @@ def parse_query(
         if not placeholders.were_run:
             raise
     raise NotIncremental(
-        "the function runs an action on its input, such as collect, count, checkpoint or a pivot without "
-        "values, so its plan depends on the data. Use a join or a subquery instead"
+        "the function runs an action on its input, such as collect, count, rdd, checkpoint or a pivot "
+        "without values, so its plan depends on the data. Use a join or a subquery instead"
     )
 
 
