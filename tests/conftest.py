@@ -64,6 +64,12 @@ def lake(spark, catalog, shared_instance):
 
 
 @pytest.fixture
+def ansi(lake):
+    with lake.setting("spark.sql.ansi.enabled", "true"):
+        yield
+
+
+@pytest.fixture
 def inbox(lake, tmp_path, monkeypatch):
     monkeypatch.setattr(landing_run, "POLL_SECONDS", 0.1)
     monkeypatch.setattr(landing_run, "TAKEOVER_SECONDS", 0.5)

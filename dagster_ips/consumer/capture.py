@@ -164,5 +164,5 @@ class Capture:
             batch_id=saved.batch_id,
             range_columns=saved.range_columns,
         )
-        self._source.icdc = replace(saved.icdc, catalog=saved.catalog)
+        self._source.restore(replace(saved.icdc, catalog=saved.catalog))
         return self._source

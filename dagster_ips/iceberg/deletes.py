@@ -84,18 +84,27 @@ class DeleteIndex:
 def _read_data_paths(table: TableState, deletes: Sequence[Entry]) -> dict[Entry, list[str]]:
     """Read the data paths of each position delete file that names several, as statistics cannot tell."""
     shared = [d for d in deletes if not d.is_equality_delete and d.only_target is None]
-    if len(shared) > _MAX_FILES_TO_OPEN or sum(d.rows for d in shared) > _MAX_POSITIONS_TO_READ:
+    read = read_position_deletes(table, shared, ["file_path"])
+    return {delete: rows["file_path"].unique().to_pylist() for delete, rows in read.items()}
+
+
+def read_position_deletes(
+    table: TableState, deletes: Sequence[Entry], columns: list[str]
+) -> dict[Entry, pa.Table]:
+    """These columns of each plain Parquet file that this process can open. Reads none if they are large."""
+    if len(deletes) > _MAX_FILES_TO_OPEN or sum(d.rows for d in deletes) > _MAX_POSITIONS_TO_READ:
         return {}
 
-    def read(delete: Entry) -> list[str]:
+    def read(delete: Entry) -> pa.Table | None:
         file = delete.decode()
         if file.file_format != FileFormat.PARQUET or file.key_metadata:
-            return []
+            return None
         # This read is only an optimization, and Spark may have access to data files that this process lacks.
         with suppress(OSError, pa.ArrowException):
             content = pa.BufferReader(read_bytes(table.io, delete.path))
-            paths = pq.ParquetFile(content, read_dictionary=["file_path"]).read(["file_path"])
-            return list(paths["file_path"].unique().to_pylist())
-        return []
+            rows = pq.ParquetFile(content, read_dictionary=["file_path"]).read(columns)
+            return rows if rows.column_names == columns else None
+        return None
 
-    return dict(zip(shared, in_parallel(read, shared), strict=True))
+    found = zip(deletes, in_parallel(read, deletes), strict=True)
+    return {delete: rows for delete, rows in found if rows is not None}

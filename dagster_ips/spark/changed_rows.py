@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable
 from functools import cached_property
 
 from pyspark.sql import DataFrame, SparkSession, Window, functions as F
 
+from dagster_ips.iceberg.deleted_positions import Positions
 from dagster_ips.iceberg.icdc import ICDCTable
+from dagster_ips.spark import sql
 from dagster_ips.spark.delta import WEIGHT, Delta
+from dagster_ips.spark.edit import FILE, POSITION, without_location
+from dagster_ips.spark.pushdown_barrier import without_pushdown
 from dagster_ips.spark.rows import union
 
 
@@ -26,25 +31,26 @@ def read_snapshot(
 
 
 class ChangedRows:
-    """The rows of an ICDC table, whose quoted name is `table` and whose main branch is `main`."""
+    """The rows of an ICDC table whose main branch is `main`."""
 
     def __init__(
         self,
         main: DataFrame,
-        table: str,
         icdc: ICDCTable,
         *,
         needs_netting: bool,
-        prepare: Callable[[DataFrame], DataFrame] = lambda rows: rows,
+        newly_deleted: Callable[[int], Positions | None],
+        prepare: Callable[[DataFrame], DataFrame],
     ) -> None:
         """Pass `needs_netting` if the files may hold rows that were rewritten, or added and removed again.
 
+        `newly_deleted` gives the positions that the pair with this number deletes, if they are known.
         `prepare` is applied to each read of the table, before any filter can be pushed down to it.
         """
         self.main = prepare(main)
         self._prepare = prepare
-        self._table = table
-        self._pairs = icdc.pairs
+        self._table = sql.table(icdc.catalog, icdc.name)
+        self._pairs, self._newly_deleted = icdc.pairs, newly_deleted
         self.needs_netting = needs_netting
         self.is_append_only = all(before is None and not same_files for before, _, same_files in icdc.pairs)
 
@@ -65,33 +71,43 @@ class ChangedRows:
     @cached_property
     def raw(self) -> Delta:
         """All the rows of the changed files, each on the side that its file is on."""
-        spark, added, removed = self.main.sparkSession, [], []
-        for before, after, same_files in self._pairs:
-            if same_files:
-                # Not materialized, so that only the columns in use are decoded.
-                flipped = self._deleted_on_one_side(before, after)
-                added.append(flipped.where(f"{WEIGHT} > 0").drop(WEIGHT))
-                removed.append(flipped.where(f"{WEIGHT} < 0").drop(WEIGHT))
-                continue
-            for side, snapshot in ((removed, before), (added, after)):
-                if snapshot is not None:
-                    side.append(read_snapshot(spark, self._table, snapshot))
-        return Delta(
-            *(self._prepare(union(side)) if side else self.main.limit(0) for side in (added, removed))
+        found = [self._sides_of(pair) for pair in range(len(self._pairs))]
+        sides = ([rows for each in found if (rows := each[i]) is not None] for i in (0, 1))
+        return Delta(*(self._prepare(union(side)) if side else self.main.limit(0) for side in sides))
+
+    def _sides_of(self, pair: int) -> list[DataFrame | None]:
+        """The added and the removed rows. They are not materialized, so only columns in use are decoded."""
+        spark, (before, after, same_files) = self.main.sparkSession, self._pairs[pair]
+        if not same_files:
+            return [None if at is None else read_snapshot(spark, self._table, at) for at in (after, before)]
+        # The files are the same, so only their deleted rows are read, and no live row is shuffled.
+        was_deleted, is_deleted = (None if at is None else self._deleted(at) for at in (before, after))
+        if was_deleted is not None and is_deleted is not None:
+            if (positions := self._newly_deleted(pair)) is not None:
+                was_deleted, is_deleted = None, _at_positions(is_deleted, positions)
+            else:
+                was_deleted, is_deleted = _without_shared(was_deleted, is_deleted)
+        return [None if rows is None else without_location(rows) for rows in (was_deleted, is_deleted)]
+
+    def _deleted(self, snapshot: int) -> DataFrame:
+        return self.main.sparkSession.sql(
+            f"SELECT *, _file AS {FILE}, _pos AS {POSITION} "
+            f"FROM {self._table} VERSION AS OF {snapshot:d} WHERE _deleted"
         )
 
-    def _deleted_on_one_side(self, before: int | None, after: int | None) -> DataFrame:
-        """The weighted rows by which two snapshots of the same files differ. No live row is shuffled."""
-        deleted = [
-            self.main.sparkSession.sql(
-                f"SELECT *, _file AS _ips_file, _pos AS _ips_pos, {weight} AS {WEIGHT} "
-                f"FROM {self._table} VERSION AS OF {snapshot:d} WHERE _deleted"
-            )
-            for snapshot, weight in ((before, 1), (after, -1))
-            if snapshot is not None
-        ]
-        if len(deleted) == 1:
-            return deleted[0].drop("_ips_file", "_ips_pos")
-        total = F.sum(WEIGHT).over(Window.partitionBy("_ips_file", "_ips_pos"))
-        once = union(deleted).withColumn("_ips_total", total).where("_ips_total != 0")
-        return once.drop("_ips_file", "_ips_pos", "_ips_total")
+
+def _without_shared(first: DataFrame, second: DataFrame) -> list[DataFrame]:
+    """Each of the two without the rows whose file and position the other has too."""
+    total = F.sum(WEIGHT).over(Window.partitionBy(FILE, POSITION))
+    rows = Delta(first, second).weighted().withColumn(WEIGHT, total)
+    return [rows.where(f"{WEIGHT} {sign} 0").drop(WEIGHT) for sign in "><"]
+
+
+def _at_positions(rows: DataFrame, positions: Positions) -> DataFrame:
+    """The positions reach Spark as one JSON text, since a literal for each would be slow to analyze."""
+    text = json.dumps({path: list(each) for path, each in positions.items()}, separators=(",", ":"))
+    by_file = F.explode(F.from_json(F.lit(text), "map<string, array<bigint>>")).alias(FILE, POSITION)
+    wanted = rows.sparkSession.range(1, numPartitions=1).select(by_file)
+    wanted = wanted.selectExpr(FILE, f"explode({POSITION}) AS {POSITION}")
+    # Below the join, the query's filters would see rows that were deleted earlier, and might fail on them.
+    return without_pushdown(rows.join(wanted.hint("broadcast"), [FILE, POSITION], "left_semi"))

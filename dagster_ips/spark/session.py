@@ -7,6 +7,7 @@ import re
 import shutil
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import lru_cache
 
 from pyspark.sql import SparkSession
 
@@ -80,6 +81,12 @@ def core_count(spark: SparkSession) -> int:
     if is_connect(spark):  # Spark Connect does not tell, unless the server sets this.
         return int(spark.conf.get("spark.default.parallelism", None) or 2)
     return spark.sparkContext.defaultParallelism
+
+
+@lru_cache(maxsize=16)
+def _open_catalog(spark: SparkSession, catalog: str) -> None:
+    """Spark keeps a catalog that it has opened, so the later steps of a run skip this."""
+    spark.sql(f"SHOW NAMESPACES IN {sql.quote(catalog)}")
 
 
 class Sessions:
@@ -193,7 +200,7 @@ class Sessions:
                 if key == prefix or key.startswith(f"{prefix}."):
                     session.conf.set(key, value)
         try:
-            session.sql(f"SHOW NAMESPACES IN {sql.quote(catalog)}")
+            _open_catalog(session, catalog)
         except Exception as error:
             raise IPSError(
                 f"{table}: Spark cannot open catalog {catalog!r} ({explain(error)}). {remedy}"

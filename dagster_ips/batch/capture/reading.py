@@ -17,6 +17,7 @@ from dagster_ips.fault_points import FaultPoint, reach
 from dagster_ips.iceberg import icdc, private_icdc
 from dagster_ips.iceberg.bounds import Bounds
 from dagster_ips.iceberg.capture import ChangeSet, capture, capture_snapshot
+from dagster_ips.iceberg.deleted_positions import Positions, newly_deleted
 from dagster_ips.iceberg.extent import (
     Volume,
     change_ranges,
@@ -133,7 +134,7 @@ class TableReader:
         try:
             refresh(spark, table.catalog, table.name)
             if snapshot is None:
-                return spark.table(name).selectExpr("*", *more).limit(0)
+                return spark.sql(f"SELECT {', '.join(['*', *more])} FROM {name} LIMIT 0")
             return read_snapshot(spark, name, snapshot, *more, file_open_bytes=self._file_open_bytes(table))
         except Exception as error:
             lake = self.env.catalogs.lakes.get(table.catalog)
@@ -177,6 +178,7 @@ class SourceInput:
         self.manifests = manifests or Manifests(span.table)
         self._range_columns = range_columns
         self._scans: list[Bounds] = []
+        self._is_restored = False
         range_fields(span.table, range_columns)  # Raises for a misspelt column before anything is written.
         self.files = self.with_retries(lambda: capture(self.manifests, span.from_snapshot, span.to_snapshot))
         self.changed_size = sum(side.rows for side in self.files.sides)
@@ -229,6 +231,10 @@ class SourceInput:
         """The ICDC table in the catalog, which is created on first use."""
         return self.reader.shared_table(self.files, self.name, self.batch_id)
 
+    def restore(self, table: ICDCTable) -> None:
+        """Read the change from a saved ICDC table. After an expiry, its pairs can differ from `files`."""
+        self.icdc, self._is_restored = table, True
+
     @cached_property
     def _readable(self) -> ICDCTable:
         return self.reader.private_table(self.files, self.name) or self.icdc
@@ -249,9 +255,16 @@ class SourceInput:
             and files.files <= tuning.small_batch_files
         ):
             main = main.coalesce(1)  # Spark needs no shuffle to group a single partition.
-        table = sql.table(readable.catalog, readable.name)
-        prepare = partial(with_exact_filters, table=self.table)
-        return ChangedRows(main, table, readable, needs_netting=self.files.has_copied_rows, prepare=prepare)
+        return ChangedRows(
+            main,
+            readable,
+            needs_netting=self.files.has_copied_rows,
+            newly_deleted=self._newly_deleted,
+            prepare=partial(with_exact_filters, table=self.table),
+        )
+
+    def _newly_deleted(self, pair: int) -> Positions | None:
+        return None if self._is_restored else newly_deleted(self.table, self.files.pairs[pair])
 
     @cached_property
     def old(self) -> DataFrame:
@@ -263,7 +276,7 @@ class SourceInput:
 
     @cached_property
     def new(self) -> DataFrame:
-        return self.changed_rows.main if self.is_full else self.reader.at(self.table, self.span.to_snapshot)
+        return self.reader.at(self.table, self.span.to_snapshot)
 
     @property
     def change(self) -> Delta:
