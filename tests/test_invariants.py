@@ -12,6 +12,7 @@ from dagster_ips.errors import FallbackError
 from dagster_ips.query.replay.evaluation import Evaluation
 from dagster_ips.query.replay.restriction import Restriction
 from dagster_ips.reasons import Cause, Reason
+from dagster_ips.spark.delta import Delta
 from dagster_ips.spark.pruning import Filter
 from tests.derived import Derived
 
@@ -31,7 +32,7 @@ def removing(change):
 
     def wrong(self, columns):
         found = right(self, columns)
-        return found and type(found)(found.added, change(found.removed))
+        return found and Delta(found.added, change(found.removed))
 
     return mock.patch.object(SourceTable, "change", wrong)
 

@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 
-from dagster_ips.spark.delta import Delta
+from dagster_ips.spark.delta import Delta, WeightedDelta
 from tests import random_queries
 from tests.random_queries import oracle
 from tests.random_queries.explore import explore
@@ -25,7 +25,7 @@ def test_a_library_that_forgets_removed_rows_is_caught_and_the_case_is_shrunk(sp
     def as_added(rows):
         return Delta(rows.drop(*rows.columns[-2:]))
 
-    with mock.patch.object(Delta, "from_consolidated", as_added):
+    with mock.patch.object(WeightedDelta, "from_consolidated", as_added):
         text = next(explore(spark, catalog, 9, range(3), Counter(), attempts=2, names="a", batches=2))
     assert "wrong rows" in text
     # The printed case runs as a test, which the sound library passes.

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pyspark.sql import Column, DataFrame, Window, functions as F, types as T
 
 from dagster_ips.spark import sql
-from dagster_ips.spark.delta import ADDED_COPIES, WEIGHT, Delta
+from dagster_ips.spark.delta import ADDED_COPIES, WEIGHT, Delta, WeightedDelta
 from dagster_ips.spark.rows import Sample, materialize, sample
 from dagster_ips.spark.types import comparable, has_floats
 
@@ -62,7 +62,7 @@ def compare(
         *(f"coalesce(sum({s}), 0)" for s in sums)
     ).collect()[0]
     stored_rows = expected_rows - missing_rows + extra_rows
-    missing, extra = Delta.from_consolidated(rows).sides
+    missing, extra = WeightedDelta.from_consolidated(rows).sides
     inexact = [f.name for f in missing.schema.fields if f.name in summed and has_floats(f.dataType)]
     if missing_rows and extra_rows and inexact:
         missing, extra = _without_near_pairs(missing, extra, inexact, tolerance)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from pyspark.sql import DataFrame, functions as F, types as T
 
 from dagster_ips.spark import sql
-from dagster_ips.spark.local_rows import in_one_task_if_local, is_local, sums
+from dagster_ips.spark.local_rows import in_one_task_if_small, is_local, is_small, of_unknown_size, sums
 from dagster_ips.spark.packing import Packing
 from dagster_ips.spark.rows import MAX_NARROW_COLUMNS, materialize, union
 from dagster_ips.spark.session import core_count
@@ -19,6 +20,8 @@ WEIGHT = "_ips_weight"
 ADDED_COPIES = "_ips_added"
 _SIGNS = "_ips_signs"
 _TASKS_PER_CORE = 3
+_MAX_UNCOUNTED_COPIES = 1000
+"""Spark's estimate of a size does not grow with an explode, so it would broadcast any number of copies."""
 
 
 def with_weight(rows: DataFrame, weight: int) -> DataFrame:
@@ -32,14 +35,18 @@ class Delta:
     added: DataFrame
     removed: DataFrame | None = None
 
-    @classmethod
-    def from_consolidated(cls, rows: DataFrame) -> Delta:
-        """The net change, from the result of `consolidated`."""
-        return cls(added=repeat(rows, WEIGHT), removed=repeat(rows, f"-{WEIGHT}"))
+    @property
+    def only_adds(self) -> bool:
+        return self.removed is None
 
     @property
     def sides(self) -> list[DataFrame]:
         return [self.added] if self.removed is None else [self.added, self.removed]
+
+    @property
+    def all_rows(self) -> list[DataFrame]:
+        """The added and the removed rows, in as few DataFrames as possible."""
+        return self.sides
 
     def map(self, function: Callable[[DataFrame], DataFrame]) -> Delta:
         """Apply the function to each side."""
@@ -48,6 +55,9 @@ class Delta:
     def weighted(self) -> DataFrame:
         """Both sides as one DataFrame, with a `WEIGHT` of 1 or -1."""
         return union(map(with_weight, self.sides, (1, -1)))
+
+    def renamed(self, names: Sequence[str]) -> Delta:
+        return self.map(lambda rows: rows.toDF(*names))
 
     def consolidated(
         self,
@@ -69,7 +79,7 @@ class Delta:
         rows, copies = self.weighted(), f"count_if({WEIGHT} > 0)"
         if stored is not None:
             rows, copies = rows.unionByName(with_weight(stored, 0)), f"sum(IF({WEIGHT} < 0, -1, 1))"
-        rows = in_one_task_if_local(rows)
+        rows = in_one_task_if_small(rows)
         labels = {field.name: field.dataType.json() for field in rows.schema.fields if field.name != WEIGHT}
         packing = Packing.by_label(labels) if len(labels) > MAX_NARROW_COLUMNS else None
         rows = _consolidate(packing.pack(rows, WEIGHT) if packing else rows, copies, sorts_maps).where(where)
@@ -79,13 +89,15 @@ class Delta:
 
     def net(self) -> Delta:
         """The same change, without the rows that are both added and removed."""
-        return Delta.from_consolidated(self.consolidated(where=f"{WEIGHT} != 0", is_materialized=True))
+        return WeightedDelta.from_consolidated(
+            self.consolidated(where=f"{WEIGHT} != 0", is_materialized=True)
+        )
 
     def net_or_none(self) -> tuple[Delta | None, int, int]:
         """The net change, or `None` if there is none, and its numbers of added and removed rows."""
         rows = self.consolidated(where=f"{WEIGHT} != 0", is_materialized=True)
         added, removed = sums(rows, f"greatest({WEIGHT}, 0)", f"greatest(-{WEIGHT}, 0)")
-        net = Delta.from_consolidated(rows)
+        net = WeightedDelta.from_consolidated(rows)
         return (net if removed else Delta(net.added) if added else None), added, removed
 
     def materialized(self) -> Delta:
@@ -94,13 +106,12 @@ class Delta:
         Each side then has the Spark partitions of both. Their number is capped, or it would double with each
         join.
         """
-        if self.removed is None:
+        if self.only_adds:
             return self.map(materialize)
         rows = self.weighted()
         if not is_local(rows):
             rows = rows.coalesce(_TASKS_PER_CORE * core_count(rows.sparkSession))
-        rows = materialize(rows)
-        return Delta(*(rows.where(f"{WEIGHT} {sign} 0").drop(WEIGHT) for sign in "><"))
+        return WeightedDelta(materialize(rows))
 
     def checksums(self, group: str) -> DataFrame:
         """Compare the two sides by checksum, for each value `g` of the expression `group`.
@@ -120,6 +131,44 @@ class Delta:
             .groupBy("g")
             .agg(*map(F.expr, measures))
         )
+
+
+class WeightedDelta(Delta):
+    """A delta whose two sides come from one DataFrame, so that one plan can process both."""
+
+    def __init__(self, rows: DataFrame) -> None:
+        """`rows` have a last column `WEIGHT`, of 1 or -1."""
+        self._rows = rows
+
+    @classmethod
+    def from_consolidated(cls, rows: DataFrame) -> WeightedDelta:
+        """The net change, from the result of `consolidated`."""
+        names = sql.quoted(name for name in rows.columns if name not in (WEIGHT, ADDED_COPIES))
+        sign = f"IF({WEIGHT} > 0, 1, -1) AS {WEIGHT}"
+        return cls(_repeated(rows, f"abs({WEIGHT})").selectExpr(*names, sign))
+
+    # Spark analyzes each DataFrame as it is made, so a side is made only when it is needed.
+    @cached_property
+    def added(self) -> DataFrame:
+        return self._rows.where(f"{WEIGHT} > 0").drop(WEIGHT)
+
+    @cached_property
+    def removed(self) -> DataFrame:
+        return self._rows.where(f"{WEIGHT} < 0").drop(WEIGHT)
+
+    @property
+    def only_adds(self) -> bool:
+        return False
+
+    @property
+    def all_rows(self) -> list[DataFrame]:
+        return [self._rows.drop(WEIGHT)]
+
+    def weighted(self) -> DataFrame:
+        return self._rows
+
+    def renamed(self, names: Sequence[str]) -> Delta:
+        return WeightedDelta(self._rows.toDF(*names, WEIGHT))
 
 
 def _consolidate(weighted: DataFrame, copies: str, sorts_maps: bool) -> DataFrame:
@@ -161,7 +210,15 @@ def differing(consolidated: DataFrame) -> DataFrame:
 
 def repeat(consolidated: DataFrame, times: str) -> DataFrame:
     """Repeat each row `times` times, and drop the rows where that SQL expression is below 1."""
-    if is_local(consolidated) and sums(consolidated, f"{times} > 1") == [0]:  # An explode would take a job.
-        return consolidated.where(f"{times} > 0").drop(WEIGHT, ADDED_COPIES)
+    return _repeated(consolidated, times).drop(WEIGHT, ADDED_COPIES)
+
+
+def _repeated(rows: DataFrame, times: str) -> DataFrame:
+    if is_small(rows):
+        (further_copies,) = sums(rows, f"greatest({times} - 1, 0)")
+        if not further_copies:  # An explode would take a job.
+            return rows.where(f"{times} > 0")
+        if further_copies > _MAX_UNCOUNTED_COPIES:
+            rows = of_unknown_size(rows)
     copies = F.expr(f"explode(sequence(1L, {times}))").alias("_ips_copy")
-    return consolidated.where(f"{times} > 0").select("*", copies).drop(WEIGHT, ADDED_COPIES, "_ips_copy")
+    return rows.where(f"{times} > 0").select("*", copies).drop("_ips_copy")

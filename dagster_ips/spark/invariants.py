@@ -10,7 +10,7 @@ from pyspark.sql import DataFrame, functions as F
 
 from dagster_ips.reasons import BrokenInvariant
 from dagster_ips.spark.delta import Delta
-from dagster_ips.spark.local_rows import in_one_task_if_local, is_local
+from dagster_ips.spark.local_rows import in_one_task_if_small, is_local
 from dagster_ips.spark.rows import materialize
 
 REMOVED_ROW_NOT_STORED = "a removed row was not found among the stored rows"
@@ -87,4 +87,4 @@ def _union(parts: Iterable[tuple[DataFrame, int]]) -> DataFrame:
 
 
 def _by_key(rows: DataFrame) -> DataFrame:
-    return in_one_task_if_local(rows).groupBy(*rows.columns[:-1]).agg(F.expr(f"bit_or({_FLAGS}) AS {_FLAGS}"))
+    return in_one_task_if_small(rows).groupBy(*rows.columns[:-1]).agg(F.expr(f"bit_or({_FLAGS}) AS {_FLAGS}"))

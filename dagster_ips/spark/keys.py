@@ -116,7 +116,7 @@ class KeySet:
         return (
             self
             if self.is_distinct
-            else replace(self, rows=local_rows.in_one_task_if_local(self.rows).distinct())
+            else replace(self, rows=local_rows.in_one_task_if_small(self.rows).distinct())
         )
 
     @property
@@ -219,7 +219,7 @@ def profile(
     else:
         collected = ["n", "width", *(f"n{i}" for i in range(len(types)))]
         collected += [f"{bound(i, f'{end}{i}')} AS {end}{i}" for i, end in ends]
-        rows = local_rows.in_one_task_if_local(keys)
+        rows = local_rows.in_one_task_if_small(keys)
         for grouping in ([list(values.values())] if is_small else []) + [coarse, []]:
             grouped = rows.groupBy(*(F.expr(group).alias(f"g{i}") for i, group in enumerate(grouping)))
             measured = grouped.agg(*map(F.expr, measures)).selectExpr(*collected)

@@ -1,4 +1,4 @@
-"""Keep a few rows in the driver's JVM, as a local relation.
+"""Keep a few rows in the driver's JVM, as a local relation, and somewhat more in a single partition.
 
 Spark projects, filters, collects and broadcasts a local relation with no job. It also knows the relation's
 size, and so joins it to a large table without shuffling that table.
@@ -21,7 +21,10 @@ from dagster_ips.spark.session import is_connect
 
 _max_rows = ContextVar("max_local_rows", default=0)
 _MAX_BYTES = 4 << 20
+_MAX_BYTES_IN_ONE_TASK = 10 << 20
 _MAX_BLOCKS = 256
+_UNKNOWN_BYTES = 2**63 - 1
+"""The default of `spark.sql.defaultSizeInBytes`."""
 
 
 @contextmanager
@@ -39,11 +42,24 @@ def are_kept() -> bool:
 
 
 def fetched(checkpoint: DataFrame) -> DataFrame:
-    """The rows of an eager local checkpoint: as a local relation if they are few, or else as they are."""
-    plan = compiled("LocalRows").fetch(
-        checkpoint._jdf.queryExecution(), _MAX_BLOCKS, _MAX_BYTES, _max_rows.get()
-    )
-    return checkpoint if plan is None else as_frame(checkpoint.sparkSession, plan)
+    """The rows of an eager local checkpoint, as a local relation if they are few.
+
+    A somewhat larger checkpoint becomes one partition of a known size, which Spark can group with no shuffle,
+    and broadcast.
+    """
+    spark, query, java = checkpoint.sparkSession, checkpoint._jdf.queryExecution(), compiled("LocalRows")
+    size = java.size(query, _MAX_BLOCKS)
+    if not 0 <= size <= _MAX_BYTES_IN_ONE_TASK:
+        return checkpoint
+    if size <= _MAX_BYTES and (plan := java.fetch(query, _max_rows.get())) is not None:
+        return as_frame(spark, plan)
+    return as_frame(spark, java.withSize(query, spark._jsparkSession, size)).coalesce(1)
+
+
+def of_unknown_size(rows: DataFrame) -> DataFrame:
+    """The same rows, in a checkpoint that Spark takes to be too large to broadcast."""
+    spark, query = rows.sparkSession, rows.localCheckpoint()._jdf.queryExecution()
+    return as_frame(spark, compiled("LocalRows").withSize(query, spark._jsparkSession, _UNKNOWN_BYTES))
 
 
 def evaluated(rows: DataFrame, max_rows: int | None = None) -> DataFrame | None:
@@ -67,9 +83,14 @@ def is_local(rows: DataFrame) -> bool:
     )
 
 
-def in_one_task_if_local(rows: DataFrame) -> DataFrame:
-    """Put local rows in one partition, which Spark can group with no shuffle."""
-    return rows.coalesce(1) if is_local(rows) else rows
+def is_small(rows: DataFrame) -> bool:
+    """Whether the rows are computed from local relations, and from checkpoints that are in one partition."""
+    return not is_connect(rows.sparkSession) and compiled("LocalRows").isSmall(rows._jdf.queryExecution())
+
+
+def in_one_task_if_small(rows: DataFrame) -> DataFrame:
+    """Spark needs no shuffle to group a single partition."""
+    return rows.coalesce(1) if is_small(rows) else rows
 
 
 def sums(rows: DataFrame, *terms: str) -> list[int]:
@@ -77,5 +98,5 @@ def sums(rows: DataFrame, *terms: str) -> list[int]:
     numbers = [f"CAST({term} AS BIGINT)" for term in terms]
     if is_local(rows) and (plan := _evaluate(rows.selectExpr(*numbers))) is not None:
         return [int(total) for total in compiled("LocalRows").sums(plan).split()]
-    totals = in_one_task_if_local(rows).selectExpr(*(f"coalesce(sum({each}), 0)" for each in numbers))
+    totals = in_one_task_if_small(rows).selectExpr(*(f"coalesce(sum({each}), 0)" for each in numbers))
     return list(totals.collect()[0])

@@ -10,7 +10,7 @@ from pyspark.sql import DataFrame, Row, functions as F
 from dagster_ips.iceberg.bounds import TEMPORAL
 from dagster_ips.spark import sql
 from dagster_ips.spark.delta import WEIGHT
-from dagster_ips.spark.local_rows import in_one_task_if_local
+from dagster_ips.spark.local_rows import in_one_task_if_small
 from dagster_ips.spark.types import iceberg_type, type_of
 
 _MICROS_PER_MINUTE = 60_000_000
@@ -69,7 +69,7 @@ def count_by_partition(
 def _count_by(changed: DataFrame, value: str, keys: Sequence[str]) -> DataFrame:
     named = {f"key_{i}": key for i, key in enumerate(keys)}
     signs = f"greatest({WEIGHT}, 0) AS gained", f"greatest(-{WEIGHT}, 0) AS lost"
-    rows = in_one_task_if_local(changed).selectExpr(
+    rows = in_one_task_if_small(changed).selectExpr(
         f"{value} AS value", *(f"{key} AS {name}" for name, key in named.items()), *signs
     )
     sums = F.sum("gained").alias("gained"), F.sum("lost").alias("lost")

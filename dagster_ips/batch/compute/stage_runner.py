@@ -301,6 +301,7 @@ class StageRunner:
             self._batch.tuning,
             self._choice.estimate.replace,
             is_small_batch=self._batch.is_small,
+            accepts_removed_rows=not (self._batch.has_earlier_rows or self._batch.has_changed_lookup),
         )
 
 

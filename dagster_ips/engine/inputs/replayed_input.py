@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence, Set
 from dataclasses import dataclass
 from functools import cache, cached_property, partial, reduce
 
-from pyspark.sql import DataFrame, functions as F
+from pyspark.sql import DataFrame, functions as F, types as T
 
 from dagster_ips.engine.batch import Batch
 from dagster_ips.engine.grains import Grains, collect_grains, widened
@@ -14,14 +14,16 @@ from dagster_ips.iceberg.ranges import ChangeRange
 from dagster_ips.query.plan.lineage import KeyOrigin, key_origins
 from dagster_ips.query.plan.stages import Method, Stage
 from dagster_ips.query.read.operators import Operator, Scan
+from dagster_ips.query.replay import weighted
 from dagster_ips.query.replay.change_rules import change_of
 from dagster_ips.query.replay.evaluation import Evaluation, Version
 from dagster_ips.query.replay.restriction import Restriction
 from dagster_ips.reasons import Cause, NeedsFallback
-from dagster_ips.spark.delta import Delta
+from dagster_ips.spark.delta import WEIGHT, Delta, WeightedDelta
 from dagster_ips.spark.keys import KeySet, key_names
 from dagster_ips.spark.pushdown_barrier import without_pushdown
-from dagster_ips.spark.rows import materialize, union
+from dagster_ips.spark.rows import conform, materialize, union
+from dagster_ips.spark.schema_change import stored_schema
 from dagster_ips.spark.types import iceberg_type
 
 
@@ -127,9 +129,18 @@ class ReplayedInput:
             rows = self.evaluation.replay_above(stage.root, stage.input, rows)
         return self.stored_form(rows)
 
+    def _change_as_output(self, change: Delta) -> Delta:
+        root, below = self.stage.root, self.stage.input
+        is_one_plan = self.stage.method is Method.MERGE and self.evaluation.takes_one_plan(change)
+        if not (is_one_plan and weighted.can_replay_above(root, below)):
+            return change.map(self._as_output)
+        rows = weighted.replay_above(root, below, change).renamed(self.names).weighted()
+        columns = stored_schema(self.conform(rows.drop(WEIGHT)).schema, {})
+        return WeightedDelta(conform(rows, columns.add(WEIGHT, T.IntegerType())))
+
     def change(self, keys: Sequence[str] = (), *, is_net: bool = True) -> Delta | None:
         if not self.has_unknown_removals:
-            return self.input_change.map(self._as_output) if self.input_change else None
+            return self.input_change and self._change_as_output(self.input_change)
         changes = [change for _, change in self._key_changes(keys)]
         change = self.input_change
         added = self._as_output(change.added if change else self.evaluation.no_rows(self.stage.input))

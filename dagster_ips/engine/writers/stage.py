@@ -80,7 +80,7 @@ class StageWriter(Writer):
         if stage.method is Method.APPLY:
             return self._apply(change)
         # A partial target never subtracts, and there a key that only gains rows must keep its history.
-        can_combine = change.removed is None or self._can_subtract or self.batch.is_partial
+        can_combine = change.only_adds or self._can_subtract or self.batch.is_partial
         if stage.method is Method.RECOMPUTE or not can_combine:
             return self._recompute(change, stage.keys)
         return self._merge() if stage.method is Method.MERGE else self._latest()

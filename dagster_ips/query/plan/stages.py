@@ -129,7 +129,7 @@ def cut_into_stages(
         )
 
     def plan_stage(node: Operator) -> Stage:
-        top = _below(node, RowWise)
+        top = node.below_row_wise
         measures = measures_of(top)
         if measures is not None and (stage := _merging(node, top, measures)):
             return _with_input(stage, exact(stage.input))
@@ -227,16 +227,9 @@ def _label(node: Operator) -> str:
     )
 
 
-def _below(node: Operator, operator_type: type[Operator]) -> Operator:
-    """The first operator on the way down that is not of this type."""
-    while isinstance(node, operator_type):
-        (node,) = node.children
-    return node
-
-
 def _is_one_row(node: Operator) -> bool:
     """Whether the operator only projects and joins aggregates with no keys."""
-    top = _below(node, RowWise)
+    top = node.below_row_wise
     return (
         all(map(_is_one_row, top.children))
         if isinstance(top, Join)

@@ -66,6 +66,11 @@ class Operator:
         """Whether each output row comes from one row of one table."""
         return all(isinstance(node, RowWise | Scan) for node in self.walk())
 
+    @property
+    def below_row_wise(self) -> Operator:
+        """The first operator from here downwards that is not `RowWise`."""
+        return self.children[0].below_row_wise if isinstance(self, RowWise) else self
+
     @cached_property
     def volatile(self) -> frozenset[int]:
         """The ids of the output columns that depend on the clock or on random values."""

@@ -16,7 +16,7 @@ from dagster_ips.query.read.operators import Constant, Join, Operator, RowWise, 
 from dagster_ips.query.replay.expression_cost import is_cheap, is_expensive
 from dagster_ips.query.replay.restriction import Restriction
 from dagster_ips.spark import sql
-from dagster_ips.spark.delta import Delta
+from dagster_ips.spark.delta import Delta, WeightedDelta
 from dagster_ips.spark.keys import KeySet, key_names, profile
 from dagster_ips.spark.local_rows import is_local
 from dagster_ips.spark.pushdown_barrier import computed_here, without_pushdown
@@ -68,12 +68,22 @@ class Evaluation:
         on_replacing: Callable[[float], None],
         *,
         is_small_batch: bool,
+        accepts_removed_rows: bool,
     ) -> None:
-        """`on_replacing` hears what share of the result a change reaches, and may raise `NeedsFallback`."""
+        """`on_replacing` hears what share of the result a change reaches, and may raise `NeedsFallback`.
+
+        `accepts_removed_rows` is false if the query or a lookup has changed since rows were stored. The
+        query's expressions might then fail on a removed row.
+        """
+        self._accepts_removed_rows = accepts_removed_rows
         self._on_replacing = on_replacing
         self.tables = tables
         self.tuning = tuning
         self.is_small_batch = is_small_batch
+
+    def takes_one_plan(self, change: Delta) -> bool:
+        """Whether operators should run on the change's added and removed rows together."""
+        return self._accepts_removed_rows and isinstance(change, WeightedDelta)
 
     def rows(self, node: Operator, version: Version, wanted: Restriction | None = None) -> DataFrame:
         return node.catalyst.to_frame(self.plan(node, version, wanted), node.output)

@@ -7,8 +7,10 @@ import java.util.*;
 import org.apache.spark.api.python.PythonUtils;
 import org.apache.spark.sql.catalyst.expressions.*;
 import org.apache.spark.sql.catalyst.plans.QueryPlan;
+import org.apache.spark.sql.catalyst.plans.logical.Aggregate;
 import org.apache.spark.sql.catalyst.plans.logical.LogicalPlan;
 import org.apache.spark.sql.catalyst.plans.logical.Project;
+import org.apache.spark.sql.catalyst.trees.TreeNode;
 import scala.collection.immutable.Nil$;
 
 public class Columns {
@@ -57,6 +59,21 @@ public class Columns {
       named.add(alias(attribute, ((JsonNode) pair.get(1)).asText(), ExprId$.MODULE$.apply(((JsonNode) pair.get(0)).asLong())));
     }
     return new Project(PythonUtils.toSeq(named), plan);
+  }
+
+  /** The node with one more column of its child in its output. An aggregate also groups by that column. */
+  public LogicalPlan passingOn(LogicalPlan node, Attribute column) {
+    int lists = node instanceof Aggregate ? 2 : node instanceof Project ? 1 : 0;
+    if (lists == 0) return node;
+    // By a copy, as the constructor's arguments differ between Spark's versions.
+    Object[] arguments = new Object[((scala.Product) node).productArity()];
+    for (int i = 0; i < arguments.length; i++) arguments[i] = ((scala.Product) node).productElement(i);
+    for (int i = 0; i < lists; i++) {
+      List expressions = list((scala.collection.Iterable) arguments[i]);
+      expressions.add(column);
+      arguments[i] = PythonUtils.toSeq(expressions);
+    }
+    return (LogicalPlan) ((TreeNode) node).makeCopy(arguments);
   }
 
   private static Alias alias(Object attribute, String name, ExprId id) {

@@ -13,32 +13,55 @@ import org.apache.spark.sql.execution.QueryExecution;
 import org.apache.spark.storage.*;
 
 public class LocalRows extends scala.runtime.AbstractFunction1 {
-  /** A checkpoint's rows as a local relation, or null if they are too many. No job runs. */
-  public LogicalPlan fetch(QueryExecution checkpoint, int maxBlocks, long maxBytes, int maxRows) {
+  /** The bytes of a checkpoint that is wholly in memory, or else -1. No job runs. */
+  public long size(QueryExecution checkpoint, int maxBlocks) {
     LogicalRDD plan = (LogicalRDD) checkpoint.logical();
     BlockManager blocks = SparkEnv.get().blockManager();
     int id = plan.rdd().id(), count = plan.rdd().getNumPartitions();
-    if (count > maxBlocks) return null;
+    if (count > maxBlocks) return -1;
     long bytes = 0;
     for (int i = 0; i < count; i++) {
       scala.Option found = blocks.master().getLocationsAndStatus(new RDDBlockId(id, i), blocks.blockManagerId().host());
-      if (found.isEmpty()) return null;
+      if (found.isEmpty()) return -1;
       BlockStatus status = (BlockStatus) ((scala.Product) found.get()).productElement(1);
+      if (status.diskSize() > 0) return -1; // On disk a block is compressed.
       bytes += status.memSize();
-      if (status.diskSize() > 0 || bytes > maxBytes) return null; // On disk a block is compressed.
     }
+    return bytes;
+  }
+
+  /** A checkpoint's rows as a local relation, or null if they are too many. No job runs. */
+  public LogicalPlan fetch(QueryExecution checkpoint, int maxRows) {
+    LogicalRDD plan = (LogicalRDD) checkpoint.logical();
     List rows = new ArrayList();
-    for (int i = 0; i < count; i++) {
-      scala.Option block = blocks.get(new RDDBlockId(id, i), plan.rdd().elementClassTag());
+    for (int i = 0; i < plan.rdd().getNumPartitions(); i++) {
+      scala.Option block = SparkEnv.get().blockManager().get(new RDDBlockId(plan.rdd().id(), i), plan.rdd().elementClassTag());
       if (block.isEmpty()) return null;
       drain(((BlockResult) block.get()).data(), rows); // The block's lock is released at its last row.
     }
     return rows.size() > maxRows ? null : relation(plan, rows);
   }
 
+  /** The checkpoint with this size in its statistics. Spark gives it the estimate of the plan that it came from. */
+  public Object withSize(QueryExecution checkpoint, Object session, long bytes) throws Exception {
+    LogicalRDD plan = (LogicalRDD) checkpoint.logical();
+    Statistics old = plan.computeStats();
+    // By reflection, as the constructor's first arguments differ between Spark's versions.
+    List arguments = drain(plan.productIterator(), new ArrayList());
+    arguments.add(session);
+    arguments.add(scala.Option.apply(old.copy(scala.math.BigInt.apply(bytes), scala.None$.MODULE$, old.attributeStats(), false)));
+    arguments.add(scala.None$.MODULE$);
+    return LogicalRDD.class.getConstructors()[0].newInstance(arguments.toArray());
+  }
+
   /** Whether every row of the query comes from a local relation. */
   public boolean readsNoTable(QueryExecution query) {
     return hasOnlyLocalLeaves(query.analyzed(), false);
+  }
+
+  /** Whether every row of the query comes from a local relation, or from a checkpoint in one partition. */
+  public boolean isSmall(QueryExecution query) {
+    return hasOnlySmallLeaves(query.analyzed());
   }
 
   /** The query's rows, if they are only projected, filtered and united from local relations, or else null. */
@@ -79,6 +102,17 @@ public class LocalRows extends scala.runtime.AbstractFunction1 {
     if (mustMapRows && !(plan instanceof Project || plan instanceof Filter || plan instanceof Union)) return false;
     for (Object child : drain(((TreeNode) plan).children().iterator(), new ArrayList())) {
       if (!hasOnlyLocalLeaves(child, mustMapRows)) return false;
+    }
+    return true;
+  }
+
+  private static boolean hasOnlySmallLeaves(Object plan) {
+    if (plan instanceof LeafNode) return plan instanceof LocalRelation;
+    if (plan instanceof Repartition && ((Repartition) plan).child() instanceof LogicalRDD) {
+      return ((Repartition) plan).numPartitions() == 1;
+    }
+    for (Object child : drain(((TreeNode) plan).children().iterator(), new ArrayList())) {
+      if (!hasOnlySmallLeaves(child)) return false;
     }
     return true;
   }
