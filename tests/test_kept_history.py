@@ -54,6 +54,33 @@ def test_an_upstreams_time_of_loading_makes_no_row_new(lake):
     assert lake.rows("out") == [("a", 15)]
 
 
+def test_a_full_refresh_does_not_compare_the_large_files_of_a_delete_if_no_asset_ignores_deletes(lake):
+    lake.tune(large_target_rows=0)
+    start(lake, "raw")
+    lake.sql("INSERT INTO @raw SELECT id, 'b', 1 FROM range(10, 20, 1, 1)")
+    derived = Derived(lake, "SELECT k, sum(v) v FROM {raw} GROUP BY k", ["raw"], strategy=Auto())
+    derived.run("full")
+    rewritten = lake.data_files("raw", "id = 10")
+    lake.sql("DELETE FROM @raw WHERE id = 10")
+    lake.insert("raw", "(3, 'a', 10)")
+    with lake.without(rewritten):
+        derived.run("full")
+
+
+@pytest.mark.breadth
+def test_a_large_delete_is_no_rewrite_for_an_asset_further_downstream_that_ignores_deletes(lake):
+    lake.tune(large_target_rows=0)
+    lake.create("raw", "id int, k string, v int")
+    lake.sql("INSERT INTO @raw SELECT id, 'a', 1 FROM range(0, 5, 1, 1)")
+    first = Derived(lake, "SELECT * FROM {raw}", ["raw"], table="first").asset
+    assets = first, Derived(lake, "SELECT * FROM {first}", ["first"], table="t").asset, mart(lake)
+    lake.run(*assets)
+    lake.sql("DELETE FROM @raw WHERE id = 1")
+    lake.insert("raw", "(9, 'a', 10)")
+    lake.run(*assets)
+    assert lake.rows("out") == [("a", 15)]
+
+
 @pytest.mark.breadth
 def test_retention_passes_through_an_upstream_and_its_new_values_are_refused(lake):
     start(lake, "raw")

@@ -1,4 +1,4 @@
-"""Find which of a table's snapshots and schemas the cursors of its downstream assets depend on."""
+"""Find what a table's downstream assets depend on: its snapshots, its schemas and its record of rewrites."""
 
 from __future__ import annotations
 
@@ -44,3 +44,18 @@ def may_be_schema_followed(env: Environment, table: TableState) -> bool:
         for positions in (cursor.sources, cursor.lookups)
         for at in positions.values()
     )
+
+
+def are_deletes_ignored(env: Environment, table: str) -> bool:
+    """Whether a known asset reads this table, or one that is computed from it, with `deletes="ignore"`."""
+    assets, reached, pending = list(env.consumers()), {table}, [table]
+    while pending:
+        name = pending.pop()
+        for asset in assets:
+            sources = [source for source in asset.sources.values() if source.table == name]
+            if any(source.ignores_deletes for source in sources):
+                return True
+            if sources and asset.table not in reached:
+                reached.add(asset.table)
+                pending.append(asset.table)
+    return False

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from dagster_ips.batch import downstream
 from dagster_ips.batch.capture.reading import SourceInput
 from dagster_ips.batch.decide.decision import Mode, Plan
 from dagster_ips.batch.decide.spans import SourceSpan
@@ -46,13 +47,13 @@ def last_rewrite(plan: Plan, sources: Sequence[SourceInput]) -> str | None:
     if (
         plan.target
         and has_head
-        and (is_rebuild or plan.backfill or follows_rewrite or any(map(_is_rewritten, sources)))
+        and (is_rebuild or plan.backfill or follows_rewrite or any(_is_rewritten(plan, s) for s in sources))
     ):
         return schema.digest([plan.batch_id, plan.target.head])
     return plan.stored.cursor.last_rewrite if plan.stored.cursor else None
 
 
-def _is_rewritten(source: SourceInput) -> bool:
+def _is_rewritten(plan: Plan, source: SourceInput) -> bool:
     """Whether the batch includes a rewrite of a source whose deletes reach the target."""
     span = source.span
     if span.position is None or span.lost_position or span.definition.ignores_deletes:
@@ -63,10 +64,23 @@ def _is_rewritten(source: SourceInput) -> bool:
         # Mistaking a lone DELETE for a rewrite is harmless: it adds no row that could count twice.
         is_alone = ends == (span.from_snapshot, span.to_snapshot)
         if commit.is_rewrite and (
-            is_alone or not commit.may_only_delete or has_rows(source.between(*ends).changed_rows.net.added)
+            is_alone or not commit.may_only_delete or _may_add_rows(plan, source.between(*ends))
         ):
             return True
     return False
+
+
+def _may_add_rows(plan: Plan, commit: SourceInput) -> bool:
+    """Tell a copy-on-write DELETE from a rewrite, by comparing all columns of the old and the new files.
+
+    For large files that costs several full refreshes. It is then done only for a downstream asset that
+    ignores deletes, which would refuse the batch if the DELETE were taken for a rewrite.
+    """
+    env = commit.reader.env
+    is_large = commit.changed_size > env.tuning.large_target_rows
+    if is_large and not downstream.are_deletes_ignored(env, plan.definition.table):
+        return True
+    return has_rows(commit.changed_rows.net.added)
 
 
 def last_rewrite_at(table: TableState, snapshot: int | None) -> str | None:
