@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from copy import copy
 from dataclasses import replace
 from functools import cached_property, partial
@@ -137,14 +138,27 @@ class TableReader:
                 return spark.sql(f"SELECT {', '.join(['*', *more])} FROM {name} LIMIT 0")
             return read_snapshot(spark, name, snapshot, *more, file_open_bytes=self._file_open_bytes(table))
         except Exception as error:
-            lake = self.env.catalogs.lakes.get(table.catalog)
-            is_missing = java_errors.has_condition(error, "TABLE_OR_VIEW_NOT_FOUND")
-            if not is_missing or lake is None or lake.find(table.name) is None:
+            if not self._is_only_in_pyiceberg(table, snapshot, error):
                 raise
         raise IPSError(
             f"{table.name}: PyIceberg sees this table and Spark does not, so they use different catalogs "
             f"under the name {table.catalog!r}. Nothing was written. Start Spark with catalog.spark_config()."
         )
+
+    def _is_only_in_pyiceberg(
+        self, table: TableState | ICDCTable, snapshot: int | None, error: Exception
+    ) -> bool:
+        """Whether a read failed because Spark finds no table under this name, or another table."""
+        lake = self.env.catalogs.lakes.get(table.catalog)
+        if lake is None:
+            return False
+        if java_errors.has_condition(error, "TABLE_OR_VIEW_NOT_FOUND"):
+            return lake.find(table.name) is not None
+        with suppress(Exception):  # The read's own error then says what is wrong.
+            snapshots = self.spark.table(f"{sql.table(table.catalog, table.name)}.snapshots")
+            is_unknown = snapshot is not None and snapshots.where(f"snapshot_id = {snapshot:d}").isEmpty()
+            return is_unknown and snapshot in lake.load(table.name).snapshots
+        return False
 
     def _file_open_bytes(self, table: TableState | ICDCTable) -> int | None:
         """A lower cost for opening a file, unless the table sets its own.
