@@ -8,7 +8,7 @@ from dbt_common.exceptions import DbtRuntimeError
 from dagster_ips import IcebergCatalog, IPSIOManager
 from dagster_ips.assets.incremental import find_incremental
 from dagster_ips.dbt import project as compiled_project
-from dagster_ips.dbt.query import Query, Unsupported
+from dagster_ips.dbt.query import ModelQuery, Unsupported
 from dagster_ips.errors import DefinitionError
 from tests.dbt_project import Project, compile_in_this_process
 
@@ -291,7 +291,7 @@ def test_a_mistake_in_meta_names_the_model(tmp_path, meta, cause):
     ],
 )
 def test_only_the_names_of_relations_are_rewritten(given, rewritten):
-    assert Query.parse(given).sql == rewritten
+    assert ModelQuery.parse(given).sql == rewritten
 
 
 @pytest.mark.parametrize(
@@ -309,4 +309,4 @@ def test_only_the_names_of_relations_are_rewritten(given, rewritten):
 )
 def test_sql_whose_tables_are_not_certain_is_refused(text):
     with pytest.raises(Unsupported):
-        Query.parse(text)
+        ModelQuery.parse(text)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from dagster_ips.dbt.query import Query, Unsupported
+from dagster_ips.dbt.query import ModelQuery, Unsupported
 
 Node = Mapping[str, Any]
 """A model, test, seed, snapshot or source, as `manifest.json` has it."""
@@ -47,16 +47,16 @@ class Compilation:
         }
 
     @cached_property
-    def _parsed(self) -> dict[str, Query]:
+    def _parsed(self) -> dict[str, ModelQuery]:
         return {}
 
-    def query(self, node: Node) -> Query:
+    def query(self, node: Node) -> ModelQuery:
         """The node's query with its views inlined, so that it reads only tables. Raises `Unsupported`."""
         query = self._own_query(node).inlined(self._view)
         tables = {name: self._table(name, spelling) for name, spelling in query.relations.items()}
         if not tables:
             raise Unsupported("it reads no table, so no change could trigger it")
-        return Query(query.sql, tables)
+        return ModelQuery(query.sql, tables)
 
     def consulted_for(self, node: Node) -> set[str]:
         """The tables that the macros of the node, and of all that is inlined into it, asked about."""
@@ -76,15 +76,15 @@ class Compilation:
         # dbt has already inlined the ephemeral models.
         yield from (self.manifest["nodes"][cte["id"]] for cte in node["extra_ctes"])
 
-    def _own_query(self, node: Node) -> Query:
+    def _own_query(self, node: Node) -> ModelQuery:
         node_id = node["unique_id"]
         if node_id in self.problems:
             raise Unsupported(self.problems[node_id])
         if node_id not in self._parsed:
-            self._parsed[node_id] = Query.parse(node["compiled_code"])
+            self._parsed[node_id] = ModelQuery.parse(node["compiled_code"])
         return self._parsed[node_id]
 
-    def _view(self, name: str) -> Query | None:
+    def _view(self, name: str) -> ModelQuery | None:
         node = self.relations.get(name)
         if node is None or materialization(node) != "view":
             return None

@@ -14,7 +14,7 @@ from dagster_ips.assets.sql.text import SqlText
 from dagster_ips.assets.whole_table import read_whole
 from dagster_ips.dbt.compilation import Node
 from dagster_ips.dbt.project import CompiledProject
-from dagster_ips.dbt.query import Query
+from dagster_ips.dbt.query import ModelQuery
 from dagster_ips.errors import IPSError, MissingTableError
 from dagster_ips.iceberg.schema import digest
 from dagster_ips.spark.audits import Audit, run_audit
@@ -30,7 +30,7 @@ class DataTest:
     name: str
     """The check's name."""
 
-    def audits(self, table: str, query: Query) -> list[Audit]:
+    def audits(self, table: str, query: ModelQuery) -> list[Audit]:
         """The audits for a test that reads only `table`.
 
         A test with different thresholds for a warning and an error gives two audits.
@@ -56,7 +56,7 @@ class DataTest:
         self,
         key: dg.AssetKey,
         deps: Sequence[dg.AssetKey],
-        query: Query,
+        query: ModelQuery,
         settings: Mapping[str, str],
         io_manager_key: str,
     ) -> dg.AssetChecksDefinition:
@@ -123,7 +123,7 @@ class DataTest:
     def _description(self) -> str:
         return self.node.get("description") or f"The dbt test `{self.node['name']}` must pass."
 
-    def _levels(self, query: Query) -> list[tuple[SqlText, bool, bool]]:
+    def _levels(self, query: ModelQuery) -> list[tuple[SqlText, bool, bool]]:
         """For each severity: SQL that has rows if the test reaches it, whether it is an error, and whether
         one failing row is enough.
         """

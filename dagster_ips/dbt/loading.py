@@ -30,7 +30,7 @@ from dagster_ips.dbt.model_config import (
 )
 from dagster_ips.dbt.model_function import model_function
 from dagster_ips.dbt.project import CompiledProject
-from dagster_ips.dbt.query import Query, Unsupported
+from dagster_ips.dbt.query import ModelQuery, Unsupported
 from dagster_ips.errors import DefinitionError
 from dagster_ips.spark.audits import Audit
 
@@ -137,7 +137,7 @@ class _Loader:
         }
 
     def load(self, select: str, exclude: str | None, selector: str | None) -> DbtModels:
-        queries: dict[str, Query] = {}
+        queries: dict[str, ModelQuery] = {}
         for node in self._selected(select, exclude, selector):
             try:
                 queries[node["unique_id"]] = self._query(node)
@@ -209,14 +209,14 @@ class _Loader:
             )
         return stored
 
-    def _query(self, node: Node) -> Query:
+    def _query(self, node: Node) -> ModelQuery:
         require_supported(node, self.compilation.manifest)
         query = self.compilation.query(node)
         if table_of(node).lower() in query.relations:
             raise Unsupported("it reads its own table even in a full refresh")
         return query
 
-    def _asset(self, node: Node, query: Query, audits: Sequence[Audit]) -> dg.AssetsDefinition:
+    def _asset(self, node: Node, query: ModelQuery, audits: Sequence[Audit]) -> dg.AssetsDefinition:
         spec, folder = self._spec(node), Path(self.dbt_project.project_dir if self.dbt_project else ".")
         parameters = _parameter_names(query)
         try:
@@ -250,7 +250,7 @@ class _Loader:
             raise DefinitionError(f"The dbt model {node['original_file_path']}: {error}") from None
 
     def _inputs(
-        self, query: Query, parameters: Mapping[str, str], options: Mapping[str, Any]
+        self, query: ModelQuery, parameters: Mapping[str, str], options: Mapping[str, Any]
     ) -> dict[str, Source]:
         tables = list(query.relations.values())
         if unknown := [table for table in options if table not in tables]:
@@ -318,7 +318,7 @@ class _Loader:
         )
 
 
-def _parameter_names(query: Query) -> dict[str, str]:
+def _parameter_names(query: ModelQuery) -> dict[str, str]:
     names: dict[str, str] = {}
     for view in sorted(query.relations):
         name = table_identifier(view)

@@ -12,7 +12,7 @@ from dagster_ips.assets.sql.functions import SPARK_SETTINGS, UNBUILT_COLUMNS, as
 from dagster_ips.assets.sql.text import SqlText
 from dagster_ips.dbt.compilation import Compilation, Node, table_of
 from dagster_ips.dbt.project import CompiledProject
-from dagster_ips.dbt.query import Query
+from dagster_ips.dbt.query import ModelQuery
 from dagster_ips.errors import IPSError
 from dagster_ips.iceberg.schema import digest
 
@@ -27,7 +27,7 @@ def model_function(
     """A function that runs the model's SQL. `parameters` has a name for each of the query's views."""
     table, loaded = table_of(node), compilation.query(node)
 
-    def text_of(query: Query) -> SqlText:
+    def text_of(query: ModelQuery) -> SqlText:
         return SqlText.parse(query.sql, f"the compiled SQL of {node['original_file_path']}")
 
     def function(context: Any = None, **tables: DataFrame) -> DataFrame:

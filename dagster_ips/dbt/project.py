@@ -22,7 +22,7 @@ from pyspark.errors import AnalysisException
 from pyspark.sql import SparkSession
 
 from dagster_ips.dbt.compilation import Columns, Compilation, Node, table_of
-from dagster_ips.dbt.query import Query, Unsupported
+from dagster_ips.dbt.query import ModelQuery, Unsupported
 from dagster_ips.errors import DefinitionError, IPSError
 from dagster_ips.iceberg.schema import digest
 from dagster_ips.spark import session, sql
@@ -64,7 +64,7 @@ class CompiledProject:
             )
         return ", ".join(f"{sql.quote(name)} {data_type}" for name, data_type in found)
 
-    def current_query(self, node: Node, spark: SparkSession, catalog: str, log: logging.Logger) -> Query:
+    def current_query(self, node: Node, spark: SparkSession, catalog: str, log: logging.Logger) -> ModelQuery:
         """The model's query. The project is compiled again if a table is not as the model's macros saw it."""
         table = table_of(node)
         try:

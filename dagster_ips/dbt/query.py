@@ -29,7 +29,7 @@ class _Replacement(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Query:
+class ModelQuery:
     """A query that reads each relation `schema.table` as a view of that name, in lower case and quoted."""
 
     sql: str
@@ -37,7 +37,7 @@ class Query:
     """For each such view, the relation's name as the compiled SQL spells it."""
 
     @classmethod
-    def parse(cls, compiled: str) -> Query:
+    def parse(cls, compiled: str) -> ModelQuery:
         """Raises `Unsupported` unless every relation that the SQL reads is known for certain."""
         try:
             text = SqlText.parse(compiled, "its compiled SQL")
@@ -61,12 +61,12 @@ class Query:
             result = result[:start] + new + result[end:]
         return cls(result, relations)
 
-    def inlined(self, definition_of: Callable[[str], Query | None]) -> Query:
+    def inlined(self, definition_of: Callable[[str], ModelQuery | None]) -> ModelQuery:
         """The query with a common table expression for each relation that has a definition, at any depth."""
-        definitions: dict[str, Query] = {}
+        definitions: dict[str, ModelQuery] = {}
         stored: dict[str, str] = {}
 
-        def visit(query: Query, readers: tuple[str, ...]) -> None:
+        def visit(query: ModelQuery, readers: tuple[str, ...]) -> None:
             for name, spelling in query.relations.items():
                 if name in readers:
                     raise Unsupported(f"{spelling} reads itself")
@@ -79,7 +79,9 @@ class Query:
                     stored[name] = spelling
 
         visit(self, ())
-        return Query(with_views({name: each.sql for name, each in definitions.items()}, self.sql), stored)
+        return ModelQuery(
+            with_views({name: each.sql for name, each in definitions.items()}, self.sql), stored
+        )
 
 
 def with_views(views: Mapping[str, str], query: str) -> str:

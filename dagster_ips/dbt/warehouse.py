@@ -10,7 +10,7 @@ from dbt.context.providers import generate_runtime_model_context
 from dbt_common.exceptions import DbtRuntimeError
 
 from dagster_ips.dbt.compilation import Columns
-from dagster_ips.dbt.query import Query, Unsupported, with_views
+from dagster_ips.dbt.query import ModelQuery, Unsupported, with_views
 from dagster_ips.spark import sql
 
 
@@ -61,7 +61,7 @@ class Warehouse:
         if not self.runs_queries:
             raise Unsupported("its Jinja runs a query, whose result would go stale in the SQL")
         try:
-            return self._real_query(self._over_stored_tables(Query.parse(text)), *arguments, **options)
+            return self._real_query(self._over_stored_tables(ModelQuery.parse(text)), *arguments, **options)
         except DbtRuntimeError as error:
             raise Unsupported(f"a query in its Jinja fails ({_cause(error)})") from None
 
@@ -87,7 +87,7 @@ class Warehouse:
             self._record(table, columns)
         return columns
 
-    def _definition(self, table: str) -> Query | None:
+    def _definition(self, table: str) -> ModelQuery | None:
         """The query of a view, or of a model or seed whose table does not exist."""
         model = self._models.get(table)
         if model is None or (model.config.materialized != "view" and self._stored_columns(_table(model))):
@@ -96,9 +96,9 @@ class Warehouse:
             return self._seed_query(model)
         if not model.extra_ctes_injected:
             raise Unsupported(f"its Jinja needs the columns of {model.name}, which dbt must build first")
-        return Query.parse(model.compiled_code)
+        return ModelQuery.parse(model.compiled_code)
 
-    def _seed_query(self, seed: Any) -> Query:
+    def _seed_query(self, seed: Any) -> ModelQuery:
         """One row of NULLs, in the types that `dbt seed` would choose."""
         rows = generate_runtime_model_context(seed, self._adapter.config, self._manifest)[
             "load_agate_table"
@@ -108,10 +108,10 @@ class Warehouse:
         columns = (
             f"CAST(NULL AS {given.get(n, inferred)}) AS {sql.quote(n)}" for n, inferred in types.items()
         )
-        return Query(f"SELECT {', '.join(columns)}", {})
+        return ModelQuery(f"SELECT {', '.join(columns)}", {})
 
-    def _over_stored_tables(self, definition: Query) -> str:
-        def definition_of(table: str) -> Query | None:
+    def _over_stored_tables(self, definition: ModelQuery) -> str:
+        def definition_of(table: str) -> ModelQuery | None:
             found = self._definition(table)
             if found and self._models[table].config.materialized != "view":
                 # The table will exist, so a batch must notice when its columns change.
@@ -124,7 +124,7 @@ class Warehouse:
         tables = {name: f"SELECT * FROM {sql.quote(*t.split('.'))}" for name, t in query.relations.items()}
         return with_views(tables, query.sql)
 
-    def _describe(self, relation: Any, definition: Query) -> list[Any]:
+    def _describe(self, relation: Any, definition: ModelQuery) -> list[Any]:
         query = self._over_stored_tables(definition)
         try:
             with self._asking():

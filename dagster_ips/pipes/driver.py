@@ -21,7 +21,7 @@ from dagster_ips.iceberg.lake import redact
 from dagster_ips.operations.project import Asset, Defs, Project, connect
 from dagster_ips.operations.run_context import as_in_a_run
 from dagster_ips.pipes import identity, messages
-from dagster_ips.pipes.messages import Failure, Message, Order, Stage, Success
+from dagster_ips.pipes.messages import Failure, LaunchStage, Message, Order, Success
 from dagster_ips.pipes.secrets import in_environment, in_variables
 from dagster_ips.spark.session import is_submitted
 
@@ -99,7 +99,7 @@ def run_driver(defs: Defs, pipes: PipesContext) -> None:
             channel.send(stage.asset, Success())
 
 
-def _run_stage(env: Environment, asset: Asset, stage: Stage, channel: _Channel) -> None:
+def _run_stage(env: Environment, asset: Asset, stage: LaunchStage, channel: _Channel) -> None:
     spec = asset.assets_def.get_asset_spec()
 
     def use(given: Mapping[str, Any]) -> None:

@@ -29,7 +29,7 @@ RUNTIME, ORDER = "dagster_ips_runtime", "dagster_ips_order"
 PREFIX = "dagster-ips report: "
 
 
-class Stage(BaseModel):
+class LaunchStage(BaseModel):
     """One asset's part of a launch."""
 
     asset: str
@@ -44,7 +44,7 @@ class Stage(BaseModel):
 class Order(BaseModel):
     """One launch. The other fields are those of the step's IO manager, which run config may have set."""
 
-    stages: Sequence[Stage]
+    stages: Sequence[LaunchStage]
     icdc_namespace: str
     tuning: Mapping[str, int]
     upkeep: bool

@@ -17,7 +17,7 @@ from dagster_ips.batch.definition import Definition
 from dagster_ips.batch.environment import Environment
 from dagster_ips.errors import IPSError
 from dagster_ips.pipes import identity, secrets
-from dagster_ips.pipes.messages import Stage
+from dagster_ips.pipes.messages import LaunchStage
 
 _TAGS_NOT_SENT = (dagster_internals.HIDDEN_TAG_PREFIX, "dagster/partition", "dagster/asset_partition")
 
@@ -43,7 +43,7 @@ class StepWork:
     def reporter(self, context: dg.AssetExecutionContext) -> Reporter:
         return Reporter(context, self.asset, self.definition, self.task.partition_keys)
 
-    def stage(self, context: dg.AssetExecutionContext, env: Environment) -> Stage:
+    def stage(self, context: dg.AssetExecutionContext, env: Environment) -> LaunchStage:
         def warn(name: str) -> None:
             context.log.warning(
                 f"{self.definition.table}: {name!r} looks like a secret, so the driver does not get it. Give "
@@ -61,7 +61,7 @@ class StepWork:
         tags = {tag: value for tag, value in self.task.tags.items() if not tag.startswith(_TAGS_NOT_SENT)}
         # The library's own tags name tables, which may be named like a secret.
         own_tags = {tag: tags.pop(tag) for tag in list(tags) if tag.startswith("ips/")}
-        return Stage(
+        return LaunchStage(
             asset=self.definition.owner,
             task=replace(self.task, tags={**clean(tags), **own_tags}),
             identity=identity_digests,
