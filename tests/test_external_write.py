@@ -110,6 +110,23 @@ def test_the_documented_export_runs_with_no_java(tmp_path):
 
 
 @pytest.mark.breadth
+def test_the_documented_export_leaves_out_the_rows_that_a_delete_rewrote(spark, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    # The shared session has another catalog of the default name.
+    export = examples("any-engine.md")[0].replace('local("warehouse")', 'local("warehouse", name="export")')
+    tables = IcebergCatalog.local("warehouse", name="export").load()
+    first, *_ = events = FEED.land(tables).events
+    exec(export, {})
+    source = tables.load_table("raw.playback")
+    again = source.scan(row_filter=f"event_id != {first.event_id!r}", limit=5).to_arrow()
+    source.delete(f"event_id == {first.event_id!r}")
+    source.append(again)
+    exec(export, {})
+    exported = pl.concat(pl.read_parquet(file)["event_id"] for file in (tmp_path / "export").iterdir())
+    assert sorted(exported) == sorted([*(event.event_id for event in events), *again["event_id"].to_pylist()])
+
+
+@pytest.mark.breadth
 def test_the_example_hands_a_batch_to_another_process_and_keeps_the_cursor_if_that_fails(tmp_path):
     catalog, instance = IcebergCatalog.local(tmp_path / "warehouse"), dg.DagsterInstance.ephemeral()
     events = FEED.land(catalog.load(), days=5).events
