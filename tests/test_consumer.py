@@ -2,6 +2,8 @@
 
 import datetime as dt
 import json
+from pathlib import Path
+from urllib.parse import urlparse
 
 import dagster as dg
 import pyarrow as pa
@@ -120,6 +122,25 @@ def test_a_saved_capture_gives_the_same_change_after_the_source_has_moved_on(lak
     for broken in (text[:-9], "[]", '{"version": 1}'):
         with pytest.raises(IPSError, match="not a saved capture"):
             Capture.from_json(lake.catalog, broken)
+
+
+@pytest.mark.breadth
+def test_a_saved_capture_outlives_a_file_that_only_a_snapshot_in_between_held(lake, feed):
+    feed.add(1)
+    feed.take()
+    feed.add(2)
+    lake.compact("plays")
+    feed.add(3)
+    text, files = feed.capture().to_json(), lake.pyiceberg("plays").inspect.all_data_files()["file_path"]
+    lake.expire("plays")
+    assert not all(Path(urlparse(path).path).exists() for path in files.to_pylist())
+
+    with Capture.from_json(lake.catalog, text) as capture:
+        changes = capture.changes
+        assert (ordered(changes.added.collect()), changes.removed.count()) == ([(2,), (3,)], 0)
+        assert (feed.ids(changes), changes.is_append_only) == ([1, 2, 3], False)
+        assert capture.to_json() == text
+    assert (lake.icdc_tables(), feed.take()) == ([], [])
 
 
 def test_clean_keeps_a_saved_capture_until_the_cursor_moves(tmp_path):

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 from contextlib import closing
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from dagster_ips.batch.capture.changes import Changes
-from dagster_ips.batch.capture.reading import SourceInput, TableReader
-from dagster_ips.batch.decide.spans import SourceSpan
-from dagster_ips.batch.definition import SourceDefinition
+from dagster_ips.batch.capture.reading import SourceInput
 from dagster_ips.batch.environment import Environment
 from dagster_ips.consumer import saved as saving
-from dagster_ips.consumer.saved import SOURCE, SavedCapture
+from dagster_ips.consumer.saved import SavedCapture
 from dagster_ips.errors import ConflictError, IPSError
 
 if TYPE_CHECKING:
@@ -84,15 +81,17 @@ class Capture:
         """Drop the ICDC table, and leave the cursor where it is."""
         self._is_released = True
         with closing(self._env):
+            if self._source and self._saved.icdc:  # A restored capture may have made a table of its own.
+                self._source.reader.close()
             saving.release(self._env, self._with_table())
 
     def to_json(self) -> str:
         """Save the capture for `from_json` in any process. The text holds no catalog property or secret.
 
-        Pass it on as text, because tools that read numbers as floats corrupt snapshot ids. If snapshot expiry
-        deletes the capture's files before they are read, capture again.
+        Pass it on as text, because tools that read numbers as floats corrupt snapshot ids. The capture can be
+        read for as long as the source has the snapshots at its two ends, which pins protect from expiry.
         """
-        if self._source and not self._is_released:
+        if self._source and not (self._saved.icdc or self._is_released):
             self._source.icdc  # noqa: B018  The table is made when it is first asked for.
         return self._with_table().model_dump_json()
 
@@ -139,30 +138,17 @@ class Capture:
             self._env.log.warning(f"{error} Drop this capture's ICDC table later with `dagster-ips clean`.")
 
     def _with_table(self) -> SavedCapture:
-        if self._source and self._source.icdc_name:
+        if self._source and self._source.icdc_name and not self._saved.icdc:
             return self._saved.model_copy(update={"icdc": self._source.icdc})
         return self._saved
 
     def _input(self) -> SourceInput:
-        env, saved, position = self._env, self._saved, self._saved.position
-        if self._source and not self._is_released:
-            return self._source
-        if self._is_released or saved.icdc is None or env.lake.find(saved.icdc.name) is None:
+        saved = self._saved
+        if self._source is None and not self._is_released:
+            self._source = saving.restore(self._env, saved)
+        if self._source is None or self._is_released:
             raise IPSError(
-                f"{position.table}: this capture by {saved.consumer} was committed, released or cleaned up, "
-                "so its changes can no longer be read. Capture again."
+                f"{saved.position.table}: this capture by {saved.consumer} was committed, released or "
+                "cleaned up, so its changes can no longer be read. Capture again."
             )
-        table = env.lake.load(position.table)
-        start, end = saved.from_snapshot, position.snapshot
-        if not {start, end} <= {None, *table.snapshots}:
-            raise IPSError(f"{table.name}: a snapshot of this capture has expired. Capture again.")
-        span = SourceSpan(SOURCE, SourceDefinition(table.name), table, None, start, end, end)
-        self._source = SourceInput(
-            TableReader(env, saved.consumer, table.name, is_shared=True),
-            span,
-            is_full=saved.mode == "full",
-            batch_id=saved.batch_id,
-            range_columns=saved.range_columns,
-        )
-        self._source.restore(replace(saved.icdc, catalog=saved.catalog))
         return self._source

@@ -1,18 +1,21 @@
-"""A capture as JSON, and committing or releasing it in any process."""
+"""A capture as JSON, and reading, committing or releasing it in any process."""
 
 from __future__ import annotations
 
 import json
 from contextlib import suppress
+from dataclasses import replace
 from typing import Literal
 
 from dagster_ips.batch import pins
+from dagster_ips.batch.capture.reading import SourceInput, TableReader
 from dagster_ips.batch.decide.spans import SourceSpan
 from dagster_ips.batch.definition import Definition, SourceDefinition
 from dagster_ips.batch.environment import Environment
 from dagster_ips.batch.write.publishing import advance_shared_cursor
 from dagster_ips.errors import ConflictError, CursorError, IPSError
-from dagster_ips.iceberg import cursor as cursors, cursor_lookup, icdc, refs
+from dagster_ips.iceberg import cursor as cursors, cursor_lookup, history, icdc, refs
+from dagster_ips.iceberg.capture import ChangeSet
 from dagster_ips.iceberg.cursor import Cursor, Position
 from dagster_ips.iceberg.fingerprint import Stored
 from dagster_ips.iceberg.icdc import ICDCTable
@@ -71,6 +74,39 @@ class SavedCapture(Stored):
             if SOURCE in saved.cursor.sources:
                 return saved
         raise IPSError("This text is not a saved capture. Pass what Capture.to_json() returned, unchanged.")
+
+
+def restore(env: Environment, saved: SavedCapture) -> SourceInput | None:
+    """The capture's change, or `None` if its ICDC table was dropped.
+
+    That table may point at files which only a snapshot between the capture's ends held. If expiry has deleted
+    such a file, the same change is captured again from the two ends.
+    """
+    table = env.lake.find(saved.icdc.name) if saved.icdc else None
+    if saved.icdc is None or table is None:
+        return None
+    source, start, end = env.lake.load(saved.position.table), saved.from_snapshot, saved.position.snapshot
+    if not {start, end} <= {None, *source.snapshots}:
+        raise IPSError(f"{source.name}: a snapshot of this capture has expired. Capture again.")
+    saved_table = replace(saved.icdc, catalog=saved.catalog)
+
+    def saved_files() -> ChangeSet | None:
+        files = icdc.read_change(table, saved_table, start, end)
+        may_be_expired = start is not None and history.between(source, start, end) is None
+        return None if may_be_expired and not icdc.has_all_files(files) else files
+
+    files = env.lake.with_retries(table.name, saved_files)
+    restored = SourceInput(
+        TableReader(env, saved.consumer, source.name, is_shared=files is not None),
+        SourceSpan(SOURCE, SourceDefinition(source.name), source, None, start, end, end),
+        is_full=saved.mode == "full",
+        batch_id=saved.batch_id,
+        range_columns=saved.range_columns,
+        files=files,
+    )
+    if files:
+        restored.icdc = saved_table
+    return restored
 
 
 def commit(env: Environment, saved: SavedCapture) -> None:

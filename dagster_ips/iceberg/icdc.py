@@ -24,10 +24,19 @@ from pyiceberg.types import LongType, NestedField
 from dagster_ips.errors import CatalogError, IPSError
 from dagster_ips.iceberg import retries, services, unregistered
 from dagster_ips.iceberg.access import check_data_access, check_metadata_access
-from dagster_ips.iceberg.capture import ChangeSet, FileSet
+from dagster_ips.iceberg.capture import ChangeSet, FileSet, Pair
 from dagster_ips.iceberg.lake import Lake
 from dagster_ips.iceberg.locator import PARSE_ERRORS, renewing
-from dagster_ips.iceberg.manifests import Entry, in_parallel, read_list, split_by_row_ids, write_list
+from dagster_ips.iceberg.manifests import (
+    DATA,
+    DELETES,
+    Entry,
+    Manifests,
+    in_parallel,
+    read_list,
+    split_by_row_ids,
+    write_list,
+)
 from dagster_ips.iceberg.metadata_file import logged_files
 from dagster_ips.iceberg.new_snapshot import empty_row_lineage
 from dagster_ips.iceberg.own_files import drop_with_files
@@ -287,6 +296,37 @@ def _copy_manifests(
     jobs: list[tuple[ManifestFile, list[Entry] | None]] = [(manifest, None) for manifest in side.whole]
     jobs += [(part[0].manifest, part) for entries in groups.values() for part in split_by_row_ids(entries)]
     return list(in_parallel(copy, jobs))
+
+
+def read_change(table: TableState, icdc: ICDCTable, start: int | None, end: int | None) -> ChangeSet:
+    """The change that an ICDC table holds, from its own manifests. `start` and `end` are the source's."""
+    manifests = Manifests(table)
+
+    def side(ref: str, same_files: bool = False) -> FileSet:
+        data, deletes = (
+            tuple(manifests.of(table.refs[ref], content).values()) for content in (DATA, DELETES)
+        )
+        if same_files:  # Their deleted rows are found file by file.
+            return FileSet(data=tuple(manifests.entries(data)), deletes=tuple(manifests.entries(deletes)))
+        return FileSet(whole=data, deletes=tuple(manifests.entries(deletes)))
+
+    pairs = tuple(
+        Pair(side(f"before_{i}", same_files), side(f"after_{i}", same_files), same_files)
+        for i, (_, _, same_files) in enumerate(icdc.pairs)
+    )
+    return ChangeSet(manifests, start, end, pairs, side(MAIN), is_one_step=len(pairs) <= 1)
+
+
+def has_all_files(change: ChangeSet) -> bool:
+    """Whether every file of the change is known to exist. The source's snapshot expiry may delete some."""
+    sides = (change.main, *change.sides)
+    entries = (
+        e for side in sides for e in (*side.data, *side.deletes, *change.manifests.entries(side.whole))
+    )
+    paths = list({entry.path for entry in entries})
+    with suppress(OSError):
+        return all(in_parallel(lambda path: change.source.io.new_input(path).exists(), paths))
+    return False
 
 
 def is_icdc(table: TableState) -> bool:

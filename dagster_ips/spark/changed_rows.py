@@ -8,7 +8,8 @@ from functools import cached_property
 
 from pyspark.sql import DataFrame, SparkSession, Window, functions as F
 
-from dagster_ips.iceberg.deleted_positions import Positions
+from dagster_ips.iceberg.capture import ChangeSet
+from dagster_ips.iceberg.deleted_positions import Positions, newly_deleted
 from dagster_ips.iceberg.icdc import ICDCTable
 from dagster_ips.spark import sql
 from dagster_ips.spark.delta import WEIGHT, Delta
@@ -34,25 +35,18 @@ class ChangedRows:
     """The rows of an ICDC table whose main branch is `main`."""
 
     def __init__(
-        self,
-        main: DataFrame,
-        icdc: ICDCTable,
-        *,
-        needs_netting: bool,
-        newly_deleted: Callable[[int], Positions | None],
-        prepare: Callable[[DataFrame], DataFrame],
+        self, main: DataFrame, icdc: ICDCTable, files: ChangeSet, prepare: Callable[[DataFrame], DataFrame]
     ) -> None:
-        """Pass `needs_netting` if the files may hold rows that were rewritten, or added and removed again.
+        """`files` is the change that the table holds.
 
-        `newly_deleted` gives the positions that the pair with this number deletes, if they are known.
         `prepare` is applied to each read of the table, before any filter can be pushed down to it.
         """
         self.main = prepare(main)
         self._prepare = prepare
         self._table = sql.table(icdc.catalog, icdc.name)
-        self._pairs, self._newly_deleted = icdc.pairs, newly_deleted
-        self.needs_netting = needs_netting
-        self.is_append_only = all(before is None and not same_files for before, _, same_files in icdc.pairs)
+        self._pairs, self._files = icdc.pairs, files
+        self.needs_netting = files.has_copied_rows
+        self.is_append_only = files.is_append_only
 
     @cached_property
     def net(self) -> Delta:
@@ -83,7 +77,7 @@ class ChangedRows:
         # The files are the same, so only their deleted rows are read, and no live row is shuffled.
         was_deleted, is_deleted = (None if at is None else self._deleted(at) for at in (before, after))
         if was_deleted is not None and is_deleted is not None:
-            if (positions := self._newly_deleted(pair)) is not None:
+            if (positions := newly_deleted(self._files.source, self._files.pairs[pair])) is not None:
                 was_deleted, is_deleted = None, _at_positions(is_deleted, positions)
             else:
                 was_deleted, is_deleted = _without_shared(was_deleted, is_deleted)

@@ -18,7 +18,6 @@ from dagster_ips.fault_points import FaultPoint, reach
 from dagster_ips.iceberg import icdc, private_icdc
 from dagster_ips.iceberg.bounds import Bounds
 from dagster_ips.iceberg.capture import ChangeSet, capture, capture_snapshot
-from dagster_ips.iceberg.deleted_positions import Positions, newly_deleted
 from dagster_ips.iceberg.extent import (
     Volume,
     change_ranges,
@@ -71,6 +70,9 @@ class TableReader:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         while self._private:
             private_icdc.drop(self._private.pop())
         while self._shared:
@@ -186,15 +188,18 @@ class SourceInput:
         batch_id: str = "",
         range_columns: Sequence[str] = (),
         manifests: Manifests | None = None,
+        files: ChangeSet | None = None,
     ) -> None:
+        """`files` is the span's change, if that was captured already."""
         self.reader, self.span, self.is_full, self.batch_id = reader, span, is_full, batch_id
         self.name, self.table, self.columns = span.name, span.table, span.definition.columns
         self.manifests = manifests or Manifests(span.table)
         self._range_columns = range_columns
         self._scans: list[Bounds] = []
-        self._is_restored = False
         range_fields(span.table, range_columns)  # Raises for a misspelt column before anything is written.
-        self.files = self.with_retries(lambda: capture(self.manifests, span.from_snapshot, span.to_snapshot))
+        self.files = files or self.with_retries(
+            lambda: capture(self.manifests, span.from_snapshot, span.to_snapshot)
+        )
         self.changed_size = sum(side.rows for side in self.files.sides)
 
     def with_retries(self, call: Callable[[], T]) -> T:
@@ -245,10 +250,6 @@ class SourceInput:
         """The ICDC table in the catalog, which is created on first use."""
         return self.reader.shared_table(self.files, self.name, self.batch_id)
 
-    def restore(self, table: ICDCTable) -> None:
-        """Read the change from a saved ICDC table. After an expiry, its pairs can differ from `files`."""
-        self.icdc, self._is_restored = table, True
-
     @cached_property
     def _readable(self) -> ICDCTable:
         return self.reader.private_table(self.files, self.name) or self.icdc
@@ -269,16 +270,7 @@ class SourceInput:
             and files.files <= tuning.small_batch_files
         ):
             main = main.coalesce(1)  # Spark needs no shuffle to group a single partition.
-        return ChangedRows(
-            main,
-            readable,
-            needs_netting=self.files.has_copied_rows,
-            newly_deleted=self._newly_deleted,
-            prepare=partial(with_exact_filters, table=self.table),
-        )
-
-    def _newly_deleted(self, pair: int) -> Positions | None:
-        return None if self._is_restored else newly_deleted(self.table, self.files.pairs[pair])
+        return ChangedRows(main, readable, self.files, partial(with_exact_filters, table=self.table))
 
     @cached_property
     def old(self) -> DataFrame:
