@@ -71,6 +71,28 @@ def test_version_1_of_a_consumer_that_ignores_deletes_opens_whole_and_is_written
     assert (json.loads(text)["version"], cursor.parse("mart.out", "owner", text)) == (3, opened)
 
 
+def test_version_1_gets_its_sources_as_origins():
+    opened = version_1("AppendRows()", "rows=raw.plays@audit")
+    assert opened.origins == (cursor.Origin("", "u", "audit", 2**63 - 1, None),)
+
+
+@pytest.mark.parametrize(("role", "stage_tables"), [(None, ["s.t"]), ("deletes", [])])
+def test_a_feed_that_version_2_reset_finds_its_stages_and_computes_its_deletes_if_it_has_none(
+    role, stage_tables
+):
+    stored = {
+        "version": 2,
+        "target_uuid": "t",
+        "base": None,
+        "sources": {},
+        "definition": {"strategy": "ApplyChanges", "arguments": {"delete_when": "op = 'd'"}},
+        "verdict": {"result": "fits", "query": {"code": "3.12:a", "engine": ""}},
+        "states": {"s.t": {"uuid": "u", "snapshot": 1, "schema_digest": "d", "role": role}},
+    }
+    query = cursor.parse("mart.out", "owner", json.dumps(stored)).query
+    assert (query.state_tables, query.lacks_state) == (stage_tables, role is None)
+
+
 def test_a_part_that_an_older_cursor_lacks_is_no_change():
     now = fingerprint(AppendRows(), code_version="2")
     assert list(Fingerprint(strategy="AppendRows").differences(now)) == []

@@ -14,6 +14,7 @@ from dagster_ips.batch.state import state_tables
 from dagster_ips.iceberg import own_files, placement
 from dagster_ips.iceberg.table import TableState
 from tests import faults
+from tests.breadth import split
 from tests.lake import EAGER_UPKEEP
 from tests.test_maintenance import maintain
 
@@ -114,10 +115,13 @@ def test_a_state_table_goes_with_the_last_snapshot_that_names_it_and_takes_its_f
     assert len(lake.rows("out")) == 3
 
 
-def test_upkeep_drops_an_unused_state_table(lake):
+@pytest.mark.parametrize("stored_by", split(["today", "0.2.0"]))
+def test_upkeep_drops_an_unused_state_table(lake, stored_by):
     lake.tune(**EAGER_UPKEEP)
     lake.run(out(lake, table_properties=NO_RETENTION))
     (state,) = states(lake)
+    if stored_by == "0.2.0":
+        lake.spark.sql(f"ALTER TABLE lake.{state.name} UNSET TBLPROPERTIES ('{state_tables.TARGET_UUID}')")
     folder, own = (Path(urlparse(table.location).path) for table in (lake.state("out"), state))
     assert own.is_relative_to(folder.parent)
     for _ in range(3):

@@ -74,13 +74,13 @@ def before_batch(env: Environment, plan: Plan) -> list[str]:
     done = run_due_steps(env, target, compacts=compacts, declared=output.table_properties)
     with _warning_of_failure(env, target.name):
         # The target's expired snapshots may have been the last to refer to some state.
-        before, target = target, env.lake.load(target.name)
+        target = env.lake.load(target.name)
         for table, current, named in state_lifetime.tables(env, target, [output.quarantine_table]):
             is_written = current is not None or table.name == output.quarantine_table
             table = _with_retention_of(table, properties)
             done += run_due_steps(env, table, [current], named=named, compacts=compacts and is_written)
         with env.stopwatch.timing(Phase.UPKEEP):
-            done += (f"{name}: dropped" for name in state_lifetime.drop_unused(env, target, before))
+            done += (f"{name}: dropped" for name in state_lifetime.drop_unused(env, target))
     return done
 
 

@@ -13,6 +13,7 @@ from dagster_ips.batch.decide.decision import Mode, Plan
 from dagster_ips.batch.decide.request import Request
 from dagster_ips.batch.definition import Definition, SourceDefinition
 from dagster_ips.batch.environment import Environment
+from dagster_ips.batch.write import next_cursor
 from dagster_ips.consumer.capture import Capture
 from dagster_ips.consumer.saved import SOURCE, SavedCapture
 from dagster_ips.errors import DefinitionError, FallbackError
@@ -105,7 +106,7 @@ class Consumer:
             consumer=self.name,
             cursor_table=self.table,
             cursor_snapshot=plan.stored.snapshot,
-            cursor=inputs.next_cursor().model_copy(update={"run_id": str(uuid.uuid4())}),
+            cursor=next_cursor.after_capture(inputs, run_id=str(uuid.uuid4())),
             mode=plan.mode.value,
             reason="a full refresh was asked for" if full_refresh else plan.reason.text,
             batch_id=plan.batch_id,

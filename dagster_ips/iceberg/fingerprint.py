@@ -100,6 +100,8 @@ class QueryFingerprint(Stored):
     """For each state table, each column's role, a colon, and the digest of its argument."""
     skips_state: bool = False
     """The plan has state tables, and none is kept because full refreshes cost less."""
+    lacks_state: bool = False
+    """A state table is missing, so the next batch computes the state tables from the whole sources."""
 
     by_declaration: bool = False
     """The declared strategy maintained the target, by calling the function on slices of the sources."""
@@ -119,7 +121,7 @@ class QueryFingerprint(Stored):
 
     @property
     def is_complete(self) -> bool:
-        """False if the fingerprint was migrated, or written by a reset before any batch read the query."""
+        """Whether a batch has recorded every part. Otherwise only the recorded parts can be compared."""
         return self.settings is not None
 
     def without_state(self) -> QueryFingerprint:

@@ -1,7 +1,7 @@
 """Bring a stored cursor from any earlier format to the current one.
 
-Version 1 was written by release 0.1.0, and version 2 by release 0.2.0. The one migration that moves rows is
-`batch/compute/quarantine_migration.py`.
+Version 1 was written by release 0.1.0, and version 2 by release 0.2.0. The steps that take Spark are in
+`batch/migrations.py`.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ def migrate(fields: Fields) -> Fields:
     for version, step in enumerate((_to_version_2, _to_version_3), start=1):
         if fields["version"] == version:
             fields = {**step(fields), "version": version + 1}
-    return _with_unknown_clock(fields) if fields["version"] == 3 else fields
+    return _with_query_state(fields) if fields["version"] == 3 else fields
 
 
 def _to_version_2(fields: Fields) -> Fields:
@@ -74,7 +74,18 @@ def _to_version_3(fields: Fields) -> Fields:
             query["code"] = f"SQL:{version}" if is_sql_hash else "SQL"
         if is_sql_hash:
             del definition["code_version"]
+    if fields.get("is_asset", True):
+        fields.setdefault("origins", _direct_origins(fields))
     return {**fields, "definition": definition, "query": query}
+
+
+def _direct_origins(fields: Fields) -> list[list[Any]]:
+    """Version 2 has no origins, so only the snapshots of the direct sources are known."""
+    sources = fields["definition"].get("sources") or {}
+    return [
+        ["", at["uuid"], sources.get(name, {}).get("branch", "main"), at["snapshot"], None]
+        for name, at in fields["sources"].items()
+    ]
 
 
 def _declared_query(verdict: Fields | None, derived: Fields | None) -> Fields:
@@ -93,14 +104,24 @@ def _declared_query(verdict: Fields | None, derived: Fields | None) -> Fields:
     return query
 
 
-def _with_unknown_clock(fields: Fields) -> Fields:
-    """Set `may_use_clock` if release 0.2.0 rebuilt the target in every batch.
+def _with_query_state(fields: Fields) -> Fields:
+    """Say in today's terms how release 0.2.0 left the target's state tables and clock.
 
-    That release recorded no clock, and a query that follows the clock was one reason for such rebuilds. A
-    reset may have stored the fingerprint again in version 3, where the lack of `settings` identifies it.
+    A reset or a compaction may have stored that release's fingerprint again in version 3, so it is known by
+    its lack of `settings`.
     """
-    query = fields.get("query") or {}
-    was_rebuilt = query.get("engine") and query.get("settings") is None and query.get("shape") is None
-    if was_rebuilt and fields["definition"].get("strategy") == "Auto":
-        return {**fields, "query": {**query, "may_use_clock": True}}
-    return fields
+    query, definition = fields.get("query"), fields["definition"]
+    if not query or query.get("settings") is not None:
+        return fields
+    roles = {name: at.get("role") for name, at in fields.get("states", {}).items()}
+    # A reset left the stages' tables out of the fingerprint.
+    stage_tables = query.get("state_tables") or [name for name, role in roles.items() if not role]
+    query = {**query, "state_tables": stage_tables}
+    # A derived plan kept a change feed's deletes in the stages' tables, and not in one of the strategy's own.
+    keeps_events = {"delete_when", "truncate_when", "unchanged"} & set(definition.get("arguments") or ())
+    if keeps_events and stage_tables and "deletes" not in roles.values():
+        query["lacks_state"] = True
+    # No clock was recorded, and a query that follows the clock was one reason to rebuild in every batch.
+    if definition.get("strategy") == "Auto" and query["engine"] and query.get("shape") is None:
+        query["may_use_clock"] = True
+    return {**fields, "query": query}

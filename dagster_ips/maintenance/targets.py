@@ -39,11 +39,11 @@ def maintain(
     keep_ms = _kept_age_ms(table, keep_ms)
     results = [_maintain(env, name, small_file_bytes, keep_ms)]
     # The target's expired snapshots may have been the last to refer to some state.
-    before, table = table, env.lake.load(name)
+    table = env.lake.load(name)
     quarantine_tables = [a.output.quarantine_table for a in env.consumers() if a.table == name and a.output]
     for state, current, named in state_lifetime.tables(env, table, quarantine_tables):
         results.append(_maintain(env, state.name, small_file_bytes, keep_ms, current, named))
-    for dropped in state_lifetime.drop_unused(env, table, before):
+    for dropped in state_lifetime.drop_unused(env, table):
         env.log.info(f"{dropped}: dropped, because no snapshot of {name} needs it.")
     return MaintenanceResult(*map(sum, zip(*results, strict=True)))
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from pyspark.sql import DataFrame
 
@@ -37,6 +37,18 @@ class Removal:
     def of(cls, rows: DataFrame, count: int, where: str, keys: KeySet, columns: Sequence[str]) -> Removal:
         return cls(where, keys, columns, located=rows if FILE in rows.columns else None, count=count)
 
+    def matched(self, rows: DataFrame) -> DataFrame:
+        """Those of the rows that are to be removed."""
+        rows = rows.where(self.where)
+        return rows if self.keys is None else self.keys.semi_join(rows, self.columns)
+
+    def unmatched(self, rows: DataFrame) -> DataFrame:
+        """Those of the rows that stay."""
+        outside = rows.where(f"NOT coalesce({self.where}, false)")
+        if self.keys is None:
+            return outside
+        return outside.unionByName(self.keys.anti_join(rows.where(self.where), self.columns))
+
 
 EVERY_ROW = Removal("true")
 
@@ -58,8 +70,8 @@ class Edit:
     replaces_all: bool = False
     keys: KeySet | None = None
     """Covers the keys of all the added and removed rows, if the writer has already found them."""
-    state: Edit | None = None
-    """The edit of the writer's own state table, if it has one."""
+    side_edits: Mapping[str, Edit] = field(default_factory=dict)
+    """By role, the edits of the side tables: state tables of rows that are kept out of the target."""
 
     @property
     def is_empty(self) -> bool:
@@ -68,6 +80,46 @@ class Edit:
     @property
     def changed_rows(self) -> DataFrame | None:
         return with_weight(self.add, 1) if self.changed is None and self.add is not None else self.changed
+
+    @property
+    def removes_all(self) -> bool:
+        return self.replaces_all or self.remove is EVERY_ROW
+
+    def applied_to(self, rows: DataFrame) -> DataFrame:
+        """The rows after the edit."""
+        if self.replaces_all:
+            rows = rows.limit(0)
+        elif self.remove:
+            rows = self.remove.unmatched(rows)
+        return rows if self.add is None else rows.unionByName(self.add)
+
+    def with_side_edit(
+        self,
+        role: str,
+        added: DataFrame,
+        added_count: int | None,
+        removed: DataFrame | None = None,
+        removed_count: int = 0,
+    ) -> Edit:
+        """Split off a side table's part of an edit for which a writer read that table and the target as one.
+
+        Args:
+            role: What the side table holds.
+            added: The rows that go to the side table. The caller takes them out of `add`.
+            added_count: Their number. It may be `None` if the edit removes all rows.
+            removed: The side table's rows that `remove` matches, with any `FILE` and `POSITION`.
+            removed_count: Their number.
+        """
+        remove, side = self.remove, Edit()
+        if added_count or self.removes_all:
+            side = Edit(add=added, add_count=added_count, replaces_all=self.removes_all)
+        if remove and removed is not None:
+            if removed_count:
+                located = removed if FILE in removed.columns else None
+                side = replace(side, remove=replace(remove, located=located, count=removed_count))
+            if remove.located is not None:  # Read as the target's, a side table's rows have no location.
+                remove = replace(remove, located=remove.located.where(f"{FILE} IS NOT NULL"))
+        return replace(self, remove=remove, side_edits={**self.side_edits, role: side})
 
 
 def overwrite(rows: DataFrame, changed: DataFrame) -> Edit:

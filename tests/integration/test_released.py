@@ -128,8 +128,12 @@ def before_and_after(release, program, folder):
 
 @pytest.mark.parametrize("release", ["0.2.0"], indirect=True)
 def test_state_tables_udfs_feeds_and_quarantines_carry_on_with_no_rebuild(release, tmp_path):
-    _, after = before_and_after(release, "program_0_2.py", tmp_path)
+    before, after = before_and_after(release, "program_0_2.py", tmp_path)
     first, second = after["runs"]
+
+    assert after["saved"] == [[[3, "ann", 40]], []]
+    assert {at.get("role") for at in json.loads(before["active"])["states"].values()} == {None}
+    assert first["rows"]["active"] == [["bob", 2, 20]]
 
     # The release applied an edit of `mixed` to later batches only.
     assert (after["planned"].pop("mixed"), first["modes"].pop("mixed")) == ("incremental", "full")
@@ -151,6 +155,7 @@ def test_state_tables_udfs_feeds_and_quarantines_carry_on_with_no_rebuild(releas
         "unreadable": [[1, 20], [2, 40], [4, 60]],
         "small": [[1, 10], [2, 20]],
         "quarantined": [[4]],
+        "active": [["ann", 1, 10], ["bob", 2, 20]],
         "cities": [[1, 10, "Oslo"], [3, 40, "Lima"]],
     }
 

@@ -1,4 +1,4 @@
-"""The sources and lookups that one batch reads, and the cursor that records them afterwards."""
+"""The sources and lookups that one batch reads."""
 
 from __future__ import annotations
 
@@ -8,23 +8,16 @@ from functools import cached_property
 
 from pyspark.sql import DataFrame
 
-from dagster_ips.batch.capture import kept_history, rewrites
 from dagster_ips.batch.capture.changes import Changes
 from dagster_ips.batch.capture.lookups import lookup_positions
 from dagster_ips.batch.capture.reading import SourceInput, TableReader
 from dagster_ips.batch.capture.watermarks import positions
 from dagster_ips.batch.decide.decision import Mode, Plan
-from dagster_ips.batch.decide.origins import next_origins
 from dagster_ips.iceberg.cursor import (
-    Clock,
-    Cursor,
-    Frozen,
-    Layout,
     LookupPosition,
     Position,
     least_watermark,
 )
-from dagster_ips.iceberg.fingerprint import QueryFingerprint
 from dagster_ips.iceberg.table import TableState
 from dagster_ips.query.calls import Scope
 
@@ -106,10 +99,6 @@ class Inputs:
         at = self.lookup_positions
         return {name: self.reader.at(table, at[name].snapshot) for name, table in self.lookup_tables.items()}
 
-    @cached_property
-    def _last_rewrite(self) -> str | None:
-        return rewrites.last_rewrite(self.plan, self.sources)
-
     def arguments(self, slices: Mapping[str, DataFrame], scope: Scope) -> dict[str, DataFrame | Changes]:
         """The function's table arguments.
 
@@ -127,42 +116,3 @@ class Inputs:
             )
             arguments[source.name] = changes if takes_changes else changes.rows
         return arguments
-
-    def next_cursor(
-        self,
-        target: TableState | None = None,
-        *,
-        layout: Layout | None = None,
-        query: QueryFingerprint | None = None,
-        is_exact: bool = False,
-        clock: Clock | None = None,
-        frozen: Frozen | None = None,
-    ) -> Cursor:
-        """The cursor after this batch. The caller adds the state tables' snapshots once they are written.
-
-        With no `target`, the caller also fills in `target_uuid` and `base` when it commits the cursor.
-        """
-        plan = self.plan
-        time_zone = self.env.sessions.time_zone() or (
-            plan.cursor.definition.time_zone if plan.cursor else None
-        )
-        return Cursor(
-            target_uuid=target.uuid if target else "",
-            base=plan.target.head if target and plan.target else None,
-            sources={name: after for name, (_, after) in self.positions.items()},
-            definition=plan.definition.fingerprint(time_zone),
-            origins=next_origins(plan.sources) if plan.definition.is_asset else None,
-            lookups=self.lookup_positions,
-            query=query,
-            clock=clock,
-            frozen=frozen,
-            layout=layout,
-            is_partial=plan.definition.is_partial,
-            is_exact=is_exact,
-            keeps_history=kept_history.keeps_history(plan, self.sources),
-            last_rewrite=self._last_rewrite,
-            is_asset=plan.definition.is_asset,
-            run_id=self.env.run_id,
-            previous_owners=plan.previous_owners,
-            row_audits=plan.definition.output.row_audits_digest if plan.definition.output else None,
-        )

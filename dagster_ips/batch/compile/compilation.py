@@ -12,7 +12,7 @@ from dagster_ips.batch.compile.kept_rows import KeptRows
 from dagster_ips.batch.compile.lookup_effects import lookup_obstacle
 from dagster_ips.batch.compile.output import OutputSchema
 from dagster_ips.batch.compile.query_reader import QueryReader
-from dagster_ips.batch.decide.decision import FULL_REFRESH_TAG, Mode, Plan, changed_definition, lossy_rebuild
+from dagster_ips.batch.decide.decision import FULL_REFRESH_TAG, Mode, Plan, changed_time_zone, lossy_rebuild
 from dagster_ips.batch.definition import Definition, Output
 from dagster_ips.batch.frozen.freeze import Freeze
 from dagster_ips.batch.state import state_tables
@@ -32,8 +32,6 @@ class Compiled:
     """The cursor's state tables by name, each at its recorded snapshot. Empty in a full refresh."""
     unproved_change: FunctionChange | None
     """A change to the function that may or may not alter its result. The stored rows must be compared."""
-    rebuilds_state: bool = False
-    """Whether an incremental batch must compute the state tables from the whole sources."""
     freeze: Freeze | None = None
 
 
@@ -57,7 +55,7 @@ def compile_batch(inputs: Inputs, output: Output, queries: QueryReader) -> Compi
     env.sessions.get(definition.table)  # Only a running session knows its time zone for certain.
     if is_full:
         _require_rebuildable(plan, kept)
-    elif obstacle := changed_definition(definition, plan.cursor, env.sessions.time_zone()):
+    elif obstacle := changed_time_zone(plan.cursor, env.sessions.time_zone()):
         return obstacle
     if freeze := Freeze.of(inputs, queries):
         freeze.skip_frozen_files()
@@ -89,9 +87,9 @@ def compile_batch(inputs: Inputs, output: Output, queries: QueryReader) -> Compi
         or schema_obstacle
         or _lost_state(plan, derivation, states)
         or lookup_obstacle(inputs, derivation, queries.now)
+        or _backfill_outside_state(plan, derivation)
     )
-    rebuilds_state = derivation.lacks_state or _moves_events_to_own_table(plan)
-    return obstacle or Compiled(queries, derivation, schema, kept, states, change, rebuilds_state, freeze)
+    return obstacle or Compiled(queries, derivation, schema, kept, states, change, freeze)
 
 
 def _unfillable_state(definition: Definition, derivation: Derivation) -> str:
@@ -174,38 +172,22 @@ def _lost_state(plan: Plan, derivation: Derivation, states: Mapping[str, TableSt
     if plan.cursor is None:
         return None
     recorded = plan.cursor.states
-    stages = (
-        []
-        if derivation.lacks_state or _moves_events_to_own_table(plan)
-        else derivation.fingerprint.state_tables
-    )
+    stages = [] if derivation.lacks_state else derivation.fingerprint.state_tables
     for name in (*stages, *(name for name, at in recorded.items() if at.role)):
         if name not in states:
             what = "is lost" if name in recorded else "is new to the query"
             return Reason(Cause.STATE_LOST, f"the state table {name} {what}")
+    role = plan.definition.strategy.state_role
+    if role is None or any(at.role == role for at in recorded.values()):
+        return None
     # A partial target starts with no remembered events, and nothing could compute those of earlier batches.
-    is_partial = plan.definition.is_partial
-    can_be_filled = derivation.plan is not None and not is_partial
-    is_lost = (
-        not can_be_filled if _moves_events_to_own_table(plan) else _lacks_own_table(plan) and not is_partial
-    )
-    if is_lost:
-        role = plan.definition.strategy.state_role
-        return Reason(Cause.STATE_LOST, f"the strategy has no state table of the earlier {role}")
+    if plan.definition.is_partial or (derivation.plan and derivation.lacks_state):
+        return None
+    return Reason(Cause.STATE_LOST, f"the strategy has no state table of the earlier {role}")
+
+
+def _backfill_outside_state(plan: Plan, derivation: Derivation) -> Reason | None:
+    keeps_state = derivation.plan and derivation.plan.states and not derivation.lacks_state
+    if plan.backfill and plan.definition.is_partial and keeps_state:
+        return Reason(Cause.STATE_LOST, "a backfill cannot add older rows to the state tables")
     return None
-
-
-def _lacks_own_table(plan: Plan) -> bool:
-    """Whether the strategy keeps a state table, and the cursor has none."""
-    role, recorded = plan.definition.strategy.state_role, plan.cursor.states if plan.cursor else {}
-    return role is not None and all(at.role != role for at in recorded.values())
-
-
-def _moves_events_to_own_table(plan: Plan) -> bool:
-    """Whether a migrated cursor has a change feed's past events in the state tables of the plan's stages.
-
-    The batch then computes the strategy's own state table for those events.
-    """
-    return _lacks_own_table(plan) and bool(
-        plan.query and plan.query.state_tables and not plan.query.is_complete
-    )

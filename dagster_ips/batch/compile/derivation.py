@@ -39,7 +39,7 @@ class Derivation:
     change: FunctionChange | None = None
     """How the function differs from the one that wrote the stored rows, if it may."""
     lacks_state: bool = False
-    """The stored rows can stay, but the cursor's state tables do not fit the plan's stages."""
+    """The stored rows can stay, but the cursor's state tables are not those that maintain them."""
     refusal: str | None = None
     """The error for a partial target that cannot be maintained."""
 
@@ -252,8 +252,7 @@ def _since(
     before: DerivedPlan | None,
 ) -> Derivation:
     """Compare with the recorded plan, whose state tables are kept wherever they still fit."""
-    is_partial, states = queries.definition.is_partial, queries.cursor.states if queries.cursor else {}
-    names = recorded.state_tables or [name for name, at in states.items() if not at.role]
+    is_partial, names = queries.definition.is_partial, recorded.state_tables
     change = find_change(
         queries, recorded, now, lambda: before is not None or _declaration_follows_schema(queries, recorded)
     )
@@ -273,11 +272,14 @@ def _since(
         )
     else:  # An upgrade or a stamp may give the same stages other digests.
         fits = recorded.shape in (None, now.shape) and not is_edited
+    needs_new_tables = (
+        bool(plan.states) and not fits and (is_partial or recorded.skips_state or not is_edited)
+    )
     return Derivation(
         now.model_copy(update={"state_tables": names}) if fits else now,
         plan,
         change=change,
-        lacks_state=bool(plan.states) and not fits and (is_partial or recorded.skips_state or not is_edited),
+        lacks_state=recorded.lacks_state or needs_new_tables,
     )
 
 

@@ -49,14 +49,8 @@ class KeptRows:
         return None
 
     @property
-    def is_record_incomplete(self) -> bool:
-        """Whether the cursor's fingerprint is incomplete, and its recorded parts match today's function."""
-        plan = self.inputs.plan
-        return plan.query is not None and not plan.query.is_complete and not plan.has_new_code
-
-    @property
     def may_differ(self) -> bool:
-        """Whether rows may differ on purpose, by a known cause or one that an incomplete cursor hides."""
+        """Whether rows may differ on purpose, by a known cause or by one that no cursor records."""
         cursor, definition = self.inputs.plan.cursor, self.inputs.plan.definition
         return bool(
             self.known_cause

@@ -2,37 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-
-from pyspark.sql import types as T
 
 from dagster_ips.batch.capture import double_counting, kept_history
 from dagster_ips.batch.capture.inputs import Inputs
 from dagster_ips.batch.compile.compilation import Compiled
 from dagster_ips.batch.compile.target_change import TargetChange
-from dagster_ips.batch.compute import quarantine_migration, row_audits
+from dagster_ips.batch.compute import row_audits
 from dagster_ips.batch.compute.cost_choice import CostChoice
 from dagster_ips.batch.compute.engine_setup import function_input, make_batch, tables_by_role
 from dagster_ips.batch.compute.metering import Meter
+from dagster_ips.batch.compute.side_tables import side_table_edits
 from dagster_ips.batch.compute.stage_runner import StageRunner
 from dagster_ips.batch.compute.stored_rows import StoredRows
 from dagster_ips.batch.decide.decision import Mode, Plan
 from dagster_ips.batch.definition import Output
 from dagster_ips.batch.frozen.freeze import Protected
-from dagster_ips.batch.state import state_tables
 from dagster_ips.batch.state.state_tables import StateEdit
 from dagster_ips.engine.writers.backfill import backfill
 from dagster_ips.engine.writers.base import Writer
 from dagster_ips.iceberg.cursor import Clock, Frozen
 from dagster_ips.iceberg.fingerprint import QueryFingerprint
-from dagster_ips.iceberg.table import TableState
 from dagster_ips.query.calls import Scope
 from dagster_ips.spark.audits import AuditResult
 from dagster_ips.spark.edit import Edit
 from dagster_ips.spark.rows import materialize
-from dagster_ips.spark.types import spark_schema
 
 
 @dataclass(frozen=True)
@@ -71,13 +67,12 @@ def compute(inputs: Inputs, output: Output, compiled: Compiled) -> Computed:
     is_full, meter = plan.mode is Mode.FULL, Meter(inputs)
     if compiled.freeze:
         compiled.freeze.require_nothing_thawed()
-    was_compared = (
-        not is_full and plan.cursor is not None and StoredRows(inputs, compiled).require_unchanged()
-    )
-    # The comparison leaves literal columns out if the cursor does not tell which of them are stamps.
-    skipped_literals = compiled.kept_rows.is_record_incomplete and bool(derivation.fingerprint.literals)
+    stored = StoredRows(inputs, compiled)
+    was_compared = not is_full and plan.cursor is not None and stored.require_unchanged()
     is_exact = (
-        is_full or (was_compared and not skipped_literals) or (plan.is_exact and derivation.change is None)
+        is_full
+        or (was_compared and not stored.may_be_stamped)
+        or (plan.is_exact and derivation.change is None)
     )
 
     double_counting.count_rows_once(plan, inputs.sources, derivation.plan, compiled.queries.now)
@@ -89,7 +84,7 @@ def compute(inputs: Inputs, output: Output, compiled: Compiled) -> Computed:
     stage_edits: Sequence[StateEdit] = ()
     remark, choice = None, derivation.plan and CostChoice(inputs, derivation.plan, is_exact)
     # An edit can leave the target's rows as they are, and still change those of a state table.
-    rebuilds_state = compiled.rebuilds_state or bool(was_compared and choice and choice.plan.states)
+    rebuilds_state = derivation.lacks_state or bool(was_compared and choice and choice.plan.states)
     if choice and not (is_full or plan.backfill) and inputs.has_work:
         choice.require_incremental_is_cheaper(lacks_state=rebuilds_state)
     if choice and choice.plan.states and (is_full or rebuilds_state) and not choice.needs_state:
@@ -111,13 +106,10 @@ def compute(inputs: Inputs, output: Output, compiled: Compiled) -> Computed:
 
     columns = schema.change.schema_change.stored_schema if schema.change else None
     by_role = tables_by_role(inputs, compiled.states)
-    state_edits = [*stage_edits, *_strategy_state(inputs, edit, columns, by_role)]
     audits: tuple[AuditResult, ...] = ()
-    rejected = {role: table for role, table in by_role.items() if role in row_audits.ROLES}
-    if rejected or output.row_audits:
-        split = row_audits.RowAudits(inputs, output, batch.target, rejected).split(edit, columns)
-        edit, audits = split.edit, split.results
-        state_edits += [quarantine_migration.in_state_table(inputs, each) for each in split.state_edits]
+    if columns is not None and (output.row_audits or batch.target.rejected):
+        edit, audits = row_audits.RowAudits(inputs, output, batch.target, by_role).split(edit, columns)
+    state_edits = [*stage_edits, *side_table_edits(inputs, output, edit, columns, by_role)]
     protected = compiled.freeze.protect(edit, columns, query) if compiled.freeze else Protected(edit, None)
     edit = protected.edit
     batch.warnings.extend(filter(None, [protected.warning]))
@@ -155,18 +147,3 @@ def _target_edit(plan: Plan, output: Output, writer: Writer) -> Edit:
         has_state = output.strategy.state_role is not None
         return backfill(writer, f"({output.partition_expr})", plan.backfill, has_state=has_state)
     return writer.increment()
-
-
-def _strategy_state(
-    inputs: Inputs, edit: Edit, columns: T.StructType | None, by_role: Mapping[str, TableState]
-) -> list[StateEdit]:
-    """The edit of the strategy's own state table, if it keeps one. `columns` are the target's."""
-    definition, own = inputs.plan.definition, edit.state or Edit()
-    if not (role := definition.strategy.state_role):
-        return []
-    if table := by_role.get(role):
-        return [StateEdit(table.name, columns or spark_schema(table.schema), own, table, role)]
-    if columns is None:
-        return []
-    name = state_tables.name_for_role(inputs.env, definition, role, columns)
-    return [StateEdit(name, columns, replace(own, replaces_all=True), None, role)]

@@ -15,15 +15,13 @@ from dagster_ips.batch.capture.inputs import Inputs
 from dagster_ips.batch.decide.decision import Mode
 from dagster_ips.batch.definition import Output
 from dagster_ips.batch.state import state_tables
-from dagster_ips.batch.state.state_tables import StateEdit
 from dagster_ips.errors import IPSError
 from dagster_ips.iceberg.table import TableState
 from dagster_ips.spark.audits import Audit, AuditResult, meets
-from dagster_ips.spark.edit import EVERY_ROW, FILE, Edit, Removal
+from dagster_ips.spark.edit import Edit
 from dagster_ips.spark.rows import materialize, no_rows, sample
 from dagster_ips.spark.schema_change import QUARANTINE_COLUMNS
 from dagster_ips.spark.target import Target
-from dagster_ips.spark.types import spark_schema
 
 ROLES = (state_tables.QUARANTINE, "drop")
 """The values of `on_failure`, each with a state table. A row that fails both kinds is quarantined."""
@@ -38,13 +36,9 @@ def passes(audits: Sequence[Audit]) -> Column:
     return condition
 
 
-@dataclass(frozen=True)
-class Split:
-    """A batch's edit, divided between the target and the tables of rejected rows."""
-
-    edit: Edit
-    state_edits: Sequence[StateEdit]
-    results: tuple[AuditResult, ...] = ()
+def roles(output: Output) -> list[str]:
+    """The roles of the tables of rejected rows that an asset's audits need."""
+    return [role for role in ROLES if any(audit.on_failure == role for audit in output.row_audits)]
 
 
 @dataclass(frozen=True)
@@ -53,18 +47,13 @@ class RowAudits:
     output: Output
     target: Target
     tables: Mapping[str, TableState]
-    """The cursor's tables of rejected rows, by role."""
+    """The cursor's side tables, by role."""
 
-    def split(self, edit: Edit, columns: T.StructType | None) -> Split:
-        """Divide the edit between the target and the tables of rejected rows.
+    def split(self, edit: Edit, columns: T.StructType) -> tuple[Edit, tuple[AuditResult, ...]]:
+        """The edit with its rejected rows in side edits, and each audit's result.
 
-        `columns` is the target's schema, or `None` if the edit is empty and the audits are unchanged.
+        `columns` are the target's.
         """
-        if columns is None:
-            unchanged = (
-                StateEdit(t.name, spark_schema(t.schema), Edit(), t, r) for r, t in self.tables.items()
-            )
-            return Split(edit, list(unchanged))
         if self._audits and (taken := [name for name in columns.names if name in QUARANTINE_COLUMNS]):
             raise IPSError(
                 f"{self.inputs.plan.definition.table}: the output has a column named {taken[0]}, which "
@@ -73,20 +62,23 @@ class RowAudits:
             )
         nothing = no_rows(self.inputs.reader.spark, columns)
         if self._must_sort_stored_rows(edit, nothing):
-            rows = rows_left(self.target.rows(like=nothing), edit.remove)
-            edit = Edit(add=rows if edit.add is None else rows.unionByName(edit.add), replaces_all=True)
+            rows = edit.applied_to(self.target.rows(like=nothing))
+            edit = Edit(add=rows, replaces_all=True, side_edits=edit.side_edits)
         marked, total, results = self._mark(
             nothing if edit.add is None else edit.add, is_empty=edit.add is None
         )
-        by_role = {role: [r for r in results if r.audit.on_failure == role] for role in ROLES}
-        states = [self._state_edit(role, edit, marked, found) for role, found in by_role.items() if found]
+        for role in roles(self.output):
+            edit = self._with_side_edit(
+                role, edit, marked, [r for r in results if r.audit.on_failure == role]
+            )
+        removes_rejected = any(edit.side_edits[role].remove for role in roles(self.output))
         has_failures = any(result.violations for result in results)
         if edit.add is not None:
             add = marked.where(F.size(_FAILED) == 0).drop(_FAILED)
             edit = replace(edit, add=add, add_count=total, is_materialized=True)
-        if has_failures or any(state.edit.remove for state in states):
+        if has_failures or removes_rejected:
             edit = self._for_the_target_alone(edit)
-        return Split(edit, states, results)
+        return edit, results
 
     @property
     def _audits(self) -> list[Audit]:
@@ -95,10 +87,10 @@ class RowAudits:
     def _must_sort_stored_rows(self, edit: Edit, like: DataFrame) -> bool:
         """Whether changed audits may move a stored row between the target and a table of rejected rows."""
         plan = self.inputs.plan
-        if plan.mode is Mode.FULL or not plan.has_new_row_audits or _replaces_all(edit):
+        if plan.mode is Mode.FULL or not plan.has_new_row_audits or edit.removes_all:
             return False
         own = replace(self.target, rejected=()).rows(like)
-        has_rejected = any(table.total(table.head, "total-records") for table in self.tables.values())
+        has_rejected = any(table.total(table.head, "total-records") for table in self.target.rejected)
         return has_rejected or not own.where(~passes(self._audits)).isEmpty()
 
     def _mark(self, rows: DataFrame, *, is_empty: bool) -> tuple[DataFrame, int, tuple[AuditResult, ...]]:
@@ -122,55 +114,24 @@ class RowAudits:
             results.append(AuditResult(audit, failing, sample(shown) if failing else (), table, taken_out))
         return marked, counts.get((), 0), tuple(results)
 
-    def _state_edit(
+    def _with_side_edit(
         self, role: str, edit: Edit, marked: DataFrame, results: Sequence[AuditResult]
-    ) -> StateEdit:
+    ) -> Edit:
         inputs, first = self.inputs, F.get(_FAILED, 0)
         labels = first.alias(AUDIT), F.lit(inputs.plan.batch_id).alias(BATCH_ID)
         rows = marked.where(first.isin([result.audit.name for result in results])).select(*labels, "*")
         rows, count = rows.drop(_FAILED), sum(result.rows_taken_out or 0 for result in results)
         table = self.tables.get(role)
-        if table is None:
-            name = state_tables.name_for_role(inputs.env, inputs.plan.definition, role, rows.schema)
-            return StateEdit(
-                name, rows.schema, Edit(add=rows, add_count=count, replaces_all=True), None, role
-            )
-        own = Edit(add=rows, add_count=count) if count else Edit()
-        if _replaces_all(edit):
-            own = Edit(add=rows, add_count=count, replaces_all=True)
-        elif edit.remove and table.total(table.head, "total-records"):
-            own = replace(
-                own, remove=_removal_from(Target(inputs.env.lake, table, inputs.reader.at), edit.remove, rows)
-            )
-        return StateEdit(table.name, rows.schema, own, table, role)
+        if edit.removes_all or not (edit.remove and table and table.total(table.head, "total-records")):
+            return edit.with_side_edit(role, rows, count)
+        stored = Target(inputs.env.lake, table, inputs.reader.at).located(like=rows)
+        removed = materialize(edit.remove.matched(stored))
+        return edit.with_side_edit(role, rows, count, removed, removed.count())
 
     def _for_the_target_alone(self, edit: Edit) -> Edit:
         remove, changed = edit.remove, edit.changed
-        if remove and remove.located is not None:
-            located = remove.located.where(F.col(FILE).isNotNull())
-            remove = None if located.isEmpty() else replace(remove, located=located)
-        add = None if edit.add is None or (not _replaces_all(edit) and edit.add.isEmpty()) else edit.add
+        if remove and remove.located is not None and remove.located.isEmpty():
+            remove = None
+        add = None if edit.add is None or (not edit.removes_all and edit.add.isEmpty()) else edit.add
         changed = None if changed is None else changed.where(passes(self._audits))
         return replace(edit, add=add, remove=remove, changed=changed, replaced=None)
-
-
-def _replaces_all(edit: Edit) -> bool:
-    return edit.replaces_all or edit.remove is EVERY_ROW
-
-
-def rows_left(rows: DataFrame, remove: Removal | None) -> DataFrame:
-    """The rows that the removal does not match."""
-    if remove is None:
-        return rows
-    outside = rows.where(f"NOT coalesce({remove.where}, false)")
-    if remove.keys is None:
-        return outside
-    return outside.unionByName(remove.keys.anti_join(rows.where(remove.where), remove.columns))
-
-
-def _removal_from(table: Target, remove: Removal, like: DataFrame) -> Removal | None:
-    """The same removal for another table, or `None` if it matches no row there."""
-    rows = table.located(like).where(remove.where)
-    rows = materialize(remove.keys.semi_join(rows, remove.columns) if remove.keys else rows)
-    count = rows.count()
-    return replace(remove, located=rows if FILE in rows.columns else None, count=count) if count else None

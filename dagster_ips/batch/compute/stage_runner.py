@@ -32,7 +32,7 @@ from dagster_ips.query.read.parsing import ParsedQuery
 from dagster_ips.query.replay.evaluation import Evaluation, Table, Version
 from dagster_ips.query.replay.expression_cost import can_run_in_driver
 from dagster_ips.query.replay.moved_clock import FilteredTable, MovedClock
-from dagster_ips.reasons import Cause, NeedsFallback
+from dagster_ips.reasons import NeedsFallback
 from dagster_ips.spark import local_rows
 from dagster_ips.spark.edit import Edit
 from dagster_ips.spark.keys import KeySet
@@ -153,11 +153,10 @@ class StageRunner:
         self.remark = "the state tables were computed from the whole sources, this once"
         whole = self._target_writer().full_refresh()
         assert whole.add is not None
-        return replace(self._stage_writer(self._plan.target).replace_all(whole.add), state=whole.state)
+        edit = self._stage_writer(self._plan.target).replace_all(whole.add)
+        return replace(edit, side_edits=whole.side_edits)
 
     def _keep_states(self) -> None:
-        if self._plan.states and self._definition.is_partial:
-            raise NeedsFallback(Cause.STATE_LOST, "a backfill cannot add older rows to the state tables")
         for stage in self._plan.states:
             self._add_state(stage, self._stored(stage), Edit())
 

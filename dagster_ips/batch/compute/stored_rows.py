@@ -38,6 +38,17 @@ class StoredRows:
     def queries(self) -> QueryReader:
         return self.compiled.queries
 
+    @property
+    def may_be_stamped(self) -> bool:
+        """Whether any literal column may differ between runs, which a comparison must then leave out."""
+        return self._is_unobserved and bool(self.compiled.derivation.fingerprint.literals)
+
+    @property
+    def _is_unobserved(self) -> bool:
+        """Whether the function seems unchanged, but no batch has recorded how its rows depend on the run."""
+        plan = self.inputs.plan
+        return plan.query is not None and not plan.query.is_complete and not plan.has_new_code
+
     def require_unchanged(self) -> bool:
         """Raise `NeedsFallback` unless the stored rows can stay. Returns whether they were found equal."""
         if (change := self.compiled.unproved_change) and self._compare(change):
@@ -50,7 +61,7 @@ class StoredRows:
     def _compare(self, change: FunctionChange) -> bool:
         plan, kept, log = self.inputs.plan, self.compiled.kept_rows, self.inputs.env.log
         table = plan.definition.table
-        if kept.is_record_incomplete and kept.may_differ:
+        if self._is_unobserved and kept.may_differ:
             return self._vouches_for_lookups()
         if self.compiled.derivation.is_trusted and self.queries.may_read_own_target(self._output):
             log.warning(
@@ -120,15 +131,15 @@ class StoredRows:
                 )
             if _differ(stored, expected, ignored):
                 return True
-            state = writer.full_refresh().state if strategy.state_role else None
+            role = strategy.state_role
+            state = writer.full_refresh().side_edits.get(role) if role else None
             if state is None or state.add is None:
                 return False
             return _differ(batch.state.rows(like=state.add), state.add, ignored)
 
         if derivation.plan and not self.queries.is_declared:
             return differs(derivation.fingerprint.volatile_columns)
-        all_literals = self.compiled.kept_rows.is_record_incomplete
-        volatile = self.queries.volatile_columns(output, all_literals=all_literals)
+        volatile = self.queries.volatile_columns(output, all_literals=self._is_unobserved)
         return _differs_in_stable_columns(differs, volatile, output, function.all_rows)
 
     def _require_same_under_new_schemas(self) -> None:

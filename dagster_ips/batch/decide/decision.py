@@ -12,6 +12,7 @@ from dagster_ips.batch.decide.spans import batch_id
 from dagster_ips.batch.definition import Definition
 from dagster_ips.iceberg import history
 from dagster_ips.iceberg.cursor import Cursor
+from dagster_ips.iceberg.fingerprint import Fingerprint
 from dagster_ips.reasons import Cause, Reason
 from dagster_ips.spark.partitions import Partitions
 
@@ -222,6 +223,13 @@ def changed_definition(definition: Definition, cursor: Cursor | None, time_zone:
             return Reason(Cause.DEFINITION_CHANGED, f"the definition changed: {difference}")
     if cursor.is_partial and not definition.is_partial:
         return Reason(Cause.DEFINITION_CHANGED, "the definition changed: start is now 'full'")
+    return None
+
+
+def changed_time_zone(cursor: Cursor | None, time_zone: str | None) -> Reason | None:
+    """The one part of `changed_definition` that may be unknown until Spark has started."""
+    for _, difference in cursor.definition.differences(Fingerprint(time_zone=time_zone)) if cursor else ():
+        return Reason(Cause.DEFINITION_CHANGED, f"the definition changed: {difference}")
     return None
 
 

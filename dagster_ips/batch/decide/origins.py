@@ -9,7 +9,7 @@ from dagster_ips.batch.decide.spans import SourceSpan
 from dagster_ips.errors import CursorError
 from dagster_ips.iceberg import cursor as cursors, cursor_lookup
 from dagster_ips.iceberg.cursor import Cursor, Origin
-from dagster_ips.iceberg.table import MAIN, TableState
+from dagster_ips.iceberg.table import TableState
 
 Origins = Mapping[tuple[str, str], Origin]
 """Each origin under two keys: its table's UUID and branch, and its table's name and branch.
@@ -21,7 +21,7 @@ The UUID survives a rename of the table or the catalog, and the name survives re
 def origins_of(table: TableState, branch: str, snapshot: int | None) -> Origins:
     """The snapshot itself and, if an asset published it, the origins in that asset's cursor."""
     upstream = _publisher(table, snapshot)
-    found = _recorded_in(upstream) if upstream else []
+    found = list(upstream.origins or ()) if upstream else []
     committed_ms = table.snapshots[snapshot].timestamp_ms if snapshot is not None and not found else None
     found.append(Origin(f"{table.catalog}.{table.name}", table.uuid, branch, snapshot, committed_ms))
     return {(key, each.branch): each for each in found for key in (each.uuid, each.table) if key}
@@ -53,14 +53,3 @@ def _publisher(table: TableState, snapshot: int | None) -> Cursor | None:
                 if (cursor := cursors.parse(table.name, key, text)).is_asset:
                     return cursor
     return cursor_lookup.upstream_cursor(table, snapshot)
-
-
-def _recorded_in(cursor: Cursor) -> list[Origin]:
-    """The cursor's origins or, if it records none, the snapshots of its direct sources."""
-    if cursor.origins is not None:
-        return list(cursor.origins)
-    branches = {name: source.branch for name, source in (cursor.definition.sources or {}).items()}
-    return [
-        Origin("", at.uuid, branches.get(name, MAIN), at.snapshot, None)
-        for name, at in cursor.sources.items()
-    ]

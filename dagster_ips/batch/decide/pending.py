@@ -69,7 +69,8 @@ class PendingWork:
     def previous_owners(self) -> tuple[str, ...]:
         """The asset's former keys, for its next cursor."""
         cursor = self.stored.cursor
-        names = [*cursor.previous_owners, self.stored.owner] if cursor else []
+        recorded = [*cursor.previous_owners, self.stored.owner] if cursor else []
+        names = [*recorded, *self.definition.previous_owners]
         return tuple(name for name in dict.fromkeys(names) if name and name != self.definition.owner)
 
     @property

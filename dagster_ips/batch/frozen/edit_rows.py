@@ -39,8 +39,7 @@ class EditRows:
             return None
         if (located := self._whole_rows(remove)) is not None:
             return conform(without_location(located), self.columns).where(where)
-        rows = rows.where(remove.where)
-        return remove.keys.semi_join(rows, remove.columns) if remove.keys else rows
+        return remove.matched(rows)
 
     def changes(self, region: Region, where: str) -> list[PeriodChange]:
         """How the edit would change the rows that meet `where`. A new column or a load time is no change."""

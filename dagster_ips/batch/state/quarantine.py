@@ -100,7 +100,7 @@ def _update(
     target = env.lake.load(definition.table)
     cursor = cursor_lookup.find_latest(target, definition.owners).cursor
     state, copied = _original(name, cursor), _copied(table)
-    if cursor is None or not state or state == copied:
+    if not state or state == copied:
         return
     require_own(env, definition)
     (source,) = (state_tables.at_position(env.lake, *each) for each in state.items())
@@ -115,4 +115,4 @@ def _update(
     else:
         edit = Edit(add=conform(reader.at(source, source.head), columns), replaces_all=True)
     copy = StateEdit(name, columns, edit, None if edit.replaces_all else table, QUARANTINE)
-    state_tables.commit(env, definition, target, table, copy, cursor.model_copy(update={"states": state}))
+    state_tables.commit(env, definition, target, table, copy, copied=state)

@@ -52,7 +52,7 @@ def tables(
             yield table, current.get(name), named.get(name, set())
 
 
-def drop_unused(env: Environment, target: TableState, before_expiry: TableState) -> Iterator[str]:
+def drop_unused(env: Environment, target: TableState) -> Iterator[str]:
     """Drop the target's state tables that none of its snapshots names, and yield their names."""
     published = [at for at in retention.own_cursors(target) if at in target.snapshots]
     if not published or services.is_in_s3_tables(target):  # S3 Tables can only drop with a purge.
@@ -68,9 +68,7 @@ def drop_unused(env: Environment, target: TableState, before_expiry: TableState)
         table = env.lake.find(name)
         if table is None or not state_tables.is_internal(table):
             continue
-        # A state table may lack the target's UUID. It belongs to the target if a cursor there named it.
-        assumed = before_expiry.uuid if name in named_snapshots(before_expiry) else None
-        if table.properties.get(state_tables.TARGET_UUID, assumed) != target.uuid:
+        if table.properties.get(state_tables.TARGET_UUID) != target.uuid:
             continue
         # A run that has written the table since the last batch may be about to publish.
         if table.metadata["last-updated-ms"] < published_ms or state_tables.DROPPED in table.properties:

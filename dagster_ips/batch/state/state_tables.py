@@ -8,6 +8,7 @@ the target, is rolled back before it is written.
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -22,6 +23,7 @@ from dagster_ips.fault_points import FaultPoint, reach
 from dagster_ips.iceberg import cursor_lookup, own_files, placement, refs, schema, services
 from dagster_ips.iceberg.commits import Publication, final_schema
 from dagster_ips.iceberg.cursor import Cursor, StatePosition
+from dagster_ips.iceberg.fingerprint import Fingerprint
 from dagster_ips.iceberg.lake import Lake
 from dagster_ips.iceberg.table import TableState
 from dagster_ips.reasons import Cause, Reason
@@ -118,14 +120,9 @@ def write(
     definition: Definition,
     target: TableState,
     state: StateEdit,
-    cursor: Cursor,
     recorded: StatePosition | None,
 ) -> StatePosition:
-    """Publish the edit to the state table.
-
-    `cursor` is the target's next cursor, without its `states`. `recorded` is the state table's position in
-    the target's current cursor.
-    """
+    """Publish the edit to the state table. `recorded` is that table's position in the target's cursor."""
     table = env.lake.find(state.table)
     if state.base is None:
         if table and not is_internal(table):
@@ -139,7 +136,7 @@ def write(
     elif table is None or table.head != state.base.head:
         table = _set_back(env.sessions.get(state.table), env.lake, state.base)
     recorded = recorded if state.base and state.edit.is_empty else None
-    position = commit(env, definition, target, table, state, cursor, recorded)
+    position = commit(env, definition, target, table, state, recorded=recorded)
     if not recorded:
         reach(FaultPoint.STATE_WRITTEN)
     return position
@@ -151,12 +148,14 @@ def commit(
     target: TableState,
     before: TableState | None,
     state: StateEdit,
-    cursor: Cursor,
+    *,
     recorded: StatePosition | None = None,
+    copied: Mapping[str, StatePosition] | None = None,
 ) -> StatePosition:
     """Create or alter a state table or a quarantine table, and apply the edit on top of `before`.
 
     If `recorded` is given, the rows at that position are already right, and only the columns may change.
+    `copied` is the state table of which a quarantine table is a copy.
     """
     lake, spark, owner = env.lake, env.sessions.get(state.table), definition.owner
     change = _plan_change(definition, target, before, state)
@@ -168,16 +167,16 @@ def commit(
     if recorded and not change.replaced:
         _move_files(env, before, table)
         return recorded.model_copy(update={"schema_digest": table.schema_digest})
-    own = cursor.model_copy(
-        update={
-            "target_uuid": table.uuid,
-            "base": table.head,
-            "is_asset": False,
-            "layout": None,
-            "query": None,
-            "row_audits": None,
-            "previous_owners": tuple(name for name in cursor_lookup.owners(table) if name != owner),
-        }
+    # The table's own cursor has no sources. It marks the library's snapshots, and so shows outside writes.
+    own = Cursor(
+        target_uuid=table.uuid,
+        base=table.head,
+        sources={},
+        definition=Fingerprint(),
+        states=dict(copied or {}),
+        is_asset=False,
+        run_id=env.run_id,
+        previous_owners=tuple(name for name in cursor_lookup.owners(table) if name != owner),
     )
     dropped, renamed = (
         _dropped_columns(target, table, change),

@@ -8,7 +8,7 @@ from functools import cache
 
 from pyspark.sql import DataFrame
 
-from dagster_ips.batch import downstream, pins
+from dagster_ips.batch import downstream, migrations, pins
 from dagster_ips.batch.capture.inputs import Function, Inputs
 from dagster_ips.batch.compile.target_change import TargetChange
 from dagster_ips.batch.compute.computation import Computed
@@ -16,6 +16,7 @@ from dagster_ips.batch.decide.decision import Mode
 from dagster_ips.batch.definition import Output
 from dagster_ips.batch.outcome import Outcome, Reading
 from dagster_ips.batch.state import quarantine, state_tables
+from dagster_ips.batch.write import next_cursor
 from dagster_ips.batch.write.counting import count_batch
 from dagster_ips.batch.write.publishing import advance_cursor, advance_shared_cursor
 from dagster_ips.errors import ConflictError, StrategyError
@@ -38,6 +39,7 @@ from dagster_ips.spark.staging import StagingWriter
 def execute(inputs: Inputs, output: Output, computed: Computed) -> Outcome:
     env, definition = inputs.env, inputs.plan.definition
     quarantine.require_own(env, definition)
+    computed = migrations.migrate_state_tables(inputs, computed)
     plan, change = inputs.plan, computed.target_change
     target = change.schema_change.apply(inputs.reader.spark, env.lake) if change else plan.target
     if target is None or (plan.target is None and target.head is not None):
@@ -96,20 +98,12 @@ def _publish(inputs: Inputs, output: Output, computed: Computed, target: TableSt
     readings = {source.name: Reading.of(source) for source in inputs.sources}
     if plan.backfill and edit.is_empty and all(each.edit.is_empty for each in computed.state_edits or ()):
         return replace(Outcome.of_nothing(plan), readings=readings)
-    layout = change.layout(target) if change else plan.layout
-    cursor = inputs.next_cursor(
-        target,
-        layout=layout,
-        query=computed.query,
-        is_exact=computed.is_exact,
-        clock=computed.clock,
-        frozen=computed.frozen,
-    )
     # An existing staging branch is from a failed audit, or from a run that will conflict with this one.
     stale = [branch.name for branch in refs.staging_branches(target) if branch.belongs_to(*definition.owners)]
     reach(FaultPoint.COMPUTED)
     with env.stopwatch.timing(Phase.WRITE):
-        cursor = cursor.model_copy(update={"states": _write_states(inputs, computed, target, cursor)})
+        states = _write_states(inputs, computed, target)
+    cursor = next_cursor.after_batch(inputs, computed, target, states)
 
     def publish_cursor_alone(
         table: TableState, branches: list[str], audits: tuple[AuditResult, ...] = ()
@@ -184,9 +178,7 @@ def _changes_nothing(
     return not is_altered and has_same_files(staged, staged.head, snapshot)
 
 
-def _write_states(
-    inputs: Inputs, computed: Computed, target: TableState, cursor: Cursor
-) -> dict[str, StatePosition]:
+def _write_states(inputs: Inputs, computed: Computed, target: TableState) -> dict[str, StatePosition]:
     """Write the state tables, and return their positions for the next cursor."""
     plan = inputs.plan
     recorded = plan.cursor.states if plan.cursor else {}
@@ -195,7 +187,7 @@ def _write_states(
     with computed.meter.writing_state() if computed.meter else nullcontext():
         return {
             state.table: state_tables.write(
-                inputs.env, plan.definition, target, state, cursor, recorded.get(state.table)
+                inputs.env, plan.definition, target, state, recorded.get(state.table)
             )
             for state in computed.state_edits
         }
@@ -205,7 +197,7 @@ def execute_external(inputs: Inputs, function: Function) -> Outcome:
     """Hand the batch to a function that writes by itself, and commit the cursor afterwards."""
     plan = inputs.plan
     # Built first, so that an error such as a misspelt event_time is raised before the function writes.
-    cursor = inputs.next_cursor()
+    cursor = next_cursor.after_capture(inputs, inputs.env.run_id)
     has_work = plan.mode is Mode.FULL or inputs.has_changed_rows
     if has_work and (result := function(inputs.arguments({}, Scope.CHANGE))) is not None:
         raise StrategyError(

@@ -14,6 +14,7 @@ from dagster_ips.engine.columns import require_columns, store_names
 from dagster_ips.engine.inputs.base import QueryInput
 from dagster_ips.engine.strategies.base import MERGE_ON_READ, Strategy
 from dagster_ips.engine.writers.base import Writer
+from dagster_ips.engine.writers.feed import deleted_keys
 from dagster_ips.engine.writers.feed.versions import with_validity
 from dagster_ips.engine.writers.feed.writer import FeedWriter
 from dagster_ips.errors import DefinitionError, StrategyError
@@ -109,8 +110,7 @@ class ApplyChanges(Strategy):
 
     @property
     def state_role(self) -> str | None:
-        """One name, whatever else the table holds, so that it is kept when an argument is added."""
-        return "deletes" if self.delete_when or self.truncate_when or self.unchanged else None
+        return deleted_keys.ROLE if self.delete_when or self.truncate_when or self.unchanged else None
 
     @property
     def _by_column(self) -> Mapping[str, str]:

@@ -25,7 +25,7 @@ def backfill(writer: Writer, expression: str, partitions: Partitions, *, has_sta
     # The rows from before `start` need their state too. And from a stale state table, a later batch would
     # bring back the old contents of a lookup.
     if has_state and (batch.is_partial or (batch.has_changed_lookup and not edit.is_empty)):
-        return replace(edit, state=writer.full_refresh().state)
+        return replace(edit, side_edits=writer.full_refresh().side_edits)
     return edit
 
 

@@ -9,24 +9,19 @@ from dataclasses import dataclass, replace
 from dagster_ips.batch import pins
 from dagster_ips.batch.capture.reading import SourceInput, TableReader
 from dagster_ips.batch.capture.watermarks import positions
-from dagster_ips.batch.compute import row_audits
 from dagster_ips.batch.decide.decision import lossy_rebuild
-from dagster_ips.batch.decide.origins import next_origins
-from dagster_ips.batch.decide.outside_changes import owned_fields
 from dagster_ips.batch.decide.pending import PendingWork
 from dagster_ips.batch.decide.request import Request
 from dagster_ips.batch.decide.spans import SourceSpan
 from dagster_ips.batch.definition import Definition
 from dagster_ips.batch.environment import Environment
-from dagster_ips.batch.frozen.losses import after_reset
-from dagster_ips.batch.state import state_tables
+from dagster_ips.batch.write import next_cursor
 from dagster_ips.batch.write.publishing import advance_cursor
 from dagster_ips.engine.strategies.apply_changes import ApplyChanges
 from dagster_ips.errors import CursorError, IPSError
 from dagster_ips.iceberg import cursor_lookup, schema
-from dagster_ips.iceberg.cursor import Cursor, Layout, Position
+from dagster_ips.iceberg.cursor import Cursor, Position
 from dagster_ips.iceberg.cursor_lookup import CursorLookup
-from dagster_ips.iceberg.fingerprint import Fingerprint, QueryFingerprint
 from dagster_ips.iceberg.table import TableState
 from dagster_ips.iceberg.time_travel import snapshot_at
 
@@ -52,24 +47,11 @@ def plan_forget(env: Environment, definition: Definition) -> CursorChange:
         for name, source in definition.sources.items()
         if (table := env.lake_for(source).find(source.table))
     )
-    new = Cursor(
-        target_uuid=target.uuid,
-        base=target.head,
-        sources={},
-        definition=Fingerprint(),
-        origins=stored.origins if stored else None,  # The rows still reflect them.
-        keeps_history=_work(definition, target, stored, sources).refresh_loses_history or None,
-        last_rewrite=stored.last_rewrite if stored else None,
-        clock=stored.clock if stored else None,
-        frozen=stored.frozen if stored else None,
-        is_asset=definition.is_asset,
-        previous_owners=tuple(definition.owners[1:]),
-    )
+    new = next_cursor.forgotten(_work(definition, target, stored, sources))
     return CursorChange(definition, target, old, new, sources)
 
 
 def plan_move(env: Environment, definition: Definition, to: Mapping[str, Point]) -> CursorChange:
-    """The new cursor records the current definition and tables, so that the next run accepts it."""
     if unknown := sorted(to.keys() - definition.sources.keys()):
         raise IPSError(
             f"{definition.table}: it has no source {unknown}. Use one of {list(definition.sources)}."
@@ -85,59 +67,19 @@ def plan_move(env: Environment, definition: Definition, to: Mapping[str, Point])
     with TableReader(env, definition.owner, definition.table) as reader:
         placed = {source.name: _position(reader, definition, source) for source in sources}
     work = _work(definition, target, stored, sources)
-    is_moved = any(s.position is None or s.position.snapshot != s.to_snapshot for s in sources)
-    keeps_history = (
-        work.refresh_loses_history if is_moved or not definition.is_partial else work.keeps_history
-    )
-    if keeps_history and definition.output and not definition.is_partial:
+    if work.refresh_loses_history and not definition.is_partial:
         raise IPSError(
             f"{definition.table}: it may hold history that its sources no longer have, which any later full "
             "refresh would erase. Nothing was changed. Keep deletes='ignore', or give a source "
             f"start='latest', so that the history stays protected. {lossy_rebuild(definition)}"
         )
-    lost = state_tables.lost(env.lake, old)
-    recorded = old.states.items() if old else ()
-    states = {name: at for name, at in recorded if not (at.role and name in lost)}
-    has_rejected_rows = not any(at.role in row_audits.ROLES and name in lost for name, at in recorded)
-    new = Cursor(
-        target_uuid=target.uuid,
-        base=target.head,
-        sources=placed,
-        definition=definition.fingerprint(env.sessions.time_zone()),
-        origins=next_origins(sources) if definition.is_asset else None,
-        lookups=old.lookups if old else {},
-        query=_accepted(definition, old.query if old else None, is_moved=is_moved),
-        states=states,
-        row_audits=old.row_audits if old and has_rejected_rows else None,
-        layout=_layout(old.layout if old else None, target),
-        is_partial=definition.is_partial,
-        keeps_history=keeps_history if definition.is_partial else None,
-        last_rewrite=stored.last_rewrite if stored else None,
-        clock=stored.clock if stored else None,
-        frozen=after_reset(stored.frozen, sources) if stored and stored.frozen else None,
-        is_asset=definition.is_asset,
-        previous_owners=tuple(definition.owners[1:]),
-    )
-    return CursorChange(definition, target, old, new, tuple(sources))
+    return CursorChange(definition, target, old, next_cursor.after_reset(env, work, placed), tuple(sources))
 
 
 def _work(
     definition: Definition, target: TableState, stored: Cursor | None, sources: Sequence[SourceSpan]
 ) -> PendingWork:
     return PendingWork(definition, Request(), target, CursorLookup(stored), tuple(sources))
-
-
-def _accepted(
-    definition: Definition, recorded: QueryFingerprint | None, *, is_moved: bool
-) -> QueryFingerprint | None:
-    """The new cursor's query fingerprint, which accepts the stored rows as the current function's result."""
-    code = definition.code_digest or ""
-    if definition.output is None:
-        return None
-    if recorded and recorded.engine and is_moved and recorded.has_code(code):  # Only the position was chosen.
-        return recorded
-    update = {"code": code, "config": None, "is_accepted": True}
-    return (recorded or QueryFingerprint(code=code, engine="")).model_copy(update=update)
 
 
 def _require_same_history(definition: Definition, old: Cursor | None) -> None:
@@ -217,16 +159,3 @@ def _position(reader: TableReader, definition: Definition, source: SourceSpan) -
         lower = None if old.watermark is None else min(old.watermark, new.watermark)
         new = new.model_copy(update={"watermark": lower})
     return new
-
-
-def _layout(old: Layout | None, target: TableState) -> Layout | None:
-    """The layout to store. With `None`, the next batch accepts the target's columns as they are.
-
-    Only the layout records which columns other writers added, and a full refresh must keep those columns.
-    """
-    if old is None or not old.foreign_columns:
-        return None
-    owned = owned_fields(target, old) or {}
-    added = [name for name in schema.columns(target.fields) if owned and (name,) not in owned]
-    foreign = tuple(dict.fromkeys([*old.foreign_columns, *added]))
-    return old.model_copy(update={"schema_digest": target.schema_digest, "foreign_columns": foreign})

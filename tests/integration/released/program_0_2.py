@@ -19,6 +19,7 @@ spark.sparkContext.setLogLevel("OFF")
 
 source, feed = ips.iceberg_source("shop.orders"), ips.iceberg_source("shop.feed")
 orders, kept = {"orders": source}, {"orders": ips.Source(source, deletes="ignore")}
+auditor = ips.Consumer(catalog, "auditor", table="shop.cursors")
 QUIET = {"loggers": {"console": {"config": {"log_level": "ERROR"}}}}
 doubled = F.udf(lambda amount: amount * 2, "int")
 
@@ -74,6 +75,16 @@ def cities(feed):
     return feed
 
 
+@ips.incremental_asset(
+    "shop.active",
+    sources=orders,
+    strategy=ips.ApplyChanges(["customer"], sequence_by="id", delete_when="total = 40"),
+)
+def active(orders):
+    """The release derives a plan for an aggregated feed, and keeps its deletes in a stage's table."""
+    return orders.groupBy("customer", (F.col("id") % 4).alias("id")).agg(F.sum("amount").alias("total"))
+
+
 @ips.incremental_asset("shop.mixed", sources=orders, strategy=ips.AppendRows())
 def mixed(orders):
     return orders.select("id", F.lit(1).alias("version"))
@@ -85,6 +96,7 @@ def mixed_after_an_edit(orders):
 
 
 assets = [source, feed, means, doubled_means, lifetime_means, largest, totals, unreadable, small, cities]
+assets += [active]
 resources = {"ips": ips.IPSIOManager(catalog=catalog)}
 
 
@@ -108,8 +120,15 @@ if STAGE == "before":
         "CREATE TABLE @feed AS FROM VALUES (1, 10, 'Oslo'), (2, 10, 'Rome'), (2, 30, NULL) t(id, lsn, city)",
         last=mixed,
     )
+    auditor.capture("shop.orders").commit()
     run("INSERT INTO @orders VALUES (3, 'ann', 40)", "DELETE FROM @feed")
+    (FOLDER / "capture.json").write_text(auditor.capture("shop.orders").to_json())
+    seen["active"] = spark.sql(
+        "SHOW TBLPROPERTIES lake.shop.active ('dagster-ips.cursor.shop/active')"
+    ).first()[1]
 else:
+    with ips.Capture.from_json(catalog, (FOLDER / "capture.json").read_text()) as saved:
+        seen["saved"] = [saved.changes.added.collect(), saved.changes.removed.collect()]
     defs = dg.Definitions([*assets, mixed_after_an_edit], resources=resources)
     seen["planned"] = {planned.table.removeprefix("shop."): planned.mode for planned in ips.plan(defs)}
     refreshes = ips.plan(defs, full_refresh=True)

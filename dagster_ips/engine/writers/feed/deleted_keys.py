@@ -10,10 +10,13 @@ from dataclasses import replace
 from pyspark.sql import Column, DataFrame, functions as F
 
 from dagster_ips.engine.batch import Batch
-from dagster_ips.spark.edit import EVERY_ROW, FILE, Edit, Removal
+from dagster_ips.spark.edit import Edit, Removal
 from dagster_ips.spark.keys import select_keys
 from dagster_ips.spark.row_counts import RowCounts
 from dagster_ips.spark.rows import coalesce_if_small, materialize, union
+
+ROLE = "deletes"
+"""The role of a change feed's state table, whatever it holds, so that a new argument keeps the table."""
 
 
 def with_deleted_keys(batch: Batch) -> Batch:
@@ -23,7 +26,7 @@ def with_deleted_keys(batch: Batch) -> Batch:
 
 
 def split(batch: Batch, edit: Edit, like: DataFrame, is_delete: Column) -> Edit:
-    """Split an edit: delete events go to the state table, as `Edit.state`, and the rest to the target."""
+    """Split an edit: delete events go to the state table, and the rest to the target."""
     if edit.is_empty:
         return edit
     add, remove = like.limit(0) if edit.add is None else edit.add, edit.remove
@@ -33,25 +36,18 @@ def split(batch: Batch, edit: Edit, like: DataFrame, is_delete: Column) -> Edit:
         add=None if edit.add is None else add.where(~is_delete),
         changed=None if edit.changed is None else edit.changed.where(~is_delete),
     )
-    if remove is EVERY_ROW:
-        return replace(live, state=Edit(add=deleted, remove=EVERY_ROW))
+    if edit.removes_all:
+        return live.with_side_edit(ROLE, deleted, None)
     if remove is None:
-        count = deleted.count()
-        return replace(live, state=Edit(add=deleted, add_count=count) if count else Edit())
+        return live.with_side_edit(ROLE, deleted, deleted.count())
 
-    assert remove.keys is not None
-    stored = batch.state.located(like).where(remove.where)
-    outdated = materialize(remove.keys.semi_join(stored, remove.columns))
+    outdated = materialize(remove.matched(batch.state.located(like)))
     new, old, revived, deleted_again, gone = _count(batch, remove, deleted, outdated)
-    state = Edit(add=deleted, add_count=new) if new else Edit()
-    if old:
-        state = replace(state, remove=Removal.of(outdated, old, remove.where, remove.keys, remove.columns))
-    if remove.located is not None:
-        remove = replace(remove, located=remove.located.where(F.col(FILE).isNotNull()))
+    live = live.with_side_edit(ROLE, deleted, new, outdated, old)
     replaced = edit.replaced and edit.replaced + RowCounts(
         changed=-(revived + deleted_again + gone), removed=gone + revived + deleted_again - old
     )
-    return replace(live, remove=remove if remove.count > old else None, replaced=replaced, state=state)
+    return replace(live, remove=live.remove if remove.count > old else None, replaced=replaced)
 
 
 def _count(batch: Batch, remove: Removal, deleted: DataFrame, outdated: DataFrame) -> list[int]:

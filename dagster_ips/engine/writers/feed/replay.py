@@ -12,6 +12,7 @@ from dataclasses import replace
 from pyspark.sql import DataFrame, functions as F
 
 from dagster_ips.engine.batch import Batch
+from dagster_ips.engine.writers.feed import deleted_keys
 from dagster_ips.engine.writers.feed.change_feed import ChangeFeed
 from dagster_ips.engine.writers.feed.checks import EventCounts, warn_of_ties, warn_of_unresolved
 from dagster_ips.engine.writers.feed.versions import VALID_TO
@@ -65,7 +66,7 @@ def replay(
     columns = sql.quoted(feed.keys)
     keys = profile(union(select_keys(rows, columns) for rows in (old, state)), batch.tuning)
     where = keys.filter_for(batch.state.table, columns).where
-    return replace(edit, state=replace_keys(old, state, keys, columns, where))
+    return replace(edit, side_edits={deleted_keys.ROLE: replace_keys(old, state, keys, columns, where)})
 
 
 def _remembered(batch: Batch, feed: ChangeFeed, keys: KeySet, like: DataFrame) -> DataFrame | None:

@@ -46,10 +46,11 @@ class FeedWriter(Writer):
         truncates = feed.truncates(events) if check_events(batch, feed, events).truncates else None
         warn_of_ties(batch, feed, events, truncates)
         rows = warn_of_unresolved(batch, feed, feed.rows(events, truncates))
-        state = None
+        side_edits = {}
         if self.delete_when or self.truncate_when or self.unchanged:
-            state = Edit(add=feed.state(events, truncates, batch.tuning), replaces_all=True)
-        return Edit(add=rows, is_materialized=False, replaces_all=True, state=state)
+            state = feed.state(events, truncates, batch.tuning)
+            side_edits[deleted_keys.ROLE] = Edit(add=state, replaces_all=True)
+        return Edit(add=rows, is_materialized=False, replaces_all=True, side_edits=side_edits)
 
     def increment(self) -> Edit:
         batch = self.batch
