@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from pyspark.sql import DataFrame
 
-from benchmarks.meter import measure
+from benchmarks.meter import Cost, measure
 from benchmarks.report import Table, progress
 from benchmarks.site import Site, in_own_jvm
 from dagster_ips import (
@@ -97,8 +97,8 @@ SHAPES = [
 ]
 
 
-def _race(site: Site, shape: Shape, name: str, rows: int) -> tuple[float, float]:
-    """Wall seconds of the batch, and of a full refresh of a second table from the same source."""
+def _race(site: Site, shape: Shape, name: str, rows: int) -> tuple[Cost, Cost]:
+    """The cost of the batch, and of a full refresh of a second table from the same source."""
     source, ours, whole = (f"shapes.{name}_{part}" for part in ("source", "batch", "full"))
     site.create(source, site.spark.range(rows).selectExpr(*shape.columns), None)
     batch, full = (
@@ -112,12 +112,9 @@ def _race(site: Site, shape: Shape, name: str, rows: int) -> tuple[float, float]
     )
     site.run(batch, "full")
     site.spark.sql(shape.change.format(source=source, rows=rows))
-    seconds = (
-        measure(lambda: site.run(batch)).wall_seconds,
-        measure(lambda: site.run(full, "full")).wall_seconds,
-    )
+    costs = measure(lambda: site.run(batch)), measure(lambda: site.run(full, "full"))
     site.require_equal(ours, whole)
-    return seconds
+    return costs
 
 
 def _measure(site: Site, shapes: Sequence[Shape], scales: Sequence[int]) -> list[tuple[str, ...]]:
@@ -126,9 +123,10 @@ def _measure(site: Site, shapes: Sequence[Shape], scales: Sequence[int]) -> list
         _race(site, shape, f"warm_up_{number}", 100)
         for scale in scales:
             batch, full = _race(site, shape, f"s{number}_{scale}", shape.rows * scale)
-            share = batch / (2 * full + 5)
+            share = batch.wall_seconds / (2 * full.wall_seconds + 5)
+            seconds = batch.wall_seconds, full.wall_seconds, batch.cpu_seconds, full.cpu_seconds
             found.append(
-                (shape.name, f"{shape.rows * scale:,}", f"{share:.2f}", f"{batch:.1f}", f"{full:.1f}")
+                (shape.name, f"{shape.rows * scale:,}", f"{share:.2f}", *(f"{s:.1f}" for s in seconds))
             )
             progress(" | ".join(found[-1]))
     return found
@@ -136,4 +134,5 @@ def _measure(site: Site, shapes: Sequence[Shape], scales: Sequence[int]) -> list
 
 def shape_cost() -> Iterator[Table]:
     rows = in_own_jvm(_measure, SHAPES, (1, 10), driver_memory="1g")
-    yield Table(("Shape", "Rows", "Share of twice a refresh plus 5 s", "Batch, s", "Full refresh, s"), rows)
+    seconds = "Batch, wall s", "Full refresh, wall s", "Batch, CPU s", "Full refresh, CPU s"
+    yield Table(("Shape", "Rows", "Share of twice a refresh plus 5 s", *seconds), rows)
