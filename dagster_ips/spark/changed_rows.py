@@ -12,7 +12,7 @@ from dagster_ips.iceberg.capture import ChangeSet
 from dagster_ips.iceberg.deleted_positions import Positions, newly_deleted
 from dagster_ips.iceberg.icdc import ICDCTable
 from dagster_ips.spark import sql
-from dagster_ips.spark.delta import WEIGHT, Delta
+from dagster_ips.spark.delta import WEIGHT, Delta, WeightedDelta
 from dagster_ips.spark.edit import FILE, POSITION, without_location
 from dagster_ips.spark.pushdown_barrier import without_pushdown
 from dagster_ips.spark.rows import union
@@ -92,9 +92,9 @@ class ChangedRows:
 
 def _without_shared(first: DataFrame, second: DataFrame) -> list[DataFrame]:
     """Each of the two without the rows whose file and position the other has too."""
+    # A shared row's weights add up to 0, which puts the row on neither side.
     total = F.sum(WEIGHT).over(Window.partitionBy(FILE, POSITION))
-    rows = Delta(first, second).weighted().withColumn(WEIGHT, total)
-    return [rows.where(f"{WEIGHT} {sign} 0").drop(WEIGHT) for sign in "><"]
+    return WeightedDelta(Delta(first, second).weighted().withColumn(WEIGHT, total)).sides
 
 
 def _at_positions(rows: DataFrame, positions: Positions) -> DataFrame:

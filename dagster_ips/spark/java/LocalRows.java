@@ -56,17 +56,17 @@ public class LocalRows extends scala.runtime.AbstractFunction1 {
 
   /** Whether every row of the query comes from a local relation. */
   public boolean readsNoTable(QueryExecution query) {
-    return hasOnlyLocalLeaves(query.analyzed(), false);
+    return hasOnlySmallLeaves(query.analyzed(), false, false);
   }
 
   /** Whether every row of the query comes from a local relation, or from a checkpoint in one partition. */
   public boolean isSmall(QueryExecution query) {
-    return hasOnlySmallLeaves(query.analyzed());
+    return hasOnlySmallLeaves(query.analyzed(), true, false);
   }
 
   /** The query's rows, if they are only projected, filtered and united from local relations, or else null. */
   public LogicalPlan evaluate(QueryExecution query, int maxRows) {
-    if (!hasOnlyLocalLeaves(query.analyzed(), true)) return null;
+    if (!hasOnlySmallLeaves(query.analyzed(), false, true)) return null;
     Object plan = apply(query.optimizedPlan());
     if (!(plan instanceof LocalRelation) || ((LocalRelation) plan).data().length() > maxRows) return null;
     return (LogicalPlan) plan;
@@ -97,22 +97,14 @@ public class LocalRows extends scala.runtime.AbstractFunction1 {
     return relation(plan, rows);
   }
 
-  private static boolean hasOnlyLocalLeaves(Object plan, boolean mustMapRows) {
+  private static boolean hasOnlySmallLeaves(Object plan, boolean allowsCheckpoints, boolean mustMapRows) {
     if (plan instanceof LeafNode) return plan instanceof LocalRelation;
     if (mustMapRows && !(plan instanceof Project || plan instanceof Filter || plan instanceof Union)) return false;
-    for (Object child : drain(((TreeNode) plan).children().iterator(), new ArrayList())) {
-      if (!hasOnlyLocalLeaves(child, mustMapRows)) return false;
-    }
-    return true;
-  }
-
-  private static boolean hasOnlySmallLeaves(Object plan) {
-    if (plan instanceof LeafNode) return plan instanceof LocalRelation;
-    if (plan instanceof Repartition && ((Repartition) plan).child() instanceof LogicalRDD) {
+    if (allowsCheckpoints && plan instanceof Repartition && ((Repartition) plan).child() instanceof LogicalRDD) {
       return ((Repartition) plan).numPartitions() == 1;
     }
     for (Object child : drain(((TreeNode) plan).children().iterator(), new ArrayList())) {
-      if (!hasOnlySmallLeaves(child)) return false;
+      if (!hasOnlySmallLeaves(child, allowsCheckpoints, mustMapRows)) return false;
     }
     return true;
   }
