@@ -8,6 +8,7 @@ from pyspark.sql import DataFrame, functions as F
 
 from dagster_ips.spark import sql
 from dagster_ips.spark.delta import WEIGHT, Delta
+from dagster_ips.spark.local_rows import sums
 from dagster_ips.spark.rows import materialize
 from dagster_ips.spark.types import is_float, is_negative_zero, is_nested
 
@@ -15,30 +16,29 @@ _BUCKETS = 1 << 16
 _HALF = 32
 
 
-def where_checksums_differ(change: Delta) -> tuple[Delta | None, int]:
+def where_checksums_differ(change: Delta, rows: int) -> tuple[Delta | None, int]:
     """The change without the buckets of rows that are equal on both sides, or `None` if all of them are.
 
-    Also returns about how many rows differ. Rows go into buckets by 16 bits of a hash, and
+    Also returns about how many of the change's `rows` differ. Rows go into buckets by 16 bits of a hash, and
     a bucket's checksum is the sum of another 64-bit hash.
     """
     content = _content(change.added)
     if content is None:
         return change, 0
     bucket, checksum = f"xxhash64(1, {content}) & {_BUCKETS - 1}", f"xxhash64(2, {content})"
-    hashed = change.map(
-        lambda rows: rows.selectExpr(f"{bucket} AS _ips_bucket", f"{checksum} AS h")
-    ).weighted()
+    hashed = change.map(lambda side: side.selectExpr(f"{bucket} AS _ips_bucket", f"{checksum} AS h"))
     # The halves are summed apart, as a sum of whole hashes would overflow.
-    terms = "1", f"shiftright(h, {_HALF})", f"(h & {(1 << _HALF) - 1}L)"
-    differs = " OR ".join(f"sum({term} * {WEIGHT}) != 0" for term in terms)
-    sums = hashed.groupBy("_ips_bucket").agg(F.expr(f"{differs} AS differs"), F.expr("count(1) AS n"))
-    sums = materialize(sums)
-    count, rows = sums.selectExpr("count_if(differs)", "sum(n)").collect()[0]
+    halves = f"shiftright(h, {_HALF})", f"(h & {(1 << _HALF) - 1}L)"
+    differs = " OR ".join(f"sum({half} * {WEIGHT}) != 0" for half in halves)
+    compared = hashed.weighted().groupBy("_ips_bucket").agg(F.expr(f"{differs} AS differs"))
+    buckets = materialize(compared.where("differs").select("_ips_bucket"))
+    (count,) = sums(buckets, "1")
     if not count:
         return None, 0
-    # The number of rows that is expected to hit this many buckets. Too many to tell count as all.
-    differing = -_BUCKETS * math.log(1 - count / _BUCKETS) if count < _BUCKETS else rows
-    buckets, test = sums.where("differs").select("_ips_bucket"), F.expr(f"({bucket}) = _ips_bucket")
+    if count == _BUCKETS:
+        return change, rows
+    differing = -_BUCKETS * math.log(1 - count / _BUCKETS)  # So many rows are expected to hit these buckets.
+    test = F.expr(f"({bucket}) = _ips_bucket")
     return change.map(lambda side: side.join(buckets.hint("broadcast"), test, "left_semi")), round(differing)
 
 

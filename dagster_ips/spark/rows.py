@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import reduce
 
 from pyspark.sql import DataFrame, SparkSession, functions as F, types as T
@@ -53,7 +53,12 @@ def conform(rows: DataFrame, schema: T.StructType) -> DataFrame:
     have, want = ({f.name: f.dataType.simpleString() for f in each.fields} for each in (rows.schema, schema))
     if not want.items() <= have.items():
         return rows.to(schema)
-    return rows if rows.columns == list(want) else rows.selectExpr(*map(sql.quote, want))
+    return select(rows, list(want))
+
+
+def select(rows: DataFrame, names: Sequence[str]) -> DataFrame:
+    """These columns. Spark analyzes and optimizes even a projection that changes nothing, so none is made."""
+    return rows if rows.columns == list(names) else rows.selectExpr(*sql.quoted(names))
 
 
 def no_rows(spark: SparkSession, schema: T.StructType) -> DataFrame:

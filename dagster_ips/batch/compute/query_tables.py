@@ -14,10 +14,10 @@ from dagster_ips.iceberg.bounds import Bounds
 from dagster_ips.iceberg.extent import volume
 from dagster_ips.iceberg.table import TableState
 from dagster_ips.query.replay.evaluation import Version
-from dagster_ips.spark import sql
 from dagster_ips.spark.checksums import where_checksums_differ
 from dagster_ips.spark.delta import Delta
 from dagster_ips.spark.edit import Edit, without_location
+from dagster_ips.spark.rows import select
 from dagster_ips.spark.tuning import Tuning
 
 _MAX_SMALL_FILES = 32
@@ -36,7 +36,7 @@ def _is_small(table: TableState, snapshot: int | None, tuning: Tuning, *, is_lar
 
 
 def _select(change: Delta, columns: Sequence[str]) -> Delta:
-    return change.map(lambda rows: rows.selectExpr(*sql.quoted(columns)))
+    return change.map(lambda rows: select(rows, columns))
 
 
 def rows_to_net(source: SourceInput) -> int:
@@ -125,7 +125,7 @@ class SourceTable:
             is_few = self.size - before + deleted_rows(source) <= self.tuning.max_checkpoint_rows
             return change.materialized() if self.is_joined and is_few else change
         if is_netted_by_checksum(source, self.tuning):
-            differing, count = where_checksums_differ(change)
+            differing, count = where_checksums_differ(change, source.changed_size)
             self._count_removed(count // 2)
             return differing and differing.net_or_none()[0]
         # Netted on these columns alone, so that an update of any other column causes no work.
