@@ -7,11 +7,14 @@ from contextlib import contextmanager
 from unittest import mock
 
 import pytest
+from py4j.java_gateway import JavaMember
 from pyspark.sql import functions as F
 
-from dagster_ips import MergeAggregates, MergeRows, RecomputeKeys
+from dagster_ips import Auto, MergeAggregates, MergeRows, RecomputeKeys
 from dagster_ips.engine.batch import Batch
+from dagster_ips.engine.planning import derive_plan
 from dagster_ips.engine.writers import aggregates
+from dagster_ips.query.read.parsing import parse_query
 from dagster_ips.spark import delta
 from dagster_ips.spark.delta import Delta
 from dagster_ips.spark.keys import KeySet, profile, select_keys
@@ -129,6 +132,29 @@ def test_the_group_by_that_nets_a_change_is_the_same_for_a_thousand_columns_as_f
             Delta(rows, rows).consolidated()
         sizes.append(len(grouped[0].columns))
     assert sizes == [3, 3]
+
+
+@pytest.mark.breadth
+@pytest.mark.parametrize(
+    "query",
+    [
+        "SELECT k, {columns} FROM {{t}}",
+        "SELECT k, {sums} FROM {{t}} GROUP BY k",
+        "SELECT k, {averages} FROM {{t}} GROUP BY k",
+    ],
+)
+def test_a_plan_is_derived_with_few_calls_to_the_jvm_for_each_column(spark, query):
+    def count_calls(width):
+        names = [f"c{i}" for i in range(width)]
+        schema = spark.range(1).selectExpr("id AS k", *(f"id AS {name}" for name in names)).schema
+        forms = {"columns": "{0} + k AS {0}", "sums": "sum({0}) AS {0}", "averages": "avg({0}) AS {0}"}
+        text = query.format(**{key: ", ".join(map(form.format, names)) for key, form in forms.items()})
+        with results_of(JavaMember, "__call__") as calls:
+            derive_plan(parse_query(spark, {"t": schema}, lambda frames: spark.sql(text, **frames)), Auto())
+        return len(calls)
+
+    count_calls(1)  # Compiles the Java helpers.
+    assert count_calls(110) - count_calls(10) < 5 * 100
 
 
 def test_wide_rows_that_differ_in_one_value_do_not_cancel(spark):

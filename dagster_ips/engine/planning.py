@@ -11,7 +11,7 @@ from dagster_ips.engine.strategies.apply_changes import ApplyChanges
 from dagster_ips.engine.strategies.auto import Auto
 from dagster_ips.engine.strategies.base import Strategy
 from dagster_ips.engine.strategies.merge_rows import MergeRows
-from dagster_ips.jvm.catalyst import Expression, function_of
+from dagster_ips.jvm.catalyst import Expression, filter_of, function_of
 from dagster_ips.query.plan.derived_plan import DerivedPlan, require_derivable
 from dagster_ips.query.plan.lineage import key_origins
 from dagster_ips.query.plan.stages import Method, Stage, cut_into_stages
@@ -128,7 +128,7 @@ def _without_deduplication(root: Operator, event: Sequence[Expression], lookups:
         values = []
         for column, measure in zip(node.output[len(node.groups) :], node.measures, strict=True):
             pick = function_of(measure)
-            if pick.kind != "First" or pick.java.ignoreNulls() or measure.java.filter().isDefined():
+            if pick.kind != "First" or pick.java.ignoreNulls() or filter_of(measure):
                 return node
             if column.id in deciding:
                 return node

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import json
 import secrets
-from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property, lru_cache
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property, lru_cache, partial
+from typing import Any, NamedTuple
 
 from pyspark.sql import DataFrame, SparkSession, types as T
 
@@ -23,9 +23,9 @@ def items(seq: Java) -> list[Java]:
     return [seq.apply(i) for i in range(seq.size())]
 
 
-def references_of(tree: Java) -> frozenset[int]:
-    """The ids of the columns that an expression or a plan node uses."""
-    return frozenset(_numbers(compiled("Columns").references(tree)))
+def references_of(node: Java) -> frozenset[int]:
+    """The ids of the columns that a plan node uses."""
+    return frozenset(_numbers(compiled("Columns").references(node)))
 
 
 def _numbers(text: str) -> list[int]:
@@ -37,42 +37,110 @@ def column_names(count: int, prefix: str = "c") -> list[str]:
     return [f"{prefix}{i}" for i in range(count)]
 
 
+class _Facts(NamedTuple):
+    """What `Columns.describe` tells of an expression."""
+
+    kind: str
+    function_name: str
+    named_id: int | None
+    references: str
+    type_name: str
+    schema: str | None
+    """`None` for a nested type, which may be too large to send unasked."""
+    is_volatile: bool
+    is_distinct: bool
+    children: list[list[Any]] | None
+    """The facts of each child, or `None` if the description ends above them."""
+
+
 class Expression:
-    """A Catalyst expression. Each property costs a py4j call, so it is cached."""
+    """A Catalyst expression. One py4j call gives its properties, and those of a few levels below it."""
 
     def __init__(self, java: Java) -> None:
         self.java = java
 
     @cached_property
+    def _facts(self) -> _Facts:
+        return _Facts(*json.loads(compiled("Columns").describe(self.java))[0])
+
+    @cached_property
     def kind(self) -> str:
         """The expression's class name, such as `Cast` or `Alias`."""
-        return str(self.java.nodeName())
+        return self._facts.kind
+
+    @property
+    def function_name(self) -> str:
+        """The name in SQL, such as `try_sum`."""
+        return self._facts.function_name
 
     @cached_property
     def id(self) -> int | None:
         """The attribute's id if the expression is a bare column, and otherwise `None`."""
-        return int(self.java.exprId().id()) if self.kind == "AttributeReference" else None
+        return self._facts.named_id if self.kind == "AttributeReference" else None
+
+    @property
+    def alias_id(self) -> int | None:
+        """The id of the column that an alias defines. `None` for any other expression."""
+        return self._facts.named_id if self.kind == "Alias" else None
 
     @cached_property
     def references(self) -> frozenset[int]:
-        return references_of(self.java) if self.id is None else frozenset({self.id})
+        return frozenset(_numbers(self._facts.references) if self.id is None else [self.id])
 
     @cached_property
-    def type_name(self) -> str:
-        """Such as `long` or `decimal(9,2)`.
+    def type(self) -> T.DataType:
+        return _only_type(self._facts.schema or compiled("Columns").schemaOf(self.java))
 
-        Unlike `Catalyst.type_of`, this works for types that PySpark lacks.
-        """
-        return str(self.java.dataType().typeName())
+    @property
+    def type_name(self) -> str:
+        """Such as `long` or `decimal(9,2)`. Unlike `type`, this works for types that PySpark lacks."""
+        return self._facts.type_name
+
+    @property
+    def is_volatile(self) -> bool:
+        """Whether the expression is non-deterministic, or reads the clock as `current_date()` does."""
+        return self.id is None and self._facts.is_volatile
+
+    @property
+    def is_distinct(self) -> bool:
+        """Whether the expression is an aggregate over `DISTINCT` values."""
+        return self._facts.is_distinct
 
     @cached_property
     def children(self) -> list[Expression]:
-        return [Expression(child) for child in items(self.java.children())]
+        if self._facts.children is None:
+            return expressions_in(self.java.children())
+        return [_Described(partial(self._child, i), facts) for i, facts in enumerate(self._facts.children)]
+
+    def _child(self, position: int) -> Java:
+        return self.java.children().apply(position)
 
     def is_same(self, other: Expression) -> bool:
         if self.id is not None or other.id is not None:
             return self.id == other.id
         return bool(self.java.semanticEquals(other.java))
+
+
+class _Described(Expression):
+    """An expression that was described with others. Its JVM object is fetched only if it is needed."""
+
+    def __init__(self, fetch: Callable[[], Java], facts: list[Any]) -> None:
+        self._fetch, self._facts = fetch, _Facts(*facts)
+
+    @cached_property
+    def java(self) -> Java:
+        return self._fetch()
+
+
+def expressions_in(seq: Java) -> list[Expression]:
+    """The expressions of a Scala sequence, with one py4j call for all of them."""
+    described = json.loads(compiled("Columns").describe(seq))
+    return [_Described(partial(seq.apply, i), facts) for i, facts in enumerate(described)]
+
+
+@lru_cache(maxsize=64)
+def _only_type(schema: str) -> T.DataType:
+    return T.StructType.fromJson(json.loads(schema)).fields[0].dataType
 
 
 class Column(Expression):
@@ -99,13 +167,14 @@ class Column(Expression):
         return self.type.simpleString()
 
 
-def _is_plain(column: Column) -> bool:
-    return "struct<" not in column.type_text and not is_collated(column.type)
-
-
 def function_of(measure: Expression) -> Expression:
     """The function in an aggregate's or a window's measure."""
-    return Expression(measure.java.aggregateFunction()) if measure.kind == "AggregateExpression" else measure
+    return measure.children[0] if measure.kind == "AggregateExpression" else measure
+
+
+def filter_of(measure: Expression) -> Expression | None:
+    """The condition in an aggregate's `FILTER` clause."""
+    return measure.children[1] if measure.kind == "AggregateExpression" and measure.children[1:] else None
 
 
 class Catalyst:
@@ -137,12 +206,12 @@ class Catalyst:
         return self._classes[name]
 
     def find(self, trees: Java, class_name: str) -> list[Java]:
-        """The expressions of a class in a Scala sequence of plans or expressions."""
-        return list(compiled("Trees").find(trees, f"{_CATALYST}.expressions.{class_name}"))
+        """The expressions of a class in a plan, an expression, or a Scala sequence of them."""
+        return list(compiled("Trees").find(trees, f"{_CATALYST}.expressions.{class_name}") or ())
 
     def find_plans(self, plan: Java, class_name: str) -> list[Java]:
         """The plan's nodes of a class, those in subqueries too."""
-        return list(compiled("Trees").find(self.seq([plan]), f"{_CATALYST}.plans.logical.{class_name}"))
+        return list(compiled("Trees").find(plan, f"{_CATALYST}.plans.logical.{class_name}") or ())
 
     def with_new_seeds(self, plan: Java, random_functions: Sequence[Java]) -> Java:
         """Reseed these functions.
@@ -159,7 +228,8 @@ class Catalyst:
         return self.java_class(f"{_CATALYST}.plans.logical.{name}")
 
     def seq(self, elements: Iterable[Java]) -> Java:
-        return self._to_seq(list(elements))
+        given = list(elements)
+        return self._to_seq(given) if given else self.nil
 
     def option(self, value: Java | None) -> Java:
         return self._option(value)
@@ -175,11 +245,6 @@ class Catalyst:
             self._classes[key] = getattr(self.java_class(f"{_CATALYST}.trees.TreePattern"), pattern)()
         return bool(tree.containsPattern(self._classes[key]))
 
-    def is_volatile(self, expression: Expression) -> bool:
-        """Whether the expression is non-deterministic, or reads the clock as `current_date()` does."""
-        java = expression.java
-        return expression.id is None and (not java.deterministic() or self.contains(java, "CURRENT_LIKE"))
-
     def literal(self, value: object) -> Java:
         return getattr(self.expression_class("Literal$"), "MODULE$").apply(value)
 
@@ -187,10 +252,9 @@ class Catalyst:
         zone = self.option(self.spark.conf.get("spark.sql.session.timeZone"))
         return self.expression_class("Cast")(expression, data_type, zone)
 
-    def alias(self, expression: Java, name: str, java_id: Java | None = None, metadata: Java = None) -> Java:
-        given = self.none if metadata is None else self.option(metadata)
+    def alias(self, expression: Java, name: str, java_id: Java | None = None) -> Java:
         alias = self.expression_class("Alias")
-        return alias(expression, name, java_id or self._new_id(), self.nil, given, self.nil)
+        return alias(expression, name, java_id or self._new_id(), self.nil, self.none, self.nil)
 
     def substitute(self, expression: Expression, by_id: Mapping[int, Expression]) -> Expression:
         """The expression with each of these columns replaced."""
@@ -198,7 +262,7 @@ class Catalyst:
             return by_id.get(expression.id, expression)
         if expression.references.isdisjoint(by_id):
             return expression
-        leaves = map(Expression, self.find(self.seq([expression.java]), "AttributeReference"))
+        leaves = map(Expression, self.find(expression.java, "AttributeReference"))
         replacements = {
             leaf.java: by_id[leaf.id].java for leaf in leaves if leaf.id is not None and leaf.id in by_id
         }
@@ -206,6 +270,13 @@ class Catalyst:
 
     def project(self, named: Iterable[Java], child: Java) -> Java:
         return self.plan_class("Project")(self.seq(named), child)
+
+    def select(self, columns: Iterable[Column], child: Java) -> Java:
+        return compiled("Columns").selected(child, " ".join(str(column.id) for column in columns))
+
+    def split_aggregate(self, node: Java) -> list[Java]:
+        """From the lowest up: any projection of computed keys, the bare aggregate, and a last projection."""
+        return items(compiled("Columns").splitAggregate(node))
 
     def aggregate(self, groups: Iterable[Java], named: Iterable[Java], child: Java) -> Java:
         hint = [] if self.spark.version.startswith("3.") else [self.none]
@@ -222,64 +293,45 @@ class Catalyst:
     def java_type(self, data_type: T.DataType) -> Java:
         return self.java_class("org.apache.spark.sql.types.DataType").fromJson(data_type.json())
 
-    def type_of(self, expression: Expression) -> T.DataType:
-        if isinstance(expression, Column):
-            return expression.type
-        # A collation is in the JSON of a field, and not in that of its type.
-        plan = self.project([self.alias(expression.java, "value")], self.plan_class("OneRowRelation")())
-        return self.output_of(plan)[0].type
-
     def output_of(self, plan: Java) -> tuple[Column, ...]:
         fields = T.StructType.fromJson(json.loads(plan.schema().json())).fields
         attributes = plan.output()
         ids = _numbers(compiled("Columns").ids(attributes))
         return tuple(Column(attributes, i, ids[i], field) for i, field in enumerate(fields))
 
-    def aliases_in(self, named: Java) -> dict[int, Expression]:
-        """For each alias in a Scala sequence of expressions, its column's id and what it computes."""
-        found = _numbers(compiled("Columns").aliases(named))
-        return {
-            column: Expression(named.apply(i).child())
-            for i, column in zip(found[::2], found[1::2], strict=True)
-        }
-
     def to_frame(self, plan: Java, expressions: Sequence[Expression]) -> DataFrame:
         """Evaluate the expressions over the plan, as a DataFrame whose columns are named by `column_names`.
 
         Collations are removed, so that comparing two of these rows compares their bytes.
         """
-        if all(isinstance(each, Column) and _is_plain(each) for each in expressions):
-            ids = " ".join(str(each.id) for each in expressions)
-            return self.as_frame(compiled("Columns").numbered(plan, ids))
-        named = []
-        for expression, name in zip(expressions, column_names(len(expressions)), strict=True):
-            java = expression.java
-            if isinstance(expression, Column) and "struct<" in expression.type.simpleString():
-                java = self._with_own_field_names(expression)
-            if isinstance(expression, Column) and is_collated(expression.type):
-                java = self.cast(java, self._without_collation(java.dataType()))
-            named.append(self.alias(java, name))
-        return self.as_frame(self.project(named, plan))
+        ids, computed = [], []
+        for each in expressions:
+            value = self._in_comparable_form(each) if isinstance(each, Column) else each.java
+            ids.append(str(each.id) if value is None else "-")
+            if value is not None:
+                computed.append(value)
+        return self.as_frame(compiled("Columns").numbered(plan, " ".join(ids), self.seq(computed)))
 
     def as_frame(self, plan: Java) -> DataFrame:
         return as_frame(self.spark, plan)
 
     def to_plan(self, rows: DataFrame, output: Sequence[Column]) -> Java:
         """The rows as a plan with these output attributes, to replace the operator that has them."""
-        plan, named = rows._jdf.queryExecution().analyzed(), []
-        fields = rows.schema.fields
-        if all(
-            field.dataType.simpleString() == column.type_text and not column.metadata
-            for column, field in zip(output, fields, strict=True)
-        ):
-            labels = json.dumps([[column.id, column.name] for column in output])
-            return compiled("Columns").labelled(plan, labels)
-        for column, java, field in zip(output, items(plan.output()), fields, strict=True):
-            if field.dataType.simpleString() != column.type.simpleString():
-                java = self.cast(java, column.java.dataType().asNullable())
-            metadata = column.java.metadata() if column.metadata else None
-            named.append(self.alias(java, column.name, column.java_id, metadata))
-        return self.project(named, plan)
+        plan, labels, casts = rows._jdf.queryExecution().analyzed(), [], []
+        for i, (column, field) in enumerate(zip(output, rows.schema.fields, strict=True)):
+            if is_cast := field.dataType.simpleString() != column.type_text:
+                casts.append(self.cast(plan.output().apply(i), column.java.dataType().asNullable()))
+            metadata = json.dumps(column.metadata) if column.metadata else None
+            labels.append([column.id, column.name, metadata, is_cast])
+        return compiled("Columns").labelled(plan, json.dumps(labels), self.seq(casts))
+
+    def _in_comparable_form(self, column: Column) -> Java | None:
+        """The column without collations and with its own field names, or `None` if it needs no cast."""
+        java = self._with_own_field_names(column) if "struct<" in column.type_text else None
+        if is_collated(column.type):
+            java = java or column.java
+            java = self.cast(java, self._without_collation(java.dataType()))
+        return java
 
     def _with_own_field_names(self, column: Column) -> Java:
         """Cast a column by position to its own type, with unique field names that SQL can refer to.

@@ -26,6 +26,9 @@ from dagster_ips.spark.rows import conform, materialize, union
 from dagster_ips.spark.schema_change import stored_schema
 from dagster_ips.spark.types import iceberg_type
 
+_READING_BOTH_SIDES = (Method.APPLY, Method.MERGE)
+"""The methods that read the added and the removed rows together."""
+
 
 def unknown_keys(batch: Batch) -> NeedsFallback:
     """The error for removed rows whose stored output cannot be found."""
@@ -129,18 +132,21 @@ class ReplayedInput:
             rows = self.evaluation.replay_above(stage.root, stage.input, rows)
         return self.stored_form(rows)
 
-    def _change_as_output(self, change: Delta) -> Delta:
+    def change_as_output(self, change: Delta) -> Delta:
+        """What a change of the stage's input contributes to the stage's table."""
         root, below = self.stage.root, self.stage.input
-        is_one_plan = self.stage.method is Method.MERGE and self.evaluation.takes_one_plan(change)
+        is_one_plan = self.stage.method in _READING_BOTH_SIDES and self.evaluation.takes_one_plan(change)
         if not (is_one_plan and weighted.can_replay_above(root, below)):
             return change.map(self._as_output)
-        rows = weighted.replay_above(root, below, change).renamed(self.names).weighted()
+        if root is not below:
+            change = weighted.replay_above(root, below, change)
+        rows = change.renamed(self.names).weighted()
         columns = stored_schema(self.conform(rows.drop(WEIGHT)).schema, {})
         return WeightedDelta(conform(rows, columns.add(WEIGHT, T.IntegerType())))
 
     def change(self, keys: Sequence[str] = (), *, is_net: bool = True) -> Delta | None:
         if not self.has_unknown_removals:
-            return self.input_change and self._change_as_output(self.input_change)
+            return self.input_change and self.change_as_output(self.input_change)
         changes = [change for _, change in self._key_changes(keys)]
         change = self.input_change
         added = self._as_output(change.added if change else self.evaluation.no_rows(self.stage.input))

@@ -19,6 +19,7 @@ from dagster_ips.engine.writers.ranges import RangeWriter
 from dagster_ips.iceberg.bounds import INTEGERS
 from dagster_ips.jvm.catalyst import Expression
 from dagster_ips.query.plan.lineage import below, scanned_columns
+from dagster_ips.query.plan.partials import value_counts
 from dagster_ips.query.plan.stages import Method, Stage
 from dagster_ips.query.read.builder import is_key_type
 from dagster_ips.query.read.operators import Join, RowWise, Scan
@@ -33,7 +34,7 @@ from dagster_ips.spark.invariants import REMOVED_ROW_NOT_STORED, ChangedKeys
 from dagster_ips.spark.keys import KeySet, key_names, profile, select_keys
 from dagster_ips.spark.local_rows import is_local, sums
 from dagster_ips.spark.partitions import Partitions
-from dagster_ips.spark.rows import materialize, union
+from dagster_ips.spark.rows import has_rows, materialize, union
 from dagster_ips.spark.types import has_floats, iceberg_type, is_nested
 
 _MAX_KEY_COLUMNS = 8
@@ -152,12 +153,7 @@ class StageWriter(Writer):
             max=with_role("max"),
             counts=with_role("count", "rows"),
             row_count=next(iter(with_role("rows")), None),
-            value_counts={
-                names[i]: names[j]
-                for i, total in stage.measures.items()
-                for j, count in stage.measures.items()
-                if total.role == "sum" and count.counts_values_of(total)
-            },
+            value_counts={names[i]: names[j] for i, j in value_counts(stage.measures).items()},
         )
         return writer.increment()
 
@@ -215,7 +211,7 @@ class StageWriter(Writer):
         return RangeWriter(self.batch, self.query, Grains(self.query.names[position], size))
 
     def _apply(self, change: Delta) -> Edit:
-        if change.removed is None:
+        if change.only_adds:
             if self.is_target and self._maps_each_row:  # The write is then the batch's only job.
                 rows = self.query.stored_form(change.added)
                 return Edit(add=rows, add_count=self.batch.changed_size, is_materialized=False)
@@ -223,7 +219,7 @@ class StageWriter(Writer):
             (count,) = sums(added, "1")
             return Edit(add=added, add_count=count) if count else Edit()
         root, positions = self.stage.root, self._key_positions
-        if self.batch.is_partial and not change.removed.isEmpty():
+        if self.batch.is_partial and has_rows(change.removed):
             raise NeedsFallback(Cause.ROWS_REMOVED, "rows were removed from a source")
         if positions and not root.volatile and self._can_subtract and (edit := self._subtract(change)):
             return edit
@@ -242,18 +238,18 @@ class StageWriter(Writer):
 
     def _subtract(self, change: Delta) -> Edit | None:
         """Apply the change to the stored rows. `None` if it removes a row that is not stored as it is now."""
-        change, positions = change.map(self.query.stored_form), self._key_positions
+        change, positions = self.query.change_as_output(change), self._key_positions
         if inherited := self._inherited_keys():
             positions, keys = inherited
         else:
             change, quoted = change.materialized(), sql.quoted(self._columns(positions))
             keys = self._key_set(
-                union(select_keys(rows, quoted) for rows in change.sides), self._columns(positions)
+                union(select_keys(rows, quoted) for rows in change.all_rows), self._columns(positions)
             )
         if not keys.count:
             return Edit()
         columns = self._columns(positions)
-        old, scan = self.batch.target.look_up(keys, columns, like=change.added)
+        old, scan = self.batch.target.look_up(keys, columns, like=change.all_rows[0])
         edit = apply_change(materialize(old), change, keys, sql.quoted(columns), scan.where)
         # A write from outside would explain the missing row, and so would a UDF that uses a random salt.
         if edit is None and self.batch.is_exact and self.stage.root.ids.isdisjoint(self.stage.unrepeatable):

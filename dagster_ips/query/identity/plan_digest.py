@@ -21,7 +21,7 @@ def query_digest(root: Operator) -> str:
 
 def jvm_functions(root: Operator) -> list[Java]:
     """The functions of Scala and Java UDFs, such as Spark ML's. A digest covers only their names."""
-    return [udf.function() for udf in root.catalyst.find(root.catalyst.seq([root.java]), "ScalaUDF")]
+    return [udf.function() for udf in root.catalyst.find(root.java, "ScalaUDF")]
 
 
 def expressions_text(catalyst: Catalyst, node: Java) -> list[object]:

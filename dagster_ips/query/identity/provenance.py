@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
-from dagster_ips.jvm.catalyst import Expression, items
+from dagster_ips.jvm.catalyst import Expression, expressions_in
 from dagster_ips.query.read.operators import Aggregate, GroupedMap, Opaque, Operator, Scan, Union
 from dagster_ips.query.read.parsing import ParsedQuery
 
@@ -29,7 +29,7 @@ class _Uses:
         leaves = (
             leaf
             for each in expressions
-            for leaf in ([each] if each.id is not None else map(Expression, items(each.java.collectLeaves())))
+            for leaf in ([each] if each.id is not None else expressions_in(each.java.collectLeaves()))
         )
         return tuple(dict.fromkeys(column for leaf in leaves for column in self._of_leaf(leaf)))
 
@@ -47,8 +47,8 @@ class _Uses:
             inputs = zip(node.output, *(child.output for child in node.children), strict=True)
             self.columns |= {column.id: self.of(given) for column, *given in inputs}
         elif node.children and not isinstance(node, Opaque | GroupedMap):
-            expressions = [Expression(each) for each in items(node.java.expressions())]
-            named = {e.java.exprId().id(): self.of([e]) for e in expressions if e.kind == "Alias"}
+            expressions = expressions_in(node.java.expressions())
+            named = {e.alias_id: self.of([e]) for e in expressions if e.alias_id is not None}
             rest = self.of(each for each in expressions if each.kind != "Alias")
             if node.name != "Project":
                 (self.groups if isinstance(node, Aggregate) else self.conditions).update(rest)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from dagster_ips.iceberg.schema import Path
-from dagster_ips.jvm.catalyst import Expression, function_of, items
+from dagster_ips.jvm.catalyst import Expression, expressions_in, function_of
 from dagster_ips.query.read.display import without_strings
 from dagster_ips.query.read.operators import Aggregate, GroupedMap, Opaque, Operator, Scan, Union
 
@@ -64,7 +64,7 @@ def _of_output(
     for group in node.groups if isinstance(node, Aggregate) else ():
         _require_comparable(group, columns.get(group.id, _NONE))
     named, rest = {}, _NONE
-    for expression in map(Expression, items(node.java.expressions())):
+    for expression in expressions_in(node.java.expressions()):
         found = _of(expression, columns)
         if expression.kind == "Alias":
             named[expression.java.exprId().id()] = found

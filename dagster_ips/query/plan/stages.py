@@ -150,7 +150,7 @@ def cut_into_stages(
             (top,) = top.children
         measures = measures_of(top)
         if measures and top is node and isinstance(node, Aggregate):
-            return split(node, measures, lambda partial: store(partial, "an aggregate's partial results"))
+            return split(node, lambda partial: store(partial, "an aggregate's partial results"))
         if not measures and (instability := _instability(top)):
             return store(node, f"the result of {instability}, which may differ if it is computed again")
         if isinstance(node, Grouped) and node.has_one_group:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from dagster_ips.iceberg.schema import digest
-from dagster_ips.jvm.catalyst import Catalyst, Column, Expression, Java, items
+from dagster_ips.jvm.catalyst import Catalyst, Column, Expression, Java, expressions_in, items
 from dagster_ips.query.identity.plan_digest import expressions_text
 from dagster_ips.query.read.operators import (
     Aggregate,
@@ -85,13 +85,14 @@ def _classify(
 ) -> tuple[type[Operator], dict[str, Any], object]:
     """The operator's class, its own fields, and any other setting that affects its result."""
     if name == "Project":
-        return RowWise, {"definitions": catalyst.aliases_in(java.projectList())}, None
+        aliases = (each for each in expressions_in(java.projectList()) if each.kind == "Alias")
+        return RowWise, {"definitions": {each.alias_id: each.children[0] for each in aliases}}, None
     if name == "Filter" or name in ORDERING:
         return RowWise, {}, name == "Sort" and getattr(java, "global")()
     if name == "Generate" and java.generator().nodeName() in _BUILT_IN_GENERATORS:
         return RowWise, {}, [java.outer(), java.unrequiredChildIndex().mkString(",")]
     if name == "Expand":
-        rows = [map(Expression, items(row)) for row in items(java.projections())]
+        rows = [expressions_in(row) for row in items(java.projections())]
         columns = zip(catalyst.output_of(java), *rows, strict=True)
         common = {c.id: first for c, first, *rest in columns if all(map(first.is_same, rest))}
         differing = {c.id for c in catalyst.output_of(java)} - common.keys()
@@ -101,14 +102,14 @@ def _classify(
     if name == "Union":
         return Union, {}, None
     if name == "Join":
-        return _join(catalyst, java, children)
+        return _join(java, children)
     if name == "Aggregate":
-        return Aggregate, _aggregate(catalyst, java, inputs), None
+        return Aggregate, _aggregate(java, inputs), None
     if name == "Window":
         windows = windows_in(catalyst, java)
         details = {
-            "keys": (_key_columns(java.partitionSpec(), inputs),),
-            "instability": next(filter(None, (window_instability(catalyst, w) for w in windows)), None),
+            "keys": (_key_columns(expressions_in(java.partitionSpec()), inputs),),
+            "instability": next(filter(None, map(window_instability, windows)), None),
             "frame": by_time(bounded_frame(catalyst, java, windows, inputs), children[0]),
         }
         return Grouped, details, None
@@ -131,19 +132,22 @@ def is_key_type(column: Column) -> bool:
     return can_be_key(column.type) and not is_collated(column.type) and not is_session
 
 
-def _key_columns(expressions: Java, inputs: Sequence[Column]) -> Keys:
+def _key_columns(expressions: Sequence[Expression], inputs: Sequence[Column]) -> Keys:
     """The columns among the expressions that can be keys. Leaving one out only makes the groups larger."""
-    given = [Expression(each) for each in items(expressions)]
-    ids = {e.id for e in given if e.id is not None and not e.java.metadata().contains("spark.sessionWindow")}
+    ids = {e.id for e in expressions if e.id is not None and not _is_session(e)}
     return tuple({c.id: c for c in inputs if c.id in ids and is_key_type(c)}.values())
 
 
-def _aggregate(catalyst: Catalyst, java: Java, inputs: Sequence[Column]) -> dict[str, Any]:
-    named = map(Expression, items(java.aggregateExpressions()))
+def _is_session(column: Expression) -> bool:
+    return column.type_name == "struct" and column.java.metadata().contains("spark.sessionWindow")
+
+
+def _aggregate(java: Java, inputs: Sequence[Column]) -> dict[str, Any]:
+    named, groups = expressions_in(java.aggregateExpressions()), expressions_in(java.groupingExpressions())
     measures = tuple(each.children[0] for each in named if each.kind == "Alias")
-    keys = _key_columns(java.groupingExpressions(), inputs)
-    causes = [aggregate_instability(catalyst, measure) for measure in measures]
-    if len(keys) < len({Expression(each).id for each in items(java.groupingExpressions())}):
+    keys = _key_columns(groups, inputs)
+    causes = list(map(aggregate_instability, measures))
+    if len(keys) < len({each.id for each in groups}):
         causes.append("a group by a session or a collated string")
     return {"keys": (keys,), "measures": measures, "instability": next(filter(None, causes), None)}
 
@@ -160,9 +164,7 @@ def _map_keys(count: int, children: Sequence[Operator]) -> tuple[Keys, ...]:
     return tuple(child.output[:count] for child in children)
 
 
-def _join(
-    catalyst: Catalyst, java: Java, children: Sequence[Operator]
-) -> tuple[type[Operator], dict[str, Any], object]:
+def _join(java: Java, children: Sequence[Operator]) -> tuple[type[Operator], dict[str, Any], object]:
     join_type = java.joinType().productPrefix()
     if join_type not in _JOIN_TYPES:
         raise NotIncremental(f"it has a join of the type {join_type}, whose change cannot be derived")
@@ -171,7 +173,7 @@ def _join(
         if term.kind in ("EqualTo", "EqualNullSafe"):
             for a, b in (term.children, term.children[::-1]):
                 if a.references and b.references and a.references <= left.ids and b.references <= right.ids:
-                    key_type = catalyst.type_of(a)
+                    key_type = a.type
                     if can_be_key(key_type) and not is_collated(key_type):
                         found.append((a, b, term.kind == "EqualNullSafe"))
     keys = tuple(a for a, _, _ in found), tuple(b for _, b, _ in found)

@@ -126,16 +126,19 @@ class RowWise(Operator):
         return (self.ids & (below | self.stamps)) | {
             column
             for column, expression in self.definitions.items()
-            if self.catalyst.is_volatile(expression) or (below and expression.references & below)
+            if expression.is_volatile or expression.references & below
         }
 
     @cached_property
     def _random_functions(self) -> list[Java]:
         return self.catalyst.find(self.java.expressions(), "ExpressionWithRandomSeed")
 
+    @cached_property
+    def _pushable(self) -> frozenset[int]:
+        return self.children[0].ids.union(self.definitions) - self.volatile
+
     def push_down(self, expression: Expression, child: int) -> Expression | None:
-        known = (self.children[0].ids | self.definitions.keys()) - self.volatile
-        if not expression.references <= known:
+        if not expression.references <= self._pushable:
             return None
         pushed = self.catalyst.substitute(expression, self.definitions)
         if expression.id is not None or pushed is expression:
@@ -243,7 +246,7 @@ class Aggregate(Grouped):
         return (self.ids & below) | {
             column.id
             for column, measure in zip(self.output[len(self.groups) :], self.measures, strict=True)
-            if self.catalyst.is_volatile(measure) or (below and measure.references & below)
+            if measure.is_volatile or measure.references & below
         }
 
 

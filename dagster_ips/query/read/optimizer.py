@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import lru_cache
 
 from pyspark.sql import DataFrame
 
@@ -78,19 +77,18 @@ def optimize(catalyst: Catalyst, rows: DataFrame) -> Java:
         plan = plan.transformAllExpressionsWithSubqueries(catalyst.rule(replacements))
         if catalyst.contains(plan, "CURRENT_LIKE"):
             raise NotIncremental("it reads a property of the session, such as current_user()")
-    for max_passes, rules in _batches(catalyst, catalyst.spark.conf.get(EXCLUDED_RULES)):
-        plan = compiled("Trees").applyRules(plan, rules, max_passes)
+    skipped = " ".join([*_EXCLUDED_RULES, *_SKIPPED_RULES])
+    plan = compiled("Trees").optimize(plan, catalyst.session.sessionState().optimizer(), skipped)
     if stand_ins:
         plan = plan.transformAllExpressionsWithSubqueries(catalyst.rule({v: k for k, v in stand_ins.items()}))
     plan = _with_field_names_of(catalyst, rows, plan)
     return plan if plan.deterministic() else _with_numbered_seeds(catalyst, plan)
 
 
-def apply_rule(catalyst: Catalyst, name: str, plan: Java) -> Java:
-    """Apply a rule that `optimize` leaves out, unless the session excludes it. Needs `planning_settings`."""
+def session_applies(catalyst: Catalyst, name: str) -> bool:
+    """Whether the session would apply a rule that `optimize` leaves out. Needs `planning_settings`."""
     excluded = [rule.strip() for rule in (catalyst.spark.conf.get(EXCLUDED_RULES) or "").split(",")]
-    is_excluded_by_session = excluded.count(f"{_OPTIMIZER}.{name}") > _EXCLUDED_RULES.count(name)
-    return plan if is_excluded_by_session else catalyst.java_class(f"{_OPTIMIZER}.{name}").apply(plan)
+    return excluded.count(f"{_OPTIMIZER}.{name}") <= _EXCLUDED_RULES.count(name)
 
 
 def _with_inline_tables_as_unions(catalyst: Catalyst, plan: Java) -> Java:
@@ -129,7 +127,7 @@ def _with_numbered_seeds(catalyst: Catalyst, plan: Java) -> Java:
     """Spark draws new seeds for each plan. Numbered in order, they give the same digest every time."""
     numbers: dict[int, int] = {}
     numbered = {}
-    for function in catalyst.find(catalyst.seq([plan]), "ExpressionWithRandomSeed"):
+    for function in catalyst.find(plan, "ExpressionWithRandomSeed"):
         seed = function.seedExpression().eval(None) or 0
         if abs(seed) >= _LEAST_DRAWN_SEED:
             number = numbers.setdefault(seed, len(numbers))
@@ -155,19 +153,3 @@ def _stand_ins_for_time(catalyst: Catalyst) -> dict[Java, Java]:
         function: new("SortOrder")(new("BoundReference")(2**31 - 1 - i, function.dataType(), False), *order)
         for i, function in enumerate(clock_functions(catalyst))
     }
-
-
-@lru_cache(maxsize=8)
-def _batches(catalyst: Catalyst, excluded_rules: str | None) -> list[tuple[int, Java]]:
-    """The session's own rules in their own order: each batch's greatest number of passes, and its rules.
-
-    Spark applies `excluded_rules` itself. The argument is only the cache key.
-    """
-
-    def is_wanted(rule: Java) -> bool:
-        return rule.ruleName().rpartition(".")[2] not in (*_EXCLUDED_RULES, *_SKIPPED_RULES)
-
-    return [
-        (batch.strategy().maxIterations(), catalyst.seq(filter(is_wanted, items(batch.rules()))))
-        for batch in items(catalyst.session.sessionState().optimizer().batches())
-    ]

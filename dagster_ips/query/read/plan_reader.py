@@ -37,24 +37,19 @@ def read_plan(catalyst: Catalyst, plan: Java, placeholders: Placeholders) -> Ope
         else:
             used = used | references_of(java) if name == "Filter" and used is not None else None
         children = [read(child, used) for child in given]
-        java = java.withNewChildren(catalyst.seq(child.java for child in children))
+        java = over(java, children)
         node = split_aggregate(java, children[0]) if name == "Aggregate" else with_subqueries(java, children)
         # Spark drops such a projection itself, but only while the table has no other column.
         is_idle = node.only_renames and [c.id for c in node.output] == [c.id for c in node.children[0].output]
         return node.children[0] if is_idle else node
 
-    def split_aggregate(java: Java, child: Operator) -> Operator:
-        parts = catalyst.java_class("org.apache.spark.sql.catalyst.planning.PhysicalAggregation").unapply(
-            java
-        )
-        groups, functions, results = (items(getattr(parts.get(), f"_{i}")()) for i in (1, 2, 3))
-        if computed := [each for each in groups if each.nodeName() == "Alias"]:
-            widened = catalyst.project([*(column.java for column in child.output), *computed], child.java)
-            child = with_subqueries(widened, [child])
-        keys = [each.toAttribute() for each in groups]
-        measures = [catalyst.alias(f, f.aggregateFunction().prettyName(), f.resultId()) for f in functions]
-        node = with_subqueries(catalyst.aggregate(keys, [*keys, *measures], child.java), [child])
-        return with_subqueries(catalyst.project(results, node.java), [node])
+    def over(java: Java, children: list[Operator]) -> Java:
+        return java.withNewChildren(catalyst.seq(child.java for child in children))
+
+    def split_aggregate(java: Java, node: Operator) -> Operator:
+        for step in catalyst.split_aggregate(java):
+            node = with_subqueries(over(step, [node]), [node])
+        return node
 
     def with_subqueries(java: Java, children: list[Operator]) -> Operator:
         subqueries = [Expression(each) for each in catalyst.find(java.expressions(), "SubqueryExpression")]
@@ -74,9 +69,7 @@ def read_plan(catalyst: Catalyst, plan: Java, placeholders: Placeholders) -> Ope
                 value.output[0].java,
             )
         java = java.transformExpressionsUp(catalyst.rule(values))
-        node = builder.build(
-            catalyst, java.withNewChildren(catalyst.seq(c.java for c in children)), *children
-        )
+        node = builder.build(catalyst, over(java, children), *children)
         return node if len(node.output) == len(output) else builder.project(output, node)
 
     root = read(plan)
@@ -123,7 +116,7 @@ def _leaf(
         return Scan(
             catalyst=catalyst,
             name="Scan",
-            java=catalyst.project((column.java for column in output), java),
+            java=catalyst.select(output, java),
             output=output,
             text=digest([table, [(column.name.lower(), column.type.simpleString()) for column in output]]),
             table=table,

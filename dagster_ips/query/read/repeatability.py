@@ -14,19 +14,20 @@ from pyspark.sql import DataFrame
 
 from dagster_ips.jvm.catalyst import Catalyst, Expression, Java
 from dagster_ips.query.read.operators import Aggregate, FullJoin, Join, Operator, RowWise, Union
+from dagster_ips.spark.java import compiled
 from dagster_ips.spark.session import is_connect
 
 _Test = Callable[[Catalyst, Java], bool]
-"""A predicate on a Scala sequence of plans or expressions."""
+"""A predicate on a plan, an expression, or a Scala sequence of expressions."""
 
 
 def is_unrepeatable(catalyst: Catalyst, expression: Expression) -> bool:
     """Whether the expression calls a UDF, or `aes_encrypt` with a random initialization vector."""
-    return expression.id is None and _is_unrepeatable(catalyst, catalyst.seq([expression.java]))
+    return expression.id is None and _is_unrepeatable(catalyst, expression.java)
 
 
 def has_unrepeatable_function(root: Operator) -> bool:
-    return _is_unrepeatable(root.catalyst, root.catalyst.seq([root.java]))
+    return _is_unrepeatable(root.catalyst, root.java)
 
 
 def unrepeatable_columns(root: Operator) -> frozenset[int]:
@@ -43,7 +44,7 @@ def drawn_columns(root: Operator) -> frozenset[int]:
     """The ids of the operator's columns that are known to be random. The current time does not count."""
     drawn = root.ids & encrypted_columns(root)
     if root.volatile:
-        drawn |= root.volatile & _columns_from(root, lambda _, trees: _any_is_nondeterministic(trees))
+        drawn |= root.volatile & _columns_from(root, _is_nondeterministic)
     return drawn
 
 
@@ -94,9 +95,7 @@ def with_new_seeds(rows: DataFrame) -> DataFrame:
     if is_connect(rows.sparkSession):
         return rows
     catalyst, plan = Catalyst.of(rows.sparkSession), rows._jdf.queryExecution().analyzed()
-    functions = (
-        [] if plan.deterministic() else catalyst.find(catalyst.seq([plan]), "ExpressionWithRandomSeed")
-    )
+    functions = [] if plan.deterministic() else catalyst.find(plan, "ExpressionWithRandomSeed")
     samples = catalyst.find_plans(plan, "Sample")
     if not (functions or samples):
         return rows
@@ -111,8 +110,8 @@ def with_new_seeds(rows: DataFrame) -> DataFrame:
     return catalyst.as_frame(catalyst.with_new_seeds(plan, functions))
 
 
-def _any_is_nondeterministic(trees: Java) -> bool:
-    return any(not trees.apply(i).deterministic() for i in range(trees.size()))
+def _is_nondeterministic(_: Catalyst, trees: Java) -> bool:
+    return not compiled("Trees").isDeterministic(trees)
 
 
 def _is_unrepeatable(catalyst: Catalyst, trees: Java) -> bool:
@@ -136,7 +135,7 @@ def _columns_from(root: Operator, test: _Test) -> frozenset[int]:
     A state table's columns are left out: their values are stored, and never computed again.
     """
     catalyst = root.catalyst
-    if not test(catalyst, catalyst.seq([root.java])):
+    if not test(catalyst, root.java):
         return frozenset()
     found: set[int] = set()
     for node in root.walk_up():
@@ -148,9 +147,7 @@ def _columns_from(root: Operator, test: _Test) -> frozenset[int]:
             for column in node.ids.difference(*(child.ids for child in node.children)):
                 own = definitions.get(column)
                 used = own.references if own else node.references
-                if used & found or test(
-                    catalyst, catalyst.seq([own.java]) if own else node.java.expressions()
-                ):
+                if used & found or test(catalyst, own.java if own else node.java.expressions()):
                     found.add(column)
     return frozenset(found)
 

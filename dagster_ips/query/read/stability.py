@@ -14,27 +14,26 @@ _EXACT_AGGREGATES = {"Count", "Min", "Max", "Sum", "BitAndAgg", "BitOrAgg", "Bit
 _RANKS = {"Rank", "DenseRank", "PercentRank", "CumeDist"}
 
 
-def aggregate_instability(catalyst: Catalyst, measure: Expression) -> str | None:
+def aggregate_instability(measure: Expression) -> str | None:
     """The aggregate function's name, or `None` if its result is known not to depend on row order."""
     function = function_of(measure)
-    types = [catalyst.type_of(argument) for argument in function.children]
+    types = [argument.type for argument in function.children]
     is_exact = not any(has_floats(each) or is_collated(each) for each in types)
     # Spark sums a decimal's average as decimals, and any other as doubles.
     is_decimal_average = function.kind == "Average" and iceberg_type(types[0]).startswith("decimal")
     if function.kind == "Count" or is_decimal_average or (function.kind in _EXACT_AGGREGATES and is_exact):
         return None
-    return str(function.java.prettyName())
+    return function.function_name
 
 
-def window_instability(catalyst: Catalyst, window: Expression) -> str | None:
-    function, frame = Expression(window.java.windowFunction()), window.java.windowSpec().frameSpecification()
+def window_instability(window: Expression) -> str | None:
+    function, frame = window.children[0], window.java.windowSpec().frameSpecification()
     if function.kind in _RANKS:
         return None
     # A ROWS frame can end among tied rows, whose order is arbitrary.
     if function.kind != "AggregateExpression" or not (_is_range(frame) or frame.isUnbounded()):
-        inner = function.java.aggregateFunction() if function.kind == "AggregateExpression" else function.java
-        return str(inner.prettyName())
-    return aggregate_instability(catalyst, function)
+        return function_of(function).function_name
+    return aggregate_instability(function)
 
 
 def windows_in(catalyst: Catalyst, node: Java) -> list[Expression]:

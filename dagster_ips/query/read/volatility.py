@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from dagster_ips.jvm.catalyst import Expression, items
+from dagster_ips.jvm.catalyst import Expression, expressions_in
 from dagster_ips.query.read.operators import Grouped, Join, Operator
 from dagster_ips.query.read.repeatability import encrypted_columns
 from dagster_ips.reasons import NeverIncremental, NotIncremental
@@ -17,23 +17,24 @@ _STEPS = {"Generate": "explode", "Expand": "grouping", "Sort": "sort", "Project"
 def _volatile_expressions(node: Operator) -> Iterator[Expression]:
     """The operator's expressions, if it or an operator below it has a volatile function."""
     if not node.java.deterministic() or node.catalyst.contains(node.java, "CURRENT_LIKE"):
-        yield from map(Expression, items(node.java.expressions()))
+        yield from expressions_in(node.java.expressions())
 
 
 def _volatile_functions(root: Operator) -> Iterator[str]:
     """The name of each function that reads the clock or is non-deterministic, from the root downwards."""
 
     def names(expression: Expression) -> Iterator[str]:
-        arguments = [each for each in expression.children if root.catalyst.is_volatile(each)]
+        arguments = [each for each in expression.children if each.is_volatile]
         if not arguments:
             is_udf = expression.kind.endswith("UDF")
-            yield "a non-deterministic UDF" if is_udf else f"{expression.java.prettyName()}()"
+            yield "a non-deterministic UDF" if is_udf else f"{expression.function_name}()"
         for argument in arguments:
             yield from names(argument)
 
     for node in root.walk():
-        for expression in filter(root.catalyst.is_volatile, _volatile_expressions(node)):
-            yield from names(expression)
+        for expression in _volatile_expressions(node):
+            if expression.is_volatile:
+                yield from names(expression)
 
 
 def _volatile_inputs(node: Operator) -> frozenset[int]:
@@ -42,7 +43,7 @@ def _volatile_inputs(node: Operator) -> frozenset[int]:
 
 def _uses_volatile_values(node: Operator) -> bool:
     below = _volatile_inputs(node)
-    return any(node.catalyst.is_volatile(e) or e.references & below for e in _volatile_expressions(node))
+    return any(e.is_volatile or e.references & below for e in _volatile_expressions(node))
 
 
 def _decides_rows(node: Operator) -> bool:

@@ -102,7 +102,7 @@ class ClockFilter:
             (column,) = column.children  # A date's midnight is within a day of its midnight in UTC.
             values = map_bounds(values, lambda a: a // MICROS_PER_DAY, lambda b: b // MICROS_PER_DAY + 1)
         catalyst, stored = self.scan.catalyst, column_expression(column, self.scan.names)
-        type_name = iceberg_type(catalyst.type_of(column))
+        type_name = iceberg_type(column.type)
         return column_filter(catalyst.spark, table, stored, type_name, values) if stored else None
 
 

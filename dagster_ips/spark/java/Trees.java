@@ -10,6 +10,7 @@ import org.apache.spark.QueryContext;
 import org.apache.spark.sql.catalyst.expressions.*;
 import org.apache.spark.sql.catalyst.plans.logical.LogicalPlan;
 import org.apache.spark.sql.catalyst.rules.Rule;
+import org.apache.spark.sql.catalyst.rules.RuleExecutor;
 import org.apache.spark.sql.catalyst.trees.TreeNode;
 import org.apache.spark.sql.catalyst.util.ArrayData;
 import org.apache.spark.sql.catalyst.util.MapData;
@@ -17,22 +18,39 @@ import org.apache.spark.sql.types.*;
 import org.apache.spark.unsafe.types.UTF8String;
 
 public class Trees {
-  /** Applies the rules in order, again and again, until the plan stays the same. */
-  public LogicalPlan applyRules(LogicalPlan plan, scala.collection.Iterable rules, int maxPasses) {
-    for (int pass = 0; pass < maxPasses; pass++) {
-      LogicalPlan before = plan;
-      for (Object rule : list(rules)) plan = (LogicalPlan) ((Rule) rule).apply((TreeNode) plan);
-      if (((TreeNode) plan).fastEquals(before)) break;
+  /** Runs the optimizer's batches as Spark does, without the rules whose class names are in `skipped`. */
+  public LogicalPlan optimize(LogicalPlan plan, RuleExecutor optimizer, String skipped) {
+    List names = Arrays.asList(skipped.split(" "));
+    for (Object each : list(optimizer.batches())) {
+      RuleExecutor.Batch batch = (RuleExecutor.Batch) each;
+      for (int pass = 0; pass < batch.strategy().maxIterations(); pass++) {
+        LogicalPlan before = plan;
+        for (Object rule : list(batch.rules())) {
+          String name = ((Rule) rule).ruleName();
+          if (names.contains(name.substring(name.lastIndexOf('.') + 1))) continue;
+          plan = (LogicalPlan) ((Rule) rule).apply((TreeNode) plan);
+        }
+        if (((TreeNode) plan).fastEquals(before)) break;
+      }
     }
     return plan;
   }
 
-  /** The nodes of a class in these plans or expressions, in preorder. */
-  public Object[] find(scala.collection.Iterable trees, String className) throws Exception {
+  /** The nodes of a class in a plan, an expression or a sequence of them, in preorder. Null if there is none. */
+  public Object[] find(Object trees, String className) throws Exception {
     Class wanted = Class.forName(className, false, Expression.class.getClassLoader());
     List found = new ArrayList();
-    collect(trees, wanted, found, new IdentityHashMap());
-    return found.toArray();
+    Map seen = new IdentityHashMap();
+    for (Object tree : oneOrMany(trees)) collectFrom(tree, wanted, found, seen);
+    return found.isEmpty() ? null : found.toArray();
+  }
+
+  /** Whether a plan, an expression or a sequence of them is deterministic. */
+  public boolean isDeterministic(Object trees) {
+    for (Object tree : oneOrMany(trees)) {
+      if (!(tree instanceof Expression ? ((Expression) tree).deterministic() : ((LogicalPlan) tree).deterministic())) return false;
+    }
+    return true;
   }
 
   /** The number of nodes in an expression, or `limit` if it has more. */
@@ -65,6 +83,10 @@ public class Trees {
     // A search for subqueries stops at the outermost ones. Any other search looks inside them.
     if (tree instanceof PlanExpression && !isWanted) collectFrom(((PlanExpression) tree).plan(), wanted, found, seen);
     collect(((TreeNode) tree).children(), wanted, found, seen);
+  }
+
+  private static List oneOrMany(Object trees) {
+    return trees instanceof TreeNode ? Collections.singletonList(trees) : list((scala.collection.Iterable) trees);
   }
 
   static List list(scala.collection.Iterable elements) {
