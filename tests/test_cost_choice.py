@@ -1,9 +1,12 @@
 """The default strategy chooses between the derived plan and a full refresh by what each has cost.
 
-No test depends on a time: where seconds decide, the test records them in the target itself.
+No test depends on how fast the machine is: where seconds decide, the test records them in the target itself.
 """
 
+import time
+
 import pytest
+from pyspark.sql import functions as F
 
 import dagster_ips as ips
 from dagster_ips import Auto, Source
@@ -49,37 +52,57 @@ def test_the_choice_follows_the_measurements_in_both_directions(lake):
     record_costs(lake, refresh_seconds=100.0)
     lake.insert("orders", NEW_ORDER)
     assert derived.run("incremental")["orders/rows_read"] == 1
-    assert len(Costs.of(lake.state("out")).corrections) == 1
+    assert len(Costs.of(lake.state("out")).extra_shares) == 1
 
-    record_costs(lake, refresh_seconds=100.0, corrections=(50.0, 60.0))
+    record_costs(lake, refresh_seconds=100.0, extra_shares=(1.5, 2.0))
     lake.insert("orders", NEW_ORDER)
     assert "an incremental batch is estimated at" in derived.run("full")["reason"]
-    assert 1 < min(Costs.of(lake.state("out")).corrections) < 50
+    assert 1 < Costs.of(lake.state("out")).extra_share < 1.5
 
 
-@pytest.mark.breadth
-def test_an_asset_whose_refreshes_stay_cheaper_stops_keeping_state(lake):
-    lake.tune(small_table_rows=0)
-    derived = by_default(lake)
-    assert len(derived.state_tables()) == 1
-    record_costs(lake, refresh_seconds=0.1, refreshes_in_a_row=2)
+def refresh_writes_state(lake, derived):
     state = lake.access.load(derived.state_tables()[0])
     lake.insert("orders", NEW_ORDER)
     derived.run("full")
-    assert lake.access.load(state.name).head == state.head
+    return lake.access.load(state.name).head != state.head
 
 
 @pytest.mark.breadth
-def test_incremental_batches_that_took_longer_than_a_refresh_count_towards_dropping_state(lake):
+def test_state_is_dropped_at_once_if_the_jobs_of_an_incremental_batch_cost_more_than_a_refresh(lake):
     lake.tune(small_table_rows=0)
     derived = by_default(lake)
-    (built,) = Costs.of(lake.state("out")).refreshes
-    assert 0 < built.state_seconds < built.seconds
-    # The corrections make the estimate far too low, and no batch is as quick as the refresh.
-    record_costs(lake, refresh_seconds=0.0, refreshes_in_a_row=1, corrections=(0.001, 0.001))
+    built = Costs.of(lake.state("out"))
+    assert built.refreshes[0].task_seconds > 0
+    record_costs(lake, refresh_seconds=0.1, refreshes_in_a_row=built.refreshes_in_a_row)
+    assert not refresh_writes_state(lake, derived)
+
+
+@pytest.mark.breadth
+def test_state_outlasts_a_change_that_is_too_large_but_not_a_series_of_them(lake):
+    lake.tune(small_table_rows=0)
+    derived = by_default(lake)
+    for in_a_row, keeps_state in ((1, True), (2, False)):
+        record_costs(lake, refresh_seconds=100.0, extra_shares=(2.0, 2.0), refreshes_in_a_row=in_a_row)
+        assert refresh_writes_state(lake, derived) is keeps_state
+
+
+@pytest.mark.breadth
+def test_a_batch_that_ran_more_jobs_than_estimated_is_followed_by_a_refresh(lake):
+    lake.tune(small_table_rows=0)
+    derived = by_default(lake)
+    record_costs(lake, refresh_seconds=0.5, job_factor=0.01, refreshes_in_a_row=1)
     lake.insert("orders", NEW_ORDER)
     derived.run("incremental")
     assert Costs.of(lake.state("out")).refreshes_in_a_row == 2
+    assert not refresh_writes_state(lake, derived)
+
+
+@pytest.mark.breadth
+def test_the_time_of_a_python_udf_counts_though_it_is_not_the_jvms(lake):
+    slow = F.udf(lambda n: time.sleep(0.5) or n, "long")
+    derived = by_default(lake, lambda orders: orders.where("id < 5").select("id", slow("id").alias("n")))
+    assert len(derived.expected()) == 4
+    assert Costs.of(lake.state("out")).refreshes[0].task_seconds >= 2
 
 
 def test_rows_from_another_writer_are_kept_though_the_asset_was_always_rebuilt(lake):

@@ -1,28 +1,32 @@
-"""Estimate the seconds that a batch takes, incrementally and in full.
+"""Estimate the CPU seconds of a batch, incrementally and in full.
 
-A full refresh is estimated from the asset's last ones. An incremental batch is estimated from its Spark jobs
-and its rows, and that estimate is corrected by how far off it was for the asset's last batches.
+A batch costs a fixed time for each Spark job, plus the CPU time of its tasks. Unlike the time on the clock,
+neither grows when the machine is busy. A full refresh is estimated from the asset's last ones. An incremental
+batch is estimated from its plan and its rows, and corrected by how far off that was for the last batches.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from enum import Enum, auto
 
 from dagster_ips.iceberg.costs import Cost, Costs
 from dagster_ips.query.plan.derived_plan import DerivedPlan
 from dagster_ips.query.plan.stages import Method
-from dagster_ips.query.read.operators import Grouped, Join
+from dagster_ips.query.read.operators import Grouped, Join, Operator
 from dagster_ips.reasons import Cause, NeedsFallback, Reason
 
-_JOB_SECONDS = 0.12
-"""Planning and scheduling one Spark job, however few its rows are."""
-# Seconds of one core, for one row.
+_INCREMENTAL_JOB_SECONDS, _REFRESH_JOB_SECONDS = 0.18, 0.08
+"""The driver's time for one job. Most jobs of an incremental batch are planned one by one."""
+_TASK_SECONDS_OF_EMPTY_JOB = 0.03
+# Seconds for one row.
 _SCAN_SECONDS, _REFRESH_SECONDS, _NET_SECONDS = 0.15e-6, 0.6e-6, 2e-6
-_MAX_WARM_UP_SECONDS = 15
 _MIN_ROWS_FOR_RATE = 1_000_000
 """The time of a smaller refresh says little about the cost of a row."""
 _UNKNOWN_SECONDS = 3600
+_FADING, _JOB_FADING = 0.95, 0.99
+"""Each refresh weakens the corrections, so that an incremental batch is tried again in the end."""
 _REPLACEMENT_FACTOR = 6
 """Replacing a stored row costs this many times as much as a full refresh spends on it."""
 _JOBS_BY_METHOD = {
@@ -34,112 +38,149 @@ _JOBS_BY_METHOD = {
     Method.DECLARED: 6,
 }
 _JOBS_FOR_JOIN, _JOBS_FOR_GROUPS = 2, 5
-_COLUMNS_THAT_DOUBLE_A_JOB = 1000
+_JOBS_FOR_TWO_CHANGED_SIDES, _JOBS_FOR_CHANGED_MATCHES = 6, 8
+"""Further jobs of a join's change rule. The matches are the inner side of an outer, semi or anti join."""
+_COLUMNS_THAT_DOUBLE_A_JOB = 2000
 """Summed over a stage's operators. Spark plans and compiles each column of each operator for each job."""
 
 
-def refresh_seconds(costs: Costs, plan: DerivedPlan, rows: int, cores: int, *, has_udf: bool) -> float:
-    """A full refresh over this many source rows. Only a measurement can tell what a UDF costs.
-
-    Writing state tables is left out, since an asset that is always rebuilt stops keeping them.
-    """
-
-    def from_rows(jobs: int, source_rows: int) -> float:
-        return jobs * _JOB_SECONDS + source_rows * _REFRESH_SECONDS / cores
+def refresh_seconds(costs: Costs, plan: DerivedPlan, rows: int, *, has_udf: bool) -> float:
+    """A full refresh over this many source rows. Only a measurement can tell what a UDF costs."""
 
     def at_todays_size(cost: Cost) -> float:
-        seconds = cost.seconds - cost.state_seconds
-        if cost.is_cold and not has_udf:
-            seconds = _without_warm_up(seconds, from_rows(cost.jobs, cost.source_rows))
-        per_row = (seconds - cost.jobs * _JOB_SECONDS) / max(cost.source_rows, _MIN_ROWS_FOR_RATE)
-        growth = (rows - cost.source_rows) * max(per_row, _SCAN_SECONDS / cores)
-        return max(seconds + growth, _JOB_SECONDS)
+        per_row = max(cost.task_seconds / max(cost.source_rows, _MIN_ROWS_FOR_RATE), _SCAN_SECONDS)
+        task_seconds = max(cost.task_seconds + (rows - cost.source_rows) * per_row, 0)
+        return max(cost.jobs, 1) * _REFRESH_JOB_SECONDS + task_seconds
 
     if costs.refreshes:
-        return min(map(at_todays_size, costs.refreshes))  # A busy machine only ever makes a batch slower.
+        return min(map(at_todays_size, costs.refreshes))
     jobs = 1 + sum(isinstance(node, Join | Grouped) for node in plan.root.walk())
-    return _UNKNOWN_SECONDS if has_udf else from_rows(jobs, rows)
+    return _UNKNOWN_SECONDS if has_udf else jobs * _REFRESH_JOB_SECONDS + rows * _REFRESH_SECONDS
 
 
 def incremental_jobs(plan: DerivedPlan, changed: Collection[str]) -> float:
-    """About how many Spark jobs the stages run when these sources change. A large plan's count as more."""
+    """About how many Spark jobs the stages run when these sources change."""
     jobs, tables = float(len(changed)), set(changed)
     for stage in plan.stages:
         if stage.root.tables.isdisjoint(tables):
             continue
         tables.add(stage.name)
         reached = [node for node in stage.input.walk() if not node.tables.isdisjoint(tables)]
-        own = _JOBS_BY_METHOD[stage.method]
-        own += _JOBS_FOR_JOIN * sum(isinstance(node, Join) for node in reached)
-        own += _JOBS_FOR_GROUPS * sum(isinstance(node, Grouped) for node in reached)
-        jobs += own * (1 + sum(len(node.output) for node in stage.root.walk()) / _COLUMNS_THAT_DOUBLE_A_JOB)
+        jobs += _JOBS_BY_METHOD[stage.method]
+        run_once = [*_joins_above_base(stage.root)] if stage.method is Method.APPLY else []
+        for join in (node for node in reached if isinstance(node, Join)):
+            jobs += _JOBS_FOR_JOIN
+            if join.keys[0] and not any(join is each for each in run_once):
+                has_changed = [not child.tables.isdisjoint(tables) for child in join.children]
+                jobs += _JOBS_FOR_TWO_CHANGED_SIDES * all(has_changed)
+                jobs += _JOBS_FOR_CHANGED_MATCHES * (join.how != "inner" and has_changed[1 - join.outer_side])
+        jobs += _JOBS_FOR_GROUPS * sum(isinstance(node, Grouped) for node in reached)
     return jobs
+
+
+def _joins_above_base(root: Operator) -> Iterator[Join]:
+    """The joins that a stage runs once, for the affected keys, and not by their change rule."""
+    while isinstance(root := root.below_row_wise, Join):
+        yield root
+        root = root.children[root.outer_side]
+
+
+def seconds_per_job(plan: DerivedPlan) -> float:
+    """The driver's time for one job of an incremental batch."""
+    columns = max(sum(len(node.output) for node in stage.root.walk()) for stage in plan.stages)
+    return _INCREMENTAL_JOB_SECONDS * (1 + columns / _COLUMNS_THAT_DOUBLE_A_JOB)
+
+
+class Why(Enum):
+    """Why a full refresh was chosen for its cost."""
+
+    JOBS = auto()
+    """An incremental batch would cost too much even with no rows."""
+    ROWS = auto()
+    """Metadata shows that this change is too large."""
+    REACH = auto()
+    """The batch's first jobs found that the change reaches too many rows."""
+    STATE = auto()
+    """The refresh is only needed for the state tables, with which later batches are incremental."""
 
 
 @dataclass(frozen=True)
 class CheaperRefresh(Reason):
-    """A full refresh that was chosen for its cost, and what the asset's costs should record of that."""
-
-    correction: float | None = None
-    """If the rows proved an estimate too low, the factor by which they did."""
-    builds_state: bool = False
-    """The refresh is only needed for the state tables, with which later batches are incremental."""
+    why: Why = Why.ROWS
 
     def refreshes_in_a_row(self, before: int) -> int:
-        """The count of refreshes chosen for their cost, with this one. Building state restarts it."""
-        return 0 if self.builds_state else before + 1
+        """The count with this refresh. It counts twice if a smaller change would not have avoided it."""
+        return 1 if self.why is Why.STATE else before + (2 if self.why is Why.JOBS else 1)
 
 
 class RefreshIsCheaper(NeedsFallback):
-    def __init__(self, text: str, correction: float | None = None, *, builds_state: bool = False) -> None:
+    def __init__(self, text: str, why: Why) -> None:
         super().__init__(Cause.FULL_IS_CHEAPER, text)
-        self.reason = CheaperRefresh(Cause.FULL_IS_CHEAPER, text, correction, builds_state)
+        self.reason = CheaperRefresh(Cause.FULL_IS_CHEAPER, text, why)
 
 
 @dataclass
 class Estimate:
     """An incremental batch's seconds: first from metadata, and then as its first jobs count changed rows."""
 
+    costs: Costs
     refresh_seconds: float
+    seconds_per_job: float
     source_rows: int
-    cores: int
     may_choose_full: bool
-    from_metadata: float = 0
-    _from_rows: float = 0
+    _jobs: float = 0
+    _row_seconds: float = 0
+    _replaced_share: float = 0
+
+    @property
+    def job_seconds(self) -> float:
+        """What the batch would cost with no rows."""
+        return self._jobs * self.costs.job_factor * self.seconds_per_job
+
+    @property
+    def seconds(self) -> float:
+        return self.job_seconds + self._row_seconds + self.costs.extra_share * self.refresh_seconds
 
     def expect_jobs(self, jobs: float) -> None:
-        self.from_metadata += jobs * _JOB_SECONDS
+        self._jobs += jobs
 
     def expect_appends(self, rows: int) -> None:
-        self.from_metadata += self.refresh_seconds * rows / max(self.source_rows, 1)
+        self._row_seconds += self.refresh_seconds * rows / max(self.source_rows, 1)
 
     def expect_netting(self, rows: int, *, by_checksum: bool) -> None:
         """Add the comparison of the old and new rows of rewritten files."""
-        self.from_metadata += rows * (2 * _SCAN_SECONDS if by_checksum else _NET_SECONDS) / self.cores
+        self._row_seconds += rows * (2 * _SCAN_SECONDS if by_checksum else _NET_SECONDS)
 
     def replace(self, share: float) -> None:
         """Count this share of the result as replaced. Raises if the work left exceeds a full refresh."""
-        self._from_rows += _REPLACEMENT_FACTOR * share * self.refresh_seconds
-        if self.may_choose_full and self._from_rows > self.refresh_seconds:
-            changed = min(self._from_rows / self.refresh_seconds / _REPLACEMENT_FACTOR, 1)
+        self._replaced_share += share
+        if self.may_choose_full and self._replaced_share * _REPLACEMENT_FACTOR > 1:
+            changed = min(self._replaced_share, 1)
             raise RefreshIsCheaper(
-                f"the change reaches {changed:.0%} of the rows, so a full refresh is cheaper",
-                round(1 + self.refresh_seconds / self._seconds, 3),
+                f"the change reaches {changed:.0%} of the rows, so a full refresh is cheaper", Why.REACH
             )
 
-    def warm_seconds(self, cost: Cost, *, is_new_jvm: bool) -> float:
-        """What the batch took, without the JVM's warm-up."""
-        return _without_warm_up(cost.seconds, self._seconds) if is_new_jvm else cost.seconds
+    def corrected(self, cost: Cost) -> Costs:
+        """The asset's costs, after the batch has run incrementally."""
+        costs, row_seconds = self.costs, max(cost.task_seconds - cost.jobs * _TASK_SECONDS_OF_EMPTY_JOB, 0)
+        extra_share = round((row_seconds - self._row_seconds) / self.refresh_seconds, 3)
+        was_dearer = cost.jobs * self.seconds_per_job + row_seconds > self.refresh_seconds
+        update = {
+            "job_factor": round(cost.jobs / max(self._jobs, 1), 3),
+            "extra_shares": (*costs.extra_shares[-1:], max(extra_share, 0)),
+            "refreshes_in_a_row": costs.refreshes_in_a_row + 1 if was_dearer and self.may_choose_full else 0,
+        }
+        return costs.model_copy(update=update)
 
-    def correction(self, measured_seconds: float) -> float:
-        """The factor by which the estimate from metadata was too low."""
-        return round(measured_seconds / self._seconds, 3)
 
-    @property
-    def _seconds(self) -> float:
-        return max(self.from_metadata, _JOB_SECONDS)
-
-
-def _without_warm_up(measured: float, estimated: float) -> float:
-    """Put the seconds above an estimate down to the JVM's warm-up, as far as that can explain them."""
-    return min(measured, max(measured - _MAX_WARM_UP_SECONDS, estimated))
+def after_refresh(costs: Costs, cost: Cost, reason: Reason) -> Costs:
+    """An asset's costs, after a full refresh."""
+    if not isinstance(reason, CheaperRefresh):  # The query may have been edited.
+        return Costs(refreshes=(cost,), refreshes_in_a_row=max(costs.refreshes_in_a_row, 1))
+    shares = tuple(round(each * _FADING, 3) for each in costs.extra_shares)
+    return Costs(
+        refreshes=(*costs.refreshes[-1:], cost),
+        job_factor=round(costs.job_factor**_JOB_FADING, 4),
+        extra_shares=(*shares[-1:], 1.0) if reason.why is Why.REACH else shares,
+        refreshes_in_a_row=reason.refreshes_in_a_row(costs.refreshes_in_a_row),
+    )

@@ -5,7 +5,6 @@ A batch's cost is known only after its rows are written, which is too late for t
 
 from __future__ import annotations
 
-import math
 from contextlib import suppress
 
 from dagster_ips.iceberg.fingerprint import Stored
@@ -19,12 +18,10 @@ class Cost(Stored):
 
     seconds: float
     jobs: int
+    task_seconds: float
+    """The CPU time of the jobs' tasks. If the query has a UDF, their whole time."""
     source_rows: int
     """The size of the sources and lookups at the time."""
-    state_seconds: float = 0
-    """The part of `seconds` that went into writing state tables."""
-    is_cold: bool = False
-    """The JVM had just started, or had never run this query, so the seconds include its warm-up."""
 
 
 class Costs(Stored):
@@ -32,19 +29,19 @@ class Costs(Stored):
 
     refreshes: tuple[Cost, ...] = ()
     """The last two full refreshes, the latest last."""
-    corrections: tuple[float, ...] = ()
-    """For the last two incremental batches, the measured seconds divided by the estimated seconds."""
+    job_factor: float = 1
+    """The jobs of the last incremental batch, divided by the jobs that were estimated for it."""
+    extra_shares: tuple[float, ...] = ()
+    """For the last two incremental batches, the task time beyond the estimate, as a share of a refresh."""
     refreshes_in_a_row: int = 0
-    """How many of the latest batches chose a full refresh for its cost, or took longer than one."""
+    """About how many batches have passed since an incremental one was cheaper than a full refresh."""
     advice: tuple[str, ...] = ()
     """What would have made the last incremental batch cheaper, with the largest saving first."""
 
     @property
-    def correction(self) -> float:
-        """The factor for the next estimate. A single measurement may be noise, so its square root is used."""
-        if len(self.corrections) == 1:
-            return math.sqrt(self.corrections[0])
-        return min(self.corrections, default=1)
+    def extra_share(self) -> float:
+        """The share to expect of the next batch. A single batch may have been unusual, so it counts half."""
+        return self.extra_shares[0] / 2 if len(self.extra_shares) == 1 else min(self.extra_shares, default=0)
 
     @classmethod
     def of(cls, target: TableState | None) -> Costs:

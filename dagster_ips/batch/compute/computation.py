@@ -64,7 +64,7 @@ class Computed:
 def compute(inputs: Inputs, output: Output, compiled: Compiled) -> Computed:
     """Raises `NeedsFallback` if the rows show that the batch cannot be incremental."""
     plan, derivation, schema = inputs.plan, compiled.derivation, compiled.schema
-    is_full, meter = plan.mode is Mode.FULL, Meter(inputs)
+    is_full, meter = plan.mode is Mode.FULL, Meter(inputs, derivation.plan)
     if compiled.freeze:
         compiled.freeze.require_nothing_thawed()
     stored = StoredRows(inputs, compiled)

@@ -14,19 +14,22 @@ from dagster_ips.engine.cost import (
     CheaperRefresh,
     Estimate,
     RefreshIsCheaper,
+    Why,
     incremental_jobs,
     refresh_seconds,
+    seconds_per_job,
 )
 from dagster_ips.engine.strategies.auto import Auto
 from dagster_ips.iceberg import schema
 from dagster_ips.iceberg.costs import Costs
 from dagster_ips.query.plan.derived_plan import DerivedPlan
 from dagster_ips.query.read.repeatability import has_unrepeatable_function
-from dagster_ips.spark.session import core_count
 
 _MAX_SMALL_REFRESH_SECONDS = 30
 _REFRESHES_BEFORE_DROPPING_STATE = 3
 _SHARE_WORTH_BUILDING_STATE = 0.7
+_FACTOR_WORTH_A_FIRST_TRY = 1.3
+"""Only an incremental batch can show that its estimate is too high."""
 
 
 def source_rows(inputs: Inputs) -> int:
@@ -67,10 +70,11 @@ class CostChoice:
 
     @cached_property
     def estimate(self) -> Estimate:
-        rows, cores = source_rows(self.inputs), core_count(self.inputs.reader.spark)
-        seconds = refresh_seconds(self._costs, self.plan, rows, cores, has_udf=self._has_udf)
+        rows = source_rows(self.inputs)
+        seconds = refresh_seconds(self._costs, self.plan, rows, has_udf=self._has_udf)
         is_incremental = self.inputs.plan.mode is Mode.INCREMENTAL and not self.inputs.plan.backfill
-        return Estimate(seconds, rows, cores, self.may_choose_full and is_incremental)
+        may_choose_full = self.may_choose_full and is_incremental
+        return Estimate(self._costs, seconds, seconds_per_job(self.plan), rows, may_choose_full)
 
     @cached_property
     def needs_state(self) -> bool:
@@ -97,13 +101,16 @@ class CostChoice:
         if not estimate.may_choose_full or (only_appends and not lacks_state):
             return
         if self._is_small:
-            raise RefreshIsCheaper("the tables are small, so a full refresh is cheaper")
-        seconds, full = estimate.from_metadata * self._costs.correction, estimate.refresh_seconds
-        both = f"an incremental batch is estimated at {seconds:.1f} s, and a full refresh at {full:.1f} s"
+            raise RefreshIsCheaper("the tables are small, so a full refresh is cheaper", Why.JOBS)
+        seconds, full = estimate.seconds, estimate.refresh_seconds
+        both = f"an incremental batch is estimated at {seconds:.1f} CPU s, and a full refresh at {full:.1f}"
         if lacks_state and seconds < _SHARE_WORTH_BUILDING_STATE * full:
-            raise RefreshIsCheaper(f"{both}, so this refresh builds the state tables", builds_state=True)
-        if lacks_state or seconds > full:
-            raise RefreshIsCheaper(both)
+            raise RefreshIsCheaper(f"{both}, so this refresh builds the state tables", Why.STATE)
+        limit = full if self._costs.extra_shares else full * _FACTOR_WORTH_A_FIRST_TRY
+        if lacks_state or estimate.job_seconds > limit:
+            raise RefreshIsCheaper(both, Why.JOBS)
+        if seconds > limit:
+            raise RefreshIsCheaper(both, Why.ROWS)
 
     @cached_property
     def _costs(self) -> Costs:
@@ -122,7 +129,7 @@ class CostChoice:
         """Whether a full refresh costs little more than the fixed overhead of its Spark jobs.
 
         An incremental batch runs more jobs, so it cannot be cheaper. Such a refresh is also too quick to
-        time: the JVM's warm-up, or other work on the machine, would dominate.
+        measure, as a new JVM's warm-up would dominate.
         """
         target, estimate = self.inputs.plan.target, self.estimate
         stored_rows = target.total(target.head, "total-records") if target else 0

@@ -17,7 +17,7 @@ from dagster_ips.batch.compute.query_tables import EditedTable, SourceTable, Unc
 from dagster_ips.batch.decide.decision import FULL_REFRESH_TAG, Mode
 from dagster_ips.batch.state.state_tables import StateEdit
 from dagster_ips.engine.batch import Batch
-from dagster_ips.engine.cost import RefreshIsCheaper, incremental_jobs
+from dagster_ips.engine.cost import RefreshIsCheaper, Why, incremental_jobs
 from dagster_ips.engine.inputs.function_input import FunctionInput
 from dagster_ips.engine.inputs.replayed_input import ReplayedInput
 from dagster_ips.engine.writers.base import Writer
@@ -126,7 +126,8 @@ class StageRunner:
             for name in stage.root.tables
         }
         if self._choice.may_choose_full and read & sources and read >= self._plan.root.tables:
-            raise RefreshIsCheaper("the clock has moved, and the query must read all its rows again for that")
+            text = "the clock has moved, and the query must read all its rows again for that"
+            raise RefreshIsCheaper(text, Why.ROWS)
         tables = {name: FilteredTable(self._tables[f.scan.table], f) for name, f in moved.filters.items()}
         size = sum(table.rows_within(each.bounds) for table in tables.values() for each in table.crossing)
         self._plan, self._recomputed = moved.plan, moved.recomputed

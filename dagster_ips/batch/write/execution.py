@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 
@@ -184,13 +184,10 @@ def _write_states(inputs: Inputs, computed: Computed, target: TableState) -> dic
     recorded = plan.cursor.states if plan.cursor else {}
     if computed.state_edits is None:
         return recorded
-    with computed.meter.writing_state() if computed.meter else nullcontext():
-        return {
-            state.table: state_tables.write(
-                inputs.env, plan.definition, target, state, recorded.get(state.table)
-            )
-            for state in computed.state_edits
-        }
+    return {
+        state.table: state_tables.write(inputs.env, plan.definition, target, state, recorded.get(state.table))
+        for state in computed.state_edits
+    }
 
 
 def execute_external(inputs: Inputs, function: Function) -> Outcome:
