@@ -90,7 +90,7 @@ def test_a_feed_that_version_2_reset_finds_its_stages_and_computes_its_deletes_i
         "states": {"s.t": {"uuid": "u", "snapshot": 1, "schema_digest": "d", "role": role}},
     }
     query = cursor.parse("mart.out", "owner", json.dumps(stored)).query
-    assert (query.state_tables, query.lacks_state) == (stage_tables, role is None)
+    assert (query.state_tables, query.lacks_own_state) == (stage_tables, role is None)
 
 
 def test_a_part_that_an_older_cursor_lacks_is_no_change():

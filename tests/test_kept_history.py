@@ -228,6 +228,23 @@ def test_a_backfill_of_an_adopted_table_keeps_days_that_the_source_has_lost(lake
 
 
 @pytest.mark.breadth
+def test_a_backfill_is_refused_where_it_would_leave_the_state_tables_behind(lake):
+    lake.create("t", "day date, v int")
+    lake.insert("t", "(DATE '2024-01-01', 1)")
+    asset = lake.asset(
+        "out",
+        Auto(),
+        sql_function("SELECT day, avg(v) v FROM {t} GROUP BY day", ["t"]),
+        {"t": lake.source("t", start="latest")},
+        partitions_def=dg.DailyPartitionsDefinition("2024-01-01", "2024-02-01"),
+        partition_expr="day",
+    )
+    with pytest.raises(IPSError, match="cannot add older rows to the state tables"):
+        lake.run(asset, partition_key="2024-01-01")
+    assert lake.rows("out") == []
+
+
+@pytest.mark.breadth
 def test_an_edited_filter_of_an_average_applies_to_later_batches(lake):
     def means(least, first="v", second="id"):
         return mart(

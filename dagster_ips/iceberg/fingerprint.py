@@ -100,8 +100,8 @@ class QueryFingerprint(Stored):
     """For each state table, each column's role, a colon, and the digest of its argument."""
     skips_state: bool = False
     """The plan has state tables, and none is kept because full refreshes cost less."""
-    lacks_state: bool = False
-    """A state table is missing, so the next batch computes the state tables from the whole sources."""
+    lacks_own_state: bool = False
+    """The strategy's own state table is missing, so the next batch computes it from the query's result."""
 
     by_declaration: bool = False
     """The declared strategy maintained the target, by calling the function on slices of the sources."""

@@ -144,7 +144,7 @@ def test_state_tables_udfs_feeds_and_quarantines_carry_on_with_no_rebuild(releas
     )
     assert set(after["planned"].values()) == {"noop"}
     assert first["modes"] == second["modes"] == dict.fromkeys(after["planned"], "incremental")
-    assert after["protected"] == ["shop.cities"]
+    assert sorted(after["protected"]) == ["shop.all_moves", "shop.cities", "shop.last_moves"]
     assert first["rows"]["quarantined"] == [[3], [4]]
     assert second["rows"] == {
         "means": [["ann", 10], ["bob", 25]],
@@ -156,6 +156,8 @@ def test_state_tables_udfs_feeds_and_quarantines_carry_on_with_no_rebuild(releas
         "small": [[1, 10], [2, 20]],
         "quarantined": [[4]],
         "active": [["ann", 1, 10], ["bob", 2, 20]],
+        "last_moves": [[1, 10, 1], [3, 40, 1]],
+        "all_moves": [[1, 10, 1, 10, None], [2, 10, 1, 10, 20], [2, 20, 1, 20, 30], [3, 40, 1, 40, None]],
         "cities": [[1, 10, "Oslo"], [3, 40, "Lima"]],
     }
 

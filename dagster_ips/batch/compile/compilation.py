@@ -181,7 +181,7 @@ def _lost_state(plan: Plan, derivation: Derivation, states: Mapping[str, TableSt
     if role is None or any(at.role == role for at in recorded.values()):
         return None
     # A partial target starts with no remembered events, and nothing could compute those of earlier batches.
-    if plan.definition.is_partial or (derivation.plan and derivation.lacks_state):
+    if plan.definition.is_partial or derivation.lacks_own_state:
         return None
     return Reason(Cause.STATE_LOST, f"the strategy has no state table of the earlier {role}")
 

@@ -39,7 +39,9 @@ class Derivation:
     change: FunctionChange | None = None
     """How the function differs from the one that wrote the stored rows, if it may."""
     lacks_state: bool = False
-    """The stored rows can stay, but the cursor's state tables are not those that maintain them."""
+    """The stored rows can stay, but the cursor's state tables do not fit the plan's stages."""
+    lacks_own_state: bool = False
+    """The strategy's own state table is missing, and the plan can compute it."""
     refusal: str | None = None
     """The error for a partial target that cannot be maintained."""
 
@@ -272,14 +274,15 @@ def _since(
         )
     else:  # An upgrade or a stamp may give the same stages other digests.
         fits = recorded.shape in (None, now.shape) and not is_edited
-    needs_new_tables = (
-        bool(plan.states) and not fits and (is_partial or recorded.skips_state or not is_edited)
-    )
+    lacks_state = bool(plan.states) and not fits and (is_partial or recorded.skips_state or not is_edited)
+    if recorded.lacks_own_state:  # The stages' tables stay only if they give the query's whole result.
+        lacks_state = not (fits and plan.target.root.tables.isdisjoint(queries.definition.sources))
     return Derivation(
         now.model_copy(update={"state_tables": names}) if fits else now,
         plan,
         change=change,
-        lacks_state=recorded.lacks_state or needs_new_tables,
+        lacks_state=lacks_state,
+        lacks_own_state=recorded.lacks_own_state,
     )
 
 

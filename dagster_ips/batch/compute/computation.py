@@ -83,8 +83,9 @@ def compute(inputs: Inputs, output: Output, compiled: Compiled) -> Computed:
     function = function_input(inputs, batch, compiled.queries.function_at(plan.clock), schema.conform)
     stage_edits: Sequence[StateEdit] = ()
     remark, choice = None, derivation.plan and CostChoice(inputs, derivation.plan, is_exact)
+    lacks_state = derivation.lacks_state or derivation.lacks_own_state
     # An edit can leave the target's rows as they are, and still change those of a state table.
-    rebuilds_state = derivation.lacks_state or bool(was_compared and choice and choice.plan.states)
+    rebuilds_state = lacks_state or bool(was_compared and choice and choice.plan.states)
     if choice and not (is_full or plan.backfill) and inputs.has_work:
         choice.require_incremental_is_cheaper(lacks_state=rebuilds_state)
     if choice and choice.plan.states and (is_full or rebuilds_state) and not choice.needs_state:

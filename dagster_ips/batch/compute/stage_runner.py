@@ -150,8 +150,12 @@ class StageRunner:
             self._add_state(stage, None, Edit(add=rows))
 
     def _rebuild_states(self) -> Edit:
-        self._build_states()
-        self.remark = "the state tables were computed from the whole sources, this once"
+        if self._definition.is_partial and not self._compiled.derivation.lacks_state:
+            self._increment_states()
+            self.remark = "the strategy's state table was computed from the other state tables, this once"
+        else:
+            self._build_states()
+            self.remark = "the state tables were computed from the whole sources, this once"
         whole = self._target_writer().full_refresh()
         assert whole.add is not None
         edit = self._stage_writer(self._plan.target).replace_all(whole.add)

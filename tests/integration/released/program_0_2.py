@@ -85,6 +85,20 @@ def active(orders):
     return orders.groupBy("customer", (F.col("id") % 4).alias("id")).agg(F.sum("amount").alias("total"))
 
 
+def moves(history):
+    """Like `active`, but the feed no longer has the delete when today's code first runs."""
+
+    @ips.incremental_asset(
+        "shop.all_moves" if history else "shop.last_moves",
+        sources={"feed": ips.Source(feed, deletes="ignore")},
+        strategy=ips.ApplyChanges(["id"], sequence_by="lsn", delete_when="cities = 0", history=history),
+    )
+    def counted(feed):
+        return feed.groupBy("id", "lsn").agg(F.count("city").alias("cities"))
+
+    return counted
+
+
 @ips.incremental_asset("shop.mixed", sources=orders, strategy=ips.AppendRows())
 def mixed(orders):
     return orders.select("id", F.lit(1).alias("version"))
@@ -96,7 +110,7 @@ def mixed_after_an_edit(orders):
 
 
 assets = [source, feed, means, doubled_means, lifetime_means, largest, totals, unreadable, small, cities]
-assets += [active]
+assets += [active, moves(history=False), moves(history=True)]
 resources = {"ips": ips.IPSIOManager(catalog=catalog)}
 
 
