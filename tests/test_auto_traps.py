@@ -147,6 +147,8 @@ LOOSE_KEYS = {
     "float join": "SELECT a.id, b.id other FROM {t} a JOIN {t} b ON a.x <=> b.x",
     "float window": "SELECT id, string(x) text, count(*) OVER (PARTITION BY x) n FROM {t}",
     "collated": "SELECT count(*) n, max(id) top FROM {t} GROUP BY collate(s, 'UTF8_LCASE')",
+    "two collations": "SELECT id, length(a || b) n "
+    "FROM (SELECT id, collate(s, 'UTF8_LCASE') a, collate(s, 'UNICODE') b FROM {t})",
     "collated join": "SELECT a.id, b.id other FROM {t} a JOIN {t} b ON collate(a.s, 'UTF8_LCASE') = b.s",
     "only a map": "SELECT map(s, x) m FROM {t} WHERE s IS NOT NULL AND x = 1",
     "not in": "SELECT id FROM {t} WHERE id NOT IN (SELECT IF(s = 'A', NULL, 1) FROM {t})",

@@ -46,11 +46,11 @@ class _Facts(NamedTuple):
     references: str
     type_name: str
     schema: str | None
-    """`None` for a nested type, which may be too large to send unasked."""
+    """The result of `Columns.schemaOf`. It is left out for a nested type, whose JSON can be large."""
     is_volatile: bool
     is_distinct: bool
     children: list[list[Any]] | None
-    """The facts of each child, or `None` if the description ends above them."""
+    """The facts of each child, or `None` if the children lie too deep to be included."""
 
 
 class Expression:

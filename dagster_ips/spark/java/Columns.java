@@ -125,7 +125,7 @@ public class Columns {
       Expression expression = (Expression) each;
       TreeNode tree = (TreeNode) each;
       DataType type = typeOf(expression);
-      if (type instanceof AtomicType && !schemas.containsKey(type)) schemas.put(type, schemaOf(expression));
+      if (type instanceof AtomicType && !schemas.containsKey(type)) schemas.put(type, schemaOrNull(expression));
       List facts = new ArrayList(), children = list(tree.children());
       facts.add(tree.nodeName());
       facts.add(expression.prettyName());
@@ -139,6 +139,15 @@ public class Columns {
       all.add(facts);
     }
     return all;
+  }
+
+  /** Null for a type that has no JSON, such as that of a concatenation of strings with different collations. */
+  private String schemaOrNull(Expression expression) {
+    try {
+      return schemaOf(expression);
+    } catch (Exception hasNoJson) {
+      return null;
+    }
   }
 
   /** Null for an expression that has no value, such as a window's frame. */
