@@ -10,8 +10,9 @@ from pyspark.sql import functions as F
 
 import dagster_ips as ips
 from dagster_ips import Auto, Source
+from dagster_ips.engine.cost import RefreshIsCheaper, Why, after_refresh, refresh_seconds
 from dagster_ips.errors import FallbackError
-from dagster_ips.iceberg.costs import Costs
+from dagster_ips.iceberg.costs import Cost, Costs
 from tests.derived import BATCHES, Derived, create_tables, record_costs
 from tests.lake import MERGE_ON_READ
 
@@ -103,6 +104,35 @@ def test_the_time_of_a_python_udf_counts_though_it_is_not_the_jvms(lake):
     derived = by_default(lake, lambda orders: orders.where("id < 5").select("id", slow("id").alias("n")))
     assert len(derived.expected()) == 4
     assert Costs.of(lake.state("out")).refreshes[0].task_seconds >= 2
+
+
+@pytest.mark.breadth
+def test_an_update_after_a_bulk_load_does_not_call_a_udf_on_every_row_again(lake):
+    lake.create("t", "id BIGINT, n BIGINT", properties=MERGE_ON_READ)
+    double = F.udf(lambda n: 2 * n, "long")
+    derived = by_default(lake, lambda t: t.select("id", double("n").alias("n")), ["t"])
+    before = Costs.of(lake.state("out"))
+    lake.sql("INSERT INTO @t SELECT id, id FROM range(100)")
+    derived.run("incremental")
+    assert Costs.of(lake.state("out")) == before
+    lake.sql("UPDATE @t SET n = 0 WHERE id = 5")
+    derived.run("incremental")
+
+
+def refresh(rows, task_seconds):
+    return Cost(seconds=task_seconds, jobs=1, task_seconds=task_seconds, source_rows=rows)
+
+
+def test_the_estimate_for_a_udf_grows_with_the_rows_however_few_were_measured():
+    costs = Costs(refreshes=(refresh(100, 10.0),))
+    assert refresh_seconds(costs, None, 10_000, has_udf=True) == pytest.approx(1000, rel=0.01)
+
+
+def test_a_refresh_of_much_larger_sources_replaces_the_earlier_measurements():
+    costs, reason = Costs(refreshes=(refresh(10, 0.3),), extra_shares=(30.0,)), RefreshIsCheaper("", Why.ROWS)
+    costs = after_refresh(costs, refresh(20_000_000, 100.0), reason.reason)
+    assert refresh_seconds(costs, None, 20_000_000, has_udf=False) == pytest.approx(100, rel=0.01)
+    assert costs.extra_share == 0
 
 
 def test_rows_from_another_writer_are_kept_though_the_asset_was_always_rebuilt(lake):

@@ -23,10 +23,12 @@ _TASK_SECONDS_OF_EMPTY_JOB = 0.03
 # Seconds for one row.
 _SCAN_SECONDS, _REFRESH_SECONDS, _NET_SECONDS = 0.15e-6, 0.6e-6, 2e-6
 _MIN_ROWS_FOR_RATE = 1_000_000
-"""The time of a smaller refresh says little about the cost of a row."""
+"""The time of a smaller refresh says little about the cost of a row, unless a UDF took that time."""
+_MAX_GROWTH = 2
+"""Once the sources have grown by this factor, a refresh replaces all the earlier measurements."""
 _UNKNOWN_SECONDS = 3600
 _FADING, _JOB_FADING = 0.95, 0.99
-"""Each refresh weakens the corrections, so that an incremental batch is tried again in the end."""
+"""Each refresh weakens `Costs.extra_shares` and `Costs.job_factor`, so that the derived plan is retried."""
 _REPLACEMENT_FACTOR = 6
 """Replacing a stored row costs this many times as much as a full refresh spends on it."""
 _JOBS_BY_METHOD = {
@@ -48,12 +50,14 @@ def refresh_seconds(costs: Costs, plan: DerivedPlan, rows: int, *, has_udf: bool
     """A full refresh over this many source rows. Only a measurement can tell what a UDF costs."""
 
     def at_todays_size(cost: Cost) -> float:
-        per_row = max(cost.task_seconds / max(cost.source_rows, _MIN_ROWS_FOR_RATE), _SCAN_SECONDS)
+        measured_rows = cost.source_rows if has_udf else max(cost.source_rows, _MIN_ROWS_FOR_RATE)
+        per_row = max(cost.task_seconds / measured_rows, _SCAN_SECONDS)
         task_seconds = max(cost.task_seconds + (rows - cost.source_rows) * per_row, 0)
-        return max(cost.jobs, 1) * _REFRESH_JOB_SECONDS + task_seconds
+        return cost.jobs * _REFRESH_JOB_SECONDS + task_seconds
 
-    if costs.refreshes:
-        return min(map(at_todays_size, costs.refreshes))
+    # A refresh over empty sources measured nothing, and Spark Connect reports no jobs.
+    if measured := [cost for cost in costs.refreshes if cost.source_rows and cost.jobs]:
+        return min(map(at_todays_size, measured))
     jobs = 1 + sum(isinstance(node, Join | Grouped) for node in plan.root.walk())
     return _UNKNOWN_SECONDS if has_udf else jobs * _REFRESH_JOB_SECONDS + rows * _REFRESH_SECONDS
 
@@ -109,7 +113,7 @@ class CheaperRefresh(Reason):
     why: Why = Why.ROWS
 
     def refreshes_in_a_row(self, before: int) -> int:
-        """The count with this refresh. It counts twice if a smaller change would not have avoided it."""
+        """The count after this refresh. One that no smaller change would have avoided counts twice."""
         return 1 if self.why is Why.STATE else before + (2 if self.why is Why.JOBS else 1)
 
 
@@ -128,6 +132,8 @@ class Estimate:
     seconds_per_job: float
     source_rows: int
     may_choose_full: bool
+    only_appends: bool = False
+    """The batch only maps appended rows and writes them, so its cost says nothing about other batches."""
     _jobs: float = 0
     _row_seconds: float = 0
     _replaced_share: float = 0
@@ -162,6 +168,8 @@ class Estimate:
 
     def corrected(self, cost: Cost) -> Costs:
         """The asset's costs, after the batch has run incrementally."""
+        if self.only_appends:
+            return self.costs
         costs, row_seconds = self.costs, max(cost.task_seconds - cost.jobs * _TASK_SECONDS_OF_EMPTY_JOB, 0)
         extra_share = round((row_seconds - self._row_seconds) / self.refresh_seconds, 3)
         was_dearer = cost.jobs * self.seconds_per_job + row_seconds > self.refresh_seconds
@@ -177,9 +185,11 @@ def after_refresh(costs: Costs, cost: Cost, reason: Reason) -> Costs:
     """An asset's costs, after a full refresh."""
     if not isinstance(reason, CheaperRefresh):  # The query may have been edited.
         return Costs(refreshes=(cost,), refreshes_in_a_row=max(costs.refreshes_in_a_row, 1))
-    shares = tuple(round(each * _FADING, 3) for each in costs.extra_shares)
+    earlier = [each for each in costs.refreshes[-1:] if each.source_rows * _MAX_GROWTH > cost.source_rows]
+    # The shares refer to the estimate from the earlier refreshes, which may have been far too low.
+    shares = tuple(round(each * _FADING, 3) for each in costs.extra_shares) if earlier else ()
     return Costs(
-        refreshes=(*costs.refreshes[-1:], cost),
+        refreshes=(*earlier, cost),
         job_factor=round(costs.job_factor**_JOB_FADING, 4),
         extra_shares=(*shares[-1:], 1.0) if reason.why is Why.REACH else shares,
         refreshes_in_a_row=reason.refreshes_in_a_row(costs.refreshes_in_a_row),

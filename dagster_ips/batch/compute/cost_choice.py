@@ -90,6 +90,7 @@ class CostChoice:
         """Raise `RefreshIsCheaper` if metadata shows that. No Spark job has run yet."""
         estimate, changed = self.estimate, self._changed_sources
         only_appends = self.plan.only_maps_rows and all(source.files.is_append_only for source in changed)
+        estimate.only_appends = only_appends
         estimate.expect_jobs(1 if only_appends else incremental_jobs(self.plan, [s.name for s in changed]))
         for source in changed:
             growth = source.table.total(source.span.to_snapshot, "total-records")
