@@ -108,3 +108,18 @@ def test_the_order_of_keys_is_no_change_but_that_of_latest_by_is():
 def test_a_first_code_version_is_a_change():
     before, now = fingerprint(AppendRows()), fingerprint(AppendRows(), code_version="1")
     assert list(before.differences(now)) == [("code_version", "code_version was None, and is now 1")]
+
+
+@pytest.mark.parametrize("shape", ["derived", None])
+def test_a_feed_that_version_2_derived_with_no_stage_computes_its_deletes(shape):
+    query = {"code": "3.12:a", "engine": "Spark 4", "shape": shape}
+    stored = {
+        "version": 2,
+        "target_uuid": "t",
+        "base": None,
+        "sources": {},
+        "definition": {"strategy": "ApplyChanges", "arguments": {"delete_when": "op = 'd'"}},
+        "verdict": {"result": "cannot fit", "query": query},
+        "query": query,
+    }
+    assert cursor.parse("mart.out", "owner", json.dumps(stored)).query.lacks_own_state == bool(shape)

@@ -5,16 +5,40 @@ These steps take Spark, so `iceberg/migrations.py` cannot do them while it reads
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from dagster_ips.batch.capture.inputs import Inputs
-from dagster_ips.batch.compute.computation import Computed
 from dagster_ips.batch.state import state_tables
 from dagster_ips.batch.state.state_tables import QUARANTINE, TARGET_UUID, StateEdit
+from dagster_ips.iceberg.fingerprint import QueryFingerprint
+from dagster_ips.query.plan.derived_plan import DerivedPlan
+from dagster_ips.reasons import NotIncremental
 from dagster_ips.spark.edit import Edit
 from dagster_ips.spark.procedures import Procedures
 from dagster_ips.spark.rows import conform
 from dagster_ips.spark.schema_change import stored_schema
+
+if TYPE_CHECKING:
+    from dagster_ips.batch.compute.computation import Computed
+
+
+def unrecorded_stages(
+    recorded: QueryFingerprint, plan_without_lookups: Callable[[], DerivedPlan]
+) -> dict[str, str]:
+    """Each state table by the name of its stage, if the fingerprint lists only the tables, as in 0.2.0.
+
+    That release cut a query into stages as if its lookups were sources. It stored no window at the top of the
+    query, but recomputed that window with the target, so today's last stages may have no table.
+    """
+    if recorded.stages or not recorded.state_tables:
+        return {}
+    try:
+        stages = [stage.name for stage in plan_without_lookups().states]
+    except NotIncremental:
+        return {}
+    return dict(zip(stages, recorded.state_tables, strict=False))
 
 
 def migrate_state_tables(inputs: Inputs, computed: Computed) -> Computed:

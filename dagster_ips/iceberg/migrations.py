@@ -117,9 +117,9 @@ def _with_query_state(fields: Fields) -> Fields:
     # A reset left the stages' tables out of the fingerprint.
     stage_tables = query.get("state_tables") or [name for name, role in roles.items() if not role]
     query = {**query, "state_tables": stage_tables}
-    # A derived plan kept a change feed's deletes in the stages' tables, and not in one of the strategy's.
-    keeps_events = {"delete_when", "truncate_when", "unchanged"} & set(definition.get("arguments") or ())
-    if keeps_events and stage_tables and "deletes" not in roles.values():
+    # A derived plan found a change feed's deletes in its source or its stages, and kept no table of them.
+    has_deletes = "delete_when" in (definition.get("arguments") or ())
+    if has_deletes and (stage_tables or query.get("shape")) and "deletes" not in roles.values():
         query["lacks_own_state"] = True
     # No clock was recorded, and a query that follows the clock was one reason to rebuild in every batch.
     if definition.get("strategy") == "Auto" and query["engine"] and query.get("shape") is None:

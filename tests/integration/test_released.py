@@ -144,7 +144,12 @@ def test_state_tables_udfs_feeds_and_quarantines_carry_on_with_no_rebuild(releas
     )
     assert set(after["planned"].values()) == {"noop"}
     assert first["modes"] == second["modes"] == dict.fromkeys(after["planned"], "incremental")
-    assert sorted(after["protected"]) == ["shop.all_moves", "shop.cities", "shop.last_moves"]
+    assert sorted(after["protected"]) == [
+        "shop.all_moves",
+        "shop.cities",
+        "shop.last_moves",
+        "shop.named_moves",
+    ]
     assert first["rows"]["quarantined"] == [[3], [4]]
     assert second["rows"] == {
         "means": [["ann", 10], ["bob", 25]],
@@ -157,7 +162,14 @@ def test_state_tables_udfs_feeds_and_quarantines_carry_on_with_no_rebuild(releas
         "quarantined": [[4]],
         "active": [["ann", 1, 10], ["bob", 2, 20]],
         "last_moves": [[1, 10, 1], [3, 40, 1]],
-        "all_moves": [[1, 10, 1, 10, None], [2, 10, 1, 10, 20], [2, 20, 1, 20, 30], [3, 40, 1, 40, None]],
+        "all_moves": [
+            [1, 10, 1, 10, None],
+            [2, 5, 1, 5, 10],
+            [2, 10, 1, 10, 20],
+            [2, 20, 1, 20, 30],
+            [3, 40, 1, 40, None],
+        ],
+        "named_moves": [[1, "ann", 10, 1, None], [3, "cy", 40, 1, None]],  # The lookup has since lost 1.
         "cities": [[1, 10, "Oslo"], [3, 40, "Lima"]],
     }
 

@@ -174,7 +174,7 @@ def _lost_state(plan: Plan, derivation: Derivation, states: Mapping[str, TableSt
     recorded = plan.cursor.states
     stages = [] if derivation.lacks_state else derivation.fingerprint.state_tables
     for name in (*stages, *(name for name, at in recorded.items() if at.role)):
-        if name not in states:
+        if name not in states and name not in derivation.new_state_tables:
             what = "is lost" if name in recorded else "is new to the query"
             return Reason(Cause.STATE_LOST, f"the state table {name} {what}")
     role = plan.definition.strategy.state_role

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 
 from pyspark.sql import types as T
 
+from dagster_ips.batch import migrations
 from dagster_ips.batch.compile.edits import FunctionChange, find_change, fingerprint
 from dagster_ips.batch.compile.query_reader import QueryReader
 from dagster_ips.batch.frozen.planning import builds_on_frozen_rows, with_filter_on_top
@@ -42,6 +43,8 @@ class Derivation:
     """The stored rows can stay, but the cursor's state tables do not fit the plan's stages."""
     lacks_own_state: bool = False
     """The strategy's own state table is missing, and the plan can compute it."""
+    new_state_tables: Set[str] = frozenset()
+    """State tables that the cursor lacks, and that the batch computes from the other state tables."""
     refusal: str | None = None
     """The error for a partial target that cannot be maintained."""
 
@@ -146,22 +149,21 @@ def _is_same_code(recorded: QueryFingerprint, now: QueryFingerprint) -> bool:
 
 
 def _derive(queries: QueryReader, now: QueryFingerprint, rows: TargetRows) -> Derivation:
-    def plan_of(query: ParsedQuery) -> DerivedPlan:
+    def plan_of(query: ParsedQuery, lookups: Set[str] = queries.definition.lookups.keys()) -> DerivedPlan:
         definition = queries.definition
         definition.strategy.check(definition.table, query.output)
         stamps = [query.columns[n.lower()].id for n in now.volatile_columns if n.lower() in query.columns]
         query = replace(query, root=with_stamps(query.root, stamps))
-        plan = derive_plan(query, definition.strategy, definition.lookups.keys(), rows)
+        plan = derive_plan(query, definition.strategy, lookups, rows)
         if definition.frozen and builds_on_frozen_rows(plan, definition.frozen):
-            plan = derive_plan(
-                with_filter_on_top(query), definition.strategy, definition.lookups.keys(), rows
-            )
+            plan = derive_plan(with_filter_on_top(query), definition.strategy, lookups, rows)
         return plan
 
+    query = queries.now
     try:
-        if isinstance(queries.now, NotIncremental):
-            raise queries.now
-        plan = queries.plans[rows] = queries.plans.get(rows) or plan_of(queries.now)
+        if isinstance(query, NotIncremental):
+            raise query
+        plan = queries.plans[rows] = queries.plans.get(rows) or plan_of(query)
     except NotIncremental as failure:
         if _was_always_rebuilt(queries, now):
             return _without_plan(queries, now, NeverIncremental(failure.why))
@@ -178,7 +180,11 @@ def _derive(queries: QueryReader, now: QueryFingerprint, rows: TargetRows) -> De
     now, recorded = now.model_copy(update=stages), queries.recorded
     if recorded is None:
         return Derivation(now, plan)
-    return _since(queries, recorded, now, plan, _before_schema_change(queries, recorded, now, plan_of))
+    before = _before_schema_change(queries, recorded, now, plan_of)
+    stored = {}
+    if queries.definition.is_partial:
+        stored = migrations.unrecorded_stages(recorded, lambda: plan_of(query, frozenset()))
+    return _since(queries, recorded, now, plan, before, stored)
 
 
 def _was_always_rebuilt(queries: QueryReader, now: QueryFingerprint) -> bool:
@@ -252,8 +258,12 @@ def _since(
     now: QueryFingerprint,
     plan: DerivedPlan,
     before: DerivedPlan | None,
+    stored: Mapping[str, str],
 ) -> Derivation:
-    """Compare with the recorded plan, whose state tables are kept wherever they still fit."""
+    """Compare with the recorded plan, whose state tables are kept wherever they still fit.
+
+    `stored` has those tables by stage, if the same query may have been cut into other stages.
+    """
     is_partial, names = queries.definition.is_partial, recorded.state_tables
     change = find_change(
         queries, recorded, now, lambda: before is not None or _declaration_follows_schema(queries, recorded)
@@ -262,7 +272,10 @@ def _since(
         change = FunctionChange("the declared strategy was trusted so far")
     is_comparable = (recorded.engine, recorded.settings) == (now.engine, now.settings)
     is_edited = change.is_certain if change else recorded.is_accepted and is_comparable and not before
-    if len(names) != len(plan.states):
+    if stored and _can_fill_states(queries, plan, stored):
+        fits = True
+        names = [stored.get(stage, new) for stage, new in zip(now.stages, now.state_tables, strict=True)]
+    elif len(names) != len(plan.states):
         fits = False
     elif recorded.stages == now.stages:
         fits = True
@@ -283,6 +296,17 @@ def _since(
         change=change,
         lacks_state=lacks_state,
         lacks_own_state=recorded.lacks_own_state,
+        new_state_tables={*names} - {*recorded.state_tables},
+    )
+
+
+def _can_fill_states(queries: QueryReader, plan: DerivedPlan, stored: Mapping[str, str]) -> bool:
+    """Whether each state stage has a stored table that fits, or else reads no source."""
+    return all(
+        _has_columns(queries, stored[stage.name], stage)
+        if stage.name in stored
+        else stage.root.tables.isdisjoint(queries.definition.sources)
+        for stage in plan.states
     )
 
 

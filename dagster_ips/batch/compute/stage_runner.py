@@ -21,6 +21,7 @@ from dagster_ips.engine.cost import RefreshIsCheaper, Why, incremental_jobs
 from dagster_ips.engine.inputs.function_input import FunctionInput
 from dagster_ips.engine.inputs.replayed_input import ReplayedInput
 from dagster_ips.engine.writers.base import Writer
+from dagster_ips.engine.writers.feed.writer import FeedWriter
 from dagster_ips.engine.writers.stage import StageWriter
 from dagster_ips.errors import FallbackError
 from dagster_ips.iceberg.table import TableState
@@ -153,9 +154,11 @@ class StageRunner:
         if self._definition.is_partial and not self._compiled.derivation.lacks_state:
             self._increment_states()
             self.remark = "the strategy's state table was computed from the other state tables, this once"
-        else:
-            self._build_states()
-            self.remark = "the state tables were computed from the whole sources, this once"
+            writer = self._target_writer()
+            assert isinstance(writer, FeedWriter)
+            return writer.increment_without_state()
+        self._build_states()
+        self.remark = "the state tables were computed from the whole sources, this once"
         whole = self._target_writer().full_refresh()
         assert whole.add is not None
         edit = self._stage_writer(self._plan.target).replace_all(whole.add)
@@ -167,8 +170,11 @@ class StageRunner:
 
     def _increment_states(self) -> None:
         for stage in self._plan.states:
-            table = self._stored(stage)
-            self._add_state(stage, table, self._increment(self._stage_writer(stage, table)))
+            if self._names[stage.name] in self._compiled.derivation.new_state_tables:
+                self._increment_unstored(stage)
+            else:
+                table = self._stored(stage)
+                self._add_state(stage, table, self._increment(self._stage_writer(stage, table)))
 
     @property
     def _must_keep_rows(self) -> bool:
@@ -190,10 +196,14 @@ class StageRunner:
             )
         self.remark = "the state tables were computed from the whole sources, this once"
         for stage in self._plan.states:
-            writer = self._stage_writer(stage)
-            old = materialize(writer.query.stored_form(self._evaluation.rows(stage.root, Version.OLD)))
-            batch = replace(writer.batch, target=replace(writer.batch.target, unwritten=old), is_exact=False)
-            self._add_state(stage, None, replace(writer, batch=batch).increment(), old)
+            self._increment_unstored(stage)
+
+    def _increment_unstored(self, stage: Stage) -> None:
+        """Apply the change to a stage that has no table yet, by computing its rows as of the cursor."""
+        writer = self._stage_writer(stage)
+        old = materialize(writer.query.stored_form(self._evaluation.rows(stage.root, Version.OLD)))
+        batch = replace(writer.batch, target=replace(writer.batch.target, unwritten=old), is_exact=False)
+        self._add_state(stage, None, replace(writer, batch=batch).increment(), old)
 
     def _stored(self, stage: Stage) -> TableState | None:
         """A stage's state table. It is `None` only in the first batch of an asset that starts late."""

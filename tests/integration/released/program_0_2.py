@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import dagster as dg
-from pyspark.sql import SparkSession, functions as F
+from pyspark.sql import SparkSession, Window, functions as F
 
 import dagster_ips as ips
 
@@ -17,7 +17,7 @@ catalog = ips.IcebergCatalog.local(FOLDER / "warehouse")
 spark = SparkSession.builder.config(map={**catalog.spark_config(), **json.loads(sys.argv[3])}).getOrCreate()
 spark.sparkContext.setLogLevel("OFF")
 
-source, feed = ips.iceberg_source("shop.orders"), ips.iceberg_source("shop.feed")
+source, feed, people = (ips.iceberg_source(f"shop.{name}") for name in ("orders", "feed", "people"))
 orders, kept = {"orders": source}, {"orders": ips.Source(source, deletes="ignore")}
 auditor = ips.Consumer(catalog, "auditor", table="shop.cursors")
 QUIET = {"loggers": {"console": {"config": {"log_level": "ERROR"}}}}
@@ -99,6 +99,19 @@ def moves(history):
     return counted
 
 
+@ips.incremental_asset(
+    "shop.named_moves",
+    sources={"feed": ips.Source(feed, deletes="ignore")},
+    lookups={"people": people},
+    strategy=ips.ApplyChanges(["id"], sequence_by="lsn", delete_when="cities = 0"),
+)
+def named_moves(feed, people):
+    """The release stores the lookup's aggregate and not the window. Today's code does the opposite."""
+    counted = feed.groupBy("id", "lsn").agg(F.count("city").alias("cities"))
+    named = people.groupBy("id").agg(F.max("name").alias("name")).join(counted, "id")
+    return named.withColumn("previous", F.lag("lsn").over(Window.partitionBy("id").orderBy("lsn")))
+
+
 @ips.incremental_asset("shop.mixed", sources=orders, strategy=ips.AppendRows())
 def mixed(orders):
     return orders.select("id", F.lit(1).alias("version"))
@@ -110,18 +123,20 @@ def mixed_after_an_edit(orders):
 
 
 assets = [source, feed, means, doubled_means, lifetime_means, largest, totals, unreadable, small, cities]
-assets += [active, moves(history=False), moves(history=True)]
+assets += [active, moves(history=False), moves(history=True), people, named_moves]
 resources = {"ips": ips.IPSIOManager(catalog=catalog)}
 
 
-def run(*statements, last=mixed_after_an_edit):
+def run(*statements, last=mixed_after_an_edit, read=()):
+    """Run every asset. Reports the rows of the tables in `read`, or of all the targets if that is `None`."""
     for statement in statements:
         spark.sql(statement.replace("@", "lake.shop."))
     result = dg.materialize([*assets, last], resources=resources, run_config=QUIET)
     events = [event.materialization for event in result.get_asset_materialization_events()]
     modes = {event.asset_key.path[-1]: event.metadata["dagster_ips/mode"].value for event in events}
-    rows = {name: spark.table(f"lake.shop.{name}").collect() for name in modes}
-    rows["quarantined"] = spark.table("lake.shop.small_quarantine").select("id").collect()
+    rows = {name: spark.table(f"lake.shop.{name}").collect() for name in (modes if read is None else read)}
+    if rows:
+        rows["quarantined"] = spark.table("lake.shop.small_quarantine").select("id").collect()
     return {"modes": modes, "rows": {name: sorted(found) for name, found in rows.items()}}
 
 
@@ -132,6 +147,7 @@ if STAGE == "before":
         "CREATE NAMESPACE lake.shop",
         "CREATE TABLE @orders AS FROM VALUES (1, 'ann', 10), (2, 'bob', 20) t(id, customer, amount)",
         "CREATE TABLE @feed AS FROM VALUES (1, 10, 'Oslo'), (2, 10, 'Rome'), (2, 30, NULL) t(id, lsn, city)",
+        "CREATE TABLE @people AS FROM VALUES (1, 'ann'), (2, 'bob') t(id, name)",
         last=mixed,
     )
     auditor.capture("shop.orders").commit()
@@ -148,7 +164,16 @@ else:
     refreshes = ips.plan(defs, full_refresh=True)
     seen["protected"] = [planned.table for planned in refreshes if planned.mode == "refused"]
     seen["runs"] = [
-        run("INSERT INTO @orders VALUES (4, 'bob', 30)", "INSERT INTO @feed VALUES (2, 20, 'Bern')"),
-        run("DELETE FROM @orders WHERE id = 3", "INSERT INTO @feed VALUES (3, 40, 'Lima')"),
+        run(
+            "INSERT INTO @orders VALUES (4, 'bob', 30)",
+            "INSERT INTO @feed VALUES (2, 20, 'Bern')",
+            "INSERT OVERWRITE @people VALUES (2, 'bob'), (3, 'cy')",
+            read=["active", "mixed"],
+        ),
+        run(
+            "DELETE FROM @orders WHERE id = 3",
+            "INSERT INTO @feed VALUES (2, 5, 'Bonn'), (3, 40, 'Lima')",
+            read=None,
+        ),
     ]
 (FOLDER / f"{STAGE}.json").write_text(json.dumps(seen, default=str))

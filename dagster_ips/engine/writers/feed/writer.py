@@ -15,8 +15,10 @@ from dagster_ips.engine.writers.feed.checks import check_events, warn_of_ties, w
 from dagster_ips.engine.writers.feed.replay import replay
 from dagster_ips.engine.writers.feed.unchanged_values import UnchangedValues
 from dagster_ips.engine.writers.feed.versions import VALID_FROM, VALID_TO
+from dagster_ips.engine.writers.keys import replace_recomputed
 from dagster_ips.engine.writers.latest import LatestWriter
 from dagster_ips.reasons import Cause, NeedsFallback
+from dagster_ips.spark import sql
 from dagster_ips.spark.delta import Delta
 from dagster_ips.spark.edit import Edit
 from dagster_ips.spark.rows import materialize
@@ -69,6 +71,20 @@ class FeedWriter(Writer):
         if self.history or self.truncate_when or self.unchanged:  # More than each key's latest event counts.
             return replay(batch, feed, change, counts, self._events_of)
         return self._merge_latest(feed, change)
+
+    def increment_without_state(self) -> Edit:
+        """Compute the missing state table from all the events, and replace only the keys that changed.
+
+        The other keys may hold what the events cannot give again, such as the old values of a lookup.
+        """
+        whole, changed, edit = self.full_refresh(), self.query.changed_keys(self.keys), Edit()
+        assert whole.add is not None
+        if changed is not None:
+            keys = self.batch.profile_keys(materialize(changed.distinct()), self.keys)
+            if keys.count:
+                rows = materialize(keys.semi_join(whole.add, sql.quoted(self.keys)))
+                edit = replace_recomputed(self.batch, keys, self.keys, rows)
+        return replace(edit, side_edits=whole.side_edits)
 
     def _merge_latest(self, feed: ChangeFeed, change: Delta) -> Edit:
         """Cheaper than a replay, as it reads only the keys and the sequence of the stored rows."""
