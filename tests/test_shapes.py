@@ -10,7 +10,7 @@ import pytest
 from py4j.java_gateway import JavaMember
 from pyspark.sql import functions as F
 
-from dagster_ips import Auto, MergeAggregates, MergeRows, RecomputeKeys
+from dagster_ips import Auto, MergeAggregates, MergeRows, RecomputeKeys, RecomputeRange
 from dagster_ips.engine.batch import Batch
 from dagster_ips.engine.planning import derive_plan
 from dagster_ips.engine.writers import aggregates
@@ -67,6 +67,23 @@ def test_when_every_rank_shifts_the_merge_joins_each_stored_row_to_one_key(lake)
     assert [keys.rows.count() for keys in merged] == [1]
     assert (run["mode"], run["rows_written"]) == ("incremental", 101)
     assert lake.rows("out") == ordered(ranked(lake.frame("src")).collect())
+
+
+@pytest.mark.breadth
+def test_a_few_keys_leave_a_copy_on_write_target_with_no_merge(lake):
+    lake.create("src", "k int, day date")
+    day = "DATE '2024-01-01'"
+    lake.insert(
+        "src", f"(1, {day}), (1, {day}), (1, NULL), (NULL, {day}), (2, NULL), (NULL, NULL), (2, {day})"
+    )
+    asset = lake.asset("out", RecomputeRange("k", grain=10), same, {"rows": "src"})
+    lake.run(asset)
+    lake.sql("ALTER TABLE @src ADD COLUMN n int")  # The target's snapshot lacks this key column.
+    for gone in ("k = 1 AND day IS NOT NULL OR k = 2 AND day IS NULL", "k IS NULL AND day IS NULL", "true"):
+        lake.sql(f"DELETE FROM @src WHERE {gone}")
+        with results_of(KeySet, "deduplicated") as merged:
+            assert lake.run(asset)["mode"] == "incremental"
+        assert not merged and lake.rows("out") == lake.rows("src")
 
 
 def test_a_key_that_holds_much_of_the_target_is_overwritten_and_a_small_one_is_not(lake):

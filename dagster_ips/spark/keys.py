@@ -142,6 +142,12 @@ class KeySet:
         tests = (zip(expressions, self.types, group.ranges, strict=True) for group in self.groups)
         return sql.any_of(sql.all_of(sql.exactly_within(*test) for test in each) for each in tests)
 
+    def collect_condition(self, expressions: Sequence[str]) -> str | None:
+        """A condition for just these keys, if they are a few integers or times. This may run a job."""
+        if self.count > self.tuning.max_literal_keys or not set(self.types) <= INTEGERS:
+            return None
+        return profile(self.rows, self.tuning, is_small=True)._as_condition(expressions)
+
     def semi_join(self, rows: DataFrame, expressions: Sequence[str]) -> DataFrame:
         """The rows in which the expressions give one of these keys. To read a table, use `restrict`."""
         if condition := self._as_condition(expressions):

@@ -49,6 +49,11 @@ class StagingWriter:
     def _accepts_any_schema(self) -> bool:
         return self.target.is_enabled("write.spark.accept-any-schema")
 
+    @property
+    def _is_copy_on_write(self) -> bool:
+        modes = (self.target.properties.get(f"write.{each}.mode", "") for each in ("merge", "delete"))
+        return "merge-on-read" not in map(str.lower, modes)
+
     def write(self, edit: Edit, owner: str, cursor: Cursor) -> tuple[TableState, int]:
         """Stage the edit. Returns the table's new state, and the staged snapshot, which carries the cursor.
 
@@ -162,6 +167,10 @@ class StagingWriter:
     def _remove(self, remove: Removal) -> None:
         if remove.keys is None:
             self.spark.sql(f"DELETE FROM {self._branch} WHERE {remove.where}")
+            return
+        # To rewrite a file of wide rows, a MERGE takes several times the CPU of a DELETE.
+        if self._is_copy_on_write and (condition := remove.keys.collect_condition(remove.columns)):
+            self._remove(Removal(sql.all_of([remove.where, condition])))
             return
         view = f"ips_keys_{uuid.uuid4().hex}"
         # A MERGE joins each stored row to every copy of its key.
