@@ -7,7 +7,7 @@ import pytest
 from pyspark.sql import functions as F
 
 import dagster_ips as ips
-from dagster_ips import AppendRows, Auto, MergeAggregates
+from dagster_ips import AppendRows, Auto, MergeAggregates, RecomputeKeys
 from tests.breadth import split
 from tests.derived import Derived, run_incrementally, sql_function
 from tests.lake import AS_IF_LARGE
@@ -109,6 +109,18 @@ def test_spark_judges_a_filter_whichever_file_a_row_lies_in(lake, name, strategy
         assert lake.rows("out") == [(1, 3)]
     lake.sql("DELETE FROM @t WHERE id = 2")
     assert run_incrementally(lake, asset) == [(1, 2)]
+
+
+@pytest.mark.breadth
+def test_a_key_before_the_gregorian_calendar_leaves_a_copy_on_write_orc_target(lake):
+    lake.create("t", "day date, n int")
+    lake.insert("t", "(DATE'0001-01-01', 1), (DATE'1000-01-01', 2), (DATE'1200-01-28', 3)")
+    properties = {f"write.{each}.mode": "copy-on-write" for each in ("merge", "delete")}
+    properties["write.format.default"] = "orc"
+    asset = lake.asset("out", RecomputeKeys(["day"]), lambda t: t, {"t": "t"}, table_properties=properties)
+    lake.run(asset)
+    lake.sql("UPDATE @t SET n = 13 WHERE n = 3")
+    assert [n for _, n in run_incrementally(lake, asset)] == [1, 2, 13]
 
 
 def test_the_range_of_a_field_has_nulls_if_an_orc_file_has_a_null_struct(lake):

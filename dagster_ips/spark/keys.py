@@ -14,7 +14,7 @@ from dagster_ips.iceberg.bounds import INTEGERS, TEMPORAL, can_prune
 from dagster_ips.iceberg.ranges import MICROS_PER_DAY, UNBOUNDED, ChangeRange, Interval, ascii_interval, union
 from dagster_ips.iceberg.table import TableState
 from dagster_ips.spark import local_rows, sql
-from dagster_ips.spark.pruning import NO_FILTER, Filter, filter_for
+from dagster_ips.spark.pruning import NO_FILTER, Filter, filter_for, least_safe_time
 from dagster_ips.spark.tuning import Tuning
 from dagster_ips.spark.types import iceberg_type
 
@@ -143,10 +143,21 @@ class KeySet:
         return sql.any_of(sql.all_of(sql.exactly_within(*test) for test in each) for each in tests)
 
     def collect_condition(self, expressions: Sequence[str]) -> str | None:
-        """A condition for just these keys, if they are a few integers or times. This may run a job."""
+        """A condition for just these keys, if they are a few integers or times. This may run a job.
+
+        The condition is safe to push down to Iceberg.
+        """
         if self.count > self.tuning.max_literal_keys or not set(self.types) <= INTEGERS:
             return None
-        return profile(self.rows, self.tuning, is_small=True)._as_condition(expressions)
+        keys = profile(self.rows, self.tuning, is_small=True)
+        for type_name, values in zip(keys.types, keys.ranges, strict=True):
+            if (
+                type_name in TEMPORAL
+                and values.lower is not None
+                and values.lower < least_safe_time(type_name)
+            ):
+                return None
+        return keys._as_condition(expressions)
 
     def semi_join(self, rows: DataFrame, expressions: Sequence[str]) -> DataFrame:
         """The rows in which the expressions give one of these keys. To read a table, use `restrict`."""

@@ -164,10 +164,14 @@ def column_filter(
         few = stored.at_most(sql.MAX_INTERVALS)
         stored = _invert_truncation(spark, few, result_type, expression.unit, field.type)
     if field.type in TEMPORAL:
-        # ORC would skip the wrong rows by a bound before October 1582, as it uses the Julian calendar there.
-        first = _GREGORIAN_DAY * (1 if field.type == "date" else MICROS_PER_DAY)
+        first = least_safe_time(field.type)
         stored = map_bounds(stored, lambda a: None if a < first else a, lambda b: max(b, first))
     return Filter(sql.within(sql.quote(*path), field.type, stored), {field: stored})
+
+
+def least_safe_time(type_name: str) -> int:
+    """ORC skips the wrong rows by a bound before October 1582, as it uses the Julian calendar there."""
+    return _GREGORIAN_DAY * (1 if type_name == "date" else MICROS_PER_DAY)
 
 
 def _safe_range(
