@@ -8,9 +8,9 @@ import pytest
 from dagster_ips import AppendRows, IPSError, MergeRows
 from dagster_ips.iceberg import lake as access, refs
 from dagster_ips.jvm.catalyst import Catalyst
+from dagster_ips.jvm.value_settings import value_settings
 from dagster_ips.query.read.optimizer import planning_settings
 from dagster_ips.spark.overrides import EXCLUDED_RULES
-from dagster_ips.spark.value_settings import value_settings
 from tests import faults
 
 

@@ -29,8 +29,8 @@ from dbt_common.exceptions import CompilationError, DbtRuntimeError
 from dagster_ips.dbt.compilation import Columns
 from dagster_ips.dbt.query import Unsupported
 from dagster_ips.dbt.warehouse import Warehouse
+from dagster_ips.jvm.value_settings import can_change_values
 from dagster_ips.spark.time_zone import TIME_ZONE, UTC_NAMES
-from dagster_ips.spark.value_settings import can_change_values
 
 _PROJECT_FILES = (
     *("dbt_project.yml", "vars.yml", "selectors.yml", "packages.yml", "dependencies.yml"),

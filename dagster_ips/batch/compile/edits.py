@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from dagster_ips.batch.compile.query_reader import QueryReader
 from dagster_ips.iceberg.fingerprint import QueryFingerprint
+from dagster_ips.jvm.value_settings import VERSION, minor_version
 from dagster_ips.query.read.parsing import ParsedQuery, engine
 from dagster_ips.query.read.volatility import volatile_columns
-from dagster_ips.spark.value_settings import VERSION, minor_version
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,7 @@ from dagster_ips.iceberg.fingerprint import QueryFingerprint
 from dagster_ips.iceberg.lake import redact
 from dagster_ips.iceberg.table import TableState
 from dagster_ips.jvm.catalyst import Catalyst
+from dagster_ips.jvm.value_settings import value_settings
 from dagster_ips.query.calls import require_frame
 from dagster_ips.query.identity.schema_impact import altered_by_schemas
 from dagster_ips.query.plan.derived_plan import DerivedPlan
@@ -41,7 +42,6 @@ from dagster_ips.reasons import NotIncremental
 from dagster_ips.spark.rows import plan_text
 from dagster_ips.spark.session import is_connect
 from dagster_ips.spark.types import spark_schema
-from dagster_ips.spark.value_settings import value_settings
 
 
 @dataclass(frozen=True)

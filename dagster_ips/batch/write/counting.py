@@ -36,6 +36,8 @@ def count_batch(
     is_rewrite = edit.replaces_all or edit.remove is EVERY_ROW
     if is_rewrite and not output.partition_expr:
         return RowCounts(added=written, removed=rows_before), None
+    if edit.remove is None and not output.partition_expr:
+        return RowCounts(added=written), None
     changed, keys = edit.changed_rows, edit.remove.columns if edit.remove else ()
     if changed is not None and not is_rewrite and edit.add_count is not None and edit.is_materialized:
         removed = edit.remove.count if edit.remove else 0

@@ -8,6 +8,7 @@ from pyspark.sql import SparkSession
 
 from dagster_ips.iceberg.schema import digest
 from dagster_ips.spark.overrides import SETTINGS_LOCK
+from dagster_ips.spark.session import is_connect
 
 VERSION = "spark.version"
 """Recorded in place of the settings' defaults, which change between Spark's minor versions."""
@@ -39,9 +40,16 @@ def can_change_values(setting: str) -> bool:
 def value_settings(spark: SparkSession) -> dict[str, str]:
     """Spark's minor version, and a digest of each such setting that the session sets."""
     with SETTINGS_LOCK:
-        given = [(row[0], row[1]) for row in spark.sql("SET").collect()]
-    found = {key: digest(value.lower())[:8] for key, value in given if can_change_values(key)}
+        given = {name: str(spark.conf.get(name)) for name in _setting_names(spark) if can_change_values(name)}
+    found = {name: digest(value.lower())[:8] for name, value in given.items()}
     return {VERSION: minor_version(spark.version), **found}
+
+
+def _setting_names(spark: SparkSession) -> list[str]:
+    """The names of the settings that the session sets. Asking the JVM is far quicker than running `SET`."""
+    if is_connect(spark):
+        return [row[0] for row in spark.sql("SET").collect()]
+    return str(spark._jsparkSession.conf().getAll().keys().mkString("\n")).split("\n")
 
 
 def minor_version(text: str) -> str:
