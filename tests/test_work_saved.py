@@ -18,6 +18,7 @@ from dagster_ips import (
 )
 from dagster_ips.engine.writers import latest as latest_writer
 from dagster_ips.engine.writers.key_resolver import KeyResolver
+from dagster_ips.iceberg import position_deletes
 from dagster_ips.iceberg.deletes import ONLY_LIVE_ROWS
 from dagster_ips.query.replay.expression_cost import is_cheap_to_repeat
 from dagster_ips.spark.keys import KeySet
@@ -78,7 +79,9 @@ def test_replaced_rows_are_removed_by_position_where_the_layout_allows_and_other
 
 def test_an_adopted_table_with_a_dropped_partition_field_of_a_required_column_takes_updates(lake):
     lake.create("src", "id int NOT NULL, v int")
-    lake.create("out", "id int NOT NULL, v int", "id", {"format-version": 1, **MergeRows.table_properties})
+    lake.create(
+        "out", "id int NOT NULL, v int", "id", {"format-version": 1, **position_deletes.MERGE_ON_READ}
+    )
     lake.sql("ALTER TABLE @out DROP PARTITION FIELD id")
     lake.sql("ALTER TABLE @out SET TBLPROPERTIES ('format-version' = '2')")
     latest = lake.asset("out", MergeRows(["id"], latest_by="v"), same, {"rows": "src"})

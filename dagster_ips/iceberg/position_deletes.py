@@ -40,6 +40,8 @@ from dagster_ips.iceberg.new_snapshot import NewSnapshot
 from dagster_ips.iceberg.pyiceberg_internals import DeleteManifestWriter
 from dagster_ips.iceberg.table import TableState, write_bytes
 
+MERGE_ON_READ = {"write.merge.mode": "merge-on-read", "write.delete.granularity": "partition"}
+"""The default properties of a new target or state table, which let a batch delete its rows by position."""
 _MAX_FILES_TO_SEARCH = 20_000
 _SCHEMA = pa.schema(
     pa.field(name, data_type, nullable=False, metadata={"PARQUET:field_id": str(field_id)})

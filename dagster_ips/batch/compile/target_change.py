@@ -15,6 +15,7 @@ from dagster_ips.errors import IPSError
 from dagster_ips.iceberg import schema
 from dagster_ips.iceberg.commits import final_schema
 from dagster_ips.iceberg.cursor import Layout
+from dagster_ips.iceberg.position_deletes import MERGE_ON_READ
 from dagster_ips.iceberg.table import TableState
 from dagster_ips.reasons import Cause, Reason
 from dagster_ips.spark.partition_spec import PartitionField
@@ -56,7 +57,7 @@ def plan_target_change(
 ) -> TargetChange | Reason:
     """The DDL, or why an incremental batch would leave the stored rows with the wrong columns."""
     table, layout = plan.definition.table, plan.layout
-    defaults = {} if plan.target else output.strategy.table_properties
+    defaults = {} if plan.target else MERGE_ON_READ
     change = plan_schema_change(
         table,
         plan.target,

@@ -17,7 +17,6 @@ from pyspark.sql import SparkSession, types as T
 from dagster_ips.batch.decide.decision import Mode, Plan, decide
 from dagster_ips.batch.definition import Definition
 from dagster_ips.batch.environment import Environment
-from dagster_ips.engine.strategies.base import MERGE_ON_READ
 from dagster_ips.errors import ConflictError, CursorError, IPSError
 from dagster_ips.fault_points import FaultPoint, reach
 from dagster_ips.iceberg import cursor_lookup, own_files, placement, refs, schema, services
@@ -25,6 +24,7 @@ from dagster_ips.iceberg.commits import Publication, final_schema
 from dagster_ips.iceberg.cursor import Cursor, StatePosition
 from dagster_ips.iceberg.fingerprint import Fingerprint
 from dagster_ips.iceberg.lake import Lake
+from dagster_ips.iceberg.position_deletes import MERGE_ON_READ
 from dagster_ips.iceberg.table import TableState
 from dagster_ips.reasons import Cause, Reason
 from dagster_ips.spark.edit import Edit

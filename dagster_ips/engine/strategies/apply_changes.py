@@ -12,7 +12,7 @@ from dagster_ips.arguments import validate
 from dagster_ips.engine.batch import Batch
 from dagster_ips.engine.columns import require_columns, store_names
 from dagster_ips.engine.inputs.base import QueryInput
-from dagster_ips.engine.strategies.base import MERGE_ON_READ, Strategy
+from dagster_ips.engine.strategies.base import Strategy
 from dagster_ips.engine.writers.base import Writer
 from dagster_ips.engine.writers.feed import deleted_keys
 from dagster_ips.engine.writers.feed.versions import with_validity
@@ -73,7 +73,6 @@ class ApplyChanges(Strategy):
     history: bool = False
 
     takes_one_source: ClassVar[bool] = True
-    table_properties: ClassVar[Mapping[str, str]] = MERGE_ON_READ
 
     def __post_init__(self) -> None:
         store_names(self, "keys")

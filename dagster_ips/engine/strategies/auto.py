@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 from dagster_ips.arguments import validate
-from dagster_ips.engine.strategies.base import MERGE_ON_READ, Strategy
+from dagster_ips.engine.strategies.base import Strategy
 
 
 @dataclass(frozen=True)
@@ -45,8 +44,6 @@ class Auto(Strategy):
     """
 
     refresh: Literal["cheapest", "incremental", "full"] = "cheapest"
-
-    table_properties: ClassVar[Mapping[str, str]] = MERGE_ON_READ
 
     def __post_init__(self) -> None:
         validate("Auto", Auto, refresh=self.refresh)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar
 
@@ -13,8 +13,6 @@ from dagster_ips.engine.columns import require_same_type
 from dagster_ips.engine.inputs.base import QueryInput
 from dagster_ips.engine.writers.base import Writer
 
-MERGE_ON_READ = {"write.merge.mode": "merge-on-read", "write.delete.granularity": "partition"}
-
 
 @dataclass(frozen=True)
 class Strategy:
@@ -24,8 +22,6 @@ class Strategy:
     """
 
     takes_one_source: ClassVar[bool] = False
-    table_properties: ClassVar[Mapping[str, str]] = {}
-    """Defaults for a new target."""
 
     def arguments(self) -> dict[str, Any]:
         """The fields that differ from their defaults, so that adding a field changes no fingerprint."""

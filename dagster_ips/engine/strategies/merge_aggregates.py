@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import ClassVar
 
@@ -14,7 +14,7 @@ from dagster_ips.engine.columns import (
     store_names,
 )
 from dagster_ips.engine.inputs.base import QueryInput
-from dagster_ips.engine.strategies.base import MERGE_ON_READ, Strategy
+from dagster_ips.engine.strategies.base import Strategy
 from dagster_ips.engine.writers.aggregates import AggregateWriter
 from dagster_ips.engine.writers.base import Writer
 from dagster_ips.errors import DefinitionError, StrategyError
@@ -63,7 +63,6 @@ class MergeAggregates(Strategy):
     max: Sequence[str] = ()
 
     takes_one_source: ClassVar[bool] = True
-    table_properties: ClassVar[Mapping[str, str]] = MERGE_ON_READ
 
     def __post_init__(self) -> None:
         store_names(self, "keys")

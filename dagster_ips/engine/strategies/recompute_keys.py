@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
 
 from pyspark.sql import DataFrame
 
@@ -14,7 +13,7 @@ from dagster_ips.engine.columns import (
     store_names,
 )
 from dagster_ips.engine.inputs.base import QueryInput
-from dagster_ips.engine.strategies.base import MERGE_ON_READ, Strategy
+from dagster_ips.engine.strategies.base import Strategy
 from dagster_ips.engine.writers.base import Writer
 from dagster_ips.engine.writers.keys import KeysWriter
 
@@ -52,8 +51,6 @@ class RecomputeKeys(Strategy):
     """
 
     keys: Sequence[str]
-
-    table_properties: ClassVar[Mapping[str, str]] = MERGE_ON_READ
 
     def __post_init__(self) -> None:
         store_names(self, "keys")
