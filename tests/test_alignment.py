@@ -227,6 +227,18 @@ def test_batch_limits_end_only_where_versions_agree(pipeline):
     assert pipeline.counts[-1] == 14 and len(pipeline.counts) > 2
 
 
+def test_a_batch_exceeds_its_limit_only_as_far_as_the_first_versions_that_agree(pipeline):
+    pipeline.add("a", "src")
+    pipeline.add("m", "src", "a", src={"max_snapshots": 1})
+    pipeline.run("a", "m")
+    for commits in (4, 1, 1):
+        for _ in range(commits):
+            pipeline.commit()
+        pipeline.run("a")
+    pipeline.run("m")
+    assert pipeline.counts == [1, 5, 6, 7]
+
+
 def test_a_limit_on_an_input_that_ignores_deletes_ends_only_where_versions_agree(pipeline):
     pipeline.add("a", "src")
     pipeline.add("m", "src", "a", src={"deletes": "ignore", "max_snapshots": 1})

@@ -6,9 +6,10 @@ version of `a` that `b` has caught up with. Needs no JVM.
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import combinations, permutations, starmap, takewhile
 
 from dagster_ips.batch.decide.origins import Origins, combined, disagreement, origins_of
@@ -163,18 +164,24 @@ def _advances(sources: Sequence[_Source], choice: Choice) -> bool:
 
 
 def _within_limits(sources: Sequence[_Source], stop: Choice) -> Choice:
-    """The batch's end, which exceeds a size limit only if no versions within the limits agree."""
+    """The batch's end. If no versions within the size limits agree, it is the first that agree past them."""
     limits = [source.limit for source in sources]
     furthest = [min(source.furthest, last) for source, last in zip(sources, stop, strict=True)]
-    extra = 0
-    while True:
-        bounds = [min(limit + extra, last) for limit, last in zip(limits, furthest, strict=True)]
-        if (found := _latest_agreeing(sources, bounds)) and _advances(sources, found):
-            return found
-        if bounds == furthest:
-            # The versions may disagree until the run's next batch, which is better than a lost row.
-            return bounds
-        extra = 2 * extra or 1
+
+    def bounds(extra: int) -> Choice:
+        return [min(limit + extra, last) for limit, last in zip(limits, furthest, strict=True)]
+
+    @cache
+    def end(extra: int) -> Choice | None:
+        found = _latest_agreeing(sources, bounds(extra))
+        return found if found and _advances(sources, found) else None
+
+    enough = 0  # Doubled, so that a long backlog's later versions are not read for every batch.
+    while end(enough) is None and bounds(enough) != furthest:
+        enough = 2 * enough or 1
+    least = bisect_left(range(enough), True, key=lambda extra: end(extra) is not None)
+    # At `furthest` the versions may disagree until the run's next batch, which is better than a lost row.
+    return end(least) or furthest
 
 
 def _peers_out_of_step(sources: Sequence[_Source], peers: Callable[[], Sequence[Origins]]) -> list[Origins]:
