@@ -1,4 +1,4 @@
-"""A chain of joins in which several sides change is run once, for the affected keys."""
+"""How often joins scan their sources. A chain in which several sides change is run once, for its keys."""
 
 import pytest
 
@@ -78,3 +78,30 @@ def test_a_large_table_is_scanned_once_for_its_old_and_its_new_matches(lake):
     lake.sql("UPDATE @facts SET n = n + 1 WHERE id = 'f5'")
     lake.insert("shipment", "('f5', 7)")
     assert derived.run()["shipment/rows_read"] == 1 + 201
+
+
+@pytest.mark.parametrize(
+    ("join", "facts_change", "tuning"),
+    split(
+        [
+            ("SEMI JOIN", True, {}),
+            ("ANTI JOIN", True, {}),
+            ("LEFT JOIN", True, {}),
+            ("LEFT JOIN", False, AS_IF_LARGE),
+        ]
+    ),
+)
+def test_the_side_that_decides_a_match_is_scanned_once(lake, join, facts_change, tuning):
+    lake.tune(small_table_rows=0, **{"large_target_rows": 0, **tuning})
+    for name in ("facts", "shipment"):
+        fields, values, rows = TABLES[name]
+        lake.create(name, fields)
+        lake.sql(f"INSERT INTO @{name} SELECT {values} FROM range(0, {rows}, 1, 1) WHERE id != 8")
+    lake.insert("facts", "('f8', 'c8', 1, 8), ('f9', 'twin', 2, 9), (NULL, NULL, 3, 1)")
+    query = f"SELECT p, sum(n) s, count(*) n FROM {{facts}} {join} {{shipment}} USING (id) GROUP BY p"
+    derived = Derived(lake, query, ["facts", "shipment"])
+    derived.run("full")
+    if facts_change:
+        lake.sql("UPDATE @facts SET n = n + 1 WHERE id IN ('f5', 'f8') OR id IS NULL")
+    lake.insert("shipment", "('f8', 7), ('f9', 7), (NULL, 7)")
+    assert derived.run()["shipment/rows_read"] == 3 + 202

@@ -55,6 +55,8 @@ class _JoinRule:
         return 1 - self.join.outer_side
 
     def change(self) -> Delta | None:
+        if self.join.how != "inner" and self.outer_change and self.inner_change and self._has_small_result:
+            return self._from_both_changes(self.outer_change)
         parts = [part for part in (self._from_outer_change(), self._from_inner_change()) if part]
         if not parts:
             return None
@@ -69,19 +71,23 @@ class _JoinRule:
         sign, so the result must be netted before any expression sees it. Those pairs cancel only if each row
         comes out the same both times. The join itself must do no more with them than compare their keys.
         """
-        evaluation, join, outer, inner = self.evaluation, self.join, self.outer_change, self.inner_change
-        if not (
-            join.how == "inner" and join.keys[0] and outer and inner and evaluation.takes_one_plan(outer)
-        ):
+        join, outer, inner = self.join, self.outer_change, self.inner_change
+        if not (join.how == "inner" and outer and inner and self._has_small_result):
             return False
         only_compares_keys = len([*conjuncts(Expression(join.java.condition().get()))]) == len(join.keys[0])
         if not only_compares_keys or join.volatile or has_unrepeatable_function(join):
             return False
-        # Netting shuffles the join's whole change, so that must be small.
-        left, right = map(evaluation.size, join.children)
-        is_balanced = right <= _MAX_INNER_ROWS_PER_OUTER_ROW * left
-        is_small_change = all(is_small(change.weighted()) for change in (outer, inner))
-        return is_balanced and is_small_change and self._matching_pairs(outer, inner) <= _MAX_MATCHING_PAIRS
+        return is_small(inner.weighted()) and self._matching_pairs(outer, inner) <= _MAX_MATCHING_PAIRS
+
+    @property
+    def _has_small_result(self) -> bool:
+        """Whether the outer change is likely to give so few rows that they can be netted cheaply."""
+        evaluation, join, change = self.evaluation, self.join, self.outer_change
+        if not (join.keys[0] and change and evaluation.takes_one_plan(change)):
+            return False
+        outer, inner = (evaluation.size(join.children[side]) for side in (self._outer, self._inner))
+        has_few_matches = join.how in ("semi", "anti") or inner <= _MAX_INNER_ROWS_PER_OUTER_ROW * outer
+        return has_few_matches and is_small(change.weighted())
 
     def _matching_pairs(self, outer: Delta, inner: Delta) -> int:
         """How many pairs of a changed outer row and a changed inner row have the same keys."""
@@ -107,28 +113,48 @@ class _JoinRule:
         return self._with_inner_side(change.sides, wanted)
 
     def _from_inner_change(self) -> Delta | None:
-        evaluation, join, wanted = self.evaluation, self.join, None
-        outer, inner = join.children[self._outer], join.children[self._inner]
-        if self.inner_change is None:
+        evaluation, join = self.evaluation, self.join
+        if self.inner_change is None or (rows := self._reached_outer_rows()) is None:
             return None
-        if _narrows_outer_side(evaluation, join):
-            wanted = evaluation.matching_rows(join, self._outer, self.inner_change.all_rows)
+        if join.how != "inner":
+            # Whether an outer row has a match depends on the whole inner side, so join it to both the old and
+            # the new version.
+            rows, reached = materialize(rows), self._reached
+            same_keys = reached and Restriction(join.keys[self._inner], reached.keys)
+            return self._with_inner_side([rows, rows], same_keys).net_or_none()[0]
+        if evaluation.takes_one_plan(self.inner_change):
+            outer_rows = join.catalyst.to_plan(rows, join.children[self._outer].output)
+            return weighted.replay_join(join, self._inner, self.inner_change, outer_rows)
+        return self.inner_change.map(lambda changed: self._joined(rows, changed))
+
+    def _from_both_changes(self, outer_change: Delta) -> Delta | None:
+        """Read the inner side once, for the changed outer rows and those that the inner change reaches."""
+        evaluation, join, wanted = self.evaluation, self.join, None
+        stayed = [] if (rows := self._reached_outer_rows()) is None else [rows]
+        if evaluation.is_worth_narrowing(join, self._inner):
+            wanted = evaluation.matching_rows(join, self._inner, [*outer_change.all_rows, *stayed])
+        sides = [union([changed, *stayed]) for changed in outer_change.sides]
+        return self._with_inner_side(sides, wanted).net_or_none()[0]
+
+    @cached_property
+    def _reached(self) -> Restriction | None:
+        """Selects the outer rows with the keys of the inner change. `None` stands for all outer rows."""
+        if not (self.inner_change and _narrows_outer_side(self.evaluation, self.join)):
+            return None
+        return self.evaluation.matching_rows(self.join, self._outer, self.inner_change.all_rows)
+
+    def _reached_outer_rows(self) -> DataFrame | None:
+        """The old outer rows that the inner change may match, or `None` if it can match none."""
+        evaluation, wanted = self.evaluation, self._reached
+        outer, inner = self.join.children[self._outer], self.join.children[self._inner]
         if wanted and not wanted.keys.count:
             return None
         rows = evaluation.rows(outer, Version.OLD, wanted)
         if wanted and wanted.keys.count > _SHARE_WORTH_COUNTING * evaluation.size(inner):
             _count_reach(evaluation, rows, outer)
         if self.outer_change and not (self._nets_afterwards or self.outer_change.only_adds):
-            rows = Delta(rows, self.outer_change.removed).net().added  # The rows that stayed.
-        if join.how != "inner":
-            # Whether an outer row has a match depends on the whole inner side, so join it to both the old and
-            # the new version.
-            rows, same_keys = materialize(rows), wanted and Restriction(join.keys[self._inner], wanted.keys)
-            return self._with_inner_side([rows, rows], same_keys).net_or_none()[0]
-        if evaluation.takes_one_plan(self.inner_change):
-            outer_rows = join.catalyst.to_plan(rows, outer.output)
-            return weighted.replay_join(join, self._inner, self.inner_change, outer_rows)
-        return self.inner_change.map(lambda changed: self._joined(rows, changed))
+            return Delta(rows, self.outer_change.removed).net().added  # The rows that stayed.
+        return rows
 
     def _with_inner_side(self, sides: Sequence[DataFrame], wanted: Restriction | None) -> Delta:
         """Added outer rows join the new version of the inner side, and removed rows the old one."""

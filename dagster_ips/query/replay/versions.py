@@ -15,6 +15,8 @@ from dagster_ips.spark.rows import materialize, union
 
 NEW_AND_OLD = Version.NEW, Version.OLD
 """The versions in the order of a `Delta`'s sides."""
+_SCANS_PER_NETTED_ROW = 20
+"""Netting a row costs about as much as scanning this many."""
 
 
 def both_versions(
@@ -23,15 +25,12 @@ def both_versions(
     """The operator's wanted rows, new and old. The old ones may be computed from the new and the change."""
     if change is None:
         return [evaluation.plan(node, Version.NEW, wanted)] * 2
-    is_large = (
-        wanted
-        and wanted.keys.count
-        and evaluation.rows_scanned(node, wanted) > evaluation.tuning.large_target_rows
-    )
+    scanned = evaluation.rows_scanned(node, wanted) if wanted and wanted.keys.count else 0
+    is_large = scanned > evaluation.tuning.large_target_rows
     if not (is_large and node.is_row_wise) or node.volatile or has_unrepeatable_function(node):
         return [evaluation.plan(node, version, wanted) for version in NEW_AND_OLD]
     new = materialize(evaluation.rows(node, Version.NEW, wanted))
-    if not is_small(new):
+    if not is_small(new) and new.count() * _SCANS_PER_NETTED_ROW > scanned:
         return [new, evaluation.plan(node, Version.OLD, wanted)]
     added, *removed = (evaluation.filtered(node, rows, wanted) for rows in change.sides)
     return [new, Delta(union([new, *removed]), added).net().added]
