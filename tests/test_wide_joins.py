@@ -4,7 +4,7 @@ import pytest
 
 from tests.breadth import split
 from tests.derived import Derived
-from tests.lake import AS_IF_LARGE, MERGE_ON_READ
+from tests.lake import AS_IF_LARGE, MERGE_ON_READ, ordered
 
 TABLES = {
     "facts": (
@@ -105,3 +105,28 @@ def test_the_side_that_decides_a_match_is_scanned_once(lake, join, facts_change,
         lake.sql("UPDATE @facts SET n = n + 1 WHERE id IN ('f5', 'f8') OR id IS NULL")
     lake.insert("shipment", "('f8', 7), ('f9', 7), (NULL, 7)")
     assert derived.run()["shipment/rows_read"] == 3 + 202
+
+
+@pytest.mark.parametrize(
+    "drawn",
+    split(
+        [
+            "SELECT id, rand() < p AS picked FROM {a}",
+            "SELECT id, rand() < p AS picked FROM (SELECT id, max(p) AS p FROM {a} GROUP BY id)",
+            "SELECT id, picked FROM (SELECT *, count(*) OVER (PARTITION BY id) AS n FROM "
+            "(SELECT id, rand() < p AS picked FROM {a})) WHERE n = 1",
+        ]
+    ),
+)
+def test_a_removed_row_with_a_random_value_does_not_cancel_an_added_row(lake, drawn):
+    lake.create("a", "id long, p double")
+    lake.create("b", "id long")
+    lake.sql("INSERT INTO @a SELECT id, 0.5 FROM range(50)")
+    lake.insert("b", "(100)")
+    joins = "ANTI JOIN {b} y ON x.id = y.id + 200 ANTI JOIN {b} z ON x.id = z.id"
+    derived = Derived(lake, f"SELECT * FROM ({drawn}) x {joins}", ["a", "b"])
+    lake.run(derived.asset)
+    lake.sql("UPDATE @a SET p = 1")
+    lake.insert("b", "(1000)")
+    derived.run()
+    assert derived.stored == ordered((number, True) for number in range(50))

@@ -48,6 +48,14 @@ def drawn_columns(root: Operator) -> frozenset[int]:
     return drawn
 
 
+def gives_same_rows_again(node: Operator) -> bool:
+    """Whether the operator's change may be netted, as no column comes from a random value or a UDF.
+
+    A removed row is computed again, and might otherwise cancel an added row that the stored one differs from.
+    """
+    return not drawn_columns(node) and node.ids.isdisjoint(unrepeatable_columns(node))
+
+
 def repeats_rows(node: Operator, child: int) -> bool:
     """Whether one row of the child can give several of the operator's rows."""
     if isinstance(node, Join):

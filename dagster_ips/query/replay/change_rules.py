@@ -13,7 +13,7 @@ from pyspark.sql import DataFrame
 
 from dagster_ips.jvm.catalyst import Expression, column_names
 from dagster_ips.query.read.operators import Grouped, Join, Operator, RowWise, Scan, Union
-from dagster_ips.query.read.repeatability import is_change_exact
+from dagster_ips.query.read.repeatability import gives_same_rows_again, is_change_exact
 from dagster_ips.query.replay import weighted
 from dagster_ips.query.replay.evaluation import Evaluation
 from dagster_ips.query.replay.join_rule import join_change
@@ -54,7 +54,11 @@ def change_of(evaluation: Evaluation, node: Operator) -> Delta | None:
 
 def _netted_if_from_state(node: Operator, change: Delta | None) -> Delta | None:
     """Cancel equal rows from a state table. An average's sum and count can change while it stays the same."""
-    return change.net_or_none()[0] if node.is_from_state and change and not change.only_adds else change
+    return _netted(node, change) if node.is_from_state and change and not change.only_adds else change
+
+
+def _netted(node: Operator, change: Delta) -> Delta | None:
+    return change.net_or_none()[0] if gives_same_rows_again(node) else change
 
 
 def _union_change(evaluation: Evaluation, node: Union, changes: list[Delta | None]) -> Delta | None:
@@ -74,7 +78,7 @@ def _union_change(evaluation: Evaluation, node: Union, changes: list[Delta | Non
 def _grouped_change(evaluation: Evaluation, node: Grouped, changes: list[Delta | None]) -> Delta | None:
     """The groups that changed, before and after."""
     if node.has_one_group:
-        return Delta(*(evaluation.rows(node, version) for version in NEW_AND_OLD)).net_or_none()[0]
+        return _netted(node, Delta(*(evaluation.rows(node, version) for version in NEW_AND_OLD)))
     order = [node.frame.order] if node.frame else []
     changed = ChangedKeys.of(
         (
@@ -101,7 +105,7 @@ def _grouped_change(evaluation: Evaluation, node: Grouped, changes: list[Delta |
         new, old = materialize(new), materialize(old)
         found = (_keys_of(evaluation, node, [*node.keys[0], *order], each) for each in (new, old))
         changed.check(*found, allows_other_keys=bool(node.frame))
-    return Delta(new, old).net_or_none()[0]
+    return _netted(node, Delta(new, old))
 
 
 def _keys_of(

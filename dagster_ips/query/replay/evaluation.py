@@ -133,16 +133,20 @@ class Evaluation:
     def profile(self, materialized_keys: DataFrame) -> KeySet:
         return profile(materialized_keys, self.tuning, is_small=self.is_small_batch)
 
-    def matching_rows(self, join: Join, side: int, others: Iterable[DataFrame]) -> Restriction | None:
-        """The rows of one side of a join that can match these rows of its other side."""
+    def matching_rows(
+        self, join: Join, side: int, others: Iterable[DataFrame], *, also: Restriction | None = None
+    ) -> Restriction | None:
+        """The rows of one side of a join that can match these rows of its other side.
+
+        `also` gives further keys of the join.
+        """
         if not join.keys[side]:
             return None
         keys = self.values(join.children[1 - side], others, join.keys[1 - side])
         keys = without_pushdown(keys)  # A key expression may raise on rows that a filter below it drops.
         strict = (name for name, matches in zip(keys.columns, join.matches_nulls, strict=True) if not matches)
-        return Restriction(
-            join.keys[side], self.key_set(keys.where(sql.all_of(f"{n} IS NOT NULL" for n in strict)))
-        )
+        keys = keys.where(sql.all_of(f"{name} IS NOT NULL" for name in strict))
+        return Restriction(join.keys[side], self.key_set(keys.union(also.keys.rows) if also else keys))
 
     def is_worth_narrowing(self, join: Join, side: int) -> bool:
         child = join.children[side]

@@ -55,7 +55,7 @@ class _JoinRule:
         return 1 - self.join.outer_side
 
     def change(self) -> Delta | None:
-        if self.join.how != "inner" and self.outer_change and self.inner_change and self._has_small_result:
+        if self.join.how != "inner" and self.outer_change and self.inner_change and self._can_net:
             return self._from_both_changes(self.outer_change)
         parts = [part for part in (self._from_outer_change(), self._from_inner_change()) if part]
         if not parts:
@@ -68,22 +68,24 @@ class _JoinRule:
         """Whether to join the outer change to the new inner rows, and the inner change to the old outer rows.
 
         That takes the fewest plans. But it pairs removed outer rows with added inner rows, once with each
-        sign, so the result must be netted before any expression sees it. Those pairs cancel only if each row
-        comes out the same both times. The join itself must do no more with them than compare their keys.
+        sign, so the result must be netted before any expression sees it. The join itself must do no more
+        with those pairs than compare their keys.
         """
         join, outer, inner = self.join, self.outer_change, self.inner_change
-        if not (join.how == "inner" and outer and inner and self._has_small_result):
+        if not (join.how == "inner" and outer and inner and self._can_net):
             return False
         only_compares_keys = len([*conjuncts(Expression(join.java.condition().get()))]) == len(join.keys[0])
-        if not only_compares_keys or join.volatile or has_unrepeatable_function(join):
+        if not only_compares_keys:
             return False
         return is_small(inner.weighted()) and self._matching_pairs(outer, inner) <= _MAX_MATCHING_PAIRS
 
     @property
-    def _has_small_result(self) -> bool:
-        """Whether the outer change is likely to give so few rows that they can be netted cheaply."""
+    def _can_net(self) -> bool:
+        """Whether the outer change gives the same rows every time, and few enough to net them cheaply."""
         evaluation, join, change = self.evaluation, self.join, self.outer_change
         if not (join.keys[0] and change and evaluation.takes_one_plan(change)):
+            return False
+        if join.volatile or has_unrepeatable_function(join):
             return False
         outer, inner = (evaluation.size(join.children[side]) for side in (self._outer, self._inner))
         has_few_matches = join.how in ("semi", "anti") or inner <= _MAX_INNER_ROWS_PER_OUTER_ROW * outer
@@ -132,7 +134,7 @@ class _JoinRule:
         evaluation, join, wanted = self.evaluation, self.join, None
         stayed = [] if (rows := self._reached_outer_rows()) is None else [rows]
         if evaluation.is_worth_narrowing(join, self._inner):
-            wanted = evaluation.matching_rows(join, self._inner, [*outer_change.all_rows, *stayed])
+            wanted = evaluation.matching_rows(join, self._inner, outer_change.all_rows, also=self._reached)
         sides = [union([changed, *stayed]) for changed in outer_change.sides]
         return self._with_inner_side(sides, wanted).net_or_none()[0]
 
