@@ -22,7 +22,7 @@ from dagster_ips.iceberg import position_deletes
 from dagster_ips.iceberg.deletes import ONLY_LIVE_ROWS
 from dagster_ips.query.replay.expression_cost import is_cheap_to_repeat
 from dagster_ips.spark.keys import KeySet
-from tests.derived import unchecked
+from tests.derived import BATCHES, Derived, create_tables, unchecked
 from tests.lake import AS_IF_LARGE, MERGE_ON_READ, ordered
 
 JAN = {day: f"DATE '2026-01-{day:02}'" for day in range(1, 32)}
@@ -283,3 +283,14 @@ def test_the_changed_grains_come_from_metadata_where_partitions_show_them(
     assert lake.rows("out") == lake.query("SELECT day, sum(v) FROM @src GROUP BY day")
     # The three days have 7 rows in their files. To read the change too would take more.
     assert (run["rows/rows_read"] == 7) == is_from_metadata
+
+
+@pytest.mark.breadth
+def test_a_target_of_format_version_1_has_no_delete_files_and_still_takes_updates(lake):
+    create_tables(lake, ["orders"])
+    query = "SELECT item, avg(n) AS n FROM {orders} GROUP BY item"
+    derived = Derived(lake, query, table_properties={"format-version": "1"})
+    derived.run("full")
+    derived.apply(BATCHES[1])
+    derived.run()
+    assert lake.state("out").format_version == 1

@@ -57,7 +57,8 @@ def plan_target_change(
 ) -> TargetChange | Reason:
     """The DDL, or why an incremental batch would leave the stored rows with the wrong columns."""
     table, layout = plan.definition.table, plan.layout
-    defaults = {} if plan.target else MERGE_ON_READ
+    allows_delete_files = output.table_properties.get("format-version") != "1"
+    defaults = MERGE_ON_READ if plan.target is None and allows_delete_files else {}
     change = plan_schema_change(
         table,
         plan.target,
