@@ -13,6 +13,7 @@ from dagster_ips import Auto, Source
 from dagster_ips.engine.cost import RefreshIsCheaper, Why, after_refresh, refresh_seconds
 from dagster_ips.errors import FallbackError
 from dagster_ips.iceberg.costs import Cost, Costs
+from tests.breadth import split
 from tests.derived import BATCHES, Derived, create_tables, record_costs
 from tests.lake import MERGE_ON_READ
 
@@ -225,9 +226,24 @@ def test_advice_names_a_large_table_that_was_scanned_and_a_column_with_several_v
     derived = Derived(lake, query, ["facts", "dim"])
     assert "To make it cheaper" not in derived.run("full")["explain"]
     lake.sql("UPDATE @dim SET v = 1 WHERE k = 3")
-    hint = f"Partition or sort {lake.name('facts')} by k: the batch read 1,000 rows for that."
+    hint = f"Partition or sort {lake.name('facts')} by k: looking up the changed keys read 1,000 rows."
     assert derived.run()["advice"] == hint
     assert hint in ips.explain(lake.defs(derived.asset))[0].text
+
+
+@pytest.mark.parametrize("key", split(["id", "concat('key ', md5(string(id)))"]))
+def test_sorting_is_not_advised_for_keys_that_are_spread_over_the_whole_table(lake, key):
+    lake.tune(small_table_rows=100)
+    lake.sql(f"CREATE TABLE @facts USING iceberg AS SELECT {key} AS k, id FROM range(0, 2000, 1, 1)")
+    lake.sql("CREATE TABLE @dim USING iceberg AS SELECT k, 0 AS v FROM @facts WHERE id = 0")
+    query = "SELECT v, count(*) AS n FROM {facts} JOIN {dim} USING (k) GROUP BY v"
+    derived = Derived(lake, query, ["facts", "dim"])
+    derived.run("full")
+    lake.sql("INSERT INTO @dim SELECT k, 1 FROM @facts WHERE id % 7 = 0")
+    run = derived.run()
+    assert run["facts/rows_read"] >= 2000 and "To make it cheaper" not in run["explain"]
+    lake.sql("INSERT INTO @dim SELECT k, 2 FROM @facts WHERE id = 5")
+    assert f"sort {lake.name('facts')} by k" in derived.run()["advice"]
 
 
 @pytest.mark.breadth

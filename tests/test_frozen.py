@@ -365,7 +365,7 @@ def test_a_backfill_that_rebuilds_the_state_leaves_other_frozen_partitions_alone
     insert(lake, (2, 1, 18), (4, 1, 100))
     run(lake, asset)
     with lake.setting("spark.sql.mapKeyDedupPolicy", "LAST_WIN"):
-        assert "state tables were computed" in lake.run(asset, partition_key="2026-01-04")["reason"]
+        assert "also built the state tables" in lake.run(asset, partition_key="2026-01-04")["reason"]
     assert totals(lake) == {1: 1.5, 2: 6, 4: 58, 7: 32, 9: 64}
 
 

@@ -236,7 +236,7 @@ def _accepted(env: Environment, plan: Plan) -> Plan:
         raise FallbackError(plan.explanation)
     if plan.mode is Mode.FULL:
         log = env.log.warning if plan.reason.cause is Cause.LIBRARY_FAULT else env.log.info
-        log(f"{plan.definition.table}: full refresh, because: {plan.reason.text}.")
+        log(f"{plan.definition.table}: full refresh: {plan.reason.text}.")
     return plan
 
 

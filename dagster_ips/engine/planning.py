@@ -49,7 +49,7 @@ def derive_plan(
     """
     root = query.root
     if strategy == Auto(refresh="full"):
-        raise NeverIncremental(f"the asset asks for full refreshes, with {strategy.describe()}")
+        raise NeverIncremental(f"the asset switches that off with {strategy.describe()}")
     with unreadable_on_error(), planning_settings(root.catalyst):
         if isinstance(strategy, Auto):
             require_derivable(root, allows_stale_values=False)

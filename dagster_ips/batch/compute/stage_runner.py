@@ -153,12 +153,12 @@ class StageRunner:
     def _rebuild_states(self) -> Edit:
         if self._definition.is_partial and not self._compiled.derivation.lacks_state:
             self._increment_states()
-            self.remark = "the strategy's state table was computed from the other state tables, this once"
+            self.remark = "this batch also built the strategy's state table from the other state tables"
             writer = self._target_writer()
             assert isinstance(writer, FeedWriter)
             return writer.increment_without_state()
         self._build_states()
-        self.remark = "the state tables were computed from the whole sources, this once"
+        self.remark = "this batch also built the state tables from the whole sources"
         whole = self._target_writer().full_refresh()
         assert whole.add is not None
         edit = self._stage_writer(self._plan.target).replace_all(whole.add)
@@ -194,7 +194,7 @@ class StageRunner:
                 f"run with the tag {FULL_REFRESH_TAG}=true. "
                 "To have such rows kept from then on, use Auto(refresh='incremental')."
             )
-        self.remark = "the state tables were computed from the whole sources, this once"
+        self.remark = "this batch also built the state tables from the whole sources"
         for stage in self._plan.states:
             self._increment_unstored(stage)
 
