@@ -2,6 +2,7 @@
 
 import pytest
 
+from dagster_ips.query.replay.evaluation import Evaluation
 from tests.breadth import split
 from tests.derived import Derived
 from tests.lake import AS_IF_LARGE, MERGE_ON_READ, ordered
@@ -105,6 +106,25 @@ def test_the_side_that_decides_a_match_is_scanned_once(lake, join, facts_change,
         lake.sql("UPDATE @facts SET n = n + 1 WHERE id IN ('f5', 'f8') OR id IS NULL")
     lake.insert("shipment", "('f8', 7), ('f9', 7), (NULL, 7)")
     assert derived.run()["shipment/rows_read"] == 3 + 202
+
+
+@pytest.mark.breadth
+def test_a_key_that_many_outer_rows_share_is_looked_up_once(lake, monkeypatch):
+    lake.tune(small_table_rows=0, large_target_rows=0)
+    lake.create("a", "id long, k long", properties=MERGE_ON_READ)
+    lake.create("b", "k long")
+    lake.sql("INSERT INTO @a SELECT id, if(id < 500, -1, id) FROM range(1000)")
+    lake.sql("INSERT INTO @b SELECT id FROM range(500, 1000)")
+    derived = Derived(lake, "SELECT sum(id) AS s FROM {a} SEMI JOIN {b} USING (k)", ["a", "b"])
+    derived.run("full")
+    lake.sql("UPDATE @a SET id = 0 WHERE id = 700")
+    lake.insert("b", "(-1)")
+    sizes, profile = [], Evaluation.profile
+    monkeypatch.setattr(
+        Evaluation, "profile", lambda self, keys: sizes.append(keys.count()) or profile(self, keys)
+    )
+    derived.run()
+    assert 0 < max(sizes) <= 3
 
 
 @pytest.mark.parametrize(
