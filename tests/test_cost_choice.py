@@ -120,6 +120,26 @@ def test_an_update_after_a_bulk_load_does_not_call_a_udf_on_every_row_again(lake
     derived.run("incremental")
 
 
+@pytest.mark.breadth
+@pytest.mark.parametrize(
+    ("query", "every", "reason"),
+    [
+        ("SELECT id % 3 AS k, sum(n) AS n FROM {t} GROUP BY 1", 200_000, None),
+        ("SELECT id % 3 AS k, sum(n) AS n FROM {t} GROUP BY 1", 10, "rewritten files must be compared"),
+        ("SELECT id FROM {t} WHERE id < 3 UNION ALL SELECT n FROM {t} WHERE n < 3", 200_000, "estimated at"),
+    ],
+)
+def test_comparing_rewritten_files_is_weighed_against_a_refresh(lake, query, every, reason):
+    lake.tune(small_table_rows=0, max_compared_rows=1000)
+    lake.create("t", "id BIGINT, n BIGINT")
+    lake.sql("INSERT INTO @t SELECT id, id FROM range(0, 200000, 1, 1)")
+    derived = by_default(lake, query, ["t"])
+    record_costs(lake, refresh_seconds=0.2, job_factor=0.001)
+    lake.sql(f"UPDATE @t SET n = n + 1 WHERE id % {every} = 1")
+    run = derived.run("full" if reason else "incremental")
+    assert reason is None or reason in run["reason"]
+
+
 def refresh(rows, task_seconds):
     return Cost(seconds=task_seconds, jobs=1, task_seconds=task_seconds, source_rows=rows)
 

@@ -21,7 +21,7 @@ _INCREMENTAL_JOB_SECONDS, _REFRESH_JOB_SECONDS = 0.18, 0.08
 """The driver's time for one job. Most jobs of an incremental batch are planned one by one."""
 _TASK_SECONDS_OF_EMPTY_JOB = 0.03
 # Seconds for one row.
-_SCAN_SECONDS, _REFRESH_SECONDS, _NET_SECONDS = 0.15e-6, 0.6e-6, 2e-6
+_SCAN_SECONDS, _REFRESH_SECONDS, _CHECKSUM_SECONDS, _NET_SECONDS = 0.15e-6, 0.6e-6, 0.8e-6, 2e-6
 _MIN_ROWS_FOR_RATE = 1_000_000
 """The time of a smaller refresh says little about the cost of a row, unless a UDF took that time."""
 _MAX_GROWTH = 2
@@ -155,7 +155,13 @@ class Estimate:
 
     def expect_netting(self, rows: int, *, by_checksum: bool) -> None:
         """Add the comparison of the old and new rows of rewritten files."""
-        self._row_seconds += rows * (2 * _SCAN_SECONDS if by_checksum else _NET_SECONDS)
+        self._row_seconds += rows * (_CHECKSUM_SECONDS if by_checksum else _NET_SECONDS)
+
+    def require_netting_is_cheaper(self, rows: int) -> None:
+        """Raise if comparing these rows, which checksums could not rule out, exceeds a full refresh."""
+        if self.may_choose_full and rows * _NET_SECONDS > self.refresh_seconds:
+            text = f"about {rows:,} rows of rewritten files must be compared, so a full refresh is cheaper"
+            raise RefreshIsCheaper(text, Why.REACH)
 
     def replace(self, share: float) -> None:
         """Count this share of the result as replaced. Raises if the work left exceeds a full refresh."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 
 from pyspark.sql import DataFrame, functions as F
 
@@ -16,15 +17,24 @@ _BUCKETS = 1 << 16
 _HALF = 32
 
 
-def where_checksums_differ(change: Delta, rows: int) -> tuple[Delta | None, int]:
-    """The change without the buckets of rows that are equal on both sides, or `None` if all of them are.
+@dataclass(frozen=True)
+class DifferingBuckets:
+    change: Delta
+    """The rows of those buckets, which still have to be netted."""
+    rows: int
+    """About how many rows that is."""
+    changed_rows: int
+    """About how many of them will be left after netting, or 0 if that is unknown."""
 
-    Also returns about how many of the change's `rows` differ. Rows go into buckets by 16 bits of a hash, and
-    a bucket's checksum is the sum of another 64-bit hash.
+
+def where_checksums_differ(change: Delta, rows: int) -> DifferingBuckets | None:
+    """Leave out the buckets of the change's `rows` that are equal on both sides. `None` if all of them are.
+
+    Rows go into buckets by 16 bits of a hash, and a bucket's checksum is the sum of another 64-bit hash.
     """
     content = _content(change.added)
     if content is None:
-        return change, 0
+        return DifferingBuckets(change, rows, 0)
     bucket, checksum = f"xxhash64(1, {content}) & {_BUCKETS - 1}", f"xxhash64(2, {content})"
     hashed = change.map(lambda side: side.selectExpr(f"{bucket} AS _ips_bucket", f"{checksum} AS h"))
     # The halves are summed apart, as a sum of whole hashes would overflow.
@@ -34,12 +44,13 @@ def where_checksums_differ(change: Delta, rows: int) -> tuple[Delta | None, int]
     buckets = materialize(compared.where("differs").select("_ips_bucket"))
     (count,) = sums(buckets, "1")
     if not count:
-        return None, 0
+        return None
     if count == _BUCKETS:
-        return change, rows
+        return DifferingBuckets(change, rows, rows)
     differing = -_BUCKETS * math.log(1 - count / _BUCKETS)  # So many rows are expected to hit these buckets.
     test = F.expr(f"({bucket}) = _ips_bucket")
-    return change.map(lambda side: side.join(buckets.hint("broadcast"), test, "left_semi")), round(differing)
+    kept = change.map(lambda side: side.join(buckets.hint("broadcast"), test, "left_semi"))
+    return DifferingBuckets(kept, rows * count // _BUCKETS, round(differing))
 
 
 def _content(rows: DataFrame) -> str | None:

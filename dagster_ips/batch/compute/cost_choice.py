@@ -7,8 +7,12 @@ from functools import cached_property
 
 from dagster_ips.batch.capture.inputs import Inputs
 from dagster_ips.batch.capture.reading import SourceInput
-from dagster_ips.batch.capture.rewrites import last_rewrite_at
-from dagster_ips.batch.compute.query_tables import deleted_rows, is_netted_by_checksum, rows_to_net
+from dagster_ips.batch.compute.query_tables import (
+    deleted_rows,
+    is_netted_by_checksum,
+    rows_to_net,
+    was_refreshed,
+)
 from dagster_ips.batch.decide.decision import Mode
 from dagster_ips.engine.cost import (
     CheaperRefresh,
@@ -23,6 +27,7 @@ from dagster_ips.engine.strategies.auto import Auto
 from dagster_ips.iceberg import schema
 from dagster_ips.iceberg.costs import Costs
 from dagster_ips.query.plan.derived_plan import DerivedPlan
+from dagster_ips.query.read.operators import Scan
 from dagster_ips.query.read.repeatability import has_unrepeatable_function
 
 _MAX_SMALL_REFRESH_SECONDS = 30
@@ -96,9 +101,10 @@ class CostChoice:
             growth = source.table.total(source.span.to_snapshot, "total-records")
             growth -= source.table.total(source.span.from_snapshot, "total-records")
             estimate.expect_appends(max(growth - deleted_rows(source), 0))
-            if not _was_refreshed(source):
+            if not was_refreshed(source):
                 by_checksum = is_netted_by_checksum(source, self.inputs.env.tuning)
-                estimate.expect_netting(rows_to_net(source), by_checksum=by_checksum)
+                rows = rows_to_net(source) * self._comparisons(source)
+                estimate.expect_netting(rows, by_checksum=by_checksum)
         if not estimate.may_choose_full or (only_appends and not lacks_state):
             return
         if self._is_small:
@@ -112,6 +118,11 @@ class CostChoice:
             raise RefreshIsCheaper(both, Why.JOBS)
         if seconds > limit:
             raise RefreshIsCheaper(both, Why.ROWS)
+
+    def _comparisons(self, source: SourceInput) -> int:
+        """Rewritten files are compared once for each set of columns that the query scans."""
+        scans = (node for node in self.plan.root.walk() if isinstance(node, Scan))
+        return len({scan.columns for scan in scans if scan.table == source.name})
 
     @cached_property
     def _costs(self) -> Costs:
@@ -139,13 +150,3 @@ class CostChoice:
             and estimate.refresh_seconds <= _MAX_SMALL_REFRESH_SECONDS
             and not self._has_udf
         )
-
-
-def _was_refreshed(source: SourceInput) -> bool:
-    """Whether an upstream asset had a full refresh, on request or after an edit such as a new column.
-
-    Such a refresh seldom changes many of the rows that the query uses. So the rows are always compared, which
-    also spares the assets further downstream a full refresh.
-    """
-    table, span = source.table, source.span
-    return last_rewrite_at(table, span.from_snapshot) != last_rewrite_at(table, span.to_snapshot)

@@ -9,6 +9,7 @@ from functools import cached_property
 from pyspark.sql import DataFrame
 
 from dagster_ips.batch.capture.reading import SourceInput
+from dagster_ips.batch.capture.rewrites import last_rewrite_at
 from dagster_ips.engine.cost import Estimate
 from dagster_ips.iceberg.bounds import Bounds
 from dagster_ips.iceberg.extent import volume
@@ -50,6 +51,16 @@ def rows_to_net(source: SourceInput) -> int:
 def is_netted_by_checksum(source: SourceInput, tuning: Tuning) -> bool:
     """Whether the rewritten rows are so many that two more scans of them cost less than shuffling them."""
     return rows_to_net(source) > tuning.max_compared_rows * _CHECKSUM_FACTOR
+
+
+def was_refreshed(source: SourceInput) -> bool:
+    """Whether an upstream asset had a full refresh, on request or after an edit such as a new column.
+
+    Such a refresh seldom changes many of the rows that the query uses. So the rows are always compared, which
+    also spares the assets further downstream a full refresh.
+    """
+    table, span = source.table, source.span
+    return last_rewrite_at(table, span.from_snapshot) != last_rewrite_at(table, span.to_snapshot)
 
 
 def deleted_rows(source: SourceInput) -> int:
@@ -125,9 +136,13 @@ class SourceTable:
             is_few = self.size - before + deleted_rows(source) <= self.tuning.max_checkpoint_rows
             return change.materialized() if self.is_joined and is_few else change
         if is_netted_by_checksum(source, self.tuning):
-            differing, count = where_checksums_differ(change, source.changed_size)
-            self._count_removed(count // 2)
-            return differing and differing.net_or_none()[0]
+            differing = where_checksums_differ(change, source.changed_size)
+            if differing is None:
+                return None
+            self._count_removed(differing.changed_rows // 2)
+            if not was_refreshed(source):
+                self.estimate.require_netting_is_cheaper(differing.rows)
+            return differing.change.net_or_none()[0]
         # Netted on these columns alone, so that an update of any other column causes no work.
         net, _, removed = change.net_or_none()
         self._count_removed(removed)
